@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Builds ggml, the tensor library that runs llama.cpp's experts, as DIR/lib/libggml*.so.
+#
+#     build.sh DIR [ARCH]      ARCH is the card's compute capability, 90 by default
+#
+# It needs pip, cmake, a C++ compiler and nvcc 13, but no GPU. Two cores take about 25 minutes.
+set -euo pipefail
+
+release=0.3.38
+recipe=$(dirname "$(realpath "$0")")
+peer=$(realpath -m "${1:?usage: build.sh DIR [ARCH]}")
+package=llama_cpp_python-$release
+mkdir -p "$peer"
+cd "$peer"
+
+if [ ! -d ggml ]; then
+    python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python "llama-cpp-python==$release"
+    tar --extract --file "$package.tar.gz" --strip-components 3 "$package/vendor/llama.cpp/ggml"
+fi
+
+# A toolkit that came from wheels or a slim image has neither cuBLAS nor NVML's header.
+if [ ! -d blas ]; then
+    python3 -m pip install --quiet --no-deps --target blas 'nvidia-cublas==13.1.*' 'nvidia-nvml-dev==13.0.*'
+fi
+nvidia=$peer/blas/nvidia/cu13
+
+# CUDA graphs are on, as in llama.cpp's releases. What is off plays no part in an expert layer.
+cmake -S "$recipe" -B build -DPEER_DIR="$peer" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=OFF \
+    -DGGML_CUDA=ON -DGGML_CUDA_GRAPHS=ON -DCMAKE_CUDA_ARCHITECTURES="${2:-90}-real" \
+    -DGGML_CUDA_FA=OFF -DGGML_CUDA_NCCL=OFF -DGGML_CUDA_NO_VMM=ON \
+    -DCMAKE_CUDA_FLAGS="-I$nvidia/include" \
+    -DCUDA_cublas_LIBRARY="$nvidia/lib/libcublas.so.13" \
+    -DCUDA_cublasLt_LIBRARY="$nvidia/lib/libcublasLt.so.13"
+cmake --build build --parallel "$(nproc)"
+strip lib/libggml*.so

@@ -1,0 +1,1 @@
+"""The strata-compile command: a short module per subcommand."""

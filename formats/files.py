@@ -1,0 +1,46 @@
+"""Reading and writing whole files, with errors that name them."""
+
+import os
+import secrets
+from pathlib import Path
+
+from strata_compile.formats.errors import InputError, StrataError
+
+
+def read_file(path: Path, what: str) -> bytes:
+    """The file's bytes. `what` says what it was meant to be, such as "profile"."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the {what}: {error.strerror}.") from error
+
+
+def sibling_of(path: Path) -> Path:
+    """An unused name beside `path`, from which one rename reaches it."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Replaces the file by one rename, so that a reader finds the old bytes or the new, whole."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device, which a rename would destroy
+            path.write_bytes(data)
+        else:
+            _replace(path.resolve(), data)
+    except OSError as error:
+        raise StrataError(f"{path}: cannot write the file: {error.strerror}.") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = sibling_of(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Readers for the places that a model comes from."""

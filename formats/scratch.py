@@ -1,0 +1,43 @@
+"""The working memory of a card: what the planner reserves and the runtime allocates."""
+
+from dataclasses import astuple, dataclass
+
+from strata_compile.formats.model import Model, align
+
+CHUNK_TOKENS = 64
+FILL_JOB_BYTES = 32  # the addresses of an expert's three matrices, and of its slot
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Each buffer's size in bytes. A *pair* is one token with one of its routed experts."""
+
+    inner: int  # per pair, what gate and up hand to down
+    rows: int  # per pair, down's float32 result
+    addresses: int  # per pair, its expert's slot
+    jobs: int  # the fills that route asks for
+    homes: int  # per layer and expert, where it is: its slot, or its matrices on the host
+    x: int  # this and the next three carry NumPy arguments to the card and back
+    ids: int
+    weights: int
+    y: int
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(astuple(self))
+
+
+def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
+    """The buffers for running up to `chunk_tokens` tokens at once."""
+    pairs = chunk_tokens * model.top_k
+    return Scratch(
+        inner=align(pairs * max(layer.ffn for layer in model.layers) * 4),
+        rows=align(pairs * model.hidden * 4),
+        addresses=align(pairs * 8),
+        jobs=align(model.experts * FILL_JOB_BYTES),
+        homes=align(len(model.layers) * model.experts * FILL_JOB_BYTES),
+        x=align(chunk_tokens * model.hidden * 4),
+        ids=align(pairs * 4),
+        weights=align(pairs * 4),
+        y=align(chunk_tokens * model.hidden * 4),
+    )

@@ -1,0 +1,1 @@
+"""Pure functions from a model, a machine and a profile to a manifest."""

@@ -1,0 +1,1 @@
+"""The back end that runs an artifact with numba."""
