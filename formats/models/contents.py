@@ -1,0 +1,61 @@
+"""Which model a folder, or a file in it, stands for."""
+
+import re
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.models.experts import Checkpoint
+from strata_compile.formats.models.folder import Folder, shards_of
+from strata_compile.formats.models.gguf_model import read_gguf
+from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX, read_safetensors
+
+_USUAL = ("model.safetensors", f"model{INDEX_SUFFIX}")
+_COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")  # published beside a model
+_MOST_LISTED = 30
+
+
+def read_checkpoint(folder: Folder, name: str | None) -> Checkpoint:
+    """The model that file `name` is part of, or else the one model in the folder."""
+    name = name or _only_model(folder)
+    if not name.endswith((".safetensors", INDEX_SUFFIX)):
+        return read_gguf(folder, name)
+    entry = _entry(folder, name)
+    return read_safetensors(folder, entry, folder.source("" if _models(folder) == [entry] else entry))
+
+
+def _only_model(folder: Folder) -> str:
+    models = _models(folder)
+    if len(models) == 1:
+        return models[0]
+    if not models:
+        raise InputError(
+            f"{folder.source()}: there is no .gguf or .safetensors model here.\n"
+            "Name a GGUF file, or a folder with config.json and .safetensors files."
+        )
+    lines = [folder.source(name) for name in models[:_MOST_LISTED]]
+    if len(models) > _MOST_LISTED:
+        lines.append(f"and {len(models) - _MOST_LISTED} more")
+    raise InputError(
+        "\n  ".join([f"{folder.source()}: there are {len(models)} models here. Name one:", *lines])
+    )
+
+
+def _models(folder: Folder) -> list[str]:
+    """One file for each model that the folder could mean. As in transformers, the usual names come first."""
+    if "config.json" in folder.names and (usual := [name for name in _USUAL if name in folder.names]):
+        return usual[:1]
+    ggufs = {
+        shards_of(name)[0]
+        for name in folder.names
+        if name.lower().endswith(".gguf") and not _COMPANION.search(name)
+    }
+    others = {
+        _entry(folder, name) for name in folder.names if name.endswith(".safetensors") and "/" not in name
+    }
+    return sorted(ggufs | others)
+
+
+def _entry(folder: Folder, name: str) -> str:
+    """The file that stands for a safetensors file's whole set: its index, or else its first shard."""
+    first = shards_of(name)[0]
+    stem, is_shard, _ = first.rpartition("-00001-of-")
+    return stem + INDEX_SUFFIX if is_shard and stem + INDEX_SUFFIX in folder.names else first

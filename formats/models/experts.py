@@ -1,0 +1,124 @@
+"""Where the experts' matrices lie in a model's files, whatever their format."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.formats.models.tensor import Tensor
+
+Role = Literal["gate", "up", "down", "gate_up"]
+
+_MAX_EXPERTS = 1 << 16  # a profile names an expert in 16 bits
+_AGAIN = "The file is damaged or of an unknown layout; download or convert it again."
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One matrix, such as "up", of every expert of a layer. Each is contiguous and row-major."""
+
+    name: str  # of its tensor, or of the first of them
+    type: str
+    rows: int
+    columns: int
+    matrix_bytes: int
+    files: Sequence[str]  # by expert
+    offsets: Sequence[int]
+
+    def halves(self) -> tuple[Self, Self]:
+        """The upper and the lower half of the rows."""
+        upper = replace(self, rows=self.rows // 2, matrix_bytes=self.matrix_bytes // 2)
+        return upper, replace(upper, offsets=[offset + upper.matrix_bytes for offset in self.offsets])
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    index: int
+    gate: Stack | None
+    up: Stack
+    down: Stack
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
+
+    @property
+    def geometry(self) -> MoeLayer:
+        return MoeLayer(
+            index=self.index,
+            ffn=self.up.rows,
+            gate=self.gate.type if self.gate else None,
+            up=self.up.type,
+            down=self.down.type,
+            blob_bytes=sum(stack.matrix_bytes for stack in self.stacks),
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model, and where its experts lie."""
+
+    model: Model
+    layers: tuple[ExpertLayer, ...]
+
+
+def unstack(source: str, tensor: Tensor, experts: int) -> Stack:
+    """The matrices of a tensor of shape [experts, rows, columns]."""
+    if len(tensor.shape) != 3 or tensor.shape[0] != experts or tensor.size_bytes == 0:
+        raise InputError(
+            f"{source}: {tensor.name} has shape {list(tensor.shape)}, "
+            f"but should hold a matrix for each of {experts} experts.\n{_AGAIN}"
+        )
+    _, rows, columns = tensor.shape
+    step = tensor.size_bytes // experts
+    offsets = range(tensor.offset, tensor.offset + experts * step, step)
+    return Stack(tensor.name, tensor.type, rows, columns, step, [tensor.file] * experts, offsets)
+
+
+def check_routing(source: str, experts: int, top_k: int) -> None:
+    if not top_k <= experts <= _MAX_EXPERTS:
+        raise InputError(
+            f"{source}: the model claims to route each token to {top_k:,} of {experts:,} experts.\n{_AGAIN}"
+        )
+
+
+def expert_layers(
+    source: str, stacks: Mapping[int, Mapping[Role, Stack]], widths: Collection[int]
+) -> tuple[ExpertLayer, ...]:
+    """Checks the stacks of each layer against each other. `widths` are the input widths the model states."""
+    layers = tuple(_layer(source, index, stacks[index]) for index in sorted(stacks))
+    first = layers[0]
+    hidden = first.up.columns
+    if hidden not in widths:
+        raise InputError(
+            f"{source}: {first.up.name} takes {hidden} inputs, "
+            f"but the model states a width of {' or '.join(map(str, sorted(widths)))}.\n{_AGAIN}"
+        )
+    for layer in layers:
+        if (layer.gate is None) != (first.gate is None):
+            raise InputError(
+                f"{source}: of layers {first.index} and {layer.index}, only one has gate matrices.\n{_AGAIN}"
+            )
+        for stack in layer.stacks:
+            expected = (hidden, layer.up.rows) if stack is layer.down else (layer.up.rows, hidden)
+            if (stack.rows, stack.columns) != expected:
+                raise InputError(
+                    f"{source}: the matrices of {stack.name} are {stack.rows} × {stack.columns}, "
+                    f"where the other experts' tensors imply {expected[0]} × {expected[1]}.\n{_AGAIN}"
+                )
+    return layers
+
+
+def _layer(source: str, index: int, stacks: Mapping[Role, Stack]) -> ExpertLayer:
+    if stacks.keys() in ({"gate", "up", "down"}, {"up", "down"}):
+        return ExpertLayer(index, stacks.get("gate"), stacks["up"], stacks["down"])
+    if stacks.keys() != {"gate_up", "down"}:
+        raise InputError(
+            f"{source}: the experts of layer {index} have {' and '.join(sorted(stacks))} matrices, "
+            f"but need up and down, with or without gate.\n{_AGAIN}"
+        )
+    fused = stacks["gate_up"]
+    if fused.rows % 2:
+        raise InputError(f"{source}: the {fused.rows} rows of {fused.name} do not halve.\n{_AGAIN}")
+    return ExpertLayer(index, *fused.halves(), stacks["down"])

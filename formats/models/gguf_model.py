@@ -1,0 +1,155 @@
+"""A model from a GGUF file, whole or split."""
+
+import re
+from collections import Counter, defaultdict
+from pathlib import PurePosixPath
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.activation import gguf_activation
+from strata_compile.formats.models.experts import (
+    Checkpoint,
+    Role,
+    Stack,
+    check_routing,
+    expert_layers,
+    unstack,
+)
+from strata_compile.formats.models.folder import Folder, read_shards, shards_of
+from strata_compile.formats.models.gguf_header import GgufHeader, read_gguf_header
+from strata_compile.formats.models.settings import Settings
+from strata_compile.formats.models.tensor import Tensor, fingerprint
+
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)")
+_ROLES: dict[str, Role] = {
+    "ffn_gate_exps.weight": "gate",
+    "ffn_up_exps.weight": "up",
+    "ffn_down_exps.weight": "down",
+    "ffn_gate_up_exps.weight": "gate_up",
+}
+# Biases, scales and norms that act inside an expert. An input_scale only guides how its input is quantised.
+_EXTRA = re.compile(
+    r"blk\.\d+\.(ffn_(gate|up|down|gate_up)_exps\.(?!weight$|input_scale$)|ffn_post_exp_norm)"
+)
+_STAYS_ON_HOST = "per_layer_token_embd"
+_PACKAGING_KEYS = ("split.", "general.alignment")
+
+
+def read_gguf(folder: Folder, name: str) -> Checkpoint:
+    """`name` may be any shard."""
+    shards = shards_of(name)
+    source = folder.source(shards[0])
+    header = _join(folder, shards)
+    settings = Settings(source, header.metadata)
+    architecture = _architecture(settings, header)
+
+    layer_count = _layer_count(settings, architecture, header)
+    tensors = [tensor for tensor in header.tensors if _block(tensor)[0] < layer_count]
+    experts = settings.count(f"{architecture}.expert_count")
+    top_k = settings.count(f"{architecture}.expert_used_count")
+    check_routing(source, experts, top_k)
+    layers = expert_layers(source, _stacks(source, tensors, experts), _widths(settings, architecture))
+
+    others = [tensor for tensor in tensors if _block(tensor)[1] not in _ROLES]
+    extras = [tensor.name for tensor in others if _EXTRA.match(tensor.name)]
+    identity = {key: value for key, value in header.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
+    model = Model(
+        name=settings.text("general.name", "general.basename") or _stem(shards[0]),
+        source=source,
+        fingerprint=fingerprint(identity, header.tensors),
+        architecture=architecture,
+        activation=gguf_activation(settings, architecture, layers[0].gate is not None, extras),
+        hidden=layers[0].up.columns,
+        experts=experts,
+        top_k=top_k,
+        layer_count=layer_count,
+        dense_bytes=sum(tensor.size_bytes for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)),
+        layers=tuple(layer.geometry for layer in layers),
+    )
+    return Checkpoint(model, layers)
+
+
+def _join(folder: Folder, shards: list[str]) -> GgufHeader:
+    """The first shard's metadata with the tensors of all."""
+    headers = read_shards(folder, shards, read_gguf_header)
+    for position, (name, header) in enumerate(zip(shards, headers, strict=True)):
+        settings = Settings(folder.source(name), header.metadata)
+        number, count = settings.optional_count("split.no"), settings.optional_count("split.count") or 1
+        if (number, count) != (position, len(shards)):
+            raise InputError(
+                f"{settings.source}: the file is shard {number + 1} of {count}, but its name says otherwise."
+                f"\nGive the shards their original names; this one's ends -{number + 1:05}-of-{count:05}.gguf."
+            )
+
+    first = Settings(folder.source(shards[0]), headers[0].metadata)
+    tensors = tuple(tensor for header in headers for tensor in header.tensors)
+    advice = "The file is damaged, or its shards come from different models; download it again."
+    if (expected := first.optional_count("split.tensors.count")) and expected != len(tensors):
+        raise InputError(f"{first.source}: {len(tensors)} tensors found, but {expected} expected.\n{advice}")
+    for name, count in Counter(tensor.name for tensor in tensors).items():
+        if count > 1:
+            raise InputError(f"{first.source}: tensor {name[:60]!r} appears {count} times.\n{advice}")
+    return GgufHeader(headers[0].metadata, tensors)
+
+
+def _architecture(settings: Settings, header: GgufHeader) -> str:
+    """The architecture's name, once the file is known to be a model with experts."""
+    architecture = settings.text("general.architecture")
+    if architecture is None:
+        raise InputError(
+            f"{settings.source}: general.architecture is missing, so this GGUF is not a model.\n"
+            "Name the model's own GGUF."
+        )
+    if any(_block(tensor)[1] in _ROLES for tensor in header.tensors):
+        return architecture
+    if settings.optional_count(f"{architecture}.expert_count") > 1:
+        raise InputError(
+            f"{settings.source}: the model has experts, but no blk.N.ffn_up_exps.weight tensors.\n"
+            "Convert it again with a current llama.cpp."
+        )
+    raise InputError(
+        f"{settings.source}: this {architecture} model is dense: it has no routed experts to place.\n"
+        "Name a Mixture-of-Experts model."
+    )
+
+
+def _layer_count(settings: Settings, architecture: str, header: GgufHeader) -> int:
+    """The number of layers without the draft layers, which block_count includes."""
+    blocks = settings.count(f"{architecture}.block_count")
+    layer_count = blocks - settings.optional_count(f"{architecture}.nextn_predict_layers")
+    moe_layers = [index for index, rest in map(_block, header.tensors) if rest in _ROLES]
+    if max(moe_layers) >= blocks:
+        raise InputError(
+            f"{settings.source}: the last experts are in layer {max(moe_layers)}, "
+            f"but {architecture}.block_count is {blocks:,}.\nConvert the model again."
+        )
+    if min(moe_layers) >= layer_count:
+        raise InputError(f"{settings.source}: only draft layers have experts.\nName the main model's GGUF.")
+    return layer_count
+
+
+def _widths(settings: Settings, architecture: str) -> set[int]:
+    """What an expert's input may measure: some models project it down to a latent width first."""
+    latent = settings.optional_count(
+        f"{architecture}.expert_latent_length", f"{architecture}.moe_latent_size"
+    )
+    return {settings.count(f"{architecture}.embedding_length"), latent} - {0}
+
+
+def _stacks(source: str, tensors: list[Tensor], experts: int) -> dict[int, dict[Role, Stack]]:
+    stacks: dict[int, dict[Role, Stack]] = defaultdict(dict)
+    for tensor in tensors:
+        index, rest = _block(tensor)
+        if rest in _ROLES:
+            stacks[index][_ROLES[rest]] = unstack(source, tensor, experts)
+    return stacks
+
+
+def _block(tensor: Tensor) -> tuple[int, str]:
+    """The tensor's layer and the rest of its name; −1 and nothing for one outside the layers."""
+    match = _BLOCK.fullmatch(tensor.name)
+    return (int(match[1]), match[2]) if match else (-1, "")
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"-00001-of-\d{5}$", "", PurePosixPath(name).stem)

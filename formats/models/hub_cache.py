@@ -1,0 +1,72 @@
+"""What this machine already has of a hub repository: whole files, and the headers of others.
+
+Whole files are huggingface_hub's. Headers are kept among its assets, so that a model still opens offline
+although its shards without experts were never downloaded.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from huggingface_hub import constants
+
+from strata_compile.formats.errors import StrataError
+from strata_compile.formats.files import write_file
+
+_SIZE_BYTES = 8  # a saved start opens with the size of the whole file
+_SUFFIX = ".start"
+
+
+@dataclass(frozen=True)
+class HubCache:
+    repo: str
+
+    def commit_of(self, revision: str) -> str | None:
+        if re.fullmatch(r"[0-9a-f]{40}", revision):
+            return revision
+        for root in (self._ours, self._theirs):
+            with suppress(OSError):
+                return (root / "refs" / revision).read_text().strip()
+        return None
+
+    def save_commit(self, revision: str, commit: str) -> None:
+        if revision != commit:
+            _save(self._ours / "refs" / revision, commit.encode())
+
+    def paths(self, commit: str) -> set[str]:
+        snapshot = self._theirs / "snapshots" / commit
+        whole = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
+        return whole | {unquote(file.stem) for file in (self._ours / commit).glob(f"*{_SUFFIX}")}
+
+    def whole_file(self, commit: str, path: str) -> Path | None:
+        file = self._theirs / "snapshots" / commit / path
+        return file if file.is_file() else None
+
+    def load_start(self, commit: str, path: str) -> tuple[bytes, int | None]:
+        """As much of the file's start as was saved, and the file's size if any was."""
+        try:
+            saved = self._start_file(commit, path).read_bytes()
+        except OSError:
+            return b"", None
+        return saved[_SIZE_BYTES:], int.from_bytes(saved[:_SIZE_BYTES], "little")
+
+    def save_start(self, commit: str, path: str, data: bytes, size: int) -> None:
+        _save(self._start_file(commit, path), size.to_bytes(_SIZE_BYTES, "little") + data)
+
+    @property
+    def _theirs(self) -> Path:
+        return Path(constants.HF_HUB_CACHE, f"models--{self.repo.replace('/', '--')}")
+
+    @property
+    def _ours(self) -> Path:
+        return Path(constants.HF_ASSETS_CACHE, "strata-compile", self.repo.replace("/", "--"))
+
+    def _start_file(self, commit: str, path: str) -> Path:
+        return self._ours / commit / (quote(path, safe="") + _SUFFIX)
+
+
+def _save(file: Path, data: bytes) -> None:
+    with suppress(StrataError):  # a read-only cache costs only another request next time
+        write_file(file, data)

@@ -1,0 +1,100 @@
+"""A model from safetensors files and the config.json beside them."""
+
+import re
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.activation import config_activation
+from strata_compile.formats.models.experts import Checkpoint, check_routing, expert_layers
+from strata_compile.formats.models.folder import Folder, read_shards, shards_of
+from strata_compile.formats.models.head import read_json
+from strata_compile.formats.models.safetensors_experts import expert_stacks, split_tensors, unreadable
+from strata_compile.formats.models.safetensors_header import read_safetensors_header
+from strata_compile.formats.models.settings import Settings
+from strata_compile.formats.models.tensor import Tensor, fingerprint
+
+INDEX_SUFFIX = ".safetensors.index.json"
+
+_CONFIG = "config.json"
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_LATENT = ("moe_latent_size", "routed_expert_hidden_size")
+_PACKAGING_KEYS = ("_name_or_path", "transformers_version")
+# What GGUF calls per_layer_token_embd.
+_STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding")
+
+
+def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
+    """`name` is an index, a single file or any shard."""
+    config = _config(folder)
+    model_type = config.text("model_type") or "unknown"
+    tensors = _tensors(folder, name)
+
+    layer_count = config.count("num_hidden_layers", "num_layers")
+    split = split_tensors(source, tensors, layer_count)
+    if not split.matrices:
+        raise _no_experts(source, config, model_type)
+    experts, top_k = config.count(*_EXPERTS), config.count(*_TOP_K)
+    check_routing(config.source, experts, top_k)
+    widths = {config.count("hidden_size"), config.optional_count(*_LATENT)} - {0}
+    layers = expert_layers(source, expert_stacks(source, split, model_type, experts, widths), widths)
+
+    identity = {key: value for key, value in config.values.items() if key not in _PACKAGING_KEYS}
+    model = Model(
+        name=_stated_name(config) or folder.title,
+        source=source,
+        fingerprint=fingerprint(identity, tensors),
+        architecture=model_type,
+        activation=config_activation(config, model_type, layers[0].gate is not None),
+        hidden=layers[0].up.columns,
+        experts=experts,
+        top_k=top_k,
+        layer_count=layer_count,
+        dense_bytes=sum(
+            tensor.size_bytes for tensor in split.dense if not _STAYS_ON_HOST.search(tensor.name)
+        ),
+        layers=tuple(layer.geometry for layer in layers),
+    )
+    return Checkpoint(model, layers)
+
+
+def _config(folder: Folder) -> Settings:
+    """The language model's settings, which a multimodal model nests."""
+    if _CONFIG not in folder.names:
+        raise InputError(
+            f"{folder.source(_CONFIG)}: the file is missing, and safetensors alone do not describe a model.\n"
+            "Put the model's config.json beside them."
+        )
+    outer = read_json(folder, _CONFIG)
+    inner = outer.pop("text_config", None)
+    values = outer | inner if isinstance(inner, dict) else outer
+    kept = {key: outer[key] for key in ("model_type", "_name_or_path") if outer.get(key)}
+    return Settings(folder.source(_CONFIG), values | kept)
+
+
+def _tensors(folder: Folder, name: str) -> list[Tensor]:
+    shards = _indexed_shards(folder, name) if name.endswith(INDEX_SUFFIX) else shards_of(name)
+    return [tensor for tensors in read_shards(folder, shards, read_safetensors_header) for tensor in tensors]
+
+
+def _indexed_shards(folder: Folder, index: str) -> list[str]:
+    files = read_json(folder, index).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(type(file) is str for file in files.values()):
+        raise InputError(
+            f"{folder.source(index)}: the index has no weight_map of tensor names to files.\nDownload it again."
+        )
+    return sorted(set(files.values()))
+
+
+def _no_experts(source: str, config: Settings, model_type: str) -> InputError:
+    if config.any_positive(*_EXPERTS):
+        return unreadable(source, f"of {model_type} have unknown tensor names")
+    return InputError(
+        f"{source}: this {model_type} model is dense: it has no routed experts to place.\n"
+        "Name a Mixture-of-Experts model."
+    )
+
+
+def _stated_name(config: Settings) -> str:
+    path = (config.text("_name_or_path") or "").replace("\\", "/")
+    return path.rstrip("/.").rpartition("/")[2]

@@ -1,0 +1,63 @@
+"""From what a user types as MODEL to the model's geometry or its weights."""
+
+import difflib
+from pathlib import Path
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.builtin import BUILTINS, find_builtin, near_builtins
+from strata_compile.formats.models.contents import read_checkpoint
+from strata_compile.formats.models.folder import Folder, LocalFolder
+from strata_compile.formats.models.weights import Weights
+
+
+def read_model(source: str) -> Model:
+    """The model's geometry, from its headers alone."""
+    return find_builtin(source) or read_checkpoint(*_locate(source)).model
+
+
+def open_weights(source: str) -> Weights:
+    """The model's experts. For an `hf:` source, this downloads the files that hold them."""
+    if model := find_builtin(source):
+        raise InputError(
+            f"{model.source} is a built-in description of a model, and has no weights.\n"
+            "Pass the real file with --model, or with model= in Python."
+        )
+    folder, name = _locate(source)
+    return Weights(read_checkpoint(folder, name), folder.fetch)
+
+
+def _locate(source: str) -> tuple[Folder, str | None]:
+    """The folder, and the file within it if the source names one."""
+    if source.startswith("hf:"):
+        # Importing huggingface_hub takes longer than planning a local model does.
+        from strata_compile.formats.models.hub import locate_on_hub
+
+        return locate_on_hub(source)
+    try:
+        path = Path(source).expanduser()
+        if source and path.is_dir():
+            return LocalFolder(path.resolve()), None
+        if path.is_file():
+            # A link keeps its own name: those in the hub's cache lead to blobs, away from the other shards.
+            return LocalFolder(path.parent.resolve()), path.name
+        raise _not_found(source, path)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{source}: cannot read the model: {error}.") from error
+
+
+def _not_found(source: str, path: Path) -> InputError:
+    if source and path.exists():
+        return InputError(
+            f"{source}: this is not a regular file.\nSave the model to disk, and name that file."
+        )
+    beside = [other.name for other in path.parent.glob("*") if other != path]
+    near = [str(path.parent / name) for name in difflib.get_close_matches(path.name, beside, cutoff=0.8)]
+    near += near_builtins(source) if source else []
+    if source.count("/") == 1 and not path.parent.exists():
+        near.append(f"hf:{source}")
+    lines = [f"{source or repr(source)}: there is no such file, folder or built-in model."]
+    if near:
+        lines.append(f"Did you mean {' or '.join(near)}?")
+    lines.append(f"Name a GGUF, a safetensors folder, hf:ORG/NAME[/FILE][@REV], or {', '.join(BUILTINS)}.")
+    return InputError("\n".join(lines))

@@ -1,0 +1,44 @@
+"""The experts' bytes, mapped from the model's files."""
+
+import mmap
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.models.experts import Checkpoint, Stack
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, fetch: Callable[[str], Path]) -> None:
+        """Maps the files that hold experts. `fetch` says where one lies on this machine."""
+        self.model = checkpoint.model
+        self._stacks = {layer.index: layer.stacks for layer in checkpoint.layers}
+        names = {name for stacks in self._stacks.values() for stack in stacks for name in stack.files}
+        self._files = {name: _map(fetch(name)) for name in sorted(names)}
+
+    def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
+        """Read-only views of one expert's raw gate (if it has one), up and down."""
+        if not self._files:
+            raise StrataError(f"{self.model.source}: the weights are closed.")
+        if layer not in self._stacks or not 0 <= expert < self.model.experts:
+            raise InputError(f"{self.model.source}: the model has no expert {expert} in layer {layer}.")
+        return tuple(self._matrix(stack, expert) for stack in self._stacks[layer])
+
+    def close(self) -> None:
+        """Lets go of the files. Views stay valid: a file is unmapped when its last view goes."""
+        self._files = {}
+
+    def _matrix(self, stack: Stack, expert: int) -> NDArray[np.uint8]:
+        offset = stack.offsets[expert]
+        return self._files[stack.files[expert]][offset : offset + stack.matrix_bytes]
+
+
+def _map(path: Path) -> NDArray[np.uint8]:
+    try:
+        with path.open("rb") as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise StrataError(f"{path}: cannot map the file into memory: {error.strerror}.") from error
