@@ -1,0 +1,160 @@
+"""machine.toml: the host and its cards, as a person or `probe` writes them."""
+
+import codecs
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from strata_compile.formats.catalogue import describe_unknown, look_up
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import read_file
+from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.units import exact_rate, exact_size, parse_rate, parse_size
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{value!r} is not a name in quotes.")
+    return value.strip()
+
+
+def _arch(value: object) -> str:
+    match = re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9][af]?)", str(value).strip().lower())
+    if match is None:
+        raise InputError(f'{value!r} is not an architecture such as "sm_86".')
+    return f"sm_{match[1]}{match[2]}"
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]+", str(value)):
+        raise InputError(f"{value!r} is not a whole number, zero or more.")
+    return int(str(value))
+
+
+def _card_memory(value: object) -> int:
+    return parse_size(value, always_binary=True)
+
+
+@dataclass(frozen=True)
+class _Key:
+    """How a key of the file becomes a field of `Host` or `Gpu`, and back."""
+
+    field: str
+    parse: Callable[[object], object]
+    spell: Callable[[Any], object] = str
+    may_be_zero: bool = False
+
+
+_HOST_KEYS = {
+    "ram": _Key("ram_bytes", parse_size, exact_size),
+    "bandwidth": _Key("bandwidth_bytes_per_s", parse_rate, exact_rate),
+}
+_GPU_KEYS = {
+    "name": _Key("name", _text),
+    "uuid": _Key("uuid", _text),
+    "arch": _Key("arch", _arch),
+    "memory": _Key("memory_bytes", _card_memory, exact_size),
+    "bandwidth": _Key("bandwidth_bytes_per_s", parse_rate, exact_rate),
+    "link": _Key("link_bytes_per_s", parse_rate, exact_rate),
+    "expert_budget": _Key("expert_budget_bytes", parse_size, exact_size, may_be_zero=True),
+    "max_experts": _Key("max_experts", _count, int, may_be_zero=True),
+}
+_CATALOGUE_KEYS = ("arch", "memory", "bandwidth", "link")
+
+
+def read_machine(path: Path) -> Machine:
+    return parse_machine(read_file(path, "machine file"), path)
+
+
+def parse_machine(data: bytes, origin: Path) -> Machine:
+    """The machine that `data` describes, with what it leaves out taken from the catalogue."""
+    try:
+        return _machine(tomllib.loads(_decode(data)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{origin} is not valid TOML: {error}.\n"
+            'Names, sizes and rates go in straight quotes, as in memory = "16 GiB", '
+            "and each card starts with [[gpu]]."
+        ) from error
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+
+
+def dump_machine(machine: Machine) -> bytes:
+    """A file that `parse_machine` reads back to an equal machine."""
+    tables = [_dump_table("[host]", machine.host, _HOST_KEYS)]
+    tables += [_dump_table("[[gpu]]", gpu, _GPU_KEYS) for gpu in machine.gpus]
+    return "\n".join(tables).encode()
+
+
+def _dump_table(header: str, record: Host | Gpu, keys: Mapping[str, _Key]) -> str:
+    lines = [
+        f"{name} = {json.dumps(key.spell(value), ensure_ascii=False)}"
+        for name, key in keys.items()
+        if (value := getattr(record, key.field)) is not None
+    ]
+    return "\n".join([header, *lines, ""])
+
+
+def _decode(data: bytes) -> str:
+    """Windows editors add byte-order marks, and PowerShell redirects into UTF-16."""
+    utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only comments and labels can hold other than ASCII, so a legacy code page does no harm.
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace"))
+
+
+def _machine(document: dict[str, Any]) -> Machine:
+    _refuse_unknown_keys(document, ("host", "gpu"), "the top level")
+    tables = document.get("gpu", [])
+    if not isinstance(tables, list):
+        tables = [tables]  # [gpu] for [[gpu]], which is unambiguous with one card
+    if not tables:
+        raise InputError('there is no card. Add a [[gpu]] table with a line such as name = "RTX 3090".')
+    gpus = tuple(_gpu(table, f"gpu{position}") for position, table in enumerate(tables))
+    uuids = [gpu.uuid for gpu in gpus if gpu.uuid is not None]
+    if len(set(uuids)) < len(uuids):
+        raise InputError("two cards have the same uuid. Correct it, or leave it out.")
+    return Machine(Host(**_fields(document.get("host", {}), _HOST_KEYS, "[host]")), gpus)
+
+
+def _gpu(table: Any, where: str) -> Gpu:
+    fields = _fields(table, _GPU_KEYS, where)
+    missing = ", ".join(key for key in _CATALOGUE_KEYS if key not in table)
+    name = fields.pop("name", None)
+    if not missing:
+        return Gpu(name=name or f"{fields['arch']} card", **fields)
+    if name is None:
+        raise InputError(f'{where} needs a name from the catalogue, such as "RTX 3090", or else: {missing}.')
+    nominal = look_up(name)
+    if nominal is None:
+        raise InputError(f"{where}: {describe_unknown(name)}\nCorrect the name, or also give: {missing}.")
+    return replace(nominal, **fields)
+
+
+def _fields(table: object, keys: Mapping[str, _Key], where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table with keys among {', '.join(keys)}.")
+    _refuse_unknown_keys(table, keys, where)
+    fields = {}
+    for name, value in table.items():
+        key = keys[name]
+        try:
+            fields[key.field] = key.parse(value)
+        except InputError as error:
+            raise InputError(f"{name} of {where}: {error}") from error
+        if fields[key.field] == 0 and not key.may_be_zero:
+            raise InputError(f"{name} of {where} must be more than zero.")
+    return fields
+
+
+def _refuse_unknown_keys(given: Collection[str], known: Collection[str], where: str) -> None:
+    for name in given:
+        if name not in known:
+            near = difflib.get_close_matches(name.lower(), known, n=1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"Its keys are {', '.join(known)}."
+            raise InputError(f"{where} has an unknown key {name!r}. {advice}")
