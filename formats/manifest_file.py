@@ -1,0 +1,89 @@
+"""manifest.json: the same bytes for the same manifest, and a layer to a line so that diffs read well."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import read_file
+from strata_compile.formats.id_ranges import format_ranges
+from strata_compile.formats.manifest import Card, Manifest
+
+MANIFEST_NAME = "manifest.json"
+_FORMAT = "strata-compile manifest"
+_VERSION = 1
+
+
+def dump_manifest(manifest: Manifest) -> bytes:
+    document = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "model": asdict(manifest.model),
+        "machine": asdict(manifest.machine),
+        "settings": asdict(manifest.settings),
+        "prediction": asdict(manifest.prediction),
+        "cards": [_card_document(card) for card in manifest.cards],
+    }
+    return f"{_lay_out(document)}\n".encode()
+
+
+def read_manifest(path: Path) -> Manifest:
+    """From a manifest file, or from a folder that holds one, such as an artifact."""
+    file = path / MANIFEST_NAME if path.is_dir() else path
+    return parse_manifest(read_file(file, "manifest"), file)
+
+
+def parse_manifest(data: bytes, origin: Path) -> Manifest:
+    """A manifest whose offsets and ids can be used as addresses without further checks."""
+    # Imported late: `plan` only writes manifests, and pydantic would take a fifth of its time.
+    from strata_compile.formats.manifest_schema import validate_manifest
+
+    body = _open_envelope(data, origin)
+    try:
+        return validate_manifest(body)
+    except InputError as error:
+        raise InputError(
+            f"{origin}: the manifest is not valid: {error}.\nMake it again with `strata-compile plan`."
+        ) from error
+
+
+def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
+    """The document without its format and version, which decide whether the rest can be read."""
+    advice = "Make one with `strata-compile plan`."
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not a manifest: it is not JSON ({error}).\n{advice}") from error
+    if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
+        raise InputError(f'{origin} is not a manifest: its "format" is not "{_FORMAT}".\n{advice}')
+    version = document.pop("version", None)
+    if type(version) is not int or version != _VERSION:
+        raise InputError(
+            f"{origin}: the manifest has version {version!r}, and this strata-compile reads version "
+            f"{_VERSION}.\nUpgrade strata-compile, or plan again."
+        )
+    return document
+
+
+def _card_document(card: Card) -> dict[str, object]:
+    layers = [
+        {"layer": held.layer, "offset": held.offset, "residents": format_ranges(held.residents)}
+        for held in card.layers
+    ]
+    return asdict(replace(card, layers=())) | {"layers": layers}
+
+
+def _lay_out(value: object, indent: str = "") -> str:
+    """Indented JSON, except that a list's flat records take one line each."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{json.dumps(key)}: {_lay_out(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list | tuple) and value:
+        lines = [inner + (json.dumps(item) if _is_flat(item) else _lay_out(item, inner)) for item in value]
+        return "[\n" + ",\n".join(lines) + f"\n{indent}]"
+    return json.dumps(value)
+
+
+def _is_flat(value: object) -> bool:
+    return isinstance(value, dict) and not any(isinstance(v, dict | list | tuple) for v in value.values())
