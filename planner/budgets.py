@@ -6,10 +6,7 @@ from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import CHUNK_TOKENS, scratch_for
 from strata_compile.formats.units import MIB, format_size
-from strata_compile.planner.options import PlanOptions
-
-PRIMARY_MARGIN_MIB = 700
-PEER_MARGIN_MIB = 600
+from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, PlanOptions
 
 
 def empty_primary(model: Model, machine: Machine, options: PlanOptions, *, spare_slots: int) -> Card:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from strata_compile.formats.errors import InputError
 
 POLICIES = ("capacity-aware",)  # the default first
+PRIMARY_MARGIN_MIB = 700
+PEER_MARGIN_MIB = 600
 
 
 @dataclass(frozen=True)

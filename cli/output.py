@@ -1,0 +1,22 @@
+"""Where commands write: results on stdout, and progress, notes and errors on stderr."""
+
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+
+# Without markup, brackets in a path or in "[[gpu]]" come out as they are. Style with rich.text.Text.
+stdout = Console(markup=False, emoji=False, highlight=False)
+stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def note(message: str) -> None:
+    """A message on stderr, not folded, so that a path in it can be copied whole."""
+    stderr.print(message, soft_wrap=True)

@@ -1,0 +1,32 @@
+"""strata-compile probe"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strata_compile.cli.output import JsonOption, note, print_json
+from strata_compile.formats.files import write_file
+from strata_compile.formats.machine_file import dump_machine
+
+
+def probe(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the machine file here.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Describe this machine's cards and memory as a machine.toml."""
+    from strata_compile.runtime.probe import probe_machine
+
+    machine = probe_machine()
+    text = dump_machine(machine)
+    if output is not None:
+        write_file(output, text)
+    if as_json:
+        print_json(asdict(machine))
+    else:
+        print(text.decode(), end="")
+        if output is not None:
+            note(f"Wrote {output}")

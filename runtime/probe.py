@@ -1,0 +1,86 @@
+"""This machine, as the NVIDIA driver and the operating system describe it."""
+
+import ctypes
+import os
+import sys
+from typing import Any
+
+from strata_compile.formats.catalogue import look_up, pcie_bytes_per_s
+from strata_compile.formats.errors import StrataError
+from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.units import MIB
+
+_ADVICE = 'Describe the cards instead, with --gpu "RTX 3090" or --machine FILE on `plan` and `build`.'
+
+
+def probe_machine() -> Machine:
+    """Every card, in nvidia-smi's order, and the host. No CUDA context is made."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise StrataError(f"No working NVIDIA driver was found ({error}).\n{_ADVICE}") from error
+    try:
+        gpus = tuple(_probe_gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount()))
+    except pynvml.NVMLError as error:
+        raise StrataError(f"The NVIDIA driver cannot describe its cards ({error}).\n{_ADVICE}") from error
+    finally:
+        pynvml.nvmlShutdown()
+    if not gpus:
+        raise StrataError(f"The NVIDIA driver sees no card.\n{_ADVICE}")
+    return Machine(Host(ram_bytes=_ram_bytes() // MIB * MIB), gpus)
+
+
+def _probe_gpu(nvml: Any, index: int) -> Gpu:
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    name = nvml.nvmlDeviceGetName(handle)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return Gpu(
+        name=name,
+        arch=f"sm_{major}{minor}",
+        memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
+        bandwidth_bytes_per_s=_bandwidth(nvml, handle) or _nominal(name, "bandwidth").bandwidth_bytes_per_s,
+        link_bytes_per_s=_link(nvml, handle) or _nominal(name, "link").link_bytes_per_s,
+        uuid=nvml.nvmlDeviceGetUUID(handle),
+    )
+
+
+def _bandwidth(nvml: Any, handle: Any) -> int | None:
+    """Bytes per second, to a whole GB/s. NVML gives every kind of memory a clock of two transfers a cycle."""
+    try:
+        clock_mhz: int = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
+        bus_bits: int = nvml.nvmlDeviceGetMemoryBusWidth(handle)
+    except nvml.NVMLError:
+        return None
+    return round(clock_mhz * 10**6 * 2 * bus_bits // 8, -9)
+
+
+def _link(nvml: Any, handle: Any) -> int | None:
+    """Bytes per second at the link's maximum, since an idle card drops to generation 1 to save power."""
+    try:
+        generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
+        lanes = nvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
+    except nvml.NVMLError:
+        return None
+    return pcie_bytes_per_s(generation, lanes) if generation else None
+
+
+def _nominal(name: str, figure: str) -> Gpu:
+    """The catalogue stands in where the driver withholds a figure, as it may in a virtual machine."""
+    gpu = look_up(name)
+    if gpu is None:
+        raise StrataError(
+            f"Neither the driver nor the catalogue knows the {figure} of {name}.\n"
+            "Write a machine file with its arch, memory, bandwidth and link, and pass it as --machine."
+        )
+    return gpu
+
+
+def _ram_bytes() -> int:
+    if sys.platform == "win32":
+        # MEMORYSTATUSEX as eight 64-bit words: the first starts with its size, the second is the total.
+        status = (ctypes.c_uint64 * 8)(64)
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
