@@ -54,7 +54,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     extras = [tensor.name for tensor in others if _EXTRA.match(tensor.name)]
     identity = {key: value for key, value in header.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
     model = Model(
-        name=settings.text("general.name", "general.basename") or _stem(shards[0]),
+        name=_name(settings, shards[0]),
         source=source,
         fingerprint=fingerprint(identity, header.tensors),
         architecture=architecture,
@@ -78,7 +78,7 @@ def _join(folder: Folder, shards: list[str]) -> GgufHeader:
         if (number, count) != (position, len(shards)):
             raise InputError(
                 f"{settings.source}: the file is shard {number + 1} of {count}, but its name says otherwise."
-                f"\nGive the shards their original names; this one's ends -{number + 1:05}-of-{count:05}.gguf."
+                f"\nRestore its original name, which ends -{number + 1:05}-of-{count:05}.gguf."
             )
 
     first = Settings(folder.source(shards[0]), headers[0].metadata)
@@ -151,5 +151,9 @@ def _block(tensor: Tensor) -> tuple[int, str]:
     return (int(match[1]), match[2]) if match else (-1, "")
 
 
-def _stem(name: str) -> str:
-    return re.sub(r"-00001-of-\d{5}$", "", PurePosixPath(name).stem)
+def _name(settings: Settings, file: str) -> str:
+    stated = settings.text("general.name")
+    # Converting straight from the hub's cache names a model after its commit, which tells a reader nothing.
+    if stated and not re.fullmatch(r"[0-9a-fA-F]{40}", stated):
+        return stated
+    return re.sub(r"-00001-of-\d{5}$", "", PurePosixPath(file).stem)

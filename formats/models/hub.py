@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.folder import read_start
@@ -140,8 +144,8 @@ def _explained(source: str) -> Iterator[None]:
             raise InputError(f"{answer}\nCheck the name. If it is private or gated, {_LOG_IN}.") from error
         raise StrataError(f"{answer}\nTry again later.") from error
     except Exception as error:  # versions 1 and 2 use different HTTP libraries, with unrelated exceptions
-        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error).partition("\n")[0]
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error).split("\n")[0].rstrip(".")
         raise _UnreachableError(
-            f"{source}: cannot get this from {constants.ENDPOINT}, and it is not cached: {cause.rstrip('.')}.\n"
+            f"{source}: not cached, and the request to {constants.ENDPOINT} failed: {cause}.\n"
             "Check the connection and the free disk space, or name a local copy of the model."
         ) from error

@@ -1,4 +1,4 @@
-"""Finding the experts among a safetensors checkpoint's tensors, and refusing layouts that would be misread."""
+"""Finding the experts among a checkpoint's safetensors, and refusing layouts that would be misread."""
 
 import math
 import re
@@ -127,14 +127,14 @@ def _gather(source: str, group: dict[int | None, Tensor], experts: int) -> Stack
         absent = next((expert for expert in range(experts) if expert not in group), None)
         found = f"{len(group)} of them" if absent is None else f"none for expert {absent}"
         raise InputError(
-            f"{source}: config.json says {experts} experts, but of tensors like {first.name} there are {found}."
-            "\nCheck that config.json and all the shards belong to one model."
+            f"{source}: config.json says {experts} experts, but of tensors like {first.name} "
+            f"there are {found}.\nCheck that config.json and all the shards belong to one model."
         )
     tensors = [group[expert] for expert in range(experts)]
     for tensor in tensors:
         if (tensor.type, tensor.shape, tensor.size_bytes) != (first.type, first.shape[-2:], first.size_bytes):
             raise InputError(
-                f"{source}: {tensor.name} is {tensor.type} {list(tensor.shape[:4])}, but the experts of a layer "
+                f"{source}: {tensor.name} is {tensor.type} {list(tensor.shape[:4])}, but a layer's experts "
                 "must be matrices of one type and shape.\nCheck that all the shards belong to one model."
             )
     rows, columns = first.shape

@@ -21,7 +21,7 @@ _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_
 _LATENT = ("moe_latent_size", "routed_expert_hidden_size")
 _PACKAGING_KEYS = ("_name_or_path", "transformers_version")
 # What GGUF calls per_layer_token_embd.
-_STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding")
+_STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding|engram\.embed\.")
 
 
 def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
@@ -81,7 +81,7 @@ def _indexed_shards(folder: Folder, index: str) -> list[str]:
     files = read_json(folder, index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(type(file) is str for file in files.values()):
         raise InputError(
-            f"{folder.source(index)}: the index has no weight_map of tensor names to files.\nDownload it again."
+            f"{folder.source(index)}: the index has no weight_map from tensors to files.\nDownload it again."
         )
     return sorted(set(files.values()))
 

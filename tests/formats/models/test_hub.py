@@ -1,0 +1,171 @@
+import json
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.models.source import open_weights, read_model
+from support.checkpoints import (
+    finish,
+    floats,
+    gguf_layer,
+    gguf_writer,
+    separate_experts,
+    write_gguf,
+    write_safetensors,
+    write_split_gguf,
+)
+from support.hub import COMMIT, REPO, MockHub
+
+GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
+LARGE = floats(1024, 1024)
+
+
+@pytest.fixture
+def hub(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[MockHub]:
+    """An empty repository and empty caches. huggingface_hub reads its environment once, hence the patches."""
+    (tmp_path / "tiny").mkdir()
+    with MockHub(tmp_path / "tiny") as server:
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def assert_same_as_local(source: str, local: Path) -> None:
+    remote, expected = open_weights(source), open_weights(str(local))
+    assert remote.model == replace(expected.model, source=remote.model.source)
+    assert all(map(np.array_equal, remote.matrices(1, 3), expected.matrices(1, 3)))
+
+
+def test_planning_fetches_the_header_once_and_no_weights(hub: MockHub) -> None:
+    writer = gguf_writer(hub.folder / "tiny.gguf")
+    writer.add_token_list([f"token{number:07}" for number in range(5_000)])
+    finish(writer, {"output.weight": LARGE} | gguf_layer(1))
+
+    model = read_model(f"hf:{REPO}")
+    assert model.source == f"hf:{REPO}/tiny.gguf@{COMMIT}"
+    assert read_model(model.source) == read_model(f"hf:{REPO}/tiny.gguf@v1") == model
+    assert 100_000 < hub.served_bytes.total() < 200_000
+    assert_same_as_local(model.source, hub.folder)
+
+
+def test_only_shards_with_experts_are_downloaded(hub: MockHub) -> None:
+    write_safetensors(hub.folder, {"lm_head.weight": LARGE}, separate_experts(1) | {"embed.weight": LARGE})
+    assert read_model(f"hf:{REPO}").source == f"hf:{REPO}@{COMMIT}"
+    assert hub.served_bytes.total() < 100_000
+
+    assert_same_as_local(f"hf:{REPO}@{COMMIT}", hub.folder)
+    assert hub.served_bytes["model-00001-of-00002.safetensors"] < 50_000
+    assert hub.served_bytes["model-00002-of-00002.safetensors"] > LARGE.nbytes
+
+
+def test_cached_files_are_not_fetched_again(hub: MockHub, monkeypatch: pytest.MonkeyPatch) -> None:
+    write_gguf(hub.folder / "tiny.gguf")
+    hf_hub_download(REPO, "tiny.gguf")
+    hub.served_bytes.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_as_local(f"hf:{REPO}", hub.folder)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert_same_as_local(f"hf:{REPO}", hub.folder)
+    assert not hub.served_bytes
+
+
+def test_a_model_once_opened_opens_without_the_hub(hub: MockHub) -> None:
+    write_split_gguf(hub.folder, gguf_layer(0) | gguf_layer(1))
+    source = open_weights(f"hf:{REPO}").model.source
+    hub.hangs_up = True
+    assert_same_as_local(source, hub.folder)
+    assert_same_as_local(f"hf:{REPO}", hub.folder)
+
+
+def test_several_ggufs_are_listed_and_each_can_be_named(hub: MockHub) -> None:
+    write_gguf(hub.folder / "tiny-Q8_0.gguf")
+    (hub.folder / "Q4").mkdir()
+    write_split_gguf(hub.folder / "Q4", gguf_layer(0) | gguf_layer(1))
+    with pytest.raises(InputError, match="2 models") as raised:
+        read_model(f"hf:{REPO}")
+    choices = [line.strip() for line in str(raised.value).splitlines()[1:]]
+    assert [read_model(choice).source for choice in choices] == choices
+    assert read_model(f"hf:{REPO}/Q4").source == choices[0]
+    assert read_model(f"hf:{REPO}/Q4/tiny-00002-of-00003.gguf").source == choices[0]
+
+
+def test_server_that_ignores_ranges(hub: MockHub) -> None:
+    hub.honours_ranges = False
+    write_gguf(hub.folder / "tiny.gguf", {"output.weight": LARGE} | gguf_layer(1))
+    assert_same_as_local(f"hf:{REPO}", hub.folder)
+
+
+def test_gated_repository_needs_its_token(hub: MockHub, monkeypatch: pytest.MonkeyPatch) -> None:
+    write_gguf(hub.folder / "tiny.gguf")
+    hub.token = "hf_member"
+    with pytest.raises(InputError, match=r"gated(?s:.*)HF_TOKEN"):
+        read_model(f"hf:{REPO}")
+    monkeypatch.setenv("HF_TOKEN", "hf_member")
+    assert_same_as_local(f"hf:{REPO}", hub.folder)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("hf:tiny", "not of the form"),
+        ("hf:org/-x-", "not a valid repository name"),
+        ("hf:org/other", "no such repository"),
+        (f"hf:{REPO}@v2", "no such revision"),
+        (f"hf:{REPO}/shrot.gguf", "Did you mean short.gguf"),
+        (f"hf:{REPO}/short.gguf", "cut short"),
+        (f"hf:{REPO}/empty.gguf", "the file is empty"),
+    ],
+)
+def test_bad_source(hub: MockHub, source: str, cause: str) -> None:
+    short = write_gguf(hub.folder / "short.gguf")
+    short.write_bytes(short.read_bytes()[:-1])
+    (hub.folder / "empty.gguf").touch()
+    with pytest.raises(InputError, match=cause):
+        read_model(source)
+
+
+def test_no_hub_and_no_cache(hub: MockHub, monkeypatch: pytest.MonkeyPatch) -> None:
+    hub.hangs_up = True
+    with pytest.raises(StrataError, match="Check the connection"):
+        read_model(f"hf:{REPO}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(StrataError, match="HF_HUB_OFFLINE is set"):
+        read_model(f"hf:{REPO}")
+
+
+@pytest.mark.real_model
+def test_granite_from_headers_alone(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
+    model = read_model(GRANITE)
+    assert (len(model.layers), model.experts, model.top_k, model.hidden) == (24, 32, 8, 1024)
+    assert {(layer.ffn, layer.up) for layer in model.layers} == {(512, "BF16")}
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 100_000
+
+
+@pytest.mark.real_model
+def test_granite_weights() -> None:
+    weights = open_weights(GRANITE)
+    with Path(hf_hub_download(GRANITE.removeprefix("hf:"), "model.safetensors")).open("rb") as file:
+        # The safetensors package needs torch for BF16, so this follows the format's specification instead.
+        table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, end = table["model.layers.10.block_sparse_moe.input_linear.weight"]["data_offsets"]
+        fused = np.fromfile(file, np.uint8, count=end - start, offset=start)
+    assert np.array_equal(weights.matrices(10, 31)[:2], fused.reshape(32, 2, -1)[31])

@@ -1,0 +1,116 @@
+"""Tiny model files, written by the `gguf` and `safetensors` packages rather than by the code under test."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+HIDDEN, FFN, EXPERTS, TOP_K = 64, 32, 4, 2
+
+# An array of floats, or raw rows of bytes with their type.
+Tensors = dict[str, NDArray[Any] | tuple[NDArray[np.uint8], gguf.GGMLQuantizationType]]
+
+_random = np.random.default_rng(0)
+
+
+def floats(*shape: int, dtype: type = np.float16) -> NDArray[Any]:
+    return _random.standard_normal(shape).astype(dtype)
+
+
+def blocks(quant: str, *shape: int) -> tuple[NDArray[np.uint8], gguf.GGMLQuantizationType]:
+    kind = gguf.GGMLQuantizationType[quant]
+    return _random.integers(0, 256, gguf.quant_shape_to_byte_shape(shape, kind), np.uint8), kind
+
+
+def gguf_layer(layer: int, types: tuple[str, str, str] = ("Q8_0",) * 3, hidden: int = HIDDEN) -> Tensors:
+    return {
+        f"blk.{layer}.ffn_gate_exps.weight": blocks(types[0], EXPERTS, FFN, hidden),
+        f"blk.{layer}.ffn_up_exps.weight": blocks(types[1], EXPERTS, FFN, hidden),
+        f"blk.{layer}.ffn_down_exps.weight": blocks(types[2], EXPERTS, hidden, FFN),
+    }
+
+
+def gguf_writer(
+    path: Path, architecture: str = "qwen3moe", keys: Mapping[str, object] | None = None, **options: Any
+) -> gguf.GGUFWriter:
+    """`keys` are the architecture's own, and change the defaults; None removes one."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer.add_name("Tiny")
+    usual = {
+        "block_count": 2,
+        "embedding_length": HIDDEN,
+        "expert_count": EXPERTS,
+        "expert_used_count": TOP_K,
+    }
+    for key, value in {**usual, **(keys or {})}.items():
+        if value is not None:
+            writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    return writer
+
+
+def finish(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_gguf(
+    path: Path, tensors: Tensors | None = None, architecture: str = "qwen3moe", **keys: object
+) -> Path:
+    finish(gguf_writer(path, architecture, keys), tensors or gguf_layer(0) | gguf_layer(1))
+    return path
+
+
+def write_split_gguf(folder: Path, tensors: Tensors) -> list[Path]:
+    """Three tensors to a shard, after a first shard with none."""
+    finish(gguf_writer(folder / "tiny.gguf", split_max_tensors=3, small_first_shard=True), tensors)
+    return sorted(folder.glob("tiny-*.gguf"))
+
+
+def separate_experts(
+    layer: int, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"), block: str = "mlp"
+) -> dict[str, NDArray[Any]]:
+    shapes = ((FFN, HIDDEN), (FFN, HIDDEN), (HIDDEN, FFN))
+    return {
+        f"model.layers.{layer}.{block}.experts.{expert}.{name}.weight": floats(*shape)
+        for expert in range(EXPERTS)
+        for name, shape in zip(names, shapes, strict=True)
+    }
+
+
+def hf_config(**changes: object) -> dict[str, object]:
+    """None removes a key."""
+    usual = {
+        "model_type": "qwen3_moe",
+        "hidden_act": "silu",
+        "hidden_size": HIDDEN,
+        "num_hidden_layers": 2,
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": TOP_K,
+    }
+    return {key: value for key, value in {**usual, **changes}.items() if value is not None}
+
+
+def write_safetensors(folder: Path, *shards: dict[str, NDArray[Any]], **config: object) -> Path:
+    """One file, or several with an index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(hf_config(**config)))
+    if len(shards) == 1:
+        save_file(shards[0], folder / "model.safetensors")
+        return folder
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file(shard, folder / name)
+        files |= dict.fromkeys(shard, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
