@@ -105,7 +105,8 @@ def _decode(data: bytes) -> str:
     """Windows editors add byte-order marks, and PowerShell redirects into UTF-16."""
     utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments and labels can hold other than ASCII, so a legacy code page does no harm.
-    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace"))
+    text = data.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace")
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
 
 
 def _machine(document: dict[str, Any]) -> Machine:

@@ -35,7 +35,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def parse_manifest(data: bytes, origin: Path) -> Manifest:
     """A manifest whose offsets and ids can be used as addresses without further checks."""
-    # Imported late: `plan` only writes manifests, and pydantic would take a fifth of its time.
+    # Imported late, so that a command which only writes a manifest does not pay for building the schema.
     from strata_compile.formats.manifest_schema import validate_manifest
 
     body = _open_envelope(data, origin)

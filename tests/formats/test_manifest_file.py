@@ -1,0 +1,98 @@
+import json
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+
+import pytest
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.id_ranges import format_ranges, parse_ranges
+from strata_compile.formats.manifest_file import dump_manifest, parse_manifest, read_manifest
+from strata_compile.planner.plan import plan
+from support.plans import machine_of, toy_gpu, toy_model
+
+# Layers 1 to 3 have 1 KiB slots. The primary holds experts 0 to 2 of each and the peer, layer 1's expert 3.
+MANIFEST = plan(toy_model([1000] * 3, first_layer=1), machine_of(toy_gpu(9 * 1024), toy_gpu(1024)))
+DATA = dump_manifest(MANIFEST)
+
+
+def edited(where, value):
+    document = json.loads(DATA)
+    *parents, last = (int(step) if step.isdigit() else step for step in where.split("."))
+    reduce(getitem, parents, document)[last] = value
+    return json.dumps(document).encode()
+
+
+def test_ranges():
+    assert format_ranges((0, 1, 2, 3, 4, 5, 7)) == "0-5,7"
+    assert parse_ranges("0-5,7", 8) == (0, 1, 2, 3, 4, 5, 7)
+
+
+def test_a_layer_takes_one_line():
+    lines = [line.strip() for line in DATA.decode().splitlines()]
+    assert lines[1:3] == ['"format": "strata-compile manifest",', '"version": 1,']
+    assert '{"layer": 2, "offset": 3072, "residents": "0-2"},' in lines
+
+
+def test_a_manifest_is_read_from_its_file_or_its_folder(tmp_path):
+    with pytest.raises(InputError, match=r"manifest\.json: cannot read the manifest"):
+        read_manifest(tmp_path)
+    (tmp_path / "manifest.json").write_bytes(DATA)
+    assert read_manifest(tmp_path) == read_manifest(tmp_path / "manifest.json") == MANIFEST
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_saved_on_windows(encoding):
+    assert parse_manifest(DATA.decode().replace("\n", "\r\n").encode(encoding), Path("m.json")) == MANIFEST
+
+
+@pytest.mark.parametrize("data", [b"", DATA[:200], b"GGUF\xff\xfe", b"[]", b"{}"], ids=len)
+def test_other_files_are_not_manifests(data):
+    with pytest.raises(InputError, match=r"^m\.json is not a manifest"):
+        parse_manifest(data, Path("m.json"))
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "message"),
+    [
+        ("version", 2, "has version 2.*reads version 1"),
+        ("colour", "red", "colour: unknown key"),
+        ("model.layers.0.colour", "red", "model.layers.0.colour: unknown key"),
+        ("model.hidden", "64", "model.hidden: input should be a valid integer"),
+        ("model.activation", "tanh", "model.activation"),
+        ("model.hidden", 0, "hidden size is 0"),
+        ("model.experts", 10**9, "a layer has 1000000000 experts"),
+        ("model.top_k", 9, "top_k is 9"),
+        ("model.layers", [], "no layers"),
+        ("model.layers.1.index", 1, "layers must rise"),
+        ("model.layer_count", 3, "layers must rise"),
+        ("model.layers.0.ffn", -1, "FFN size of -1"),
+        ("model.layers.0.up", "F16", "layer 1's matrices do not fit"),
+        ("machine.gpus.0.arch", "ampere", "architecture 'ampere'"),
+        ("machine.gpus.0.memory_bytes", 0, "more than zero"),
+        ("settings.chunk_tokens", 0, "chunk_tokens is 0"),
+        ("settings.layout", "single", "layout is single with 2"),
+        ("prediction.miss_rate", float("nan"), "miss rate"),
+        ("cards", [], "must be the primary"),
+        ("cards.1.role", "primary", "must be the primary"),
+        ("cards.1.gpu", 0, "listed twice"),
+        ("cards.1.gpu", 2, "no gpu2"),
+        ("cards.0.spare_slots", 1, "needs 2 spare slots"),
+        ("cards.0.slot_limit", 8, "9 experts, over its slot limit of 8"),
+        ("cards.0.budget_bytes", 8192, "exceeds its budget"),
+        ("cards.0.arena_bytes", 8192, "layer 3 on gpu0 ends beyond the arena"),
+        ("cards.0.layers.0.layer", 0, "not one of the model's MoE layers"),
+        ("cards.0.layers.1.layer", 1, "layers on gpu0 must rise"),
+        ("cards.0.layers.0.offset", -256, "greater than or equal to 0"),
+        ("cards.0.layers.1.offset", 3073, "not aligned to 256"),
+        ("cards.0.layers.1.offset", 2816, "layer 2 on gpu0 overlaps"),
+        ("cards.0.layers.0.residents", "0,2,2", "layer 1 on gpu0: expert ids must rise"),
+        ("cards.0.layers.0.residents", "2-0", "must rise"),
+        ("cards.0.layers.0.residents", "0,1,8", "expert 8 is out of range"),
+        ("cards.0.layers.0.residents", "all", "neither an expert id nor a range"),
+        ("cards.1.layers.0.residents", "2", "expert 2 of layer 1 has two owners"),
+    ],
+)
+def test_a_fault_is_named_with_its_file(where, value, message):
+    with pytest.raises(InputError, match=f"^m.json: .*{message}"):
+        parse_manifest(edited(where, value), Path("m.json"))
