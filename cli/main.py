@@ -8,9 +8,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from strata_compile.cli.bench import bench
+from strata_compile.cli.build import build
+from strata_compile.cli.demo import demo
 from strata_compile.cli.export import export
 from strata_compile.cli.plan import plan
 from strata_compile.cli.probe import probe
+from strata_compile.cli.verify import verify
 from strata_compile.formats.errors import InputError, StrataError
 
 _FAILED = 1
@@ -24,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help and usage errors, in which brackets are only brackets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (probe, plan, export):
+for command in (demo, probe, plan, build, verify, bench, export):
     app.command()(command)
 
 
