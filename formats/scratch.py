@@ -37,7 +37,7 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         jobs=align(model.experts * FILL_JOB_BYTES),
         homes=align(len(model.layers) * model.experts * FILL_JOB_BYTES),
         x=align(chunk_tokens * model.hidden * 4),
-        ids=align(pairs * 4),
+        ids=align(pairs * 8),
         weights=align(pairs * 4),
         y=align(chunk_tokens * model.hidden * 4),
     )

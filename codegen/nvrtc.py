@@ -1,0 +1,89 @@
+"""Compiles CUDA source to a cubin with NVRTC, which needs neither a GPU nor a toolkit."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from strata_compile.formats.errors import InputError, StrataError
+
+
+@dataclass(frozen=True)
+class KernelUsage:
+    registers: int
+    local_bytes: int  # stack frame and spills
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    log: str
+
+    @property
+    def usage(self) -> dict[str, KernelUsage]:
+        """The assembler's report, by kernel."""
+        pattern = (
+            r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill.*?Used (\d+) registers"
+        )
+        return {
+            name: KernelUsage(int(registers), int(stack) + int(spilled))
+            for name, stack, spilled, registers in re.findall(pattern, self.log, re.DOTALL)
+        }
+
+
+@cache
+def compiler_version() -> tuple[int, int]:
+    try:
+        major, minor = _checked(nvrtc.nvrtcVersion())
+    except RuntimeError as error:
+        raise StrataError(
+            "NVRTC, the CUDA compiler, was not found.\n"
+            "Install nvidia-cuda-nvrtc, or the cu12 extra where cuda-python is version 12."
+        ) from error
+    return major, minor
+
+
+def compiler_flags(arch: str) -> tuple[str, ...]:
+    version = compiler_version()
+    (supported,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    names = [f"sm_{number}" for number in supported if number >= 61]  # the first with dp4a
+    if arch not in names:
+        raise InputError(
+            f"NVRTC {version[0]}.{version[1]} cannot compile these kernels for {arch}; "
+            f"it takes {', '.join(names)}.\n"
+            "For sm_61 and sm_70, install strata-compile's cu12 extra."
+        )
+    # With contraction off, a product is fused into a sum only where the source says so.
+    flags = (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false", "--ptxas-options=-v")
+    # The driver's own cache would start CUDA, and a hit in it leaves the assembler's report out.
+    return (*flags, "--no-cache") if version >= (12, 9) else flags
+
+
+def compile_source(source: str, arch: str) -> Compiled:
+    flags = [flag.encode() for flag in compiler_flags(arch)]
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{arch}.cu".encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise StrataError(
+                f"NVRTC could not compile the kernels for {arch} ({status.name}):\n{log[:2000]}"
+            )
+        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, get_size: Any, get_data: Any) -> bytes:
+    (size,) = _checked(get_size(program))
+    data = bytearray(size)
+    _checked(get_data(program, data))
+    return bytes(data)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise StrataError(f"NVRTC failed with {result[0].name}.")
+    return result[1:]

@@ -1,0 +1,41 @@
+"""Renders a spec as CUDA source."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import jinja2
+
+from strata_compile import templates
+from strata_compile.codegen.decoder import trace_decoder
+from strata_compile.codegen.spec import ModuleSpec
+from strata_compile.codegen.symbolic import literal
+from strata_compile.formats.coding import Coding
+
+
+def render_module(spec: ModuleSpec) -> str:
+    """All kernels of one model for one architecture, as a source that includes nothing."""
+    codings = {strands.matrix.coding for kind in spec.kinds for strands in (kind.gate, kind.up, kind.down)}
+    template = _environment().get_template("module.cu.j2")
+    return template.render(spec=spec, model=spec.model, decoders=render_decoders(codings))
+
+
+def render_decoders(codings: Iterable[Coding]) -> str:
+    """The types' block decoders. They are plain C++, given the few names that open primitives.cuh."""
+    decoders = [trace_decoder(coding) for coding in sorted(codings, key=lambda coding: coding.name)]
+    books = sorted({book for decoder in decoders for book in decoder.books}, key=lambda book: book.name)
+    return _environment().get_template("decoders.cuh.j2").render(decoders=decoders, books=books)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    loader = jinja2.PackageLoader(templates.__name__, "")
+    environment = jinja2.Environment(
+        loader=loader,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["literal"] = literal
+    environment.globals["verbatim"] = lambda name: loader.get_source(environment, name)[0]
+    return environment

@@ -1,0 +1,89 @@
+"""Writes a GGUF of experts with random, valid weights: for the demo, tests and benchmarks."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.quant import TYPES_BY_NAME
+
+_ARCHITECTURE = "qwen3moe"
+
+# Where each type keeps its float16 factors, and the values that give random codes a size of 1.
+_FACTORS = {
+    "Q2_0": {0: 1 / 1.22},
+    "Q4_0": {0: 1 / 4.64},
+    "Q8_0": {0: 1 / 73.9},
+    "Q4_K": {0: 1 / 258, 2: 7.5 / 258},
+    "Q6_K": {208: 1 / 1366},
+}
+
+
+def random_blocks(type_name: str, count: int, size: float, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """[count, block bytes] of that type, whose weights have about `size` as their root mean square."""
+    if type_name not in _FACTORS:
+        weights = rng.standard_normal((count, 1), np.float32) * np.float32(size)
+        stored = gguf.quantize(weights.reshape(1, -1), gguf.GGMLQuantizationType[type_name])
+        return stored.view(np.uint8).reshape(count, -1)
+    block_bytes = TYPES_BY_NAME[type_name].block_bytes
+    words = rng.bit_generator.random_raw(-(-count * block_bytes // 8))
+    blocks = words.view(np.uint8)[: count * block_bytes].reshape(count, block_bytes)
+    scales = size * rng.uniform(0.5, 1.5, (count, 1)) * rng.choice((-1, 1), (count, 1))
+    for at, factor in _FACTORS[type_name].items():
+        blocks[:, at : at + 2] = (scales * factor).astype(np.float16).view(np.uint8)
+    return blocks
+
+
+def write_random_gguf(
+    path: Path,
+    *,
+    hidden: int,
+    ffn: int,
+    experts: int,
+    top_k: int,
+    layers: Sequence[tuple[str, str, str]],
+    dense_layers: int = 0,
+) -> None:
+    """`layers` names each MoE layer's gate, up and down types. They follow `dense_layers` empty ones."""
+    writer = gguf.GGUFWriter(path, _ARCHITECTURE)
+    writer.add_name("Random experts")
+    writer.add_block_count(dense_layers + len(layers))
+    writer.add_embedding_length(hidden)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(top_k)
+    writer.add_expert_feed_forward_length(ffn)
+
+    shapes = {"gate": (ffn, hidden), "up": (ffn, hidden), "down": (hidden, ffn)}
+    tensors = []
+    for index, types in enumerate(layers, dense_layers):
+        for (role, shape), type_name in zip(shapes.items(), types, strict=True):
+            quant = TYPES_BY_NAME[type_name]
+            writer.add_tensor_info(
+                f"blk.{index}.ffn_{role}_exps.weight",
+                (experts, *shape),
+                np.dtype(np.float32),  # anything but uint8 keeps `gguf` from looking up a type it may lack
+                quant.size_bytes(experts * ffn * hidden),
+                raw_dtype=cast(Any, quant.id),
+            )
+            tensors.append((type_name, shape[1]))
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for data in _tensor_data(tensors, experts * ffn * hidden):
+        writer.write_tensor_data(data)
+    writer.close()
+
+
+def _tensor_data(tensors: Sequence[tuple[str, int]], weights: int) -> Iterator[NDArray[np.uint8]]:
+    """Tensors of one type and width are windows into one pool, so gigabytes are as quick as the disk."""
+    rng = np.random.default_rng(0)
+    pools: dict[tuple[str, int], NDArray[np.uint8]] = {}
+    for start, (type_name, columns) in enumerate(tensors):
+        count = weights // TYPES_BY_NAME[type_name].block_weights
+        if (type_name, columns) not in pools:
+            pools[type_name, columns] = random_blocks(type_name, count + len(tensors), columns**-0.5, rng)
+        yield pools[type_name, columns][start : start + count]

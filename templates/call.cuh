@@ -1,0 +1,90 @@
+// The kernels' arguments. runtime/cuda/arguments.py mirrors these structs.
+
+enum Dtype { FLOAT32, FLOAT16, BFLOAT16, INT32, INT64 };
+
+// A tensor with a row per token.
+struct Tensor {
+    char* data;
+    int row_stride;  // in elements
+    Dtype dtype;
+
+    INLINE char* at(int token, int i) const {
+        const int element_bytes = dtype == INT64 ? 8 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 4;
+        return data + (size_t(token) * row_stride + i) * element_bytes;
+    }
+
+    // A negative one comes out huge, so one comparison checks a range.
+    INLINE size_t load_integer(const char* from) const {
+        const unsigned low = __ldcg((const unsigned*)from), high = dtype == INT64 ? __ldcg((const unsigned*)from + 1) : 0;
+        return size_t(high) << 32 | low;
+    }
+
+    // Loading floats and converting them are apart, so that other work can go between.
+    INLINE unsigned load_bits(const char* from) const {
+        return dtype == FLOAT32 ? __ldcg((const unsigned*)from) : __ldcg((const unsigned short*)from);
+    }
+
+    INLINE float to_float(unsigned bits) const {
+        return dtype == FLOAT16 ? half_from_bits(bits) : float_from_bits(dtype == BFLOAT16 ? bits << 16 : bits);
+    }
+
+    INLINE uint4 load_quad_bits(const char* from) const {
+        uint4 bits = {};
+        if (dtype == FLOAT32) bits = *(const uint4*)from;
+        else (uint2&)bits = *(const uint2*)from;
+        return bits;
+    }
+
+    INLINE void to_floats(uint4 bits, float (&values)[4]) const {
+        const unsigned wide[4] = {bits.x, bits.y, bits.z, bits.w}, narrow[4] = {bits.x, bits.x >> 16, bits.y, bits.y >> 16};
+#pragma unroll
+        for (int i = 0; i < 4; i++) values[i] = to_float(dtype == FLOAT32 ? wide[i] : narrow[i]);
+    }
+
+    INLINE void store(const char* to, float value) const {
+        if (dtype == FLOAT32) *(float*)to = value;
+        else *(unsigned short*)to = dtype == FLOAT16 ? half_bits(value) : bfloat_bits(value);
+    }
+};
+
+// Each pair's slot is at first + number * step, or nowhere if its number is `count` or more. In a wholly
+// resident layer the numbers are the caller's ids. Otherwise they are addresses, which `route` writes.
+struct Slots {
+    Tensor numbers;
+    const char* first;
+    size_t step, count;
+};
+
+constexpr size_t NO_SLOT = ~size_t(0);
+
+// Where an expert is. As a fill job: which matrices to copy into which slot.
+struct Expert {
+    const char* matrices[3];  // gate, up and down as the model file holds them, in mapped host memory
+    char* slot;               // null unless it is resident
+};
+
+// A *pair* is one token with one of its routed experts, numbered token * TOP_K + k.
+struct Call {
+    Tensor x, ids, weights, y;
+    Slots slots;
+    char* inner;          // each pair's input to `down`
+    float* rows;          // each pair's output, when `down` is not fused
+    int* status;          // set to layer + 1 on an id that is out of range
+    const Expert* homes;  // this layer's experts
+    Expert* jobs;
+    char* first_spare;
+    size_t spare_bytes;
+    int spares, round, tokens, layer;
+
+    // The pair's expert, or -1 for an id that is out of range.
+    INLINE int expert(int token, int k) const {
+        const size_t id = ids.load_integer(ids.at(token, k));
+        return id < EXPERTS ? int(id) : -1;
+    }
+
+    // Reports a bad id, and gives what stands for its row.
+    INLINE float refuse() const {
+        *status = layer + 1;
+        return not_a_number();
+    }
+};

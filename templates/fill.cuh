@@ -1,0 +1,67 @@
+// Fill: copies experts from mapped host memory, at any alignment, into slots, and lays them out in panels.
+// A block takes a *piece* at a time: as many panels of one tile as fit in shared memory.
+
+constexpr int FILL_ROW_BYTES = 2048;
+constexpr int FILL_SHARED_CHUNKS = TILE_ROWS * (FILL_ROW_BYTES / 16 + 1);
+
+template <class M> struct Pieces {
+    using Type = typename M::Type;
+    static constexpr int ROW_BYTES = M::ROW_BLOCKS * Type::BYTES;
+    static constexpr int PER_TILE = ceil_div(M::ROW_BLOCKS, FILL_ROW_BYTES / Type::BYTES);
+    static constexpr int PANELS = ceil_div(M::ROW_BLOCKS, PER_TILE);
+    static constexpr int COUNT = M::ROWS / TILE_ROWS * PER_TILE;
+
+    // A whole tile is one run of the source, which the link carries best. Part of one is a run per row.
+    static constexpr int RUNS = PER_TILE == 1 ? 1 : TILE_ROWS, RUN_ROWS = TILE_ROWS / RUNS;
+    static constexpr int RUN_CHUNKS = ceil_div(RUN_ROWS * PANELS * Type::BYTES, 16) + 1;
+
+    static INLINE void copy(int piece, const char* source, char* slot, uint4* shared) {
+        const int tile = piece / PER_TILE, first_panel = piece % PER_TILE * PANELS;
+        const int panels = min(PANELS, M::ROW_BLOCKS - first_panel);
+        source += size_t(tile) * TILE_ROWS * ROW_BYTES + first_panel * Type::BYTES;
+        const auto skew = [=](int run) { return int(size_t(source + run * ROW_BYTES) % 16); };
+
+        // Aligned chunks that cover each run. What they take beyond its ends lies in the same pages.
+#pragma unroll 4
+        for (int i = threadIdx.x; i < RUNS * RUN_CHUNKS; i += HELPER_THREADS) {
+            const int run = i / RUN_CHUNKS, at = i % RUN_CHUNKS * 16 - skew(run);
+            if (at < RUN_ROWS * panels * Type::BYTES) shared[i] = __ldcg((const uint4*)(source + run * ROW_BYTES + at));
+        }
+        __syncthreads();
+
+        // A panel has as many 16-byte chunks as a block has bytes, and chunk n lies in the plane of byte n.
+        uint4* target = (uint4*)(slot + M::OFFSET) + (tile * M::ROW_BLOCKS + first_panel) * Type::BYTES;
+        for (int i = threadIdx.x; i < panels * Type::BYTES; i += HELPER_THREADS) {
+            const int panel = i / Type::BYTES, chunk = i % Type::BYTES;
+            const int width = plane_width<Type>(chunk), plane = chunk & -width, width_log2 = __ffs(width) - 1;
+            unsigned words[4] = {};
+#pragma unroll
+            for (int j = 0; j < 16; j++) {
+                const int in_plane = (chunk - plane) * 16 + j, row = in_plane >> width_log2;
+                const int byte = (plane + (in_plane & (width - 1)) + Type::LEAD_BYTES) % Type::BYTES;
+                const int row_start = RUNS == 1 ? skew(0) + row * ROW_BYTES : skew(row) + row * RUN_CHUNKS * 16;
+                words[j / 4] |= unsigned(((const unsigned char*)shared)[row_start + panel * Type::BYTES + byte]) << j % 4 * 8;
+            }
+            target[i] = {words[0], words[1], words[2], words[3]};
+        }
+        __syncthreads();
+    }
+};
+
+// Runs up to `count` jobs, and stops at one without a slot. Any grid will do.
+template <class Layer> INLINE void fill(const Expert* jobs, int count) {
+    using Gate = Pieces<typename Layer::Gate>;
+    using Up = Pieces<typename Layer::Up>;
+    using Down = Pieces<typename Layer::Down>;
+    constexpr int PIECES = Gate::COUNT + Up::COUNT + Down::COUNT;
+    __shared__ uint4 shared[FILL_SHARED_CHUNKS];
+
+    for (int i = blockIdx.x; i < count * PIECES; i += gridDim.x) {
+        const Expert job = jobs[i / PIECES];
+        if (!job.slot) return;
+        const int piece = i % PIECES;
+        if (piece < Gate::COUNT) Gate::copy(piece, job.matrices[0], job.slot, shared);
+        else if (piece < Gate::COUNT + Up::COUNT) Up::copy(piece - Gate::COUNT, job.matrices[1], job.slot, shared);
+        else Down::copy(piece - Gate::COUNT - Up::COUNT, job.matrices[2], job.slot, shared);
+    }
+}

@@ -1,0 +1,95 @@
+// What the block decoders need. NVRTC has no headers, so conversions are a line of PTX each.
+
+#define INLINE __device__ __forceinline__
+#define CODE_BOOK __device__ const
+using int8 = signed char;
+
+INLINE float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
+
+INLINE float half_from_bits(unsigned bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+    return value;
+}
+
+INLINE unsigned pack(int a, int b, int c, int d) {
+    return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
+// What the kernels need besides.
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+__device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+INLINE float not_a_number() { return float_from_bits(0x7fc00000u); }
+
+INLINE unsigned short half_bits(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+INLINE unsigned short bfloat_bits(float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// From sm_90 a decode kernel starts while the one before it runs, and waits here before it reads that one's
+// results. Read-only loads would be unsafe across the wait, so nothing below uses __ldg or __restrict__.
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Safe ahead of a wait, since L2 is coherent. It also has the address worked out and translated by then.
+INLINE const char* prefetched(const char* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    return address;
+}
+
+// Loads WIDTH bytes of weights. They are read once, so they pass L1 by; and `volatile` keeps the compiler
+// from moving a load down to its first use, behind the work that is meant to hide it.
+template <int WIDTH, int OFFSET> INLINE void load_weights(unsigned* w, const char* base) {
+    if constexpr (WIDTH == 16)
+        asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4 + %5];"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(base), "n"(OFFSET));
+    if constexpr (WIDTH == 8)
+        asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2 + %3];" : "=r"(w[0]), "=r"(w[1]) : "l"(base), "n"(OFFSET));
+    if constexpr (WIDTH == 4) asm volatile("ld.global.cg.u32 %0, [%1 + %2];" : "=r"(w[0]) : "l"(base), "n"(OFFSET));
+    if constexpr (WIDTH == 2) asm volatile("ld.global.cg.u16 %0, [%1 + %2];" : "=r"(w[0]) : "l"(base), "n"(OFFSET));
+    if constexpr (WIDTH == 1) asm volatile("ld.global.cg.u8 %0, [%1 + %2];" : "=r"(w[0]) : "l"(base), "n"(OFFSET));
+}
+
+// Reductions over runs of LANES neighbouring lanes. The whole warp must call them.
+template <int LANES> INLINE unsigned lanes_max(unsigned value) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+template <int LANES> INLINE int lanes_sum(int value) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+#if __CUDA_ARCH__ >= 800
+template <> INLINE unsigned lanes_max<WARP>(unsigned value) { return __reduce_max_sync(ALL_LANES, value); }
+template <> INLINE int lanes_sum<WARP>(int value) { return __reduce_add_sync(ALL_LANES, value); }
+#endif
