@@ -1,0 +1,62 @@
+"""strata-compile build"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from strata_compile.cli import inputs
+from strata_compile.cli.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.placement import placement_summary, show_placement
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.manifest_file import read_manifest
+
+
+def build(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help=f"{inputs.MODEL_HELP} Or a manifest.", show_default=False)
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The artifact's folder.", show_default=False)
+    ],
+    machine: inputs.MachineOption = None,
+    gpus: inputs.GpuOption = None,
+    profiles: inputs.ProfileOption = None,
+    policy: inputs.PolicyOption = None,
+    peer_device: inputs.PeerDeviceOption = None,
+    peer_slots: inputs.PeerSlotsOption = None,
+    peer_reserve_mib: inputs.PeerReserveOption = None,
+    vram_reserve_mib: inputs.VramReserveOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
+    given = (machine, gpus, profiles, policy, peer_device, peer_slots, peer_reserve_mib, vram_reserve_mib)
+    if not _is_manifest(Path(model)):
+        manifest = inputs.plan_from_inputs(model, *given)
+    elif any(value is not None for value in given):
+        raise InputError(f"{model} is a finished plan, so it takes no inputs. Drop them, or name the model.")
+    else:
+        manifest = read_manifest(Path(model))
+
+    archs = compile_into(output, manifest)
+    if as_json:
+        print_json({"artifact": str(output), "architectures": archs, **placement_summary(manifest)})
+    else:
+        show_placement(manifest)
+        note(f"Wrote {output}, with kernels for {' and '.join(archs)}")
+
+
+def _is_manifest(path: Path) -> bool:
+    """A safetensors model may be named by a JSON file too."""
+    if path.is_dir():
+        return (path / "manifest.json").is_file() and not (path / "config.json").exists()
+    return path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json")
+
+
+def compile_into(folder: Path, manifest: Manifest) -> list[str]:
+    """Builds the artifact, and gives its architectures."""
+    from strata_compile.codegen.build import build_artifact
+
+    with stderr.status("Compiling the kernels"):
+        return [target.launches.arch for target in build_artifact(manifest, folder).targets]

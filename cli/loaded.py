@@ -1,0 +1,44 @@
+"""The arguments of the commands that load an artifact, and the loading itself."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from strata_compile.cli.output import stderr
+from strata_compile.formats.manifest import Manifest
+
+if TYPE_CHECKING:
+    from strata_compile.formats.models.weights import Weights
+    from strata_compile.runtime import Experts
+
+ArtifactArgument = Annotated[Path, typer.Argument(metavar="DIR", help="An artifact.", show_default=False)]
+BackendOption = Annotated[
+    str | None,
+    typer.Option("--backend", metavar="cuda|cpu", help="By default cuda where there is a GPU, else cpu."),
+]
+ModelOption = Annotated[
+    str | None, typer.Option("--model", metavar="MODEL", help="Where the weights are, if they have moved.")
+]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    manifest: Manifest
+    experts: "Experts"
+    weights: "Weights"
+
+
+@contextmanager
+def loaded(folder: Path, backend: str | None, model: str | None) -> Iterator[Loaded]:
+    from strata_compile.formats.artifact import read_artifact
+    from strata_compile.runtime.loading import load_with_weights
+
+    artifact = read_artifact(folder)
+    with ExitStack() as stack:
+        with stderr.status("Loading the experts"):
+            experts, weights = stack.enter_context(load_with_weights(artifact, backend, model))
+        yield Loaded(artifact.manifest, experts, weights)

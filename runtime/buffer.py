@@ -1,0 +1,47 @@
+"""A tensor for callers that have no framework."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from strata_compile.formats.errors import InputError
+from strata_compile.runtime import dlpack
+from strata_compile.runtime.backend import Memory
+from strata_compile.runtime.view import to_float32, to_stored
+
+
+class Buffer:
+    """Memory where the back end computes, made by `Experts.buffer`. It is freed with its last reference."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._memory.view.shape
+
+    @property
+    def dtype(self) -> str:
+        return self._memory.view.dtype
+
+    def write(self, values: ArrayLike) -> None:
+        """Replaces the contents, once the work that is under way has finished."""
+        array = np.asarray(values)
+        if array.shape != self.shape:
+            raise InputError(f"The buffer's shape is {list(self.shape)}, not {list(array.shape)}.")
+        stored = to_stored(array, self.dtype)
+        if self.dtype.startswith("int") and not np.array_equal(stored, array):
+            raise InputError(f"The buffer holds {self.dtype}, and these values do not fit that.")
+        self._memory.write(stored)
+
+    def read(self) -> NDArray[Any]:
+        """A copy, once the work that is under way has finished. bfloat16 comes as float32."""
+        stored = self._memory.read()
+        return to_float32(stored, self.dtype) if self.dtype == "bfloat16" else stored
+
+    def __dlpack__(self, **_options: Any) -> object:
+        return dlpack.export_capsule(self._memory.view)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._memory.view)

@@ -1,0 +1,65 @@
+"""Checks the arguments of `forward`, so that no kernel sees a tensor that it could overrun."""
+
+from typing import Any
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.runtime.backend import Backend, Call
+from strata_compile.runtime.view import FLOAT_DTYPES, ID_DTYPES, View, storage_dtype
+
+
+def check_x(model: Model, backend: Backend, x: View) -> None:
+    """The rest are held against `x`, and a result is allocated like it."""
+    _check_form("x", x, FLOAT_DTYPES, x.shape[0] if len(x.shape) == 2 else "tokens", model.hidden)
+    if x.device not in (None, backend.device):
+        raise InputError(
+            f"x is on {_where(x.device)}, and the {backend.name} back end runs on {_where(backend.device)}."
+        )
+
+
+def check_call(model: Model, call: Call) -> None:
+    _check_form("ids", call.ids, ID_DTYPES, call.tokens, model.top_k)
+    _check_form("weights", call.weights, FLOAT_DTYPES, call.tokens, model.top_k)
+    _check_form("out", call.y, FLOAT_DTYPES, call.tokens, model.hidden)
+    if not call.y.writable or (call.tokens and 0 in call.y.strides[call.tokens == 1 :]):
+        raise InputError("out is read-only or broadcast. Pass a tensor that can be written.")
+    for name, view in (("x", call.x), ("ids", call.ids), ("weights", call.weights), ("out", call.y)):
+        if view.device != call.x.device:
+            raise InputError(
+                f"{name} is on {_where(view.device)} and x on {_where(call.x.device)}. Put all in one place."
+            )
+        if view.device is not None and call.tokens:
+            _check_rows(name, view, vector=4 if name == "x" else 1)
+
+
+def stream_handle(stream: Any) -> int:
+    if isinstance(stream, int) and stream >= 0:
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if hasattr(stream, "cuda_stream"):
+        return int(stream.cuda_stream)
+    raise InputError(f"stream must be a CUDA stream, or its handle as an int, not {stream!r}.")
+
+
+def _check_form(name: str, view: View, dtypes: tuple[str, ...], rows: int | str, columns: int) -> None:
+    if view.shape != (rows, columns):
+        raise InputError(f"{name} must have the shape [{rows}, {columns}], not {list(view.shape)}.")
+    if view.dtype not in dtypes:
+        raise InputError(f"{name} must be {' or '.join(dtypes)}, not {view.dtype}.")
+
+
+def _check_rows(name: str, view: View, vector: int) -> None:
+    """A card's tensor is used where it lies, and read `vector` elements at a time."""
+    size = storage_dtype(view.dtype).itemsize
+    row_stride = view.strides[0] if view.shape[0] > 1 else 0
+    if (view.shape[1] > 1 and view.strides[1] != size) or not 0 <= row_stride < size << 31:
+        raise InputError(f"{name} must have contiguous rows, in rising order. Pass a contiguous copy.")
+    if view.address % (vector * size) or row_stride % (vector * size):
+        raise InputError(
+            f"Each row of {name} must start at a multiple of {vector * size} bytes. Pass a copy."
+        )
+
+
+def _where(device: int | None) -> str:
+    return "the host" if device is None else f"CUDA device {device}"

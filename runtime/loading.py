@@ -1,0 +1,98 @@
+"""From an artifact's folder and the model's weights to a running back end."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from strata_compile.formats.artifact import Artifact, read_artifact
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.builtin import find_builtin
+from strata_compile.formats.models.source import open_weights
+from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.slot import require_kernels
+from strata_compile.runtime.backend import Backend
+from strata_compile.runtime.experts import Experts
+
+BACKENDS = ("cuda", "cpu")
+
+
+def load(
+    artifact: str | os.PathLike[str],
+    *,
+    backend: str | None = None,
+    model: str | os.PathLike[str] | None = None,
+) -> Experts:
+    """Fills the artifact's slots from the model's weights.
+
+    `backend` is "cuda" or "cpu", by default cuda where there is a GPU. `model` says where the weights are,
+    if they have moved since the build.
+    """
+    built = read_artifact(Path(artifact))
+    name = choose_backend(backend)
+    with closing(find_weights(built.manifest.model, model)) as weights:
+        return Experts(built.manifest, start_backend(name, built, weights))
+
+
+@contextmanager
+def load_with_weights(
+    artifact: Artifact, backend: str | None, model: str | None
+) -> Iterator[tuple[Experts, Weights]]:
+    """For those who check the experts against the weights."""
+    name = choose_backend(backend)
+    with (
+        closing(find_weights(artifact.manifest.model, model)) as weights,
+        Experts(artifact.manifest, start_backend(name, artifact, weights)) as experts,
+    ):
+        yield experts, weights
+
+
+def choose_backend(name: str | None) -> str:
+    if name is None:
+        from strata_compile.runtime.cuda.cards import visible_cards
+
+        return "cuda" if visible_cards() else "cpu"
+    if name not in BACKENDS:
+        raise InputError(f'There is no back end "{name}". Choose {" or ".join(BACKENDS)}.')
+    return name
+
+
+def find_weights(planned: Model, moved_to: str | os.PathLike[str] | None) -> Weights:
+    """The weights that the artifact was built for, and no others."""
+    require_kernels(planned)
+    if moved_to is None and Path(planned.source).is_absolute() and not Path(planned.source).exists():
+        raise InputError(
+            f"The artifact's weights are no longer at {planned.source}.\n"
+            "Say where they are with --model, or with load(model=...)."
+        )
+    weights = open_weights(planned.source if moved_to is None else os.fspath(moved_to))
+    if difference := _difference(planned, weights.model):
+        weights.close()
+        raise InputError(
+            f"{weights.model.source} is not the model that the artifact was built for: {difference}.\n"
+            f"Use {planned.name}, or build an artifact for this one."
+        )
+    return weights
+
+
+def _difference(planned: Model, found: Model) -> str | None:
+    for name in ("hidden", "experts", "top_k", "activation"):
+        if getattr(planned, name) != getattr(found, name):
+            return f"its {name} is {getattr(found, name)}, not {getattr(planned, name)}"
+    if planned.layers != found.layers:
+        return "its layers have other numbers, sizes or types"
+    if planned.fingerprint != found.fingerprint and not find_builtin(planned.source):
+        return "its other tensors differ"
+    return None
+
+
+def start_backend(name: str, artifact: Artifact, weights: Weights) -> Backend:
+    # Each is imported only when wanted: numba takes a while, and the CPU needs no CUDA.
+    if name == "cuda":
+        from strata_compile.runtime.cuda.backend import CudaBackend
+
+        return CudaBackend(artifact, weights)
+    from strata_compile.runtime.cpu.backend import CpuBackend
+
+    return CpuBackend(artifact.manifest, weights)

@@ -1,0 +1,104 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from strata_compile.runtime.cpu import kernels
+from support.command import run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_build_makes_a_cubin_for_each_architecture(small, tmp_path):
+    done = run("build", small.path, "--gpu", "RTX 4090", "--gpu", "rtx3090", "-o", tmp_path / "a", "--json")
+    assert (done.status, json.loads(done.stdout)["architectures"]) == (0, ["sm_86", "sm_89"])
+    files = contents(tmp_path / "a")
+    assert files["sm_86.cubin"].startswith(b"\x7fELF")
+    assert files["sm_86.cubin"] != files["sm_89.cubin"]
+
+
+def test_a_cold_build_from_a_manifest_gives_the_same_bytes(small, tmp_path, monkeypatch):
+    assert run("build", small.path, "--gpu", "RTX 3090", "-o", tmp_path / "direct").status == 0
+    assert run("plan", small.path, "--gpu", "RTX 3090", "-o", tmp_path / "plan.json").status == 0
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "another cache"))
+    assert run("build", tmp_path / "plan.json", "-o", tmp_path / "later").status == 0
+    assert contents(tmp_path / "later") == contents(tmp_path / "direct")
+
+
+def test_a_manifest_takes_no_inputs(small, tmp_path):
+    done = run("build", small.artifact() / "manifest.json", "--gpu", "RTX 3090", "-o", tmp_path / "a")
+    assert done.status == 2
+    assert "finished plan" in done.stderr
+    assert not (tmp_path / "a").exists()
+
+
+def test_verify_reports_every_layer(small, backend):
+    done = run("verify", small.artifact(12), "--backend", backend, "--json")
+    report = json.loads(done.stdout)
+    assert (done.status, report["ok"], report["backend"], report["slots"]) == (0, True, backend, 12)
+    assert [layer["layer"] for layer in report["layers"]] == [1, 2]
+    assert all(0 < layer["median"] < 0.02 for layer in report["layers"])
+
+
+def test_verify_refuses_a_changed_cubin(small, tmp_path):
+    (cubin,) = shutil.copytree(small.artifact(), tmp_path / "a").glob("*.cubin")
+    cubin.write_bytes(cubin.read_bytes() + b"\0")
+    done = run("verify", tmp_path / "a")
+    assert done.status == 2
+    assert f"{cubin.name} has changed" in done.stderr
+
+
+def test_verify_fails_on_a_faulty_fill(small, monkeypatch):
+    fill = kernels.fill
+
+    def faulty(matrix, raw, slot):
+        fill(matrix, raw, slot)
+        slot[20] ^= matrix.offset == 0
+
+    monkeypatch.setattr(kernels, "fill", faulty)
+    done = run("verify", small.artifact(), "--backend", "cpu", "--json")
+    assert (done.status, json.loads(done.stdout)["ok"]) == (1, False)
+    assert "layer 1: the slot of expert 0 on gpu0 differs from the weights in 1 of" in done.stderr
+
+
+def test_bench_reports_consistent_figures(small, backend):
+    timing = json.loads(run("bench", small.artifact(12), "--backend", backend, "--json").stdout)
+    assert (timing["backend"], timing["layers"], timing["miss_rate"]) == (backend, 2, 0.5)
+    assert timing["token_us"] == pytest.approx(2 * timing["layer_us"])
+
+
+def test_bench_does_not_time_wrong_answers(small, monkeypatch):
+    multiply = kernels.multiply
+    monkeypatch.setattr(kernels, "multiply", lambda *arguments: multiply(*arguments) * 2)
+    done = run("bench", small.artifact(), "--backend", "cpu")
+    assert (done.status, done.stdout) == (1, "")
+    assert "nothing was timed" in done.stderr
+
+
+def test_a_built_in_model_asks_for_its_weights(tmp_path):
+    assert run("build", "qwen3.8-flash-next-q2_0", "--gpu", "RTX 3090", "-o", tmp_path / "a").status == 0
+    done = run("verify", tmp_path / "a")
+    assert done.status == 2
+    assert "--model" in done.stderr
+
+
+def test_the_demo_runs_whole():
+    done = run("demo")
+    assert done.status == 0
+    assert "sm_120 and sm_86" in done.stdout
+    assert "all 16 hold their experts" in done.stdout
+
+
+def test_a_deployment_imports_neither_planner_nor_jinja_nor_nvrtc(small, backend):
+    program = (
+        "import sys; from strata_compile.runtime import load;"
+        "load(sys.argv[1], backend=sys.argv[2]).close(); print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program, small.artifact(), backend]
+    modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "strata_compile.runtime.experts" in modules
+    assert not modules & {"strata_compile.planner", "strata_compile.codegen", "jinja2", "cuda.bindings.nvrtc"}

@@ -1,0 +1,43 @@
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from strata_compile.codegen.decoder import trace_decoder
+from strata_compile.codegen.render import render_decoders
+from strata_compile.formats.codings import CODINGS
+from strata_compile.runtime.reference import dequantise
+from support.codings import ALL_CODINGS, sample_blocks
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("no C++ compiler")
+    folder = tmp_path_factory.mktemp("decoders")
+    (folder / "decoders.h").write_text(render_decoders(ALL_CODINGS))
+    exports = "".join(f"EXPORT({coding.name})\n" for coding in ALL_CODINGS)
+    (folder / "all.cpp").write_text(Path(__file__).with_name("decoders_on_host.cpp").read_text() + exports)
+    subprocess.run(
+        ["c++", "-std=c++17", "-shared", "-fPIC", "all.cpp", "-o", "all.so"], cwd=folder, check=True
+    )
+    return ctypes.CDLL(str(folder / "all.so"))
+
+
+@pytest.mark.parametrize("coding", ALL_CODINGS, ids=lambda coding: coding.name)
+def test_a_rendered_decoder_gives_ggufs_weights(library, coding):
+    blocks = sample_blocks(coding, 200)
+    weights = np.full(200 * coding.block_weights, np.nan, np.float32)
+    library[f"decode_{coding.name}"](blocks.ctypes, len(blocks), weights.ctypes)
+    expected = dequantise(coding.name, blocks.ravel())
+    np.testing.assert_allclose(weights, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"), [("Q2_0", 1), ("Q4_0", 1), ("Q8_0", 1), ("Q4_K", 1), ("Q6_K", 2)]
+)
+def test_four_codes_cost_one_read_of_each_bit_field(name, fields):
+    assert {word.count("w[") for word in trace_decoder(CODINGS[name]).codes} == {fields}
