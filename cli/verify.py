@@ -48,9 +48,7 @@ def verify(
         print(f"Verified on the {run.experts.backend} back end:")
         print("  checksums  all match")
         print(f"  slots      all {slots:,} hold their experts")
-        print(
-            f"  outputs    {count} layers within bounds (median error at most {median:.2g}, worst {worst:.2g})"
-        )
+        print(f"  outputs    {count} layers within bounds (median error {median:.2g}, worst {worst:.2g})")
 
 
 def _finite(figures: dict[str, float]) -> dict[str, float | None]:

@@ -1,6 +1,7 @@
 """From a manifest to an artifact."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.codegen.cache import compile_cached
@@ -15,6 +16,7 @@ from strata_compile.formats.artifact import (
     write_artifact,
 )
 from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import align
 
 _PARALLEL_COMPILES = 2  # each takes some 200 MiB
 
@@ -30,5 +32,22 @@ def build_artifact(manifest: Manifest, folder: Path) -> Artifact:
 
 
 def build_target(spec: ModuleSpec) -> Target:
-    source = render_module(spec)
-    return Target(spec.launch_table(compiler_version()), source, compile_cached(source, spec.arch).cubin)
+    """The assembler may spill a few registers to fit one more block on a multiprocessor, and which kernels it
+    does that to changes with its version. Those are compiled again with more."""
+    launches = spec.launch_table(compiler_version())
+    while True:
+        source = render_module(spec)
+        compiled = compile_cached(source, spec.arch)
+        registers = dict(spec.registers)
+        for kernel in launches.kernels:
+            if (usage := compiled.usage[kernel.name]).local_bytes:
+                tried = max(usage.registers, registers.get(kernel.name, 0))
+                registers[kernel.name] = min(align(tried, 8) + 8, _most_registers(kernel.threads))
+        if registers == spec.registers:
+            return Target(launches, source, compiled.cubin)
+        spec = replace(spec, registers=registers)
+
+
+def _most_registers(threads: int) -> int:
+    """A multiprocessor's 65,536 come in four banks, each for a quarter of a block's warps."""
+    return min(65536 // align(threads, 128) // 8 * 8, 255)

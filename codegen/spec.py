@@ -1,18 +1,20 @@
 """Chooses how each layer's work is divided among threads."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from strata_compile.formats.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.launch import Kernel, LaunchTable, LayerKernels
 from strata_compile.formats.model import Model, align
-from strata_compile.formats.slot import Matrix, require_kernels, slot_matrices
+from strata_compile.formats.slot import TILE_ROWS, Matrix, require_kernels, slot_matrices
 
 WARP = 32
 _HELPER_THREADS = 256  # in fill, route, combine and peer store
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
 _MAX_STRANDS = _MAX_THREADS // (2 * WARP)
 _MIN_DOWN_ROWS = 8  # their chunks fill a 128-byte line
+_LARGE_MATRIX_WEIGHTS = 4 << 20
 _BATCH_BYTES = 160  # of weights that a thread has in flight
 _INPUT_SHARED_BYTES = 44 * 1024  # every card gives a block 48 KiB, and partial sums need some
 
@@ -54,6 +56,7 @@ class ModuleSpec:
     model: Model
     arch: str
     kinds: tuple[LayerSpec, ...]
+    registers: Mapping[str, int] = field(default_factory=dict)  # by kernel; else the assembler chooses
     helper_threads: int = _HELPER_THREADS
 
     def launch_table(self, compiler: tuple[int, int]) -> LaunchTable:
@@ -64,10 +67,10 @@ class ModuleSpec:
             route=Kernel("route", 1, self.helper_threads),
             combine=Kernel("combine", -(-self.model.hidden // self.helper_threads), self.helper_threads),
             peer_store=Kernel("peer_store", 64, self.helper_threads),
-            kinds=tuple(self._layer_kernels(kind) for kind in self.kinds),
+            kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
         )
 
-    def _layer_kernels(self, kind: LayerSpec) -> LayerKernels:
+    def layer_kernels(self, kind: LayerSpec) -> LayerKernels:
         down_grid = self.model.hidden // kind.down_rows, kind.down_threads(self.model.top_k)
         return LayerKernels(
             kind.layers,
@@ -102,7 +105,10 @@ def _layer_spec(model: Model, matrices: tuple[Matrix, Matrix, Matrix], layers: l
             f"needs more than the {_INPUT_SHARED_BYTES // 1024} KiB of shared memory that the kernels have."
         )
     up_strands = _balanced(min(gate.row_blocks, up.row_blocks), _MAX_STRANDS)
-    down_limit = _MAX_THREADS // (_MIN_DOWN_ROWS * model.top_k)
+    # On an H200 whole tiles are 7% faster at 2880 × 2880 and 7168 × 2048, and 6% slower at 2048 × 768.
+    large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * model.top_k <= _MAX_THREADS
+    down_rows = TILE_ROWS if large else _MIN_DOWN_ROWS
+    down_limit = _MAX_THREADS // (down_rows * model.top_k)
     down_strands = _balanced(down.row_blocks, min(down_limit, _MAX_STRANDS))
     return LayerSpec(
         name="_".join([*(matrix.coding.name.lower() for matrix in matrices), str(gate.rows)]),
@@ -110,7 +116,7 @@ def _layer_spec(model: Model, matrices: tuple[Matrix, Matrix, Matrix], layers: l
         gate=_strands(gate, up_strands),
         up=_strands(up, up_strands),
         down=_strands(down, down_strands),
-        down_rows=_MIN_DOWN_ROWS,
+        down_rows=down_rows,
         stage_inner=model.top_k * _input_bytes(down) <= _INPUT_SHARED_BYTES,
     )
 

@@ -86,7 +86,8 @@ class Experts:
             if recording and (out is None or stream is not None):
                 raise InputError("Inside `capture`, forward needs out= and takes no stream=.")
             handle = backend.stream if stream is None else stream_handle(stream)
-            order = handle if stream is None and not recording else dlpack.NO_ORDERING
+            own_stream = stream is None and not recording and backend.device is not None
+            order = handle if own_stream else dlpack.NO_ORDERING
             call, result = self._call(layer, x, ids, weights, out, order)
             deferred = recording or (out is not None and stream is not None)
             if deferred and call.x.device != backend.device:

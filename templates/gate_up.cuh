@@ -18,22 +18,18 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     const int k = blockIdx.y, token = blockIdx.z, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const int row = blockIdx.x * WARP + lane, strand = warp % STRANDS;
     const bool is_up = warp >= STRANDS;
-    const char* number_at = prefetched(call.slots.numbers.at(token, k));
-    const char* chunks = call.slots.first + (is_up ? Up::start(row, strand) : Gate::start(row, strand));
-    const char* x_at[THREAD_QUADS];
-#pragma unroll
-    for (int i = 0; i < THREAD_QUADS; i++) x_at[i] = prefetched(call.x.at(token, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
     wait_for_previous_kernel();
     let_next_kernel_start();
 
     // The input is asked for before the weights, or it would queue behind them.
-    const size_t number = call.slots.numbers.load_integer(number_at);
+    const size_t number = call.slots.numbers.load_integer(call.slots.numbers.at(token, k));
     uint4 x_bits[THREAD_QUADS];
 #pragma unroll
-    for (int i = 0; i < THREAD_QUADS; i++) x_bits[i] = call.x.load_quad_bits(x_at[i]);
+    for (int i = 0; i < THREAD_QUADS; i++)
+        x_bits[i] = call.x.load_quad_bits(call.x.at(token, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
     if (number >= call.slots.count) return;
 
-    chunks += number * call.slots.step;
+    const char* chunks = call.slots.first + number * call.slots.step + (is_up ? Up::start(row, strand) : Gate::start(row, strand));
     unsigned w[larger(Gate::BATCH_WORDS, Up::BATCH_WORDS)];
     if (ONE_TYPE || !is_up) Gate::load(w, chunks, row, strand);
     else Up::load(w, chunks, row, strand);

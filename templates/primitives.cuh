@@ -19,6 +19,7 @@ INLINE unsigned pack(int a, int b, int c, int d) {
 // What the kernels need besides.
 
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL_WITH_REGISTERS(count) extern "C" __global__ void __maxnreg__(count)
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
@@ -55,12 +56,6 @@ INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-}
-
-// Safe ahead of a wait, since L2 is coherent. It also has the address worked out and translated by then.
-INLINE const char* prefetched(const char* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-    return address;
 }
 
 // Loads WIDTH bytes of weights. They are read once, so they pass L1 by; and `volatile` keeps the compiler

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from strata_compile.codegen.build import build_target
 from strata_compile.codegen.cache import compile_cached
 from strata_compile.codegen.render import render_module
 from strata_compile.codegen.spec import choose_spec
@@ -15,7 +16,7 @@ SMALL_BLOCKS = ["Q2_0", "Q4_0", "Q8_0", "F16", "BF16"]
 
 def spills(model, arch):
     spec = choose_spec(model, arch)
-    usage = compile_cached(render_module(spec), arch).usage
+    usage = compile_cached(build_target(spec).source, arch).usage
     assert usage.keys() == {kernel.name for kernel in spec.launch_table((0, 0)).kernels}
     return {name: used.local_bytes for name, used in usage.items() if used.local_bytes}
 
@@ -38,6 +39,14 @@ def test_a_new_type_needs_only_its_description(monkeypatch):
         monkeypatch.setitem(CODINGS, coding.name, coding)
     layers = [("Q5_1", "Q2_K", "Q3_K"), ("IQ4_XS", "IQ2_XXS", "MXFP4"), ("IQ1_M",) * 3]
     assert spills(geometry(512, 256, 2, layers), "sm_90") == {}
+
+
+def test_a_kernel_that_spills_is_given_more_registers():
+    spec = choose_spec(geometry(512, 256, 2, [("Q4_K",) * 3]), "sm_90")
+    name = spec.layer_kernels(spec.kinds[0]).gate_up.name
+    starved = replace(spec, registers={name: 32})
+    assert compile_cached(render_module(starved), "sm_90").usage[name].local_bytes > 0
+    assert compile_cached(build_target(starved).source, "sm_90").usage[name].local_bytes == 0
 
 
 def test_layers_of_the_same_types_share_kernels():

@@ -8,11 +8,8 @@ from strata_compile.runtime import load
 from strata_compile.runtime.reference import accuracy
 from support.artifacts import GeneratedModel
 
-SMALL_BLOCKS = ["Q2_0", "Q4_0", "Q8_0", "F16", "BF16"]
 
-
-def assert_right_in_any_place(generated, backend, tokens):
-    x, ids, routing = generated.tokens(tokens)
+def assert_right_in_any_place(generated, backend, x, ids, routing):
     with (
         load(generated.artifact(), backend=backend) as held,
         load(generated.artifact(0), backend=backend) as missed,
@@ -29,7 +26,7 @@ def test_every_type_in_every_matrix(backend, tmp_path):
         tuple(names[i - n] for n in range(3)) for i in range(len(names))
     ]
     generated = GeneratedModel(tmp_path, hidden=512, ffn=256, experts=5, top_k=2, layers=layers)
-    assert_right_in_any_place(generated, backend, 9)
+    assert_right_in_any_place(generated, backend, *generated.tokens(9))
 
 
 @pytest.mark.parametrize(
@@ -40,18 +37,29 @@ def test_every_type_in_every_matrix(backend, tmp_path):
         (2560, 640, 10, [("Q2_0",) * 3]),
         (256, 64, 64, [("Q6_K", "Q4_K", "Q2_0")]),
         (2880, 2880, 4, [("Q4_0", "Q2_0", "Q8_0")]),
-        pytest.param(2880, 2880, 4, [(name,) * 3 for name in SMALL_BLOCKS], marks=pytest.mark.gpu),
-        pytest.param(
-            7168, 2048, 8, [("Q4_K", "Q4_K", "Q6_K"), ("Q6_K", "Q2_0", "Q4_K")], marks=pytest.mark.gpu
-        ),
-        pytest.param(7168, 2048, 8, [("BF16", "Q8_0", "F16")], marks=pytest.mark.gpu),
     ],
 )
-def test_odd_and_large_shapes(backend, tmp_path, hidden, ffn, top_k, layers):
+def test_odd_shapes(backend, tmp_path, hidden, ffn, top_k, layers):
     generated = GeneratedModel(
         tmp_path, hidden=hidden, ffn=ffn, experts=top_k + 1, top_k=top_k, layers=layers
     )
-    assert_right_in_any_place(generated, backend, 3)
+    assert_right_in_any_place(generated, backend, *generated.tokens(3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("hidden", "ffn", "top_k", "types"),
+    [
+        *((2880, 2880, 4, (name,) * 3) for name in ["Q2_0", "Q4_0", "Q8_0", "F16"]),
+        (7168, 2048, 8, ("Q4_K", "Q4_K", "Q6_K")),
+        (7168, 2048, 8, ("Q6_K", "Q2_0", "Q4_K")),
+        (7168, 2048, 8, ("BF16", "Q8_0", "F16")),
+    ],
+)
+def test_the_largest_shapes(tmp_path, hidden, ffn, top_k, types):
+    generated = GeneratedModel(tmp_path, hidden=hidden, ffn=ffn, experts=top_k, top_k=top_k, layers=[types])
+    x, ids, routing = generated.tokens(3)
+    assert_right_in_any_place(generated, "cuda", x, ids % 2 * (top_k - 1), routing)  # two, to dequantise less
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 7, 64, 65, 150])

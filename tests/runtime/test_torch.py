@@ -4,6 +4,7 @@ import pytest
 from strata_compile.runtime import InputError, load
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.torch
 
 
 def tensors(small, tokens, device, dtype=torch.float32, seed=0):

@@ -1,0 +1,48 @@
+# Every target sets up what it needs, in .venv and build/. Only Python 3.11 or later and make are assumed.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+WORK := build/work
+PACKAGES := cli codegen formats planner runtime templates
+
+.PHONY: demo test lint test-real bench clean
+
+demo: .venv/installed
+	$(BIN)/strata-compile demo
+
+test: .venv/installed
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# The tests on a real model, which download 2.6 GB, and those that need torch.
+test-real: granite
+	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m "real_model or torch"
+
+bench: granite $(WORK)/peer/lib/libggml.so
+	PATH="$(BIN):$$PATH" LD_LIBRARY_PATH="$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')/cu13/lib:$$LD_LIBRARY_PATH" \
+		python -m benchmarks --peer $(WORK)/peer --activations $(WORK)/granite/activations.npz \
+		--granite $(WORK)/granite/granite-Q4_K_M.gguf --granite hf:ibm-granite/granite-3.1-1b-a400m-instruct
+
+clean:
+	rm -rf .venv build *.egg-info
+
+# A strict editable install is a tree of links, which mypy can follow. A folder's date shows a new file in it.
+.venv/installed: pyproject.toml $(shell find $(PACKAGES) -type d -not -name __pycache__)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings editable_mode=strict
+	touch $@
+
+.venv/torch-installed: pyproject.toml | .venv/installed
+	$(BIN)/pip install --quiet torch==2.13.0 'transformers>=5.17' sentencepiece
+	touch $@
+
+.PHONY: granite
+granite: .venv/installed .venv/torch-installed
+	PATH="$(BIN):$$PATH" benchmarks/granite/prepare.sh $(WORK)/granite
+
+$(WORK)/peer/lib/libggml.so: | .venv/installed
+	PATH="$(BIN):$$PATH" benchmarks/peer/build.sh $(WORK)/peer $(ARCH)

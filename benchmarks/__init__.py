@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, measured as docs/benchmarks.md describes."""
