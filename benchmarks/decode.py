@@ -20,7 +20,7 @@ from strata_compile.runtime.timing import DecodeGraph
 from strata_compile.runtime.verify import random_tokens
 
 CALLS = 96  # in a replay, so that the launch and the final wait count for little on either side
-WARM_UPS, REPLAYS = 5, 101
+WARM_UPS, TURNS, TURN_REPLAYS = 5, 5, 21
 MOST_ERROR = 0.03
 
 
@@ -95,8 +95,8 @@ def measure(shape: Shape, peer: Path) -> tuple[dict[str, float], dict[str, float
             raise RuntimeError(f"{shape.name}: errors are {errors}, and the two sides are {apart} apart")
 
         times: dict[str, list[float]] = {name: [] for name in runners}
-        for _ in range(REPLAYS):
-            ids = random_tokens(model, CALLS, everyone, rng)[1]
+        for _ in range(TURNS):
+            draws = [random_tokens(model, CALLS, everyone, rng)[1] for _ in range(TURN_REPLAYS)]
             for name, runner in runners.items():
-                times[name].append(runner.run(ids))
+                times[name] += [runner.run(ids) for ids in draws]
         return {name: float(np.median(seen)) for name, seen in times.items()}, errors

@@ -16,7 +16,7 @@ from strata_compile.formats.quant import TYPES_BY_NAME
 from strata_compile.formats.slot import slot_matrices
 
 _F32, _I32 = TYPES_BY_NAME["F32"].id, TYPES_BY_NAME["I32"].id
-_GPU_DEVICE, _WEIGHTS_USAGE, _GRAPH_NODES = 1, 1, 16384
+_CPU_DEVICE, _GPU_DEVICE, _WEIGHTS_USAGE, _GRAPH_NODES = 0, 1, 1, 16384
 
 
 class _ContextOptions(ctypes.Structure):
@@ -36,18 +36,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "set_output": (None, _P),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
     "build_forward_expand": (None, _P, _P),
-    "gallocr_new": (_P, _P),
-    "gallocr_alloc_graph": (c_bool, _P, _P),
-    "gallocr_free": (None, _P),
+    "backend_sched_new": (_P, _P, _P, c_int, c_size_t, c_bool, c_bool),
+    "backend_sched_alloc_graph": (c_bool, _P, _P),
+    "backend_sched_get_n_splits": (c_int, _P),
+    "backend_sched_graph_compute": (c_int, _P, _P),
+    "backend_sched_free": (None, _P),
     "backend_init_by_type": (_P, c_int, _P),
     "backend_free": (None, _P),
-    "backend_get_default_buffer_type": (_P, _P),
     "backend_alloc_ctx_tensors": (_P, _P, _P),
     "backend_buffer_set_usage": (None, _P, c_int),
     "backend_buffer_free": (None, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
-    "backend_graph_compute": (c_int, _P, _P),
 }
 
 
@@ -94,15 +94,21 @@ class PeerGraph:
             self._add_layer(stacks[layer], x_tensor, ids, routing_tensor)
             for layer, ids in zip(layers, self._ids, strict=True)
         ]
-        allocator = ggml.gallocr_new(ggml.backend_get_default_buffer_type(self._backend))
-        if not ggml.gallocr_alloc_graph(self._own(allocator, ggml.gallocr_free), self._graph):
+
+        # Only through the scheduler, which llama.cpp uses, does ggml optimise a graph and replay it unchecked.
+        host = self._own(ggml.backend_init_by_type(_CPU_DEVICE, None), ggml.backend_free)
+        scheduler = ggml.backend_sched_new((_P * 2)(self._backend, host), None, 2, _GRAPH_NODES, False, True)
+        self._scheduler = self._own(scheduler, ggml.backend_sched_free)
+        if not ggml.backend_sched_alloc_graph(scheduler, self._graph):
             raise RuntimeError("ggml could not allocate its graph")
+        if ggml.backend_sched_get_n_splits(scheduler) != 1:
+            raise RuntimeError("ggml divided its graph between devices")
 
     def run(self, ids: NDArray[np.int32]) -> float:
         for tensor, row in zip(self._ids, ids, strict=True):
             self._set(tensor, row)
         start = time.perf_counter()
-        status = self._ggml.backend_graph_compute(self._backend, self._graph)
+        status = self._ggml.backend_sched_graph_compute(self._scheduler, self._graph)
         elapsed = time.perf_counter() - start
         if status:
             raise RuntimeError(f"ggml's graph failed with status {status}")
