@@ -95,7 +95,7 @@ class PeerGraph:
             for layer, ids in zip(layers, self._ids, strict=True)
         ]
 
-        # Only through the scheduler, which llama.cpp uses, does ggml optimise a graph and replay it unchecked.
+        # Only through the scheduler, as in llama.cpp, does ggml optimise a graph and replay it unchecked.
         host = self._own(ggml.backend_init_by_type(_CPU_DEVICE, None), ggml.backend_free)
         scheduler = ggml.backend_sched_new((_P * 2)(self._backend, host), None, 2, _GRAPH_NODES, False, True)
         self._scheduler = self._own(scheduler, ggml.backend_sched_free)

@@ -41,3 +41,9 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         weights=align(pairs * 4),
         y=align(chunk_tokens * model.hidden * 4),
     )
+
+
+def handoff_bytes(model: Model, chunk_tokens: int) -> int:
+    """What a card needs besides its scratch when there are others: a chunk's inputs, and its results."""
+    sizes = scratch_for(model, chunk_tokens)
+    return sizes.x + sizes.ids + sizes.rows
