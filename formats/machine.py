@@ -1,6 +1,9 @@
 """The cards and the host that a plan is made for."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+System = Literal["linux", "windows", "wsl"]
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,11 @@ class Gpu:
     uuid: str | None = None  # known when the card was probed
     expert_budget_bytes: int | None = None  # exactly this much for resident experts
     max_experts: int | None = None
+    layer_us: float = 4.0  # the fixed cost of running a layer's experts
+    hop_us: float = 10.0  # what a trip to this card as a peer, and back, adds
+    miss_us: float = 10.0  # what a layer with any miss adds, besides the bytes
+    measured: bool = False  # whether the rates and latencies were measured, or are nominal
+    peer_access: tuple[int, ...] = ()  # positions of the cards to which direct stores are correct and faster
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,8 @@ class Host:
 
     ram_bytes: int | None = None
     bandwidth_bytes_per_s: int | None = None  # how fast the CPU gets through expert weights
+    pinnable_bytes: int | None = None
+    system: System | None = None
 
 
 @dataclass(frozen=True)

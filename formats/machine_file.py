@@ -7,13 +7,14 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from strata_compile.formats.catalogue import describe_unknown, look_up
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
-from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.machine import Gpu, Host, Machine, System
 from strata_compile.formats.units import exact_rate, exact_size, parse_rate, parse_size
 
 
@@ -40,6 +41,36 @@ def _card_memory(value: object) -> int:
     return parse_size(value, always_binary=True)
 
 
+def _microseconds(value: object) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(?:[u\u00b5\u03bc]s|(ms))", str(value).strip())
+    if match is None:
+        raise InputError(f'{value!r} is not a time such as "10 us".')
+    return float(match[1]) * (1000 if match[2] else 1)
+
+
+def _spell_microseconds(time_us: float) -> str:
+    return f"{Decimal(repr(time_us)).normalize():f} us"
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{value!r} is neither true nor false, without quotes.")
+    return value
+
+
+def _positions(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list):
+        raise InputError(f"{value!r} is not a list of cards, such as [1, 2].")
+    return tuple(sorted({_count(item) for item in value}))
+
+
+def _system(value: object) -> str:
+    system = str(value).strip().lower()
+    if system not in get_args(System):
+        raise InputError(f"{value!r} is none of {', '.join(get_args(System))}.")
+    return system
+
+
 @dataclass(frozen=True)
 class _Key:
     """How a key of the file becomes a field of `Host` or `Gpu`, and back."""
@@ -53,6 +84,8 @@ class _Key:
 _HOST_KEYS = {
     "ram": _Key("ram_bytes", parse_size, exact_size),
     "bandwidth": _Key("bandwidth_bytes_per_s", parse_rate, exact_rate),
+    "pinnable": _Key("pinnable_bytes", parse_size, exact_size, may_be_zero=True),
+    "system": _Key("system", _system),
 }
 _GPU_KEYS = {
     "name": _Key("name", _text),
@@ -63,6 +96,11 @@ _GPU_KEYS = {
     "link": _Key("link_bytes_per_s", parse_rate, exact_rate),
     "expert_budget": _Key("expert_budget_bytes", parse_size, exact_size, may_be_zero=True),
     "max_experts": _Key("max_experts", _count, int, may_be_zero=True),
+    "layer_time": _Key("layer_us", _microseconds, _spell_microseconds, may_be_zero=True),
+    "hop_time": _Key("hop_us", _microseconds, _spell_microseconds, may_be_zero=True),
+    "miss_time": _Key("miss_us", _microseconds, _spell_microseconds, may_be_zero=True),
+    "measured": _Key("measured", _flag, bool, may_be_zero=True),
+    "peer_access": _Key("peer_access", _positions, list),
 }
 _CATALOGUE_KEYS = ("arch", "memory", "bandwidth", "link")
 
@@ -96,7 +134,7 @@ def _dump_table(header: str, record: Host | Gpu, keys: Mapping[str, _Key]) -> st
     lines = [
         f"{name} = {json.dumps(key.spell(value), ensure_ascii=False)}"
         for name, key in keys.items()
-        if (value := getattr(record, key.field)) is not None
+        if (value := getattr(record, key.field)) not in (None, ())
     ]
     return "\n".join([header, *lines, ""])
 
@@ -120,6 +158,9 @@ def _machine(document: dict[str, Any]) -> Machine:
     uuids = [gpu.uuid for gpu in gpus if gpu.uuid is not None]
     if len(set(uuids)) < len(uuids):
         raise InputError("two cards have the same uuid. Correct it, or leave it out.")
+    for position, gpu in enumerate(gpus):
+        if not set(gpu.peer_access) <= set(range(len(gpus))) - {position}:
+            raise InputError(f"peer_access of gpu{position} must list other cards of this file, from 0.")
     return Machine(Host(**_fields(document.get("host", {}), _HOST_KEYS, "[host]")), gpus)
 
 

@@ -3,12 +3,13 @@
 An error's message is a clause, for the caller to frame with the file's name.
 """
 
+import math
 import re
 from collections.abc import Iterable
 from itertools import pairwise
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.machine import Gpu
+from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
 from strata_compile.formats.quant import TYPES_BY_NAME
@@ -36,14 +37,22 @@ def check_model(model: Model) -> None:
 
 def check_manifest(manifest: Manifest) -> None:
     """All but the model, which must have passed `check_model`."""
-    _require(manifest.settings.chunk_tokens > 0, f"chunk_tokens is {manifest.settings.chunk_tokens}")
+    settings, model = manifest.settings, manifest.model
+    _require(settings.chunk_tokens > 0, f"chunk_tokens is {settings.chunk_tokens}")
+    _require(settings.context >= 0, f"the context is {settings.context}")
+    _require(0 <= settings.cpu_share <= 1, "the CPU's share is not between 0 and 1")
     _require(0 <= manifest.prediction.miss_rate <= 1, "the miss rate is not between 0 and 1")
-    for position, gpu in enumerate(manifest.machine.gpus):
-        _check_gpu(gpu, position)
+    _require(
+        [len(row) for row in manifest.heat] in ([], [model.experts] * len(model.layers)),
+        f"the heat is not {len(model.layers)} layers × {model.experts} experts",
+    )
+    for position in range(len(manifest.machine.gpus)):
+        _check_gpu(manifest.machine, position)
     _check_roles(manifest)
+    _check_dense_layers(manifest)
     for card in manifest.cards:
-        _check_arena(card, manifest.model)
-    _check_owners(manifest)
+        _check_arena(card, model)
+    _check_homes(manifest)
 
 
 def _known_bytes(layer: MoeLayer, hidden: int) -> int:
@@ -52,7 +61,8 @@ def _known_bytes(layer: MoeLayer, hidden: int) -> int:
     return sum(TYPES_BY_NAME[name].size_bytes(layer.ffn * hidden) for name in names if name in TYPES_BY_NAME)
 
 
-def _check_gpu(gpu: Gpu, position: int) -> None:
+def _check_gpu(machine: Machine, position: int) -> None:
+    gpu = machine.gpus[position]
     _require(
         re.fullmatch(r"sm_[0-9]{2,3}[af]?", gpu.arch) is not None,
         f"gpu{position} has the architecture {gpu.arch!r}",
@@ -61,18 +71,44 @@ def _check_gpu(gpu: Gpu, position: int) -> None:
         min(gpu.memory_bytes, gpu.bandwidth_bytes_per_s, gpu.link_bytes_per_s) > 0,
         f"gpu{position}'s memory, bandwidth and link must be more than zero",
     )
+    _require(
+        all(0 <= us < math.inf for us in (gpu.layer_us, gpu.hop_us, gpu.miss_us)),
+        f"gpu{position}'s latencies must be zero or more",
+    )
+    _require(
+        set(gpu.peer_access) <= set(range(len(machine.gpus))) - {position},
+        f"gpu{position}'s peer_access must name other cards of the machine",
+    )
 
 
 def _check_roles(manifest: Manifest) -> None:
     cards, layout = manifest.cards, manifest.settings.layout
-    _require(
-        [card.role for card in cards] == ["primary"] + ["peer"] * (len(cards) - 1),
-        "the first card, and no other, must be the primary",
-    )
+    roles = [card.role for card in cards]
+    if layout == "split":
+        _require(set(roles) == {"stage"}, "every card of a split must be a stage")
+    else:
+        _require(
+            roles == ["primary"] + ["peer"] * (len(cards) - 1),
+            "the first card must be the primary, and the others peers",
+        )
     _require((layout == "single") == (len(cards) == 1), f"the layout is {layout} with {len(cards)} card(s)")
     _require(len({card.gpu for card in cards}) == len(cards), "a card is listed twice")
     for card in cards:
         _require(card.gpu < len(manifest.machine.gpus), f"the machine has no gpu{card.gpu}")
+
+
+def _check_dense_layers(manifest: Manifest) -> None:
+    end = 0
+    for card in manifest.cards:
+        name = f"gpu{card.gpu}"
+        if card.role == "peer":
+            _require(card.first_layer == card.end_layer == 0, f"{name} is a peer, so it runs no dense layer")
+            continue
+        _require(end == card.first_layer < card.end_layer, f"{name} must run layers from {end} on")
+        end = card.end_layer
+        for held in card.layers:
+            _require(card.first_layer <= held.layer < end, f"layer {held.layer} is not one that {name} runs")
+    _require(end == manifest.model.layer_count, f"the cards run {end} of {manifest.model.layer_count} layers")
 
 
 def _check_arena(card: Card, model: Model) -> None:
@@ -80,9 +116,10 @@ def _check_arena(card: Card, model: Model) -> None:
     slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
     _require(_rising(held.layer for held in card.layers), f"the layers on {name} must rise")
     end = 0
-    for held in sorted(card.layers, key=lambda held: held.offset):
+    for held in sorted(card.layers, key=lambda held: (held.offset, len(held.residents))):
         where = f"layer {held.layer} on {name}"
         _require(held.layer in slot_bytes, f"{where} is not one of the model's MoE layers")
+        _require(bool(held.residents or held.on_host), f"{where} has no expert")
         _require(held.offset % SLOT_ALIGNMENT == 0, f"{where} is not aligned to {SLOT_ALIGNMENT} bytes")
         _require(held.offset >= end, f"{where} overlaps the layer before it")
         end = held.offset + len(held.residents) * slot_bytes[held.layer]
@@ -96,19 +133,21 @@ def _check_arena(card: Card, model: Model) -> None:
     )
 
 
-def _check_owners(manifest: Manifest) -> None:
+def _check_homes(manifest: Manifest) -> None:
     model = manifest.model
-    resident: dict[int, set[int]] = {layer.index: set() for layer in model.layers}
+    homed: dict[int, list[int]] = {layer.index: [] for layer in model.layers}
     for card in manifest.cards:
         for held in card.layers:
-            if shared := resident[held.layer].intersection(held.residents):
-                raise InputError(f"expert {min(shared)} of layer {held.layer} has two owners")
-            resident[held.layer].update(held.residents)
-    if any(len(ids) < model.experts for ids in resident.values()):
+            homed[held.layer] += [*held.residents, *held.on_host]
         _require(
-            manifest.cards[0].spare_slots >= model.top_k,
-            f"some experts are on the host, so the primary needs {model.top_k} spare slots",
+            card.spare_slots >= model.top_k or not any(held.on_host for held in card.layers),
+            f"gpu{card.gpu} fetches experts from the host, so it needs {model.top_k} spare slots",
         )
+    for layer, ids in homed.items():
+        if twice := [before for before, after in pairwise(sorted(ids)) if before == after]:
+            raise InputError(f"expert {twice[0]} of layer {layer} has two owners")
+        if homeless := set(range(model.experts)).difference(ids):
+            raise InputError(f"expert {min(homeless)} of layer {layer} has no home")
 
 
 def _rising(numbers: Iterable[int]) -> bool:

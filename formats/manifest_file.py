@@ -23,6 +23,7 @@ def dump_manifest(manifest: Manifest) -> bytes:
         "settings": asdict(manifest.settings),
         "prediction": asdict(manifest.prediction),
         "cards": [_card_document(card) for card in manifest.cards],
+        "heat": manifest.heat,
     }
     return f"{_lay_out(document)}\n".encode()
 
@@ -67,14 +68,19 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
 
 def _card_document(card: Card) -> dict[str, object]:
     layers = [
-        {"layer": held.layer, "offset": held.offset, "residents": format_ranges(held.residents)}
+        {
+            "layer": held.layer,
+            "offset": held.offset,
+            "residents": format_ranges(held.residents),
+            "on_host": format_ranges(held.on_host),
+        }
         for held in card.layers
     ]
     return asdict(replace(card, layers=())) | {"layers": layers}
 
 
 def _lay_out(value: object, indent: str = "") -> str:
-    """Indented JSON, except that a list's flat records take one line each."""
+    """Indented JSON, except that a list's flat records and lists take one line each."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
         lines = [f"{inner}{json.dumps(key)}: {_lay_out(item, inner)}" for key, item in value.items()]
@@ -86,4 +92,5 @@ def _lay_out(value: object, indent: str = "") -> str:
 
 
 def _is_flat(value: object) -> bool:
-    return isinstance(value, dict) and not any(isinstance(v, dict | list | tuple) for v in value.values())
+    items = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(items, list | tuple) and not any(isinstance(v, dict | list | tuple) for v in items)

@@ -1,14 +1,13 @@
 """The keys and types of manifest.json, and its way back into a `Manifest`."""
 
 import json
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import parse_ranges
 from strata_compile.formats.machine import Machine
-from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Settings
+from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Role, Settings
 from strata_compile.formats.manifest_checks import check_manifest, check_model
 from strata_compile.formats.model import Model
 
@@ -24,11 +23,14 @@ class _LayerSlots(_Strict):
     layer: NonNegativeInt
     offset: NonNegativeInt
     residents: str
+    on_host: str
 
 
 class _Card(_Strict):
     gpu: NonNegativeInt
-    role: Literal["primary", "peer"]
+    role: Role
+    first_layer: NonNegativeInt
+    end_layer: NonNegativeInt
     reserves: dict[str, NonNegativeInt]
     budget_bytes: NonNegativeInt
     slot_limit: NonNegativeInt | None
@@ -43,6 +45,7 @@ class _Manifest(_Strict):
     settings: Settings
     prediction: Prediction
     cards: tuple[_Card, ...]
+    heat: tuple[tuple[NonNegativeInt, ...], ...]
 
 
 def validate_manifest(body: dict[str, object]) -> Manifest:
@@ -54,7 +57,9 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
         raise InputError(_describe(error)) from error
     check_model(document.model)  # first, since it bounds what the ranges may expand to
     cards = tuple(_card(card, document.model.experts) for card in document.cards)
-    manifest = Manifest(document.model, document.machine, document.settings, document.prediction, cards)
+    manifest = Manifest(
+        document.model, document.machine, document.settings, document.prediction, cards, document.heat
+    )
     check_manifest(manifest)
     return manifest
 
@@ -63,9 +68,10 @@ def _card(card: _Card, experts: int) -> Card:
     layers = []
     for held in card.layers:
         try:
-            layers.append(LayerSlots(held.layer, held.offset, parse_ranges(held.residents, experts)))
+            ids = [parse_ranges(text, experts) if text else () for text in (held.residents, held.on_host)]
         except InputError as error:
             raise InputError(f"layer {held.layer} on gpu{card.gpu}: {error}") from error
+        layers.append(LayerSlots(held.layer, held.offset, *ids))
     return Card(**card.model_dump(exclude={"layers"}), layers=tuple(layers))
 
 

@@ -4,7 +4,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Machine
 from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import Model
-from strata_compile.formats.scratch import CHUNK_TOKENS, scratch_for
+from strata_compile.formats.scratch import CHUNK_TOKENS, handoff_bytes, scratch_for
 from strata_compile.formats.units import MIB, format_size
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, PlanOptions
 
@@ -13,6 +13,8 @@ def empty_primary(model: Model, machine: Machine, options: PlanOptions, *, spare
     """Card 0 with its reserves and its budget, and no residents yet."""
     gpu = machine.gpus[0]
     reserves = {"scratch": scratch_for(model, CHUNK_TOKENS).total_bytes}
+    if len(machine.gpus) > 1:
+        reserves["hand-off"] = handoff_bytes(model, CHUNK_TOKENS)
     if spare_slots:
         reserves["spare slots"] = spare_slots * model.largest_slot_bytes
     if gpu.expert_budget_bytes is None:
@@ -22,6 +24,8 @@ def empty_primary(model: Model, machine: Machine, options: PlanOptions, *, spare
     return Card(
         gpu=0,
         role="primary",
+        first_layer=0,
+        end_layer=model.layer_count,
         reserves=reserves,
         budget_bytes=_budget_bytes(gpu, 0, reserves, advice),
         slot_limit=gpu.max_experts,
@@ -35,6 +39,7 @@ def empty_peer(model: Model, machine: Machine, options: PlanOptions, *, position
     """The card at `position` with its reserves and its budget, and no residents yet."""
     gpu = machine.gpus[position]
     reserves = {"scratch": scratch_for(model, CHUNK_TOKENS).total_bytes}
+    reserves["hand-off"] = handoff_bytes(model, CHUNK_TOKENS)
     if gpu.expert_budget_bytes is None:
         margin_mib = PEER_MARGIN_MIB if options.peer_reserve_mib is None else options.peer_reserve_mib
         reserves["margin"] = margin_mib * MIB
@@ -43,6 +48,8 @@ def empty_peer(model: Model, machine: Machine, options: PlanOptions, *, position
     return Card(
         gpu=position,
         role="peer",
+        first_layer=0,
+        end_layer=0,
         reserves=reserves,
         budget_bytes=_budget_bytes(gpu, position, reserves, advice),
         slot_limit=min(limits, default=None),

@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Machine
-from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Settings
+from strata_compile.formats.manifest import (
+    HEAT_TOKENS,
+    Card,
+    LayerSlots,
+    Layout,
+    Manifest,
+    Prediction,
+    Settings,
+)
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
 from strata_compile.formats.scratch import CHUNK_TOKENS
@@ -41,8 +49,18 @@ def plan(
         *host_assumptions(model, machine, on_host),
         *card_assumptions(machine, cards, peer),
     )
-    settings = Settings(options.policy or POLICIES[0], "single" if len(cards) == 1 else "peer", CHUNK_TOKENS)
-    return Manifest(model, machine, settings, Prediction(miss_rate(ranking, on_host), assumptions), cards)
+    layout: Layout = "single" if len(cards) == 1 else "peer"
+    settings = Settings(options.policy or POLICIES[0], layout, CHUNK_TOKENS, False, 0, 0.0)
+    prediction = Prediction(miss_rate(ranking, on_host), assumptions)
+    return Manifest(model, machine, settings, prediction, cards, _heat(model, ranking))
+
+
+def _heat(model: Model, ranking: Ranking) -> tuple[tuple[int, ...], ...]:
+    if not ranking.heat.any():
+        return ()
+    heat = np.zeros((len(model.layers), model.experts))
+    heat[*ranking.pairs.T] = ranking.heat / ranking.heat.sum() * len(model.layers) * model.top_k
+    return tuple(map(tuple, np.rint(heat.clip(max=1) * HEAT_TOKENS).astype(int).tolist()))
 
 
 def _peer_position(machine: Machine, options: PlanOptions) -> int | None:
@@ -74,9 +92,9 @@ def _fill_cards(
         owners = _assign(model, ranking, [with_spares, *peers])
         if (owners == HOST).any():  # a greedy rule can, by luck, pack a smaller budget better
             primary = with_spares
-    cards = [_with_residents(primary, model, owners == PRIMARY)]
+    cards = [_with_residents(primary, model, owners == PRIMARY, owners == HOST)]
     if (owners == PEER).any():
-        cards.append(_with_residents(peers[0], model, owners == PEER))
+        cards.append(_with_residents(peers[0], model, owners == PEER, np.zeros(owners.shape, bool)))
     return tuple(cards), owners == HOST
 
 
@@ -85,12 +103,15 @@ def _assign(model: Model, ranking: Ranking, cards: Sequence[Card]) -> NDArray[np
     return capacity_aware(ranking, [layer.blob_bytes for layer in model.layers], *capacities)
 
 
-def _with_residents(card: Card, model: Model, resident: NDArray[np.bool_]) -> Card:
+def _with_residents(
+    card: Card, model: Model, resident: NDArray[np.bool_], on_host: NDArray[np.bool_]
+) -> Card:
     """The card with the experts marked in `resident` [layers, experts], layer after layer in its arena."""
     layers = []
     offset = 0
-    for layer, row in zip(model.layers, resident, strict=True):
-        if residents := tuple(np.flatnonzero(row).tolist()):
-            layers.append(LayerSlots(layer.index, offset, residents))
+    for layer, *rows in zip(model.layers, resident, on_host, strict=True):
+        residents, absent = (tuple(np.flatnonzero(row).tolist()) for row in rows)
+        if residents or absent:
+            layers.append(LayerSlots(layer.index, offset, residents, absent))
             offset += len(residents) * layer.slot_bytes
     return replace(card, arena_bytes=offset, layers=tuple(layers))

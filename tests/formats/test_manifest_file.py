@@ -31,7 +31,7 @@ def test_ranges():
 def test_a_layer_takes_one_line():
     lines = [line.strip() for line in DATA.decode().splitlines()]
     assert lines[1:3] == ['"format": "strata-compile manifest",', '"version": 1,']
-    assert '{"layer": 2, "offset": 3072, "residents": "0-2"},' in lines
+    assert '{"layer": 2, "offset": 3072, "residents": "0-2", "on_host": "3-7"},' in lines
 
 
 def test_a_manifest_is_read_from_its_file_or_its_folder(tmp_path):

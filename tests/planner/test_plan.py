@@ -4,7 +4,7 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
-from strata_compile.formats.scratch import CHUNK_TOKENS, scratch_for
+from strata_compile.formats.scratch import CHUNK_TOKENS, handoff_bytes, scratch_for
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.plan import PlanOptions, plan
 from support.plans import machine_of, profile_of, toy_gpu, toy_model
@@ -25,8 +25,9 @@ def assumed(manifest):
 
 def test_a_budget_is_the_memory_less_each_named_reserve():
     primary, peer = plan(MODEL, machine_of(toy_gpu(), toy_gpu())).cards
-    assert primary.reserves == {"dense weights": GIB, "scratch": SCRATCH_BYTES, "margin": 700 * MIB}
-    assert peer.reserves == {"scratch": SCRATCH_BYTES, "margin": 600 * MIB}
+    both = {"scratch": SCRATCH_BYTES, "hand-off": handoff_bytes(MODEL, CHUNK_TOKENS)}
+    assert primary.reserves == {"dense weights": GIB, **both, "margin": 700 * MIB}
+    assert peer.reserves == {**both, "margin": 600 * MIB}
     assert [card.budget_bytes + sum(card.reserves.values()) for card in (primary, peer)] == [8 * GIB] * 2
 
 
@@ -68,7 +69,7 @@ def test_reserves_beyond_the_memory_are_listed_by_item():
 def test_no_residents_is_a_valid_plan():
     manifest = plan(MODEL, machine_of(toy_gpu(0)))
     (card,) = manifest.cards
-    assert (card.layers, card.arena_bytes, card.spare_slots, manifest.prediction.miss_rate) == ((), 0, 2, 1)
+    assert (held(card), card.arena_bytes, card.spare_slots, manifest.prediction.miss_rate) == (0, 0, 2, 1)
 
 
 @pytest.mark.parametrize(("max_experts", "peer_slots"), [(3, None), (None, 3), (3, 5), (5, 3)])
@@ -109,7 +110,7 @@ def test_without_ranks_routing_is_uniform_and_layers_share_evenly(profile):
 def test_with_ranks_the_miss_rate_follows_their_heat():
     model = toy_model(first_layer=1)
     manifest = plan(model, machine_of(toy_gpu(max_experts=1)), profile_of(4, 8, [(3, 5), (0, 0), (1, 4)]))
-    assert [(layer.layer, layer.residents) for layer in manifest.cards[0].layers] == [(3, (5,))]
+    assert [(layer.layer, layer.residents) for layer in manifest.cards[0].layers][2:] == [(3, (5,))]
     assert manifest.prediction.miss_rate == pytest.approx(2**-0.5 / (1 + 2**-0.5), abs=1e-6)
     assert "only 2 of 24 experts" in assumed(manifest)
     assert "ignores 1 of the profile's ranks" in assumed(manifest)

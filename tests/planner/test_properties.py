@@ -21,7 +21,7 @@ def inputs(draw):
     blob_bytes = draw(st.lists(st.integers(1, 5000), min_size=1, max_size=5))
     experts = draw(st.integers(2, 12))
     model = toy_model(blob_bytes, experts=experts, first_layer=draw(st.integers(0, 2)), dense_bytes=0)
-    reserved_bytes = scratch_for(model, CHUNK_TOKENS).total_bytes + 2 * model.largest_slot_bytes + MIB
+    reserved_bytes = scratch_for(model, CHUNK_TOKENS).total_bytes * 2 + 2 * model.largest_slot_bytes + MIB
     room = st.integers(0, (sum(blob_bytes) + 1000) * experts)
     limit = st.none() | st.integers(0, 30)
     gpu = st.builds(toy_gpu, room, max_experts=limit) | st.builds(
