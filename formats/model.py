@@ -5,7 +5,8 @@ from typing import Literal
 
 SLOT_ALIGNMENT = 256
 
-Activation = Literal["swiglu", "swiglu-clamped", "swiglu-oai", "geglu", "reglu", "relu2"]
+# "other" is any function without a label, or one that needs tensors besides the matrices. It can be planned.
+Activation = Literal["swiglu", "swiglu-clamped", "swiglu-oai", "geglu", "reglu", "relu2", "other"]
 
 
 def align(size: int, alignment: int = SLOT_ALIGNMENT) -> int:
@@ -30,6 +31,34 @@ class MoeLayer:
 
 
 @dataclass(frozen=True)
+class DenseWeights:
+    """Some weights that are not routed experts."""
+
+    file_bytes: int
+    parameters: int
+
+
+@dataclass(frozen=True)
+class DenseParts:
+    """Where in a model its dense weights lie."""
+
+    layers: tuple[DenseWeights, ...]  # one for each of the model's layers, MoE or not
+    embedding: DenseWeights  # the table of input tokens
+    head: DenseWeights  # the final norm, and the output matrix unless it is tied
+    other: DenseWeights  # what else lies outside the layers, such as a vision tower
+    tied: bool  # the embedding is the output matrix too
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What one layer remembers of a sequence, counted in numbers. All zero where it remembers nothing."""
+
+    token_values: int = 0  # cached for each token: keys and values, or MLA's latent
+    window_tokens: int | None = None  # only so many of the latest tokens are kept
+    state_values: int = 0  # a recurrent layer's state, whatever the length
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     source: str  # an absolute path, hf:ORG/NAME[/FILE]@COMMIT, or a built-in name
@@ -42,6 +71,9 @@ class Model:
     layer_count: int  # dense layers included, draft layers not
     dense_bytes: int  # all other weights that go on a card, at their size in the file
     layers: tuple[MoeLayer, ...]  # by rising index
+    dense: DenseParts | None = None  # None where only `dense_bytes` is known
+    attention: tuple[Attention, ...] = ()  # one for each of the `layer_count` layers; empty where unknown
+    trained_context: int | None = None  # in tokens
 
     @property
     def largest_slot_bytes(self) -> int:

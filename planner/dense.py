@@ -1,0 +1,77 @@
+"""What a card needs, besides experts, to run a range of the model's layers.
+
+`layers` counts all of the model's layers, MoE or not: a card that runs everything has `range(layer_count)`.
+"""
+
+from strata_compile.formats.model import Attention, DenseWeights, Model
+from strata_compile.formats.units import format_size
+
+_WEIGHT_BYTES = 2  # torch dequantises dense weights to 16 bits
+_CACHE_VALUE_BYTES = 2
+_STATE_VALUE_BYTES = 4  # recurrent states accumulate, so engines keep them in float32
+
+
+def dense_bytes(model: Model, layers: range) -> int:
+    """The dense weights once loaded. The embedding goes with the first layer, and the head with the last."""
+    held_bytes = dense_read_bytes(model, layers)
+    parts = model.dense
+    if parts is not None and 0 in layers:
+        held_bytes += _loaded_bytes(parts.other)
+        if not (parts.tied and model.layer_count - 1 in layers):  # else the head has counted the table
+            held_bytes += _loaded_bytes(parts.embedding)
+    return held_bytes
+
+
+def dense_read_bytes(model: Model, layers: range) -> int:
+    """What a token reads of `dense_bytes`: not the embedding, unless it serves as the head."""
+    parts = model.dense
+    if parts is None:
+        return -(-model.dense_bytes * len(layers) // model.layer_count)
+    read_bytes = sum(_loaded_bytes(parts.layers[layer]) for layer in layers)
+    if model.layer_count - 1 in layers:
+        read_bytes += _loaded_bytes(parts.head) + (_loaded_bytes(parts.embedding) if parts.tied else 0)
+    return read_bytes
+
+
+def kv_cache_bytes(model: Model, layers: range, context: int) -> int:
+    """The KV cache and recurrent state of one sequence of `context` tokens."""
+    if not model.attention:
+        return len(layers) * _memory_bytes(_assumed_attention(model), context)
+    return sum(_memory_bytes(model.attention[layer], context) for layer in layers)
+
+
+def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:
+    """Sentences on what the sizes above take for granted. None where the model's files tell all."""
+    sentences = []
+    if model.dense is None and model.dense_bytes:
+        sentences.append(
+            f"Only the total of the dense weights is known, {format_size(model.dense_bytes)}. They are "
+            "assumed to keep that size once loaded, and to be spread evenly over the layers."
+        )
+    if not model.attention and context:
+        token_bytes = kv_cache_bytes(model, range(model.layer_count), 1)
+        sentences.append(
+            "The model's attention is not known. Every layer is assumed to cache 16-bit keys and values, "
+            f"each a quarter of the hidden size: {format_size(token_bytes)} a token in all."
+        )
+    if model.trained_context and context > model.trained_context:
+        sentences.append(
+            f"The context of {context:,} tokens is longer than the {model.trained_context:,} that the model "
+            "states. The KV cache is reserved for all of it."
+        )
+    return tuple(sentences)
+
+
+def _loaded_bytes(weights: DenseWeights) -> int:
+    return max(weights.file_bytes, weights.parameters * _WEIGHT_BYTES)
+
+
+def _assumed_attention(model: Model) -> Attention:
+    """Grouped-query attention in the proportions of Mixtral and Qwen3-30B."""
+    return Attention(token_values=model.hidden // 2)
+
+
+def _memory_bytes(attention: Attention, context: int) -> int:
+    tokens = min(context, attention.window_tokens or context)
+    state_bytes = attention.state_values * _STATE_VALUE_BYTES if context else 0
+    return tokens * attention.token_values * _CACHE_VALUE_BYTES + state_bytes
