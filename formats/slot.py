@@ -53,8 +53,9 @@ def slot_matrices(model: Model, layer: MoeLayer) -> tuple[Matrix, Matrix, Matrix
 def require_kernels(model: Model) -> None:
     """Refuses a model that can be planned but not run, naming what it lacks."""
     if model.activation != "swiglu" or any(layer.gate is None for layer in model.layers):
+        used = "an unknown function or extra tensors" if model.activation == "other" else model.activation
         raise InputError(
-            f"{model.source}: its experts use {model.activation}, and only gated swiglu has kernels.\n"
+            f"{model.source}: its experts use {used}, and only gated swiglu has kernels.\n"
             "`plan` and `export` still work on it."
         )
     lacking: dict[str, list[int]] = {}

@@ -1,7 +1,6 @@
 """Which function a model's experts compute. A wrong label would give wrong answers without a sign."""
 
 import logging
-from collections.abc import Sequence
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Activation
@@ -10,16 +9,16 @@ from strata_compile.formats.models.settings import Settings
 _log = logging.getLogger(__name__)
 
 # A GGUF does not state its activation: llama.cpp has it in the code of each architecture. These tables
-# follow that code, and transformers' for the model types of config.json. None marks one without a label.
-_NOT_SWIGLU: dict[str, Activation | None] = {
+# follow that code, and transformers' for the model types of config.json.
+_NOT_SWIGLU: dict[str, Activation] = {
     **dict.fromkeys(("gemma4", "diffusion_gemma", "grok"), "geglu"),
     **dict.fromkeys(("gpt-oss", "gpt_oss", "minimax-m3", "minimax_m3_vl"), "swiglu-oai"),
     **dict.fromkeys(("glm5_next", "hy_v4_vl", "deepseek_v4"), "swiglu-clamped"),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "relu2"),
     "smallthinker": "reglu",
-    **dict.fromkeys(("inkling2", "inkling2_loop", "kimi-k3", "kimi-k31"), None),  # SiTU
-    **dict.fromkeys(("bert", "nomic-bert-moe"), None),  # GELU without a gate
-    **dict.fromkeys(("muse-spark", "muse_spark", "ergo"), None),  # a norm after each expert
+    **dict.fromkeys(("inkling2", "inkling2_loop", "kimi-k3", "kimi-k31"), "other"),  # SiTU
+    **dict.fromkeys(("bert", "nomic-bert-moe"), "other"),  # GELU without a gate
+    **dict.fromkeys(("muse-spark", "muse_spark", "ergo"), "other"),  # a norm after each expert
 }
 _SWIGLU = """
     afmoe arctic bailingmoe bailingmoe2 bailingmoe3 beam clover_moe cohere2moe dbrx deepseek deepseek2
@@ -36,11 +35,10 @@ _BY_FUNCTION: dict[str, Activation] = {
     "relu2": "relu2",
     "swigluoai": "swiglu-oai",
 }
-_SUPPORTED = "Only SwiGLU, GeGLU, ReGLU and ReLU² experts can be planned; choose another model."
 
 
-def gguf_activation(settings: Settings, architecture: str, gated: bool, extras: Sequence[str]) -> Activation:
-    """`extras` names the tensors that act inside an expert besides its matrices, such as biases."""
+def gguf_activation(settings: Settings, architecture: str, gated: bool, has_extras: bool) -> Activation:
+    """`has_extras`: more tensors act inside an expert than its matrices, such as biases."""
     function = settings.text(f"{architecture}.hidden_activation")
     if settings.any_positive(f"{architecture}.activation.situ_beta"):
         function = "situ"
@@ -48,12 +46,8 @@ def gguf_activation(settings: Settings, architecture: str, gated: bool, extras: 
     limits = (f"{architecture}.swiglu_clamp_exp", f"{architecture}.swiglu_clamp")
     if activation == "swiglu" and settings.any_positive(*limits):
         return "swiglu-clamped"
-    if activation == "swiglu" and extras:
-        raise InputError(
-            f"{settings.source}: the experts need {extras[0]} besides their matrices, "
-            "and SwiGLU with scales, biases or norms is not supported.\n"
-            "Use a GGUF of the model that has none, such as a Q4_K_M or Q8_0."
-        )
+    if activation == "swiglu" and has_extras:
+        return "other"
     return activation
 
 
@@ -69,11 +63,10 @@ def config_activation(config: Settings, model_type: str, gated: bool) -> Activat
 
 
 def _activation(source: str, architecture: str, function: str | None, gated: bool) -> Activation:
-    activation: Activation | None
     if architecture in _NOT_SWIGLU:
         activation = _NOT_SWIGLU[architecture]
     elif function is not None:
-        activation = _BY_FUNCTION.get(function)
+        activation = _BY_FUNCTION.get(function, "other")
     elif architecture in _SWIGLU.split():
         activation = "swiglu"
     else:
@@ -82,12 +75,7 @@ def _activation(source: str, architecture: str, function: str | None, gated: boo
             f"{source}: architecture {architecture} is unknown and states no activation. "
             f"Assuming {activation}; results are wrong if its experts compute something else."
         )
-    if activation is None:
-        stated = f" ({function})" if function and architecture not in _NOT_SWIGLU else ""
-        raise InputError(
-            f"{source}: the experts of {architecture} compute an unsupported function{stated}.\n{_SUPPORTED}"
-        )
-    if gated == (activation == "relu2"):
+    if activation != "other" and gated == (activation == "relu2"):
         raise InputError(
             f"{source}: the experts have {'a' if gated else 'no'} gate matrix, which does not go with "
             f"the {activation} of {architecture}.\nIf the file is complete, this model is not supported."

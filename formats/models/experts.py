@@ -11,6 +11,7 @@ from strata_compile.formats.models.tensor import Tensor
 Role = Literal["gate", "up", "down", "gate_up"]
 
 _MAX_EXPERTS = 1 << 16  # a profile names an expert in 16 bits
+_MAX_LAYERS = 1 << 12  # a record is made for each
 _AGAIN = "The file is damaged or of an unknown layout; download or convert it again."
 
 
@@ -81,6 +82,11 @@ def check_routing(source: str, experts: int, top_k: int) -> None:
         raise InputError(
             f"{source}: the model claims to route each token to {top_k:,} of {experts:,} experts.\n{_AGAIN}"
         )
+
+
+def check_layer_count(source: str, layer_count: int) -> None:
+    if layer_count > _MAX_LAYERS:
+        raise InputError(f"{source}: the model claims to have {layer_count:,} layers.\n{_AGAIN}")
 
 
 def expert_layers(

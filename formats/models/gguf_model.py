@@ -7,15 +7,18 @@ from pathlib import PurePosixPath
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.activation import gguf_activation
+from strata_compile.formats.models.dense import dense_parts
 from strata_compile.formats.models.experts import (
     Checkpoint,
     Role,
     Stack,
+    check_layer_count,
     check_routing,
     expert_layers,
     unstack,
 )
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
+from strata_compile.formats.models.gguf_attention import gguf_attention
 from strata_compile.formats.models.gguf_header import GgufHeader, read_gguf_header
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor, fingerprint
@@ -51,20 +54,24 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     layers = expert_layers(source, _stacks(source, tensors, experts), _widths(settings, architecture))
 
     others = [tensor for tensor in tensors if _block(tensor)[1] not in _ROLES]
-    extras = [tensor.name for tensor in others if _EXTRA.match(tensor.name)]
+    has_extras = any(_EXTRA.match(tensor.name) for tensor in others)
+    dense = [tensor for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)]
     identity = {key: value for key, value in header.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
     model = Model(
         name=_name(settings, shards[0]),
         source=source,
         fingerprint=fingerprint(identity, header.tensors),
         architecture=architecture,
-        activation=gguf_activation(settings, architecture, layers[0].gate is not None, extras),
+        activation=gguf_activation(settings, architecture, layers[0].gate is not None, has_extras),
         hidden=layers[0].up.columns,
         experts=experts,
         top_k=top_k,
         layer_count=layer_count,
-        dense_bytes=sum(tensor.size_bytes for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)),
+        dense_bytes=sum(tensor.size_bytes for tensor in dense),
         layers=tuple(layer.geometry for layer in layers),
+        dense=dense_parts(dense, "blk.", layer_count),
+        attention=gguf_attention(settings, architecture, layer_count),
+        trained_context=settings.hint(f"{architecture}.context_length") or None,
     )
     return Checkpoint(model, layers)
 
@@ -125,6 +132,7 @@ def _layer_count(settings: Settings, architecture: str, header: GgufHeader) -> i
         )
     if min(moe_layers) >= layer_count:
         raise InputError(f"{settings.source}: only draft layers have experts.\nName the main model's GGUF.")
+    check_layer_count(settings.source, layer_count)
     return layer_count
 
 

@@ -41,6 +41,7 @@ class Split:
 
     matrices: dict[tuple[int, Role], dict[int | None, Tensor]]  # by expert; None for a stacked tensor
     dense: list[Tensor]
+    layer_prefix: str  # what precedes a layer's number in a name
 
 
 def unreadable(source: str, cause: str) -> InputError:
@@ -76,7 +77,7 @@ def split_tensors(source: str, tensors: Iterable[Tensor], layer_count: int) -> S
         raise unreadable(source, f"come in several sets (under {' and '.join(sorted(prefixes)[:2])})")
     for prefix in prefixes:
         dense = [tensor for tensor in dense if _layer(tensor, prefix) < layer_count]
-    return Split(matrices, dense)
+    return Split(matrices, dense, min(prefixes, default=""))
 
 
 def expert_stacks(
@@ -112,7 +113,7 @@ def _cause(names: list[str]) -> str:
 def _check_floats(source: str, tensor: Tensor) -> None:
     if tensor.type not in _FLOATS:
         raise unreadable(source, f"are of type {tensor.type} ({tensor.name})")
-    is_shape = len(tensor.shape) in (2, 3) and all(type(size) is int and size > 0 for size in tensor.shape)
+    is_shape = len(tensor.shape) in (2, 3) and all(tensor.shape)
     if not is_shape or tensor.size_bytes != TYPES_BY_NAME[tensor.type].size_bytes(math.prod(tensor.shape)):
         raise InputError(
             f"{source}: {tensor.name} has {tensor.size_bytes:,} bytes and shape {list(tensor.shape[:4])}, "

@@ -32,7 +32,8 @@ def read_safetensors_header(folder: Folder, name: str) -> list[Tensor]:
 def _tensor(head: Head, file: str, data_start: int, name: str, entry: Any) -> Tensor:
     try:
         dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        if type(dtype) is str and type(start) is type(end) is int and 0 <= start <= end:
+        is_shape = all(type(size) is int and size >= 0 for size in shape)
+        if is_shape and type(dtype) is str and type(start) is type(end) is int and 0 <= start <= end:
             return Tensor(name, dtype, shape, file, data_start + start, end - start)
     except (KeyError, TypeError, ValueError):
         pass

@@ -5,7 +5,9 @@ import re
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.activation import config_activation
-from strata_compile.formats.models.experts import Checkpoint, check_routing, expert_layers
+from strata_compile.formats.models.config_attention import config_attention
+from strata_compile.formats.models.dense import dense_parts
+from strata_compile.formats.models.experts import Checkpoint, check_layer_count, check_routing, expert_layers
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.head import read_json
 from strata_compile.formats.models.safetensors_experts import expert_stacks, split_tensors, unreadable
@@ -31,6 +33,7 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     tensors = _tensors(folder, name)
 
     layer_count = config.count("num_hidden_layers", "num_layers")
+    check_layer_count(config.source, layer_count)
     split = split_tensors(source, tensors, layer_count)
     if not split.matrices:
         raise _no_experts(source, config, model_type)
@@ -39,6 +42,7 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     widths = {config.count("hidden_size"), config.optional_count(*_LATENT)} - {0}
     layers = expert_layers(source, expert_stacks(source, split, model_type, experts, widths), widths)
 
+    dense = [tensor for tensor in split.dense if not _STAYS_ON_HOST.search(tensor.name)]
     identity = {key: value for key, value in config.values.items() if key not in _PACKAGING_KEYS}
     model = Model(
         name=_stated_name(config) or folder.title,
@@ -50,10 +54,11 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
         experts=experts,
         top_k=top_k,
         layer_count=layer_count,
-        dense_bytes=sum(
-            tensor.size_bytes for tensor in split.dense if not _STAYS_ON_HOST.search(tensor.name)
-        ),
+        dense_bytes=sum(tensor.size_bytes for tensor in dense),
         layers=tuple(layer.geometry for layer in layers),
+        dense=dense_parts(dense, split.layer_prefix, layer_count),
+        attention=config_attention(config, layer_count),
+        trained_context=config.hint("max_position_embeddings", "model_max_length") or None,
     )
     return Checkpoint(model, layers)
 

@@ -46,6 +46,30 @@ class Settings:
         numbers = (number for key in keys for number in _as_list(self.values.get(key)))
         return any(isinstance(number, int | float) and number > 0 for number in numbers)
 
+    def hint(self, *keys: str) -> int:
+        """A positive integer, or else zero: for settings so varied that an odd one must not stop a plan."""
+        return next((int(v) for key in keys if isinstance(v := self.values.get(key), int) and v > 0), 0)
+
+    def section(self, key: str) -> "Settings":
+        """The settings nested under `key`, if any."""
+        nested = self.values.get(key)
+        return Settings(self.source, nested if isinstance(nested, dict) else {})
+
+    def under(self, prefix: str) -> "Settings":
+        """The settings whose names start with `prefix`, without it."""
+        kept = {key.removeprefix(prefix): v for key, v in self.values.items() if key.startswith(prefix)}
+        return Settings(self.source, kept)
+
+    def of_layer(self, layer: int) -> "Settings":
+        """With the layer's own entry in place of each list."""
+        return Settings(self.source, {key: _entry(value, layer) for key, value in self.values.items()})
+
+
+def _entry(value: object, layer: int) -> object:
+    if not isinstance(value, list):
+        return value
+    return value[layer] if layer < len(value) else None
+
 
 def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]

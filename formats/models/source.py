@@ -59,5 +59,8 @@ def _not_found(source: str, path: Path) -> InputError:
     lines = [f"{source or repr(source)}: there is no such file, folder or built-in model."]
     if near:
         lines.append(f"Did you mean {' or '.join(near)}?")
-    lines.append(f"Name a GGUF, a safetensors folder, hf:ORG/NAME[/FILE][@REV], or {', '.join(BUILTINS)}.")
+    example = next(iter(BUILTINS))
+    lines.append(
+        f"Name a GGUF, a safetensors folder, hf:ORG/NAME[/FILE][@REV], or a built-in like {example}."
+    )
     return InputError("\n".join(lines))

@@ -4,6 +4,7 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.source import read_model
+from strata_compile.formats.slot import require_kernels
 from support.checkpoints import EXPERTS, floats, gguf_layer, separate_experts, write_gguf, write_safetensors
 
 
@@ -42,20 +43,21 @@ def test_a_guess_comes_with_a_warning(tmp_path: Path, caplog: pytest.LogCaptureF
 
 
 @pytest.mark.parametrize("extra", ["ffn_down_exps.scale", "ffn_up_exps.bias", "ffn_post_exp_norm.weight"])
-def test_swiglu_with_more_than_matrices_is_refused(tmp_path: Path, extra: str) -> None:
+def test_swiglu_with_more_than_matrices_is_other(tmp_path: Path, extra: str) -> None:
     path = write_gguf(tmp_path / "m.gguf", gguf_layer(0) | {f"blk.0.{extra}": floats(EXPERTS)})
-    with pytest.raises(InputError, match=extra):
-        read_model(str(path))
+    model = read_model(str(path))
+    assert model.activation == "other"
+    with pytest.raises(InputError, match="`plan` and `export`"):
+        require_kernels(model)
 
 
 @pytest.mark.parametrize(
     ("architecture", "keys"), [("kimi-k3", {}), ("novel", {"activation.situ_beta": 4.0})]
 )
-def test_function_without_a_label_is_refused(
+def test_function_without_a_label_is_other(
     tmp_path: Path, architecture: str, keys: dict[str, object]
 ) -> None:
-    with pytest.raises(InputError, match="unsupported function"):
-        read_model(str(write_gguf(tmp_path / "m.gguf", None, architecture, **keys)))
+    assert read_model(str(write_gguf(tmp_path / "m.gguf", None, architecture, **keys))).activation == "other"
 
 
 def test_swiglu_needs_a_gate(tmp_path: Path) -> None:
@@ -75,14 +77,10 @@ def test_swiglu_needs_a_gate(tmp_path: Path) -> None:
         ({"swiglu_alpha": 1.702, "swiglu_limit": 7.0}, "swiglu-oai"),
         ({"hidden_act": None, "hidden_activation": "gelu_pytorch_tanh"}, "geglu"),
         ({"hidden_act": "relu"}, "reglu"),
+        ({"hidden_act": "mish"}, "other"),
     ],
 )
 def test_config(tmp_path: Path, config: dict[str, object], activation: str) -> None:
     assert (
         read_model(str(write_safetensors(tmp_path, separate_experts(0), **config))).activation == activation
     )
-
-
-def test_unknown_function_in_a_config_is_refused(tmp_path: Path) -> None:
-    with pytest.raises(InputError, match=r"unsupported function \(mish\)"):
-        read_model(str(write_safetensors(tmp_path, separate_experts(0), hidden_act="mish")))

@@ -1,0 +1,46 @@
+"""Sorting the tensors that are not routed experts into the parts that a card may hold."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from strata_compile.formats.model import DenseParts, DenseWeights
+from strata_compile.formats.models.tensor import Tensor
+
+_EMBEDDING = re.compile(
+    r"token_embd\.weight|(?!.*(vision|visual|audio))(\w+\.)*(embed_tokens|embed|(tok_|word_)?embeddings)\.weight"
+)
+_OUTPUT = re.compile(r"(output|head|(\w+\.)*lm_head)\.weight")
+
+
+def dense_parts(tensors: Iterable[Tensor], layer_prefix: str, layer_count: int) -> DenseParts:
+    """`layer_prefix` is what precedes a layer's number in a name, such as "blk." or "model.layers."."""
+    in_layer = re.compile(re.escape(layer_prefix) + r"(\d{1,9})\.")
+    trunk = re.escape(layer_prefix.removesuffix("layers."))
+    in_head = re.compile(rf"output[._]|(\w+\.)*lm_head\.|{trunk}\w*norm\w*\.")
+    groups: dict[int | str, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if match := in_layer.match(tensor.name):
+            groups[int(match[1])].append(tensor)
+        elif _EMBEDDING.fullmatch(tensor.name):
+            groups["embedding"].append(tensor)
+        elif _OUTPUT.fullmatch(tensor.name) or in_head.match(tensor.name):
+            groups["head"].append(tensor)
+        else:
+            groups["other"].append(tensor)
+    has_output = any(_OUTPUT.fullmatch(tensor.name) for tensor in groups["head"])
+    return DenseParts(
+        layers=tuple(_weights(groups[layer]) for layer in range(layer_count)),
+        embedding=_weights(groups["embedding"]),
+        head=_weights(groups["head"]),
+        other=_weights(groups["other"]),
+        tied=bool(groups["embedding"]) and not has_output,
+    )
+
+
+def _weights(tensors: list[Tensor]) -> DenseWeights:
+    return DenseWeights(
+        file_bytes=sum(tensor.size_bytes for tensor in tensors),
+        parameters=sum(math.prod(tensor.shape) for tensor in tensors),
+    )
