@@ -25,6 +25,7 @@ _KEYS = ("seq", "pos", "layer")
 _DELIMITERS = ",;\t|"
 _LAYER_WORD = re.compile("layer")
 _ID_COLUMN = re.compile(r"e\d{1,3}")
+_COMMENT = re.compile(r"#(?!n/a$|[a-z/0]+[!?]$)")  # not a spreadsheet's #N/A or #REF!
 _MAX_KEY = 2**53  # cells pass through float64, since data frames write 3 as 3.0
 _ADVICE = "Correct the file, or record the trace again."
 
@@ -101,7 +102,7 @@ def _headers(text: str) -> Iterator[tuple[int, int, str, list[str]]]:
             start += glued.end()
         line = text[start:stop]
         delimiter = max(_DELIMITERS, key=line.count)
-        names = [name.strip().strip('"').strip() for name in line.split(delimiter)]
+        names = [name.strip('#" \t') for name in line.split(delimiter)]  # NumPy writes "# seq"
         if "layer" in names and "e0" in names:
             yield start, stop, delimiter, names
 
@@ -149,7 +150,7 @@ def _read_by_line(table: _Table) -> NDArray[np.int64]:
     rows = []
     try:
         for cells in reader:
-            if not "".join(cells).strip() or cells[0].startswith("#"):
+            if not "".join(cells).strip() or _COMMENT.match(cells[0]):
                 continue
             if len(cells) < fewest_cells or "".join(cells[len(table.names) :]).strip():
                 raise ValueError(f"the row has {len(cells)} cell(s), but the header has {len(table.names)}")
