@@ -10,7 +10,7 @@ from strata_compile.formats.quant import TYPES_BY_NAME
 # The types that published GGUFs are mostly made of.
 _USUAL_TYPES = "Q8_0 Q6_K Q5_K Q4_K IQ4_XS Q3_K IQ3_XXS Q2_K IQ2_XS IQ2_XXS IQ1_M IQ1_S"
 # llama-quantize gives rows that are not whole blocks of 256 one of these instead; IQ4_NL where not listed.
-_FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0"}
+_FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "Q3_K": "Q4_0", "Q2_K": "Q4_0"}
 
 
 @dataclass(frozen=True)
