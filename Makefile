@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 WORK := build/work
 PACKAGES := cli codegen formats planner runtime templates
 
-.PHONY: demo test lint test-real bench clean
+.PHONY: demo test lint test-real test-cu12 bench clean
 
 demo: .venv/installed
 	$(BIN)/strata-compile demo
@@ -21,6 +21,13 @@ lint: .venv/installed
 # The tests on a real model, which download 2.6 GB, and those that need torch.
 test-real: granite
 	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m "real_model or torch"
+
+# The package as a user installs it for older cards, with CUDA 12's compiler.
+test-cu12:
+	rm -rf $(WORK)/cu12 build/lib
+	$(PYTHON) -m venv $(WORK)/cu12
+	$(WORK)/cu12/bin/pip install --quiet '.[cu12]'
+	$(WORK)/cu12/bin/strata-compile build qwen3.8-flash-next-q2_0 --gpu P40 --gpu V100 -o $(WORK)/cu12/artifact
 
 bench: granite $(WORK)/peer/lib/libggml.so
 	PATH="$(BIN):$$PATH" LD_LIBRARY_PATH="$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')/cu13/lib:$$LD_LIBRARY_PATH" \

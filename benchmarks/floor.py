@@ -14,9 +14,9 @@ from strata_compile.codegen.cache import compile_cached
 from strata_compile.formats.launch import Kernel, LaunchTable
 from strata_compile.formats.model import Model
 from strata_compile.formats.slot import slot_matrices
-from strata_compile.runtime.cuda.driver import Context, call
-from strata_compile.runtime.cuda.memory import upload
-from strata_compile.runtime.cuda.module import Module
+from strata_compile.runtime.cuda.cards import visible_cards
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.lane import Lane
 
 _NAME, _THREADS, _BLOCK_CHUNKS = "read_experts", 256, 2048
 
@@ -25,15 +25,16 @@ class FloorGraph:
     """The floor's counterpart of `DecodeGraph`, over an arena of the same size. `stack` frees it."""
 
     def __init__(self, stack: ExitStack, model: Model, launches: LaunchTable, layers: Sequence[int]) -> None:
-        context = stack.enter_context(stack.enter_context(closing(Context(0))))
+        context = stack.enter_context(closing(Context(visible_cards()[0])))
         cubin = compile_cached(Path(__file__).with_suffix(".cu").read_text(), launches.arch).cubin
-        module = Module(context, cubin, [Kernel(_NAME, 1, _THREADS)])
-        self._stream = context.stream()
+        self._lane = lane = Lane.open(context, cubin, [Kernel(_NAME, 1, _THREADS)])
         self._ids, sink = context.allocate(len(layers) * model.top_k * 4), context.allocate(4)
         arenas = {}
         for layer in model.layers:
             arenas[layer.index] = layer, context.allocate(model.experts * layer.slot_bytes)
-            call(cu.cuMemsetD32, arenas[layer.index][1], 0x9E3779B9, model.experts * layer.slot_bytes // 4)
+            lane.do(
+                cu.cuMemsetD32Async, arenas[layer.index][1], 0x9E3779B9, model.experts * layer.slot_bytes // 4
+            )
 
         def launch() -> None:
             for position, index in enumerate(layers):
@@ -42,20 +43,19 @@ class FloorGraph:
                 ids = c_uint64(self._ids + position * model.top_k * 4)
                 for second, (offset, size) in enumerate([(0, down.offset), (down.offset, down.size_bytes)]):
                     where = c_uint64(arena + offset), c_uint64(layer.slot_bytes // 16), c_int32(size // 16)
-                    module.launch(
+                    lane.launch(
                         Kernel(_NAME, -(-size // 16 // _BLOCK_CHUNKS), _THREADS),
-                        self._stream,
                         *(*where, ids, c_int32(second), c_uint64(sink)),
                         grid_yz=(model.top_k, 1),
                         early=launches.dependent_launch,
                     )
 
-        self._graph = context.graph(self._stream, launch)
+        self._graph = lane.capture(launch)
 
     def run(self, ids: NDArray[np.int32]) -> float:
-        upload(self._ids, ids, self._stream)
-        call(cu.cuCtxSynchronize)
+        self._lane.upload(self._ids, ids)
+        self._lane.wait()
         start = time.perf_counter()
-        call(cu.cuGraphLaunch, self._graph, self._stream)
-        call(cu.cuStreamSynchronize, self._stream)
+        self._lane.do(cu.cuGraphLaunch, self._graph)
+        self._lane.wait()
         return (time.perf_counter() - start) * 1e6 / len(ids)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from strata_compile.cli.build import compile_into
 from strata_compile.cli.inputs import plan_from_inputs
-from strata_compile.cli.output import stdout
+from strata_compile.cli.output import note, stdout
 from strata_compile.cli.placement import show_placement
 from strata_compile.cli.verify import verify
 from strata_compile.formats.catalogue import find_gpu
+from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.manifest import Manifest
 
@@ -31,28 +32,36 @@ def demo() -> None:
         stdout.print(
             "\n2. Build, load and verify a small generated model, half of it resident\n", style="bold"
         )
-        compile_into(folder / "small", _plan_small_model(folder / "small.gguf"))
-        verify(folder / "small")
+        card = _card_at_hand()
+        compile_into(folder / "small", _plan_small_model(folder / "small.gguf", card or find_gpu(_CARDS[0])))
+        verify(folder / "small", backend="cuda" if card else "cpu")
     print("\nNext: strata-compile build YOUR_MODEL.gguf -o artifact")
 
 
-def _plan_small_model(path: Path) -> Manifest:
+def _plan_small_model(path: Path, card: Gpu) -> Manifest:
     from strata_compile.formats.models.source import read_model
     from strata_compile.formats.models.synthetic import write_random_gguf
     from strata_compile.planner.plan import plan
 
     write_random_gguf(path, hidden=512, ffn=256, experts=_SMALL_EXPERTS, top_k=4, layers=_SMALL_LAYERS)
-    card = replace(_card_at_hand(), max_experts=len(_SMALL_LAYERS) * _SMALL_EXPERTS // 2)
+    card = replace(card, max_experts=len(_SMALL_LAYERS) * _SMALL_EXPERTS // 2)
     return plan(read_model(str(path)), Machine(Host(), (card,)))
 
 
-def _card_at_hand() -> Gpu:
-    """The cpu back end runs an artifact for any card."""
+def _card_at_hand() -> Gpu | None:
+    """One that this installation can compile for and run on."""
+    from strata_compile.codegen.nvrtc import compiler_flags, compiler_version
     from strata_compile.runtime.cuda.cards import visible_cards
+    from strata_compile.runtime.cuda.driver import require_driver_for
 
-    nominal = find_gpu(_CARDS[0])
     for card in visible_cards():
-        return replace(
-            nominal, name=card.name, arch=card.arch, memory_bytes=card.memory_bytes, uuid=card.uuid
-        )
-    return nominal
+        try:
+            compiler_flags(card.arch)
+            require_driver_for(compiler_version())
+        except InputError as error:
+            note(f"Not using {card.name}. {error}")
+        else:
+            return replace(
+                find_gpu(_CARDS[0]), name=card.name, arch=card.arch, memory_bytes=card.memory_bytes
+            )
+    return None

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strata_compile.cli.output import stderr
-from strata_compile.formats.manifest import Manifest
 
 if TYPE_CHECKING:
     from strata_compile.formats.models.weights import Weights
@@ -27,7 +26,6 @@ ModelOption = Annotated[
 
 @dataclass(frozen=True)
 class Loaded:
-    manifest: Manifest
     experts: "Experts"
     weights: "Weights"
 
@@ -41,4 +39,4 @@ def loaded(folder: Path, backend: str | None, model: str | None) -> Iterator[Loa
     with ExitStack() as stack:
         with stderr.status("Loading the experts"):
             experts, weights = stack.enter_context(load_with_weights(artifact, backend, model))
-        yield Loaded(artifact.manifest, experts, weights)
+        yield Loaded(experts, weights)

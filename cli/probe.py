@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli.output import JsonOption, note, print_json
+from strata_compile.cli.output import JsonOption, note, print_json, stderr
 from strata_compile.formats.files import write_file
 from strata_compile.formats.machine_file import dump_machine
 
@@ -17,10 +17,13 @@ def probe(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Describe this machine's cards and memory as a machine.toml."""
+    """Measure this machine's cards, and describe them and its memory as a machine.toml."""
+    from strata_compile.cli.measure import measure
     from strata_compile.runtime.probe import probe_machine
 
     machine = probe_machine()
+    with stderr.status("Measuring the cards"):
+        machine = measure(machine)
     text = dump_machine(machine)
     if output is not None:
         write_file(output, text)

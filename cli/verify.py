@@ -22,7 +22,7 @@ def verify(
     from strata_compile.runtime.verify import verify_layers
 
     with loaded(folder, backend, model) as run:
-        layers = verify_layers(run.experts, run.manifest, run.weights)
+        layers = verify_layers(run.experts, run.weights)
         count, quiet = len(run.experts.layers), not stderr.is_terminal
         reports = list(track(layers, "Verifying", count, console=stderr, transient=True, disable=quiet))
 

@@ -1,8 +1,10 @@
 """Compiles CUDA source to a cubin with NVRTC, which needs neither a GPU nor a toolkit."""
 
+import ctypes
 import re
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -35,6 +37,7 @@ class Compiled:
 
 @cache
 def compiler_version() -> tuple[int, int]:
+    _prefer_cu12()
     try:
         major, minor = _checked(nvrtc.nvrtcVersion())
     except RuntimeError as error:
@@ -43,6 +46,19 @@ def compiler_version() -> tuple[int, int]:
             "Install nvidia-cuda-nvrtc, or the cu12 extra where cuda-python is version 12."
         ) from error
     return major, minor
+
+
+def _prefer_cu12() -> None:
+    """NVRTC 13 is always installed, and would be found first. The bindings take a loaded one."""
+    try:
+        if not metadata.version("cuda-bindings").startswith("12."):
+            return
+        files = metadata.files("nvidia-cuda-nvrtc-cu12") or []
+    except metadata.PackageNotFoundError:
+        return
+    for file in files:
+        if re.fullmatch(r"libnvrtc\.so\.12|nvrtc64_120_0\.dll|nvrtc-builtins64_\d+\.dll", file.name):
+            ctypes.CDLL(str(file.locate()))
 
 
 def compiler_flags(arch: str) -> tuple[str, ...]:

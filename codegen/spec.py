@@ -67,6 +67,7 @@ class ModuleSpec:
             route=Kernel("route", 1, self.helper_threads),
             combine=Kernel("combine", -(-self.model.hidden // self.helper_threads), self.helper_threads),
             peer_store=Kernel("peer_store", 64, self.helper_threads),
+            send=Kernel("send", -(-self.model.hidden // 4 // self.helper_threads), self.helper_threads),
             kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
         )
 

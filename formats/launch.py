@@ -29,9 +29,11 @@ class LaunchTable:
     route: Kernel
     combine: Kernel
     peer_store: Kernel
+    send: Kernel
     kinds: tuple[LayerKernels, ...]
 
     @property
     def kernels(self) -> list[Kernel]:
         of_kinds = [(kind.fill, kind.gate_up, kind.down, kind.down_rows) for kind in self.kinds]
-        return [self.route, self.combine, self.peer_store, *(kernel for four in of_kinds for kernel in four)]
+        shared = [self.route, self.combine, self.peer_store, self.send]
+        return shared + [kernel for four in of_kinds for kernel in four]

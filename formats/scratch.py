@@ -43,7 +43,11 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
     )
 
 
+def message_bytes(model: Model, tokens: int) -> int:
+    """What a peer needs of a call: x, at up to four bytes an element, and the ids."""
+    return align(tokens * (model.hidden + model.top_k) * 4)
+
+
 def handoff_bytes(model: Model, chunk_tokens: int) -> int:
-    """What a card needs besides its scratch when there are others: a chunk's inputs, and its results."""
-    sizes = scratch_for(model, chunk_tokens)
-    return sizes.x + sizes.ids + sizes.rows
+    """What a card needs besides its scratch when there are others: a message, and a flag for each expert."""
+    return message_bytes(model, chunk_tokens) + align(len(model.layers) * model.experts)

@@ -2,7 +2,10 @@
 
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.runtime.buffer import Buffer
-from strata_compile.runtime.experts import Experts, Graph
+from strata_compile.runtime.experts import Experts
+from strata_compile.runtime.handoff import Handoff
 from strata_compile.runtime.loading import load
+from strata_compile.runtime.residency import Residency
+from strata_compile.runtime.session import Graph
 
-__all__ = ["Buffer", "Experts", "Graph", "InputError", "StrataError", "load"]
+__all__ = ["Buffer", "Experts", "Graph", "Handoff", "InputError", "Residency", "StrataError", "load"]

@@ -6,14 +6,14 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from strata_compile.formats.manifest import Place
+from strata_compile.formats.manifest import Card, Manifest, Place
 from strata_compile.formats.model import MoeLayer
 from strata_compile.runtime.view import View
 
 
 @dataclass(frozen=True)
 class Call:
-    """One layer on some tokens. The four tensors are all on the host, or all on the back end's card."""
+    """One layer on some tokens. The four tensors are all on the host, or all on its stage's card."""
 
     layer: MoeLayer
     x: View
@@ -34,10 +34,27 @@ class Call:
         ]
 
 
+@dataclass(frozen=True)
+class Transfer:
+    stage: int  # the receiving one
+    source: View
+    target: View
+
+
+@dataclass(frozen=True)
+class Stage:
+    device: int | None  # where its tensors are, as in `View`
+    stream: int  # its own, on which it works unless the caller names another
+    direct: bool = False  # whether the hand-off to it uses peer access
+
+
 class Memory(Protocol):
     """What a `Buffer` holds."""
 
     view: View
+
+    def settle(self) -> None:
+        """Waits for the work that is under way."""
 
     def write(self, stored: NDArray[Any]) -> None: ...
 
@@ -45,25 +62,40 @@ class Memory(Protocol):
 
 
 class Backend(Protocol):
-    name: str
-    device: int | None  # where its tensors are, as in `View`
-    stream: int  # its own, on which it works unless the caller names another
+    """A stream of None is the stage's own."""
 
-    def run(self, call: Call, stream: int) -> None:
+    name: str
+    manifest: Manifest  # where the experts really are
+    stages: tuple[Stage, ...]
+
+    def run(self, call: Call, stream: int | None = None) -> None:
         """Starts a call. One on host tensors has finished when this returns."""
 
-    def capture(self, calls: Sequence[Call]) -> Callable[[int], None]:
-        """A function that starts these calls on a stream. It stays valid until the back end closes."""
+    def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None: ...
 
-    def wait(self, stream: int | None) -> None:
-        """Returns when the work on that stream is done; for None, all work."""
+    def capture(self, steps: Sequence[Call | Transfer]) -> Callable[[int | None], None]:
+        """A function that starts these steps on a stream. It stays valid until the back end closes."""
+
+    def wait(self, stage: int | None = None, stream: int | None = None) -> None:
+        """Returns when the work on that stream of that stage is done; without a stage, all work."""
 
     def take_refusal(self) -> int | None:
         """A layer that has met an id out of range since this was last asked."""
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Memory: ...
+    def allocate(self, stage: int, shape: tuple[int, ...], dtype: str) -> Memory: ...
 
     def slot(self, place: Place) -> Memory:
         """The bytes of a resident expert."""
 
     def close(self) -> None: ...
+
+
+def stage_cards(manifest: Manifest) -> list[Card]:
+    """Those on which the caller's tensors lie: the stages of a split, or else the primary alone."""
+    return [card for card in manifest.cards if card.role != "peer"]
+
+
+def stage_of_layers(manifest: Manifest) -> list[int]:
+    """For each of the model's layers, dense ones too."""
+    stages = enumerate(stage_cards(manifest))
+    return [stage for stage, card in stages for _ in range(card.first_layer, card.end_layer)]

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from strata_compile.formats.errors import InputError
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Memory
-from strata_compile.runtime.view import to_float32, to_stored
+from strata_compile.runtime.view import View, to_float32, to_stored
 
 
 class Buffer:
@@ -40,7 +40,14 @@ class Buffer:
         stored = self._memory.read()
         return to_float32(stored, self.dtype) if self.dtype == "bfloat16" else stored
 
-    def __dlpack__(self, **_options: Any) -> object:
+    def _row(self, n: int) -> View:
+        return self._memory.view.rows(n, n + 1)
+
+    def __dlpack__(self, *, stream: int | None = None, copy: bool | None = None, **_options: Any) -> object:
+        if copy:
+            raise BufferError("A buffer is only shared. Copy the tensor that you get, or use read().")
+        if stream != dlpack.NO_ORDERING:
+            self._memory.settle()
         return dlpack.export_capsule(self._memory.view)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -1,20 +1,18 @@
-"""Checks the arguments of `forward`, so that no kernel sees a tensor that it could overrun."""
+"""Checks the arguments of `forward` and `send`, so that no kernel sees a tensor that it could overrun."""
 
 from typing import Any
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
-from strata_compile.runtime.backend import Backend, Call
+from strata_compile.runtime.backend import Call, Stage, Transfer
 from strata_compile.runtime.view import FLOAT_DTYPES, ID_DTYPES, View, storage_dtype
 
 
-def check_x(model: Model, backend: Backend, x: View) -> None:
+def check_x(model: Model, layer: int, stage: Stage, x: View) -> None:
     """The rest are held against `x`, and a result is allocated like it."""
     _check_form("x", x, FLOAT_DTYPES, x.shape[0] if len(x.shape) == 2 else "tokens", model.hidden)
-    if x.device not in (None, backend.device):
-        raise InputError(
-            f"x is on {_where(x.device)}, and the {backend.name} back end runs on {_where(backend.device)}."
-        )
+    if x.device not in (None, stage.device):
+        raise InputError(f"x is on {_where(x.device)}, and layer {layer} runs on {_where(stage.device)}.")
 
 
 def check_call(model: Model, call: Call) -> None:
@@ -32,8 +30,25 @@ def check_call(model: Model, call: Call) -> None:
             _check_rows(name, view, vector=4 if name == "x" else 1)
 
 
-def stream_handle(stream: Any) -> int:
-    if isinstance(stream, int) and stream >= 0:
+def check_transfer(transfer: Transfer, sender: Stage, receiver: Stage) -> None:
+    source, target = transfer.source, transfer.target
+    if (source.shape, source.dtype) != (target.shape, target.dtype):
+        raise InputError(
+            f"source is {source.dtype} {list(source.shape)}, and target {target.dtype} {list(target.shape)}."
+        )
+    if source.dtype not in FLOAT_DTYPES + ID_DTYPES:
+        raise InputError(f"A hand-off carries {', '.join(FLOAT_DTYPES + ID_DTYPES)}, not {source.dtype}.")
+    if not target.writable:
+        raise InputError("target is read-only.")
+    for name, view, stage in (("source", source, sender), ("target", target, receiver)):
+        if view.device != stage.device:
+            raise InputError(f"{name} is on {_where(view.device)}, and its stage on {_where(stage.device)}.")
+        if not view.contiguous:
+            raise InputError(f"{name} must be contiguous.")
+
+
+def stream_handle(stream: Any) -> int | None:
+    if stream is None or (isinstance(stream, int) and stream >= 0):
         return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])

@@ -42,6 +42,8 @@ def _tensor_in(capsule: object) -> _Tensor:
 
 def import_view(name: str, source: Any, stream: int) -> View:
     """A view of an argument. Its producer makes `stream` wait for the work that writes it."""
+    if isinstance(source, View):
+        return source
     if isinstance(source, np.ndarray):
         return View.of_array(source)
     if not hasattr(source, "__dlpack__"):

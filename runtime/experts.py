@@ -1,58 +1,42 @@
 """A loaded artifact: the one interface to both back ends."""
 
-import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.runtime import dlpack
-from strata_compile.runtime.backend import Backend, Call
+from strata_compile.runtime.backend import Backend, Call, stage_cards, stage_of_layers
 from strata_compile.runtime.buffer import Buffer
 from strata_compile.runtime.checks import check_call, check_x, stream_handle
 from strata_compile.runtime.cpu.memory import HostMemory
+from strata_compile.runtime.handoff import Handoff
+from strata_compile.runtime.residency import Residency, compare
+from strata_compile.runtime.session import Graph, Session
 from strata_compile.runtime.view import FLOAT_DTYPES, ID_DTYPES, View
-
-
-class Graph:
-    """Calls of `forward` that `Experts.capture` recorded. It keeps their tensors alive."""
-
-    def __init__(self, experts: "Experts") -> None:
-        self._experts = experts
-        self._start: Callable[[int], None] | None = None
-
-    def replay(self, stream: Any = None) -> None:
-        """Starts the calls on what their tensors hold now, and does not wait for them."""
-        with self._experts._open() as backend:
-            if self._start is None:
-                raise StrataError(
-                    "The graph cannot be replayed: its `with` block has not ended, or it failed."
-                )
-            self._start(backend.stream if stream is None else stream_handle(stream))
 
 
 class Experts:
     """A model's routed experts, ready to run. `load` makes one.
 
-    Its calls share one scratch space, so calls on different streams must not overlap in time.
+    A card's calls share one scratch space, so those on different streams must not overlap in time.
     """
 
-    def __init__(self, manifest: Manifest, backend: Backend) -> None:
-        self._model = manifest.model
-        self._layers = {layer.index: layer for layer in manifest.model.layers}
-        self._backend = backend
-        self._recorded: list[Call] | None = None
-        self._lock = threading.RLock()
-        self._release = weakref.finalize(self, backend.close)
+    def __init__(self, plan: Manifest, backend: Backend) -> None:
+        self._session = Session(backend)
+        self._model = plan.model
+        self._layers = {layer.index: layer for layer in plan.model.layers}
+        self._stage_of = stage_of_layers(plan)
+        self._residency = compare(plan, backend.manifest)
+        stages = enumerate(stage_cards(plan))
+        self._handoffs = tuple(Handoff(self._session, n, card.first_layer) for n, card in stages if n)
 
     @property
     def backend(self) -> str:
-        return self._backend.name
+        return self._session.backend.name
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -72,6 +56,20 @@ class Experts:
     def top_k(self) -> int:
         return self._model.top_k
 
+    @property
+    def residency(self) -> tuple[Residency, ...]:
+        """What each card holds, against the plan."""
+        return self._residency
+
+    @property
+    def handoffs(self) -> tuple[Handoff, ...]:
+        """Between the stages of a split, in running order. Other layouts have none."""
+        return self._handoffs
+
+    def device(self, layer: int) -> int | None:
+        """The CUDA device on which a layer's tensors belong, a dense one's too. None on the CPU."""
+        return self._session.backend.stages[self._stage(layer)].device
+
     def forward(
         self, layer: int, x: Any, ids: Any, weights: Any, *, out: Any = None, stream: Any = None
     ) -> Any:
@@ -81,64 +79,47 @@ class Experts:
         and `stream` it only launches kernels there, so the caller can capture it, and must `check` later.
         Otherwise it has finished when it returns.
         """
-        with self._open() as backend:
-            recording = self._recorded is not None
-            if recording and (out is None or stream is not None):
-                raise InputError("Inside `capture`, forward needs out= and takes no stream=.")
-            handle = backend.stream if stream is None else stream_handle(stream)
-            own_stream = stream is None and not recording and backend.device is not None
-            order = handle if own_stream else dlpack.NO_ORDERING
-            call, result = self._call(layer, x, ids, weights, out, order)
-            deferred = recording or (out is not None and stream is not None)
-            if deferred and call.x.device != backend.device:
-                raise InputError(
-                    "To be captured or left on a stream, tensors must be on the card, not the host."
-                )
-            if self._recorded is not None:
-                self._recorded.append(call)
-                return out
-            backend.run(call, handle)
+        with self._session.open() as backend:
+            if self._session.recording and out is None:
+                raise InputError("Inside `capture`, forward needs out=.")
+            handle = stream_handle(stream)
+            call, result = self._call(layer, x, ids, weights, out, handle)
+            deferred = self._session.recording or (out is not None and stream is not None)
+            if deferred and call.x.device != self.device(layer):
+                raise InputError("To be captured or left on a stream, tensors must be on the card.")
+            if not self._session.record(call):
+                backend.run(call, handle)
             if not deferred:
-                backend.wait(handle)
+                backend.wait(self._stage_of[layer], handle)
                 self._raise_refusal()
             return dlpack.like(x, result) if isinstance(result, Buffer) and out is None else result
 
-    @contextmanager
-    def capture(self) -> Iterator[Graph]:
-        """Inside the `with` block, `forward` runs nothing: its calls go into the graph."""
-        with self._open() as backend:
-            if self._recorded is not None:
-                raise InputError("`capture` is already under way, and cannot be nested.")
-            graph = Graph(self)
-            self._recorded = []
-            try:
-                yield graph
-                with self._open():
-                    graph._start = backend.capture(self._recorded)
-            finally:
-                self._recorded = None
+    def capture(self) -> AbstractContextManager[Graph]:
+        """Inside the `with` block, `forward` and `send` run nothing: their calls go into the graph."""
+        return self._session.capture()
 
-    def buffer(self, values: ArrayLike, dtype: str | None = None) -> Buffer:
-        """A copy of `values` where the back end computes. `dtype` is a name, such as "bfloat16"."""
+    def buffer(
+        self, values: ArrayLike, dtype: DTypeLike | None = None, *, layer: int | None = None
+    ) -> Buffer:
+        """A copy of `values` where `layer` runs, by default the first. `dtype` may also be "bfloat16"."""
         array = np.asarray(values)
-        dtype = dtype or array.dtype.name
-        if dtype not in FLOAT_DTYPES + ID_DTYPES:
-            raise InputError(f"A buffer holds {', '.join(FLOAT_DTYPES + ID_DTYPES)}, not {dtype}.")
-        with self._open() as backend:
-            buffer = Buffer(backend.allocate(array.shape, dtype))
+        name = dtype if isinstance(dtype, str) else np.dtype(dtype or array.dtype).name
+        if name not in FLOAT_DTYPES + ID_DTYPES:
+            raise InputError(f"A buffer holds {', '.join(FLOAT_DTYPES + ID_DTYPES)}, not {name}.")
+        with self._session.open() as backend:
+            buffer = Buffer(backend.allocate(self._stage(layer or 0), array.shape, name))
         buffer.write(array)
         return buffer
 
     def check(self) -> None:
-        """Waits for all work on the card, and raises what went wrong in it since the last check."""
-        with self._open() as backend:
-            backend.wait(None)
+        """Waits for all work on the cards, and raises what went wrong in it since the last check."""
+        with self._session.open() as backend:
+            backend.wait()
             self._raise_refusal()
 
     def close(self) -> None:
-        """Waits for the work under way, and frees the arena, scratch, graphs and pinned memory."""
-        with self._lock:
-            self._release()
+        """Waits for the work under way, and frees the arenas, scratch, graphs and pinned memory."""
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -146,37 +127,42 @@ class Experts:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _open(self) -> Iterator[Backend]:
-        with self._lock:
-            if not self._release.alive:
-                raise StrataError("The experts are closed. Load the artifact again.")
-            yield self._backend
+    def _stage(self, layer: int) -> int:
+        if not isinstance(layer, int | np.integer) or not 0 <= layer < len(self._stage_of):
+            raise InputError(f"There is no layer {layer!r}. The model's are 0 to {len(self._stage_of) - 1}.")
+        return self._stage_of[layer]
 
-    def _call(self, layer: int, x: Any, ids: Any, weights: Any, out: Any, order: int) -> tuple[Call, Any]:
+    def _call(
+        self, layer: int, x: Any, ids: Any, weights: Any, out: Any, stream: int | None
+    ) -> tuple[Call, Any]:
         """The checked call, and the tensor that it writes."""
-        if not isinstance(layer, int | np.integer) or layer not in self._layers:
+        stage = self._session.backend.stages[self._stage(layer)]
+        if layer not in self._layers:
             raise InputError(
-                f"Layer {layer!r} has no experts. The model has {len(self._layers)} layers with experts, "
+                f"Layer {layer} has no experts. The model has {len(self._layers)} layers with experts, "
                 f"numbered {self.layers[0]} to {self.layers[-1]}."
             )
+        order = self._session.ordering(stage, stream)
         x_view = dlpack.import_view("x", x, order)
-        check_x(self._model, self._backend, x_view)
+        check_x(self._model, layer, stage, x_view)
         if out is None:
-            out = np.empty(x.shape, x.dtype) if isinstance(x, np.ndarray) else self._result_like(x_view)
+            out = (
+                np.empty(x.shape, x.dtype) if isinstance(x, np.ndarray) else self._result_like(x_view, layer)
+            )
         others = {"ids": ids, "weights": weights, "out": out}
         views = (dlpack.import_view(name, tensor, order) for name, tensor in others.items())
         call = Call(self._layers[layer], x_view, *views)
         check_call(self._model, call)
         return call, out
 
-    def _result_like(self, x: View) -> Buffer:
-        allocate = HostMemory.allocate if x.device is None else self._backend.allocate
-        return Buffer(allocate(x.shape, x.dtype))
+    def _result_like(self, x: View, layer: int) -> Buffer:
+        if x.device is None:
+            return Buffer(HostMemory.allocate(x.shape, x.dtype))
+        return Buffer(self._session.backend.allocate(self._stage_of[layer], x.shape, x.dtype))
 
     def _raise_refusal(self) -> None:
-        if (layer := self._backend.take_refusal()) is not None:
+        if (layer := self._session.backend.take_refusal()) is not None:
             raise InputError(
-                f"Layer {layer} was given an expert id outside 0 to {self._model.experts - 1}. "
-                "That token's result is NaN."
+                f"Layer {layer} was given an expert id outside 0 to {self._model.experts - 1}, in this call "
+                "or in one that has not been checked. That token's result is NaN."
             )

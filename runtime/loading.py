@@ -1,6 +1,7 @@
 """From an artifact's folder and the model's weights to a running back end."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,8 +13,8 @@ from strata_compile.formats.models.builtin import find_builtin
 from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import require_kernels
-from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.experts import Experts
+from strata_compile.runtime.residency import describe_differences
 
 BACKENDS = ("cuda", "cpu")
 
@@ -23,16 +24,18 @@ def load(
     *,
     backend: str | None = None,
     model: str | os.PathLike[str] | None = None,
+    strict: bool = False,
 ) -> Experts:
     """Fills the artifact's slots from the model's weights.
 
     `backend` is "cuda" or "cpu", by default cuda where there is a GPU. `model` says where the weights are,
-    if they have moved since the build.
+    if they have moved since the build. A card with less memory than planned holds fewer experts, with a
+    warning; `strict` makes that an error.
     """
     built = read_artifact(Path(artifact))
     name = choose_backend(backend)
     with closing(find_weights(built.manifest.model, model)) as weights:
-        return Experts(built.manifest, start_backend(name, built, weights))
+        return start(name, built, weights, strict=strict)
 
 
 @contextmanager
@@ -43,7 +46,7 @@ def load_with_weights(
     name = choose_backend(backend)
     with (
         closing(find_weights(artifact.manifest.model, model)) as weights,
-        Experts(artifact.manifest, start_backend(name, artifact, weights)) as experts,
+        start(name, artifact, weights) as experts,
     ):
         yield experts, weights
 
@@ -87,12 +90,15 @@ def _difference(planned: Model, found: Model) -> str | None:
     return None
 
 
-def start_backend(name: str, artifact: Artifact, weights: Weights) -> Backend:
+def start(backend: str, artifact: Artifact, weights: Weights, *, strict: bool = False) -> Experts:
     # Each is imported only when wanted: numba takes a while, and the CPU needs no CUDA.
-    if name == "cuda":
-        from strata_compile.runtime.cuda.backend import CudaBackend
+    if backend == "cpu":
+        from strata_compile.runtime.cpu.backend import CpuBackend
 
-        return CudaBackend(artifact, weights)
-    from strata_compile.runtime.cpu.backend import CpuBackend
+        return Experts(artifact.manifest, CpuBackend(artifact.manifest, weights))
+    from strata_compile.runtime.cuda.backend import CudaBackend
 
-    return CpuBackend(artifact.manifest, weights)
+    experts = Experts(artifact.manifest, CudaBackend(artifact, weights, strict=strict))
+    if differences := describe_differences(experts.residency):
+        warnings.warn(f"There is less memory than planned: {differences}.", stacklevel=3)
+    return experts

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import platform
 import sys
+from dataclasses import replace
 from typing import Any
 
 from strata_compile.formats.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.machine import Gpu, Host, Machine, System
 from strata_compile.formats.units import MIB
 
 _ADVICE = 'Describe the cards instead, with --gpu "RTX 3090" or --machine FILE on `plan` and `build`.'
@@ -29,7 +31,26 @@ def probe_machine() -> Machine:
         pynvml.nvmlShutdown()
     if not gpus:
         raise StrataError(f"The NVIDIA driver sees no card.\n{_ADVICE}")
-    return Machine(Host(ram_bytes=_ram_bytes() // MIB * MIB), gpus)
+    if os.environ.get("STRATA_SHARE_CARD"):
+        gpus = _shares(gpus)
+    return Machine(Host(ram_bytes=_ram_bytes() // MIB * MIB, system=_system()), gpus)
+
+
+def _shares(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    from strata_compile.runtime.cuda.cards import visible_cards
+
+    return tuple(
+        replace(gpu, name=card.name, uuid=card.uuid, memory_bytes=card.memory_bytes // MIB * MIB)
+        for card in visible_cards()
+        for gpu in gpus
+        if card.uuid.partition("/")[0] == gpu.uuid
+    )
+
+
+def _system() -> System:
+    if sys.platform == "win32":
+        return "windows"
+    return "wsl" if "microsoft" in platform.release().lower() else "linux"
 
 
 def _probe_gpu(nvml: Any, index: int) -> Gpu:

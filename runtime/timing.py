@@ -1,17 +1,24 @@
 """Times one token through a graph of layers, the way that decoding runs them."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import permutations
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
+from strata_compile.runtime.buffer import Buffer
 from strata_compile.runtime.experts import Experts
 from strata_compile.runtime.verify import check_outputs, random_tokens, sample_experts
+
+if TYPE_CHECKING:
+    from strata_compile.runtime.cuda.backend import CudaBackend
+    from strata_compile.runtime.cuda.link_timing import PairTiming
 
 _LEAST_REPLAYS, _MOST_REPLAYS, _SECONDS = 3, 200, 2.0
 
@@ -27,23 +34,36 @@ class DecodeTiming:
 
 
 class DecodeGraph:
-    """One call for each of `layers`, which may repeat. Each call has its own ids and its own result."""
+    """One call for each of `layers`, which may repeat. Each call has its own ids and its own result.
+
+    In a split, x is handed on wherever a call is on a later stage than the one before.
+    """
 
     def __init__(
         self, experts: Experts, layers: Sequence[int], x: NDArray[np.float32], routing: NDArray[np.float32]
     ) -> None:
         self._experts = experts
-        self._ids = [experts.buffer(np.zeros(routing.shape, np.int32)) for _ in layers]
-        self._results = [experts.buffer(np.full_like(x, np.nan)) for _ in layers]
-        inputs = experts.buffer(x), experts.buffer(routing)
+        firsts = [0, *(handoff.layer for handoff in experts.handoffs)]
+        self._stages = [bisect_right(firsts, layer) - 1 for layer in layers]
+
+        def on_each_stage(values: NDArray[Any]) -> list[Buffer]:
+            return [experts.buffer(values, layer=first) for first in firsts]
+
+        xs, routings = on_each_stage(x), on_each_stage(routing)
+        self._ids = on_each_stage(np.zeros((len(layers), experts.top_k), np.int32))
+        self._results = on_each_stage(np.full((len(layers), experts.hidden), np.nan, np.float32))
         with experts.capture() as self._graph:
-            for layer, ids, result in zip(layers, self._ids, self._results, strict=True):
-                experts.forward(layer, inputs[0], ids, inputs[1], out=result)
+            reached = 0
+            for n, (layer, stage) in enumerate(zip(layers, self._stages, strict=True)):
+                for earlier in range(reached, stage):
+                    experts.handoffs[earlier].send(xs[earlier], xs[earlier + 1])
+                ids, result, reached = self._ids[stage]._row(n), self._results[stage]._row(n), stage
+                experts.forward(layer, xs[stage], ids, routings[stage], out=result)
 
     def run(self, ids: NDArray[np.int32]) -> float:
         """Microseconds per call for ids [calls, top_k], by the host's clock from launch to completion."""
-        for buffer, row in zip(self._ids, ids, strict=True):
-            buffer.write(row[None])
+        for buffer in self._ids:
+            buffer.write(ids)
         start = time.perf_counter()
         self._graph.replay()
         self._experts.check()
@@ -51,11 +71,13 @@ class DecodeGraph:
 
     def results(self) -> NDArray[np.float32]:
         """[calls, hidden], from the last run."""
-        return np.concatenate([buffer.read() for buffer in self._results])
+        by_stage = [buffer.read() for buffer in self._results]
+        return np.array([by_stage[stage][n] for n, stage in enumerate(self._stages)])
 
 
-def time_decode(experts: Experts, manifest: Manifest, weights: Weights) -> DecodeTiming:
+def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     """The median over replays with uniform routing. An artifact that computes wrongly is not timed."""
+    manifest = experts._session.backend.manifest
     model, rng = manifest.model, np.random.default_rng(0)
     x, _, routing = random_tokens(model, 1, np.arange(model.experts), rng)
     graph = DecodeGraph(experts, experts.layers, x, routing)
@@ -87,3 +109,19 @@ def time_decode(experts: Experts, manifest: Manifest, weights: Weights) -> Decod
     return DecodeTiming(
         len(model.layers), len(times), layer_us, token_us, token_bytes / token_us / 1e3, miss_rate
     )
+
+
+def time_links(experts: Experts) -> dict[tuple[int, int], "PairTiming"]:
+    """By sender and receiver, for each ordered pair of the plan's cards. The cpu back end has none."""
+    if experts.backend != "cuda":
+        return {}
+    from strata_compile.runtime.cuda.link_timing import time_pair
+
+    with experts._session.open() as backend:
+        runners = cast("CudaBackend", backend).runners
+        return {
+            (ours, theirs): time_pair(
+                runners[ours].lane, runners[theirs].lane, runners[ours].launches.peer_store
+            )
+            for ours, theirs in permutations(sorted(runners), 2)
+        }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.manifest import Manifest, Place
+from strata_compile.formats.manifest import Place
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices, to_slot
@@ -26,7 +26,8 @@ class LayerReport:
     faults: tuple[str, ...]
 
 
-def verify_layers(experts: Experts, manifest: Manifest, weights: Weights) -> Iterator[LayerReport]:
+def verify_layers(experts: Experts, weights: Weights) -> Iterator[LayerReport]:
+    manifest = experts._session.backend.manifest
     for layer, group in groupby(manifest.places(), key=lambda place: place.layer):
         places = list(group)
         residents = [place for place in places if place.gpu is not None]
@@ -68,7 +69,7 @@ def sample_experts(model: Model, places: list[Place]) -> NDArray[Any]:
 
 
 def _slot_fault(experts: Experts, weights: Weights, place: Place) -> str | None:
-    with experts._open() as backend:
+    with experts._session.open() as backend:
         held = backend.slot(place).read()
     raw = weights.matrices(place.layer.index, place.expert)
     wrong = np.flatnonzero(held != to_slot(slot_matrices(weights.model, place.layer), raw))

@@ -1,6 +1,7 @@
 """A tensor as the back ends see it: an address, a shape and a type, on the host or on a card."""
 
 import ctypes
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +53,16 @@ class View:
             "strides": self.strides,
             "typestr": storage_dtype(self.dtype).str,
         }
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * storage_dtype(self.dtype).itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        packed = View.packed(self.address, self.shape, self.dtype, None, None).strides
+        steps = zip(self.shape, self.strides, packed, strict=True)
+        return 0 in self.shape or all(size == 1 or ours == theirs for size, ours, theirs in steps)
 
     def rows(self, start: int, stop: int) -> "View":
         count = min(stop, self.shape[0]) - start

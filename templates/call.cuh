@@ -59,7 +59,7 @@ constexpr size_t NO_SLOT = ~size_t(0);
 
 // Where an expert is. As a fill job: which matrices to copy into which slot.
 struct Expert {
-    const char* matrices[3];  // gate, up and down as the model file holds them, in mapped host memory
+    const char* matrices[3];  // gate, up and down as in the model file, in mapped host memory, or null
     char* slot;               // null unless it is resident
 };
 
@@ -71,6 +71,9 @@ struct Call {
     float* rows;          // each pair's output, when `down` is not fused
     int* status;          // set to layer + 1 on an id that is out of range
     const Expert* homes;  // this layer's experts
+    const char* far_x;    // on a peer: x in host memory, which `route` copies to `x`
+    const float* far_rows;  // on the primary: rows that peers wrote to host memory,
+    const bool* is_far;     // and for each of this layer's experts whether its row is there; or null
     Expert* jobs;
     char* first_spare;
     size_t spare_bytes;

@@ -59,15 +59,32 @@ template <class Layer, bool FUSED> INLINE void down(const Call& call) {
     }
 }
 
-// The grid is (HIDDEN / HELPER_THREADS, 1, tokens).
+// The grid is (HIDDEN / HELPER_THREADS, 1, tokens). Rows may lie across the link, so all are asked for at once.
 KERNEL(HELPER_THREADS) combine(Call call) {
-    const int token = blockIdx.z, row = blockIdx.x * HELPER_THREADS + threadIdx.x;
+    __shared__ const float* rows[TOP_K];
+    __shared__ float weights[TOP_K];
+    const int t = threadIdx.x, token = blockIdx.z, row = blockIdx.x * HELPER_THREADS + t;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    if (t < TOP_K) {
+        const unsigned weight_bits = call.weights.load_bits(call.weights.at(token, t));
+        const int id = call.expert(token, t);
+        const bool far = id >= 0 && call.is_far && call.is_far[id];
+        rows[t] = (far ? call.far_rows : call.rows) + (token * TOP_K + t) * HIDDEN;
+        weights[t] = id < 0 ? call.refuse() : call.weights.to_float(weight_bits);
+    }
+    __syncthreads();
     if (row >= HIDDEN) return;
+
     float total = 0;
 #pragma unroll
-    for (int k = 0; k < TOP_K; k++) {
-        const float value = call.expert(token, k) < 0 ? call.refuse() : call.rows[(token * TOP_K + k) * HIDDEN + row];
-        total = add_expert(total, call.weights.to_float(call.weights.load_bits(call.weights.at(token, k))), value);
+    for (int first = 0; first < TOP_K; first += 16) {
+        float values[16];
+#pragma unroll
+        for (int k = first; k < smaller(first + 16, TOP_K); k++) values[k - first] = __ldcg(rows[k] + row);
+#pragma unroll
+        for (int k = first; k < smaller(first + 16, TOP_K); k++) total = add_expert(total, weights[k], values[k - first]);
     }
     call.y.store(call.y.at(token, row), total);
 }

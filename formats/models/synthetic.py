@@ -1,4 +1,4 @@
-"""Writes a GGUF of experts with random, valid weights: for the demo, tests and benchmarks."""
+"""Experts with random, valid weights, in a GGUF or in memory: for the demo, probe, tests and benchmarks."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +8,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.quant import TYPES_BY_NAME
+from strata_compile.formats.slot import slot_matrices
 
 _ARCHITECTURE = "qwen3moe"
 
@@ -35,6 +38,45 @@ def random_blocks(type_name: str, count: int, size: float, rng: np.random.Genera
     for at, factor in _FACTORS[type_name].items():
         blocks[:, at : at + 2] = (scales * factor).astype(np.float16).view(np.uint8)
     return blocks
+
+
+def geometry(
+    hidden: int, ffn: int, top_k: int, layers: Sequence[tuple[str, str, str]], experts: int = 64
+) -> Model:
+    """A model of experts alone, with a layer for each (gate, up, down)."""
+    moe = tuple(
+        MoeLayer(index, ffn, *types, sum(TYPES_BY_NAME[name].size_bytes(hidden * ffn) for name in types))
+        for index, types in enumerate(layers)
+    )
+    return Model(
+        "Random experts",
+        "random",
+        "0" * 16,
+        _ARCHITECTURE,
+        "swiglu",
+        hidden,
+        experts,
+        top_k,
+        len(moe),
+        0,
+        moe,
+    )
+
+
+class RandomWeights(Weights):
+    """Any model's experts without a file. They are windows into one pool, so all take the memory of a few."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._layers = {layer.index: slot_matrices(model, layer) for layer in model.layers}
+        rng, shifts = np.random.default_rng(0), model.layer_count + model.experts
+        self._pools = {}
+        for matrix in dict.fromkeys(matrix for three in self._layers.values() for matrix in three):
+            count = matrix.size_bytes // TYPES_BY_NAME[matrix.coding.name].block_bytes
+            self._pools[matrix] = random_blocks(matrix.coding.name, count + shifts, matrix.columns**-0.5, rng)
+
+    def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
+        return tuple(self._pools[m][layer + expert :].ravel()[: m.size_bytes] for m in self._layers[layer])
 
 
 def write_random_gguf(

@@ -11,7 +11,7 @@ from strata_compile.formats.manifest import Manifest, Place
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices
-from strata_compile.runtime.backend import Call, Memory
+from strata_compile.runtime.backend import Call, Memory, Stage, Transfer, stage_cards
 from strata_compile.runtime.cpu import kernels
 from strata_compile.runtime.cpu.kernels import Bytes, Floats
 from strata_compile.runtime.cpu.memory import HostMemory
@@ -20,11 +20,10 @@ from strata_compile.runtime.view import to_float32, to_stored
 
 class CpuBackend:
     name = "cpu"
-    device: int | None = None
-    stream = 0
 
     def __init__(self, manifest: Manifest, weights: Weights) -> None:
-        self._model = manifest.model
+        self.manifest, self._model = manifest, manifest.model
+        self.stages = tuple(Stage(None, 0) for _ in stage_cards(manifest))
         self._chunk_tokens = manifest.settings.chunk_tokens
         self._refused: int | None = None
         self._pool = ThreadPoolExecutor(os.cpu_count(), "strata-cpu")
@@ -46,25 +45,28 @@ class CpuBackend:
                 fills.append((place.layer, weights.matrices(*key), self._slots[key]))
         list(self._pool.map(lambda job: self._fill(*job), fills))
 
-    def run(self, call: Call, stream: int) -> None:
+    def run(self, call: Call, stream: int | None = None) -> None:
         for chunk in call.chunks(self._chunk_tokens):
             self._run_chunk(chunk)
 
-    def capture(self, calls: Sequence[Call]) -> Callable[[int], None]:
-        def replay(stream: int) -> None:
-            for call in calls:
-                self.run(call, stream)
+    def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None:
+        np.asarray(transfer.target)[...] = np.asarray(transfer.source)
+
+    def capture(self, steps: Sequence[Call | Transfer]) -> Callable[[int | None], None]:
+        def replay(stream: int | None) -> None:
+            for step in steps:
+                self.run(step) if isinstance(step, Call) else self.hand_off(step)
 
         return replay
 
-    def wait(self, stream: int | None) -> None:
+    def wait(self, stage: int | None = None, stream: int | None = None) -> None:
         """Every call has finished by the time it returns."""
 
     def take_refusal(self) -> int | None:
         refused, self._refused = self._refused, None
         return refused
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Memory:
+    def allocate(self, stage: int, shape: tuple[int, ...], dtype: str) -> Memory:
         return HostMemory.allocate(shape, dtype)
 
     def slot(self, place: Place) -> Memory:

@@ -22,6 +22,9 @@ class HostMemory:
         start = -room.ctypes.data % _ALIGNMENT
         return cls(room[start : start + size].view(storage_dtype(dtype)).reshape(shape), dtype)
 
+    def settle(self) -> None:
+        """No work outlasts its call."""
+
     def write(self, stored: NDArray[Any]) -> None:
         self._array[...] = stored
 

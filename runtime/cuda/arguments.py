@@ -23,13 +23,16 @@ class Slots(ctypes.Structure):
     _fields_ = (("numbers", Tensor), ("first", c_uint64), ("step", c_uint64), ("count", c_uint64))
 
 
+_ADDRESSES = ("inner", "rows", "status", "homes", "far_x", "far_rows", "is_far", "jobs", "first_spare")
+
+
 class CallArguments(ctypes.Structure):
     _fields_ = (
         *((name, Tensor) for name in ("x", "ids", "weights", "y")),
         ("slots", Slots),
-        *(
-            (name, c_uint64)
-            for name in ("inner", "rows", "status", "homes", "jobs", "first_spare", "spare_bytes")
-        ),
+        *((name, c_uint64) for name in (*_ADDRESSES, "spare_bytes")),
         *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
     )
+
+
+Messages = c_uint64 * 7

@@ -1,14 +1,15 @@
-"""Finds the card that a plan was made for. CUDA's numbering is never trusted to match the machine's."""
+"""Finds the cards that a plan was made for. CUDA's numbering is never trusted to match the machine's."""
 
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from cuda.bindings import driver as cu
 
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.machine import Gpu
 from strata_compile.runtime.cuda.driver import call
+from strata_compile.runtime.cuda.shares import Share, requested_shares
 
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
 
@@ -20,6 +21,7 @@ class VisibleCard:
     arch: str
     uuid: str
     memory_bytes: int
+    share: Share | None = None
 
 
 def visible_cards() -> list[VisibleCard]:
@@ -34,7 +36,19 @@ def visible_cards() -> list[VisibleCard]:
         raise StrataError(
             f"The NVIDIA driver did not start: {status.name}.\nMend it, or use the cpu back end."
         )
+    if shares := requested_shares():
+        return [_share_of(_describe(0), share) for share in shares]
     return [_describe(ordinal) for ordinal in range(call(cu.cuDeviceGetCount))]
+
+
+def _share_of(card: VisibleCard, share: Share) -> VisibleCard:
+    return replace(
+        card,
+        name=f"{card.name}, {f'{share.sms} SMs' if share.sms else f'context {share.index}'}",
+        uuid=f"{card.uuid}/{share.index}",
+        memory_bytes=card.memory_bytes // len(share.all_sms),
+        share=share,
+    )
 
 
 def _describe(ordinal: int) -> VisibleCard:
@@ -51,17 +65,26 @@ def _describe(ordinal: int) -> VisibleCard:
     )
 
 
-def match_card(planned: Gpu, cards: Sequence[VisibleCard]) -> VisibleCard:
-    """The card with that UUID, or else the one of that architecture that is nearest in memory."""
+def match_cards(planned: Mapping[int, Gpu], cards: Sequence[VisibleCard]) -> dict[int, VisibleCard]:
+    """For each planned card, the one with its UUID, or else the nearest in memory of its architecture."""
     if not cards:
         raise InputError("The cuda back end found no NVIDIA driver or no visible card. Use the cpu back end.")
-    alike = [card for card in cards if card.arch == planned.arch]
-    if not alike:
-        found = ", ".join(f"{card.name} ({card.arch})" for card in cards)
-        raise InputError(
-            f"The artifact was built for {planned.name} ({planned.arch}), and this machine shows {found}.\n"
-            "Build it here without --gpu or --machine, or use the cpu back end."
-        )
-    return min(
-        alike, key=lambda card: (card.uuid != planned.uuid, abs(card.memory_bytes - planned.memory_bytes))
+    candidates = sorted(
+        (card.uuid != gpu.uuid, abs(card.memory_bytes - gpu.memory_bytes), position, index)
+        for position, gpu in planned.items()
+        for index, card in enumerate(cards)
+        if card.arch == gpu.arch
     )
+    matched: dict[int, VisibleCard] = {}
+    for _, _, position, index in candidates:
+        if position not in matched and cards[index] not in matched.values():
+            matched[position] = cards[index]
+    if len(matched) < len(planned):
+        wanted, found = (
+            ", ".join(f"{c.name} ({c.arch})" for c in each) for each in (planned.values(), cards)
+        )
+        raise InputError(
+            f"The artifact was built for {wanted}, and this machine shows {found}.\n"
+            "Check CUDA_VISIBLE_DEVICES, build it here without --gpu or --machine, or use the cpu back end."
+        )
+    return matched

@@ -1,56 +1,66 @@
-"""Card memory, as a buffer or a slot, and copies to and from it."""
+"""Card memory, as a buffer or a slot."""
 
+import math
 import weakref
 from typing import Any
 
-import numpy as np
-from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from strata_compile.runtime.cuda.driver import Context, call
+from strata_compile.runtime.cuda.cards import VisibleCard
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.view import View, storage_dtype
-
-
-def upload(address: int, array: NDArray[Any], stream: int) -> None:
-    """The array is pageable, so the driver has taken its bytes by the time this returns."""
-    if array.size:
-        packed = np.ascontiguousarray(array)
-        call(cu.cuMemcpyHtoDAsync, address, packed.ctypes.data, packed.nbytes, stream)
-
-
-def download(view: View, stream: int) -> NDArray[Any]:
-    array = np.empty(view.shape, storage_dtype(view.dtype))
-    if array.size:
-        call(cu.cuMemcpyDtoHAsync, array.ctypes.data, view.address, array.nbytes, stream)
-        call(cu.cuStreamSynchronize, stream)
-    return array
 
 
 class CardMemory:
     def __init__(self, context: Context, view: View) -> None:
-        self._context = context
+        self._lane = Lane(context, 0, None, {})
         self.view = view
 
-    @classmethod
-    def allocate(cls, ordinal: int, shape: tuple[int, ...], dtype: str) -> "CardMemory":
-        """It holds the context for itself, since a result may outlive the experts that made it."""
-        context, owner = Context(ordinal), _Owner()
-        weakref.finalize(owner, context.close).atexit = False
-        with context:
-            address = context.allocate(int(np.prod(shape)) * storage_dtype(dtype).itemsize)
-        return cls(context, View.packed(address, shape, dtype, ordinal, owner))
+    def settle(self) -> None:
+        self._lane.context.synchronize()
 
     def write(self, stored: NDArray[Any]) -> None:
-        with self._context:
-            call(cu.cuCtxSynchronize)
-            upload(self.view.address, stored, 0)
-            call(cu.cuStreamSynchronize, 0)
+        self.settle()
+        self._lane.upload(self.view.address, stored)
+        self._lane.wait()
 
     def read(self) -> NDArray[Any]:
-        with self._context:
-            call(cu.cuCtxSynchronize)
-            return download(self.view, 0)
+        self.settle()
+        return self._lane.download(self.view)
+
+
+class Allocator:
+    """Makes buffers that live as long as any view of them, which may be longer than the experts do.
+
+    Freeing waits for the card, which would ruin a capture that happened to be under way when a buffer was
+    dropped. So while the experts are open, dropped buffers are freed by the next allocation.
+    """
+
+    def __init__(self) -> None:
+        self._dropped: list[Context] = []
+        self._open = True
+
+    def allocate(self, card: VisibleCard, shape: tuple[int, ...], dtype: str) -> CardMemory:
+        self._free_dropped()
+        context, owner = Context(card), _Owner()
+        weakref.finalize(owner, self._drop, context).atexit = False
+        address = context.allocate(math.prod(shape) * storage_dtype(dtype).itemsize)
+        return CardMemory(context, View.packed(address, shape, dtype, card.ordinal, owner))
+
+    def close(self) -> None:
+        self._open = False
+        self._free_dropped()
+
+    def _drop(self, context: Context) -> None:
+        self._dropped.append(context)
+        if not self._open:
+            self._free_dropped()
+
+    def _free_dropped(self) -> None:
+        while self._dropped:
+            self._dropped.pop().close()
 
 
 class _Owner:
-    """Lives as long as any view of the memory, exported ones included."""
+    pass

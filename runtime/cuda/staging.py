@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.model import MoeLayer, align
 from strata_compile.formats.models.weights import Weights
-from strata_compile.runtime.cuda.driver import Context
+from strata_compile.runtime.cuda.context import Context
 
 _COPY_THREADS = 8  # one thread reads the page cache at a tenth of the link's rate
 

@@ -8,7 +8,7 @@ from strata_compile.codegen.render import render_module
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
-from support.artifacts import geometry
+from strata_compile.formats.models.synthetic import geometry
 from support.codings import HARD_CODINGS
 
 SMALL_BLOCKS = ["Q2_0", "Q4_0", "Q8_0", "F16", "BF16"]

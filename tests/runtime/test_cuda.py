@@ -13,13 +13,14 @@ from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.models.synthetic import geometry
 from strata_compile.formats.slot import slot_matrices, to_slot
 from strata_compile.runtime import InputError, StrataError, load
-from strata_compile.runtime.cuda.cards import VisibleCard, match_card, visible_cards
-from strata_compile.runtime.cuda.driver import Context, call
-from strata_compile.runtime.cuda.module import Module, require_driver_for
+from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.driver import require_driver_for
+from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.staging import Staging
-from support.artifacts import geometry
 from support.codings import HARD_CODINGS
 
 CARDS = [
@@ -30,32 +31,36 @@ CARDS = [
 ]
 
 
-@pytest.mark.parametrize(("uuid", "ordinal"), [("GPU-d", 3), ("GPU-elsewhere", 2), (None, 2)])
-def test_a_card_is_matched_by_uuid_else_by_architecture_and_memory(uuid, ordinal):
-    assert match_card(replace(find_gpu("RTX 3090"), uuid=uuid), CARDS).ordinal == ordinal
+@pytest.mark.parametrize(("uuid", "ordinals"), [("GPU-d", (3, 2)), ("GPU-elsewhere", (2, 3)), (None, (2, 3))])
+def test_cards_are_matched_by_uuid_else_by_architecture_and_memory(uuid, ordinals):
+    planned = {0: find_gpu("RTX 3060"), 1: replace(find_gpu("RTX 3090"), uuid=uuid), 4: find_gpu("RTX 3090")}
+    matched = match_cards(planned, CARDS)
+    assert {position: card.ordinal for position, card in matched.items()} == {
+        0: 1,
+        1: ordinals[0],
+        4: ordinals[1],
+    }
 
 
 def test_a_missing_card_is_named():
     with pytest.raises(InputError, match=r"RTX 5080 \(sm_120\), and this machine shows RTX 4090 \(sm_89\)"):
-        match_card(find_gpu("RTX 5080"), CARDS)
+        match_cards({0: find_gpu("RTX 5080")}, CARDS)
+    with pytest.raises(InputError, match=r"built for RTX 4090 \(sm_89\), RTX 4090"):
+        match_cards({0: find_gpu("RTX 4090"), 1: find_gpu("RTX 4090")}, CARDS)
     with pytest.raises(InputError, match="no NVIDIA driver or no visible card"):
-        match_card(find_gpu("RTX 5080"), [])
+        match_cards({0: find_gpu("RTX 5080")}, [])
 
 
-def test_a_driver_of_an_earlier_major_version_is_refused():
-    require_driver_for((13, 5), 13000)
+def test_a_driver_of_an_earlier_major_version_is_refused(monkeypatch):
+    monkeypatch.setattr(cu, "cuDriverGetVersion", lambda: (cu.CUresult.CUDA_SUCCESS, 12080))
+    require_driver_for((12, 9))
     with pytest.raises(InputError, match=r"NVRTC 13\.0, and the driver is for CUDA 12\.8.*\n.*cu12"):
-        require_driver_for((13, 0), 12080)
-
-
-def test_an_artifact_for_two_cards_is_refused(small):
-    with pytest.raises(InputError, match="planned for 2 cards"):
-        load(small.artifact(9, 6), backend="cuda")
+        require_driver_for((13, 0))
 
 
 @pytest.fixture
 def context():
-    with closing(Context(0)) as opened, opened:
+    with closing(Context(visible_cards()[0])) as opened:
         yield opened
 
 
@@ -64,9 +69,9 @@ def pinned(context, size):
     return np.frombuffer(pages, np.uint8), context.pin(pages)
 
 
-def module_for(context, model):
+def lane_for(context, model):
     target = build_target(choose_spec(model, visible_cards()[0].arch))
-    return Module(context, target.cubin, target.launches.kernels), target.launches
+    return Lane.open(context, target.cubin, target.launches.kernels), target.launches
 
 
 @pytest.mark.gpu
@@ -75,38 +80,31 @@ def test_fill_reads_sources_of_any_alignment(context, monkeypatch, types):
     for coding in HARD_CODINGS:
         monkeypatch.setitem(CODINGS, coding.name, coding)
     model = geometry(2816, 64, 1, [types])
-    module, launches = module_for(context, model)
+    lane, launches = lane_for(context, model)
     matrices, blob_bytes = slot_matrices(model, model.layers[0]), model.layers[0].blob_bytes
     (source, source_at), (slot, slot_at) = pinned(context, blob_bytes), pinned(context, blob_bytes)
     job, job_at = pinned(context, 32)
     source[:] = np.random.default_rng(0).integers(0, 256, len(source))
     for skew in range(16):
         job.view(np.uint64)[:4] = [*(source_at + skew + matrix.offset for matrix in matrices), slot_at]
-        module.launch(launches.kinds[0].fill, 0, c_uint64(job_at), c_int32(1))
-        call(cu.cuCtxSynchronize)
+        lane.launch(launches.kinds[0].fill, c_uint64(job_at), c_int32(1))
+        lane.wait()
         expected = to_slot(matrices, [source[skew:][matrix.span] for matrix in matrices])
         np.testing.assert_array_equal(slot[:blob_bytes], expected)
         assert not slot[blob_bytes:].any()
 
 
 @pytest.mark.gpu
-def test_peer_store_copies_and_counts_inside_a_graph(context, small):
-    module, launches = module_for(context, small.model)
-    size, stream = 8 * 51_216, context.stream()
-    (target, target_at), (arrived, arrived_at) = pinned(context, size), pinned(context, 4)
-    source, sender = context.allocate(size), context.allocate(8)
-    call(cu.cuMemsetD32, sender, 0, 2)
-    arguments = [c_uint64(value) for value in (target_at, source, size // 16, sender, arrived_at)]
-    graph = context.graph(stream, lambda: module.launch(launches.peer_store, stream, *arguments))
-    for sequence in range(1, 4):
-        data = np.random.default_rng(sequence).integers(0, 256, size, np.uint8)
-        call(cu.cuMemcpyHtoD, source, data.ctypes.data, size)
-        call(cu.cuCtxSynchronize)
-        call(cu.cuGraphLaunch, graph, stream)
-        call(cu.cuStreamSynchronize, stream)
-        np.testing.assert_array_equal(target[:size], data)
-        assert not target[size:].any()
-        assert arrived.view(np.uint32)[0] == sequence
+@pytest.mark.parametrize(("skew", "size"), [(0, 8 * 51_216), (0, 1001), (2, 1001)])
+def test_peer_store_copies_any_bytes(context, small, skew, size):
+    lane, launches = lane_for(context, small.model)
+    (target, target_at), source = pinned(context, size), context.allocate(size)
+    data = np.random.default_rng(0).integers(1, 256, size, np.uint8)
+    lane.upload(source, data)
+    lane.launch(launches.peer_store, *map(c_uint64, (target_at + skew, source, size)))
+    lane.wait()
+    np.testing.assert_array_equal(target[skew : skew + size], data)
+    assert np.count_nonzero(target) == size
 
 
 @pytest.mark.gpu
@@ -122,12 +120,11 @@ def test_close_and_a_failed_load_free_everything(context, small, monkeypatch):
         raise StrataError("the disk went away")
 
     use()
-    free = call(cu.cuMemGetInfo)[0]
+    free = context.free_bytes()
     for _ in range(10):
         use()
     monkeypatch.setattr(Staging, "put", fail)
     for _ in range(10):
         with pytest.raises(StrataError, match="the disk went away"):
             use()
-    assert call(cu.cuMemGetInfo)[0] >= free
-    assert int(call(cu.cuCtxGetCurrent)) == int(context._handle)
+    assert context.free_bytes() >= free

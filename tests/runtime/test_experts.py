@@ -135,6 +135,13 @@ def test_a_buffer_refuses_what_it_cannot_hold(experts):
         buffer.write([[1, 2, 2**32]])
 
 
+def test_a_buffer_takes_numpy_dtypes_and_is_never_passed_off_as_a_copy(experts):
+    buffer = experts.buffer([[1.5]], np.float16)
+    assert (buffer.dtype, buffer.read().tolist()) == ("float16", [[1.5]])
+    with pytest.raises(BufferError):
+        buffer.__dlpack__(copy=True)
+
+
 def test_threads_take_turns(small, experts):
     inputs = [small.tokens(3, seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:

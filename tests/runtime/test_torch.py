@@ -81,6 +81,18 @@ def test_forward_replays_inside_a_torch_graph(small, slots, tokens):
 
 
 @pytest.mark.gpu
+def test_dropping_an_earlier_result_does_not_spoil_a_capture(small):
+    arguments, graph = tensors(small, 1, "cuda"), torch.cuda.CUDAGraph()
+    with load(small.artifact(), backend="cuda") as experts:
+        y = experts.forward(1, *arguments)
+        expected = y.clone()
+        with torch.cuda.graph(graph):
+            y = experts.forward(1, *arguments, out=torch.empty_like(y), stream=torch.cuda.current_stream())
+        graph.replay()
+        assert torch.equal(y, expected)
+
+
+@pytest.mark.gpu
 def test_tensors_that_kernels_cannot_read_are_refused(small):
     x, ids, routing = tensors(small, 2, "cuda")
     with load(small.artifact(), backend="cuda") as experts:
@@ -94,6 +106,6 @@ def test_tensors_that_kernels_cannot_read_are_refused(small):
             experts.forward(1, x.cpu(), ids.cpu(), routing.cpu(), out=x.cpu(), stream=0)
     with (
         load(small.artifact(), backend="cpu") as experts,
-        pytest.raises(InputError, match="runs on the host"),
+        pytest.raises(InputError, match="layer 1 runs on the host"),
     ):
         experts.forward(1, x, ids, routing)

@@ -7,12 +7,8 @@ from strata_compile.runtime.reference import Accuracy
 from strata_compile.runtime.verify import verify_layers
 
 
-def faults(experts, manifest, weights):
-    return [
-        (report.layer, fault)
-        for report in verify_layers(experts, manifest, weights)
-        for fault in report.faults
-    ]
+def faults(experts, weights):
+    return [(report.layer, fault) for report in verify_layers(experts, weights) for fault in report.faults]
 
 
 @pytest.mark.parametrize("byte", [0, 100_000, -1])
@@ -20,12 +16,12 @@ def test_one_wrong_bit_in_a_slot_fails(small, backend, byte):
     artifact = read_artifact(small.artifact(12))
     place = [place for place in artifact.manifest.places() if place.gpu == 0][-1]
     with load_with_weights(artifact, backend, None) as (experts, weights):
-        assert faults(experts, artifact.manifest, weights) == []
-        slot = experts._backend.slot(place)
+        assert faults(experts, weights) == []
+        slot = experts._session.backend.slot(place)
         held = slot.read()
         held[byte] ^= 1
         slot.write(held)
-        layer, fault = faults(experts, artifact.manifest, weights)[0]
+        layer, fault = faults(experts, weights)[0]
     assert layer == 2
     assert f"expert {place.expert} on gpu0 differs from the weights in 1 of" in fault
     assert fault.endswith(f"first at byte {byte % len(held):,}")
@@ -36,7 +32,7 @@ def test_outputs_that_are_half_a_percent_off_fail(small, monkeypatch):
     with load_with_weights(artifact, "cpu", None) as (experts, weights):
         forward = experts.forward
         monkeypatch.setattr(experts, "forward", lambda *arguments: forward(*arguments) * 1.005)
-        found = faults(experts, artifact.manifest, weights)
+        found = faults(experts, weights)
     assert found == [(layer, "median error against int8 activations 0.005 exceeds 0.002") for layer in (1, 2)]
 
 

@@ -8,34 +8,22 @@ import numpy as np
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.machine import Host, Machine
-from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.source import open_weights, read_model
 from strata_compile.formats.models.synthetic import write_random_gguf
-from strata_compile.formats.quant import TYPES_BY_NAME
+from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.reference import reference
 from strata_compile.runtime.verify import random_tokens
 
 
-def geometry(hidden, ffn, top_k, layers, experts=64):
-    """A model without weights, of a layer for each (gate, up, down)."""
-    moe = tuple(
-        MoeLayer(index, ffn, *types, sum(TYPES_BY_NAME[name].size_bytes(hidden * ffn) for name in types))
-        for index, types in enumerate(layers)
-    )
-    return Model(
-        "made up", "made-up", "0" * 16, "qwen3moe", "swiglu", hidden, experts, top_k, len(moe), 0, moe
-    )
-
-
-def build_for(source, folder: Path, *slot_limits) -> Path:
+def build_for(source, folder: Path, *slot_limits, **options) -> Path:
     """An artifact for as many cards as there are limits; by default one, which holds everything."""
     card = find_gpu("H200")
     for visible in visible_cards()[:1]:
-        card = replace(card, arch=visible.arch, memory_bytes=visible.memory_bytes)
+        card = replace(card, arch=visible.arch)
     machine = Machine(Host(), tuple(replace(card, max_experts=limit) for limit in slot_limits or [None]))
-    build_artifact(plan(read_model(str(source)), machine), folder)
+    build_artifact(plan(read_model(str(source)), machine, options=PlanOptions(**options)), folder)
     return folder
 
 
@@ -46,9 +34,9 @@ class GeneratedModel:
         self.weights = open_weights(str(self.path))
         self.model = self.weights.model
 
-    def artifact(self, *slot_limits) -> Path:
-        folder = self.folder / "-".join(["artifact", *map(str, slot_limits)])
-        return folder if folder.exists() else build_for(self.path, folder, *slot_limits)
+    def artifact(self, *slot_limits, **options) -> Path:
+        folder = self.folder / "-".join(["artifact", *map(str, [*slot_limits, *options.values()])])
+        return folder if folder.exists() else build_for(self.path, folder, *slot_limits, **options)
 
     def tokens(self, count, seed=0):
         return random_tokens(self.model, count, np.arange(self.model.experts), np.random.default_rng(seed))

@@ -1,0 +1,129 @@
+"""Measures the cost model's constants, by running generated experts through the real kernels."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import permutations
+
+import numpy as np
+
+from strata_compile.cli.output import note
+from strata_compile.codegen.build import build_target
+from strata_compile.codegen.spec import choose_spec
+from strata_compile.formats.artifact import Artifact, architectures
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.synthetic import RandomWeights, geometry
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
+from strata_compile.runtime import Experts
+from strata_compile.runtime.cuda.cards import visible_cards
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.link_timing import WINDOW, time_pair
+from strata_compile.runtime.loading import start
+from strata_compile.runtime.timing import DecodeGraph
+
+# Experts of 2 and 6 MB, which span today's models. Either layer is more than any card's L2 holds.
+_TYPES = [("Q4_K", "Q4_K", "Q6_K")]
+_TOP_K = 8
+_SMALL, _LARGE = geometry(2048, 512, _TOP_K, _TYPES, 96), geometry(2048, 1536, _TOP_K, _TYPES, 32)
+_FEW = replace(_SMALL, experts=_TOP_K)
+_RUNS = 7
+
+
+def measure(machine: Machine) -> Machine:
+    """A card that cannot be measured keeps its nominal figures, with a note."""
+    visible = {card.uuid for card in visible_cards()}
+    gpus = dict(enumerate(machine.gpus))
+    for position, gpu in gpus.items():
+        try:
+            if gpu.uuid not in visible:
+                raise InputError("CUDA does not show it.")
+            gpus[position] = _measure_card(gpu)
+        except InputError as error:
+            note(f"gpu{position} ({gpu.name}) keeps its nominal figures. {error}")
+
+    measured = {position: gpu for position, gpu in gpus.items() if gpu.measured}
+    if len(measured) > 1:
+        direct = _direct_pairs(measured)
+        for position, gpu in measured.items():
+            other = next(candidate for candidate in measured if candidate != position)
+            primary = replace(
+                measured[other], max_experts=0, peer_access=(1,) * ((other, position) in direct)
+            )
+            peer = replace(gpu, peer_access=(0,) * ((position, other) in direct))
+            with _load(_SMALL, [primary, peer]) as experts:
+                hop_us = _layer_us(experts) - _resident_us(gpu, _SMALL)
+            reaches = tuple(receiver for sender, receiver in direct if sender == position)
+            gpus[position] = replace(gpu, hop_us=_tenths(hop_us), peer_access=reaches)
+    return replace(machine, gpus=tuple(gpus.values()))
+
+
+def _measure_card(gpu: Gpu) -> Gpu:
+    """Each rate and its latency are the line through two points."""
+    with _load(_SMALL, [gpu]) as small, _load(_LARGE, [gpu]) as large:
+        small_us, large_us = _layer_us(small), _layer_us(large)
+    blob_bytes = _SMALL.layers[0].blob_bytes
+    bandwidth = _rate(_TOP_K * (_LARGE.layers[0].blob_bytes - blob_bytes), large_us - small_us)
+    with _load(_FEW, [replace(gpu, max_experts=0)]) as missing:
+        one_us, all_us = _layer_us(missing, distinct=1, calls=8), _layer_us(missing, calls=8)
+    link = _rate((_TOP_K - 1) * blob_bytes, all_us - one_us)
+    return replace(
+        gpu,
+        bandwidth_bytes_per_s=bandwidth,
+        link_bytes_per_s=link,
+        layer_us=_tenths(small_us - _TOP_K * blob_bytes / bandwidth * 1e6),
+        miss_us=_tenths(one_us - small_us - blob_bytes / link * 1e6),
+        measured=True,
+    )
+
+
+def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:
+    """Where peer access delivers the right bytes by both its transports, and beats the host."""
+    cards, pairs = {card.uuid: card for card in visible_cards()}, []
+    with ExitStack() as stack:
+        lanes, kernels = {}, {}
+        for position, gpu in gpus.items():
+            target = build_target(choose_spec(_FEW, gpu.arch))
+            context = stack.enter_context(closing(Context(cards[str(gpu.uuid)])))
+            kernels[position] = target.launches.peer_store
+            lanes[position] = Lane.open(context, target.cubin, [kernels[position]])
+        for sender, receiver in permutations(gpus, 2):
+            timing = time_pair(lanes[sender], lanes[receiver], kernels[sender], (WINDOW,))
+            store_us, host_us = timing.us("peer store", WINDOW), timing.us("host, copy kernels", WINDOW)
+            if store_us and timing.us("peer memcpy", WINDOW) and store_us < (host_us or np.inf):
+                pairs.append((sender, receiver))
+    return pairs
+
+
+def _load(model: Model, gpus: Sequence[Gpu]) -> Experts:
+    room = model.experts * model.largest_slot_bytes
+    machine = Machine(Host(), tuple(replace(gpu, expert_budget_bytes=room) for gpu in gpus))
+    manifest = plan(model, machine, options=PlanOptions(policy="capacity-aware"))
+    targets = tuple(build_target(choose_spec(model, arch)) for arch in architectures(manifest))
+    return start("cuda", Artifact(manifest, targets), RandomWeights(model), strict=True)
+
+
+def _layer_us(experts: Experts, distinct: int = _TOP_K, calls: int = 96) -> float:
+    """The calls go through the experts in turn, so each has left the cache before it comes again."""
+    x = np.random.default_rng(0).standard_normal((1, experts.hidden), np.float32)
+    graph = DecodeGraph(experts, [0] * calls, x, np.full((1, _TOP_K), 1 / _TOP_K, np.float32))
+    ids = (np.arange(calls)[:, None] * distinct + np.arange(_TOP_K) % distinct) % experts.expert_count
+    return float(np.median([graph.run(ids.astype(np.int32)) for _ in range(_RUNS)]))
+
+
+def _resident_us(gpu: Gpu, model: Model) -> float:
+    return gpu.layer_us + _TOP_K * model.layers[0].blob_bytes / gpu.bandwidth_bytes_per_s * 1e6
+
+
+def _rate(size_bytes: int, us: float) -> int:
+    """Bytes per second, to three figures."""
+    if us <= 0:
+        raise InputError("Its timings make no sense, so something else may be using it.")
+    return int(float(f"{size_bytes / us * 1e6:.3g}"))
+
+
+def _tenths(us: float) -> float:
+    return max(round(us, 1), 0.0)

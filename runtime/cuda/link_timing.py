@@ -1,0 +1,112 @@
+"""Times every transport between two cards, each after a byte check."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from strata_compile.formats.errors import StrataError
+from strata_compile.formats.launch import Kernel
+from strata_compile.runtime.cuda.connect import enable_peer_access, forced_peer_access, make_copy, wrong_bytes
+from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.link import WINDOW_BYTES, Copy, Link, Transport
+
+WINDOW = 8 * 51_216  # Flash-Next's hand-off for 8 tokens of decoding,
+CHUNK = 2048 * 40_960  # and for 2,048 of a prompt
+BASELINE = "host, memcpy down and up"
+_RUNS = 7
+
+
+@dataclass(frozen=True)
+class TransportTiming:
+    transport: str
+    size_bytes: int
+    us: float | None  # None if its bytes arrived wrong
+    in_graph: bool
+
+
+@dataclass(frozen=True)
+class PairTiming:
+    timings: tuple[TransportTiming, ...]
+    no_peer_access: str | None  # why not
+    peer_memcpy_refused_in_capture: bool
+
+    def us(self, transport: str, size_bytes: int) -> float | None:
+        return next(
+            (t.us for t in self.timings if (t.transport, t.size_bytes) == (transport, size_bytes)), None
+        )
+
+
+def time_pair(
+    sender: Lane, receiver: Lane, peer_store: Kernel, sizes: tuple[int, ...] = (WINDOW, CHUNK)
+) -> PairTiming:
+    with ExitStack() as stack:
+        sender, receiver = (
+            replace(lane, context=stack.enter_context(lane.context.temporary()))
+            for lane in (sender, receiver)
+        )
+        host, direct = (Link(sender, receiver, peer_store, direct=is_direct) for is_direct in (False, True))
+        refusal = (
+            "it is switched off" if forced_peer_access() is False else enable_peer_access(sender, receiver)
+        )
+        whole = make_copy(stack, host, max(sizes))
+        transports = {BASELINE: (host, _down_then_up(sender.context.allocate_host(max(sizes))))}
+        for link in (host,) if refusal else (host, direct):
+            transports |= {name: (link, transport) for name, transport in link.transports.items()}
+        timings = tuple(
+            _time(name, link, transport, replace(whole, size_bytes=size))
+            for size in sizes
+            for name, (link, transport) in transports.items()
+        )
+        return PairTiming(timings, refusal, _refused_in_capture(direct, whole))
+
+
+def _down_then_up(bounce: int) -> Transport:
+    def transport(copy: Copy) -> None:
+        copy.sender.do(cu.cuMemcpyDtoHAsync, bounce, copy.source, copy.size_bytes)
+        copy.receiver.follow(copy.sender)
+        copy.receiver.do(cu.cuMemcpyHtoDAsync, copy.target, bounce, copy.size_bytes)
+
+    return transport
+
+
+def _time(name: str, link: Link, transport: Transport, copy: Copy) -> TransportTiming:
+    """Copies go back to back: windows inside a graph, as in decoding, where the transport allows it."""
+    window = copy.size_bytes <= WINDOW_BYTES
+    in_graph, count = window and name != "peer memcpy", 50 if window else 2
+    if wrong_bytes(link, copy, transport):
+        return TransportTiming(name, copy.size_bytes, None, in_graph)
+
+    def copies() -> None:
+        for _ in range(count):
+            link.copy(copy, transport)
+        copy.sender.follow(copy.receiver)
+
+    graph = copy.sender.capture(copies) if in_graph else None
+    start = (lambda: copy.sender.do(cu.cuGraphLaunch, graph)) if in_graph else copies
+    seconds = float(np.median([_seconds(start, copy.sender) for _ in range(_RUNS)]))
+    return TransportTiming(name, copy.size_bytes, seconds * 1e6 / count, in_graph)
+
+
+def _seconds(start: Callable[[], object], lane: Lane) -> float:
+    begun = time.perf_counter()
+    start()
+    lane.wait()
+    return time.perf_counter() - begun
+
+
+def _refused_in_capture(link: Link, copy: Copy) -> bool:
+    def attempt() -> None:
+        link.copy(copy, link.transports["peer memcpy"])
+        copy.sender.follow(copy.receiver)
+
+    try:
+        copy.sender.capture(attempt)
+    except StrataError as error:
+        if "STREAM_CAPTURE" not in str(error):
+            raise
+        return True
+    return False

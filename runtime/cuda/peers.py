@@ -1,0 +1,82 @@
+"""The peer layout: a layer's tokens go out to the cards that are home to its experts, and rows come back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.scratch import message_bytes, scratch_for
+from strata_compile.runtime.backend import Call
+from strata_compile.runtime.cuda.arguments import CallArguments, Messages
+from strata_compile.runtime.cuda.card import CardRunner
+from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.link import Copy, Link
+
+_WINDOW_TOKENS = 8  # up to here `send` writes where the peers read; more go by the links
+
+
+@dataclass(frozen=True)
+class Peer:
+    runner: CardRunner
+    out: Link
+    back: Link
+
+
+class Peers:
+    def __init__(self, manifest: Manifest, primary: CardRunner, peers: Mapping[int, Peer]) -> None:
+        """`peers` is by position in the machine."""
+        model, chunk_tokens = manifest.model, manifest.settings.chunk_tokens
+        self._model, self._primary, self._peers = model, primary, list(peers.values())
+        context = primary.lane.context
+        self._host_message = context.allocate_host(message_bytes(model, _WINDOW_TOKENS))
+        self._host_rows = context.allocate_host(scratch_for(model, chunk_tokens).rows)
+
+        by_host = {gpu for gpu, peer in peers.items() if not peer.back.direct}
+        flags = primary.message + message_bytes(model, chunk_tokens)
+        primary.lane.upload(flags, np.array([place.home in by_host for place in manifest.places()]))
+        self._is_far = {layer.index: flags + n * model.experts for n, layer in enumerate(model.layers)}
+
+    def run(self, call: Call, lane: Lane) -> None:
+        """Events order the cards, so the host never waits, and a capture of `lane` takes in the peers."""
+        primary = self._primary
+        peers = [peer for peer in self._peers if call.layer.index in peer.runner.layers]
+        if not peers:
+            primary.run_alone(call, lane)
+            return
+        arguments = primary.arguments(call)
+        arguments.far_rows, arguments.is_far = self._host_rows, self._is_far[call.layer.index]
+        for peer, message in zip(peers, self._send(arguments, lane, peers), strict=True):
+            self._serve(peer, call, message)
+        if call.layer.index in primary.layers:
+            primary.write_rows(arguments, lane, early=primary.launches.dependent_launch)
+        for peer in peers:
+            lane.follow(peer.runner.lane)
+        primary.combine(arguments, lane, early=False)
+
+    def _send(self, arguments: CallArguments, lane: Lane, peers: list[Peer]) -> list[int]:
+        """Gives the address at which each peer finds its message."""
+        window = arguments.tokens <= _WINDOW_TOKENS
+        messages = [self._host_message if window and not p.out.direct else p.runner.message for p in peers]
+        targets = sorted(set(messages)) if window else [self._primary.message]
+        launches, grid_yz = self._primary.launches, (1, arguments.tokens)
+        lane.launch(
+            launches.send, arguments, Messages(*targets), grid_yz=grid_yz, early=launches.dependent_launch
+        )
+        for peer in peers:
+            if window:
+                peer.runner.lane.follow(lane)
+            else:
+                size = message_bytes(self._model, arguments.tokens)
+                peer.out.copy(Copy(lane, peer.runner.lane, self._primary.message, peer.runner.message, size))
+        return messages
+
+    def _serve(self, peer: Peer, call: Call, message: int) -> None:
+        """The peer stores its rows where `combine` reads them, since only it knows which are its own."""
+        runner = peer.runner
+        x = runner.view(runner.message, call.x.shape, call.x.dtype)
+        ids = runner.view(message + call.tokens * x.strides[0], call.ids.shape, "int32")
+        arguments = runner.arguments(replace(call, x=x, ids=ids))
+        arguments.far_x = message if message != runner.message else 0
+        arguments.rows = self._primary.scratch.rows if peer.back.direct else self._host_rows
+        runner.write_rows(arguments, runner.lane, early=False)

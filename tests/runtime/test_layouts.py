@@ -1,0 +1,172 @@
+"""Several cards. On a GPU they are shares of it, and the cpu back end runs the same artifacts."""
+
+import json
+import warnings
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+from strata_compile.runtime import InputError, StrataError, load
+from strata_compile.runtime.cuda.cards import visible_cards
+from strata_compile.runtime.cuda.context import Context
+from support.artifacts import GeneratedModel
+from support.command import run
+from support.layouts import LAYOUTS, Chain, artifact_of, three_layers
+
+GREEN, SEPARATE = "8,4,4", "all,all,all"
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    return three_layers(tmp_path_factory.mktemp("layouts"))
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((None, None), id="cpu"),
+        pytest.param((GREEN, "0"), id="green, host", marks=pytest.mark.gpu),
+        pytest.param((GREEN, "1"), id="green, peer access", marks=pytest.mark.gpu),
+        pytest.param((SEPARATE, "0"), id="separate contexts", marks=pytest.mark.gpu),
+    ]
+)
+def cards(request, monkeypatch):
+    """The back end's name."""
+    shares, peer_access = request.param
+    if shares is None:
+        return "cpu"
+    monkeypatch.setenv("STRATA_SHARE_CARD", shares)
+    monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
+    return "cuda"
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "one card"])
+def test_every_layout_gives_one_cards_bits(generated, cards, layout):
+    with (
+        load(artifact_of(generated, "one card"), backend=cards) as one,
+        load(artifact_of(generated, layout), backend=cards, strict=True) as several,
+    ):
+        assert len(several.residency) == len(LAYOUTS[layout][0])
+        for tokens in (1, 8, 9, 70):
+            arguments = generated.tokens(tokens)
+            for layer in one.layers:
+                np.testing.assert_array_equal(
+                    several.forward(layer, *arguments), one.forward(layer, *arguments)
+                )
+            chains = Chain(one, tokens, "bfloat16"), Chain(several, tokens, "bfloat16")
+            for seed in range(2):
+                np.testing.assert_array_equal(
+                    *(chain.run(*generated.tokens(tokens, seed)) for chain in chains)
+                )
+
+
+@pytest.mark.gpu
+def test_ten_thousand_replays_agree_in_every_layout(generated, monkeypatch):
+    monkeypatch.setenv("STRATA_SHARE_CARD", GREEN)
+    with ExitStack() as stack:
+        names = ("one card", "pair", "three peers", "split")
+        loaded = [stack.enter_context(load(artifact_of(generated, name), backend="cuda")) for name in names]
+        chains = [Chain(experts, 1, "float32") for experts in loaded]
+        for arguments in zip(*(array[:, None] for array in generated.tokens(10_000)), strict=True):
+            first, *others = (chain.run(*arguments).tobytes() for chain in chains)
+            assert others == [first] * 3
+        assert np.isfinite(np.frombuffer(first, np.float32)).all()
+
+
+def test_a_bad_id_on_a_peers_layer_is_reported(generated, cards):
+    x, ids, routing = generated.tokens(2)
+    ids[1, 0] = 99
+    with (
+        load(artifact_of(generated, "pair"), backend=cards) as experts,
+        pytest.raises(InputError, match="Layer 1"),
+    ):
+        experts.forward(1, x, ids, routing)
+
+
+@pytest.mark.parametrize("elements", [0, 7, 100_000, 5_000_001])
+def test_back_to_back_handoffs_overwrite_nothing_unread(generated, cards, elements):
+    values = [np.random.default_rng(seed).random(elements, np.float32) for seed in range(3)]
+    with load(artifact_of(generated, "three stages"), backend=cards) as experts:
+        first, second = experts.handoffs
+        sources = [experts.buffer(array) for array in values]
+        between = experts.buffer(values[0] * 0, layer=first.layer)
+        targets = [experts.buffer(array * 0, layer=second.layer) for array in values]
+
+        def relay():
+            for source, target in zip(sources, targets, strict=True):
+                first.send(source, between)
+                second.send(between, target)
+
+        relay()
+        np.testing.assert_array_equal([target.read() for target in targets], values)
+        with experts.capture() as graph:
+            relay()
+        for source, array in zip(sources, values, strict=True):
+            source.write(-array)
+        graph.replay()
+        np.testing.assert_array_equal([-target.read() for target in targets], values)
+
+
+def test_a_handoff_refuses_tensors_that_do_not_match(generated, cards):
+    with load(artifact_of(generated, "split"), backend=cards) as experts:
+        (handoff,) = experts.handoffs
+        source, target = (
+            experts.buffer(np.ones(4, np.float32)),
+            experts.buffer(np.ones(5, np.float32), layer=2),
+        )
+        with pytest.raises(InputError, match=r"source is float32 \[4\], and target float32 \[5\]"):
+            handoff.send(source, target)
+        with pytest.raises(InputError, match="both stream= and target_stream="):
+            handoff.send(source, source, stream=0)
+
+
+@pytest.mark.gpu
+def test_a_torch_graph_takes_in_peers_and_stages(generated, monkeypatch):
+    torch = pytest.importorskip("torch")
+    arrays = generated.tokens(1)
+    x, ids, routing = (torch.from_numpy(array).cuda() for array in arrays)
+    for shares in (GREEN, SEPARATE):
+        monkeypatch.setenv("STRATA_SHARE_CARD", shares)
+        graph, y = torch.cuda.CUDAGraph(), torch.empty_like(x)
+        with load(artifact_of(generated, "three peers"), backend="cuda") as experts:
+            with torch.cuda.graph(graph):
+                experts.forward(0, x, ids, routing, out=y, stream=torch.cuda.current_stream())
+            graph.replay()
+            np.testing.assert_array_equal(y.cpu(), experts.forward(0, *arrays))
+
+
+@pytest.mark.gpu
+def test_forced_peer_access_fails_between_separate_contexts(generated, monkeypatch):
+    monkeypatch.setenv("STRATA_SHARE_CARD", SEPARATE)
+    monkeypatch.setenv("STRATA_SPLIT_P2P", "1")
+    with pytest.raises(StrataError, match=r"STRATA_SPLIT_P2P is 1, but from .*context 0.* peer access"):
+        load(artifact_of(generated, "split"), backend="cuda")
+
+
+@pytest.mark.gpu
+def test_bench_times_every_transport_of_every_pair(generated, monkeypatch):
+    monkeypatch.setenv("STRATA_SHARE_CARD", GREEN)
+    links = json.loads(run("bench", artifact_of(generated, "split"), "--json").stdout)["links"]
+    assert [(link["sender"], link["receiver"]) for link in links] == [(0, 1), (1, 0)]
+    assert all(len(link["timings"]) == 10 and all(t["us"] for t in link["timings"]) for link in links)
+
+
+@pytest.mark.gpu
+def test_with_memory_taken_away_outputs_stay_and_the_report_is_true(tmp_path):
+    layers = [("Q8_0",) * 3] * 2
+    generated = GeneratedModel(tmp_path, hidden=2048, ffn=512, experts=48, top_k=4, layers=layers)
+    artifact, arguments = generated.artifact(vram_reserve_mib=64), generated.tokens(5)
+    with load(artifact, backend="cuda", strict=True) as experts:
+        expected = experts.forward(1, *arguments)
+
+    with closing(Context(visible_cards()[0])) as thief:
+        thief.allocate(thief.free_bytes() - (220 << 20))
+        with pytest.raises(InputError, match="less memory than planned"):
+            load(artifact, backend="cuda", strict=True)
+        with pytest.warns(UserWarning, match="not the 96 planned"), load(artifact, backend="cuda") as experts:
+            (card,) = experts.residency
+            np.testing.assert_array_equal(experts.forward(1, *arguments), expected)
+        with warnings.catch_warnings(action="ignore"):
+            report = json.loads(run("verify", artifact, "--json").stdout)
+    assert 20 < card.resident == card.planned - card.lost < 60
+    assert (report["ok"], report["slots"]) == (True, card.resident)
