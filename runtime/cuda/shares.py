@@ -12,6 +12,7 @@ from strata_compile.runtime.cuda.driver import call
 
 SETTING = "STRATA_SHARE_CARD"
 _WHOLE = "all"
+_IN_PAIRS = 1  # CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, which some bindings lack
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,7 @@ def _separate_context(device: Any) -> ShareContext:
 def _divide(device: Any, counts: list[int]) -> list[list[Any]]:
     """The card's multiprocessors, in pairs, dealt out to the shares."""
     whole = call(cu.cuDeviceGetDevResource, device, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-    finest = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING.value
-    groups, made, _rest = call(cu.cuDevSmResourceSplitByCount, whole.sm.smCount // 2, whole, finest, 2)
+    groups, made, _rest = call(cu.cuDevSmResourceSplitByCount, whole.sm.smCount // 2, whole, _IN_PAIRS, 2)
     step = groups[0].sm.smCount
     if any(count % step for count in counts) or sum(counts) > made * step:
         raise InputError(
