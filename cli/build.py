@@ -13,6 +13,7 @@ from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import read_manifest
 
 
+@inputs.with_inputs
 def build(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help=f"{inputs.MODEL_HELP} Or a manifest.", show_default=False)
@@ -20,21 +21,13 @@ def build(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The artifact's folder.", show_default=False)
     ],
-    machine: inputs.MachineOption = None,
-    gpus: inputs.GpuOption = None,
-    profiles: inputs.ProfileOption = None,
-    policy: inputs.PolicyOption = None,
-    peer_device: inputs.PeerDeviceOption = None,
-    peer_slots: inputs.PeerSlotsOption = None,
-    peer_reserve_mib: inputs.PeerReserveOption = None,
-    vram_reserve_mib: inputs.VramReserveOption = None,
+    given: inputs.Given,
     as_json: JsonOption = False,
 ) -> None:
     """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
-    given = (machine, gpus, profiles, policy, peer_device, peer_slots, peer_reserve_mib, vram_reserve_mib)
     if not _is_manifest(Path(model)):
-        manifest = inputs.plan_from_inputs(model, *given)
-    elif any(value is not None for value in given):
+        manifest = inputs.plan_from_inputs(model, **given)
+    elif given:
         raise InputError(f"{model} is a finished plan, so it takes no inputs. Drop them, or name the model.")
     else:
         manifest = read_manifest(Path(model))

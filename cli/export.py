@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from strata_compile.cli.inputs import ManifestArgument
 from strata_compile.cli.output import note
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import write_file
@@ -15,9 +16,7 @@ _WRITERS = {"csv": dump_placement_csv}
 
 
 def export(
-    manifest: Annotated[
-        Path, typer.Argument(metavar="MANIFEST|DIR", help="A manifest, or an artifact's folder.")
-    ],
+    manifest: ManifestArgument,
     to: Annotated[str, typer.Option("--to", metavar="FORMAT", help=f"One of: {', '.join(_WRITERS)}.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PATH", help="Write here instead of to stdout.")

@@ -1,10 +1,15 @@
-"""The arguments that `plan` and `build` share, and the way from them to a manifest.
+"""The arguments that several commands share, and the way from a model and its INPUTS to a manifest.
 
-Every option defaults to None, so a command can tell whether any was given.
+The options of `plan_from_inputs` are the INPUTS. Each defaults to None, so a command can tell what was given.
 """
 
+import inspect
+import os
+import re
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,74 +18,141 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.machine_file import read_machine
 from strata_compile.formats.manifest import Manifest
-from strata_compile.planner.options import PEER_MARGIN_MIB, POLICIES, PRIMARY_MARGIN_MIB, PlanOptions
-
-
-def _input(*names: str, metavar: str, about: str) -> object:
-    return typer.Option(*names, metavar=metavar, help=about, show_default=False)
-
+from strata_compile.formats.units import parse_size
+from strata_compile.planner.environment import with_environment
+from strata_compile.planner.options import (
+    CONTEXT_TOKENS,
+    LAYOUTS,
+    PEER_MARGIN_MIB,
+    POLICIES,
+    PRIMARY_MARGIN_MIB,
+    PlanOptions,
+    Reserve,
+)
 
 MODEL_HELP = "A GGUF (any shard), a safetensors folder, hf:ORG/NAME[/FILE][@REV], or a built-in name."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
-MachineOption = Annotated[
-    Path | None,
-    _input("--machine", metavar="FILE", about="A machine.toml. Without it or --gpu: this machine."),
+ManifestArgument = Annotated[
+    Path, typer.Argument(metavar="MANIFEST|DIR", help="A manifest, or an artifact's folder.")
 ]
-GpuOption = Annotated[
-    list[str] | None,
-    _input(
-        "--gpu", metavar="NAME", about='A card such as "RTX 3090". Repeat it for more, the primary first.'
-    ),
-]
-ProfileOption = Annotated[
-    list[Path] | None,
-    _input("--profile", "--expert-profile", metavar="FILE", about="An STRP file that ranks the experts."),
-]
-PolicyOption = Annotated[
-    str | None,
-    _input("--policy", metavar="NAME", about=f"How experts are placed: {', '.join(POLICIES)}."),
-]
-PeerDeviceOption = Annotated[
-    int | None,
-    _input("--peer-device", metavar="N", about="Which card is the peer, counting from 0 (default 1)."),
-]
-PeerSlotsOption = Annotated[
-    int | None,
-    _input("--peer-slots", metavar="N", about="The most experts that the peer may hold."),
-]
-PeerReserveOption = Annotated[
-    int | None,
-    _input("--peer-reserve-mib", metavar="N", about=f"The peer's margin (default {PEER_MARGIN_MIB})."),
-]
-VramReserveOption = Annotated[
-    int | None,
-    _input("--vram-reserve-mib", metavar="N", about=f"The primary's margin (default {PRIMARY_MARGIN_MIB})."),
-]
+Given = dict[str, Any]  # the INPUTS that were given, as keywords of `plan_from_inputs`
+
+
+def _input(flags: str, metavar: str | None, about: str) -> object:
+    return typer.Option(*flags.split(), metavar=metavar, help=about, show_default=False)
 
 
 def plan_from_inputs(
     model: str,
-    machine: Path | None = None,
-    gpus: list[str] | None = None,
-    profiles: list[Path] | None = None,
-    policy: str | None = None,
-    peer_device: int | None = None,
-    peer_slots: int | None = None,
-    peer_reserve_mib: int | None = None,
-    vram_reserve_mib: int | None = None,
+    *,
+    machine: Annotated[
+        Path | None, _input("--machine", "FILE", "A machine.toml. Without it or --gpu: this machine.")
+    ] = None,
+    gpus: Annotated[
+        list[str] | None, _input("--gpu", "NAME", 'A card such as "RTX 3090". Repeat it for more.')
+    ] = None,
+    profiles: Annotated[
+        list[Path] | None,
+        _input("--profile --expert-profile", "FILE", "STRP ranks, or a trace. Repeat it for more."),
+    ] = None,
+    policy: Annotated[
+        str | None, _input("--policy", "|".join(POLICIES), f"How to place experts (default {POLICIES[0]}).")
+    ] = None,
+    layout: Annotated[
+        str | None, _input("--layout", "|".join(["auto", *LAYOUTS]), "How cards work together.")
+    ] = None,
+    static: Annotated[bool | None, _input("--static", None, "Never swap residents at run time.")] = None,
+    context: Annotated[
+        int | None, _input("--context", "TOKENS", f"The KV cache to reserve (default {CONTEXT_TOKENS}).")
+    ] = None,
+    cpu_share: Annotated[
+        float | None, _input("--cpu-share", "F", "The share of misses that the CPU computes (default 0).")
+    ] = None,
+    peer_device: Annotated[
+        int | None, _input("--peer-device", "N", "Make card 0 the primary and card N the only peer.")
+    ] = None,
+    peer_slots: Annotated[
+        int | None, _input("--peer-slots", "N", "The most experts that a peer may hold.")
+    ] = None,
+    peer_reserve_mib: Annotated[
+        int | None, _input("--peer-reserve-mib", "N", f"A peer's margin (default {PEER_MARGIN_MIB}).")
+    ] = None,
+    vram_reserve_mib: Annotated[
+        int | None,
+        _input(
+            "--vram-reserve-mib", "N", f"The margin of a primary or stage (default {PRIMARY_MARGIN_MIB})."
+        ),
+    ] = None,
+    layer_split: Annotated[
+        str | None,
+        _input("--layer-split", "K1,K2", "The first layer of each later card, in the order listed."),
+    ] = None,
+    reserves: Annotated[
+        list[str] | None,
+        _input(
+            "--reserve", "NAME=SIZE[@N]", "Keep memory free on card N, or with layer 0. Repeat it for more."
+        ),
+    ] = None,
 ) -> Manifest:
     from strata_compile.formats.models.source import read_model
     from strata_compile.formats.profile import read_profile
     from strata_compile.planner.plan import plan
 
-    options = PlanOptions(policy, peer_device, peer_slots, peer_reserve_mib, vram_reserve_mib)
-    if profiles and len(profiles) > 1:
-        raise InputError(f"A plan takes one profile, and {len(profiles)} were given. Keep one --profile.")
-    profile = read_profile(profiles[0]) if profiles else None
+    flags = PlanOptions(
+        policy=policy,
+        layout=layout,
+        static=bool(static),
+        context=context,
+        cpu_share=cpu_share,
+        peer_device=peer_device,
+        peer_slots=peer_slots,
+        peer_reserve_mib=peer_reserve_mib,
+        vram_reserve_mib=vram_reserve_mib,
+        layer_split=None if layer_split is None else _layer_split(layer_split),
+        reserves=tuple(map(_reserve, reserves or ())),
+    )
+    options = with_environment(flags, os.environ, has_profile=bool(profiles))
     # A mistake in what was typed shows before the model's headers are fetched or the driver is asked.
     described = _described_machine(machine, gpus)
-    return plan(read_model(model), described or _this_machine(), profile, options)
+    geometry = read_model(model)
+    read = [read_profile(path, geometry.experts) for path in profiles or ()]
+    return plan(geometry, described or _this_machine(), read, options)
+
+
+def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the INPUTS in place of the command's parameter `given`, and gathers them into it."""
+    options = list(inspect.signature(plan_from_inputs).parameters.values())[1:]
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        values = {option.name: arguments.pop(option.name) for option in options}
+        command(given={name: value for name, value in values.items() if value is not None}, **arguments)
+
+    own = [
+        parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "given"
+    ]
+    vars(run)["__signature__"] = inspect.Signature([*own, *options])
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
+    return run
+
+
+def _layer_split(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\s*[0-9]{1,9}\s*(,\s*[0-9]{1,9}\s*)*", text):
+        raise InputError(f"--layer-split is {text!r}. Give layer numbers with commas between, such as 16,32.")
+    return tuple(map(int, text.split(",")))
+
+
+def _reserve(text: str) -> Reserve:
+    match = re.fullmatch(r"\s*([^=]*[^=\s])\s*=([^@]*[A-Za-z])\s*(?:@\s*(?:gpu)?([0-9]{1,9}))?\s*", text)
+    if match is None:
+        raise InputError(
+            f"--reserve is {text!r}. Give a name and a size, as in draft=800MiB or vision=1GiB@1."
+        )
+    try:
+        return Reserve(match[1], parse_size(match[2]), None if match[3] is None else int(match[3]))
+    except InputError as error:
+        raise InputError(f"--reserve {match[1]}: {error}") from error
 
 
 def _described_machine(file: Path | None, gpus: list[str] | None) -> Machine | None:

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from strata_compile.cli.output import stdout
+from strata_compile.cli.times import format_us, times_summary
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.units import format_size
 
@@ -31,20 +32,43 @@ def placement_summary(manifest: Manifest) -> dict[str, object]:
         "layout": manifest.settings.layout,
         "cards": [_card_summary(manifest, card) for card in manifest.cards],
         "host": asdict(_host_share(manifest)),
-        "miss_rate": manifest.prediction.miss_rate,
-        "assumptions": list(manifest.prediction.assumptions),
+        **asdict(manifest.prediction),
+        "times": times_summary(manifest.prediction.times),
     }
 
 
 def show_placement(manifest: Manifest) -> None:
+    """The table, the headline figures and the notes."""
+    show_table(manifest)
+    prediction = manifest.prediction
+    stdout.print(
+        Text.assemble(
+            "Predicted miss rate: ",
+            (f"{prediction.miss_rate:.1%}", "bold"),
+            ", expert time: ",
+            (f"{format_us(prediction.times.expert_us)} a token", "bold"),
+        )
+    )
+    show_notes(manifest)
+
+
+def show_table(manifest: Manifest) -> None:
     model, settings = manifest.model, manifest.settings
     shape = f"{len(model.layers)} MoE layers × {model.experts} experts, top-{model.top_k}"
     stdout.print(Text.assemble((model.name, "bold"), f": {shape}"))
-    stdout.print(f"Policy {settings.policy}, layout {settings.layout}")
+    stdout.print(f"Policy {settings.policy}, layout {settings.layout}, context {settings.context:,}")
     stdout.print(_table(manifest))
-    stdout.print(Text.assemble("Predicted miss rate: ", (f"{manifest.prediction.miss_rate:.1%}", "bold")))
+
+
+def show_notes(manifest: Manifest) -> None:
+    prediction = manifest.prediction
     bullets = Table.grid(padding=(0, 1))
-    for assumption in manifest.prediction.assumptions:
+    for warning in prediction.warnings:
+        bullets.add_row(" !", warning, style="yellow")
+    for idle in prediction.left_out:
+        name = manifest.machine.gpus[idle.gpu].name
+        bullets.add_row(" -", f"gpu{idle.gpu} ({name}) is left out: {idle.reason}.")
+    for assumption in prediction.assumptions:
         bullets.add_row(" -", assumption, style="dim")
     stdout.print(bullets)
 
@@ -56,17 +80,24 @@ def _card_summary(manifest: Manifest, card: Card) -> dict[str, object]:
         "name": gpu.name,
         "arch": gpu.arch,
         "role": card.role,
+        "first_layer": card.first_layer,
+        "end_layer": card.end_layer,
         "memory_bytes": gpu.memory_bytes,
         "reserves": card.reserves,
         "budget_bytes": card.budget_bytes,
         "slot_limit": card.slot_limit,
         "spare_slots": card.spare_slots,
         **asdict(_card_share(card)),
+        "fetched_experts": _fetched(card),
     }
 
 
 def _card_share(card: Card) -> _Share:
     return _Share(sum(len(held.residents) for held in card.layers), card.arena_bytes)
+
+
+def _fetched(card: Card) -> int:
+    return sum(len(held.on_host) for held in card.layers)
 
 
 def _host_share(manifest: Manifest) -> _Share:
@@ -87,6 +118,8 @@ def _table(manifest: Manifest) -> Table:
         table.add_column(f"gpu{card.gpu}, {card.role}\n{gpu.name}", justify="right")
     table.add_column("host", justify="right")
 
+    if manifest.settings.layout == "split":
+        table.add_row("layers", *(f"{card.first_layer}-{card.end_layer - 1}" for card in cards))
     table.add_row(
         "memory", *(_size(gpu.memory_bytes) for gpu in gpus), _size(manifest.machine.host.ram_bytes)
     )
@@ -102,6 +135,8 @@ def _table(manifest: Manifest) -> Table:
     table.add_row("experts held", *(f"{share.experts:,}" for share in shares), style="bold")
     table.add_row("  share", *(f"{share.experts / total:.1%}" for share in shares))
     table.add_row("  size", *(_size(share.expert_bytes) for share in shares))
+    if len(cards) > 1 and shares[-1].experts:
+        table.add_row("fetched from host", *(f"{_fetched(card):,}" for card in cards))
     return table
 
 

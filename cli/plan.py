@@ -12,25 +12,17 @@ from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest_file import dump_manifest
 
 
+@inputs.with_inputs
 def plan(
     model: inputs.ModelArgument,
+    given: inputs.Given,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the manifest here.")
     ] = None,
-    machine: inputs.MachineOption = None,
-    gpus: inputs.GpuOption = None,
-    profiles: inputs.ProfileOption = None,
-    policy: inputs.PolicyOption = None,
-    peer_device: inputs.PeerDeviceOption = None,
-    peer_slots: inputs.PeerSlotsOption = None,
-    peer_reserve_mib: inputs.PeerReserveOption = None,
-    vram_reserve_mib: inputs.VramReserveOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Decide where every expert lives. Reads only the model's headers."""
-    manifest = inputs.plan_from_inputs(
-        model, machine, gpus, profiles, policy, peer_device, peer_slots, peer_reserve_mib, vram_reserve_mib
-    )
+    manifest = inputs.plan_from_inputs(model, **given)
     if output is not None:
         write_file(output, dump_manifest(manifest))
     if as_json:

@@ -11,6 +11,8 @@ HEAT_TOKENS = 65_536  # heat counts an expert's uses in this many tokens
 
 Layout = Literal["single", "peer", "split"]
 Role = Literal["primary", "peer", "stage"]
+Basis = Literal["uniform", "ranks", "counts", "tokens"]
+Cause = Literal["weights", "launches", "hops", "misses"]
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,63 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """Time per token for which layers wait on one owner, for one cause."""
+
+    gpu: int | None  # None for the CPU
+    cause: Cause
+    us: float
+
+
+@dataclass(frozen=True)
+class Times:
+    """The mean time of a token in decode, by the cost model."""
+
+    expert_us: float
+    dense_us: float
+    handoff_us: float
+    waits: tuple[Wait, ...]  # what `expert_us` consists of, the longest first
+
+    @property
+    def token_us(self) -> float:
+        return round(self.expert_us + self.dense_us + self.handoff_us, 3)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A plan that was not taken."""
+
+    policy: str
+    layout: Layout
+    gpus: tuple[int, ...]  # ordered as a manifest's cards
+    miss_rate: float
+    expert_us: float
+    token_us: float
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    profile: str
+    miss_rate: float  # under this plan, which has seen the profile
+    unseen_miss_rate: float  # under one that was made from the other profiles
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    gpu: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Prediction:
+    basis: Basis  # what is known of the routing
     miss_rate: float  # the share of routed experts that are not resident, 0 to 1
+    times: Times
+    bound_us: float  # no plan that the flags allow takes less per token
+    alternatives: tuple[Alternative, ...]  # the fastest first
+    held_out: tuple[HeldOut, ...]
+    left_out: tuple[LeftOut, ...]
+    warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
 
 

@@ -41,7 +41,7 @@ def check_manifest(manifest: Manifest) -> None:
     _require(settings.chunk_tokens > 0, f"chunk_tokens is {settings.chunk_tokens}")
     _require(settings.context >= 0, f"the context is {settings.context}")
     _require(0 <= settings.cpu_share <= 1, "the CPU's share is not between 0 and 1")
-    _require(0 <= manifest.prediction.miss_rate <= 1, "the miss rate is not between 0 and 1")
+    _check_prediction(manifest)
     _require(
         [len(row) for row in manifest.heat] in ([], [model.experts] * len(model.layers)),
         f"the heat is not {len(model.layers)} layers × {model.experts} experts",
@@ -59,6 +59,14 @@ def _known_bytes(layer: MoeLayer, hidden: int) -> int:
     """The size of those of an expert's matrices whose type is known. Other types can still be planned."""
     names = (layer.gate, layer.up, layer.down)
     return sum(TYPES_BY_NAME[name].size_bytes(layer.ffn * hidden) for name in names if name in TYPES_BY_NAME)
+
+
+def _check_prediction(manifest: Manifest) -> None:
+    prediction = manifest.prediction
+    _require(0 <= prediction.miss_rate <= 1, "the miss rate is not between 0 and 1")
+    _require(0 <= prediction.times.token_us < math.inf, "the predicted time must be zero or more")
+    for idle in prediction.left_out:
+        _require(0 <= idle.gpu < len(manifest.machine.gpus), f"the machine has no gpu{idle.gpu} to leave out")
 
 
 def _check_gpu(machine: Machine, position: int) -> None:

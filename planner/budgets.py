@@ -1,83 +1,129 @@
-"""What a card has left for resident experts, once all else is reserved by name."""
+"""What a card has left for resident experts, once all else is reserved by name, and what the host has."""
+
+from bisect import bisect_right
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.machine import Gpu, Machine
+from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
-from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import CHUNK_TOKENS, handoff_bytes, scratch_for
 from strata_compile.formats.units import MIB, format_size
-from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, PlanOptions
+from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
+from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
+from strata_compile.planner.placement import Seat
+from strata_compile.planner.problem import Problem
+
+_OWN_NAMES = ("dense weights", "KV cache", "scratch", "hand-off", "spare slots", "driver", "margin")
+_DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
 
 
-def empty_primary(model: Model, machine: Machine, options: PlanOptions, *, spare_slots: int) -> Card:
-    """Card 0 with its reserves and its budget, and no residents yet."""
-    gpu = machine.gpus[0]
-    reserves = {"scratch": scratch_for(model, CHUNK_TOKENS).total_bytes}
-    if len(machine.gpus) > 1:
-        reserves["hand-off"] = handoff_bytes(model, CHUNK_TOKENS)
-    if spare_slots:
-        reserves["spare slots"] = spare_slots * model.largest_slot_bytes
-    if gpu.expert_budget_bytes is None:
-        margin_mib = PRIMARY_MARGIN_MIB if options.vram_reserve_mib is None else options.vram_reserve_mib
-        reserves = {"dense weights": model.dense_bytes, **reserves, "margin": margin_mib * MIB}
-    advice = "Lower --vram-reserve-mib, list a larger card first, or take a smaller quantisation."
+def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> Card:
+    """The card with its reserves and no experts. A budget below zero is the shortfall.
+
+    `alone` says that the plan has no other card, and `fetches` that this one is home to experts on the host.
+    """
+    gpu = problem.machine.gpus[seat.gpu]
+    reserves = _reserves(problem, seat, alone, fetches)
+    budget_bytes = gpu.memory_bytes - sum(reserves.values())
+    if gpu.expert_budget_bytes is not None:
+        excess_bytes = gpu.expert_budget_bytes - budget_bytes
+        budget_bytes = -excess_bytes if excess_bytes > 0 else gpu.expert_budget_bytes
+    limits = (gpu.max_experts, problem.options.peer_slots if seat.role == "peer" else None)
     return Card(
-        gpu=0,
-        role="primary",
-        first_layer=0,
-        end_layer=model.layer_count,
+        gpu=seat.gpu,
+        role=seat.role,
+        first_layer=seat.layers.start,
+        end_layer=seat.layers.stop,
         reserves=reserves,
-        budget_bytes=_budget_bytes(gpu, 0, reserves, advice),
-        slot_limit=gpu.max_experts,
-        spare_slots=spare_slots,
+        budget_bytes=budget_bytes,
+        slot_limit=min((limit for limit in limits if limit is not None), default=None),
+        spare_slots=problem.model.top_k if fetches else 0,
         arena_bytes=0,
         layers=(),
     )
 
 
-def empty_peer(model: Model, machine: Machine, options: PlanOptions, *, position: int) -> Card:
-    """The card at `position` with its reserves and its budget, and no residents yet."""
-    gpu = machine.gpus[position]
-    reserves = {"scratch": scratch_for(model, CHUNK_TOKENS).total_bytes}
-    reserves["hand-off"] = handoff_bytes(model, CHUNK_TOKENS)
-    if gpu.expert_budget_bytes is None:
-        margin_mib = PEER_MARGIN_MIB if options.peer_reserve_mib is None else options.peer_reserve_mib
-        reserves["margin"] = margin_mib * MIB
-    limits = [limit for limit in (gpu.max_experts, options.peer_slots) if limit is not None]
-    advice = "Lower --peer-reserve-mib, or leave the card out."
-    return Card(
-        gpu=position,
-        role="peer",
-        first_layer=0,
-        end_layer=0,
-        reserves=reserves,
-        budget_bytes=_budget_bytes(gpu, position, reserves, advice),
-        slot_limit=min(limits, default=None),
-        spare_slots=0,
-        arena_bytes=0,
-        layers=(),
-    )
+def slot_room(problem: Problem, card: Card) -> int:
+    """The card's slot limit, or else a number that never binds."""
+    return problem.workload.heat.size if card.slot_limit is None else card.slot_limit
 
 
-def _budget_bytes(gpu: Gpu, position: int, reserves: dict[str, int], advice: str) -> int:
-    left_bytes = gpu.memory_bytes - sum(reserves.values())
-    if gpu.expert_budget_bytes is None:
-        if left_bytes < 0:
-            raise _shortfall(gpu, position, reserves, advice)
-        return left_bytes
-    if gpu.expert_budget_bytes > left_bytes:
-        needs = {"expert_budget": gpu.expert_budget_bytes, **reserves}
-        if left_bytes < 0:
-            raise _shortfall(gpu, position, needs, "Check the card's memory in the machine file.")
-        raise _shortfall(gpu, position, needs, f'Lower expert_budget to "{left_bytes // MIB} MiB" or less.')
-    return gpu.expert_budget_bytes
+def host_budgets(host: Host) -> dict[str, int]:
+    """The known limits on the experts that stay on the host, in bytes by name."""
+    pinnable_bytes = host.pinnable_bytes
+    if pinnable_bytes is None and host.ram_bytes is not None and _is_windows(host):
+        pinnable_bytes = host.ram_bytes // 2
+    budgets = {"RAM": host.ram_bytes, "pinnable memory": pinnable_bytes}
+    return {name: size for name, size in budgets.items() if size is not None}
 
 
-def _shortfall(gpu: Gpu, position: int, needs: dict[str, int], advice: str) -> InputError:
-    total_bytes = sum(needs.values())
+def shortfall(problem: Problem, card: Card) -> InputError:
+    """Why a card whose budget is below zero cannot play its part, item by item, and what would fit."""
+    gpu = problem.machine.gpus[card.gpu]
+    needs = dict(card.reserves)
+    if gpu.expert_budget_bytes is not None:
+        needs["expert_budget"] = gpu.expert_budget_bytes
     items = "".join(f"  {name:<14}{format_size(size):>10}\n" for name, size in needs.items())
+    part = f" for layers {card.first_layer} to {card.end_layer - 1}" if card.role == "stage" else ""
     return InputError(
-        f"gpu{position} ({gpu.name}) is {format_size(total_bytes - gpu.memory_bytes)} short: "
-        f"it has {format_size(gpu.memory_bytes)} of memory and needs {format_size(total_bytes)}.\n"
-        f"{items}{advice}"
+        f"gpu{card.gpu} ({gpu.name}) is {format_size(-card.budget_bytes)} short: it has "
+        f"{format_size(gpu.memory_bytes)} of memory and needs {format_size(sum(needs.values()))}{part}.\n"
+        f"{items}{_what_would_fit(problem, card)}"
     )
+
+
+def _what_would_fit(problem: Problem, card: Card) -> str:
+    short_bytes, gpu = -card.budget_bytes, problem.machine.gpus[card.gpu]
+    if gpu.expert_budget_bytes is not None:
+        if short_bytes > gpu.expert_budget_bytes:
+            return "Check the card's memory in the machine file."
+        return f'Lower expert_budget to "{(gpu.expert_budget_bytes - short_bytes) // MIB} MiB" or less.'
+    layers = range(card.first_layer, card.end_layer)
+    contexts = range(1, problem.options.context_tokens)
+    cache_bytes = card.reserves.get("KV cache", 0) - short_bytes
+    remedies = []
+    if context := bisect_right(contexts, cache_bytes, key=lambda n: kv_cache_bytes(problem.model, layers, n)):
+        remedies.append(f"--context {context}")
+    if (margin_bytes := card.reserves["margin"] - short_bytes) >= 0:
+        remedies.append(f"--{'peer' if card.role == 'peer' else 'vram'}-reserve-mib {margin_bytes // MIB}")
+    if remedies:
+        return f"It would fit with {' or '.join(remedies)}, with no room for experts."
+    return "Neither a shorter context nor a smaller margin is enough alone. Reserve less, or add a card."
+
+
+def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[str, int]:
+    model, options = problem.model, problem.options
+    reserves = {
+        "scratch": scratch_for(model, CHUNK_TOKENS).total_bytes,
+        "hand-off": 0 if alone else handoff_bytes(model, CHUNK_TOKENS),
+        "spare slots": model.top_k * model.largest_slot_bytes if fetches else 0,
+    }
+    for reserve in options.reserves:
+        if reserve.name in _OWN_NAMES:
+            raise InputError(
+                f"The planner has a reserve named {reserve.name!r}. Give --reserve another name."
+            )
+        if reserve.gpu == seat.gpu or (reserve.gpu is None and 0 in seat.layers):
+            reserves[reserve.name] = reserves.get(reserve.name, 0) + reserve.size_bytes
+    if problem.machine.gpus[seat.gpu].expert_budget_bytes is None:  # else the user has allowed for these
+        reserves = {
+            "dense weights": dense_bytes(model, seat.layers),
+            "KV cache": kv_cache_bytes(model, seat.layers, options.context_tokens),
+            **reserves,
+            "driver": _DRIVER_BYTES,
+            "margin": _margin_mib(problem, seat) * MIB,
+        }
+    return {name: size for name, size in reserves.items() if size or name == "margin"}
+
+
+def _margin_mib(problem: Problem, seat: Seat) -> int:
+    is_peer = seat.role == "peer"
+    given_mib = problem.options.peer_reserve_mib if is_peer else problem.options.vram_reserve_mib
+    if given_mib is not None:
+        return given_mib
+    if _is_windows(problem.machine.host):
+        return WINDOWS_MARGIN_MIB
+    return PEER_MARGIN_MIB if is_peer else PRIMARY_MARGIN_MIB
+
+
+def _is_windows(host: Host) -> bool:
+    return host.system in ("windows", "wsl")

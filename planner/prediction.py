@@ -1,64 +1,101 @@
-"""The miss rate to expect of a placement, and what that figure and the plan rest on."""
+"""What to expect of a placement, and how the others compare."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import PurePath
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata_compile.formats.machine import Machine
-from strata_compile.formats.manifest import Card
-from strata_compile.formats.model import Model
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Alternative, HeldOut, Prediction
 from strata_compile.formats.profile import Profile
-from strata_compile.formats.units import format_size
-from strata_compile.planner.ranking import Ranking, line_up
+from strata_compile.planner.assumptions import assumptions, left_out, warnings
+from strata_compile.planner.draft import Drafter
+from strata_compile.planner.options import POLICIES
+from strata_compile.planner.placement import Placement, layout_of
+from strata_compile.planner.problem import Problem
+from strata_compile.planner.rules import by_rule
+from strata_compile.planner.simulate import replay, rounded_us
+from strata_compile.planner.workload import Workload, workload_of
 
 
-def miss_rate(ranking: Ranking, on_host: NDArray[np.bool_]) -> float:
-    """The host's share of the heat, or of the experts where there is none. `on_host` is [layers, experts]."""
-    missed = on_host[ranking.pairs[:, 0], ranking.pairs[:, 1]]
-    share = ranking.heat[missed].sum() / ranking.heat.sum() if ranking.heat.any() else missed.mean()
-    return round(float(share), 6)  # the last bits of a sum may vary with the CPU, and a manifest must not
+def predict(
+    problem: Problem,
+    profiles: Sequence[Profile],
+    policy: str,
+    placement: Placement,
+    found: Sequence[Placement],
+    bound_us: float,
+) -> Prediction:
+    """`found` holds what `fastest` tried, the best first."""
+    times = replay(problem.costs, placement, problem.workload.tokens).times
+    rivals = _rivals(problem, policy, placement, found)
+    alternatives = tuple(
+        sorted((_alternative(problem, *rival) for rival in rivals), key=lambda a: a.token_us)
+    )
+    return Prediction(
+        basis=problem.workload.basis,
+        miss_rate=_miss_rate(problem.workload, placement),
+        times=times,
+        bound_us=rounded_us(bound_us),
+        alternatives=alternatives,
+        held_out=tuple(_held_out(problem, profiles, policy, placement)) if len(profiles) > 1 else (),
+        left_out=tuple(left_out(problem, policy, placement, times.token_us, alternatives)),
+        warnings=tuple(warnings(problem, profiles, placement)),
+        assumptions=tuple(assumptions(problem, policy, placement)),
+    )
 
 
-def routing_assumptions(model: Model, profile: Profile | None, ranking: Ranking) -> Iterator[str]:
-    ranked, total = np.count_nonzero(ranking.heat), len(ranking.heat)
-    if ranked == 0:
-        reason = "There is no profile" if profile is None else "The profile ranks no expert"
-        yield f"{reason}, so every expert is taken to be used equally often."
-    else:
-        yield "A profile holds ranks, not counts: the expert at rank r is given a use of 1/sqrt(r + 1)."
-    if 0 < ranked < total:
-        yield (
-            f"The profile ranks only {ranked:,} of {total:,} experts. The others are taken to be unused, "
-            "so any of them on the host makes the true miss rate higher."
-        )
-    if profile is not None and (dense := len(profile.pairs) - len(line_up(profile, model))):
-        yield (
-            f"The plan ignores {dense:,} of the profile's ranks, for layers that are dense in this model. "
-            "Check that it is this model's profile."
-        )
+def _miss_rate(workload: Workload, placement: Placement) -> float:
+    return round(float(workload.heat[placement.on_host].sum() / workload.heat.sum()), 6)
 
 
-def card_assumptions(machine: Machine, cards: Sequence[Card], peer: int | None) -> Iterator[str]:
-    """`cards` are those in use, and `peer` is the position of the one that was offered experts."""
-    used = {card.gpu for card in cards}
-    for position, gpu in enumerate(machine.gpus):
-        name = f"gpu{position} ({gpu.name})"
-        if position == peer and position not in used:
-            yield f"{name} is left out: the policy gives it no expert."
-        elif position not in used:
-            yield f"{name} is left out: the policy uses two cards, and --peer-device picks the second."
-        elif gpu.expert_budget_bytes is not None:
-            yield f"The expert_budget of {name} is taken to leave room for all else that runs on it."
+def _rivals(
+    problem: Problem, policy: str, chosen: Placement, found: Sequence[Placement]
+) -> Iterator[tuple[str, Placement]]:
+    """The best of each other layout, the best with each card that was left out, and the other policies."""
+    covered: set[object] = set()
+    if policy == "fastest":
+        covered = {layout_of(chosen.seats), *(seat.gpu for seat in chosen.seats)}
+    for placement in found:
+        traits = {layout_of(placement.seats), *(seat.gpu for seat in placement.seats)}
+        if not traits <= covered:
+            covered |= traits
+            yield "fastest", placement
+    for rule in POLICIES[1:]:
+        if rule != policy and problem.layouts != ("split",):
+            with suppress(InputError):  # a policy that cannot fit is no alternative
+                yield rule, by_rule(problem, rule)
 
 
-def host_assumptions(model: Model, machine: Machine, on_host: NDArray[np.bool_]) -> Iterator[str]:
-    counts = on_host.sum(axis=1).tolist()
-    host_bytes = sum(count * layer.blob_bytes for count, layer in zip(counts, model.layers, strict=True))
-    if host_bytes:
-        yield "Residents never change, so every use of an expert on the host is a miss."
-    if machine.host.ram_bytes is not None and host_bytes > machine.host.ram_bytes:
-        yield (
-            f"The host's experts take {format_size(host_bytes)}, which is more than its "
-            f"{format_size(machine.host.ram_bytes)} of RAM."
-        )
+def _alternative(problem: Problem, policy: str, placement: Placement) -> Alternative:
+    times = replay(problem.costs, placement, problem.workload.tokens).times
+    return Alternative(
+        policy=policy,
+        layout=layout_of(placement.seats),
+        gpus=tuple(seat.gpu for seat in placement.seats),
+        miss_rate=_miss_rate(problem.workload, placement),
+        expert_us=times.expert_us,
+        token_us=times.token_us,
+    )
+
+
+def _held_out(
+    problem: Problem, profiles: Sequence[Profile], policy: str, chosen: Placement
+) -> Iterator[HeldOut]:
+    """Each profile's miss rate on the same seats, with residents chosen from the other profiles."""
+    for index, profile in enumerate(profiles):
+        others = workload_of(problem.model, [*profiles[:index], *profiles[index + 1 :]])
+        placement = _place_again(replace(problem, workload=others), policy, chosen)
+        if placement is not None:
+            own = workload_of(problem.model, [profile])
+            yield HeldOut(PurePath(profile.origin).name, _miss_rate(own, chosen), _miss_rate(own, placement))
+
+
+def _place_again(problem: Problem, policy: str, chosen: Placement) -> Placement | None:
+    """A draft will do, since refining changes which card holds an expert far more than whether any does."""
+    if policy == "fastest":
+        drafter = Drafter(problem)
+        return drafter.draft(chosen.seats, drafter.aim(chosen.seats))
+    with suppress(InputError):
+        return by_rule(problem, policy)
+    return None

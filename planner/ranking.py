@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,20 +32,3 @@ def rank(named: NDArray[np.int64], layers: int, experts: int) -> Ranking:
     expert, layer = np.divmod(keys[firsts], layers)
     heat = np.where(firsts < len(named), 1 / np.sqrt(np.arange(1, len(firsts) + 1)), 0.0)
     return Ranking(np.stack([layer, expert], axis=1), heat)
-
-
-def line_up(profile: Profile, model: Model) -> NDArray[np.int64]:
-    """The profile's pairs [ranks, 2] by MoE layer, whichever way it counts. Those in dense layers go."""
-    moe_layers = len(model.layers)
-    if profile.experts != model.experts or profile.layers not in (moe_layers, model.layer_count):
-        in_all = f" ({model.layer_count} layers in all)" if model.layer_count != moe_layers else ""
-        raise InputError(
-            f"{profile.origin}: the profile is for {profile.layers} layers × {profile.experts} experts, "
-            f"but {model.name} has {moe_layers} MoE layers × {model.experts} experts{in_all}.\n"
-            "Give a profile of this model, or none."
-        )
-    if profile.layers == moe_layers:
-        return profile.pairs
-    indices = np.array([layer.index for layer in model.layers])
-    layer, expert = profile.pairs[np.isin(profile.pairs[:, 0], indices)].T
-    return np.stack([np.searchsorted(indices, layer), expert], axis=1)

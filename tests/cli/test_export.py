@@ -18,7 +18,7 @@ layer,expert,owner,offset,bytes
 def folder(tmp_path):
     model = toy_model([1000, 2000], experts=2, first_layer=1)
     machine = machine_of(toy_gpu(2048), toy_gpu(), toy_gpu(2048))
-    manifest = plan(model, machine, options=PlanOptions(peer_device=2))
+    manifest = plan(model, machine, options=PlanOptions("capacity-aware", peer_device=2))
     (tmp_path / "manifest.json").write_bytes(dump_manifest(manifest))
     return tmp_path
 

@@ -47,7 +47,7 @@ def test_a_misspelt_option_is_bad_input():
     ],
 )
 def test_a_failure_is_a_message_and_a_status(monkeypatch, error, status, message):
-    def fail(*arguments):
+    def fail(*arguments, **given):
         raise error
 
     monkeypatch.setattr("strata_compile.cli.inputs.plan_from_inputs", fail)

@@ -23,7 +23,10 @@ def test_json_agrees_with_the_manifest(tmp_path):
     summary = json.loads(run("plan", MODEL, *CARDS, "-o", tmp_path / "m.json", "--json").stdout)
     manifest = read_manifest(tmp_path / "m.json")
     owners = [place.gpu for place in manifest.places()]
-    assert [card["experts"] for card in summary["cards"]] == [owners.count(0), owners.count(1)]
+    assert {card["gpu"]: card["experts"] for card in summary["cards"]} == {
+        0: owners.count(0),
+        1: owners.count(1),
+    }
     assert summary["host"] == {"experts": owners.count(None), "expert_bytes": owners.count(None) * 1_382_400}
     assert summary["miss_rate"] == pytest.approx(owners.count(None) / len(owners), abs=1e-6)
 
@@ -46,6 +49,31 @@ def test_every_input_reaches_the_plan(tmp_path):
     assert (peer.gpu, [(held.layer, held.residents) for held in peer.layers]) == (2, [(47, (511,))])
 
 
+def test_the_flags_of_a_split_reach_the_plan(tmp_path):
+    flags = "--layout split --layer-split 20 --static --context 100 --cpu-share 0.25"
+    reserves = ("--reserve", "draft model=800MiB", "--reserve", "vision = 1 GiB @gpu1")
+    assert run("plan", MODEL, *CARDS, *flags.split(), *reserves, "-o", tmp_path / "m.json").status == 0
+    manifest = read_manifest(tmp_path / "m.json")
+    first, second = manifest.cards
+    assert (first.end_layer, first.reserves["draft model"], second.reserves["vision"]) == (
+        20,
+        800 * MIB,
+        2**30,
+    )
+    assert (manifest.settings.static, manifest.settings.context, manifest.settings.cpu_share) == (
+        True,
+        100,
+        0.25,
+    )
+
+
+def test_the_environment_reaches_the_plan(monkeypatch, tmp_path):
+    monkeypatch.setenv("STRATA_PEER_CAPACITY_AWARE", "1")
+    (tmp_path / "hot.strp").write_bytes(strp(48, 512, [(0, 0)]))
+    outcome = run("plan", MODEL, *CARDS, "--peer-device", 1, "--profile", tmp_path / "hot.strp", "--json")
+    assert json.loads(outcome.stdout)["policy"] == "capacity-aware"
+
+
 def test_without_cards_this_machine_is_probed(monkeypatch, tmp_path):
     install_nvml(monkeypatch, FakeCard(uuid="GPU-1234"))
     run("plan", MODEL, "-o", tmp_path / "m.json")
@@ -57,11 +85,13 @@ def test_without_cards_this_machine_is_probed(monkeypatch, tmp_path):
     [
         (("--machine", "machine.toml"), "Give one of them"),
         (("--gpu", "RTX 3095"), "no card named 'RTX 3095'"),
-        (("--profile", "a", "--profile", "b"), "one profile"),
+        (("--layer-split", "16;32"), "such as 16,32"),
+        (("--reserve", "draft=800"), "as in draft=800MiB"),
+        (("--reserve", "draft=lots"), "--reserve draft: 'lots' is not a size"),
         (("--profile", "absent.strp"), "absent.strp: cannot read the profile"),
-        (("--policy", "slowest"), "Choose from: capacity-aware"),
+        (("--policy", "slowest"), "Choose from: fastest, capacity-aware, legacy"),
         (("--peer-slots", "-1"), "--peer-slots is -1"),
-        (("--vram-reserve-mib", "16000"), "gpu0 (RTX 5080) is"),
+        (("--vram-reserve-mib", "16000"), "short: it has"),
     ],
 )
 def test_bad_input_exits_with_2_and_writes_nothing(tmp_path, arguments, message):

@@ -58,6 +58,18 @@ def test_only_a_cards_memory_reads_gb_as_gib():
     assert (gpu.memory_bytes, gpu.expert_budget_bytes) == (22 * GIB, 9 * 10**9)
 
 
+def test_measured_constants():
+    text = '[host]\npinnable = "8 GiB"\nsystem = "WSL"\n[[gpu]]\nname = "T4"\n[[gpu]]\nname = "T4"\n'
+    text += (
+        'layer_time = "3.25 us"\nhop_time = "0.02ms"\nmiss_time = "0 µs"\nmeasured = true\npeer_access = [0]'
+    )
+    machine = parse(text)
+    assert machine.host == Host(pinnable_bytes=8 * GIB, system="wsl")
+    constants = [(g.layer_us, g.hop_us, g.miss_us, g.measured, g.peer_access) for g in machine.gpus]
+    assert constants == [(4, 10, 10, False, ()), (3.25, 20, 0, True, (0,))]
+    assert parse_machine(dump_machine(machine), Path("machine.toml")) == machine
+
+
 def test_a_written_file_reads_back():
     odd = Gpu('A "new" card', "sm_90a", 143771 << 20, 4_814_000_001, 781_250_000, "GPU-1", 12345, 0)
     for machine in (MACHINE, Machine(Host(), (odd, find_gpu("T4")))):
@@ -76,6 +88,10 @@ def test_a_written_file_reads_back():
         (TEXT.replace("25 GB/s", "0 GB/s"), "link of gpu0 must be more than zero"),
         (TEXT.replace("3500", "-1"), "max_experts of gpu0"),
         (TEXT.replace("sm_120", "Blackwell"), "not an architecture"),
+        (TEXT + "hop_time = 10", "hop_time of gpu0: 10 is not a time"),
+        (TEXT + 'measured = "yes"', "neither true nor false"),
+        (TEXT + "peer_access = [0]", "peer_access of gpu0 must list other cards"),
+        (TEXT.replace("[host]", '[host]\nsystem = "beos"'), "none of linux, windows, wsl"),
         ('gpu = ["RTX 3090"]', "gpu0 must be a table"),
         ('[[gpu]]\nmemory = "8 GiB"', "or else: arch, bandwidth, link"),
         ('[[gpu]]\nname = "RTX 3095"\narch = "sm_86"', "RTX 3090.*\n.*also give: memory, bandwidth, link"),

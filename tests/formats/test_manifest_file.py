@@ -8,16 +8,21 @@ import pytest
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges, parse_ranges
 from strata_compile.formats.manifest_file import dump_manifest, parse_manifest, read_manifest
-from strata_compile.planner.plan import plan
-from support.plans import machine_of, toy_gpu, toy_model
+from strata_compile.planner.plan import PlanOptions, plan
+from support.plans import machine_of, profile_of, toy_gpu, toy_model
 
 # Layers 1 to 3 have 1 KiB slots. The primary holds experts 0 to 2 of each and the peer, layer 1's expert 3.
-MANIFEST = plan(toy_model([1000] * 3, first_layer=1), machine_of(toy_gpu(9 * 1024), toy_gpu(1024)))
+MANIFEST = plan(
+    toy_model([1000] * 3, first_layer=1),
+    machine_of(toy_gpu(9 * 1024), toy_gpu(1024)),
+    options=PlanOptions("capacity-aware"),
+)
 DATA = dump_manifest(MANIFEST)
+SPLIT = plan(MANIFEST.model, MANIFEST.machine, [profile_of(3, 8, [(0, 1)])], PlanOptions(layer_split=(2,)))
 
 
-def edited(where, value):
-    document = json.loads(DATA)
+def edited(where, value, data=DATA):
+    document = json.loads(data)
     *parents, last = (int(step) if step.isdigit() else step for step in where.split("."))
     reduce(getitem, parents, document)[last] = value
     return json.dumps(document).encode()
@@ -91,8 +96,39 @@ def test_other_files_are_not_manifests(data):
         ("cards.0.layers.0.residents", "0,1,8", "expert 8 is out of range"),
         ("cards.0.layers.0.residents", "all", "neither an expert id nor a range"),
         ("cards.1.layers.0.residents", "2", "expert 2 of layer 1 has two owners"),
+        ("cards.0.layers.0.on_host", "3-7", "expert 3 of layer 1 has two owners"),
+        ("cards.0.layers.0.on_host", "4-6", "expert 7 of layer 1 has no home"),
+        ("cards.1.layers.0.residents", "", "layer 1 on gpu1 has no expert"),
+        ("cards.1.layers.0.on_host", "4", "gpu1 fetches experts from the host"),
+        ("cards.1.end_layer", 1, "gpu1 is a peer"),
+        ("cards.0.end_layer", 3, "layer 3 is not one that gpu0 runs"),
+        ("settings.cpu_share", 1.5, "CPU's share"),
+        ("machine.gpus.0.hop_us", -1, "latencies must be zero or more"),
+        ("machine.gpus.0.peer_access", [0], "peer_access must name other cards"),
+        ("prediction.left_out", [{"gpu": 2, "reason": ""}], "no gpu2 to leave out"),
+        ("heat", [[1, 2]], "heat is not 3 layers × 8 experts"),
     ],
 )
 def test_a_fault_is_named_with_its_file(where, value, message):
     with pytest.raises(InputError, match=f"^m.json: .*{message}"):
         parse_manifest(edited(where, value), Path("m.json"))
+
+
+def test_a_split_reads_back_with_a_line_of_heat_for_each_layer():
+    data = dump_manifest(SPLIT)
+    assert parse_manifest(data, Path("m.json")) == SPLIT
+    assert [json.loads(line.rstrip(b",")) for line in data.splitlines()[-5:-2]] == list(map(list, SPLIT.heat))
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "message"),
+    [
+        ("cards.1.role", "peer", "must be a stage"),
+        ("cards.1.first_layer", 3, "gpu1 must run layers from 2 on"),
+        ("cards.1.end_layer", 5, "run 5 of 4 layers"),
+        ("cards.1.layers.0.layer", 1, "layer 1 is not one that gpu1 runs"),
+    ],
+)
+def test_stages_must_cover_the_model_in_order(where, value, message):
+    with pytest.raises(InputError, match=message):
+        parse_manifest(edited(where, value, dump_manifest(SPLIT)), Path("m.json"))

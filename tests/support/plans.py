@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import Model, MoeLayer
-from strata_compile.formats.profile import Profile, parse_profile
+from strata_compile.formats.profile import Profile, parse_profile, profile_of_trace
 from strata_compile.formats.units import GIB
 
 Pairs = Sequence[tuple[int, int]]
@@ -42,9 +43,15 @@ def toy_model(
 
 
 def toy_gpu(
-    budget_bytes: int | None = None, *, memory_bytes: int = 8 * GIB, max_experts: int | None = None
+    budget_bytes: int | None = None,
+    *,
+    memory_bytes: int = 8 * GIB,
+    max_experts: int | None = None,
+    gb_per_s: float = 900,
+    link_gb_per_s: float = 25,
 ) -> Gpu:
-    return Gpu("Toy", "sm_86", memory_bytes, 900 * 10**9, 25 * 10**9, None, budget_bytes, max_experts)
+    rates = round(gb_per_s * 10**9), round(link_gb_per_s * 10**9)
+    return Gpu("Toy", "sm_86", memory_bytes, *rates, None, budget_bytes, max_experts)
 
 
 def machine_of(*gpus: Gpu) -> Machine:
@@ -62,3 +69,31 @@ def strp(layers: int, experts: int, pairs: Pairs) -> bytes:
 
 def profile_of(layers: int, experts: int, pairs: Pairs) -> Profile:
     return parse_profile(strp(layers, experts, pairs), Path("toy.strp"))
+
+
+def skewed_tokens(model: Model, count: int, seed: int = 0) -> np.ndarray:
+    """Ids [layers, tokens, top_k], in which each layer has its own few hot experts."""
+    rng = np.random.default_rng(seed)
+    liking = rng.normal(size=(len(model.layers), 1, model.experts))
+    return np.argsort(-liking - rng.gumbel(size=(len(model.layers), count, model.experts)))[
+        ..., : model.top_k
+    ]
+
+
+def trace_of(model: Model, ids, name: str = "toy.csv") -> Profile:
+    """From ids [layers, tokens, top_k]."""
+    layers = zip(model.layers, ids, strict=True)
+    return profile_of_trace(name, {layer.index: np.array(rows, np.int32) for layer, rows in layers})
+
+
+def wide_csv(model: Model, ids) -> str:
+    rows = [
+        ",".join(map(str, [0, token, layer.index, *ids[row][token]]))
+        for token in range(len(ids[0]))
+        for row, layer in enumerate(model.layers)
+    ]
+    return "\n".join(["seq,pos,layer," + ",".join(f"e{n}" for n in range(model.top_k)), *rows, ""])
+
+
+def held(card: Card) -> int:
+    return sum(len(layer.residents) for layer in card.layers)

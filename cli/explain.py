@@ -1,0 +1,98 @@
+"""strata-compile explain"""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Table
+
+from strata_compile.cli.inputs import ManifestArgument
+from strata_compile.cli.output import JsonOption, print_json, stdout
+from strata_compile.cli.placement import placement_summary, show_notes, show_table
+from strata_compile.cli.times import format_us, show_times
+from strata_compile.formats.manifest import Basis, Manifest, Prediction
+from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.formats.units import format_size
+
+if TYPE_CHECKING:
+    from strata_compile.planner.smaller_quant import SmallerQuant
+
+_MUCH_ON_HOST = 0.1  # of the experts
+_OWN_DATA = "measured on the data that it was planned from, so expect less on other work"
+_HIT_RATE_LABELS: dict[Basis, str] = {
+    "uniform": "if all experts are used equally often",
+    "ranks": "estimated from the ranks that it was planned from",
+    "counts": _OWN_DATA,
+    "tokens": _OWN_DATA,
+}
+
+
+def explain(path: ManifestArgument, as_json: JsonOption = False) -> None:
+    """Show a plan's memory by item, what limits its speed, and how far behind the other choices were."""
+    from strata_compile.planner.smaller_quant import smaller_quant
+
+    manifest = read_manifest(path)
+    prediction, crowded = manifest.prediction, _host_share(manifest) >= _MUCH_ON_HOST
+    quant = (
+        smaller_quant(manifest.model, sum(card.budget_bytes for card in manifest.cards)) if crowded else None
+    )
+    if as_json:
+        print_json(placement_summary(manifest) | {"smaller_quant": quant and asdict(quant)})
+        return
+    show_table(manifest)
+    stdout.print(f"Hit rate: {1 - prediction.miss_rate:.1%}, {_HIT_RATE_LABELS[prediction.basis]}")
+    if prediction.held_out:
+        stdout.print(_held_out_table(prediction))
+    show_times(prediction.times)
+    gap_us = max(prediction.times.token_us - prediction.bound_us, 0)
+    stdout.print(
+        f"No plan within these flags takes less than {format_us(prediction.bound_us)}, "
+        f"so at most {format_us(gap_us)} is left to gain."
+    )
+    if prediction.alternatives:
+        stdout.print(_alternatives_table(prediction))
+    if crowded:
+        stdout.print(f"{_host_share(manifest):.0%} of the experts stay on the host. {_advice(quant)}")
+    show_notes(manifest)
+
+
+def _host_share(manifest: Manifest) -> float:
+    on_host = sum(len(held.on_host) for card in manifest.cards for held in card.layers)
+    return on_host / (len(manifest.model.layers) * manifest.model.experts)
+
+
+def _advice(quant: "SmallerQuant | None") -> str:
+    if quant is None:
+        return "No usual quantisation would change that on these cards."
+    size = f"{'about ' * quant.estimated}{format_size(quant.expert_bytes)}"
+    return f"All would fit as {quant.name}: {size} at {quant.bits_per_weight:.1f} bits a weight."
+
+
+def _held_out_table(prediction: Prediction) -> Table:
+    table = _table(["profile"], ["hit rate", "held out"])
+    for row in prediction.held_out:
+        table.add_row(row.profile, f"{1 - row.miss_rate:.1%}", f"{1 - row.unseen_miss_rate:.1%}")
+    return table
+
+
+def _alternatives_table(prediction: Prediction) -> Table:
+    table = _table(["other choices", "layout", "cards"], ["hit rate", "experts", "token", "vs this"])
+    for other in prediction.alternatives:
+        token_us = prediction.times.token_us
+        table.add_row(
+            other.policy,
+            other.layout,
+            ",".join(map(str, other.gpus)),
+            f"{1 - other.miss_rate:.1%}",
+            format_us(other.expert_us),
+            format_us(other.token_us),
+            f"{other.token_us / token_us - 1:+.1%}" if token_us else "",
+        )
+    return table
+
+
+def _table(words: list[str], figures: list[str]) -> Table:
+    table = Table(*words, box=box.ROUNDED, border_style="dim", collapse_padding=True)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table

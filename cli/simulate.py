@@ -1,0 +1,41 @@
+"""strata-compile simulate"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from strata_compile.cli.inputs import ManifestArgument
+from strata_compile.cli.output import JsonOption, print_json, stdout
+from strata_compile.cli.times import format_us, show_times, times_summary
+from strata_compile.formats.manifest_file import read_manifest
+
+
+def simulate(
+    path: ManifestArgument,
+    trace: Annotated[
+        Path, typer.Option("--trace", metavar="FILE", help="A wide CSV, or Strata's --dump-routing.")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Replay a trace against a plan's residents: misses, load per card and time per token. Needs no GPU."""
+    from strata_compile.formats.profile import read_trace
+    from strata_compile.planner.simulate import simulate
+
+    manifest = read_manifest(path)
+    replay = simulate(manifest, read_trace(trace, manifest.model.experts))
+    if as_json:
+        print_json({**asdict(replay), "times": times_summary(replay.times)})
+        return
+    table = Table("", box=box.ROUNDED, border_style="dim")
+    for heading in ("hits", "misses", "busy per token"):
+        table.add_column(heading, justify="right")
+    for load in replay.loads:
+        name = f"gpu{load.gpu} ({manifest.machine.gpus[load.gpu].name})"
+        table.add_row(name, f"{load.hits:,}", f"{load.misses:,}", format_us(load.busy_us))
+    stdout.print(f"{replay.tokens:,} tokens against fixed residents: miss rate {replay.miss_rate:.1%}")
+    stdout.print(table)
+    show_times(replay.times)

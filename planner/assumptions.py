@@ -1,0 +1,121 @@
+"""The sentences of a plan: what it takes for granted, what the user should know, and why a card is idle."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+import numpy as np
+
+from strata_compile.formats.manifest import Alternative, LeftOut
+from strata_compile.formats.model import Model
+from strata_compile.formats.profile import Profile
+from strata_compile.formats.units import exact_rate, format_size
+from strata_compile.planner.budgets import empty_card, host_budgets
+from strata_compile.planner.cost import HOST_BYTES_PER_S
+from strata_compile.planner.dense import dense_assumptions
+from strata_compile.planner.line_up import counts_of, ranks_of
+from strata_compile.planner.placement import Placement, Seat
+from strata_compile.planner.problem import Problem
+from strata_compile.planner.rules import legacy_constants
+from strata_compile.planner.workload import whole_tokens
+
+_ENOUGH_USES = 16  # of the mean expert, whose count is then known to about a quarter
+_ROUTING = {
+    "uniform": "There is no profile that ranks an expert, so all are taken to be used equally often.",
+    "ranks": "Ranks are not counts: the expert at rank r is given a use of 1/sqrt(r + 1), "
+    "and an unranked one half that of the last possible rank.",
+    "counts": "Counts do not say which experts are used together, so tokens are drawn from them at random.",
+    "tokens": "Tokens are taken to be routed as in the traces.",
+}
+
+
+def assumptions(problem: Problem, policy: str, placement: Placement) -> Iterator[str]:
+    gpus, options = problem.machine.gpus, problem.options
+    used = sorted(seat.gpu for seat in placement.seats)
+    yield _ROUTING[problem.workload.basis]
+    if placement.on_host.any():
+        yield "Residents are taken as fixed, so every use of an expert on the host is a miss."
+    if nominal := [f"gpu{gpu}" for gpu in used if not gpus[gpu].measured]:
+        yield f"The rates and latencies of {', '.join(nominal)} are nominal. `probe` measures them."
+    if options.cpu_share and problem.machine.host.bandwidth_bytes_per_s is None:
+        yield f"The CPU is taken to get through expert weights at {exact_rate(HOST_BYTES_PER_S)}."
+    if given := [f"gpu{gpu}" for gpu in used if gpus[gpu].expert_budget_bytes is not None]:
+        yield f"The expert_budget of {', '.join(given)} is taken to leave room for all else on the card."
+    if len(given) < len(used):
+        yield from dense_assumptions(problem.model, options.context_tokens)
+    if policy == "legacy":
+        hot, hot_at = legacy_constants(options)
+        yield f"Policy legacy ran with STRATA_PEER_HOT={hot:g} and STRATA_PEER_HOT_AT={hot_at}."
+
+
+def warnings(problem: Problem, profiles: Sequence[Profile], placement: Placement) -> Iterator[str]:
+    for profile in profiles:
+        for fault in _profile_faults(profile, problem.model):
+            yield f"{PurePath(profile.origin).name} {fault}"
+    host_bytes = placement.host_bytes(problem.model)
+    for name, budget_bytes in host_budgets(problem.machine.host).items():
+        if host_bytes > budget_bytes:
+            yield (
+                f"The host's experts take {format_size(host_bytes)}, which is "
+                f"{format_size(host_bytes - budget_bytes)} more than its {format_size(budget_bytes)} of "
+                f"{name}. Misses will be slower than predicted, or the load will fail."
+            )
+
+
+def left_out(
+    problem: Problem, policy: str, placement: Placement, token_us: float, alternatives: Sequence[Alternative]
+) -> Iterator[LeftOut]:
+    for gpu in sorted(set(problem.gpus) - {seat.gpu for seat in placement.seats}):
+        with_it_us = [
+            other.token_us for other in alternatives if gpu in other.gpus and other.policy == policy
+        ]
+        if not with_it_us:
+            yield LeftOut(gpu, _why_untried(problem, policy, gpu))
+        elif with_it_us[0] > token_us:
+            loss_us = with_it_us[0] - token_us
+            yield LeftOut(gpu, f"the best plan found with it is {loss_us:,.1f} µs a token slower")
+        else:
+            yield LeftOut(gpu, "it would save too little, or leave more on the host than fits there")
+
+
+def _why_untried(problem: Problem, policy: str, gpu: int) -> str:
+    options = problem.options
+    if options.peer_device is not None:
+        return f"--peer-device makes gpu{options.peer_device} the only peer"
+    if policy != "fastest":
+        if "peer" not in problem.layouts:
+            return f"policy {policy} runs a single layout on card 0"
+        if gpu == 1:
+            return f"policy {policy} gives it no expert"
+        return f"policy {policy} uses two cards, and --peer-device picks the second"
+    card = empty_card(problem, Seat(gpu, "peer", range(0)), alone=False, fetches=False)
+    if card.budget_bytes < problem.slot_bytes.min() or card.slot_limit == 0:
+        return "it has no room for an expert"
+    if options.layouts == ("single",):
+        return "--layout single uses one card, and this one is no better"
+    return "no plan with it fits, or is faster"
+
+
+def _profile_faults(profile: Profile, model: Model) -> Iterator[str]:
+    ranks, total = ranks_of(profile, model), len(model.layers) * model.experts
+    if dense := len(profile.pairs) - len(ranks):
+        yield f"has {dense:,} ranks in layers that are dense here. Check that it is this model's profile."
+    counts = counts_of(profile, model)
+    if counts is None:
+        ranked = np.count_nonzero(np.bincount(ranks[:, 0] * model.experts + ranks[:, 1]))
+        if ranked < total:
+            yield f"ranks only {ranked:,} of {total:,} experts. The rest fill the remaining slots evenly."
+        return
+    if (uses := counts.mean()) < _ENOUGH_USES:
+        tokens = profile.tokens or round(uses * model.experts / model.top_k)
+        yield (
+            f"says little: its {tokens:,} tokens use an expert {uses:.1f} times on average, and "
+            f"{np.mean(counts == 0):.0%} of them never. Expect more misses than predicted, or record "
+            f"{-(-_ENOUGH_USES * model.experts // model.top_k):,} tokens or more."
+        )
+    elif profile.experts <= model.experts // 2:
+        yield f"names no expert above {profile.experts - 1} of {model.experts}. Is it this model's?"
+    if profile.trace is not None and whole_tokens(profile, model) is None:
+        yield (
+            f"mostly lacks some of a token's {model.top_k} experts, so only its counts are used. "
+            "Check that it is this model's trace."
+        )

@@ -1,0 +1,112 @@
+"""The cost model: a layer waits for its slowest owner. docs/cost-model.md states it in words."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from strata_compile.formats.machine import Gpu, Machine
+from strata_compile.formats.manifest import Cause
+from strata_compile.formats.model import Model
+from strata_compile.planner.arrays import Floats, Ints
+from strata_compile.planner.dense import dense_read_bytes
+from strata_compile.planner.placement import Seat, Seats, moe_rows
+from strata_compile.planner.tokens import count_uses
+
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+HOST_BYTES_PER_S = 45 * 10**9  # nominal, where the machine gives none
+_US = 1e6
+_ACTIVATION_BYTES = 4
+_ROUTE_SHARE = 0.5  # of `layer_us`: route is one small kernel before the layer's two
+
+
+@dataclass(frozen=True)
+class CostModel:
+    model: Model
+    machine: Machine
+    cpu_share: float
+
+    def card_us(self, position: int, *, is_peer: bool) -> Floats:
+        """[causes, layers, hits, misses]: a card's time when a token has so many experts at home on it."""
+        gpu = self.machine.gpus[position]
+        uses = np.arange(self.model.top_k + 1)
+        fetched = uses * (1 - self.cpu_share)
+        computed = uses[:, None] + fetched
+        blob_bytes = self._blob_bytes()[:, None, None]
+        parts = {
+            "weights": computed * blob_bytes * _US / gpu.bandwidth_bytes_per_s,
+            "launches": gpu.layer_us * ((computed > 0) | (not is_peer)),
+            "hops": is_peer * (gpu.hop_us + (1 + computed) * self._row_us(gpu)),
+            "misses": gpu.miss_us * (fetched > 0) + fetched * blob_bytes * _US / gpu.link_bytes_per_s,
+        }
+        return np.stack(np.broadcast_arrays(*(parts[cause] for cause in CAUSES)))
+
+    def cpu_us(self, position: int) -> Floats:
+        """[layers, misses]: the CPU's time for its share of all a layer's misses, asked by that card."""
+        computed = np.arange(self.model.top_k + 1) * self.cpu_share
+        bytes_per_s = self.machine.host.bandwidth_bytes_per_s or HOST_BYTES_PER_S
+        latency_us = self.machine.gpus[position].miss_us * (computed > 0)
+        return np.asarray(latency_us + computed * self._blob_bytes()[:, None] * _US / bytes_per_s)
+
+    def dense_us(self, seat: Seat) -> float:
+        bytes_per_s = self.machine.gpus[seat.gpu].bandwidth_bytes_per_s
+        return dense_read_bytes(self.model, seat.layers) * _US / bytes_per_s
+
+    def handoff_us(self, seat: Seat) -> float:
+        """A stage's part in hand-offs: half a hop and a row to receive one, and a row to send one."""
+        gpu = self.machine.gpus[seat.gpu]
+        receives, sends = seat.layers.start > 0, 0 < seat.layers.stop < self.model.layer_count
+        return receives * (gpu.hop_us / 2 + self._row_us(gpu)) + sends * self._row_us(gpu)
+
+    def _blob_bytes(self) -> Ints:
+        return np.array([layer.blob_bytes for layer in self.model.layers])
+
+    def _row_us(self, gpu: Gpu) -> float:
+        return self.model.hidden * _ACTIVATION_BYTES * _US / gpu.link_bytes_per_s
+
+
+class LayerTimes:
+    """The cost model for one set of seats.
+
+    `sizes` [spots] counts a layer's experts in each spot, and `uses` [spots, ...] counts a token's.
+    """
+
+    def __init__(self, costs: CostModel, seats: Seats) -> None:
+        model = costs.model
+        self.spots = 2 * len(seats)
+        self.parts_us = np.stack([costs.card_us(s.gpu, is_peer=s.role == "peer") for s in seats], axis=2)
+        self._cards_us = self.parts_us.sum(axis=0)  # [layers, cards, hits, misses]
+        self._runs = np.zeros((len(model.layers), len(seats)), bool)
+        self._cpu_us = np.zeros((len(model.layers), model.top_k + 1))
+        for index, seat in enumerate(seats):
+            rows = moe_rows(model, seat.layers)
+            self._runs[rows, index] = True
+            self._cpu_us[rows] = costs.cpu_us(seat.gpu)[rows]
+        self._route_us = np.array([costs.machine.gpus[seat.gpu].layer_us * _ROUTE_SHARE for seat in seats])
+
+    def route_us(self, row: int, sizes: Ints) -> Floats:
+        """[cards]. Only the card that runs the layer pays for route, as a peer's is part of its hop."""
+        return np.asarray(self._route_us * (self._runs[row] & (sizes[::2] < sizes.sum())))
+
+    def owners_us(self, row: int, sizes: Ints, uses: Ints) -> Floats:
+        """[cards + 1, ...]: the time of each card and of the CPU, for `uses` [spots, ...] in one layer."""
+        involved = self._runs[row] | (sizes[::2] + sizes[1::2] > 0)
+        tables = (self._cards_us[row] + self.route_us(row, sizes)[:, None, None]) * involved[:, None, None]
+        width = tables.shape[-1]
+        cards = [table.take(uses[2 * card] * width + uses[2 * card + 1]) for card, table in enumerate(tables)]
+        return np.stack([*cards, self._cpu_us[row].take(uses[1::2].sum(axis=0))])
+
+    def layer_us(self, row: int, sizes: Ints, uses: Ints) -> Floats:
+        return np.asarray(self.owners_us(row, sizes, uses).max(axis=0))
+
+    def uses(self, spots: Ints, ids: Ints) -> Ints:
+        """[spots, tokens], from a layer's `spots` [experts] and `ids` [tokens, top_k]; −1 is no expert."""
+        return count_uses(np.append(spots, self.spots).take(ids), self.spots + 1).T[:-1]
+
+    def expert_us(self, spots: Ints, tokens: Ints) -> float:
+        """The mean time of a token's expert layers."""
+        sizes = count_uses(spots, self.spots)
+        return sum(
+            float(self.layer_us(row, sizes[row], self.uses(spots[row], ids)).mean())
+            for row, ids in enumerate(tokens)
+        )

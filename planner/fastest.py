@@ -1,0 +1,177 @@
+"""Policy `fastest`: draft many choices of seats, adjust the best of each layout, then refine on tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strata_compile.planner.arrays import Floats, Ints
+from strata_compile.planner.budgets import host_budgets
+from strata_compile.planner.cost import LayerTimes
+from strata_compile.planner.draft import Aim, Drafter
+from strata_compile.planner.placement import Placement, Seats, layout_of, peer_seats
+from strata_compile.planner.problem import Problem
+from strata_compile.planner.refine import refine
+from strata_compile.planner.stages import Split
+from strata_compile.planner.tokens import SAMPLE_IDS, thin_out, with_every_expert
+
+_CARD_TOLL = 0.005  # a card must save this share of the expert time, which is about the noise of a sample
+_SHARE_STEPS = (0.2, 0.1, 0.05)
+_WITHIN_REACH = 0.3  # adjusting and refining seldom save more than this share of the expert time
+_TRACE_WORK = 400_000_000
+_DRAWN_WORK = 20_000_000  # drawn tokens have no habits to learn, so refining only mends a draft's rounding
+_DRAWN_USES = 128  # with fewer of each expert, it would fit the noise of the draw
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    placement: Placement
+    expert_us: float
+    cost: tuple[bool, float]  # whether the host is over a budget, then the time per token with tolls
+
+
+def fastest(problem: Problem, splits: Sequence[Split]) -> list[Placement]:
+    """A placement for each choice of seats that was tried and fits, the best first."""
+    search = _Search(problem)
+    if "single" in problem.layouts:
+        for primary in problem.primaries():
+            search.try_seats(peer_seats(problem.model, primary))
+    if "peer" in problem.layouts:
+        for primary in problem.primaries():
+            search.drop_peers(primary)
+    for split in splits:
+        search.try_seats(split.seats)
+    search.adjust_best_split()
+    search.adjust_best_peers()
+    return search.refined()
+
+
+class _Search:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._drafter = Drafter(problem)
+        self._tokens = problem.workload.tokens
+        if problem.workload.basis == "tokens":
+            self._tokens = with_every_expert(self._tokens, problem.model.experts)
+        self._sample = thin_out(self._tokens, SAMPLE_IDS)
+        self._trials: dict[Seats, _Trial | None] = {}
+
+    def try_seats(self, seats: Seats) -> _Trial | None:
+        if seats not in self._trials:
+            self._trials[seats] = self._draft(seats, self._drafter.aim(seats))
+        return self._trials[seats]
+
+    def drop_peers(self, primary: int) -> None:
+        """Starts with every peer, and again and again drops the one that is missed least."""
+        problem = self._problem
+        choices = [problem.peers(primary)]
+        while choices[0]:
+            trials = [self.try_seats(peer_seats(problem.model, primary, peers)) for peers in choices]
+            peers = choices[min(range(len(choices)), key=lambda choice: _cost(trials[choice]))]
+            dropped = {problem.kind(gpu): gpu for gpu in peers}.values()
+            # The smallest goes first where nothing fits, since it is the likeliest cause.
+            smallest_first = sorted(dropped, key=lambda gpu: problem.machine.gpus[gpu].memory_bytes)
+            choices = [[gpu for gpu in peers if gpu != drop] for drop in smallest_first]
+
+    def adjust_best_split(self) -> None:
+        """The bound that chose the split points takes slots as divisible, so a neighbour may be better."""
+        best = min(self._found("split"), key=_cost, default=None)
+        while best is not None and self._problem.options.layer_split is None:
+            near = min(map(self.try_seats, _shifted(best.placement.seats)), key=_cost, default=None)
+            best = near if _cost(near) < best.cost else None
+
+    def adjust_best_peers(self) -> None:
+        """A token's experts fall unevenly, so the best shares are not quite those that level the means."""
+        for trial in self._contenders(self._found("peer"))[:2]:
+            seats = trial.placement.seats
+            aim = self._drafter.aim(seats)
+            for step in _SHARE_STEPS:
+                improved = True
+                while improved:
+                    improved = False
+                    for other in self._aims_near(aim, step, trial.placement):
+                        if (tried := self._draft(seats, other)) and tried.cost < trial.cost:
+                            trial, aim, improved = tried, other, True
+                            break
+            self._trials[seats] = trial
+
+    def refined(self) -> list[Placement]:
+        problem = self._problem
+        trials = sorted(filter(None, self._trials.values()), key=_cost)
+        work = self._refining_work()
+        if not work or not trials:
+            return [trial.placement for trial in trials]
+        placements = {trial: trial.placement for trial in trials}
+        # Peers have by far the most to gain, so they come first.
+        for trial in sorted(self._contenders(trials), key=lambda t: layout_of(t.placement.seats) != "peer"):
+            placements[trial], work = refine(problem, trial.placement, self._tokens, work)
+        return sorted(placements.values(), key=lambda placement: self._trial(placement, self._tokens).cost)
+
+    def _refining_work(self) -> int:
+        basis = self._problem.workload.basis
+        if basis == "tokens":
+            return _TRACE_WORK
+        # Without a profile the layers stay even, which is the best start for routing that nobody knows.
+        has_enough = self._tokens[0].size >= _DRAWN_USES * self._problem.model.experts
+        return _DRAWN_WORK if basis != "uniform" and has_enough else 0
+
+    def _aims_near(self, aim: Aim, step: float, placement: Placement) -> Iterator[Aim]:
+        yield from (replace(aim, hits=shares) for shares in _nudged(aim.hits, step))
+        if placement.on_host.any() and self._problem.costs.cpu_share < 1:
+            yield from (replace(aim, misses=shares) for shares in _nudged(aim.misses, step))
+        if self._problem.workload.basis != "uniform":
+            layers = len(placement.spots)
+            stride = max(round(layers * step), 1)
+            for whole in (aim.whole_layers + stride, aim.whole_layers - stride):
+                if 0 <= whole < layers:
+                    yield replace(aim, whole_layers=whole)
+
+    def _found(self, layout: str) -> list[_Trial]:
+        return [trial for seats, trial in self._trials.items() if trial and layout_of(seats) == layout]
+
+    def _contenders(self, trials: Iterable[_Trial]) -> list[_Trial]:
+        """Those that could still win, the best first."""
+        over, best_us = min(map(_cost, self._trials.values()), default=_cost(None))
+        near = (t for t in trials if (t.cost[0], t.cost[1] - _WITHIN_REACH * t.expert_us) <= (over, best_us))
+        return sorted(near, key=_cost)
+
+    def _draft(self, seats: Seats, aim: Aim) -> _Trial | None:
+        placement = self._drafter.draft(seats, aim)
+        return None if placement is None else self._trial(placement, self._sample)
+
+    def _trial(self, placement: Placement, tokens: Ints) -> _Trial:
+        problem, costs, seats = self._problem, self._problem.costs, placement.seats
+        expert_us = LayerTimes(costs, seats).expert_us(placement.spots, tokens)
+        other_us = sum(costs.dense_us(seat) + costs.handoff_us(seat) for seat in seats)
+        host_bytes = placement.host_bytes(problem.model)
+        over = any(host_bytes > budget for budget in host_budgets(problem.machine.host).values())
+        cost_us = round(other_us + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
+        return _Trial(placement, expert_us, (over, cost_us))
+
+
+def _cost(trial: _Trial | None) -> tuple[bool, float]:
+    return (True, np.inf) if trial is None else trial.cost
+
+
+def _shifted(seats: Seats) -> Iterator[Seats]:
+    """The splits with one boundary a layer earlier or later."""
+    for index in range(1, len(seats)):
+        before, after = seats[index - 1], seats[index]
+        for edge in (after.layers.start - 1, after.layers.start + 1):
+            if before.layers.start < edge < after.layers.stop:
+                yield (
+                    *seats[: index - 1],
+                    replace(before, layers=range(before.layers.start, edge)),
+                    replace(after, layers=range(edge, after.layers.stop)),
+                    *seats[index + 1 :],
+                )
+
+
+def _nudged(shares: Floats, step: float) -> Iterator[Floats]:
+    """The shares with a step moved between the primary and one peer."""
+    for peer in range(1, len(shares)):
+        for giver, taker in ((peer, 0), (0, peer)):
+            if moved := min(step, shares[giver]):
+                nudged = shares.copy()
+                nudged[[giver, taker]] += -moved, moved
+                yield nudged

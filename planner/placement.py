@@ -1,0 +1,83 @@
+"""A placement as arrays, which is how the planner holds what a manifest lists card by card.
+
+An expert's *spot* is twice its home's index among the cards, plus one if it is on the host.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.manifest import Card, LayerSlots, Layout, Manifest, Role
+from strata_compile.formats.model import Model
+from strata_compile.planner.arrays import Ints
+
+
+@dataclass(frozen=True)
+class Seat:
+    """The part that one card plays."""
+
+    gpu: int
+    role: Role
+    layers: range  # whose dense part it runs
+
+
+Seats = tuple[Seat, ...]
+
+
+def peer_seats(model: Model, primary: int, peers: Sequence[int] = ()) -> Seats:
+    return Seat(primary, "primary", range(model.layer_count)), *(Seat(gpu, "peer", range(0)) for gpu in peers)
+
+
+def layout_of(seats: Seats) -> Layout:
+    return "single" if len(seats) == 1 else "split" if seats[0].role == "stage" else "peer"
+
+
+def moe_rows(model: Model, layers: range) -> Ints:
+    """Which of the model's MoE layers lie in that range of all its layers."""
+    return np.flatnonzero([layer.index in layers for layer in model.layers])
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    cards: tuple[Card, ...]  # their arenas and layers are not read
+    spots: Ints  # [MoE layers, experts]
+
+    @property
+    def seats(self) -> Seats:
+        return tuple(
+            Seat(card.gpu, card.role, range(card.first_layer, card.end_layer)) for card in self.cards
+        )
+
+    @property
+    def on_host(self) -> NDArray[np.bool_]:
+        return (self.spots & 1).astype(bool)
+
+    def host_bytes(self, model: Model) -> int:
+        return int((self.on_host.sum(axis=1) * [layer.blob_bytes for layer in model.layers]).sum())
+
+    def laid_out(self, model: Model) -> tuple[Card, ...]:
+        """The cards with their experts, layer after layer in each arena."""
+        return tuple(self._laid_out(model, index) for index in range(len(self.cards)))
+
+    def _laid_out(self, model: Model, index: int) -> Card:
+        layers = []
+        offset = 0
+        for layer, row in zip(model.layers, self.spots, strict=True):
+            residents, on_host = (tuple(np.flatnonzero(row == 2 * index + side).tolist()) for side in (0, 1))
+            if residents or on_host:
+                layers.append(LayerSlots(layer.index, offset, residents, on_host))
+                offset += len(residents) * layer.slot_bytes
+        return replace(self.cards[index], arena_bytes=offset, layers=tuple(layers))
+
+
+def placement_of(manifest: Manifest) -> Placement:
+    model = manifest.model
+    rows = {layer.index: row for row, layer in enumerate(model.layers)}
+    spots = np.empty((len(model.layers), model.experts), np.int64)
+    for index, card in enumerate(manifest.cards):
+        for held in card.layers:
+            spots[rows[held.layer], list(held.residents)] = 2 * index
+            spots[rows[held.layer], list(held.on_host)] = 2 * index + 1
+    return Placement(manifest.cards, spots)

@@ -1,0 +1,101 @@
+"""All that a plan depends on, and what the flags leave to choose."""
+
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.machine import Machine
+from strata_compile.formats.manifest import Layout
+from strata_compile.formats.model import Model
+from strata_compile.planner.arrays import Ints
+from strata_compile.planner.cost import CostModel
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.workload import Workload
+
+_MAX_CARDS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    model: Model
+    machine: Machine
+    options: PlanOptions
+    workload: Workload
+
+    @property
+    def costs(self) -> CostModel:
+        return CostModel(self.model, self.machine, self.options.cpu_share or 0.0)
+
+    @cached_property
+    def slot_bytes(self) -> Ints:
+        return np.array([layer.slot_bytes for layer in self.model.layers])
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        most = {"single": 1, "peer": _MAX_CARDS, "split": self.model.layer_count}
+        cards = len(self.machine.gpus)
+        return tuple(name for name in self.options.layouts if name == "single" or min(cards, most[name]) > 1)
+
+    @cached_property
+    def gpus(self) -> tuple[int, ...]:
+        """The cards' positions, fastest first, so that the order of their listing decides nothing."""
+        return tuple(sorted(range(len(self.machine.gpus)), key=self.kind))
+
+    def kind(self, position: int) -> tuple[int, str]:
+        """Equal for cards that can stand in for each other, and lower for faster ones."""
+        gpu = replace(self.machine.gpus[position], uuid=None, peer_access=())
+        reserved_bytes = sum(r.size_bytes for r in self.options.reserves if r.gpu == position)
+        return -gpu.bandwidth_bytes_per_s, repr((astuple(gpu), reserved_bytes))
+
+    def primaries(self) -> list[int]:
+        """One of each kind of card that may be the primary."""
+        if self.options.peer_device is not None:
+            return [0]
+        return sorted({self.kind(gpu): gpu for gpu in reversed(self.gpus)}.values(), key=self.kind)
+
+    def peers(self, primary: int) -> list[int]:
+        if self.options.peer_device is not None:
+            return [self.options.peer_device]
+        return [gpu for gpu in self.gpus if gpu != primary]
+
+
+def check_inputs(model: Model, machine: Machine, options: PlanOptions) -> None:
+    """Refuses flags that the model or the machine cannot meet."""
+    cards = len(machine.gpus)
+    if not model.layers:
+        raise InputError("The model has no routed experts, so there is nothing to place.")
+    if not 0 < cards <= _MAX_CARDS:
+        raise InputError(f"The machine has {cards} cards. Name 1 to {_MAX_CARDS}, with --gpu or --machine.")
+    _check_peer(machine, options)
+    _check_split(model, cards, options)
+    for reserve in options.reserves:
+        if reserve.gpu is not None and not 0 <= reserve.gpu < cards:
+            raise InputError(f"--reserve {reserve.name} is for gpu{reserve.gpu}, which the machine lacks.")
+
+
+def _check_peer(machine: Machine, options: PlanOptions) -> None:
+    cards = len(machine.gpus)
+    if options.layouts == ("peer",) and cards == 1:
+        flag = "--layout peer" if options.peer_device is None else "--peer-device"
+        raise InputError(f"{flag} needs a second card, and the machine has one. Add a card or drop it.")
+    if options.peer_device is not None and not 0 < options.peer_device < cards:
+        choices = ", ".join(f"{position} ({machine.gpus[position].name})" for position in range(1, cards))
+        raise InputError(
+            f"--peer-device cannot be {options.peer_device}. Card 0 is the primary; choose from {choices}."
+        )
+
+
+def _check_split(model: Model, cards: int, options: PlanOptions) -> None:
+    if options.layouts != ("split",):
+        return
+    flag = "--layout split" if options.layer_split is None else "--layer-split"
+    starts = options.layer_split or (1,)
+    if cards <= len(starts):
+        raise InputError(f"{flag} needs {len(starts) + 1} cards, and the machine has {cards}.")
+    if starts[-1] >= model.layer_count:
+        raise InputError(
+            f"{flag} starts a stage at layer {starts[-1]}, "
+            f"but the last layer of {model.name} is {model.layer_count - 1}."
+        )

@@ -1,0 +1,122 @@
+"""Split layouts: which cards, in which order, and where each starts, given the residents that would fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+
+import numpy as np
+
+from strata_compile.planner.arrays import Floats, Ints
+from strata_compile.planner.budgets import empty_card, slot_room
+from strata_compile.planner.placement import Seat, Seats
+from strata_compile.planner.problem import Problem
+from strata_compile.planner.relaxation import Relaxation
+
+# A stage that cannot fit costs this plus its shortfall, so that the nearest miss can be reported.
+_UNFIT_US = 1e15
+
+
+@dataclass(frozen=True)
+class Split:
+    least_us: float  # no placement on these seats takes less per token
+    seats: Seats
+
+
+def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
+    """For each number of stages that the flags allow, the split whose bound is least; the best first."""
+    kinds = {problem.kind(gpu): gpu for gpu in problem.gpus}
+    by_kind = {kind: _stage_us(problem, relaxation, gpu) for kind, gpu in kinds.items()}
+    tables = {gpu: by_kind[problem.kind(gpu)] for gpu in problem.gpus}
+    starts = problem.options.layer_split
+    splits = (
+        _any_splits(tables) if starts is None else _splits_at((0, *starts, problem.model.layer_count), tables)
+    )
+    best: dict[int, Split] = {}
+    for split in sorted(splits, key=lambda split: split.least_us):
+        best.setdefault(len(split.seats), split)
+    return list(best.values())
+
+
+def _splits_at(edges: tuple[int, ...], tables: dict[int, Floats]) -> Iterator[Split]:
+    """Split points are given for the cards as they were listed, so that order stands."""
+    for gpus in combinations(sorted(tables), len(edges) - 1):
+        seats = tuple(
+            Seat(gpu, "stage", range(*span)) for gpu, span in zip(gpus, pairwise(edges), strict=True)
+        )
+        yield Split(sum(float(tables[s.gpu][s.layers.start, s.layers.stop]) for s in seats), seats)
+
+
+def _any_splits(tables: dict[int, Floats]) -> Iterator[Split]:
+    """The best order and split points for every set of cards, by dynamic programming over the sets."""
+    edges = len(next(iter(tables.values())))
+    # By set of cards, the least time in which they run the layers before each.
+    reach_us: dict[tuple[int, ...], Floats] = {(): np.append(0, np.full(edges - 1, np.inf))}
+    last: dict[tuple[int, ...], Ints] = {}  # and its last stage, as place in the set × edges + first layer
+    for count in range(1, min(len(tables), edges - 1) + 1):
+        for gpus in combinations(tables, count):
+            # From the back, so that ties leave equal cards in the order in which they were listed.
+            ways_us = np.concatenate([reach_us[_without(gpus, g)][:, None] + tables[g] for g in gpus[::-1]])
+            last[gpus] = ways_us.round(6).argmin(axis=0)
+            reach_us[gpus] = ways_us.min(axis=0)
+            if count > 1:
+                yield Split(round(float(reach_us[gpus][-1]), 6), _trace_back(last, gpus, edges - 1))
+
+
+def _trace_back(last: dict[tuple[int, ...], Ints], gpus: tuple[int, ...], end: int) -> Seats:
+    if not gpus:
+        return ()
+    from_back, first = divmod(int(last[gpus][end]), len(last[gpus]))
+    gpu = gpus[-1 - from_back]
+    return *_trace_back(last, _without(gpus, gpu), first), Seat(gpu, "stage", range(first, end))
+
+
+def _without(gpus: tuple[int, ...], gpu: int) -> tuple[int, ...]:
+    return tuple(other for other in gpus if other != gpu)
+
+
+def _stage_us(problem: Problem, relaxation: Relaxation, gpu: int) -> Floats:
+    """[first layer, end layer]: the least time per token of that stage on this card."""
+    model, costs = problem.model, problem.costs
+    first, end = np.triu_indices(model.layer_count + 1, 1)
+    rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
+    slots = slot_room(problem, empty_card(problem, Seat(gpu, "stage", range(0)), alone=False, fetches=False))
+    expert_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
+    plain, fetching = (_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
+    holds_all = (expert_bytes[end] - expert_bytes[first] <= plain) & (
+        (rows[end] - rows[first]) * model.experts <= slots
+    )
+    budget_bytes = np.where(holds_all, plain, fetching)
+
+    misses = np.arange(model.top_k + 1)
+    card_us = costs.card_us(gpu, is_peer=False).sum(axis=0)[:, model.top_k - misses, misses]
+    floor = relaxation.floor(np.maximum(card_us, costs.cpu_us(gpu)))
+    one_layer = [Seat(gpu, "stage", range(layer, layer + 1)) for layer in range(model.layer_count)]
+    dense_us = np.cumsum([0, *map(costs.dense_us, one_layer)])
+    handoff_us = [costs.handoff_us(Seat(gpu, "stage", range(*span))) for span in zip(first, end, strict=True)]
+    time_us = floor.least_us(rows[first], rows[end], budget_bytes, np.array(slots))
+    time_us += dense_us[end] - dense_us[first] + handoff_us
+
+    table = np.full((model.layer_count + 1,) * 2, np.inf)
+    table[first, end] = np.where(budget_bytes < 0, _UNFIT_US - budget_bytes, time_us)
+    return table
+
+
+def _budgets(problem: Problem, gpu: int, fetches: bool) -> Ints:
+    """[first layer, end layer], as `empty_card` would give. A stage's reserves add up layer by layer."""
+
+    def reserved_bytes(layers: range) -> int:
+        card = empty_card(problem, Seat(gpu, "stage", layers), alone=False, fetches=fetches)
+        return sum(card.reserves.values())
+
+    fixed_bytes = reserved_bytes(range(0))
+    each = [
+        reserved_bytes(range(layer, layer + 1)) - fixed_bytes for layer in range(problem.model.layer_count)
+    ]
+    before = np.cumsum([0, *each])
+    card = problem.machine.gpus[gpu]
+    left: Ints = card.memory_bytes - fixed_bytes - (before - before[:, None])
+    if card.expert_budget_bytes is None:
+        return left
+    return np.where(
+        left < card.expert_budget_bytes, left - card.expert_budget_bytes, card.expert_budget_bytes
+    )

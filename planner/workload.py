@@ -1,0 +1,75 @@
+"""The routing that a plan is made for, from whatever its profiles tell."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata_compile.formats.manifest import Basis
+from strata_compile.formats.model import Model
+from strata_compile.formats.profile import Profile
+from strata_compile.planner.arrays import Floats, Ints, capped_shares
+from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
+from strata_compile.planner.ranking import Ranking, rank
+from strata_compile.planner.tokens import count_uses, draw_tokens, thin_out
+
+_TRACE_IDS = 2_000_000  # a longer trace is thinned out to this many expert ids
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    basis: Basis
+    heat: Floats  # [layers, experts]: expected uses per token, so that a row sums to top_k
+    tokens: Ints  # [layers, tokens, top_k], recorded or drawn from `heat`. Times are means over these
+    ranking: Ranking
+
+
+def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
+    """Tokens if every profile has them, else the mean of the profiles' heat, else uniform routing."""
+    layers, experts = len(model.layers), model.experts
+    telling = [profile for profile in profiles if len(ranks_of(profile, model))]
+    traces = [ids for profile in telling if (ids := whole_tokens(profile, model)) is not None]
+    if telling and len(traces) == len(telling):
+        tokens = np.concatenate(traces, axis=1)
+        heat = count_uses(tokens, experts) / tokens.shape[1]
+        return Workload("tokens", heat, thin_out(tokens, _TRACE_IDS), _ranking_by(heat))
+
+    basis: Basis
+    if telling:
+        basis = "ranks" if any(profile.counts is None for profile in telling) else "counts"
+        heat = np.mean([_heat(profile, model) for profile in telling], axis=0)
+    else:
+        basis, heat = "uniform", np.full((layers, experts), model.top_k / experts)
+    if len(telling) > 1:
+        ranking = _ranking_by(heat)
+    else:
+        ranking = rank(
+            ranks_of(telling[0], model) if telling else np.empty((0, 2), np.int64), layers, experts
+        )
+    return Workload(basis, heat, draw_tokens(heat, model.top_k), ranking)
+
+
+def whole_tokens(profile: Profile, model: Model) -> Ints | None:
+    """The trace's tokens that name top_k experts in every layer; None unless most do."""
+    ids = tokens_of(profile, model)
+    if ids is None:
+        return None
+    whole = (ids >= 0).all(axis=(0, 2))
+    return ids[:, whole] if whole.mean() > 0.5 else None
+
+
+def _heat(profile: Profile, model: Model) -> Floats:
+    """No expert is taken never to be used, or a plan would gain nothing by keeping it on a card."""
+    counts = counts_of(profile, model)
+    if counts is not None:
+        return capped_shares(counts + 1, 1.0, model.top_k)
+    ranking = rank(ranks_of(profile, model), len(model.layers), model.experts)
+    curve = np.empty((len(model.layers), model.experts))
+    curve[*ranking.pairs.T] = np.maximum(ranking.heat, 0.5 / np.sqrt(curve.size))
+    return capped_shares(curve, 1.0, model.top_k)
+
+
+def _ranking_by(heat: Floats) -> Ranking:
+    expert, layer = np.nonzero(heat.T)
+    hottest = np.argsort(-heat[layer, expert], kind="stable")
+    return rank(np.stack([layer, expert], axis=1)[hottest], *heat.shape)
