@@ -1,8 +1,8 @@
 """How a weight type is described, once, for every kernel of every back end.
 
-A description is a few plain functions of a block's bytes. The CPU back end compiles them with numba, and
-codegen calls them on symbolic bytes to learn which bits go where. They may therefore compute anything from
-the index, but from the bytes only with `>>`, `<<`, `&`, `|`, `+`, `-`, `*` and the four primitives below.
+A description is a few plain functions of a block's bytes. Both back ends call them on symbolic bytes
+(tracing.py) to learn which bits go where. They may therefore compute anything from the index, but from the
+bytes only with `>>`, `<<`, `&`, `|`, `+`, `-`, `*` and the four primitives below.
 """
 
 from collections.abc import Callable
