@@ -1,0 +1,82 @@
+"""Compiles a type's kernels with LLVM, keeps the machine code on disk, and loads it."""
+
+import hashlib
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from llvmlite import binding
+from numba.core.compiler_lock import global_compiler_lock
+from platformdirs import user_cache_path
+
+from strata_compile.formats import tracing
+from strata_compile.formats.coding import Coding
+from strata_compile.formats.errors import StrataError
+from strata_compile.formats.files import write_file
+from strata_compile.runtime.cpu.generator import generate
+from strata_compile.runtime.cpu.host import CpuPath
+from strata_compile.runtime.cpu.panel import trace_raw
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The addresses of the functions that generator.py describes."""
+
+    prepare: int
+    multiply: int
+    engine: Any  # owns their memory
+
+
+@cache
+def load_kernels(coding: Coding, path: CpuPath) -> Kernels:
+    """They stay loaded for the life of the process."""
+    with global_compiler_lock:  # numba uses the same LLVM
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        features = ",".join(f"+{feature}" for feature in path.features)
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+            features=features, jit=True
+        )
+        code = _machine_code(coding, path, machine)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return Kernels(
+            engine.get_function_address("prepare"), engine.get_function_address("multiply"), engine
+        )
+
+
+@cache
+def revision() -> str:
+    """A digest of the sources that decide the pool's machine code."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(tracing.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+def _machine_code(coding: Coding, path: CpuPath, machine: Any) -> bytes:
+    """An entry of the cache starts with a digest of the rest, since damaged code would be run."""
+    block = trace_raw(coding)
+    numbers = [value for value in vars(coding).values() if not callable(value)]
+    inputs = (revision(), binding.llvm_version_info, machine.triple, path, numbers, block)
+    folder = os.environ.get("STRATA_CACHE_DIR") or user_cache_path("strata-compile", appauthor=False)
+    entry = Path(folder) / f"{path.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.bin"
+    with suppress(OSError):
+        stored = entry.read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+            return stored[_DIGEST_BYTES:]
+
+    module = binding.parse_assembly(generate(coding, block, path))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    code: bytes = machine.emit_object(module)
+    try:
+        write_file(entry, hashlib.sha256(code).digest() + code)
+    except StrataError as error:
+        warnings.warn(f"{error} The kernels were not cached; set STRATA_CACHE_DIR.", stacklevel=2)
+    return code

@@ -1,0 +1,52 @@
+"""The Python threads that a team's native loops run on: their start, their failures and their end."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from strata_compile.formats.errors import StrataError
+from strata_compile.runtime.cpu import team
+from strata_compile.runtime.cpu.memory import HostMemory
+from strata_compile.runtime.cpu.native import Bell
+
+_JOIN_SECONDS = 1
+
+
+class Crew:
+    def __init__(self, threads: int) -> None:
+        self._shared = np.asarray(HostMemory.allocate((team.shared_bytes(threads),), "uint8").view)
+        self._shared[:] = 0
+        self._bells = [Bell() for _ in range(threads)]
+        self.team = team.make_team(self._shared.ctypes.data, [bell.address for bell in self._bells])
+        self.failure: str | None = None
+        self._threads: list[tuple[threading.Thread, threading.Event]] = []
+
+    def start(self, role: str, job: Callable[[], None]) -> None:
+        """`job` runs until the team is stopped. If it raises, the whole team stops."""
+        ended = threading.Event()
+
+        def run() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self.failure = self.failure or f"The CPU pool's {role} has died: {str(error) or repr(error)}."
+                team.stop(self.team)
+            finally:
+                ended.set()
+
+        # Python joins all but daemons before it runs the exit handler that would stop them.
+        thread = threading.Thread(target=run, name=f"strata-cpu-{role}", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise StrataError(f"Cannot start the CPU pool: {error}. Lower STRATA_CPU_THREADS.") from error
+        self._threads.append((thread, ended))
+
+    def stop(self) -> None:
+        """Once this returns, no thread touches the weights, a mailbox or a result."""
+        team.stop(self.team)
+        for thread, ended in self._threads:
+            if thread is not threading.current_thread() and thread.is_alive():
+                ended.wait()
+                thread.join(_JOIN_SECONDS)  # a finaliser may hold a lock that `threading` needs to end it

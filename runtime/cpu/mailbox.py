@@ -1,0 +1,35 @@
+"""The memory through which a GPU asks the CPU for experts. docs/cpu.md has the protocol."""
+
+from dataclasses import dataclass
+
+from strata_compile.formats.model import Model, align
+
+REQUESTED_AT, LAYER_AT, TOKENS_AT = 0, 4, 8  # the GPU writes these
+SERVED_AT = 128  # the CPU writes this, so it has a cache line of its own
+_IDS_AT = 256
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    address: int  # of `mailbox_bytes` of zeros, which must last until the pool is closed
+    model: Model
+    chunk_tokens: int
+
+    @property
+    def ids_address(self) -> int:
+        """int32 [chunk_tokens, top_k]"""
+        return self.address + _IDS_AT
+
+    @property
+    def x_address(self) -> int:
+        """float32 [chunk_tokens, hidden]"""
+        return self.ids_address + align(4 * self.chunk_tokens * self.model.top_k)
+
+    @property
+    def rows_address(self) -> int:
+        """float32 [chunk_tokens, top_k, hidden]"""
+        return self.x_address + align(4 * self.chunk_tokens * self.model.hidden)
+
+
+def mailbox_bytes(model: Model, chunk_tokens: int) -> int:
+    return Mailbox(0, model, chunk_tokens).rows_address + align(4 * chunk_tokens * model.top_k * model.hidden)

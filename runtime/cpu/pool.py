@@ -1,0 +1,109 @@
+"""Computes experts on the CPU, straight from the model file's mapping, for Python and for GPUs."""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.slot import require_kernels
+from strata_compile.runtime.cpu import team, watcher
+from strata_compile.runtime.cpu.crew import Crew
+from strata_compile.runtime.cpu.host import chosen_path, default_threads
+from strata_compile.runtime.cpu.mailbox import Mailbox
+from strata_compile.runtime.cpu.native import link_system_calls
+from strata_compile.runtime.cpu.tables import Tables, build_tables
+
+_CLOSED = "The CPU pool is closed."
+
+
+class CpuPool:
+    def __init__(self, weights: Weights, threads: int | None = None) -> None:
+        """`threads` includes the one that brings a request. The pool keeps the weights mapped by itself."""
+        self.threads = default_threads() if threads is None else threads
+        if self.threads < 1:
+            raise InputError(f"The CPU pool needs at least one thread, not {threads}.")
+        require_kernels(weights.model)
+        self._model, self._watching = weights.model, False
+        self._layers = {layer.index for layer in self._model.layers}
+        tables, memory = build_tables(weights, chosen_path())
+        self._open: tuple[Tables, list[object]] | None = tables, memory
+        _compile(tables, min(self._layers))
+
+        crew = self._crew = Crew(self.threads)
+        self._finaliser = weakref.finalize(self, _stop, crew, memory)
+        try:
+            for thread in range(1, self.threads):
+                crew.start("worker", partial(team.work, crew.team, tables, thread))
+        except BaseException:
+            self.close()
+            raise
+
+    def compute(self, layer: int, x: NDArray[np.float32], ids: NDArray[np.int32]) -> NDArray[np.float32]:
+        """From x [tokens, hidden] and ids [tokens, top_k] to each pair's unweighted [hidden] output.
+
+        The row of an id of −1 is unspecified, and that of any other id out of range is NaN.
+        """
+        tables, _memory = self._require_open()
+        self._require_request(layer, x, ids)
+        x, ids = np.ascontiguousarray(x), np.ascontiguousarray(ids)
+        rows = np.empty((*ids.shape, self._model.hidden), np.float32)
+        addresses = x.ctypes.data, ids.ctypes.data, rows.ctypes.data
+        if not team.lead(self._crew.team, tables, int(layer), len(x), *addresses):
+            self._crew.stop()  # workers may still be writing the rows
+            raise StrataError(self._crew.failure or _CLOSED)
+        return rows
+
+    def watch(self, mailboxes: Sequence[Mailbox]) -> None:
+        """Starts the one thread that serves these, until the pool is closed."""
+        tables, _ = self._require_open()
+        if self._watching:
+            raise StrataError("The CPU pool is already watching its mailboxes.")
+        self._watching = True
+        self._crew.start("watcher", partial(watcher.watch, self._crew.team, tables, tuple(mailboxes)))
+
+    def check(self) -> None:
+        """Raises if a worker or the watcher has died."""
+        if self._crew.failure:
+            raise StrataError(self._crew.failure)
+
+    def close(self) -> None:
+        """Stops the threads and lets go of the weights. Any thread may call it, at any time."""
+        self._crew.stop()  # the finaliser runs once, and a second caller must wait too
+        self._finaliser()
+        self._open = None
+
+    def _require_open(self) -> tuple[Tables, list[object]]:
+        self.check()
+        if (held := self._open) is None:
+            raise StrataError(_CLOSED)
+        return held
+
+    def _require_request(self, layer: int, x: NDArray[np.float32], ids: NDArray[np.int32]) -> None:
+        hidden, top_k = self._model.hidden, self._model.top_k
+        if layer not in self._layers:
+            raise InputError(f"{self._model.source}: layer {layer} has no experts.")
+        shaped = x.shape[1:] == (hidden,) and ids.shape == (len(x), top_k)
+        if not shaped or x.dtype != np.float32 or ids.dtype != np.int32:
+            raise InputError(
+                f"The CPU pool takes float32 [tokens, {hidden}] and int32 [tokens, {top_k}], "
+                f"not {x.dtype} {list(x.shape)} and {ids.dtype} {list(ids.shape)}."
+            )
+
+
+def _compile(tables: Tables, layer: int) -> None:
+    """Calls every native entry on a team that has nothing to do, so that no request waits for numba."""
+    link_system_calls()
+    idle = Crew(1)
+    idle.stop()
+    team.lead(idle.team, tables, layer, 0, 0, 0, 0)
+    team.work(idle.team, tables, 0)
+    watcher.watch(idle.team, tables, ())
+
+
+def _stop(crew: Crew, _memory: list[object]) -> None:
+    """The finaliser holds the memory, since it must outlast the threads."""
+    crew.stop()

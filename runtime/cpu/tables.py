@@ -1,0 +1,103 @@
+"""What native code knows about a model, and its scratch: plain arrays of numbers and addresses."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.slot import Matrix, slot_matrices
+from strata_compile.runtime.cpu.compiler import load_kernels
+from strata_compile.runtime.cpu.generator import STRIP_ROWS, part_bytes
+from strata_compile.runtime.cpu.host import CpuPath
+from strata_compile.runtime.cpu.memory import HostMemory
+
+GATE, UP, DOWN = range(3)
+PASS_TOKENS = 1024  # scratch is sized for so many, and a longer request takes several passes
+
+_MATRIX = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "prepare",
+            "multiply",
+            "strips",
+            "strip_bytes",
+            "row_blocks",
+            "part_bytes",
+            "input_bytes",
+        )
+    ]
+)
+_PASS = np.dtype([(name, np.int64) for name in ("layer", "x", "rows")])
+
+
+class Tables(NamedTuple):
+    hidden: int
+    top_k: int
+    matrices: NDArray[Any]  # [layers, 3] of _MATRIX, all zero in a dense layer
+    weights: NDArray[np.int64]  # [layers, experts, 3]: addresses
+    prepared: NDArray[np.int64]  # [3]: where the prepared inputs go, by token or for down by place
+
+    # The pass under way. Its pairs are sorted by expert, and a pair's *place* is its index in that order.
+    current: NDArray[Any]  # [1] of _PASS
+    tokens: NDArray[np.int32]  # those that have a pair
+    experts: NDArray[np.int32]  # likewise
+    starts: NDArray[np.int32]  # the first place of each of these experts, and then the end
+    cursors: NDArray[np.int32]  # by expert id, for sorting
+    ids: NDArray[np.int32]  # a copy, which nobody can change between counting and placing
+    pairs: NDArray[np.int32]  # by place
+    inputs: NDArray[np.int64]  # [3, places]: addresses of prepared inputs
+
+
+def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]:
+    """The tables, and the owners of the memory that they point into."""
+    model = weights.model
+    matrices = np.zeros((model.layer_count, 3), _MATRIX)
+    for layer in model.layers:
+        matrices[layer.index] = [_describe(matrix, path) for matrix in slot_matrices(model, layer)]
+    addresses, mappings = _locate(weights)
+
+    places = PASS_TOKENS * model.top_k
+    sizes = matrices["input_bytes"].max(axis=0) * (PASS_TOKENS, PASS_TOKENS, places)
+    scratch = [np.asarray(HostMemory.allocate((size,), "uint8").view) for size in sizes.tolist()]
+    tables = Tables(
+        model.hidden,
+        model.top_k,
+        matrices,
+        addresses,
+        prepared=np.array([each.ctypes.data for each in scratch], np.int64),
+        current=np.zeros(1, _PASS),
+        tokens=np.zeros(PASS_TOKENS, np.int32),
+        experts=np.zeros(model.experts, np.int32),
+        starts=np.zeros(model.experts + 1, np.int32),
+        cursors=np.zeros(model.experts, np.int32),
+        ids=np.zeros(places, np.int32),
+        pairs=np.zeros(places, np.int32),
+        inputs=np.zeros((3, places), np.int64),
+    )
+    return tables, [*mappings, *scratch]
+
+
+def _describe(matrix: Matrix, path: CpuPath) -> tuple[int, ...]:
+    kernels, strips, part = (
+        load_kernels(matrix.coding, path),
+        matrix.rows // STRIP_ROWS,
+        part_bytes(matrix.coding),
+    )
+    sizes = matrix.size_bytes // strips, matrix.row_blocks, part, matrix.columns // PART_WEIGHTS * part
+    return kernels.prepare, kernels.multiply, strips, *sizes
+
+
+def _locate(weights: Weights) -> tuple[NDArray[np.int64], list[object]]:
+    """Keeps each mapping once, not each of its many views."""
+    model = weights.model
+    addresses, owners = np.zeros((model.layer_count, model.experts, 3), np.int64), {}
+    for layer in model.layers:
+        views = [view for expert in range(model.experts) for view in weights.matrices(layer.index, expert)]
+        addresses[layer.index].flat = [view.ctypes.data for view in views]
+        for view in views:
+            owner = view if view.base is None else view.base
+            owners[id(owner)] = owner
+    return addresses, list(owners.values())

@@ -1,0 +1,138 @@
+"""A pass over some tokens, as three phases of independent tasks. One thread does all of a row's sums."""
+
+import numpy as np
+
+from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS
+from strata_compile.runtime.cpu.native import call_multiply, call_prepare, floats_at, ints_at, native
+from strata_compile.runtime.cpu.tables import DOWN, GATE, UP, Tables
+
+# A task is a token to prepare, a strip of one expert's gate and up, or a strip of its down.
+PREPARE_PHASE, GATE_UP_PHASE, DOWN_PHASE = range(3)
+SKIPPED = -1  # the id of a pair that is not for the CPU
+
+_SUMS_BYTES = 4 * BATCH * STRIP_ROWS
+OWN_BYTES = 2 * _SUMS_BYTES  # of scratch for each thread
+
+
+@native
+def begin_pass(tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: int) -> tuple[int, int]:
+    """Groups the pairs by expert, and returns how many tokens and experts have any."""
+    current = tables.current[0]
+    current["layer"], current["x"], current["rows"] = layer, x, rows
+    used_tokens = _count_pairs(tables, tokens, ids, rows)
+    used, place = 0, 0
+    for expert in range(len(tables.cursors)):
+        count = tables.cursors[expert]
+        if count:
+            tables.experts[used], tables.starts[used], tables.cursors[expert] = expert, place, place
+            used, place = used + 1, place + count
+    tables.starts[used] = place
+    _place_pairs(tables, layer, tokens)
+    return used_tokens, used
+
+
+@native
+def _count_pairs(tables: Tables, tokens: int, ids: int, rows: int) -> int:
+    for expert in range(len(tables.cursors)):
+        tables.cursors[expert] = 0
+    used_tokens = 0
+    for token in range(tokens):
+        used = False
+        for pair in range(token * tables.top_k, (token + 1) * tables.top_k):
+            expert = ints_at(ids)[pair]
+            if 0 <= expert < len(tables.cursors):
+                tables.cursors[expert] += 1
+                used = True
+            elif expert != SKIPPED:
+                expert = SKIPPED
+                for i in range(tables.hidden):
+                    floats_at(rows)[pair * tables.hidden + i] = np.nan
+            tables.ids[pair] = expert
+        if used:
+            tables.tokens[used_tokens] = token
+            used_tokens += 1
+    return used_tokens
+
+
+@native
+def _place_pairs(tables: Tables, layer: int, tokens: int) -> None:
+    gate, up, down = tables.matrices[layer, GATE], tables.matrices[layer, UP], tables.matrices[layer, DOWN]
+    for_up = tables.prepared[GATE if up["prepare"] == gate["prepare"] else UP]
+    for pair in range(tokens * tables.top_k):
+        expert, token = tables.ids[pair], pair // tables.top_k
+        if expert != SKIPPED:
+            place = tables.cursors[expert]
+            tables.cursors[expert] += 1
+            tables.pairs[place] = pair
+            tables.inputs[GATE, place] = tables.prepared[GATE] + token * gate["input_bytes"]
+            tables.inputs[UP, place] = for_up + token * up["input_bytes"]
+            tables.inputs[DOWN, place] = tables.prepared[DOWN] + place * down["input_bytes"]
+
+
+@native
+def run_task(tables: Tables, phase: int, task: int, following: int, own: int) -> None:
+    """`following` is the task whose weights to prefetch, and `own` is the thread's scratch."""
+    if phase == PREPARE_PHASE:
+        _prepare(tables, tables.tokens[task])
+    elif phase == GATE_UP_PHASE:
+        _gate_up(tables, task, following, own)
+    else:
+        _down(tables, task, following, own)
+
+
+@native
+def _prepare(tables: Tables, token: int) -> None:
+    current = tables.current[0]
+    x, matrices = current["x"] + 4 * token * tables.hidden, tables.matrices[current["layer"]]
+    for role in range(1 if matrices[UP]["prepare"] == matrices[GATE]["prepare"] else 2):
+        target = tables.prepared[role] + token * matrices[role]["input_bytes"]
+        call_prepare(matrices[role]["prepare"], x, tables.hidden // PART_WEIGHTS, target)
+
+
+@native
+def _gate_up(tables: Tables, task: int, following: int, own: int) -> None:
+    matrices = tables.matrices[tables.current[0]["layer"]]
+    used, strip = divmod(task, matrices[GATE]["strips"])
+    gate, up, ahead = _strip(tables, GATE, task), _strip(tables, UP, task), _strip(tables, GATE, following)
+    gated, lifted, end = floats_at(own), floats_at(own + _SUMS_BYTES), tables.starts[used + 1]
+    for first in range(tables.starts[used], end, BATCH):
+        count = min(BATCH, end - first)
+        _multiply(tables, GATE, gate, up, first, count, own)
+        _multiply(tables, UP, up, ahead, first, count, own + _SUMS_BYTES)
+        for i in range(count * STRIP_ROWS):
+            gated[i] = gated[i] / (np.float32(1) + np.exp(-gated[i])) * lifted[i]
+        for n in range(count):
+            part = tables.inputs[DOWN, first + n] + strip * matrices[DOWN]["part_bytes"]
+            call_prepare(matrices[DOWN]["prepare"], own + 4 * STRIP_ROWS * n, 1, part)
+
+
+@native
+def _down(tables: Tables, task: int, following: int, own: int) -> None:
+    current = tables.current[0]
+    used, strip = divmod(task, tables.matrices[current["layer"], DOWN]["strips"])
+    down, ahead, end = _strip(tables, DOWN, task), _strip(tables, DOWN, following), tables.starts[used + 1]
+    for first in range(tables.starts[used], end, BATCH):
+        count = min(BATCH, end - first)
+        _multiply(tables, DOWN, down, ahead, first, count, own)
+        for n in range(count):
+            row = floats_at(
+                current["rows"] + 4 * (tables.pairs[first + n] * tables.hidden + strip * STRIP_ROWS)
+            )
+            for i in range(STRIP_ROWS):
+                row[i] = floats_at(own)[n * STRIP_ROWS + i]
+
+
+@native
+def _strip(tables: Tables, role: int, task: int) -> int:
+    """Its address."""
+    layer = tables.current[0]["layer"]
+    used, strip = divmod(task, tables.matrices[layer, role]["strips"])
+    address: int = tables.weights[layer, tables.experts[used], role]
+    return address + int(strip * tables.matrices[layer, role]["strip_bytes"])
+
+
+@native
+def _multiply(tables: Tables, role: int, strip: int, ahead: int, first: int, count: int, sums: int) -> None:
+    matrix, inputs = tables.matrices[tables.current[0]["layer"], role], tables.inputs[role].ctypes.data
+    call_multiply(matrix["multiply"], strip, ahead, matrix["row_blocks"], inputs + 8 * first, count, sums)

@@ -1,0 +1,177 @@
+"""How threads share a request, without the GIL.
+
+The *leader* is whichever thread brought the request. It cuts each phase into claims, takes them as the
+workers do, and waits only for those that a worker has taken: one that is asleep or has no core delays nobody.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.runtime.cpu import native as system
+from strata_compile.runtime.cpu.native import atomic_add, atomic_load, atomic_swap, entry, ints_at, native
+from strata_compile.runtime.cpu.tables import DOWN, GATE, PASS_TOKENS, Tables
+from strata_compile.runtime.cpu.tasks import (
+    DOWN_PHASE,
+    GATE_UP_PHASE,
+    OWN_BYTES,
+    PREPARE_PHASE,
+    begin_pass,
+    run_task,
+)
+
+_WORKER_HOT_US = 10_000  # longer than the gaps between a token's layers
+_YIELD_SPINS = 1024  # some tens of microseconds
+_LEAST_CLAIM_BYTES = 16 << 10  # so that taking a claim costs little beside doing it
+_CLAIMS_A_THREAD = 64  # claims shrink geometrically, so 2³¹ tasks make fewer
+
+# Offsets of int32 words in the shared block. Those that change at different times lie 128 bytes apart.
+_UNCLAIMED, _CLAIMS, _PHASE = 0, 4, 8
+_UNFINISHED, _LED, _STOPPED = 128, 256, 384
+_ASLEEP = 512  # one for each thread
+
+
+class Team(NamedTuple):
+    """Thread 0 is the leader, and the others are workers."""
+
+    threads: int
+    shared: int  # the address of `shared_bytes` of zeros
+    bounds: int  # within those: the first task of each claim, and then the end
+    own: int  # within those: each thread's scratch
+    bells: NDArray[np.int64]
+
+
+def shared_bytes(threads: int) -> int:
+    return _ASLEEP + threads * (128 + 4 * _CLAIMS_A_THREAD + OWN_BYTES)
+
+
+def make_team(shared: int, bells: list[int]) -> Team:
+    threads = len(bells)
+    bounds = shared + _ASLEEP + 128 * threads
+    return Team(threads, shared, bounds, bounds + 4 * _CLAIMS_A_THREAD * threads, np.array(bells, np.int64))
+
+
+@entry
+def lead(team: Team, tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: int) -> bool:
+    """Computes a request, given as addresses. If the team was stopped, it gives up and returns False."""
+    spins = 0
+    while atomic_load(team.shared + _LED) or atomic_swap(team.shared + _LED, 1):
+        if stopped(team):
+            return False
+        spins = relax(spins)
+    for first in range(0, tokens, PASS_TOKENS):
+        pair, row_bytes = first * tables.top_k, 4 * tables.hidden
+        count = min(PASS_TOKENS, tokens - first)
+        used_tokens, experts = begin_pass(
+            tables, layer, count, x + first * row_bytes, ids + 4 * pair, rows + pair * row_bytes
+        )
+        if not _lead_pass(team, tables, layer, used_tokens, experts):
+            return False  # still leading, since workers may be at work on the tables
+    atomic_swap(team.shared + _LED, 0)
+    return True
+
+
+@entry
+def work(team: Team, tables: Tables, thread: int) -> None:
+    """A worker's life."""
+    spins, idle_since_us = 0, system.now_us()
+    while not stopped(team):
+        if _take_claims(team, tables, thread):
+            spins, idle_since_us = 0, system.now_us()
+        spins = relax(spins)
+        if not spins and abs(system.now_us() - idle_since_us) > _WORKER_HOT_US:
+            _sleep(team, thread)
+            idle_since_us = system.now_us()
+
+
+@entry
+def stop(team: Team) -> None:
+    atomic_swap(team.shared + _STOPPED, 1)
+    _wake(team, team.threads)
+
+
+@native
+def stopped(team: Team) -> bool:
+    return bool(atomic_load(team.shared + _STOPPED))
+
+
+@native
+def relax(spins: int) -> int:
+    """One turn of a spin. It returns the next count, which is 0 when it has offered the core to others."""
+    system.pause()
+    if spins < _YIELD_SPINS:
+        return spins + 1
+    system.yield_core()
+    return 0
+
+
+@native
+def _lead_pass(team: Team, tables: Tables, layer: int, tokens: int, experts: int) -> bool:
+    gate, down = tables.matrices[layer, GATE], tables.matrices[layer, DOWN]
+    for phase, tasks, task_bytes in (
+        (PREPARE_PHASE, tokens, 4 * tables.hidden),
+        (GATE_UP_PHASE, experts * gate["strips"], 2 * gate["strip_bytes"]),
+        (DOWN_PHASE, experts * down["strips"], down["strip_bytes"]),
+    ):
+        _offer(team, phase, tasks, -(-_LEAST_CLAIM_BYTES // task_bytes))
+        _take_claims(team, tables, 0)
+        spins = 0
+        while atomic_load(team.shared + _UNFINISHED) and not stopped(team):
+            spins = relax(spins)
+        if stopped(team):
+            return False
+    return True
+
+
+@native
+def _offer(team: Team, phase: int, tasks: int, least: int) -> None:
+    """Long claims come first, for the prefetcher's sake, and short ones last, so that all end together."""
+    claims, end = 0, 0
+    while end < tasks:
+        end = min(tasks, end + max(least, -((end - tasks) // (2 * team.threads))))
+        claims += 1
+        ints_at(team.bounds)[claims] = end
+    ints_at(team.shared + _CLAIMS)[0], ints_at(team.shared + _PHASE)[0] = claims, phase
+    atomic_swap(team.shared + _UNFINISHED, claims)
+    atomic_swap(team.shared + _UNCLAIMED, claims)
+    if claims > 1:
+        _wake(team, min(claims - 1, 2))
+
+
+@native
+def _take_claims(team: Team, tables: Tables, thread: int) -> bool:
+    """A phase lasts while any claim is out, so a thread may read its description once it holds one."""
+    done = 0
+    while atomic_load(team.shared + _UNCLAIMED) > 0:
+        left = atomic_add(team.shared + _UNCLAIMED, -1)
+        if left <= 0:
+            break
+        claim, phase = ints_at(team.shared + _CLAIMS)[0] - left, ints_at(team.shared + _PHASE)[0]
+        end = ints_at(team.bounds)[claim + 1]
+        for task in range(ints_at(team.bounds)[claim], end):
+            if not stopped(team):
+                run_task(tables, phase, task, min(task + 1, end - 1), team.own + thread * OWN_BYTES)
+        done += 1
+    if done:
+        atomic_add(team.shared + _UNFINISHED, -done)
+    return done > 0
+
+
+@native
+def _sleep(team: Team, thread: int) -> None:
+    """Either this sees the stop, or the stopper sees the flag."""
+    atomic_swap(team.shared + _ASLEEP + 4 * thread, 1)
+    if not stopped(team):
+        system.await_bell(team.bells[thread], -1)
+        _wake(team, team.threads)
+
+
+@native
+def _wake(team: Team, most: int) -> None:
+    """Each is a system call. The leader thus wakes a few, and they wake the rest."""
+    for thread in range(1, team.threads):
+        flag = team.shared + _ASLEEP + 4 * thread
+        if most and atomic_load(flag) and atomic_swap(flag, 0):
+            system.ring_bell(team.bells[thread])
+            most -= 1

@@ -1,0 +1,142 @@
+"""The vector operations that kernels are written in, as LLVM IR for one instruction set."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from strata_compile.runtime.cpu.host import CpuPath
+
+Value = Any  # of LLVM
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, VOID = ir.FloatType(), ir.VoidType()
+
+
+class Vectors:
+    """Writes the body of one function. Addresses are pointers to bytes, of any alignment."""
+
+    def __init__(self, function: Value, path: CpuPath) -> None:
+        self.ir = ir.IRBuilder(function.append_basic_block())
+        self.path, self.lanes = path, path.lanes
+        self.ints, self.floats = ir.VectorType(I32, path.lanes), ir.VectorType(F32, path.lanes)
+        self._bytes, self._shorts = ir.VectorType(I8, 4 * path.lanes), ir.VectorType(I16, 2 * path.lanes)
+
+    def at(self, address: Value, offset: Value | int) -> Value:
+        return self.ir.gep(address, [I64(offset) if isinstance(offset, int) else offset])
+
+    def load(self, kind: Any, address: Value, offset: Value | int = 0) -> Value:
+        return self.ir.load(self.ir.bitcast(self.at(address, offset), kind.as_pointer()), align=1)
+
+    def store(self, value: Value, address: Value, offset: Value | int = 0) -> None:
+        self.ir.store(value, self.ir.bitcast(self.at(address, offset), value.type.as_pointer()), align=1)
+
+    def prefetch(self, address: Value) -> None:
+        """Into L2, which keeps more reads in flight than L1 does."""
+        self.call("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
+
+    def call(self, name: str, result: Any, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        module = self.ir.module
+        return self.ir.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+
+    def loop(
+        self, count: Value, first: Sequence[Value], step: Callable[[Value, Sequence[Value]], Sequence[Value]]
+    ) -> Sequence[Value]:
+        """Runs `state = step(index, state)` that many times, and at least once."""
+        before, body = self.ir.block, self.ir.append_basic_block()
+        self.ir.branch(body)
+        self.ir.position_at_end(body)
+        index, *state = phis = [self.ir.phi(value.type) for value in (count, *first)]
+        last, following = step(index, state), self.ir.add(index, I64(1))
+        for phi, start, end in zip(phis, (I64(0), *first), (following, *last), strict=True):
+            phi.add_incoming(start, before)
+            phi.add_incoming(end, self.ir.block)
+        after = self.ir.append_basic_block()
+        self.ir.cbranch(self.ir.icmp_signed("<", following, count), body, after)
+        self.ir.position_at_end(after)
+        return last
+
+    def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        return self.ir.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(list(picks)))
+
+    def spread(self, number: Value, lanes: int | None = None) -> Value:
+        kind = ir.VectorType(number.type, lanes or self.lanes)
+        one = self.ir.insert_element(kind(ir.Undefined), number, I32(0))
+        return self.shuffle(one, one, [0] * kind.count)
+
+    def transpose(self, chunks: Sequence[Value]) -> list[Value]:
+        """From four words of each row to four vectors, each with one word of every row."""
+        a, b, c, d = (self._join(chunks[first::4]) for first in range(4))
+        pairs = [(self._zip(a, b, 1, half), self._zip(c, d, 1, half)) for half in (0, 1)]
+        return [self._zip(left, right, 2, half) for left, right in pairs for half in (0, 1)]
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if self.path.has_avx2:
+            return self.call(f"llvm.fma.v{self.lanes}f32", self.floats, a, b, total)
+        return self.ir.fadd(self.ir.fmul(a, b), total)
+
+    def from_half(self, bits: Value) -> Value:
+        b, ints = self.ir, self.ints
+        if self.path.has_avx2:
+            halves = b.trunc(bits, ir.VectorType(I16, self.lanes))
+            return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), self.lanes)), self.floats)
+        # LLVM would call a function of its run-time library, which a JIT does not have.
+        size = b.and_(bits, ints(0x7FFF))
+        rebias = b.select(b.icmp_signed("<", size, ints(0x7C00)), ints(112 << 23), ints(224 << 23))
+        normal = b.add(b.shl(size, ints(13)), rebias)
+        subnormal = b.bitcast(b.fmul(b.sitofp(size, self.floats), self.floats(2.0**-24)), ints)
+        unsigned = b.select(b.icmp_signed("<", size, ints(0x400)), subnormal, normal)
+        return b.bitcast(b.or_(unsigned, b.shl(b.xor(bits, size), ints(16))), self.floats)
+
+    def dot(self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], largest: int) -> Value:
+        """Adds, lane by lane, the products of bytes: unsigned codes up to `largest`, and signed inputs."""
+        if self.path.has_avx2 and not self.path.has_vnni:
+            return self.ir.add(total, self._dot_avx2(codes, inputs, largest))
+        for code, values in zip(codes, inputs, strict=True):
+            if self.path.has_vnni:
+                total = self.call(
+                    f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", self.ints, total, code, values
+                )
+            else:
+                total = self.ir.add(total, self._dot_portable(code, values))
+        return total
+
+    def _dot_avx2(self, codes: Sequence[Value], inputs: Sequence[Value], largest: int) -> Value:
+        """vpmaddubsw sums two products in 16 bits. Sums stay there for as long as they cannot overflow."""
+        b, total = self.ir, self.ints(0)
+        run = 0x7FFF // (2 * largest * 127)
+        if not run:
+            nibbles = [[b.lshr(code, self.ints(shift)) for code in codes] for shift in (0, 4)]
+            low, high = (
+                self._dot_avx2([b.and_(code, self.ints(0x0F0F0F0F)) for code in each], inputs, 15)
+                for each in nibbles
+            )
+            return b.add(low, b.shl(high, self.ints(4)))
+        for start in range(0, len(codes), run):
+            sums = self._shorts(0)
+            for pair in zip(codes[start : start + run], inputs[start : start + run], strict=True):
+                as_bytes = (b.bitcast(each, self._bytes) for each in pair)
+                sums = b.add(sums, self.call("llvm.x86.avx2.pmadd.ub.sw", self._shorts, *as_bytes))
+            total = b.add(total, self.call("llvm.x86.avx2.pmadd.wd", self.ints, sums, self._shorts(1)))
+        return total
+
+    def _dot_portable(self, code: Value, values: Value) -> Value:
+        """Even and odd bytes in turn, as 16-bit numbers, which every vector unit can multiply."""
+        b, eight, sixteen, total = self.ir, self._shorts(8), self.ints(16), self.ints(0)
+        code, values = b.bitcast(code, self._shorts), b.bitcast(values, self._shorts)
+        for left, right in ((b.shl(code, eight), b.shl(values, eight)), (code, values)):
+            products = b.bitcast(b.mul(b.lshr(left, eight), b.ashr(right, eight)), self.ints)
+            total = b.add(total, b.add(b.ashr(products, sixteen), b.ashr(b.shl(products, sixteen), sixteen)))
+        return total
+
+    def _join(self, vectors: Sequence[Value]) -> Value:
+        if len(vectors) == 1:
+            return vectors[0]
+        low, high = self._join(vectors[: len(vectors) // 2]), self._join(vectors[len(vectors) // 2 :])
+        return self.shuffle(low, high, range(2 * low.type.count))
+
+    def _zip(self, first: Value, second: Value, run: int, half: int) -> Value:
+        """Interleaves runs from the lower or upper half of every four lanes: one unpack instruction."""
+        picks = [i // 4 * 4 + 2 * half + i % 4 // (2 * run) + i % run for i in range(self.lanes)]
+        return self.shuffle(first, second, [at + i // run % 2 * self.lanes for i, at in enumerate(picks)])

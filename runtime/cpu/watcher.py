@@ -1,0 +1,51 @@
+"""The thread that serves mailboxes. A graph's replay is invisible to the host, so it has to poll."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import StrataError
+from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT, TOKENS_AT, Mailbox
+from strata_compile.runtime.cpu.native import atomic_load, atomic_swap, await_bell, entry, ints_at, now_us
+from strata_compile.runtime.cpu.tables import GATE, Tables
+from strata_compile.runtime.cpu.team import Team, lead, relax, stopped
+
+_HOT_US = 50_000
+_NAP_US = 200
+_BOX = np.dtype([(name, np.int64) for name in ("address", "chunk_tokens", "x", "ids", "rows")])
+
+
+def watch(team: Team, tables: Tables, mailboxes: Sequence[Mailbox]) -> None:
+    """Returns when the team is stopped."""
+    boxes = [(m.address, m.chunk_tokens, m.x_address, m.ids_address, m.rows_address) for m in mailboxes]
+    box, layer, tokens = _serve(team, tables, np.array(boxes, _BOX))
+    if box >= 0:
+        raise StrataError(f"mailbox {box} asked for {tokens} tokens of layer {layer}, which is out of range")
+
+
+@entry
+def _serve(team: Team, tables: Tables, boxes: NDArray[Any]) -> tuple[int, int, int]:
+    """Returns the mailbox, layer and tokens of a request that it refused; the mailbox is −1 at a stop."""
+    spins, served_at_us, hot = 0, 0, False
+    while not stopped(team):
+        for index in range(len(boxes)):
+            box = boxes[index]
+            requested = atomic_load(box["address"] + REQUESTED_AT)
+            if requested == atomic_load(box["address"] + SERVED_AT):
+                continue
+            layer: Any = np.int64(ints_at(box["address"] + LAYER_AT)[0])
+            tokens: Any = np.int64(ints_at(box["address"] + TOKENS_AT)[0])
+            known = 0 <= layer < len(tables.matrices) and tables.matrices[layer, GATE]["strips"] > 0
+            if not known or not 0 <= tokens <= box["chunk_tokens"]:
+                return index, layer, tokens
+            if lead(team, tables, layer, tokens, box["x"], box["ids"], box["rows"]):
+                atomic_swap(box["address"] + SERVED_AT, requested)
+            served_at_us, hot = now_us(), True
+        if hot:
+            spins = relax(spins)
+            hot = spins > 0 or abs(now_us() - served_at_us) < _HOT_US
+        else:
+            await_bell(team.bells[0], _NAP_US)  # nobody rings the leader's
+    return -1, 0, 0

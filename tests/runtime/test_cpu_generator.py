@@ -1,0 +1,126 @@
+import ctypes
+import dataclasses
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.codings import CODINGS
+from strata_compile.runtime.cpu import compiler
+from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS, part_bytes
+from strata_compile.runtime.cpu.host import host_paths
+from strata_compile.runtime.reference import _round_to_int8, dequantise
+from support.codings import HARD_CODINGS, sample_blocks
+
+COLUMNS = 512
+PATHS = host_paths()
+# Paths differ in their width and dot product, which the real types exercise. Code books add a few lines.
+CASES = [(coding, path) for coding in CODINGS.values() for path in PATHS]
+CASES += [(coding, PATHS[0]) for coding in HARD_CODINGS]
+CASES += [(coding, path) for coding in HARD_CODINGS if coding.name in ("Q5_1", "MXFP4") for path in PATHS[1:]]
+every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
+
+
+def call(address, *arguments):
+    numbers = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numbers))(address)(*numbers)
+
+
+def multiply(coding, path, raw, x, load=compiler.load_kernels):
+    """A strip, at an odd address, times up to four vectors."""
+    kernels, parts = load(coding, path), COLUMNS // 32
+    prepared = np.zeros((len(x), parts * part_bytes(coding)), np.uint8)
+    call(kernels.prepare, x, len(x) * parts, prepared)
+    strip = np.concatenate([np.zeros(1, np.uint8), raw.ravel()])[1:]
+    inputs, sums = np.array([row.ctypes.data for row in prepared]), np.zeros((BATCH, STRIP_ROWS), np.float32)
+    call(kernels.multiply, strip, strip, COLUMNS // coding.block_weights, inputs, len(x), sums)
+    return sums[: len(x)]
+
+
+def random_strip(coding):
+    return sample_blocks(coding, STRIP_ROWS * COLUMNS // coding.block_weights)
+
+
+def random_x():
+    return np.random.default_rng(0).standard_normal((BATCH, COLUMNS), np.float32)
+
+
+def assert_matches_gguf(coding, path, raw, x):
+    weights = dequantise(coding.name, raw.ravel()).reshape(STRIP_ROWS, COLUMNS).astype(np.float64)
+    inputs = _round_to_int8(x) if coding.quantised else x
+    bound = 2e-6 * np.abs(inputs) @ np.abs(weights).T
+    assert (np.abs(multiply(coding, path, raw, x) - inputs @ weights.T) <= bound).all()
+
+
+@pytest.mark.parametrize(("coding", "path"), CASES, ids=lambda each: each.name)
+def test_a_strip_matches_gguf_and_a_batch_changes_no_bit(coding, path):
+    raw, x = random_strip(coding), random_x()
+    assert_matches_gguf(coding, path, raw, x)
+    together = multiply(coding, path, raw, x)
+    for count in (1, 2, 3):
+        np.testing.assert_array_equal(multiply(coding, path, raw, x[-count:]), together[-count:])
+
+
+@every_path
+@pytest.mark.parametrize("name", ["Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K"])
+def test_the_largest_products_do_not_saturate(name, path):
+    coding, x = CODINGS[name], np.repeat(np.float32([[1], [-1]]), COLUMNS, axis=1)
+    factors = {"Q4_K": slice(0, 4), "Q6_K": slice(208, 210)}.get(name, slice(0, 2))
+    for byte in (0x7F, 0x80, 0xFF):
+        raw = np.full_like(random_strip(coding), byte)
+        raw[:, factors] = random_strip(coding)[:, factors]
+        assert_matches_gguf(coding, path, raw, x)
+
+
+@every_path
+def test_ties_round_to_even_and_special_values_carry_through(path):
+    coding, x = CODINGS["Q4_K"], random_x()
+    raw = random_strip(coding)
+    x[0] = np.resize([127, *np.arange(-15, 16) + 0.5], COLUMNS)
+    x[1] = 0
+    assert_matches_gguf(coding, path, raw, x[:2])
+    x[2, 100], x[3, 200] = np.nan, np.inf
+    assert np.isnan(multiply(coding, path, raw, x)[2:]).all()
+
+
+@every_path
+def test_float16_is_read_exactly_from_subnormals_to_nan(path):
+    x = np.eye(1, COLUMNS, dtype=np.float32)
+    raw = np.zeros((STRIP_ROWS, COLUMNS), np.uint16)
+    for bits in np.arange(0, 1 << 16, 16, dtype=np.uint16).reshape(-1, STRIP_ROWS):
+        raw[:, 0] = bits
+        product = multiply(CODINGS["F16"], path, raw.view(np.uint8), x)
+        np.testing.assert_array_equal(product[0], bits.view(np.float16).astype(np.float32))
+
+
+class TestCache:
+    coding, load = CODINGS["Q4_0"], staticmethod(compiler.load_kernels.__wrapped__)
+
+    @pytest.fixture
+    def folder(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
+        return tmp_path / "cache"
+
+    def product(self, coding=coding):
+        return multiply(coding, PATHS[0], random_strip(self.coding), random_x(), self.load)
+
+    def test_a_second_load_generates_nothing(self, folder, monkeypatch):
+        first = self.product()
+        monkeypatch.delattr(compiler, "generate")
+        np.testing.assert_array_equal(self.product(), first)
+
+    def test_a_damaged_entry_is_replaced(self, folder):
+        first = self.product()
+        (entry,) = folder.iterdir()
+        whole = entry.read_bytes()
+        entry.write_bytes(whole[:-100] + bytes(100))
+        np.testing.assert_array_equal(self.product(), first)
+        assert entry.read_bytes() == whole
+
+    @pytest.mark.parametrize("change", [{"bias": 7}, {"code": lambda block, i: block[2 + i % 16] & 15}])
+    def test_a_changed_description_is_compiled_anew(self, folder, change):
+        assert not np.allclose(self.product(), self.product(dataclasses.replace(self.coding, **change)))
+
+    def test_a_folder_that_cannot_be_written_only_warns(self, folder):
+        folder.write_text("not a folder")
+        with pytest.warns(UserWarning, match="STRATA_CACHE_DIR"):
+            assert self.product().any()

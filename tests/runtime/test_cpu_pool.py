@@ -1,0 +1,252 @@
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+from numba import njit
+
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.models.source import open_weights
+from strata_compile.formats.models.synthetic import write_random_gguf
+from strata_compile.runtime.cpu import team, watcher
+from strata_compile.runtime.cpu.host import default_threads, host_paths
+from strata_compile.runtime.cpu.mailbox import Mailbox, mailbox_bytes
+from strata_compile.runtime.cpu.native import atomic_add
+from strata_compile.runtime.cpu.pool import CpuPool
+from strata_compile.runtime.cpu.tables import PASS_TOKENS
+from strata_compile.runtime.reference import reference, relative_errors
+
+HIDDEN, FFN, EXPERTS, TOP_K, CHUNK_TOKENS = 512, 256, 6, 3, 5
+LAYERS = [("Q4_K", "Q4_K", "Q6_K"), ("Q2_0", "Q8_0", "F16"), ("BF16", "Q4_0", "Q2_0")]  # 1 to 3
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pool") / "model.gguf"
+    write_random_gguf(
+        path, hidden=HIDDEN, ffn=FFN, experts=EXPERTS, top_k=TOP_K, layers=LAYERS, dense_layers=1
+    )
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def weights(source):
+    return open_weights(source)
+
+
+@pytest.fixture
+def pool(weights):
+    with closing(CpuPool(weights, 3)) as opened:
+        yield opened
+
+
+def request(tokens, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.standard_normal((tokens, HIDDEN), np.float32), rng.integers(
+        0, EXPERTS, (tokens, TOP_K), np.int32
+    )
+
+
+def pool_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("strata-cpu")}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+class Card:
+    """Plays a GPU's part, with the layout spelled out as its kernels have it."""
+
+    def __init__(self, model):
+        self.memory = np.zeros(mailbox_bytes(model, CHUNK_TOKENS), np.uint8)
+        self.mailbox = Mailbox(self.memory.ctypes.data, model, CHUNK_TOKENS)
+        self.words = self.memory.view(np.int32)
+        self.ids = self.words[64 : 64 + CHUNK_TOKENS * TOP_K].reshape(-1, TOP_K)
+        floats = self.memory[512:].view(np.float32).reshape(-1, HIDDEN)
+        self.x, self.rows = floats[:CHUNK_TOKENS], floats[CHUNK_TOKENS:].reshape(CHUNK_TOKENS, TOP_K, HIDDEN)
+
+    def post(self, number, layer, tokens):
+        self.words[1:3] = layer, tokens
+        self.words[0] = number
+
+    def ask(self, number, layer, x, ids):
+        self.x[: len(x)], self.ids[: len(x)], self.rows[...] = x, ids, 7
+        self.post(number, layer, len(x))
+        eventually(lambda: self.words[32] == number)
+        return self.rows[: len(x)]
+
+
+@pytest.mark.parametrize("path", host_paths(), ids=lambda path: path.name)
+def test_each_pair_matches_float64(weights, path, monkeypatch):
+    monkeypatch.setenv("STRATA_CPU_PATH", path.name)
+    x, ids = request(9)
+    with closing(CpuPool(weights, 2)) as pool:
+        for layer in weights.model.layers:
+            rows = pool.compute(layer.index, x, ids).reshape(-1, HIDDEN)
+            expected = reference(
+                weights, layer, x.repeat(TOP_K, 0), ids.reshape(-1, 1), np.ones((ids.size, 1))
+            )
+            errors = relative_errors(rows, expected.rounded)
+            assert np.median(errors) < 1e-5 and errors.max() < 2e-3  # a near tie may round the other way
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_pairs_bits_depend_on_nothing_else(weights, pool, threads):
+    x, ids = request(PASS_TOKENS + 7)
+    with closing(CpuPool(weights, threads)) as other:
+        for layer in (1, 2, 3):
+            together = other.compute(layer, x, ids)
+            for token in (0, 500, PASS_TOKENS - 1, PASS_TOKENS + 6):
+                alone = np.where(np.arange(TOP_K) == token % TOP_K, ids[token], np.int32(-1))
+                rows = pool.compute(layer, x[token, None], alone[None])
+                np.testing.assert_array_equal(rows[0, token % TOP_K], together[token, token % TOP_K])
+
+
+def test_zeros_nan_and_bad_ids_stay_in_their_own_rows(pool):
+    x, ids = request(4)
+    expected = pool.compute(1, x, ids)
+    x[0], x[1, 5], ids[2, :2] = 0, np.nan, (EXPERTS, -2)
+    expected[0], expected[1], expected[2, :2] = 0, np.nan, np.nan
+    np.testing.assert_array_equal(pool.compute(1, np.asfortranarray(x), ids), expected)
+    assert pool.compute(1, x[:0], ids[:0]).shape == (0, TOP_K, HIDDEN)
+
+
+def test_bad_arguments_are_refused(pool):
+    x, ids = request(2)
+    for arguments in ((0, x, ids), (1, x[:, 1:], ids), (1, x, ids[1:]), (1, x, ids.astype(np.int64))):
+        with pytest.raises(InputError):
+            pool.compute(*arguments)
+
+
+def test_the_pool_keeps_closed_weights_mapped(source, pool):
+    weights = open_weights(source)
+    with closing(CpuPool(weights, 1)) as other:
+        weights.close()
+        gc.collect()
+        np.testing.assert_array_equal(other.compute(1, *request(3)), pool.compute(1, *request(3)))
+
+
+def test_mailboxes_and_callers_share_the_pool(weights, pool):
+    cards = [Card(weights.model) for _ in range(3)]
+    pool.watch([card.mailbox for card in cards])
+
+    def drive(index):
+        for number in (*range(1, 40), 2**31 - 1, -(2**31), -1, 0):
+            layer, (x, ids) = 1 + number % 3, request(1 + number % CHUNK_TOKENS, 100 * index + number % 100)
+            expected = pool.compute(layer, x, ids)
+            ids[0, 1], expected[0, 1] = -1, 7
+            np.testing.assert_array_equal(cards[index].ask(number, layer, x, ids), expected)
+
+    with ThreadPoolExecutor(3) as executor:
+        list(executor.map(drive, range(3)))
+    with pytest.raises(StrataError, match="already"):
+        pool.watch([])
+
+
+def test_a_pool_that_has_gone_to_sleep_still_serves(weights, pool):
+    card, (x, ids) = Card(weights.model), request(2)
+    pool.watch([card.mailbox])
+    for number in (1, 2):
+        time.sleep(0.1)
+        np.testing.assert_array_equal(card.ask(number, 1, x, ids), pool.compute(1, x, ids))
+
+
+def test_nothing_is_compiled_after_construction(weights, pool):
+    card, entries = Card(weights.model), (team.lead, team.work, team.stop, watcher._serve)
+    pool.watch([card.mailbox])
+    card.ask(1, 1, *request(1))
+    pool.compute(np.int32(2), *request(2))
+    assert [len(entry.signatures) for entry in entries] == [1] * 4
+
+
+@pytest.mark.parametrize(("layer", "tokens"), [(0, 1), (4, 1), (-1, 1), (1, CHUNK_TOKENS + 1), (1, -1)])
+def test_a_request_out_of_range_is_an_error_and_is_not_served(weights, layer, tokens):
+    card, before = Card(weights.model), pool_threads()
+    with closing(CpuPool(weights, 2)) as pool:
+        pool.watch([card.mailbox])
+        card.post(1, layer, tokens)
+        eventually(lambda: pool_threads() <= before)
+        with pytest.raises(StrataError, match=f"watcher has died.* {tokens} tokens of layer {layer}"):
+            pool.check()
+    assert card.words[32] == 0
+
+
+def test_a_worker_that_dies_holding_a_claim_is_an_error_not_a_hang(weights, monkeypatch):
+    work, claim = team.work, njit(lambda shared: atomic_add(shared + team._UNCLAIMED, -1))
+    nothing = np.zeros(1, np.int32)
+    claim(nothing.ctypes.data)  # compiles it
+
+    def faulty(members, tables, thread):
+        if not thread:  # the constructor's rehearsal
+            return work(members, tables, thread)
+        while claim(members.shared) <= 0:
+            time.sleep(0.001)
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(team, "work", faulty)
+    with closing(CpuPool(weights, 2)) as pool:
+        with pytest.raises(StrataError, match=r"worker has died.*no room"):
+            for _ in range(1000):
+                pool.compute(1, *request(200))
+        with pytest.raises(StrataError, match="worker has died"):
+            pool.check()
+
+
+def test_closing_ends_the_threads_and_any_request_under_way(weights):
+    before, card = pool_threads(), Card(weights.model)
+    pool, (x, ids) = CpuPool(weights, 4), request(300)
+    pool.watch([card.mailbox])
+    assert len(pool_threads() - before) == 4
+
+    def keep_asking():
+        while True:
+            pool.compute(1, x, ids)
+
+    with ThreadPoolExecutor(1) as executor:
+        asking = executor.submit(keep_asking)
+        time.sleep(0.05)
+        pool.close()
+        assert "closed" in str(asking.exception())
+    pool.close()
+    pool.check()
+    assert pool_threads() <= before
+
+
+def test_a_forgotten_pool_ends_its_threads(weights):
+    before = pool_threads()
+    CpuPool(weights, 3).compute(1, *request(1))
+    gc.collect()
+    assert pool_threads() <= before
+
+
+def test_a_process_may_exit_with_a_pool_open(source):
+    script = f"""
+from strata_compile.formats.models.source import open_weights
+from strata_compile.runtime.cpu.pool import CpuPool
+pool = CpuPool(open_weights({source!r}), 3)
+pool.watch([])
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_the_environment_sets_threads_and_path(weights, monkeypatch):
+    monkeypatch.delenv("STRATA_CPU_THREADS", raising=False)
+    assert 1 <= default_threads() <= os.cpu_count()
+    monkeypatch.setenv("STRATA_CPU_THREADS", "5")
+    with closing(CpuPool(weights)) as pool:
+        assert pool.threads == 5
+    for name, value in (("THREADS", "0"), ("THREADS", "many"), ("PATH", "mmx")):
+        with monkeypatch.context() as patch, pytest.raises(InputError, match=f"STRATA_CPU_{name}"):
+            patch.setenv(f"STRATA_CPU_{name}", value)
+            CpuPool(weights)
