@@ -127,6 +127,8 @@ class CudaBackend:
         return CardMemory(runner.lane.context, view)
 
     def close(self) -> None:
+        if any(runner.lane.context.abandoned for runner in self.runners.values()):
+            return  # waiting would never end, and freeing even a buffer waits
         with self._resources, suppress(StrataError):
             self.wait()  # for all cards before any is freed, since they write to each other's memory
 
