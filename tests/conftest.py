@@ -1,8 +1,21 @@
 import os
+import zlib
+from contextlib import ExitStack
 
 import pytest
 
 from strata_compile.runtime.cuda.cards import visible_cards
+
+# Tests of the interface. Those of the kernels' answers would only test their emulation.
+ALSO_ON_THE_STAND_IN = {"test_experts.py", "test_verify.py"}
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+        if metafunc.definition.path.name in ALSO_ON_THE_STAND_IN:
+            names.append("stand-in")
+        metafunc.parametrize("backend", names, indirect=True, scope="module")
 
 
 def pytest_collection_modifyitems(items):
@@ -20,9 +33,28 @@ def _own_kernel_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module")
 def backend(request):
-    return request.param
+    if request.param != "stand-in":
+        yield request.param
+        return
+    from support.stand_in.driver import Driver
+    from support.stand_in.install import installed
+    from support.stand_in.machines import devices_like_the_card_at_hand
+
+    with installed(Driver(devices_like_the_card_at_hand(1))):
+        yield "cuda"
+
+
+@pytest.fixture
+def stand_in(request):
+    """Takes a `Driver`'s arguments, and installs it for the test. Each test has its own order of work."""
+    from support.stand_in.driver import Driver
+    from support.stand_in.install import installed
+
+    seed = zlib.crc32(request.node.name.encode())
+    with ExitStack() as stack:
+        yield lambda devices, **options: stack.enter_context(installed(Driver(devices, seed=seed, **options)))
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +63,11 @@ def small(tmp_path_factory):
     from support.artifacts import SmallModel
 
     return SmallModel(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A model that the stand-in runs quickly on any number of cards."""
+    from support.stand_in.machines import TinyModel
+
+    return TinyModel(tmp_path_factory.mktemp("tiny"))

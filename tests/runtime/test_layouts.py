@@ -13,8 +13,9 @@ from strata_compile.runtime.cuda.context import Context
 from support.artifacts import GeneratedModel
 from support.command import run
 from support.layouts import LAYOUTS, Chain, artifact_of, three_layers
+from support.stand_in.machines import devices_like_the_card_at_hand
 
-GREEN, SEPARATE = "8,4,4", "all,all,all"
+GREEN, SEPARATE, STAND_IN = "8,4,4", "all,all,all", "stand-in"
 
 
 @pytest.fixture(scope="module")
@@ -25,17 +26,22 @@ def generated(tmp_path_factory):
 @pytest.fixture(
     params=[
         pytest.param((None, None), id="cpu"),
+        pytest.param((STAND_IN, "0"), id="stand-in, host"),
+        pytest.param((STAND_IN, "1"), id="stand-in, peer access"),
         pytest.param((GREEN, "0"), id="green, host", marks=pytest.mark.gpu),
         pytest.param((GREEN, "1"), id="green, peer access", marks=pytest.mark.gpu),
         pytest.param((SEPARATE, "0"), id="separate contexts", marks=pytest.mark.gpu),
     ]
 )
-def cards(request, monkeypatch):
+def cards(request, stand_in, monkeypatch):
     """The back end's name."""
     shares, peer_access = request.param
     if shares is None:
         return "cpu"
-    monkeypatch.setenv("STRATA_SHARE_CARD", shares)
+    if shares == STAND_IN:
+        stand_in(devices_like_the_card_at_hand(3), peer_access=peer_access == "1")
+    else:
+        monkeypatch.setenv("STRATA_SHARE_CARD", shares)
     monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
     return "cuda"
 

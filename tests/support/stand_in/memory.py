@@ -1,0 +1,116 @@
+"""Device and pinned memory, both really on the host, and who may touch which."""
+
+import mmap
+from bisect import bisect_right, insort
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+from strata_compile.runtime.view import View
+from support.stand_in.device import Device
+from support.stand_in.errors import require
+from support.stand_in.work import NeverEndsError
+
+POISON = 0xFB  # as a float it is huge, as an id negative, and as an address nowhere
+HOST = None  # as the far end of a link
+_ADDRESS = attrgetter("address")
+
+
+@dataclass(eq=False)
+class Allocation:
+    address: int
+    size: int
+    device: Device  # in whose context it was made
+    on_host: bool
+    portable: bool
+    pages: mmap.mmap | None  # None where the caller registered its own
+    live: bool = True
+
+    def __str__(self):
+        return f"{self.size} bytes of {'pinned' if self.on_host else 'device'} memory of {self.device.name}"
+
+
+def raw_bytes(address, size):
+    return np.asarray(View(address, (size,), (1,), "uint8", None, None))
+
+
+class Memory:
+    def __init__(self):
+        self._allocations = []
+        self.link_faults = {}  # "corrupt" or "stall", by sender, receiver or HOST, and "kernel" or "memcpy"
+
+    def live(self):
+        return [allocation for allocation in self._allocations if allocation.live]
+
+    def free_bytes(self, device):
+        used = sum(each.size for each in self.live() if each.device is device and not each.on_host)
+        return max(device.memory_bytes - device.taken_bytes - used, 0)
+
+    def allocate(self, device, size, *, on_host=False, portable=False):
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        array = np.frombuffer(pages, np.uint8)
+        array.fill(POISON)
+        return self.add(Allocation(array.ctypes.data, size, device, on_host, portable, pages))
+
+    def add(self, allocation):
+        require(self.find(allocation.address) is None, "memory is registered twice")
+        insort(self._allocations, allocation, key=_ADDRESS)
+        return allocation.address
+
+    def free(self, device, address, *, on_host, registered=False):
+        found = self.find(address)
+        require(found and found.live and found.address == address, f"{address:#x} is not there to be freed")
+        require((found.on_host, found.pages is None) == (on_host, registered), f"wrong call to free {found}")
+        require(found.device is device, f"{found} is freed in the context of {device.name}")
+        found.live = False
+        if registered:
+            self._allocations.remove(found)
+        elif hasattr(mmap, "MADV_DONTNEED"):  # the addresses stay taken, so that a later use is seen
+            found.pages.madvise(mmap.MADV_DONTNEED)
+
+    def find(self, address):
+        index = bisect_right(self._allocations, address, key=_ADDRESS)
+        found = self._allocations[index - 1] if index else None
+        return found if found and address < found.address + found.size else None
+
+    def holding(self, address, size):
+        found = self.find(address)
+        require(found, f"{address:#x} is in no allocation")
+        require(found.live, f"{found} is used after it was freed")
+        require(address + size <= found.address + found.size, f"an access runs beyond {found}")
+        return found
+
+
+@dataclass(frozen=True)
+class Access:
+    """Memory as one kernel or copy on one device sees it."""
+
+    memory: Memory
+    device: Device
+    means: str  # "kernel" or "memcpy"
+    peers: frozenset[Device] = frozenset()
+
+    def read(self, address, count, dtype=np.uint8):
+        size = count * np.dtype(dtype).itemsize
+        self._reach(address, size)
+        return raw_bytes(address, size).copy().view(dtype)
+
+    def write(self, address, array):
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        found = self._reach(address, len(data))
+        fault = self.memory.link_faults.get(
+            (self.device, HOST if found.on_host else found.device, self.means)
+        )
+        if fault == "stall":
+            raise NeverEndsError
+        target = raw_bytes(address, len(data))
+        target[:] = data
+        if fault == "corrupt":
+            target[len(data) // 2] ^= 0x10
+
+    def _reach(self, address, size):
+        found = self.memory.holding(int(address), size)
+        shared = found.portable if found.on_host else found.device in self.peers
+        require(found.device is self.device or shared, f"{self.device.name} cannot reach {found}")
+        return found
