@@ -1,0 +1,114 @@
+"""`probe`'s measuring. The work really runs, on the stand-in, but its times come from a known cost model."""
+
+import uuid
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata_compile.cli import measure as measuring
+from strata_compile.cli.measure import measure
+from strata_compile.formats.machine_file import read_machine
+from strata_compile.formats.models.synthetic import geometry
+from strata_compile.runtime.cuda import connect, link_timing
+from strata_compile.runtime.timing import DecodeGraph
+from support.command import run
+from support.fake_nvml import FakeCard, install_nvml
+from support.plans import machine_of
+from support.stand_in.machines import devices_for, gpu
+
+GPUS = tuple(gpu(uuid=f"GPU-{uuid.UUID(int=100 + n)}") for n in range(3))
+TRUE = {
+    "bandwidth_bytes_per_s": 8 * 10**9,
+    "link_bytes_per_s": 5 * 10**8,
+    "layer_us": 3.0,
+    "miss_us": 7.0,
+    "measured": True,
+}
+HOP_US = 11.0
+
+
+def modelled_us(manifest, ids):
+    """One call."""
+    blob_bytes, places = manifest.model.layers[0].blob_bytes, list(manifest.places())
+    us = TRUE["layer_us"] + len(ids) * blob_bytes / TRUE["bandwidth_bytes_per_s"] * 1e6
+    if misses := {expert for expert in ids if places[expert].gpu is None}:
+        us += TRUE["miss_us"] + len(misses) * blob_bytes / TRUE["link_bytes_per_s"] * 1e6
+    return us + HOP_US * any(places[expert].home != manifest.cards[0].gpu for expert in ids)
+
+
+@pytest.fixture(autouse=True)
+def transport_us(monkeypatch):
+    """Shrinks the work and replaces the clocks. A test may change the transports' times."""
+    small, large = (geometry(64, ffn, 8, [("Q8_0",) * 3], 16) for ffn in (32, 96))
+    for name, value in {
+        "_SMALL": small,
+        "_LARGE": large,
+        "_FEW": replace(small, experts=8),
+        "_RUNS": 1,
+    }.items():
+        monkeypatch.setattr(measuring, name, value)
+    monkeypatch.setattr(measuring._layer_us, "__defaults__", (8, 2))
+    monkeypatch.setattr(measuring, "WINDOW", 4000)
+    monkeypatch.setattr(link_timing, "_RUNS", 1)
+    replay, time_transport, times = DecodeGraph.run, link_timing._time, {"peer store": 5.0}
+
+    def modelled_replay(graph, ids):
+        replay(graph, ids)
+        assert np.isfinite(graph.results()).all()
+        return np.mean([modelled_us(graph._experts._session.backend.manifest, row) for row in ids])
+
+    def modelled_transport(name, *arguments):
+        timing = time_transport(name, *arguments)
+        return replace(timing, us=timing.us and times.get(name, 10.0))
+
+    monkeypatch.setattr(DecodeGraph, "run", modelled_replay)
+    monkeypatch.setattr(link_timing, "_time", modelled_transport)
+    return times
+
+
+def test_probe_writes_the_constants_that_explain_the_times(stand_in, monkeypatch, tmp_path):
+    install_nvml(monkeypatch, *(FakeCard(uuid=each.uuid) for each in GPUS[:2]))
+    stand_in(devices_for(*GPUS[:2]), peer_access=[(1, 0)])
+    assert run("probe", "-o", tmp_path / "machine.toml").status == 0
+    first, second = read_machine(tmp_path / "machine.toml").gpus
+    assert first == replace(first, **TRUE, hop_us=HOP_US, peer_access=())
+    assert second == replace(second, **TRUE, hop_us=HOP_US, peer_access=(0,))
+
+
+def test_peer_access_is_vouched_for_only_where_both_its_transports_are_right(stand_in):
+    driver = stand_in(devices_for(*reversed(GPUS)), peer_access=True)
+    driver.break_link(2, 1, "corrupt", ["kernel"])
+    driver.break_link(1, 0, "corrupt", ["memcpy"])
+    assert [each.peer_access for each in measure(machine_of(*GPUS)).gpus] == [(2,), (0,), (0, 1)]
+
+
+def test_peer_access_that_is_slower_than_the_host_is_not_vouched_for(stand_in, transport_us):
+    stand_in(devices_for(*GPUS[:2]), peer_access=True)
+    transport_us["peer store"] = 20.0
+    assert [each.peer_access for each in measure(machine_of(*GPUS[:2])).gpus] == [(), ()]
+
+
+def test_peer_access_that_never_ends_fails_with_the_way_out(stand_in, monkeypatch):
+    monkeypatch.setattr(connect, "DEADLINE_S", 0.01)
+    install_nvml(monkeypatch, *(FakeCard(uuid=each.uuid) for each in GPUS[:2]))
+    stand_in(devices_for(*GPUS[:2]), peer_access=True).break_link(1, 0, "stall")
+    done = run("probe")
+    assert (done.status, done.stdout) == (1, "")
+    assert "STRATA_SPLIT_P2P=0" in done.stderr
+
+
+def test_a_card_that_is_hidden_or_full_keeps_its_nominal_figures(stand_in, capsys):
+    full = stand_in(devices_for(*GPUS[1:])).devices[0]
+    full.taken_bytes = full.memory_bytes
+    assert measure(machine_of(*GPUS)).gpus == (*GPUS[:2], replace(GPUS[2], **TRUE))
+    notes = " ".join(capsys.readouterr().err.split())
+    assert "gpu0 (RTX 3090) keeps its nominal figures. CUDA does not show it" in notes
+    assert "gpu1 (RTX 3090) keeps its nominal figures. RTX 3090 has too little memory" in notes
+
+
+def test_times_that_make_no_sense_are_not_written_down(stand_in, monkeypatch, capsys):
+    stand_in(devices_for(GPUS[0]))
+    monkeypatch.setattr(DecodeGraph, "run", lambda *_arguments: 10.0)
+    assert measure(machine_of(GPUS[0])).gpus == GPUS[:1]
+    assert "something else may be using it" in " ".join(capsys.readouterr().err.split())
