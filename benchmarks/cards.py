@@ -1,18 +1,23 @@
 """Several cards, as shares of one H200: the transports, a hop to a peer, and the planner's predictions."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from benchmarks.misses import TRACED
+from strata_compile.cli.measure import measure
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
+from strata_compile.formats.profile import profile_of_trace, read_trace
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import Experts
@@ -22,7 +27,7 @@ from strata_compile.runtime.probe import probe_machine
 from strata_compile.runtime.timing import DecodeGraph, time_links
 from strata_compile.runtime.verify import random_tokens
 
-_PAIR = PlanOptions(policy="capacity-aware")
+_PAIR = PlanOptions(policy="capacity-aware", cpu_share=0)
 
 
 @contextmanager
@@ -84,4 +89,46 @@ def hop() -> list[str]:
                     results.append(graph.results())
         np.testing.assert_array_equal(*results)
         lines.append(f"| {name} | {times[0]:.1f} | {times[1]:.1f} | {times[1] - times[0]:.1f} |")
+    return lines
+
+
+def predictions(traces: Path) -> list[str]:
+    """DeepSeek-V2-Lite on an unequal pair: planned from the first half of a trace, timed on the second."""
+    model = TRACED["deepseek-v2-lite"]
+    trace = read_trace(traces / "deepseek-v2-lite" / "intent.csv.gz").trace or {}
+    half = len(trace[model.layers[0].index]) // 2
+    profile = profile_of_trace("the first half", {layer: ids[:half] for layer, ids in trace.items()})
+    tokens = np.stack([ids[half:] for ids in trace.values()], axis=1)[:: half // 200].astype(np.int32)
+    x, _, routing = random_tokens(model, 1, np.arange(model.experts), np.random.default_rng(0))
+    count = len(model.layers) * model.experts
+
+    with shared_card("100,32") as nominal:
+        start_s = time.perf_counter()
+        machine = measure(nominal)
+        lines = [f"`probe` took {time.perf_counter() - start_s:.1f} s.", ""]
+        lines += ["| share | GB/s | layer µs | hop µs | link GB/s | miss µs |", "|---|--:|--:|--:|--:|--:|"]
+        lines += [
+            f"| {gpu.name} | {gpu.bandwidth_bytes_per_s / 1e9:.0f} | {gpu.layer_us} | {gpu.hop_us} "
+            f"| {gpu.link_bytes_per_s / 1e9:.1f} | {gpu.miss_us} |"
+            for gpu in machine.gpus
+        ]
+        lines += [
+            "",
+            "| policy | predicted µs a token | measured | prediction's error |",
+            "|---|--:|--:|--:|",
+        ]
+        results = []
+        for policy in ("capacity-aware", "fastest"):
+            options = PlanOptions(policy=policy, layout="peer", static=True, cpu_share=0)
+            manifest = plan(
+                model, with_limits(machine, count * 65 // 100, count * 45 // 100), profile, options
+            )
+            with load_random(manifest) as experts:
+                graph = DecodeGraph(experts, experts.layers, x, routing)
+                graph.run(tokens[0])
+                results.append(graph.results())
+                np.testing.assert_array_equal(results[0], results[-1])
+                measured = float(np.mean([graph.run(ids) for ids in tokens])) * len(model.layers)
+            predicted = manifest.prediction.times.token_us
+            lines.append(f"| {policy} | {predicted:.0f} | {measured:.0f} | {predicted / measured - 1:+.0%} |")
     return lines

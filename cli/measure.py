@@ -84,14 +84,14 @@ def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:
     """Where peer access delivers the right bytes by both its transports, and beats the host."""
     cards, pairs = {card.uuid: card for card in visible_cards()}, []
     with ExitStack() as stack:
-        lanes, kernels = {}, {}
+        lanes, launches = {}, {}
         for position, gpu in gpus.items():
             target = build_target(choose_spec(_FEW, gpu.arch))
             context = stack.enter_context(closing(Context(cards[str(gpu.uuid)])))
-            kernels[position] = target.launches.peer_store
-            lanes[position] = Lane.open(context, target.cubin, [kernels[position]])
+            launches[position] = target.launches
+            lanes[position] = Lane.open(context, target.cubin, target.launches.kernels)
         for sender, receiver in permutations(gpus, 2):
-            timing = time_pair(lanes[sender], lanes[receiver], kernels[sender], (WINDOW,))
+            timing = time_pair(lanes[sender], lanes[receiver], launches[sender], (WINDOW,))
             store_us, host_us = timing.us("peer store", WINDOW), timing.us("host, copy kernels", WINDOW)
             if store_us and timing.us("peer memcpy", WINDOW) and store_us < (host_us or np.inf):
                 pairs.append((sender, receiver))
@@ -101,7 +101,7 @@ def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:
 def _load(model: Model, gpus: Sequence[Gpu]) -> Experts:
     room = model.experts * model.largest_slot_bytes
     machine = Machine(Host(), tuple(replace(gpu, expert_budget_bytes=room) for gpu in gpus))
-    manifest = plan(model, machine, options=PlanOptions(policy="capacity-aware"))
+    manifest = plan(model, machine, options=PlanOptions(policy="capacity-aware", static=True, cpu_share=0))
     targets = tuple(build_target(choose_spec(model, arch)) for arch in architectures(manifest))
     return start("cuda", Artifact(manifest, targets), RandomWeights(model), strict=True)
 

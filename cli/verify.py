@@ -47,7 +47,10 @@ def verify(
         worst = max(report.accuracy.worst for report in reports)
         print(f"Verified on the {run.experts.backend} back end:")
         print("  checksums  all match")
-        print(f"  slots      all {slots:,} hold their experts")
+        if run.experts.backend == "cpu":
+            print("  slots      none to check, since the CPU reads the weights where they lie")
+        else:
+            print(f"  slots      all {slots:,} hold their experts")
         print(f"  outputs    {count} layers within bounds (median error {median:.2g}, worst {worst:.2g})")
 
 

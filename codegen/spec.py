@@ -14,6 +14,9 @@ _HELPER_THREADS = 256  # in fill, route, combine and peer store
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
 _MAX_STRANDS = _MAX_THREADS // (2 * WARP)
 _MIN_DOWN_ROWS = 8  # their chunks fill a 128-byte line
+_COMBINE_ROWS = 16  # as in down.cuh
+_STREAM_BLOCKS = 34
+_MAX_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _LARGE_MATRIX_WEIGHTS = 4 << 20
 _BATCH_BYTES = 160  # of weights that a thread has in flight
 _INPUT_SHARED_BYTES = 44 * 1024  # every card gives a block 48 KiB, and partial sums need some
@@ -65,8 +68,11 @@ class ModuleSpec:
             compiler,
             dependent_launch=int(self.arch.removeprefix("sm_")) >= 90,
             route=Kernel("route", 1, self.helper_threads),
-            combine=Kernel("combine", -(-self.model.hidden // self.helper_threads), self.helper_threads),
+            combine=Kernel("combine", self.model.hidden // _COMBINE_ROWS, self.helper_threads),
+            collect=Kernel("collect", 1, self.helper_threads),
             peer_store=Kernel("peer_store", 64, self.helper_threads),
+            stream_out=Kernel("stream_out", _STREAM_BLOCKS, self.helper_threads),
+            stream_in=Kernel("stream_in", _STREAM_BLOCKS, self.helper_threads),
             send=Kernel("send", -(-self.model.hidden // 4 // self.helper_threads), self.helper_threads),
             kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
         )
@@ -88,6 +94,11 @@ def choose_spec(model: Model, arch: str) -> ModuleSpec:
         raise InputError(
             f"{model.source}: it routes a token to {model.top_k} experts, and the kernels take at most "
             f"{_MAX_THREADS // _MIN_DOWN_ROWS}."
+        )
+    if model.experts > _MAX_EXPERTS:
+        raise InputError(
+            f"{model.source}: it has {model.experts} experts a layer, and the kernels take at most "
+            f"{_MAX_EXPERTS}."
         )
     alike: dict[tuple[Matrix, Matrix, Matrix], list[int]] = {}
     for layer in model.layers:

@@ -28,12 +28,18 @@ class LaunchTable:
     dependent_launch: bool  # whether a decode kernel may start while the one before it runs
     route: Kernel
     combine: Kernel
-    peer_store: Kernel
+    collect: Kernel
     send: Kernel
+    peer_store: Kernel
+    stream_out: Kernel
+    stream_in: Kernel
     kinds: tuple[LayerKernels, ...]
+
+    def of_layer(self, layer: int) -> LayerKernels:
+        return next(kind for kind in self.kinds if layer in kind.layers)
 
     @property
     def kernels(self) -> list[Kernel]:
-        of_kinds = [(kind.fill, kind.gate_up, kind.down, kind.down_rows) for kind in self.kinds]
-        shared = [self.route, self.combine, self.peer_store, self.send]
-        return shared + [kernel for four in of_kinds for kernel in four]
+        return [
+            each for table in (self, *self.kinds) for each in vars(table).values() if isinstance(each, Kernel)
+        ]

@@ -1,4 +1,4 @@
-"""Profiles: which experts a workload uses most, from the Strata engine's STRP ranks or from a trace."""
+"""Profiles: which experts a workload uses most, from the Strata engine's STRP ranks, counts or a trace."""
 
 import gzip
 import struct
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.counts import parse_counts
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.trace import Trace, parse_trace
@@ -55,7 +56,7 @@ def read_trace(path: Path, experts: int | None = None) -> Profile:
     profile = parse_profile(read_file(path, "trace"), path, experts)
     if profile.trace is None:
         raise InputError(
-            f"{path}: this profile only ranks the experts, and has no tokens to replay.\n"
+            f"{path}: this profile only ranks or counts the experts, and has no tokens to replay.\n"
             "Give a trace: a CSV of seq,pos,layer,e0,e1,… or the output of Strata's --dump-routing."
         )
     return profile
@@ -66,21 +67,30 @@ def parse_profile(data: bytes, origin: Path, experts: int | None = None) -> Prof
         data = _gunzip(data, origin)
     if data.startswith(_MAGIC):
         return _parse_ranks(data, origin)
+    if (counts := parse_counts(data, origin)) is not None:
+        return _profile_of_counts(str(origin), counts)
     if trace := parse_trace(data, origin, experts):
         return profile_of_trace(str(origin), trace)
     found = f"it starts with {data[:24]!r}" if data else "it is empty"
     raise InputError(
         f"{origin} is not a profile or a trace: {found}.\n"
-        "Give an STRP profile, a CSV of seq,pos,layer,e0,e1,… or the output of Strata's --dump-routing."
+        "Give an STRP profile, JSON counts, a CSV of seq,pos,layer,e0,e1,… or the output of Strata's "
+        "--dump-routing."
     )
 
 
 def profile_of_trace(origin: str, trace: Trace) -> Profile:
-    """The trace with its counts and ranks. Ties go expert by expert, so that they spread over the layers."""
+    """The trace with its counts and ranks."""
     layers, experts = max(trace) + 1, max(int(ids.max(initial=-1)) for ids in trace.values()) + 1
     counts = np.zeros((layers, experts))
     for layer, ids in trace.items():
         counts[layer] = np.bincount(ids[ids >= 0], minlength=experts)
+    return _profile_of_counts(origin, counts, trace)
+
+
+def _profile_of_counts(origin: str, counts: NDArray[np.float64], trace: Trace | None = None) -> Profile:
+    """Ties go expert by expert, so that they spread over the layers."""
+    layers, experts = counts.shape
     expert, layer_of = np.nonzero(counts.T)
     pairs = np.stack([layer_of, expert], axis=1)[np.argsort(-counts[layer_of, expert], kind="stable")]
     return Profile(origin, layers, experts, pairs.astype(np.int64), counts, trace)

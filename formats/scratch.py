@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from strata_compile.formats.model import Model, align
 
 CHUNK_TOKENS = 64
-FILL_JOB_BYTES = 32  # the addresses of an expert's three matrices, and of its slot
+_JOB_BYTES, _EXPERT_BYTES = 32, 64  # as in templates/call.cuh
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Scratch:
     rows: int  # per pair, down's float32 result
     addresses: int  # per pair, its expert's slot
     jobs: int  # the fills that route asks for
-    homes: int  # per layer and expert, where it is: its slot, or its matrices on the host
+    experts: int  # per layer and expert: where it is, its scores and its counts
+    counters: int  # the requests made of the CPU, and per layer what it is owed
     x: int  # this and the next three carry NumPy arguments to the card and back
     ids: int
     weights: int
@@ -34,8 +35,9 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         inner=align(pairs * max(layer.ffn for layer in model.layers) * 4),
         rows=align(pairs * model.hidden * 4),
         addresses=align(pairs * 8),
-        jobs=align(model.experts * FILL_JOB_BYTES),
-        homes=align(len(model.layers) * model.experts * FILL_JOB_BYTES),
+        jobs=align(8 + model.experts * _JOB_BYTES),
+        experts=align(len(model.layers) * model.experts * _EXPERT_BYTES),
+        counters=align(4 + 4 * len(model.layers)),
         x=align(chunk_tokens * model.hidden * 4),
         ids=align(pairs * 8),
         weights=align(pairs * 4),

@@ -7,5 +7,6 @@ from strata_compile.runtime.handoff import Handoff
 from strata_compile.runtime.loading import load
 from strata_compile.runtime.residency import Residency
 from strata_compile.runtime.session import Graph
+from strata_compile.runtime.usage import Usage
 
-__all__ = ["Buffer", "Experts", "Graph", "Handoff", "InputError", "Residency", "StrataError", "load"]
+__all__ = ["Buffer", "Experts", "Graph", "Handoff", "InputError", "Residency", "StrataError", "Usage", "load"]

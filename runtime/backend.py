@@ -6,8 +6,10 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from strata_compile.formats.manifest import Card, Manifest, Place
-from strata_compile.formats.model import MoeLayer
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Card, Manifest
+from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.runtime.usage import Counts
 from strata_compile.runtime.view import View
 
 
@@ -61,6 +63,13 @@ class Memory(Protocol):
     def read(self) -> NDArray[Any]: ...
 
 
+@dataclass(frozen=True)
+class Slot:
+    gpu: int
+    expert: int
+    memory: Memory
+
+
 class Backend(Protocol):
     """A stream of None is the stage's own."""
 
@@ -79,15 +88,25 @@ class Backend(Protocol):
     def wait(self, stage: int | None = None, stream: int | None = None) -> None:
         """Returns when the work on that stream of that stage is done; without a stage, all work."""
 
-    def take_refusal(self) -> int | None:
-        """A layer that has met an id out of range since this was last asked."""
+    def raise_faults(self) -> None:
+        """Raises what has gone wrong in finished work since this was last called."""
 
     def allocate(self, stage: int, shape: tuple[int, ...], dtype: str) -> Memory: ...
 
-    def slot(self, place: Place) -> Memory:
-        """The bytes of a resident expert."""
+    def slots(self, layer: MoeLayer) -> list[Slot]:
+        """Those that hold a copy of an expert now."""
+
+    def counts(self) -> dict[tuple[int, int], Counts]:
+        """By gpu and layer, once all work is done."""
 
     def close(self) -> None: ...
+
+
+def bad_id_error(model: Model, layer: int) -> InputError:
+    return InputError(
+        f"Layer {layer} was given an expert id outside 0 to {model.experts - 1}, in this call or in one that "
+        "has not been checked. That token's result is NaN."
+    )
 
 
 def stage_cards(manifest: Manifest) -> list[Card]:

@@ -1,12 +1,16 @@
 """A loaded artifact: the one interface to both back ends."""
 
+import os
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from strata_compile.formats.counts import dump_counts
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Manifest
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Backend, Call, stage_cards, stage_of_layers
@@ -16,6 +20,7 @@ from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.handoff import Handoff
 from strata_compile.runtime.residency import Residency, compare
 from strata_compile.runtime.session import Graph, Session
+from strata_compile.runtime.usage import Usage, summarise, uses_by_layer
 from strata_compile.runtime.view import FLOAT_DTYPES, ID_DTYPES, View
 
 
@@ -91,7 +96,7 @@ class Experts:
                 backend.run(call, handle)
             if not deferred:
                 backend.wait(self._stage_of[layer], handle)
-                self._raise_refusal()
+                backend.raise_faults()
             return dlpack.like(x, result) if isinstance(result, Buffer) and out is None else result
 
     def capture(self) -> AbstractContextManager[Graph]:
@@ -115,7 +120,20 @@ class Experts:
         """Waits for all work on the cards, and raises what went wrong in it since the last check."""
         with self._session.open() as backend:
             backend.wait()
-            self._raise_refusal()
+            backend.raise_faults()
+
+    def usage(self) -> tuple[Usage, ...]:
+        """Hits, misses and bytes fetched since the load, for each card and layer. Waits for the cards."""
+        with self._session.open() as backend:
+            return summarise(self._model, backend.counts())
+
+    def save_profile(self, path: str | os.PathLike[str]) -> None:
+        """Writes how often each expert has been routed to since the load, as a file for `--profile`."""
+        with self._session.open() as backend:
+            uses = uses_by_layer(self._model, backend.counts())
+        if not any(row.any() for row in uses.values()):
+            raise InputError("No token has gone through the experts yet, so there is no profile to save.")
+        write_file(Path(path), dump_counts(uses))
 
     def close(self) -> None:
         """Waits for the work under way, and frees the arenas, scratch, graphs and pinned memory."""
@@ -159,10 +177,3 @@ class Experts:
         if x.device is None:
             return Buffer(HostMemory.allocate(x.shape, x.dtype))
         return Buffer(self._session.backend.allocate(self._stage_of[layer], x.shape, x.dtype))
-
-    def _raise_refusal(self) -> None:
-        if (layer := self._session.backend.take_refusal()) is not None:
-            raise InputError(
-                f"Layer {layer} was given an expert id outside 0 to {self._model.experts - 1}, in this call "
-                "or in one that has not been checked. That token's result is NaN."
-            )

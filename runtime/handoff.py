@@ -47,3 +47,4 @@ class Handoff:
             backend.hand_off(transfer, streams)
             if stream is None:
                 backend.wait(self._stage)
+                backend.raise_faults()

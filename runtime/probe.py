@@ -1,11 +1,12 @@
 """This machine, as the NVIDIA driver and the operating system describe it."""
 
-import ctypes
 import os
 import platform
 import sys
 from dataclasses import replace
 from typing import Any
+
+import psutil
 
 from strata_compile.formats.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.errors import StrataError
@@ -33,7 +34,7 @@ def probe_machine() -> Machine:
         raise StrataError(f"The NVIDIA driver sees no card.\n{_ADVICE}")
     if os.environ.get("STRATA_SHARE_CARD"):
         gpus = _shares(gpus)
-    return Machine(Host(ram_bytes=_ram_bytes() // MIB * MIB, system=_system()), gpus)
+    return Machine(Host(ram_bytes=psutil.virtual_memory().total // MIB * MIB, system=this_system()), gpus)
 
 
 def _shares(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
@@ -47,7 +48,7 @@ def _shares(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
     )
 
 
-def _system() -> System:
+def this_system() -> System:
     if sys.platform == "win32":
         return "windows"
     return "wsl" if "microsoft" in platform.release().lower() else "linux"
@@ -96,12 +97,3 @@ def _nominal(name: str, figure: str) -> Gpu:
             "Write a machine file with its arch, memory, bandwidth and link, and pass it as --machine."
         )
     return gpu
-
-
-def _ram_bytes() -> int:
-    if sys.platform == "win32":
-        # MEMORYSTATUSEX as eight 64-bit words: the first starts with its size, the second is the total.
-        status = (ctypes.c_uint64 * 8)(64)
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return int(status[1])
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

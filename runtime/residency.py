@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Place
 from strata_compile.formats.model import Model
+from strata_compile.formats.units import format_size
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ class _Space:
         spare_bytes = card.spare_slots * plan.model.largest_slot_bytes
         if spare_bytes > room_bytes:
             raise InputError(
-                f"gpu{card.gpu} ({plan.machine.gpus[card.gpu].name}) has {max(room_bytes, 0) >> 20:,} MiB "
-                f"left, and even its spare slots need {spare_bytes >> 20:,}.\n"
+                f"gpu{card.gpu} ({plan.machine.gpus[card.gpu].name}) has {format_size(max(room_bytes, 0))} "
+                f"left, and even its spare slots need {format_size(spare_bytes)}.\n"
                 "Free the card, or plan without it."
             )
         self._free_bytes = min(card.budget_bytes, room_bytes - spare_bytes)

@@ -14,7 +14,8 @@ from strata_compile.formats.errors import StrataError
 from strata_compile.formats.models.weights import Weights
 from strata_compile.runtime.buffer import Buffer
 from strata_compile.runtime.experts import Experts
-from strata_compile.runtime.verify import check_outputs, random_tokens, sample_experts
+from strata_compile.runtime.reference import relative_errors
+from strata_compile.runtime.verify import CPU_APART, check_outputs, random_tokens, sample_experts
 
 if TYPE_CHECKING:
     from strata_compile.runtime.cuda.backend import CudaBackend
@@ -95,17 +96,19 @@ def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     direct = [
         experts.forward(layer, x, row[None], routing) for layer, row in zip(experts.layers, ids, strict=True)
     ]
-    if not np.array_equal(graph.results(), np.concatenate(direct)):
+    if not relative_errors(graph.results(), np.concatenate(direct)).max() <= CPU_APART:
         raise StrataError("The graph gives other results than direct calls do, so nothing was timed.")
 
     times: list[float] = []
+    before = experts.usage()
     deadline = time.monotonic() + _SECONDS
     while len(times) < _LEAST_REPLAYS or (len(times) < _MOST_REPLAYS and time.monotonic() < deadline):
         times.append(graph.run(draw_ids()))
     layer_us = float(np.median(times))
     token_us = layer_us * len(model.layers)
     token_bytes = model.top_k * sum(layer.blob_bytes for layer in model.layers)
-    miss_rate = sum(place.gpu is None for place in places) / len(places)
+    misses = sum(now.misses - then.misses for now, then in zip(experts.usage(), before, strict=True))
+    miss_rate = misses / (len(times) * len(model.layers) * model.top_k)
     return DecodeTiming(
         len(model.layers), len(times), layer_us, token_us, token_bytes / token_us / 1e3, miss_rate
     )
@@ -120,8 +123,6 @@ def time_links(experts: Experts) -> dict[tuple[int, int], "PairTiming"]:
     with experts._session.open() as backend:
         runners = cast("CudaBackend", backend).runners
         return {
-            (ours, theirs): time_pair(
-                runners[ours].lane, runners[theirs].lane, runners[ours].launches.peer_store
-            )
+            (ours, theirs): time_pair(runners[ours].lane, runners[theirs].lane, runners[ours].launches)
             for ours, theirs in permutations(sorted(runners), 2)
         }

@@ -12,10 +12,12 @@ from strata_compile.formats.manifest import Place
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices, to_slot
+from strata_compile.runtime.backend import Slot
 from strata_compile.runtime.experts import Experts
-from strata_compile.runtime.reference import Accuracy, accuracy, reference
+from strata_compile.runtime.reference import Accuracy, accuracy, reference, relative_errors
 
 _TOKENS = 16
+CPU_APART = 0.005  # between the GPU's result and the CPU's, where an int8 activation rounds the other way
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,20 @@ class LayerReport:
 
 
 def verify_layers(experts: Experts, weights: Weights) -> Iterator[LayerReport]:
-    manifest = experts._session.backend.manifest
-    for layer, group in groupby(manifest.places(), key=lambda place: place.layer):
-        places = list(group)
-        residents = [place for place in places if place.gpu is not None]
-        faults = [fault for place in residents if (fault := _slot_fault(experts, weights, place))]
+    """Slots are checked before the outputs, and those that the outputs' misses have refilled after them."""
+    backend = experts._session.backend
+    for layer, places in groupby(backend.manifest.places(), key=lambda place: place.layer):
+        before = backend.slots(layer)
+        faults = _slot_faults(weights, layer, before)
         measured, output_faults = check_outputs(
-            experts, weights, layer, sample_experts(manifest.model, places)
+            experts, weights, layer, sample_experts(weights.model, list(places))
         )
-        yield LayerReport(layer.index, len(residents), measured, (*faults, *output_faults))
+        checked = {(slot.expert, slot.memory.view.address) for slot in before}
+        refilled = [
+            slot for slot in backend.slots(layer) if (slot.expert, slot.memory.view.address) not in checked
+        ]
+        faults += output_faults + _slot_faults(weights, layer, refilled)
+        yield LayerReport(layer.index, len(before), measured, tuple(faults))
 
 
 def check_outputs(
@@ -46,8 +53,13 @@ def check_outputs(
     y = experts.forward(layer.index, x, ids, routing)
     measured = accuracy(y, reference(weights, layer, x, ids, routing))
     alone = experts.forward(layer.index, x[:1], ids[:1], routing[:1])
-    differs = [] if np.array_equal(alone, y[:1]) else ["a token alone gives other bits than among others"]
-    return measured, measured.faults + differs
+    if any(use.cpu_misses for use in experts.usage() if use.layer == layer.index):  # whose bits differ
+        same = relative_errors(alone, y[:1]).max() <= CPU_APART
+    else:
+        same = np.array_equal(alone, y[:1])
+    return measured, measured.faults + (
+        [] if same else ["a token alone gives another result than among others"]
+    )
 
 
 def random_tokens(
@@ -68,14 +80,15 @@ def sample_experts(model: Model, places: list[Place]) -> NDArray[Any]:
     return np.concatenate([rng.permutation(ids)[: model.top_k + 1] for ids in owned.values()])
 
 
-def _slot_fault(experts: Experts, weights: Weights, place: Place) -> str | None:
-    with experts._session.open() as backend:
-        held = backend.slot(place).read()
-    raw = weights.matrices(place.layer.index, place.expert)
-    wrong = np.flatnonzero(held != to_slot(slot_matrices(weights.model, place.layer), raw))
-    if not len(wrong):
-        return None
-    return (
-        f"the slot of expert {place.expert} on gpu{place.gpu} differs from the weights in {len(wrong):,} of "
-        f"{len(held):,} bytes, first at byte {wrong[0]:,}"
-    )
+def _slot_faults(weights: Weights, layer: MoeLayer, slots: list[Slot]) -> list[str]:
+    faults, matrices = [], slot_matrices(weights.model, layer)
+    for slot in slots:
+        wrong = np.flatnonzero(
+            slot.memory.read() != to_slot(matrices, weights.matrices(layer.index, slot.expert))
+        )
+        if len(wrong):
+            faults.append(
+                f"the slot of expert {slot.expert} on gpu{slot.gpu} differs from the weights in "
+                f"{len(wrong):,} of {layer.blob_bytes:,} bytes, first at byte {wrong[0]:,}"
+            )
+    return faults

@@ -55,26 +55,63 @@ struct Slots {
     size_t step, count;
 };
 
-constexpr size_t NO_SLOT = ~size_t(0);
+constexpr size_t NO_SLOT = ~size_t(0), CPU_SLOT = NO_SLOT - 1;
 
-// Where an expert is. As a fill job: which matrices to copy into which slot.
-struct Expert {
-    const char* matrices[3];  // gate, up and down as in the model file, in mapped host memory, or null
-    char* slot;               // null unless it is resident
+// Which matrices to copy into which slot.
+struct Job {
+    const char* matrices[3];  // gate, up and down as in the model file, in mapped host memory
+    char* slot;
+};
+
+struct Jobs {
+    int count;
+    Job list[EXPERTS];
+};
+
+// What a card knows about one expert of one layer.
+struct alignas(16) Expert {
+    Job where;              // no matrices unless it is pinned, and no slot unless it is resident
+    int fast, slow, prior;  // rates of use, as in formats/cache.py
+    int turn;               // in the call under way: its place in the queue for spare slots, or one of Turn
+    unsigned pairs, missed_pairs, cpu_pairs, fetches;
+};
+
+enum Turn { NO_TURN = -1, ON_CPU = -2, ELSEWHERE = -3 };  // the last for good: its home is another card
+
+// A request to the CPU, in mapped host memory, as runtime/cpu/mailbox.py lays it out.
+struct Mailbox {
+    unsigned requested;
+    int layer, tokens;
+    alignas(128) unsigned served;
+};
+
+struct Cpu {
+    Mailbox* mailbox;  // null if the CPU takes no part in this layer
+    int* ids;
+    float *x, *rows;
+    unsigned* requests;  // how many this card has made. A replay freezes arguments, so the count lives here
+    int* credit;         // this layer's
+    int share;
+};
+
+// What went wrong, in mapped host memory. Each is set to a layer's number plus one.
+struct Status {
+    int bad_id, cpu_late;
 };
 
 // A *pair* is one token with one of its routed experts, numbered token * TOP_K + k.
 struct Call {
     Tensor x, ids, weights, y;
     Slots slots;
-    char* inner;          // each pair's input to `down`
-    float* rows;          // each pair's output, when `down` is not fused
-    int* status;          // set to layer + 1 on an id that is out of range
-    const Expert* homes;  // this layer's experts
-    const char* far_x;    // on a peer: x in host memory, which `route` copies to `x`
+    Cpu cpu;
+    char* inner;            // each pair's input to `down`
+    float* rows;            // each pair's output, when `down` is not fused
+    Status* status;
+    Expert* experts;        // this layer's
+    const char* far_x;      // on a peer: x in host memory, which `route` copies to `x`
     const float* far_rows;  // on the primary: rows that peers wrote to host memory,
     const bool* is_far;     // and for each of this layer's experts whether its row is there; or null
-    Expert* jobs;
+    Jobs* jobs;
     char* first_spare;
     size_t spare_bytes;
     int spares, round, tokens, layer;
@@ -87,7 +124,15 @@ struct Call {
 
     // Reports a bad id, and gives what stands for its row.
     INLINE float refuse() const {
-        *status = layer + 1;
+        status->bad_id = layer + 1;
         return not_a_number();
     }
 };
+
+// In `rows`, all of a token's pairs lie together for each 8 outputs. That is what one block of `down` makes,
+// so its stores fill whole packets when they cross a link.
+constexpr int ROW_GROUP = 8;
+
+INLINE int row_index(int token, int k, int row) {
+    return ((token * (HIDDEN / ROW_GROUP) + row / ROW_GROUP) * TOP_K + k) * ROW_GROUP + row % ROW_GROUP;
+}

@@ -48,8 +48,8 @@ template <class M> struct Pieces {
     }
 };
 
-// Runs up to `count` jobs, and stops at one without a slot. Any grid will do.
-template <class Layer> INLINE void fill(const Expert* jobs, int count) {
+// Any grid will do.
+template <class Layer> INLINE void fill(const Jobs* jobs) {
     using Gate = Pieces<typename Layer::Gate>;
     using Up = Pieces<typename Layer::Up>;
     using Down = Pieces<typename Layer::Down>;
@@ -58,9 +58,9 @@ template <class Layer> INLINE void fill(const Expert* jobs, int count) {
     wait_for_previous_kernel();
     let_next_kernel_start();
 
+    const int count = jobs->count;
     for (int i = blockIdx.x; i < count * PIECES; i += gridDim.x) {
-        const Expert job = jobs[i / PIECES];
-        if (!job.slot) return;
+        const Job job = jobs->list[i / PIECES];
         const int piece = i % PIECES;
         if (piece < Gate::COUNT) Gate::copy(piece, job.matrices[0], job.slot, shared);
         else if (piece < Gate::COUNT + Up::COUNT) Up::copy(piece - Gate::COUNT, job.matrices[1], job.slot, shared);

@@ -34,6 +34,9 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     if (ONE_TYPE || !is_up) Gate::load(w, chunks, row, strand);
     else Up::load(w, chunks, row, strand);
 
+    // A wholly resident layer has no `route` to count its pairs.
+    if (call.slots.first && blockIdx.x + threadIdx.x == 0) atomicAdd(&call.experts[number].pairs, 1);
+
     // Every block quantises the input for itself, while its weights are in flight.
 #pragma unroll
     for (int i = 0; i < THREAD_QUADS; i++) {

@@ -7,7 +7,7 @@ import pytest
 from strata_compile.runtime.cuda.cards import visible_cards
 
 # Tests of the interface. Those of the kernels' answers would only test their emulation.
-ALSO_ON_THE_STAND_IN = {"test_experts.py", "test_verify.py"}
+ALSO_ON_THE_STAND_IN = {"test_experts.py", "test_verify.py", "test_misses.py"}
 
 
 def pytest_generate_tests(metafunc):

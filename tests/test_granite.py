@@ -54,5 +54,5 @@ def test_q4_k_m_is_within_the_bound_and_the_same_in_any_place(prepared, backend,
 
 def test_build_verify_and_bench(prepared, tmp_path):
     folder = build_for(prepared / "granite-Q4_K_M.gguf", tmp_path / "artifact")
-    assert "all 768 hold their experts" in run("verify", folder).stdout
+    assert "24 layers within bounds" in run("verify", folder).stdout
     assert "One token through 24 expert layers" in run("bench", folder).stdout

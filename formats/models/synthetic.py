@@ -57,7 +57,7 @@ def geometry(
         hidden,
         experts,
         top_k,
-        len(moe),
+        dense_layers + len(moe),
         0,
         moe,
     )
@@ -66,8 +66,10 @@ def geometry(
 class RandomWeights(Weights):
     """Any model's experts without a file. They are windows into one pool, so all take the memory of a few."""
 
+    mapped = False
+
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self._files = model, {}
         self._layers = {layer.index: slot_matrices(model, layer) for layer in model.layers}
         rng, shifts = np.random.default_rng(0), model.layer_count + model.experts
         self._pools = {}

@@ -1,17 +1,22 @@
 """The experts' bytes, mapped from the model's files."""
 
 import mmap
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.model import align
 from strata_compile.formats.models.experts import Checkpoint, Stack
 
 
 class Weights:
+    mapped = True  # whether the matrices are views of files
+
     def __init__(self, checkpoint: Checkpoint, fetch: Callable[[str], Path]) -> None:
         """Maps the files that hold experts. `fetch` says where one lies on this machine."""
         self.model = checkpoint.model
@@ -26,6 +31,19 @@ class Weights:
         if layer not in self._stacks or not 0 <= expert < self.model.experts:
             raise InputError(f"{self.model.source}: the model has no expert {expert} in layer {layer}.")
         return tuple(self._matrix(stack, expert) for stack in self._stacks[layer])
+
+    def forget(self, address: int, size_bytes: int) -> None:
+        """Takes the whole pages of a span of a mapping out of this process, until they are read again."""
+        if sys.platform == "win32":  # which trims a working set by itself
+            return
+        for file in self._files.values():
+            if 0 <= (start := address - file.ctypes.data) < len(file):
+                first, end = (
+                    align(start, mmap.PAGESIZE),
+                    (start + size_bytes) // mmap.PAGESIZE * mmap.PAGESIZE,
+                )
+                if first < min(end, len(file)):
+                    cast(Any, file.base).obj.madvise(mmap.MADV_DONTNEED, first, end - first)
 
     def close(self) -> None:
         """Lets go of the files. Views stay valid: a file is unmapped when its last view goes."""

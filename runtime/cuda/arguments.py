@@ -3,9 +3,12 @@
 import ctypes
 from ctypes import c_int32, c_uint64
 
+import numpy as np
+from numpy.typing import NDArray
+
 from strata_compile.runtime.view import View, storage_dtype
 
-NO_SLOT = 2**64 - 1
+NO_SLOT, CPU_SLOT = 2**64 - 1, 2**64 - 2
 _DTYPES = ("float32", "float16", "bfloat16", "int32", "int64")
 
 
@@ -23,16 +26,43 @@ class Slots(ctypes.Structure):
     _fields_ = (("numbers", Tensor), ("first", c_uint64), ("step", c_uint64), ("count", c_uint64))
 
 
-_ADDRESSES = ("inner", "rows", "status", "homes", "far_x", "far_rows", "is_far", "jobs", "first_spare")
+class Cpu(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("mailbox", "ids", "x", "rows", "requests", "credit")),
+        ("share", c_int32),
+    )
+
+
+class Status(ctypes.Structure):
+    _fields_ = (("bad_id", c_int32), ("cpu_late", c_int32))
+
+
+_ADDRESSES = ("inner", "rows", "status", "experts", "far_x", "far_rows", "is_far", "jobs", "first_spare")
 
 
 class CallArguments(ctypes.Structure):
     _fields_ = (
         *((name, Tensor) for name in ("x", "ids", "weights", "y")),
         ("slots", Slots),
+        ("cpu", Cpu),
         *((name, c_uint64) for name in (*_ADDRESSES, "spare_bytes")),
         *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
     )
 
 
 Messages = c_uint64 * 7
+
+NO_TURN, ON_CPU, ELSEWHERE = -1, -2, -3
+EXPERT = np.dtype(
+    [
+        ("matrices", np.uint64, 3),
+        ("slot", np.uint64),
+        *((name, np.int32) for name in ("fast", "slow", "prior", "turn")),
+        *((name, np.uint32) for name in ("pairs", "missed_pairs", "cpu_pairs", "fetches")),
+    ]
+)
+
+
+def jobs_of(matrices: NDArray[np.uint64], slots: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A `Jobs`: the count, then each job's three matrices and slot."""
+    return np.concatenate([np.array([len(slots)], np.uint64), np.column_stack([matrices, slots]).ravel()])

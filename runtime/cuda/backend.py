@@ -1,28 +1,48 @@
 """Runs an artifact on its cards, in any layout."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import fields
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Artifact
-from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.formats.manifest import Place
+from strata_compile.formats.errors import StrataError
+from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
-from strata_compile.runtime.backend import Call, Memory, Stage, Transfer, stage_cards, stage_of_layers
+from strata_compile.runtime.backend import (
+    Call,
+    Memory,
+    Slot,
+    Stage,
+    Transfer,
+    bad_id_error,
+    stage_cards,
+    stage_of_layers,
+)
 from strata_compile.runtime.cuda.arena import allocate_arenas
 from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
-from strata_compile.runtime.cuda.connect import connect, forced_peer_access, prefers_peer_access
+from strata_compile.runtime.cuda.connect import connect, describe, forced_peer_access, prefers_peer_access
 from strata_compile.runtime.cuda.context import Context
-from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
+from strata_compile.runtime.cuda.driver import require_driver_for
+from strata_compile.runtime.cuda.host_memory import pin_experts
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
 from strata_compile.runtime.cuda.memory import Allocator, CardMemory
 from strata_compile.runtime.cuda.peers import Peer, Peers
+from strata_compile.runtime.cuda.pins import choose_pins
+from strata_compile.runtime.cuda.tables import fill_slots, read_table, write_tables
 from strata_compile.runtime.residency import require_as_planned
+from strata_compile.runtime.usage import Counts
+
+if TYPE_CHECKING:
+    from strata_compile.runtime.cpu.pool import CpuPool
 
 
 class CudaBackend:
@@ -31,8 +51,7 @@ class CudaBackend:
     def __init__(self, artifact: Artifact, weights: Weights, *, strict: bool) -> None:
         """Scratch and links come first, so that experts are priced against what really remains."""
         self.manifest = plan = artifact.manifest
-        if plan.settings.cpu_share:
-            raise InputError("The cuda back end cannot give misses to the CPU. Plan without --cpu-share.")
+        self._links: list[Link] = []
         forced_peer_access()
         cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
         with ExitStack() as stack:
@@ -49,8 +68,7 @@ class CudaBackend:
             self.manifest, arenas = allocate_arenas(stack, plan, contexts)
             if strict:
                 require_as_planned(plan, self.manifest)
-            for card in self.manifest.cards:
-                self.runners[card.gpu].fill(card, arenas[card.gpu], weights)
+            self._pool = self._place_experts(stack, weights, arenas)
 
             self._stage_runners, self._stage_of = [self.runners[gpu] for gpu in stages], stage_of_layers(plan)
             self._peers = Peers(self.manifest, self._stage_runners[0], peers) if peers else None
@@ -62,10 +80,47 @@ class CudaBackend:
             self.wait()
             self._resources = stack.pop_all()
 
+    def _place_experts(self, stack: ExitStack, weights: Weights, arenas: dict[int, int]) -> "CpuPool | None":
+        """Fills the slots, pins what may be fetched, and starts the CPU's threads if it has any part."""
+        manifest = self.manifest
+        pins, why_copied = choose_pins([runner.lane.context for runner in self.runners.values()], weights)
+        if why_copied:
+            warnings.warn(f"Experts are copied to be pinned, which is slower: {why_copied}.", stacklevel=2)
+        for card in manifest.cards:
+            runner = self.runners[card.gpu]
+            fill_slots(
+                runner.lane,
+                runner.launches,
+                runner.scratch.jobs,
+                manifest.model,
+                card,
+                arenas[card.gpu],
+                pins,
+            )
+        pinned = pin_experts(stack, manifest, pins)
+        for card in manifest.cards:
+            runner, arena = self.runners[card.gpu], arenas[card.gpu]
+            tables = write_tables(runner.lane, runner.launches, runner.scratch, manifest, card, arena, pinned)
+            runner.settle(card, arena, tables)
+
+        asking = [
+            each.mailbox for each in self.runners.values() if any(n.uses_cpu for n in each.layers.values())
+        ]
+        if not asking:
+            return None
+        from strata_compile.runtime.cpu.host import default_threads  # numba takes a while to import
+        from strata_compile.runtime.cpu.pool import CpuPool
+
+        # The caller's thread spins while it waits for the card, so it needs a core of its own.
+        pool = stack.enter_context(closing(CpuPool(weights, max(1, default_threads() - 1))))
+        pool.watch(asking)
+        return pool
+
     def _connect(self, sender: int, receiver: int) -> Link:
         ours, theirs = self.runners[sender], self.runners[receiver]
         prefer_direct = prefers_peer_access(self.manifest.machine, sender, receiver)
-        return connect(ours.lane, theirs.lane, ours.launches.peer_store, prefer_direct=prefer_direct)
+        self._links.append(connect(ours.lane, theirs.lane, ours.launches, prefer_direct=prefer_direct))
+        return self._links[-1]
 
     def run(self, call: Call, stream: int | None = None) -> None:
         runner = self._stage_runners[self._stage_of[call.layer.index]]
@@ -113,18 +168,49 @@ class CudaBackend:
         for runner in self.runners.values():
             runner.lane.context.synchronize()
 
-    def take_refusal(self) -> int | None:
-        refusals = [runner.take_refusal() for runner in self._stage_runners]
-        return next((layer for layer in refusals if layer is not None), None)
+    def raise_faults(self) -> None:
+        if self._pool:
+            self._pool.check()
+        for link in self._links:
+            if link.take_lateness():
+                raise StrataError(
+                    f"A hand-off {describe(link)} did not arrive within 1.5 s, so its target is NaN.\n"
+                    "Something else may be holding the sending card."
+                )
+        for status in (runner.status for runner in self.runners.values()):
+            bad_id, cpu_late, status.bad_id, status.cpu_late = status.bad_id, status.cpu_late, 0, 0
+            if cpu_late:
+                raise StrataError(
+                    f"The CPU did not finish its experts of layer {cpu_late - 1} within 1.5 s, so the "
+                    "result is NaN.\nIf the model is read from a slow disk, send fewer tokens at a time."
+                )
+            if bad_id:
+                raise bad_id_error(self.manifest.model, bad_id - 1)
 
     def allocate(self, stage: int, shape: tuple[int, ...], dtype: str) -> Memory:
         return self._allocator.allocate(self._stage_runners[stage].lane.context.card, shape, dtype)
 
-    def slot(self, place: Place) -> Memory:
-        assert place.gpu is not None and place.offset is not None
-        runner = self.runners[place.gpu]
-        view = runner.view(runner.arena + place.offset, (place.layer.blob_bytes,), "uint8")
-        return CardMemory(runner.lane.context, view)
+    def slots(self, layer: MoeLayer) -> list[Slot]:
+        return [
+            Slot(gpu, expert, CardMemory(runner.lane.context, runner.view(at, (layer.blob_bytes,), "uint8")))
+            for gpu, runner in self.runners.items()
+            if layer.index in runner.layers
+            for expert, at in enumerate(self._table(gpu, layer.index)["slot"].tolist())
+            if at
+        ]
+
+    def counts(self) -> dict[tuple[int, int], Counts]:
+        tables = {
+            (gpu, n): self._table(gpu, n) for gpu, runner in self.runners.items() for n in runner.layers
+        }
+        names = [field.name for field in fields(Counts)]
+        return {place: Counts(*(table[n].astype(np.int64) for n in names)) for place, table in tables.items()}
+
+    def _table(self, gpu: int, layer: int) -> NDArray[np.void]:
+        self.wait()
+        return read_table(
+            self.runners[gpu].lane, self.runners[gpu].layers[layer], self.manifest.model.experts
+        )
 
     def close(self) -> None:
         if any(runner.lane.context.abandoned for runner in self.runners.values()):
@@ -136,12 +222,7 @@ class CudaBackend:
 def _start(stack: ExitStack, artifact: Artifact, card: VisibleCard) -> CardRunner:
     target = next(target for target in artifact.targets if target.launches.arch == card.arch)
     require_driver_for(target.launches.compiler)
-    try:
-        return CardRunner(stack.enter_context(closing(Context(card))), artifact.manifest, target)
-    except OutOfMemoryError as error:
-        raise InputError(
-            f"{card.name} has too little memory free even for scratch.\nFree the card."
-        ) from error
+    return CardRunner(stack.enter_context(closing(Context(card))), artifact.manifest, target)
 
 
 def _upload(call: Call, runner: CardRunner, lane: Lane) -> Call:

@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.formats.launch import Kernel
+from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.machine import Machine
 from strata_compile.runtime.cuda.driver import call
 from strata_compile.runtime.cuda.lane import Lane
@@ -34,17 +34,17 @@ def prefers_peer_access(machine: Machine, sender: int, receiver: int) -> bool:
     return both_v100 or receiver in machine.gpus[sender].peer_access
 
 
-def connect(sender: Lane, receiver: Lane, peer_store: Kernel, *, prefer_direct: bool) -> Link:
+def connect(sender: Lane, receiver: Lane, launches: LaunchTable, *, prefer_direct: bool) -> Link:
     forced = forced_peer_access()
     if prefer_direct if forced is None else forced:
-        direct = Link(sender, receiver, peer_store, direct=True)
+        direct = Link(sender, receiver, launches, direct=True)
         fault = enable_peer_access(sender, receiver) or byte_check(direct)
         if fault is None:
             return direct
         if forced:
             raise StrataError(f"{SETTING} is 1, but {describe(direct)}, {fault}.\nUnset it, or set it to 0.")
         warnings.warn(f"Going through host memory: {describe(direct)}, {fault}.", stacklevel=2)
-    link = Link(sender, receiver, peer_store, direct=False)
+    link = Link(sender, receiver, launches, direct=False)
     if fault := byte_check(link):
         raise StrataError(
             f"The cards cannot exchange data: {describe(link)}, {fault}.\nSuspect the hardware."
@@ -97,6 +97,7 @@ def wrong_bytes(link: Link, copy: Copy, transport: Transport) -> int:
     link.copy(copy, transport)
     _wait_within_deadline(link)
     arrived = link.receiver.download(View.packed(copy.target, sent.shape, "uint8", None, None))
+    link.take_lateness()  # what came late is counted as wrong
     return int(np.count_nonzero(arrived != sent))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from cuda.bindings import driver as cu
 
 from strata_compile.runtime.cuda.cards import VisibleCard
-from strata_compile.runtime.cuda.driver import call, check
+from strata_compile.runtime.cuda.driver import OutOfMemoryError, call, check
 from strata_compile.runtime.cuda.shares import ShareContext, share_contexts
 
 _PORTABLE, _DEVICE_MAP = 1, 2
@@ -24,7 +24,8 @@ class Context:
         self.card = card
         self.device = call(cu.cuDeviceGet, card.ordinal)
         shared = share_contexts(card.ordinal, card.share.all_sms)[card.share.index] if card.share else None
-        primary = call(cu.cuDevicePrimaryCtxRetain, self.device)
+        with _naming(card):
+            primary = call(cu.cuDevicePrimaryCtxRetain, self.device)
         own = shared or ShareContext(primary)
         self.handle, self._green = own.handle, own.green
         self.address_space = own.handle if own.green is None else primary
@@ -72,27 +73,21 @@ class Context:
         return handle
 
     def make(self, create: Any, destroy: Any, *arguments: Any) -> Any:
-        with self:
+        with self, _naming(self.card):
             return self.own(call(create, *arguments), destroy)
 
     def allocate(self, size_bytes: int) -> int:
         return int(self.make(cu.cuMemAlloc, cu.cuMemFree, max(size_bytes, 1)))
 
     def allocate_host(self, size_bytes: int) -> int:
-        """Pinned memory that the host and every card reach at this address."""
-        return int(self.make(cu.cuMemHostAlloc, cu.cuMemFreeHost, size_bytes, _PORTABLE | _DEVICE_MAP))
+        """Pinned zeros, which the host and every card reach at this address."""
+        address = int(self.make(cu.cuMemHostAlloc, cu.cuMemFreeHost, size_bytes, _PORTABLE | _DEVICE_MAP))
+        ctypes.memset(address, 0, size_bytes)
+        return address
 
     def free_bytes(self) -> int:
         with self:
             return int(call(cu.cuMemGetInfo)[0])
-
-    def pin(self, memory: Any) -> int:
-        """Pins a writable, page-aligned buffer, and gives the address at which kernels reach it."""
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        with self:
-            call(cu.cuMemHostRegister, address, len(memory), _DEVICE_MAP)
-            self.own(memory, lambda _kept_alive: cu.cuMemHostUnregister(address))
-            return int(call(cu.cuMemHostGetDevicePointer, address, 0))
 
     def stream(self) -> int:
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
@@ -102,3 +97,14 @@ class Context:
 
     def event(self) -> Any:
         return self.make(cu.cuEventCreate, cu.cuEventDestroy, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+
+
+@contextmanager
+def _naming(card: VisibleCard) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(
+            f"There is too little memory on {card.name}, or too little of the host's can be pinned for it: "
+            f"{error}\nClose what else is using the card."
+        ) from error

@@ -9,10 +9,10 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.launch import Kernel
+from strata_compile.formats.launch import LaunchTable
 from strata_compile.runtime.cuda.connect import enable_peer_access, forced_peer_access, make_copy, wrong_bytes
 from strata_compile.runtime.cuda.lane import Lane
-from strata_compile.runtime.cuda.link import WINDOW_BYTES, Copy, Link, Transport
+from strata_compile.runtime.cuda.link import WINDOW_BYTES, Copy, Link, Transport, peer_memcpy
 
 WINDOW = 8 * 51_216  # Flash-Next's hand-off for 8 tokens of decoding,
 CHUNK = 2048 * 40_960  # and for 2,048 of a prompt
@@ -41,14 +41,14 @@ class PairTiming:
 
 
 def time_pair(
-    sender: Lane, receiver: Lane, peer_store: Kernel, sizes: tuple[int, ...] = (WINDOW, CHUNK)
+    sender: Lane, receiver: Lane, launches: LaunchTable, sizes: tuple[int, ...] = (WINDOW, CHUNK)
 ) -> PairTiming:
     with ExitStack() as stack:
         sender, receiver = (
             replace(lane, context=stack.enter_context(lane.context.temporary()))
             for lane in (sender, receiver)
         )
-        host, direct = (Link(sender, receiver, peer_store, direct=is_direct) for is_direct in (False, True))
+        host, direct = (Link(sender, receiver, launches, direct=is_direct) for is_direct in (False, True))
         refusal = (
             "it is switched off" if forced_peer_access() is False else enable_peer_access(sender, receiver)
         )
@@ -61,7 +61,7 @@ def time_pair(
             for size in sizes
             for name, (link, transport) in transports.items()
         )
-        return PairTiming(timings, refusal, _refused_in_capture(direct, whole))
+        return PairTiming(timings, refusal, _refused_in_capture(whole))
 
 
 def _down_then_up(bounce: int) -> Transport:
@@ -98,13 +98,11 @@ def _seconds(start: Callable[[], object], lane: Lane) -> float:
     return time.perf_counter() - begun
 
 
-def _refused_in_capture(link: Link, copy: Copy) -> bool:
-    def attempt() -> None:
-        link.copy(copy, link.transports["peer memcpy"])
-        copy.sender.follow(copy.receiver)
-
+def _refused_in_capture(copy: Copy) -> bool:
+    """On a stream of its own, since the capture is lost."""
+    lane = copy.sender.on(copy.sender.context.stream())
     try:
-        copy.sender.capture(attempt)
+        lane.capture(lambda: peer_memcpy(replace(copy, sender=lane)))
     except StrataError as error:
         if "STREAM_CAPTURE" not in str(error):
             raise

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from strata_compile.runtime.cpu import kernels
+from strata_compile.runtime.cpu.pool import CpuPool
 from support.command import run
 
 
@@ -39,7 +39,12 @@ def test_a_manifest_takes_no_inputs(small, tmp_path):
 def test_verify_reports_every_layer(small, backend):
     done = run("verify", small.artifact(12), "--backend", backend, "--json")
     report = json.loads(done.stdout)
-    assert (done.status, report["ok"], report["backend"], report["slots"]) == (0, True, backend, 12)
+    assert (done.status, report["ok"], report["backend"], report["slots"]) == (
+        0,
+        True,
+        backend,
+        12 * (backend == "cuda"),
+    )
     assert [layer["layer"] for layer in report["layers"]] == [1, 2]
     assert all(0 < layer["median"] < 0.02 for layer in report["layers"])
 
@@ -52,28 +57,28 @@ def test_verify_refuses_a_changed_cubin(small, tmp_path):
     assert f"{cubin.name} has changed" in done.stderr
 
 
-def test_verify_fails_on_a_faulty_fill(small, monkeypatch):
-    fill = kernels.fill
+@pytest.fixture
+def doubled(monkeypatch):
+    compute = CpuPool.compute
+    monkeypatch.setattr(CpuPool, "compute", lambda *arguments: compute(*arguments) * 2)
 
-    def faulty(matrix, raw, slot):
-        fill(matrix, raw, slot)
-        slot[20] ^= matrix.offset == 0
 
-    monkeypatch.setattr(kernels, "fill", faulty)
+@pytest.mark.usefixtures("doubled")
+def test_verify_fails_on_wrong_answers(small):
     done = run("verify", small.artifact(), "--backend", "cpu", "--json")
     assert (done.status, json.loads(done.stdout)["ok"]) == (1, False)
-    assert "layer 1: the slot of expert 0 on gpu0 differs from the weights in 1 of" in done.stderr
+    assert "layer 1: worst error 1 exceeds 0.15" in done.stderr
 
 
 def test_bench_reports_consistent_figures(small, backend):
     timing = json.loads(run("bench", small.artifact(12), "--backend", backend, "--json").stdout)
-    assert (timing["backend"], timing["layers"], timing["miss_rate"]) == (backend, 2, 0.5)
+    assert (timing["backend"], timing["layers"]) == (backend, 2)
+    assert 0.2 < timing["miss_rate"] < 0.8
     assert timing["token_us"] == pytest.approx(2 * timing["layer_us"])
 
 
-def test_bench_does_not_time_wrong_answers(small, monkeypatch):
-    multiply = kernels.multiply
-    monkeypatch.setattr(kernels, "multiply", lambda *arguments: multiply(*arguments) * 2)
+@pytest.mark.usefixtures("doubled")
+def test_bench_does_not_time_wrong_answers(small):
     done = run("bench", small.artifact(), "--backend", "cpu")
     assert (done.status, done.stdout) == (1, "")
     assert "nothing was timed" in done.stderr
@@ -90,7 +95,7 @@ def test_the_demo_runs_whole():
     done = run("demo")
     assert done.status == 0
     assert "sm_120 and sm_86" in done.stdout
-    assert "all 16 hold their experts" in done.stdout
+    assert "2 layers within bounds" in done.stdout
 
 
 def test_a_deployment_imports_neither_planner_nor_jinja_nor_nvrtc(small, backend):

@@ -78,7 +78,10 @@ def test_placement_never_changes_a_bit(small, backend, slots, tokens):
 
 def test_the_cpu_runs_a_two_card_artifact_with_the_same_bits(small):
     x, ids, routing = small.tokens(20)
-    with load(small.artifact(), backend="cpu") as one, load(small.artifact(9, 6, policy="capacity-aware"), backend="cpu") as two:
+    with (
+        load(small.artifact(), backend="cpu") as one,
+        load(small.artifact(9, 6, policy="capacity-aware"), backend="cpu") as two,
+    ):
         np.testing.assert_array_equal(two.forward(2, x, ids, routing), one.forward(2, x, ids, routing))
 
 

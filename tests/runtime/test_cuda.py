@@ -1,8 +1,7 @@
 """What only the cuda back end has: its cards, its memory, and the kernels that `forward` does not show."""
 
-import mmap
 from contextlib import closing
-from ctypes import c_int32, c_uint64
+from ctypes import c_uint64
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +19,7 @@ from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import require_driver_for
 from strata_compile.runtime.cuda.lane import Lane
-from strata_compile.runtime.cuda.staging import Staging
+from strata_compile.runtime.view import View
 from support.codings import HARD_CODINGS
 
 CARDS = [
@@ -65,8 +64,8 @@ def context():
 
 
 def pinned(context, size):
-    pages = mmap.mmap(-1, size + mmap.PAGESIZE, access=mmap.ACCESS_COPY)
-    return np.frombuffer(pages, np.uint8), context.pin(pages)
+    address = context.allocate_host(size + 4096)
+    return np.asarray(View.packed(address, (size + 4096,), "uint8", None, None)), address
 
 
 def lane_for(context, model):
@@ -83,11 +82,11 @@ def test_fill_reads_sources_of_any_alignment(context, monkeypatch, types):
     lane, launches = lane_for(context, model)
     matrices, blob_bytes = slot_matrices(model, model.layers[0]), model.layers[0].blob_bytes
     (source, source_at), (slot, slot_at) = pinned(context, blob_bytes), pinned(context, blob_bytes)
-    job, job_at = pinned(context, 32)
+    job, job_at = pinned(context, 40)
     source[:] = np.random.default_rng(0).integers(0, 256, len(source))
     for skew in range(16):
-        job.view(np.uint64)[:4] = [*(source_at + skew + matrix.offset for matrix in matrices), slot_at]
-        lane.launch(launches.kinds[0].fill, c_uint64(job_at), c_int32(1))
+        job.view(np.uint64)[:5] = [1, *(source_at + skew + matrix.offset for matrix in matrices), slot_at]
+        lane.launch(launches.kinds[0].fill, c_uint64(job_at))
         lane.wait()
         expected = to_slot(matrices, [source[skew:][matrix.span] for matrix in matrices])
         np.testing.assert_array_equal(slot[:blob_bytes], expected)
@@ -123,7 +122,7 @@ def test_close_and_a_failed_load_free_everything(context, small, monkeypatch):
     free = context.free_bytes()
     for _ in range(10):
         use()
-    monkeypatch.setattr(Staging, "put", fail)
+    monkeypatch.setattr(Lane, "upload", fail)
     for _ in range(10):
         with pytest.raises(StrataError, match="the disk went away"):
             use()

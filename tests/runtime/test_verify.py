@@ -13,17 +13,17 @@ def faults(experts, weights):
 
 @pytest.mark.parametrize("byte", [0, 100_000, -1])
 def test_one_wrong_bit_in_a_slot_fails(small, backend, byte):
-    artifact = read_artifact(small.artifact(12))
-    place = [place for place in artifact.manifest.places() if place.gpu == 0][-1]
-    with load_with_weights(artifact, backend, None) as (experts, weights):
+    if backend == "cpu":
+        pytest.skip("it holds no copies")
+    with load_with_weights(read_artifact(small.artifact(12)), backend, None) as (experts, weights):
         assert faults(experts, weights) == []
-        slot = experts._session.backend.slot(place)
-        held = slot.read()
+        slot = experts._session.backend.slots(small.model.layers[-1])[-1]
+        held = slot.memory.read()
         held[byte] ^= 1
-        slot.write(held)
+        slot.memory.write(held)
         layer, fault = faults(experts, weights)[0]
     assert layer == 2
-    assert f"expert {place.expert} on gpu0 differs from the weights in 1 of" in fault
+    assert f"expert {slot.expert} on gpu0 differs from the weights in 1 of" in fault
     assert fault.endswith(f"first at byte {byte % len(held):,}")
 
 

@@ -1,6 +1,7 @@
 """Generated models, and artifacts of them for the card at hand."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ class GeneratedModel:
         self.model = self.weights.model
 
     def artifact(self, *slot_limits, **options) -> Path:
-        folder = self.folder / "-".join(["artifact", *map(str, [*slot_limits, *options.values()])])
+        folder = self.folder / "-".join(["artifact", *map(str, [*slot_limits, *chain(*options.items())])])
         return folder if folder.exists() else build_for(self.path, folder, *slot_limits, **options)
 
     def tokens(self, count, seed=0):

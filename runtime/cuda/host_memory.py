@@ -1,0 +1,69 @@
+"""Decides which experts stay pinned in host memory for the cards to fetch, and pins as many as it can."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from strata_compile.formats.manifest import Manifest
+from strata_compile.runtime.cuda.pins import Key, PinError, Pins
+
+_RAM_LEFT_BYTES = 2 << 30  # pinned pages cannot be reclaimed, so without this the system would kill someone
+
+
+def pin_experts(stack: ExitStack, manifest: Manifest, pins: Pins) -> dict[Key, NDArray[np.uint64]]:
+    """The addresses of each pinned expert's matrices. `stack` unpins them."""
+    wanted = likeliest_misses(manifest)
+    slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
+    totals = np.cumsum([slot_bytes[layer] for layer, _ in wanted])
+    limit_bytes = _limit_bytes(manifest)
+    while True:
+        count = int(np.searchsorted(totals, limit_bytes, "right"))
+        keys = sorted(wanted[:count])
+        try:
+            pinned = pins.keep(keys)
+        except PinError as error:
+            # The driver needs some for itself, and other experts will round to other pages.
+            limit_bytes = max(min(error.reached_bytes, totals[count - 1]) * 15 // 16, totals[count - 1] // 2)
+            continue
+        stack.callback(pinned.release)
+        if count < len(wanted):
+            _say_what_is_not_pinned(manifest, wanted[count:], int(totals[count - 1]) if count else 0)
+        return dict(zip(keys, pinned.addresses, strict=True))
+
+
+def likeliest_misses(manifest: Manifest) -> list[Key]:
+    """All that a card might fetch: those on the host, hottest first, then those that can be evicted."""
+    if manifest.settings.cpu_share == 1:
+        return []
+    heat = {layer.index: row for layer, row in zip(manifest.model.layers, manifest.heat, strict=False)}
+    missing = [held for card in manifest.cards for held in card.layers if held.on_host]
+    absent = [(held.layer, expert) for held in missing for expert in held.on_host]
+    present = [(held.layer, e) for held in missing for e in held.residents if not manifest.settings.static]
+
+    def hotness(key: Key) -> tuple[int, int]:
+        return heat[key[0]][key[1]] if heat else 0, -key[1]
+
+    return sorted(absent, key=hotness, reverse=True) + sorted(present, key=hotness)
+
+
+def _limit_bytes(manifest: Manifest) -> int:
+    memory = psutil.virtual_memory()
+    limits = [memory.available - _RAM_LEFT_BYTES, manifest.machine.host.pinnable_bytes]
+    if sys.platform == "win32":
+        limits.append(memory.total // 2)
+    return int(min(limit for limit in limits if limit is not None))
+
+
+def _say_what_is_not_pinned(manifest: Manifest, keys: Sequence[Key], pinned_bytes: int) -> None:
+    absent = {(held.layer, e) for card in manifest.cards for held in card.layers for e in held.on_host}
+    for_cpu = len(absent.intersection(keys))
+    warnings.warn(
+        f"Only {pinned_bytes >> 20:,} MiB of host memory could be pinned. The CPU will compute {for_cpu:,} "
+        f"experts from the model's file, and {len(keys) - for_cpu:,} residents will never be swapped out.",
+        stacklevel=2,
+    )

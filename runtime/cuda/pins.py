@@ -1,0 +1,202 @@
+"""Two ways to put experts where the fill kernel can read them: pin the model file's mapping, or copy."""
+
+import ctypes
+import mmap
+from bisect import bisect_right, insort
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import StrataError
+from strata_compile.formats.model import align
+from strata_compile.formats.models.weights import Weights
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.driver import call
+
+Key = tuple[int, int]  # a layer and an expert
+
+PIECE_BYTES = 256 << 20  # one huge registration may fail where many of these do not
+LOAN_BYTES = 64 << 20
+_PORTABLE_MAPPED, _READ_ONLY = 3, 8
+_COPY_THREADS = 16  # one thread copies from the page cache at a tenth of the link's rate
+
+
+@dataclass(frozen=True)
+class Pinned:
+    addresses: NDArray[np.uint64]  # [experts, 3], the same on every card
+    release: Callable[[], None]
+
+
+class PinError(StrataError):
+    """Nothing of the request is left pinned."""
+
+    def __init__(self, cause: Exception, reached_bytes: int) -> None:
+        super().__init__(f"Host memory could not be pinned beyond {reached_bytes >> 20:,} MiB: {cause}")
+        self.reached_bytes = reached_bytes
+
+
+class Pins(Protocol):
+    def keep(self, keys: Sequence[Key]) -> Pinned:
+        """For as long as it is wanted."""
+
+    def lend(self, keys: Sequence[Key]) -> Pinned:
+        """For a moment: experts of one layer, in a batch of at most LOAN_BYTES."""
+
+
+def choose_pins(contexts: Sequence[Context], weights: Weights) -> tuple[Pins, str | None]:
+    """The file's mapping if the driver takes it. Otherwise copies, and the reason."""
+    context, attribute = contexts[0], cu.CUdevice_attribute
+    if not weights.mapped:
+        return CopiedPins(context, weights), None
+    needs = (
+        attribute.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED,
+        attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+    )
+    if not all(call(cu.cuDeviceGetAttribute, need, each.device) for need in needs for each in contexts):
+        return CopiedPins(context, weights), "the driver cannot pin a file's mapping"
+    pins = FilePins(context, weights)
+    try:
+        pins.lend([(weights.model.layers[0].index, 0)]).release()
+    except PinError as error:
+        return CopiedPins(
+            context, weights
+        ), f"the driver would not pin the file's mapping ({error.__cause__})"
+    return pins, None
+
+
+class FilePins:
+    """Registers the page cache itself. Neighbouring experts share pages, so pieces count their holders."""
+
+    def __init__(self, context: Context, weights: Weights) -> None:
+        self._context, self._weights = context, weights
+        self._starts: list[int] = []  # rising
+        self._ends: dict[int, int] = {}
+        self._holders: dict[int, int] = {}
+
+    def keep(self, keys: Sequence[Key]) -> Pinned:
+        views = [matrix for key in keys for matrix in self._weights.matrices(*key)]
+        addresses = np.array([view.ctypes.data for view in views], np.uint64)
+        held: list[int] = []
+
+        def release(_kept_mapped: object = views) -> None:
+            while held:
+                self._let_go(held.pop())
+
+        try:
+            for at, end in _page_runs(addresses.tolist(), [len(view) for view in views]):
+                while at < end:
+                    held.append(self._hold(at, end))
+                    at = self._ends[held[-1]]
+        except StrataError as error:
+            reached_bytes = sum(self._ends[start] - start for start in held)
+            release()
+            raise PinError(error, reached_bytes) from error
+        return Pinned(addresses.reshape(-1, 3), release)
+
+    lend = keep
+
+    def _hold(self, at: int, end: int) -> int:
+        """The start of the piece that holds the page at `at`. A new one goes no further than `end`."""
+        after = bisect_right(self._starts, at)
+        if after and self._ends[self._starts[after - 1]] > at:
+            at = self._starts[after - 1]
+        else:
+            end = min(end, at + PIECE_BYTES, *self._starts[after : after + 1])
+            with self._context:
+                call(cu.cuMemHostRegister, at, end - at, _PORTABLE_MAPPED | _READ_ONLY)
+            insort(self._starts, at)
+            self._ends[at], self._holders[at] = end, 0
+        self._holders[at] += 1
+        return at
+
+    def _let_go(self, start: int) -> None:
+        self._holders[start] -= 1
+        if not self._holders[start]:
+            del self._starts[bisect_right(self._starts, start) - 1], self._holders[start]
+            with self._context:
+                cu.cuMemHostUnregister(start)
+            self._weights.forget(start, self._ends.pop(start) - start)
+
+
+def _page_runs(starts: list[int], sizes: list[int]) -> list[list[int]]:
+    """The whole pages that cover these spans, joined where they touch."""
+    runs: list[list[int]] = []
+    for start, size in sorted(zip(starts, sizes, strict=True)):
+        first, end = start - start % mmap.PAGESIZE, align(start + size, mmap.PAGESIZE)
+        if runs and first <= runs[-1][1]:
+            runs[-1][1] = max(runs[-1][1], end)
+        else:
+            runs.append([first, end])
+    return runs
+
+
+class CopiedPins:
+    """Copies into pinned memory, and lets the file's pages go, so that an expert is still in RAM once."""
+
+    def __init__(self, context: Context, weights: Weights) -> None:
+        self._context, self._weights = context, weights
+        self._slot_bytes = {layer.index: layer.slot_bytes for layer in weights.model.layers}
+        self._returned: list[int] = []
+
+    def keep(self, keys: Sequence[Key]) -> Pinned:
+        pieces: list[int] = []
+
+        def release() -> None:
+            with self._context:
+                while pieces:
+                    cu.cuMemFreeHost(pieces.pop())
+
+        targets: list[int] = []
+        reached_bytes = 0
+        try:
+            for batch in batches(keys, self._slot_bytes, PIECE_BYTES):
+                sizes = [self._slot_bytes[layer] for layer, _ in batch]
+                with self._context:
+                    pieces.append(int(call(cu.cuMemHostAlloc, sum(sizes), _PORTABLE_MAPPED)))
+                targets += accumulate(sizes[:-1], initial=pieces[-1])
+                reached_bytes += sum(sizes)
+        except StrataError as error:
+            release()
+            raise PinError(error, reached_bytes) from error
+        return Pinned(self._copy(keys, targets), release)
+
+    def lend(self, keys: Sequence[Key]) -> Pinned:
+        """Pinning costs more than copying, so a buffer that comes back is lent again."""
+        if not self._returned:
+            size = max(LOAN_BYTES, *self._slot_bytes.values())
+            most = self._weights.model.experts * self._weights.model.largest_slot_bytes
+            self._returned.append(self._context.allocate_host(min(size, most)))
+        buffer = self._returned.pop()
+        targets = accumulate((self._slot_bytes[layer] for layer, _ in keys[:-1]), initial=buffer)
+        return Pinned(self._copy(keys, list(targets)), lambda: self._returned.append(buffer))
+
+    def _copy(self, keys: Sequence[Key], targets: Sequence[int]) -> NDArray[np.uint64]:
+        def copy(key: Key, at: int) -> list[int]:
+            addresses = []
+            for matrix in self._weights.matrices(*key):
+                ctypes.memmove(at, matrix.ctypes.data, len(matrix))
+                self._weights.forget(matrix.ctypes.data, len(matrix))
+                addresses.append(at)
+                at += len(matrix)
+            return addresses
+
+        with ThreadPoolExecutor(_COPY_THREADS) as pool:
+            return np.array(list(pool.map(copy, keys, targets)), np.uint64).reshape(-1, 3)
+
+
+def batches(keys: Sequence[Key], slot_bytes: Mapping[int, int], most_bytes: int) -> Iterator[Sequence[Key]]:
+    """Runs of keys whose slots fit `most_bytes` together, or that are one key long."""
+    start, total = 0, 0
+    for end, (layer, _) in enumerate(keys):
+        total += slot_bytes[layer]
+        if total > most_bytes and end > start:
+            yield keys[start:end]
+            start, total = end, slot_bytes[layer]
+    if keys:
+        yield keys[start:]

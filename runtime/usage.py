@@ -1,0 +1,54 @@
+"""What a loaded artifact has seen: hits, misses and bytes moved, and a profile for the next build."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.model import Model
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One layer on one card, since the load. Hits and misses count a token's routed experts."""
+
+    gpu: int  # its position in the plan's machine
+    layer: int
+    hits: int
+    misses: int
+    cpu_misses: int  # those of them that the CPU computed
+    fetched_bytes: int  # over the card's link
+
+
+@dataclass(frozen=True)
+class Counts:
+    """By expert, for one layer on one card."""
+
+    pairs: NDArray[np.int64]
+    missed_pairs: NDArray[np.int64]
+    cpu_pairs: NDArray[np.int64]
+    fetches: NDArray[np.int64]
+
+
+def summarise(model: Model, counts: Mapping[tuple[int, int], Counts]) -> tuple[Usage, ...]:
+    """`counts` is by gpu and layer."""
+    blob_bytes = {layer.index: layer.blob_bytes for layer in model.layers}
+    return tuple(
+        Usage(
+            gpu,
+            layer,
+            hits=int(seen.pairs.sum() - seen.missed_pairs.sum()),
+            misses=int(seen.missed_pairs.sum()),
+            cpu_misses=int(seen.cpu_pairs.sum()),
+            fetched_bytes=int(seen.fetches.sum()) * blob_bytes[layer],
+        )
+        for (gpu, layer), seen in sorted(counts.items())
+    )
+
+
+def uses_by_layer(model: Model, counts: Mapping[tuple[int, int], Counts]) -> dict[int, NDArray[np.int64]]:
+    uses = {layer.index: np.zeros(model.experts, np.int64) for layer in model.layers}
+    for (_, layer), seen in counts.items():
+        uses[layer] += seen.pairs
+    return uses
