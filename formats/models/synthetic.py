@@ -41,12 +41,17 @@ def random_blocks(type_name: str, count: int, size: float, rng: np.random.Genera
 
 
 def geometry(
-    hidden: int, ffn: int, top_k: int, layers: Sequence[tuple[str, str, str]], experts: int = 64
+    hidden: int,
+    ffn: int,
+    top_k: int,
+    layers: Sequence[tuple[str, str, str]],
+    experts: int = 64,
+    dense_layers: int = 0,
 ) -> Model:
     """A model of experts alone, with a layer for each (gate, up, down)."""
     moe = tuple(
         MoeLayer(index, ffn, *types, sum(TYPES_BY_NAME[name].size_bytes(hidden * ffn) for name in types))
-        for index, types in enumerate(layers)
+        for index, types in enumerate(layers, dense_layers)
     )
     return Model(
         "Random experts",
