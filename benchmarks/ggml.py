@@ -1,10 +1,12 @@
-"""The peer: llama.cpp's routed-expert layer, made of the same ggml operations, on its CUDA back end."""
+"""The peer: llama.cpp's routed-expert layer, made of the same ggml operations, on CUDA or on the CPU."""
 
 import ctypes
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,33 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.quant import TYPES_BY_NAME
-from strata_compile.formats.slot import slot_matrices
+from strata_compile.formats.slot import Matrix, slot_matrices
 
 _F32, _I32 = TYPES_BY_NAME["F32"].id, TYPES_BY_NAME["I32"].id
 _CPU_DEVICE, _GPU_DEVICE, _WEIGHTS_USAGE, _GRAPH_NODES = 0, 1, 1, 16384
+_DEBUG_LEVEL = 1
 
 
 class _ContextOptions(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
+class _PoolOptions(ctypes.Structure):
+    _fields_ = (
+        ("cores", c_bool * 512),
+        ("threads", c_int),
+        ("priority", c_int),
+        ("poll", c_int),
+        ("strict", c_bool),
+        ("paused", c_bool),
+    )
+
+
 _P = c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "init": (_P, _ContextOptions),
     "free": (None, _P),
+    "log_set": (None, _P, _P),
     "new_tensor_3d": (_P, _P, c_int, c_int64, c_int64, c_int64),
     "mul_mat_id": (_P, _P, _P, _P, _P),
     "swiglu_split": (_P, _P, _P, _P),
@@ -43,7 +58,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "backend_sched_free": (None, _P),
     "backend_init_by_type": (_P, c_int, _P),
     "backend_free": (None, _P),
+    "backend_cpu_init": (_P,),
+    "backend_cpu_set_n_threads": (None, _P, c_int),
+    "backend_cpu_set_threadpool": (None, _P, _P),
+    "threadpool_params_default": (_PoolOptions, c_int),
+    "threadpool_new": (_P, _P),
+    "threadpool_free": (None, _P),
+    "backend_cpu_reg": (_P,),
+    "backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "backend_get_device": (_P, _P),
+    "backend_supports_op": (c_bool, _P, _P),
     "backend_alloc_ctx_tensors": (_P, _P, _P),
+    "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
     "backend_buffer_set_usage": (None, _P, c_int),
     "backend_buffer_free": (None, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
@@ -51,15 +77,24 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 }
 
 
+@ctypes.CFUNCTYPE(None, c_int, c_char_p, _P)
+def _log(level: int, text: bytes, _context: int) -> None:
+    """Without the line that ggml prints for each tensor it repacks."""
+    if level != _DEBUG_LEVEL:
+        sys.stderr.write(text.decode(errors="replace"))
+
+
 class _Library:
     """ggml's functions, without their prefix."""
 
-    def __init__(self, folder: Path) -> None:
-        library = ctypes.CDLL(str(folder / "lib" / "libggml.so"))
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = library[f"ggml_{name}"]
-            function.restype, function.argtypes = result, arguments
-            setattr(self, name, function)
+    def __init__(self, file: Path) -> None:
+        self._library = ctypes.CDLL(str(file))
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self._library, f"ggml_{name}")
+        function.restype, *function.argtypes = _SIGNATURES[name]
+        setattr(self, name, function)
+        return function
 
 
 class PeerGraph:
@@ -73,12 +108,19 @@ class PeerGraph:
         layers: Sequence[int],
         x: NDArray[np.float32],
         routing: NDArray[np.float32],
+        cpu_threads: int | None = None,
     ) -> None:
-        self._ggml: Any = _Library(folder)
+        """Given `cpu_threads`, it runs on the CPU, and needs nothing of CUDA."""
+        self._ggml = _Library(folder / "lib" / ("libggml-cpu.so" if cpu_threads else "libggml.so"))
         self._stack, self._model = stack, weights.model
         ggml, model = self._ggml, weights.model
-        self._backend = self._own(ggml.backend_init_by_type(_GPU_DEVICE, None), ggml.backend_free)
-        stacks = self._load(weights)
+        self.repacked: set[str] = set()  # the types that ggml holds in a layout of its own
+        if cpu_threads:
+            self._backend = self._start_cpu(cpu_threads)
+            stacks = self._load_for_cpu(weights)
+        else:
+            self._backend = self._own(ggml.backend_init_by_type(_GPU_DEVICE, None), ggml.backend_free)
+            stacks = self._load(weights)
 
         inputs = self._context()
         x_tensor = ggml.new_tensor_3d(inputs, _F32, model.hidden, 1, 1)
@@ -88,7 +130,7 @@ class PeerGraph:
         self._set(x_tensor, x)
         self._set(routing_tensor, routing)
 
-        self._operations = self._context()
+        self._operations = self._context(64 << 20)
         self._graph = ggml.new_graph_custom(self._operations, _GRAPH_NODES, False)
         self._results = [
             self._add_layer(stacks[layer], x_tensor, ids, routing_tensor)
@@ -96,8 +138,12 @@ class PeerGraph:
         ]
 
         # Only through the scheduler, as in llama.cpp, does ggml optimise a graph and replay it unchecked.
-        host = self._own(ggml.backend_init_by_type(_CPU_DEVICE, None), ggml.backend_free)
-        scheduler = ggml.backend_sched_new((_P * 2)(self._backend, host), None, 2, _GRAPH_NODES, False, True)
+        backends = [self._backend]
+        if not cpu_threads:
+            backends.append(self._own(ggml.backend_init_by_type(_CPU_DEVICE, None), ggml.backend_free))
+        scheduler = ggml.backend_sched_new(
+            (_P * 2)(*backends), None, len(backends), _GRAPH_NODES, False, True
+        )
         self._scheduler = self._own(scheduler, ggml.backend_sched_free)
         if not ggml.backend_sched_alloc_graph(scheduler, self._graph):
             raise RuntimeError("ggml could not allocate its graph")
@@ -124,12 +170,7 @@ class PeerGraph:
         """Each layer's gate, up and down tensors."""
         context, model = self._context(), self._model
         stacks = {
-            layer.index: [
-                self._ggml.new_tensor_3d(
-                    context, TYPES_BY_NAME[matrix.coding.name].id, matrix.columns, matrix.rows, model.experts
-                )
-                for matrix in slot_matrices(model, layer)
-            ]
+            layer.index: [self._new_stack(context, matrix) for matrix in slot_matrices(model, layer)]
             for layer in model.layers
         }
         self._ggml.backend_buffer_set_usage(self._allocate(context), _WEIGHTS_USAGE)
@@ -138,6 +179,62 @@ class PeerGraph:
                 for tensor, raw in zip(tensors, weights.matrices(layer, expert), strict=True):
                     self._set(tensor, raw, expert * len(raw))
         return stacks
+
+    def _start_cpu(self, threads: int) -> int:
+        """With a thread pool that lasts, as in llama.cpp."""
+        ggml = self._ggml
+        ggml.log_set(_log, None)
+        self._stack.callback(ggml.log_set, None, None)
+        options = ggml.threadpool_params_default(threads)
+        pool = self._own(ggml.threadpool_new(ctypes.byref(options)), ggml.threadpool_free)
+        backend = self._own(ggml.backend_cpu_init(), ggml.backend_free)
+        ggml.backend_cpu_set_n_threads(backend, threads)
+        ggml.backend_cpu_set_threadpool(backend, pool)
+        return backend
+
+    def _load_for_cpu(self, weights: Weights) -> dict[int, list[int]]:
+        """A tensor is set whole, since that is when ggml repacks it."""
+        stacks: dict[int, list[int]] = {layer.index: [] for layer in self._model.layers}
+        for layer in self._model.layers:
+            experts = [weights.matrices(layer.index, expert) for expert in range(self._model.experts)]
+            for matrix, raw in zip(
+                slot_matrices(self._model, layer), zip(*experts, strict=True), strict=True
+            ):
+                tensor = self._repacked_stack(matrix) or self._plain_stack(matrix)
+                self._set(tensor, np.concatenate(raw))
+                stacks[layer.index].append(tensor)
+        return stacks
+
+    def _repacked_stack(self, matrix: Matrix) -> int | None:
+        """In the first of the CPU's extra buffer types that can multiply it, which is llama.cpp's choice."""
+        ggml = self._ggml
+        address = ggml.backend_reg_get_proc_address(
+            ggml.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
+        )
+        kinds = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(address)(ggml.backend_get_device(self._backend))
+        for kind in takewhile(bool, kinds):
+            context, trial = self._context(), self._context()
+            tensor = self._new_stack(context, matrix)
+            buffer = self._own(
+                ggml.backend_alloc_ctx_tensors_from_buft(context, kind), ggml.backend_buffer_free
+            )
+            x = ggml.new_tensor_3d(trial, _F32, matrix.columns, 1, 1)
+            ids = ggml.new_tensor_3d(trial, _I32, self._model.top_k, 1, 1)
+            if ggml.backend_supports_op(self._backend, ggml.mul_mat_id(trial, tensor, x, ids)):
+                ggml.backend_buffer_set_usage(buffer, _WEIGHTS_USAGE)
+                self.repacked.add(matrix.coding.name)
+                return tensor
+        return None
+
+    def _plain_stack(self, matrix: Matrix) -> int:
+        context = self._context()
+        tensor = self._new_stack(context, matrix)
+        self._ggml.backend_buffer_set_usage(self._allocate(context), _WEIGHTS_USAGE)
+        return tensor
+
+    def _new_stack(self, context: int, matrix: Matrix) -> int:
+        kind = TYPES_BY_NAME[matrix.coding.name].id
+        return self._ggml.new_tensor_3d(context, kind, matrix.columns, matrix.rows, self._model.experts)
 
     def _add_layer(self, matrices: list[int], x: int, ids: int, routing: int) -> int:
         """The operations come in llama.cpp's order, which is what lets ggml fuse them."""
@@ -160,8 +257,8 @@ class PeerGraph:
         ggml.set_output(total)
         return total
 
-    def _context(self) -> int:
-        return self._own(self._ggml.init(_ContextOptions(64 << 20, None, True)), self._ggml.free)
+    def _context(self, size_bytes: int = 1 << 20) -> int:
+        return self._own(self._ggml.init(_ContextOptions(size_bytes, None, True)), self._ggml.free)
 
     def _allocate(self, context: int) -> int:
         return self._own(
@@ -170,7 +267,7 @@ class PeerGraph:
 
     def _own(self, handle: int | None, free: Any) -> int:
         if not handle:
-            raise RuntimeError("ggml found no GPU, or too little memory on it")
+            raise RuntimeError("ggml found no GPU, or too little memory")
         self._stack.callback(free, handle)
         return handle
 

@@ -4,6 +4,8 @@
 #     build.sh DIR [ARCH]      ARCH is the card's compute capability, 90 by default
 #
 # It needs pip, cmake, a C++ compiler and nvcc 13, but no GPU. Two cores take about 25 minutes.
+# The CPU back end gets AVX-512 with VNNI and VBMI if this machine has them, and else AVX2. To build for another
+# machine, set AVX512=ON or OFF; changing it rebuilds the CPU back end alone.
 set -euo pipefail
 
 release=0.3.38
@@ -24,8 +26,12 @@ if [ ! -d blas ]; then
 fi
 nvidia=$peer/blas/nvidia/cu13
 
+# ggml can choose among CPU builds at run time only if every back end, CUDA too, is a plug-in.
+avx512=${AVX512:-$(grep -qw avx512_vnni /proc/cpuinfo && grep -qw avx512vbmi /proc/cpuinfo && echo ON || echo OFF)}
+
 # CUDA graphs are on, as in llama.cpp's releases. What is off plays no part in an expert layer.
 cmake -S "$recipe" -B build -DPEER_DIR="$peer" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=OFF \
+    -DGGML_AVX512="$avx512" -DGGML_AVX512_VNNI="$avx512" -DGGML_AVX512_VBMI="$avx512" \
     -DGGML_CUDA=ON -DGGML_CUDA_GRAPHS=ON -DCMAKE_CUDA_ARCHITECTURES="${2:-90}-real" \
     -DGGML_CUDA_FA=OFF -DGGML_CUDA_NCCL=OFF -DGGML_CUDA_NO_VMM=ON \
     -DCMAKE_CUDA_FLAGS="-I$nvidia/include" \
