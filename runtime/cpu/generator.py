@@ -15,12 +15,11 @@ from strata_compile.formats.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.tracing import Symbol, Traced, code_order
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import Panel
-from strata_compile.runtime.cpu.vectors import F32, I8, I32, I64, VOID, Value, Vectors
+from strata_compile.runtime.cpu.vectors import F32, I8, I32, I64, LINE_BYTES, VOID, Value, Vectors
 
 STRIP_ROWS = PART_WEIGHTS  # so that a strip of gate and of up yield one whole part of down's input
 BATCH = 4  # vectors that share one decoding of the weights
 
-_LINE_BYTES = 64
 _ADDRESS = I8.as_pointer()
 
 # A quantised type's part is a cache line: 32 int8, their scale, and two numbers for each group. These are
@@ -30,7 +29,7 @@ _SCALE_AT, _STARTS_AT, _SUMS_AT = 32, 36, 44
 
 def part_bytes(coding: Coding) -> int:
     """Of a prepared part."""
-    return _LINE_BYTES if coding.quantised else 4 * PART_WEIGHTS
+    return LINE_BYTES if coding.quantised else 4 * PART_WEIGHTS
 
 
 def generate(coding: Coding, block: Traced, path: CpuPath) -> str:
@@ -134,17 +133,14 @@ class _Multiply(_Kernel):
         row_bytes, panel_bytes = b.mul(row_blocks, I64(coding.block_bytes)), v.lanes * coding.block_bytes
         rows = [v.at(tile, b.mul(row_bytes, I64(lane))) for lane in range(v.lanes)]
         parts = coding.block_weights // PART_WEIGHTS
-        lines = range(0, panel_bytes, _LINE_BYTES)
         add_part = self._add_integers if coding.quantised else self._add_floats
 
         def step(column: Value, totals: Sequence[Value]) -> Sequence[Value]:
             offset = b.mul(column, I64(coding.block_bytes))
-            panel = Panel(v, coding, [v.at(row, offset) for row in rows])
             wanted = v.at(following, b.mul(column, I64(panel_bytes)))
+            panel = Panel(v, coding, self._block, [v.at(row, offset) for row in rows], wanted)
             prepared = [v.at(each, b.mul(column, I64(parts * part_bytes(coding)))) for each in inputs]
             for part in range(parts):
-                for line in lines[part * len(lines) // parts : (part + 1) * len(lines) // parts]:
-                    v.prefetch(v.at(wanted, line))
                 totals = add_part(
                     panel, part, [v.at(at, part * part_bytes(coding)) for at in prepared], totals
                 )
@@ -159,7 +155,7 @@ class _Multiply(_Kernel):
         v = self._v
         sums = [v.floats(0.0)] * len(inputs)
         for i in range(PART_WEIGHTS):
-            weights = panel.value(self._block.codes[part * PART_WEIGHTS + i])
+            weights = panel.code(part * PART_WEIGHTS + i)
             for n, address in enumerate(inputs):
                 sums[n] = v.multiply_add(weights, v.spread(v.load(F32, address, 4 * i)), sums[n])
         return [v.ir.fadd(*pair) for pair in zip(totals, sums, strict=True)]
@@ -176,8 +172,8 @@ class _Multiply(_Kernel):
     def _add_group(self, panel: Panel, group: int, prepared: Value, total: Value) -> Value:
         v, b, block, size = self._v, self._v.ir, self._block, self._coding.group_weights
         within = group % (PART_WEIGHTS // size)
-        words = block.codes[group * size // 4 : (group + 1) * size // 4]
-        codes = [b.xor(panel.value(word), v.ints(self._lift * 0x01010101)) for word in words]
+        words = range(group * size // 4, (group + 1) * size // 4)
+        codes = [b.xor(panel.code(word), v.ints(self._lift * 0x01010101)) for word in words]
         values = [v.spread(v.load(I32, prepared, within * size + at)) for at in range(0, size, 4)]
         start = v.spread(v.load(I32, prepared, _STARTS_AT + 4 * within)) if self._bias else v.ints(0)
         product = b.sitofp(v.dot(start, codes, values, block.largest_code or 255), v.floats)

@@ -12,7 +12,7 @@ from llvmlite import ir
 from strata_compile.formats.coding import Coding
 from strata_compile.formats.slot import CHUNK_BYTES
 from strata_compile.formats.tracing import Bits, Book, Formula, Lookup, Symbol, Term, Traced, trace
-from strata_compile.runtime.cpu.vectors import F32, I8, I32, Value, Vectors
+from strata_compile.runtime.cpu.vectors import F32, I8, I32, LINE_BYTES, Value, Vectors
 
 
 def trace_raw(coding: Coding) -> Traced:
@@ -33,22 +33,34 @@ def _chunk_starts(coding: Coding) -> list[int]:
 class Panel:
     """Emits each load and expression once, where it is first needed, which keeps few registers alive."""
 
-    def __init__(self, vectors: Vectors, coding: Coding, blocks: Sequence[Value]) -> None:
+    def __init__(
+        self, vectors: Vectors, coding: Coding, traced: Traced, blocks: Sequence[Value], wanted: Value
+    ) -> None:
+        """It reads the blocks at those addresses, and prefetches as many bytes from `wanted` on."""
         self._vectors, self._blocks, self._starts = vectors, blocks, _chunk_starts(coding)
+        self._codes, self._wanted = traced.codes, wanted
+        self._lines, self._lines_asked = -(-len(blocks) * coding.block_bytes // LINE_BYTES), 0
         self._chunks: dict[int, list[Value]] = {}
         self._values: dict[Symbol, Value] = {}
 
-    def value(self, symbol: Symbol | float) -> Value:
+    def code(self, index: int) -> Value:
+        """Prefetches are spread among the codes: in one burst, Q4_K on Zen 5 runs at half the speed."""
+        while self._lines_asked * len(self._codes) < (index + 1) * self._lines:
+            self._vectors.prefetch(self._vectors.at(self._wanted, self._lines_asked * LINE_BYTES))
+            self._lines_asked += 1
+        return self._value(self._codes[index])
+
+    def as_floats(self, symbol: Symbol | float) -> Value:
+        value, v = self._value(symbol), self._vectors
+        return value if value.type == v.floats else v.ir.sitofp(value, v.floats)
+
+    def _value(self, symbol: Symbol | float) -> Value:
         """A vector of int32 or float32."""
         if not isinstance(symbol, Symbol):
             return self._vectors.ints(symbol) if isinstance(symbol, int) else self._vectors.floats(symbol)
         if symbol not in self._values:
             self._values[symbol] = self._emit(symbol)
         return self._values[symbol]
-
-    def as_floats(self, symbol: Symbol | float) -> Value:
-        value, v = self.value(symbol), self._vectors
-        return value if value.type == v.floats else v.ir.sitofp(value, v.floats)
 
     def _emit(self, symbol: Symbol) -> Value:
         v, b = self._vectors, self._vectors.ir
@@ -57,18 +69,18 @@ class Panel:
                 bits = reduce(b.or_, map(self._term, symbol.terms))
                 return b.ashr(b.shl(bits, v.ints(24)), v.ints(24)) if is_int8 else bits
             case Lookup(book, index):
-                return b.call(_reader(v, book), [self.value(index)])
+                return b.call(_reader(v, book), [self._value(index)])
             case Formula("half", (bits,)):
-                return v.from_half(self.value(bits))
+                return v.from_half(self._value(bits))
             case Formula("single", (bits,)):
-                return b.bitcast(self.value(bits), v.floats)
+                return b.bitcast(self._value(bits), v.floats)
             case Formula("pack", codes):
-                masked = [b.and_(self.value(code), v.ints(255)) for code in codes]
+                masked = [b.and_(self._value(code), v.ints(255)) for code in codes]
                 return reduce(b.or_, (b.shl(code, v.ints(8 * n)) for n, code in enumerate(masked)))
         assert isinstance(symbol, Formula)
         name = {"+": "add", "-": "sub", "*": "mul"}[symbol.operator]
-        if all(self.value(operand).type == v.ints for operand in symbol.operands):
-            return getattr(b, name)(*map(self.value, symbol.operands))
+        if all(self._value(operand).type == v.ints for operand in symbol.operands):
+            return getattr(b, name)(*map(self._value, symbol.operands))
         return getattr(b, f"f{name}")(*map(self.as_floats, symbol.operands))
 
     def _term(self, term: Term) -> Value:

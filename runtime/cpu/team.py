@@ -169,7 +169,7 @@ def _sleep(team: Team, thread: int) -> None:
 
 @native
 def _wake(team: Team, most: int) -> None:
-    """Each is a system call. The leader thus wakes a few, and they wake the rest."""
+    """Each is a system call. The leader thus wakes two, and they wake the rest."""
     for thread in range(1, team.threads):
         flag = team.shared + _ASLEEP + 4 * thread
         if most and atomic_load(flag) and atomic_swap(flag, 0):

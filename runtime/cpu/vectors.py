@@ -11,6 +11,7 @@ Value = Any  # of LLVM
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID = ir.FloatType(), ir.VoidType()
+LINE_BYTES = 64
 
 
 class Vectors:
@@ -34,6 +35,7 @@ class Vectors:
     def prefetch(self, address: Value) -> None:
         """Into L2, which keeps more reads in flight than L1 does."""
         self.call("llvm.prefetch.p0", VOID, address, I32(0), I32(2), I32(1))
+        self.ir.fence("seq_cst", "singlethread")  # no instruction: it keeps LLVM from bunching prefetches
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

@@ -14,6 +14,7 @@ from strata_compile.runtime.cpu.team import Team, lead, relax, stopped
 
 _HOT_US = 50_000
 _NAP_US = 200
+_DORMANT_US, _DORMANT_NAP_US = 5_000_000, 2000  # short naps cost a tenth of a core in a virtual machine
 _BOX = np.dtype([(name, np.int64) for name in ("address", "chunk_tokens", "x", "ids", "rows")])
 
 
@@ -28,7 +29,7 @@ def watch(team: Team, tables: Tables, mailboxes: Sequence[Mailbox]) -> None:
 @entry
 def _serve(team: Team, tables: Tables, boxes: NDArray[Any]) -> tuple[int, int, int]:
     """Returns the mailbox, layer and tokens of a request that it refused; the mailbox is −1 at a stop."""
-    spins, served_at_us, hot = 0, 0, False
+    spins, served_at_us, hot = 0, now_us(), False
     while not stopped(team):
         for index in range(len(boxes)):
             box = boxes[index]
@@ -47,5 +48,6 @@ def _serve(team: Team, tables: Tables, boxes: NDArray[Any]) -> tuple[int, int, i
             spins = relax(spins)
             hot = spins > 0 or abs(now_us() - served_at_us) < _HOT_US
         else:
-            await_bell(team.bells[0], _NAP_US)  # nobody rings the leader's
+            dormant = abs(now_us() - served_at_us) > _DORMANT_US
+            await_bell(team.bells[0], _DORMANT_NAP_US if dormant else _NAP_US)  # nobody rings the leader's
     return -1, 0, 0
