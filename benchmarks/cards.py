@@ -121,7 +121,7 @@ def predictions(traces: Path) -> list[str]:
         for policy in ("capacity-aware", "fastest"):
             options = PlanOptions(policy=policy, layout="peer", static=True, cpu_share=0)
             manifest = plan(
-                model, with_limits(machine, count * 65 // 100, count * 45 // 100), profile, options
+                model, with_limits(machine, count * 65 // 100, count * 45 // 100), [profile], options
             )
             with load_random(manifest) as experts:
                 graph = DecodeGraph(experts, experts.layers, x, routing)

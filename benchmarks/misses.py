@@ -62,7 +62,9 @@ def build(
     model: Model, machine: Machine, slots: int | None, profile: Profile | None, options: PlanOptions
 ) -> Path:
     folder, card = Path(model.source).with_name("artifact"), replace(machine.gpus[0], max_experts=slots)
-    build_artifact(plan(model, replace(machine, gpus=(card,)), profile, options), folder)
+    build_artifact(
+        plan(model, replace(machine, gpus=(card,)), [profile] if profile else None, options), folder
+    )
     return folder
 
 

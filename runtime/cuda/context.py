@@ -43,11 +43,12 @@ class Context:
         check(self._synchronize(), "cuCtxSynchronize")
 
     def _synchronize(self) -> Any:
-        cu.cuCtxPushCurrent(self.address_space)
-        try:
-            return cu.cuCtxSynchronize()[0]
-        finally:
+        """Waiting for the primary context can miss a green one's graphs, and the caller may use either."""
+        for handle in [self.handle] if self._green is None else [self.handle, self.address_space]:
+            cu.cuCtxPushCurrent(handle)
+            (status,) = cu.cuCtxSynchronize()
             cu.cuCtxPopCurrent()
+        return status
 
     def close(self) -> None:
         """Statuses are ignored: after a fault every call repeats it, and the rest must still be let go."""
