@@ -4,7 +4,7 @@ prepare(x, parts, prepared)
     Turns so many parts of 32 floats into the form that `multiply` reads.
 multiply(strip, ahead, row_blocks, inputs, count, sums)
     Multiplies a strip of 32 raw rows by 1 to 4 prepared vectors, whose addresses `inputs` lists, into
-    float32 sums[4][32]. Meanwhile it prefetches the start of `ahead`, the strip that comes next.
+    float32 sums[4][32]. Meanwhile it prefetches `ahead`, the strip that comes next.
 """
 
 from collections.abc import Sequence
@@ -116,8 +116,7 @@ class _Multiply(_Kernel):
         tile_bytes = b.mul(row_blocks, I64(v.lanes * self._coding.block_bytes))
 
         def step(index: Value, _: Sequence[Value]) -> Sequence[Value]:
-            tile = v.at(strip, b.mul(index, tile_bytes))
-            following = b.select(b.icmp_signed("<", index, I64(tiles - 1)), v.at(tile, tile_bytes), ahead)
+            tile, following = (v.at(start, b.mul(index, tile_bytes)) for start in (strip, ahead))
             target = v.at(sums, b.mul(index, I64(4 * v.lanes)))
             for n, total in enumerate(self._tile(tile, following, row_blocks, inputs)):
                 v.store(total, target, 4 * STRIP_ROWS * n)
@@ -128,7 +127,7 @@ class _Multiply(_Kernel):
     def _tile(
         self, tile: Value, following: Value, row_blocks: Value, inputs: Sequence[Value]
     ) -> Sequence[Value]:
-        """A tile is read across its rows, which no hardware prefetcher follows, so the next is asked for."""
+        """A tile is read across its rows, which no hardware prefetcher follows: hence `following`."""
         v, b, coding = self._v, self._v.ir, self._coding
         row_bytes, panel_bytes = b.mul(row_blocks, I64(coding.block_bytes)), v.lanes * coding.block_bytes
         rows = [v.at(tile, b.mul(row_bytes, I64(lane))) for lane in range(v.lanes)]

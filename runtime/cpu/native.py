@@ -105,6 +105,9 @@ floats_at = _primitive(
 call_prepare = _primitive(types.void, 4, _call)  # the kernel's address, then its arguments
 call_multiply = _primitive(types.void, 7, _call)
 
+prefetch = _primitive(
+    types.void, 1, lambda b, at: _call_named(b, "llvm.prefetch.p0", _word(b, at), I32(0), I32(2), I32(1))
+)
 pause = _primitive(types.void, 0, _pause)
 yield_core = _primitive(types.void, 0, lambda b: _call_named(b, "strata_yield"))
 now_us = _primitive(_INT, 0, _now_us)  # by the wall clock, the only one in standard C: it may jump

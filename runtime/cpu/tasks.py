@@ -4,8 +4,16 @@ import numpy as np
 
 from strata_compile.formats.coding import PART_WEIGHTS
 from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS
-from strata_compile.runtime.cpu.native import call_multiply, call_prepare, floats_at, ints_at, native
+from strata_compile.runtime.cpu.native import (
+    call_multiply,
+    call_prepare,
+    floats_at,
+    ints_at,
+    native,
+    prefetch,
+)
 from strata_compile.runtime.cpu.tables import DOWN, GATE, UP, Tables
+from strata_compile.runtime.cpu.vectors import LINE_BYTES
 
 # A task is a token to prepare, a strip of one expert's gate and up, or a strip of its down.
 PREPARE_PHASE, GATE_UP_PHASE, DOWN_PHASE = range(3)
@@ -68,6 +76,16 @@ def _place_pairs(tables: Tables, layer: int, tokens: int) -> None:
             tables.inputs[GATE, place] = tables.prepared[GATE] + token * gate["input_bytes"]
             tables.inputs[UP, place] = for_up + token * up["input_bytes"]
             tables.inputs[DOWN, place] = tables.prepared[DOWN] + place * down["input_bytes"]
+
+
+@native
+def prefetch_task(tables: Tables, phase: int, task: int) -> None:
+    """For a task whose first strip no kernel has asked for."""
+    if phase != PREPARE_PHASE:
+        role = GATE if phase == GATE_UP_PHASE else DOWN
+        start = _strip(tables, role, task)
+        for offset in range(0, tables.matrices[tables.current[0]["layer"], role]["strip_bytes"], LINE_BYTES):
+            prefetch(start + offset)
 
 
 @native

@@ -18,6 +18,7 @@ from strata_compile.runtime.cpu.tasks import (
     OWN_BYTES,
     PREPARE_PHASE,
     begin_pass,
+    prefetch_task,
     run_task,
 )
 
@@ -142,20 +143,33 @@ def _offer(team: Team, phase: int, tasks: int, least: int) -> None:
 @native
 def _take_claims(team: Team, tables: Tables, thread: int) -> bool:
     """A phase lasts while any claim is out, so a thread may read its description once it holds one."""
-    done = 0
-    while atomic_load(team.shared + _UNCLAIMED) > 0:
-        left = atomic_add(team.shared + _UNCLAIMED, -1)
-        if left <= 0:
-            break
-        claim, phase = ints_at(team.shared + _CLAIMS)[0] - left, ints_at(team.shared + _PHASE)[0]
-        end = ints_at(team.bounds)[claim + 1]
-        for task in range(ints_at(team.bounds)[claim], end):
+    claim, done, prefetched = _claim(team, 0), 0, False
+    bounds, own = ints_at(team.bounds), team.own + thread * OWN_BYTES
+    while claim >= 0 and not stopped(team):
+        phase, first, last = ints_at(team.shared + _PHASE)[0], bounds[claim], bounds[claim + 1] - 1
+        if not prefetched:
+            prefetch_task(tables, phase, first)
+        for task in range(first, last):
             if not stopped(team):
-                run_task(tables, phase, task, min(task + 1, end - 1), team.own + thread * OWN_BYTES)
+                run_task(tables, phase, task, task + 1, own)
+        claim = _claim(team, team.threads)  # early, to prefetch it, unless that could leave a thread idle
+        prefetched = claim >= 0
+        run_task(tables, phase, last, bounds[claim] if prefetched else last, own)
         done += 1
+        if not prefetched:
+            claim = _claim(team, 0)
     if done:
         atomic_add(team.shared + _UNFINISHED, -done)
     return done > 0
+
+
+@native
+def _claim(team: Team, spare: int) -> int:
+    """The index of the claim that it took, or −1 unless more than `spare` were left."""
+    if atomic_load(team.shared + _UNCLAIMED) <= spare:
+        return -1
+    left: int = atomic_add(team.shared + _UNCLAIMED, -1)
+    return ints_at(team.shared + _CLAIMS)[0] - left if left > 0 else -1
 
 
 @native
