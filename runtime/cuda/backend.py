@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Artifact
-from strata_compile.formats.errors import StrataError
+from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.runtime.backend import (
@@ -28,9 +28,9 @@ from strata_compile.runtime.backend import (
 from strata_compile.runtime.cuda.arena import allocate_arenas
 from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
-from strata_compile.runtime.cuda.connect import connect, describe, forced_peer_access, prefers_peer_access
+from strata_compile.runtime.cuda.connect import connect, forced_peer_access, prefers_peer_access
 from strata_compile.runtime.cuda.context import Context
-from strata_compile.runtime.cuda.driver import require_driver_for
+from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
 from strata_compile.runtime.cuda.host_memory import pin_experts
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
@@ -51,11 +51,10 @@ class CudaBackend:
     def __init__(self, artifact: Artifact, weights: Weights, *, strict: bool) -> None:
         """Scratch and links come first, so that experts are priced against what really remains."""
         self.manifest = plan = artifact.manifest
-        self._links: list[Link] = []
         forced_peer_access()
         cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
         with ExitStack() as stack:
-            self._allocator = stack.enter_context(closing(Allocator()))
+            self._allocator = stack.enter_context(closing(Allocator(self.wait)))
             self.runners = {card.gpu: _start(stack, artifact, cards[card.gpu]) for card in plan.cards}
             contexts = {gpu: runner.lane.context for gpu, runner in self.runners.items()}
             stages = [card.gpu for card in stage_cards(plan)]
@@ -119,8 +118,7 @@ class CudaBackend:
     def _connect(self, sender: int, receiver: int) -> Link:
         ours, theirs = self.runners[sender], self.runners[receiver]
         prefer_direct = prefers_peer_access(self.manifest.machine, sender, receiver)
-        self._links.append(connect(ours.lane, theirs.lane, ours.launches, prefer_direct=prefer_direct))
-        return self._links[-1]
+        return connect(ours.lane, theirs.lane, ours.launches, prefer_direct=prefer_direct)
 
     def run(self, call: Call, stream: int | None = None) -> None:
         runner = self._stage_runners[self._stage_of[call.layer.index]]
@@ -171,12 +169,6 @@ class CudaBackend:
     def raise_faults(self) -> None:
         if self._pool:
             self._pool.check()
-        for link in self._links:
-            if link.take_lateness():
-                raise StrataError(
-                    f"A hand-off {describe(link)} did not arrive within 1.5 s, so its target is NaN.\n"
-                    "Something else may be holding the sending card."
-                )
         for status in (runner.status for runner in self.runners.values()):
             bad_id, cpu_late, status.bad_id, status.cpu_late = status.bad_id, status.cpu_late, 0, 0
             if cpu_late:
@@ -192,7 +184,11 @@ class CudaBackend:
 
     def slots(self, layer: MoeLayer) -> list[Slot]:
         return [
-            Slot(gpu, expert, CardMemory(runner.lane.context, runner.view(at, (layer.blob_bytes,), "uint8")))
+            Slot(
+                gpu,
+                expert,
+                CardMemory(runner.lane.context, runner.view(at, (layer.blob_bytes,), "uint8"), self.wait),
+            )
             for gpu, runner in self.runners.items()
             if layer.index in runner.layers
             for expert, at in enumerate(self._table(gpu, layer.index)["slot"].tolist())
@@ -222,7 +218,10 @@ class CudaBackend:
 def _start(stack: ExitStack, artifact: Artifact, card: VisibleCard) -> CardRunner:
     target = next(target for target in artifact.targets if target.launches.arch == card.arch)
     require_driver_for(target.launches.compiler)
-    return CardRunner(stack.enter_context(closing(Context(card))), artifact.manifest, target)
+    try:
+        return CardRunner(stack.enter_context(closing(Context(card))), artifact.manifest, target)
+    except OutOfMemoryError as error:  # the plan cannot fit, as when there is no room for the spare slots
+        raise InputError(str(error)) from error
 
 
 def _upload(call: Call, runner: CardRunner, lane: Lane) -> Call:
