@@ -104,7 +104,7 @@ def test_a_card_that_is_hidden_or_full_keeps_its_nominal_figures(stand_in, capsy
     assert measure(machine_of(*GPUS)).gpus == (*GPUS[:2], replace(GPUS[2], **TRUE))
     notes = " ".join(capsys.readouterr().err.split())
     assert "gpu0 (RTX 3090) keeps its nominal figures. CUDA does not show it" in notes
-    assert "gpu1 (RTX 3090) keeps its nominal figures. RTX 3090 has too little memory" in notes
+    assert "gpu1 (RTX 3090) keeps its nominal figures. There is too little memory on RTX 3090" in notes
 
 
 def test_times_that_make_no_sense_are_not_written_down(stand_in, monkeypatch, capsys):

@@ -133,5 +133,7 @@ def test_without_a_profile_all_layers_lose_alike():
 
 def test_no_room_for_the_spare_slots_is_an_error():
     planned = plan(toy_model([1 << 20] * 3), machine_of(toy_gpu()))
-    with pytest.raises(InputError, match=r"gpu0 \(Toy\) has 1 MiB left, and even its spare slots need 2"):
+    with pytest.raises(InputError, match=r"gpu0 \(Toy\) has 1.00 MiB left, .* spare slots need 2.00 MiB"):
+        refit(planned, {0: 1 << 20})
+    with pytest.raises(InputError, match="even its spare slots"):
         refit(planned, {0: (2 << 20) - 1})

@@ -1,6 +1,7 @@
 """Loading on cards that have less memory than planned, or that refuse it."""
 
 import json
+import re
 import warnings
 from collections import Counter
 
@@ -108,22 +109,23 @@ def test_a_card_without_room_for_its_spare_slots_or_its_scratch_is_named(tiny, s
     with pytest.raises(InputError, match=r"gpu0 \(RTX 3090\) .* even its spare slots.*\nFree the card"):
         load(artifact)
     driver.devices[0].taken_bytes = driver.devices[0].memory_bytes - 1000
-    with pytest.raises(InputError, match=r"RTX 3090 has too little memory free even for scratch"):
+    with pytest.raises(InputError, match=r"too little memory on RTX 3090.*\nClose what else"):
         load(artifact)
 
 
 @pytest.mark.parametrize("peer_access", ["0", "1"])
-def test_whichever_allocation_fails_there_is_an_error_or_a_smaller_load_and_no_leak(
+def test_whichever_allocation_fails_there_is_a_named_card_or_a_smaller_load_and_no_leak(
     tiny, stand_in, monkeypatch, peer_access
 ):
     monkeypatch.setattr(link, "_PIECES", 2)  # less to poison, and fewer events that all fail alike
     monkeypatch.setattr(connect.byte_check, "__defaults__", (1000,))
-    gpus = gpu(slots=20), gpu(slots=20)
+    gpus = gpu("RTX 3090", 20), gpu("RTX 4090", 20)
     driver, artifact = stand_in(devices_for(*gpus), peer_access=True), tiny.artifact_for(*gpus, **PAIR)
     monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
     with load(artifact) as experts:
         allocations, answers, smaller = driver.allocations, tiny.answers(experts, 1), 0
 
+    named = set()
     for number in range(allocations):
         driver.failing_allocation = driver.allocations + number
         try:
@@ -132,6 +134,7 @@ def test_whichever_allocation_fails_there_is_an_error_or_a_smaller_load_and_no_l
                 np.testing.assert_array_equal(tiny.answers(experts, 1), answers)
                 smaller += 1
         except StrataError as error:
-            assert "memory" in str(error).lower()
+            assert re.search("too little memory on RTX (3090|4090)", str(error))
+            named.add("RTX 4090" in str(error))
         assert driver.leaks() == [], number
-    assert smaller == len(gpus)
+    assert smaller == len(named) == len(gpus)

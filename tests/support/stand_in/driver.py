@@ -1,6 +1,7 @@
 # ruff: noqa: N802
 """The driver's functions. Each gives its values without the status, or raises."""
 
+import mmap
 import threading
 import uuid
 from itertools import permutations
@@ -14,7 +15,7 @@ from support.stand_in.modules import Module
 from support.stand_in.streams import Capture, Event, Graph, GraphExec, Stream
 from support.stand_in.work import Work
 
-_PORTABLE, _DEVICE_MAP = 1, 2
+_PORTABLE, _DEVICE_MAP, _READ_ONLY = 1, 2, 8
 
 
 class _Contexts(threading.local):
@@ -33,6 +34,8 @@ class Driver:
         self.memory, self.work = Memory(), Work(seed)
         self.allocations = 0  # so far, of memory and of all else that takes some
         self.failing_allocation = None  # its number, from 0
+        self.registrations, self.failing_registration = 0, None  # likewise
+        self.pinnable_bytes = self.largest_registration_bytes = float("inf")
         self.sources = {}  # by cubin
         self.misuses = []
         self._contexts, self._handles, self._captures = _Contexts(), {}, []
@@ -76,7 +79,12 @@ class Driver:
 
     def cuDeviceGetAttribute(self, attribute, device):
         major, minor = divmod(int(device.arch.removeprefix("sm_")), 10)
-        known = {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
+        known = {
+            "COMPUTE_CAPABILITY_MAJOR": major,
+            "COMPUTE_CAPABILITY_MINOR": minor,
+            "READ_ONLY_HOST_REGISTER_SUPPORTED": int(device.registers_files),
+            "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM": int(device.registers_files),
+        }
         return known[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def cuDeviceCanAccessPeer(self, ours, theirs):
@@ -131,7 +139,7 @@ class Driver:
 
     def cuMemHostAlloc(self, size, flags):
         self._allocating()
-        require(flags & _DEVICE_MAP, "the stand-in has only mapped pinned memory")
+        self._pinning(size, flags)
         return self.memory.allocate(self._current, size, on_host=True, portable=bool(flags & _PORTABLE))
 
     def cuMemFreeHost(self, address):
@@ -139,16 +147,18 @@ class Driver:
         self.memory.free(self._current, address, on_host=True)
 
     def cuMemHostRegister(self, address, size, flags):
-        self._allocating()
-        require(flags & _DEVICE_MAP, "the stand-in has only mapped pinned memory")
+        require(not self._captures, "memory is registered during a capture")
+        require(flags & _READ_ONLY, "the stand-in registers only files, which are read-only")
+        require(size > 0 and not (address | size) % mmap.PAGESIZE, "part of a page is registered")
+        require(all(device.registers_files for device in self.devices), "a card cannot use a registered file")
+        self.registrations += 1
+        if self.registrations - 1 == self.failing_registration or size > self.largest_registration_bytes:
+            raise StatusError("INVALID_VALUE")
+        self._pinning(size, flags)
         self.memory.add(Allocation(address, size, self._current, True, bool(flags & _PORTABLE), None))
 
     def cuMemHostUnregister(self, address):
         self.memory.free(self._current, address, on_host=True, registered=True)
-
-    def cuMemHostGetDevicePointer(self, address, _flags):
-        require(self.memory.holding(address, 1).on_host, "device memory is taken for host memory")
-        return address
 
     # Copies
 
@@ -274,6 +284,11 @@ class Driver:
         require(not self._captures, "something is allocated during a capture")
         self.allocations += 1
         if self.allocations - 1 == self.failing_allocation:
+            raise StatusError("OUT_OF_MEMORY")
+
+    def _pinning(self, size, flags):
+        require(flags & _DEVICE_MAP, "the stand-in has only mapped pinned memory")
+        if self.memory.pinned_bytes() + size > self.pinnable_bytes:
             raise StatusError("OUT_OF_MEMORY")
 
     def _wait(self, tasks):

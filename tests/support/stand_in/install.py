@@ -4,6 +4,7 @@ import gc
 import re
 from contextlib import contextmanager
 
+import psutil
 import pytest
 from cuda.bindings import driver as cu
 
@@ -25,6 +26,9 @@ def installed(driver):
         for name in _FUNCTIONS:
             patch.setattr(cu, name, _as_binding(driver, name))
         patch.setattr(Target, "__init__", _noting_sources(Target.__init__, driver.sources))
+        # How much is pinned must not depend on the machine that runs the tests.
+        ram = psutil.virtual_memory()._replace(total=64 << 30, available=60 << 30)
+        patch.setattr(psutil, "virtual_memory", lambda: ram)
         yield driver
         if driver.leaks():
             gc.collect()

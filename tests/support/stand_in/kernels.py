@@ -1,17 +1,31 @@
 """The kernels of templates/, in NumPy. A *pair* is one token with one of its routed experts."""
 
-from ctypes import c_int32, c_uint64
+import zlib
+from ctypes import c_uint64
 from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
 
 from strata_compile.formats.slot import Matrix, to_slot
-from strata_compile.runtime.cuda.arguments import NO_SLOT, CallArguments, Messages
-from support.stand_in.arithmetic import DTYPES, load_floats, load_stored, multiply, store_floats
+from strata_compile.runtime.cuda.arguments import EXPERT, CallArguments, Messages, Status
+from support.stand_in.arithmetic import (
+    has_reached,
+    load_floats,
+    load_ids,
+    load_rows,
+    load_stored,
+    multiply,
+    store_floats,
+    store_rows,
+)
 from support.stand_in.memory import Access
+from support.stand_in.routing import collect, route
+from support.stand_in.work import SpinningError
 
-_EXPERT = np.dtype([("matrices", np.uint64, 3), ("slot", np.uint64)])
+_JOB = np.dtype([("matrices", np.uint64, 3), ("slot", np.uint64)])
+_STEP_BYTES = 4096
+_COUNT_BYTES = 64  # in `Counts`, `late` and each block's count have a cache line of their own
 
 
 @dataclass(frozen=True)
@@ -28,34 +42,23 @@ class Launch:
         return self.grid[2]
 
 
-def fill(on, jobs, count):
-    for sources, slot in on.memory.read(jobs.value, count.value, _EXPERT):
-        if not slot:
-            return
+def fill(on, jobs):
+    (count,) = on.memory.read(jobs.value, 1, np.int32).tolist()
+    for sources, slot in on.memory.read(jobs.value + 8, count, _JOB):
         raw = [on.memory.read(int(at), m.size_bytes) for at, m in zip(sources, on.matrices, strict=True)]
         on.memory.write(int(slot), to_slot(on.matrices, raw))
-
-
-def route(on, call):
-    if on.grid[0] > 1:
-        row_bytes = call.x.row_stride * (4 if DTYPES[call.x.dtype] == "float32" else 2)
-        on.memory.write(call.x.data, on.memory.read(call.far_x, call.tokens * row_bytes))
-    ids, homes = _ids(on, call, call.tokens), on.memory.read(call.homes, on.experts, _EXPERT)
-    routed = np.unique(ids[ids >= 0])
-    missing = [e for e in routed if not homes[e]["slot"] and homes[e]["matrices"][0]]
-    slots = {e: homes[e]["slot"] for e in routed if homes[e]["slot"] and call.round == 0}
-    jobs = np.zeros(call.spares, _EXPERT)
-    for spare, expert in enumerate(missing[call.round * call.spares :][: call.spares]):
-        slots[expert] = call.first_spare + spare * call.spare_bytes
-        jobs[spare] = homes[expert]["matrices"], slots[expert]
-    on.memory.write(call.jobs, jobs)
-    on.memory.write(call.slots.numbers.data, np.array([slots.get(e, NO_SLOT) for e in ids], np.uint64))
+        on.memory.device.filled.append(zlib.crc32(raw[0]))
 
 
 def gate_up(on, call):
     x = load_floats(on.memory, call.x, on.tokens, on.hidden)
     for slot, pairs in _pairs_by_slot(on, call).items():
         pairs = [pair for pair in pairs if pair % on.top_k < on.grid[1]]
+        if call.slots.first:
+            record = call.experts + (slot - call.slots.first) // call.slots.step * EXPERT.itemsize
+            expert = on.memory.read(record, 1, EXPERT)
+            expert["pairs"] += len(pairs)
+            on.memory.write(record, expert)
         inputs = x[[pair // on.top_k for pair in pairs]]
         gate, up = (multiply(on.memory, slot, matrix, inputs) for matrix in on.matrices[:2])
         for pair, row in zip(pairs, gate / (1 + np.exp(-gate)) * up, strict=True):
@@ -67,22 +70,19 @@ def down(on, call):
 
 
 def down_rows(on, call):
-    for pair, row in _down_rows(on, call).items():
-        on.memory.write(call.rows + pair * row.nbytes, row)
+    store_rows(on, call.rows, _down_rows(on, call))
 
 
 def combine(on, call):
-    rows = {}
-    for pair, expert in enumerate(_ids(on, call, on.tokens).tolist()):
-        if expert >= 0:
-            far = call.is_far and on.memory.read(call.is_far + expert, 1)[0]
-            first = call.far_rows if far else call.rows
-            rows[pair] = on.memory.read(first + pair * on.hidden * 4, on.hidden, np.float32)
-    _sum_rows(on, call, rows)
+    near = load_rows(on, call.rows)
+    far = load_rows(on, call.far_rows) if call.is_far else near
+    is_far = on.memory.read(call.is_far, on.experts) if call.is_far else np.zeros(on.experts)
+    ids = enumerate(load_ids(on, call, on.tokens).tolist())
+    _sum_rows(on, call, {pair: (far if is_far[id_] else near)[pair] for pair, id_ in ids if id_ >= 0})
 
 
 def send(on, call, messages):
-    x, ids = load_stored(on.memory, call.x, on.tokens, on.hidden), _ids(on, call, on.tokens)
+    x, ids = load_stored(on.memory, call.x, on.tokens, on.hidden), load_ids(on, call, on.tokens)
     for message in takewhile(bool, messages):
         on.memory.write(message, x)
         on.memory.write(message + call.tokens * x[0].nbytes, ids.astype(np.int32))
@@ -93,10 +93,32 @@ def peer_store(on, target, source, size):
         on.memory.write(target.value, on.memory.read(source.value, size.value))
 
 
-def _ids(on, call, tokens):
-    """By pair, with -1 for one that is out of range."""
-    ids = load_stored(on.memory, call.ids, tokens, on.top_k).ravel()
-    return np.where((ids >= 0) & (ids < on.experts), ids, -1)
+def stream_out(on, bounce, source, size, own, shared):
+    steps = _steps_after(on, size, own)
+    peer_store(on, bounce, source, size)
+    on.memory.write(own.value, steps)
+    on.memory.write(shared.value + _COUNT_BYTES, steps.repeat(_COUNT_BYTES // 4))
+
+
+def stream_in(on, target, bounce, size, own, shared):
+    def give_up():
+        on.memory.write(shared.value, np.int32(1))
+        on.memory.write(target.value, np.full(size.value, 0xFF, np.uint8))
+        on.memory.write(own.value, steps)
+
+    steps = _steps_after(on, size, own)
+    lines = on.memory.read(shared.value + _COUNT_BYTES, len(steps) * _COUNT_BYTES // 4, np.uint32)
+    if not has_reached(lines[:: _COUNT_BYTES // 4], steps):
+        raise SpinningError(give_up)
+    peer_store(on, target, bounce, size)
+    on.memory.write(own.value, steps)
+
+
+def _steps_after(on, size, own):
+    """Each block's count once these bytes have passed."""
+    blocks = on.grid[0]
+    taken = np.bincount(np.arange(-(-size.value // _STEP_BYTES)) % blocks, minlength=blocks)
+    return on.memory.read(own.value, blocks, np.uint32) + taken.astype(np.uint32)
 
 
 def _pairs_by_slot(on, call):
@@ -123,13 +145,16 @@ def _sum_rows(on, call, rows):
     for pair, weight in enumerate(load_floats(on.memory, call.weights, on.tokens, on.top_k).ravel()):
         y[pair // on.top_k] += weight * rows.get(pair, np.nan)
     if len(rows) < on.tokens * on.top_k:
-        on.memory.write(call.status, np.int32(call.layer + 1))
+        on.memory.write(call.status + Status.bad_id.offset, np.int32(call.layer + 1))
     store_floats(on.memory, call.y, y)
 
 
 KERNELS = {
-    "fill": (fill, [c_uint64, c_int32]),
+    "fill": (fill, [c_uint64]),
     "send": (send, [CallArguments, Messages]),
     "peer_store": (peer_store, [c_uint64] * 3),
-    **{kernel.__name__: (kernel, [CallArguments]) for kernel in (route, gate_up, down, down_rows, combine)},
+    **{each.__name__: (each, [c_uint64] * 5) for each in (stream_out, stream_in)},
+    **{
+        each.__name__: (each, [CallArguments]) for each in (route, gate_up, down, down_rows, collect, combine)
+    },
 }

@@ -24,7 +24,7 @@ class Allocation:
     device: Device  # in whose context it was made
     on_host: bool
     portable: bool
-    pages: mmap.mmap | None  # None where the caller registered its own
+    pages: mmap.mmap | None  # None where the caller registered its own, which is read-only
     live: bool = True
 
     def __str__(self):
@@ -47,6 +47,9 @@ class Memory:
         used = sum(each.size for each in self.live() if each.device is device and not each.on_host)
         return max(device.memory_bytes - device.taken_bytes - used, 0)
 
+    def pinned_bytes(self):
+        return sum(each.size for each in self.live() if each.on_host)
+
     def allocate(self, device, size, *, on_host=False, portable=False):
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         array = np.frombuffer(pages, np.uint8)
@@ -54,7 +57,10 @@ class Memory:
         return self.add(Allocation(array.ctypes.data, size, device, on_host, portable, pages))
 
     def add(self, allocation):
-        require(self.find(allocation.address) is None, "memory is registered twice")
+        end = allocation.address + allocation.size
+        before = bisect_right(self._allocations, end - 1, key=_ADDRESS)
+        for last in self._allocations[max(before - 1, 0) : before]:
+            require(last.address + last.size <= allocation.address, "memory is registered twice")
         insort(self._allocations, allocation, key=_ADDRESS)
         return allocation.address
 
@@ -96,21 +102,32 @@ class Access:
         self._reach(address, size)
         return raw_bytes(address, size).copy().view(dtype)
 
-    def write(self, address, array):
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    def write(self, address, array, where=None):
+        """`where` is like `array`, and picks the elements to write."""
+        array = np.ascontiguousarray(array)
+        data = array.reshape(-1).view(np.uint8)
         found = self._reach(address, len(data))
+        require(found.pages is not None, f"{found} is read-only")
         fault = self.memory.link_faults.get(
             (self.device, HOST if found.on_host else found.device, self.means)
         )
         if fault == "stall":
             raise NeverEndsError
         target = raw_bytes(address, len(data))
-        target[:] = data
+        written = slice(None) if where is None else where.ravel().repeat(array.itemsize)
+        target[written] = data[written]
         if fault == "corrupt":
-            target[len(data) // 2] ^= 0x10
+            places = np.arange(len(data))[written]
+            target[places[len(places) // 2]] ^= 0x10
 
     def _reach(self, address, size):
-        found = self.memory.holding(int(address), size)
+        """A kernel may read on from one registered piece into the next, and a memcpy may not."""
+        found = self.memory.holding(int(address), 0)
+        end = found.address + found.size
+        if self.means == "kernel" and found.pages is None and address + size > end:
+            require(self._reach(end, address + size - end).pages is None, f"an access runs beyond {found}")
+        else:
+            self.memory.holding(int(address), size)
         shared = found.portable if found.on_host else found.device in self.peers
         require(found.device is self.device or shared, f"{self.device.name} cannot reach {found}")
         return found
