@@ -31,8 +31,6 @@ class LaunchTable:
     collect: Kernel
     send: Kernel
     peer_store: Kernel
-    stream_out: Kernel
-    stream_in: Kernel
     kinds: tuple[LayerKernels, ...]
 
     def of_layer(self, layer: int) -> LayerKernels:

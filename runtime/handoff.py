@@ -47,4 +47,3 @@ class Handoff:
             backend.hand_off(transfer, streams)
             if stream is None:
                 backend.wait(self._stage)
-                backend.raise_faults()

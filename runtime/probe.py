@@ -34,7 +34,7 @@ def probe_machine() -> Machine:
         raise StrataError(f"The NVIDIA driver sees no card.\n{_ADVICE}")
     if os.environ.get("STRATA_SHARE_CARD"):
         gpus = _shares(gpus)
-    return Machine(Host(ram_bytes=psutil.virtual_memory().total // MIB * MIB, system=this_system()), gpus)
+    return Machine(Host(ram_bytes=psutil.virtual_memory().total // MIB * MIB, system=_system()), gpus)
 
 
 def _shares(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
@@ -48,7 +48,7 @@ def _shares(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
     )
 
 
-def this_system() -> System:
+def _system() -> System:
     if sys.platform == "win32":
         return "windows"
     return "wsl" if "microsoft" in platform.release().lower() else "linux"

@@ -20,6 +20,23 @@ INLINE void request_cpu(const Call& call, const size_t* addresses) {
     *(volatile unsigned*)&cpu.mailbox->requested = request;
 }
 
+// Waits for a count that the CPU raises. It gives up well before Windows' 2 s watchdog would
+// reset the card, and much sooner if an earlier wait has, which `late` says.
+INLINE bool await_count(const volatile unsigned* count, unsigned wanted, const volatile int* late) {
+    const auto now_ns = [] {
+        unsigned long long time;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+        return time;
+    };
+    const auto start = now_ns();
+    while (int(*count - wanted) < 0) {
+        const auto waited = now_ns() - start;
+        if (waited > 1'500'000'000 || (waited > 10'000'000 && *late)) return false;
+    }
+    __threadfence();
+    return true;
+}
+
 // Waits for the CPU's rows, and puts them among the card's own. The grid is (1, TOP_K, tokens).
 KERNEL(HELPER_THREADS) collect(Call call) {
     const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k;

@@ -55,8 +55,8 @@ template <class Layer> INLINE void fill(const Jobs* jobs) {
     using Down = Pieces<typename Layer::Down>;
     constexpr int PIECES = Gate::COUNT + Up::COUNT + Down::COUNT;
     __shared__ uint4 shared[FILL_SHARED_CHUNKS];
-    wait_for_previous_kernel();
     let_next_kernel_start();
+    wait_for_previous_kernel();
 
     const int count = jobs->count;
     for (int i = blockIdx.x; i < count * PIECES; i += gridDim.x) {

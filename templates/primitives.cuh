@@ -88,20 +88,3 @@ template <int LANES> INLINE int lanes_sum(int value) {
 template <> INLINE unsigned lanes_max<WARP>(unsigned value) { return __reduce_max_sync(ALL_LANES, value); }
 template <> INLINE int lanes_sum<WARP>(int value) { return __reduce_add_sync(ALL_LANES, value); }
 #endif
-
-// Waits for a count that another card or the CPU raises. It gives up well before Windows' 2 s watchdog would
-// reset the card, and much sooner if an earlier wait has, which `late` says.
-INLINE bool await_count(const volatile unsigned* count, unsigned wanted, const volatile int* late) {
-    const auto now_ns = [] {
-        unsigned long long time;
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-        return time;
-    };
-    const auto start = now_ns();
-    while (int(*count - wanted) < 0) {
-        const auto waited = now_ns() - start;
-        if (waited > 1'500'000'000 || (waited > 10'000'000 && *late)) return false;
-    }
-    __threadfence();
-    return true;
-}

@@ -59,6 +59,11 @@ INLINE Expert load_expert(const Expert* from) {
     return expert;
 }
 
+// The layer waits for these stores, so only what has changed is written: the slot, the rates or the counts.
+template <int QUARTER> INLINE void store_quarter(Expert* to, const Expert& expert) {
+    ((uint4*)to)[QUARTER] = ((const uint4*)&expert)[QUARTER];
+}
+
 // Round 0. Each thread keeps some experts in `own`, and writes them back changed.
 INLINE void step(const Call& call, Routing& all, Expert (&own)[THREAD_EXPERTS], int credit) {
     bool any_missed = false;
@@ -88,10 +93,13 @@ INLINE void step(const Call& call, Routing& all, Expert (&own)[THREAD_EXPERTS], 
     for (int i = 0, e = threadIdx.x; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) {
         if (e >= EXPERTS || own[i].turn == ELSEWHERE) continue;
         Expert& expert = own[i];
+        const bool moved = expert.where.slot != all.slot[e];
         expert.where.slot = all.slot[e], expert.turn = all.turn[e];
         expert.cpu_pairs += expert.turn == ON_CPU ? all.pairs[e] : 0;
         expert.fetches += all.job[e] >= 0;
-        call.experts[e] = expert;
+        if (moved) store_quarter<1>(call.experts + e, expert);
+        if (call.spares) store_quarter<2>(call.experts + e, expert);  // without spares nothing ever misses
+        if (all.pairs[e]) store_quarter<3>(call.experts + e, expert);
         if (all.job[e] < 0 || expert.turn >= call.spares) continue;
         if (expert.turn >= 0) expert.where.slot = call.first_spare + expert.turn * call.spare_bytes;
         call.jobs->list[all.job[e]] = expert.where;
@@ -115,13 +123,14 @@ INLINE void serve_queue(const Call& call, Expert (&own)[THREAD_EXPERTS]) {
 extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call) {
     __shared__ Routing all;
     const int t = threadIdx.x, pairs = call.tokens * TOP_K;
+    let_next_kernel_start();
     if (blockIdx.x) {
         wait_for_previous_kernel();
         const size_t bytes = call.x.at(call.tokens, 0) - call.x.data;
         return copy_bytes(call.x.data, call.far_x, bytes, (blockIdx.x - 1) * HELPER_THREADS + t, (gridDim.x - 1) * HELPER_THREADS);
     }
 
-    // Only this kernel writes these, and its last launch ended before the kernel ahead of this one began.
+    // Only this kernel writes these, and a gate_up has waited for its last launch before this one could start.
     Expert own[THREAD_EXPERTS];
 #pragma unroll
     for (int i = 0, e = t; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) own[i] = load_expert(call.experts + min(e, EXPERTS - 1));
@@ -129,7 +138,6 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
     for (int e = t; e < EXPERTS; e += HELPER_THREADS) all.pairs[e] = 0, all.job[e] = -1;
     __syncthreads();
     wait_for_previous_kernel();
-    let_next_kernel_start();
 
     const int first_id = t < pairs ? call.expert(t / TOP_K, t % TOP_K) : -1;
     const auto id_of = [&](int pair) { return pair == t ? first_id : call.expert(pair / TOP_K, pair % TOP_K); };

@@ -85,7 +85,7 @@ class CardRunner:
             jobs=scratch.jobs,
             first_spare=self._first_spare,
             spare_bytes=self._model.largest_slot_bytes,
-            spares=self._spares,
+            spares=self._spares if layer and layer.on_host else 0,
             tokens=call.tokens,
             layer=call.layer.index,
         )

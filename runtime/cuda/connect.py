@@ -97,7 +97,6 @@ def wrong_bytes(link: Link, copy: Copy, transport: Transport) -> int:
     link.copy(copy, transport)
     _wait_within_deadline(link)
     arrived = link.receiver.download(View.packed(copy.target, sent.shape, "uint8", None, None))
-    link.take_lateness()  # what came late is counted as wrong
     return int(np.count_nonzero(arrived != sent))
 
 

@@ -1,20 +1,17 @@
 """A link: copies from one card's memory to another's, by peer access or through pinned host memory."""
 
 from collections.abc import Callable
-from ctypes import c_int32, c_uint64
+from ctypes import c_uint64
 from dataclasses import dataclass
 
-import numpy as np
 from cuda.bindings import driver as cu
 
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.runtime.cuda.lane import Lane
-from strata_compile.runtime.probe import this_system
 
 WINDOW_BYTES = 1 << 20  # up to here a kernel starts sooner than a copy engine finishes
 _PIECE_BYTES = 4 << 20  # on an H200, 84 MB takes 3% longer in pieces of half this
 _PIECES = 4
-_COUNTS_BYTES = 4096  # `Counts` in templates/peer_store.cuh
 
 
 @dataclass(frozen=True)
@@ -34,21 +31,10 @@ class Link:
 
     def __init__(self, sender: Lane, receiver: Lane, launches: LaunchTable, *, direct: bool) -> None:
         self.sender, self.receiver, self.direct = sender, receiver, direct
-        self._launches, self._late = launches, c_int32()
-        if direct:
-            return
-        self._bounce = sender.context.allocate_host(_PIECES * _PIECE_BYTES)
-        self._drained = [receiver.context.event() for _ in range(_PIECES)]
-        self._counts = sender.context.allocate_host(_COUNTS_BYTES)
-        self._late = c_int32.from_address(self._counts)
-        self._own_counts = [lane.context.allocate(_COUNTS_BYTES) for lane in (sender, receiver)]
-        for lane, counts in zip((sender, receiver), self._own_counts, strict=True):
-            lane.upload(counts, np.zeros(_COUNTS_BYTES, np.uint8))
-
-    def take_lateness(self) -> bool:
-        """Whether a receiving kernel has given up waiting since this was last asked."""
-        late, self._late.value = self._late.value, 0
-        return bool(late)
+        self._launches = launches
+        if not direct:
+            self._bounce = sender.context.allocate_host(_PIECES * _PIECE_BYTES)
+            self._drained = [receiver.context.event() for _ in range(_PIECES)]
 
     @property
     def transports(self) -> dict[str, Transport]:
@@ -76,15 +62,7 @@ class Link:
         copy.receiver.follow(copy.sender)
 
     def _host_kernels(self, copy: Copy) -> None:
-        if copy.size_bytes > _PIECES * _PIECE_BYTES or not _run_at_once(copy.sender, copy.receiver):
-            self._through_host(copy, self._copy_kernel, self._copy_kernel)
-            return
-        for lane, kernel, ends, own in (
-            (copy.sender, self._launches.stream_out, (self._bounce, copy.source), self._own_counts[0]),
-            (copy.receiver, self._launches.stream_in, (copy.target, self._bounce), self._own_counts[1]),
-        ):
-            lane.launch(kernel, *map(c_uint64, (*ends, copy.size_bytes, own, self._counts)))
-        copy.receiver.follow(copy.sender)
+        self._through_host(copy, self._copy_kernel, self._copy_kernel)
 
     def _host_pieces(self, copy: Copy) -> None:
         self._through_host(
@@ -114,13 +92,3 @@ class Link:
 def peer_memcpy(copy: Copy) -> None:
     to, source = copy.receiver.context.address_space, copy.sender.context.address_space
     copy.sender.do(cu.cuMemcpyPeerAsync, copy.target, to, copy.source, source, copy.size_bytes)
-
-
-def _run_at_once(sender: Lane, receiver: Lane) -> bool:
-    """Whether a kernel may wait for one on the other lane. Contexts on one card take turns, and Windows may
-    hold a launch back."""
-    ours, theirs = sender.context, receiver.context
-    in_turns = ours.card.ordinal == theirs.card.ordinal and int(ours.address_space) != int(
-        theirs.address_space
-    )
-    return this_system() == "linux" and not in_turns

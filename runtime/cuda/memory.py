@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,12 +14,13 @@ from strata_compile.runtime.view import View, storage_dtype
 
 
 class CardMemory:
-    def __init__(self, context: Context, view: View) -> None:
-        self._lane = Lane(context, 0, None, {})
+    def __init__(self, context: Context, view: View, wait_for_cards: Callable[[], None]) -> None:
+        """A graph may span cards, and counts as work only in the context that launched it."""
+        self._lane, self._wait_for_cards = Lane(context, 0, None, {}), wait_for_cards
         self.view = view
 
     def settle(self) -> None:
-        self._lane.context.synchronize()
+        self._wait_for_cards()
 
     def write(self, stored: NDArray[Any]) -> None:
         self.settle()
@@ -37,24 +39,30 @@ class Allocator:
     dropped. So while the experts are open, dropped buffers are freed by the next allocation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, wait_for_cards: Callable[[], None]) -> None:
         self._dropped: list[Context] = []
-        self._open = True
+        self._wait_for_cards: Callable[[], None] | None = wait_for_cards  # None once closed
 
     def allocate(self, card: VisibleCard, shape: tuple[int, ...], dtype: str) -> CardMemory:
+        if self._dropped and self._wait_for_cards:
+            self._wait_for_cards()
         self._free_dropped()
         context, owner = Context(card), _Owner()
         weakref.finalize(owner, self._drop, context).atexit = False
         address = context.allocate(math.prod(shape) * storage_dtype(dtype).itemsize)
-        return CardMemory(context, View.packed(address, shape, dtype, card.ordinal, owner))
+        return CardMemory(
+            context,
+            View.packed(address, shape, dtype, card.ordinal, owner),
+            lambda: (self._wait_for_cards or context.synchronize)(),
+        )
 
     def close(self) -> None:
-        self._open = False
+        self._wait_for_cards = None
         self._free_dropped()
 
     def _drop(self, context: Context) -> None:
         self._dropped.append(context)
-        if not self._open:
+        if self._wait_for_cards is None:
             self._free_dropped()
 
     def _free_dropped(self) -> None:
