@@ -4,7 +4,7 @@ import numpy as np
 
 from strata_compile.planner.arrays import Floats, Ints
 
-_RUN_GROWTH = 16  # cold experts differ little, so they are dealt in runs, of a sixteenth of those before
+_RUN_GROWTH = 8  # cold experts differ little, so they are dealt in runs, of an eighth of those before
 
 
 def deal(heat: Floats, start: Ints, counts: Ints, shares: Floats) -> Ints:

@@ -1,6 +1,6 @@
 """A first placement for given seats, made in milliseconds from heat alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,20 @@ class Aim:
     hits: Floats  # [cards], shares that sum to one
     misses: Floats
     whole_layers: int = 0  # so many lie wholly on the primary, and thus need no hop
+
+    # Each of these gives None where there is no further to go. A step below zero goes the other way.
+
+    def with_more_hits(self, step: float, peer: int) -> "Aim | None":
+        hits = _shifted(self.hits, peer, step)
+        return None if hits is None else replace(self, hits=hits)
+
+    def with_more_misses(self, step: float, peer: int) -> "Aim | None":
+        misses = _shifted(self.misses, peer, step)
+        return None if misses is None else replace(self, misses=misses)
+
+    def with_more_whole_layers(self, step: float, layers: int) -> "Aim | None":
+        whole_layers = self.whole_layers + int(np.sign(step)) * max(round(layers * abs(step)), 1)
+        return replace(self, whole_layers=whole_layers) if 0 <= whole_layers < layers else None
 
 
 class Drafter:
@@ -58,7 +72,7 @@ class Drafter:
             if is_split:
                 fetching = np.array([short[moe_rows(self._problem.model, s.layers)].any() for s in seats])
             else:
-                aim = Aim(aim.hits, self._affordable(seats, aim.misses), aim.whole_layers)
+                aim = replace(aim, misses=self._affordable(seats, aim.misses))
                 fetching = aim.misses > 0
             cards = self._cards(seats, fetching)
             slots = self._slots(cards, aim, is_split)
@@ -129,6 +143,14 @@ class Drafter:
         spots = np.empty_like(ordered)
         np.put_along_axis(spots, self._by_heat, ordered, axis=1)
         return spots
+
+
+def _shifted(shares: Floats, peer: int, step: float) -> Floats | None:
+    """The shares with a step moved from the primary to a peer."""
+    moved = min(max(step, -shares[peer]), shares[0])
+    shifted = shares.copy()
+    shifted[[0, peer]] += -moved, moved
+    return shifted if moved else None
 
 
 def _level(times_us: Floats, count: int) -> Floats:

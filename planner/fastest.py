@@ -1,25 +1,30 @@
 """Policy `fastest`: draft many choices of seats, adjust the best of each layout, then refine on tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
-from strata_compile.planner.arrays import Floats, Ints
+from strata_compile.planner.arrays import Ints
 from strata_compile.planner.budgets import host_budgets
 from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.draft import Aim, Drafter
 from strata_compile.planner.placement import Placement, Seats, layout_of, peer_seats
 from strata_compile.planner.problem import Problem
-from strata_compile.planner.refine import refine
+from strata_compile.planner.refine import least_work, refine
 from strata_compile.planner.stages import Split
 from strata_compile.planner.tokens import SAMPLE_IDS, thin_out, with_every_expert
 
 _CARD_TOLL = 0.005  # a card must save this share of the expert time, which is about the noise of a sample
-_SHARE_STEPS = (0.2, 0.1, 0.05)
+_CLOSE = 0.1  # a second choice of peers that is within this share of the expert time is adjusted too
+_STEPS = (0.2, 0.1, 0.05)  # of a share, or of the layers
 _WITHIN_REACH = 0.3  # adjusting and refining seldom save more than this share of the expert time
-_TRACE_WORK = 400_000_000
+_FINALISTS = 8
+_TRACE_WORK = 400_000_000  # about two seconds of one core
 _DRAWN_WORK = 20_000_000  # drawn tokens have no habits to learn, so refining only mends a draft's rounding
+_RESTART_WORK = 20_000_000
 _DRAWN_USES = 128  # with fewer of each expert, it would fit the noise of the draw
 
 
@@ -43,7 +48,8 @@ def fastest(problem: Problem, splits: Sequence[Split]) -> list[Placement]:
         search.try_seats(split.seats)
     search.adjust_best_split()
     search.adjust_best_peers()
-    return search.refined()
+    search.refine_finalists()
+    return search.placements()
 
 
 class _Search:
@@ -82,30 +88,43 @@ class _Search:
 
     def adjust_best_peers(self) -> None:
         """A token's experts fall unevenly, so the best shares are not quite those that level the means."""
-        for trial in self._contenders(self._found("peer"))[:2]:
+        contenders = self._contenders(self._found("peer"))
+        for trial in contenders[:2]:
+            if trial.cost[1] - contenders[0].cost[1] <= _CLOSE * trial.expert_us:
+                self._trials[trial.placement.seats] = self._adjusted(trial)
+
+    def refine_finalists(self) -> None:
+        if not (work := self._refining_work()):
+            return
+        finalists = self._contenders(filter(None, self._trials.values()))[:_FINALISTS]
+        for trial in finalists:  # from here on they are judged on all the tokens
+            self._trials[trial.placement.seats] = self._trial(trial.placement, self._tokens)
+        # Peers have by far the most to gain, so they come first.
+        finalists.sort(key=lambda trial: layout_of(trial.placement.seats) != "peer")
+        work = self._refine_each((trial.placement for trial in finalists), work)
+        self._refine_each(self._other_starts(finalists), min(work, _RESTART_WORK))
+
+    def placements(self) -> list[Placement]:
+        return [trial.placement for trial in sorted(filter(None, self._trials.values()), key=_cost)]
+
+    def _refine_each(self, starts: Iterable[Placement], work: int) -> int:
+        """As far as `work` goes. Returns what is left of it."""
+        for start in starts:
+            if work < least_work(start, self._tokens):
+                break
+            placement, work = refine(self._problem, start, self._tokens, work)
+            trial = self._trial(placement, self._tokens)
+            self._trials[start.seats] = min(self._trials[start.seats], trial, key=_cost)
+        return work
+
+    def _other_starts(self, trials: Sequence[_Trial]) -> Iterator[Placement]:
+        """Drafts with one knob turned far. In a small model, refining from one may escape a bad packing."""
+        for trial in trials:
             seats = trial.placement.seats
             aim = self._drafter.aim(seats)
-            for step in _SHARE_STEPS:
-                improved = True
-                while improved:
-                    improved = False
-                    for other in self._aims_near(aim, step, trial.placement):
-                        if (tried := self._draft(seats, other)) and tried.cost < trial.cost:
-                            trial, aim, improved = tried, other, True
-                            break
-            self._trials[seats] = trial
-
-    def refined(self) -> list[Placement]:
-        problem = self._problem
-        trials = sorted(filter(None, self._trials.values()), key=_cost)
-        work = self._refining_work()
-        if not work or not trials:
-            return [trial.placement for trial in trials]
-        placements = {trial: trial.placement for trial in trials}
-        # Peers have by far the most to gain, so they come first.
-        for trial in sorted(self._contenders(trials), key=lambda t: layout_of(t.placement.seats) != "peer"):
-            placements[trial], work = refine(problem, trial.placement, self._tokens, work)
-        return sorted(placements.values(), key=lambda placement: self._trial(placement, self._tokens).cost)
+            for knob, turn in product(self._knobs(trial.placement), (0.5, -0.5)):
+                if (other := knob(aim, turn)) and (placement := self._drafter.draft(seats, other)):
+                    yield placement
 
     def _refining_work(self) -> int:
         basis = self._problem.workload.basis
@@ -115,16 +134,28 @@ class _Search:
         has_enough = self._tokens[0].size >= _DRAWN_USES * self._problem.model.experts
         return _DRAWN_WORK if basis != "uniform" and has_enough else 0
 
-    def _aims_near(self, aim: Aim, step: float, placement: Placement) -> Iterator[Aim]:
-        yield from (replace(aim, hits=shares) for shares in _nudged(aim.hits, step))
-        if placement.on_host.any() and self._problem.costs.cpu_share < 1:
-            yield from (replace(aim, misses=shares) for shares in _nudged(aim.misses, step))
+    def _adjusted(self, trial: _Trial) -> _Trial:
+        """Turns each knob one way and then the other, for as long as that helps, in ever smaller steps."""
+        seats = trial.placement.seats
+        aim = self._drafter.aim(seats)
+        for step, knob in product(_STEPS, self._knobs(trial.placement)):
+            start = aim
+            for turn in (step, -step):
+                while (other := knob(aim, turn)) and (tried := self._draft(seats, other)):
+                    if tried.cost >= trial.cost:
+                        break
+                    trial, aim = tried, other
+                if aim is not start:
+                    break
+        return trial
+
+    def _knobs(self, placement: Placement) -> Iterator[Callable[[Aim, float], Aim | None]]:
+        for peer in range(1, len(placement.cards)):
+            if placement.on_host.any() and self._problem.costs.cpu_share < 1:
+                yield partial(Aim.with_more_misses, peer=peer)
+            yield partial(Aim.with_more_hits, peer=peer)
         if self._problem.workload.basis != "uniform":
-            layers = len(placement.spots)
-            stride = max(round(layers * step), 1)
-            for whole in (aim.whole_layers + stride, aim.whole_layers - stride):
-                if 0 <= whole < layers:
-                    yield replace(aim, whole_layers=whole)
+            yield partial(Aim.with_more_whole_layers, layers=len(placement.spots))
 
     def _found(self, layout: str) -> list[_Trial]:
         return [trial for seats, trial in self._trials.items() if trial and layout_of(seats) == layout]
@@ -165,13 +196,3 @@ def _shifted(seats: Seats) -> Iterator[Seats]:
                     replace(after, layers=range(edge, after.layers.stop)),
                     *seats[index + 1 :],
                 )
-
-
-def _nudged(shares: Floats, step: float) -> Iterator[Floats]:
-    """The shares with a step moved between the primary and one peer."""
-    for peer in range(1, len(shares)):
-        for giver, taker in ((peer, 0), (0, peer)):
-            if moved := min(step, shares[giver]):
-                nudged = shares.copy()
-                nudged[[giver, taker]] += -moved, moved
-                yield nudged

@@ -21,13 +21,16 @@ _CALL_WORK = 50_000  # what costing a layer's moves takes, however small it is
 _Move = tuple[int, int, int]  # a layer, the spot to leave and the spot to take
 
 
+def least_work(placement: Placement, tokens: Ints) -> int:
+    """Enough to look at each layer twice. Refining with less is of no use."""
+    return 2 * (tokens.size * int(tokens.shape[2]) + 4 * placement.spots.size * int(placement.spots.shape[1]))
+
+
 def refine(problem: Problem, placement: Placement, tokens: Ints, work: int) -> tuple[Placement, int]:
     """A placement that is no slower on `tokens`, and what is left of `work`.
 
     Work is counted in array elements and never in seconds, so that the result depends on the inputs alone.
     """
-    if tokens.size * tokens.shape[2] + 4 * placement.spots.size * placement.spots.shape[1] > work / 2:
-        return placement, work  # one look at each layer would take most of it
     search = _Search(problem, placement, tokens, work)
     while search.swap_within_layers() | search.trade_between_layers():
         pass
@@ -49,6 +52,7 @@ class _Search:
             for row, layer in enumerate(problem.model.layers)
         ]
         self._batch = [max(problem.model.experts // _EXPERTS_PER_SWAP, 1)] * len(tokens)
+        # With many cards even the first look may use up the work. Nothing then reads what is missing.
         self._moves = {row: self._look(row, spots) for row, spots in enumerate(self.spots) if self.work > 0}
         self._least_us = _NOTICEABLE * min(moves.layer_us for moves in self._moves.values())
 

@@ -37,9 +37,9 @@ def legacy_constants(options: PlanOptions) -> tuple[float, int]:
 
 def _place(problem: Problem, policy: str, seats: Seats) -> Placement:
     cards = _cards(problem, seats, fetches=False)
-    owners = _owners(problem, policy, cards)
-    if (owners == HOST).any():  # misses need spare slots, and those come out of the budget
-        cards = _cards(problem, seats, fetches=True)
+    might_fit = sum(card.budget_bytes for card in cards) >= problem.slot_bytes.sum() * problem.model.experts
+    if not might_fit or ((owners := _owners(problem, policy, cards)) == HOST).any():
+        cards = _cards(problem, seats, fetches=True)  # misses need spare slots, out of the budget
         owners = _owners(problem, policy, cards)
     return Placement(cards, np.select([owners == HOST, owners == PEER], [1, 2], 0).astype(np.int64))
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from strata_compile.planner.arrays import Floats, Ints
+from strata_compile.planner.arrays import Floats, Ints, capped_shares
 
 SAMPLE_IDS = 250_000  # enough to tell placements apart by a few tenths of a per cent, in milliseconds
 _TOKENS_PER_SHUFFLE = 16
+_NEVER = 1e-9  # the weight of an expert that has had its due
 _MIN_TOKENS, _MAX_TOKENS = 256, 2048
 
 
@@ -13,17 +14,20 @@ def draw_tokens(heat: Floats, top_k: int) -> Ints:
     """Tokens that use each expert at the rate `heat` [layers, experts], and none twice.
 
     This is systematic sampling: the experts lie shuffled along a line, each as long as its heat, and a token
-    takes those under top_k points that are one apart.
+    takes those under top_k points that are one apart. Each shuffle makes up for the luck of those before.
     """
     layers, experts = heat.shape
     shuffles = min(max(SAMPLE_IDS // (layers * top_k), _MIN_TOKENS), _MAX_TOKENS) // _TOKENS_PER_SHUFFLE
     points = np.arange(_TOKENS_PER_SHUFFLE)[:, None] / _TOKENS_PER_SHUFFLE + np.arange(top_k)
     random = np.random.RandomState(0)  # the one generator whose stream NumPy promises never to change
     ids = np.empty((layers, shuffles, *points.shape), np.int64)
-    for layer, shuffle in np.ndindex(layers, shuffles):
-        order = random.permutation(experts)
-        ends = heat[layer, order].cumsum()[:-1]
-        ids[layer, shuffle] = order[ends.searchsorted(points + random.rand() / _TOKENS_PER_SHUFFLE)]
+    due = heat * shuffles * _TOKENS_PER_SHUFFLE
+    for shuffle in range(shuffles):
+        for layer, rates in enumerate(capped_shares(due.clip(min=_NEVER), 1.0, top_k)):
+            order = random.permutation(experts)
+            ends = rates[order].cumsum()[:-1]
+            ids[layer, shuffle] = order[ends.searchsorted(points + random.rand() / _TOKENS_PER_SHUFFLE)]
+        due -= count_uses(ids[:, shuffle], experts)
     return ids.reshape(layers, -1, top_k)
 
 

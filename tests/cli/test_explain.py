@@ -1,0 +1,51 @@
+import json
+from dataclasses import replace
+
+from strata_compile.formats.manifest_file import dump_manifest
+from strata_compile.formats.units import MIB
+from strata_compile.planner.plan import PlanOptions, plan
+from support.command import run
+from support.plans import machine_of, skewed_tokens, toy_gpu, toy_model, trace_of
+
+MODEL = toy_model([8 * MIB] * 3)
+MACHINE = machine_of(toy_gpu(max_experts=9), toy_gpu(max_experts=7, gb_per_s=400))
+TRACES = [trace_of(MODEL, skewed_tokens(MODEL, 100, seed), f"work{seed}.csv") for seed in (0, 1)]
+
+
+def explain(folder, manifest, *flags):
+    (folder / "manifest.json").write_bytes(dump_manifest(manifest))
+    outcome = run("explain", folder, *flags)
+    assert outcome.status == 0
+    return " ".join(outcome.stdout.split())
+
+
+def test_it_shows_memory_hit_rates_limits_and_what_lost(tmp_path):
+    text = explain(tmp_path, plan(MODEL, MACHINE, TRACES))
+    for part in ("KV cache", "data that it was planned from", "held out", "work1.csv", "fetching misses"):
+        assert part in text
+    for part in ("left to gain", "capacity-aware", "legacy", "split", "single", "gpu0, gpu1 are nominal"):
+        assert part in text
+
+
+def test_each_alternative_is_what_planning_that_way_gives(tmp_path):
+    summary = json.loads(explain(tmp_path, plan(MODEL, MACHINE, TRACES), "--json"))
+    assert len(summary["alternatives"]) == 4
+    for other in summary["alternatives"]:
+        manifest = plan(MODEL, MACHINE, TRACES, PlanOptions(other["policy"], other["layout"]))
+        assert summary["times"]["token_us"] < manifest.prediction.times.token_us <= other["token_us"]
+        assert other["token_us"] < 1.02 * manifest.prediction.times.token_us
+
+
+def test_measured_cards_are_not_called_nominal(tmp_path):
+    text = explain(tmp_path, plan(MODEL, machine_of(replace(toy_gpu(), measured=True))))
+    assert "Hit rate: 100.0%, if all experts are used equally often" in text
+    assert "nominal" not in text
+    assert "stay on the host" not in text
+
+
+def test_a_quantisation_that_it_names_does_fit(tmp_path):
+    cards = ("--gpu", "RTX 5080", "--gpu", "RTX 3090")
+    run("plan", "qwen3.8-flash-next-iq3_s", *cards, "-o", tmp_path / "m.json")
+    name = json.loads(run("explain", tmp_path / "m.json", "--json").stdout)["smaller_quant"]["name"]
+    assert name in run("explain", tmp_path / "m.json").stdout
+    assert json.loads(run("plan", name, *cards, "--json").stdout)["miss_rate"] == 0
