@@ -83,6 +83,7 @@ class CudaBackend:
         """Fills the slots, pins what may be fetched, and starts the CPU's threads if it has any part."""
         manifest = self.manifest
         pins, why_copied = choose_pins([runner.lane.context for runner in self.runners.values()], weights)
+        stack.callback(pins.end_loans)
         if why_copied:
             warnings.warn(f"Experts are copied to be pinned, which is slower: {why_copied}.", stacklevel=2)
         for card in manifest.cards:
@@ -96,6 +97,7 @@ class CudaBackend:
                 arenas[card.gpu],
                 pins,
             )
+        pins.end_loans()  # first, since the experts may need all that can be pinned
         pinned = pin_experts(stack, manifest, pins)
         for card in manifest.cards:
             runner, arena = self.runners[card.gpu], arenas[card.gpu]

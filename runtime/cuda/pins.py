@@ -5,6 +5,7 @@ import mmap
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
@@ -47,6 +48,9 @@ class Pins(Protocol):
 
     def lend(self, keys: Sequence[Key]) -> Pinned:
         """For a moment: experts of one layer, in a batch of at most LOAN_BYTES."""
+
+    def end_loans(self) -> None:
+        """Unpins what was set aside for lending, once all loans are back."""
 
 
 def choose_pins(contexts: Sequence[Context], weights: Weights) -> tuple[Pins, str | None]:
@@ -101,6 +105,9 @@ class FilePins:
 
     lend = keep
 
+    def end_loans(self) -> None:
+        """Nothing is set aside."""
+
     def _hold(self, at: int, end: int) -> int:
         """The start of the piece that holds the page at `at`. A new one goes no further than `end`."""
         after = bisect_right(self._starts, at)
@@ -143,6 +150,7 @@ class CopiedPins:
         self._context, self._weights = context, weights
         self._slot_bytes = {layer.index: layer.slot_bytes for layer in weights.model.layers}
         self._returned: list[int] = []
+        self._buffers = ExitStack()
 
     def keep(self, keys: Sequence[Key]) -> Pinned:
         pieces: list[int] = []
@@ -171,10 +179,15 @@ class CopiedPins:
         if not self._returned:
             size = max(LOAN_BYTES, *self._slot_bytes.values())
             most = self._weights.model.experts * self._weights.model.largest_slot_bytes
-            self._returned.append(self._context.allocate_host(min(size, most)))
+            owner = self._buffers.enter_context(self._context.temporary())
+            self._returned.append(owner.allocate_host(min(size, most)))
         buffer = self._returned.pop()
         targets = accumulate((self._slot_bytes[layer] for layer, _ in keys[:-1]), initial=buffer)
         return Pinned(self._copy(keys, list(targets)), lambda: self._returned.append(buffer))
+
+    def end_loans(self) -> None:
+        self._returned.clear()
+        self._buffers.close()
 
     def _copy(self, keys: Sequence[Key], targets: Sequence[int]) -> NDArray[np.uint64]:
         def copy(key: Key, at: int) -> list[int]:
