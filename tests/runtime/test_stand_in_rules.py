@@ -1,5 +1,6 @@
 """The stand-in itself: the other tests mean something only if it refuses what it should."""
 
+import mmap
 from contextlib import ExitStack, closing
 from ctypes import c_uint64
 
@@ -22,6 +23,7 @@ from support.stand_in.machines import devices_for, gpu
 from support.stand_in.memory import POISON
 
 SIZE = 64
+PORTABLE_MAPPED_READ_ONLY = 11
 
 
 class Side:
@@ -81,6 +83,30 @@ def test_a_misuse_is_raised_and_remembered(driver, sides, message):
         MISUSES[message](*sides)
         sides[0].lane.wait()
     assert len(driver.misuses) == 1
+    driver.misuses.clear()
+
+
+def test_registered_pages_are_read_only_and_never_overlap(driver, sides):
+    (a, _), page = sides, mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, 4 * page), np.uint8)
+    pages[2 * page - 1], first = 7, pages.ctypes.data
+
+    def fetch(address):
+        a.lane.launch(a.kernel, *map(c_uint64, (a.buffer, address, 2)))
+        return a.first_byte()
+
+    with a.context:
+        for piece in (1, 2):
+            cu.cuMemHostRegister(first + piece * page, page, PORTABLE_MAPPED_READ_ONLY)
+            a.context.own(first + piece * page, cu.cuMemHostUnregister)
+        with pytest.raises(MisuseError, match="registered twice"):
+            cu.cuMemHostRegister(first, 4 * page, PORTABLE_MAPPED_READ_ONLY)
+    assert fetch(first + 2 * page - 1) == 7
+    with pytest.raises(MisuseError, match="is in no allocation"):
+        fetch(first + 3 * page - 1)
+    a.store(first + page)
+    with pytest.raises(MisuseError, match="is read-only"):
+        a.lane.wait()
     driver.misuses.clear()
 
 

@@ -50,11 +50,6 @@ def store_rows(on, address, rows):
         on.memory.write(address, values, where=wanted)
 
 
-def has_reached(counts, wanted):
-    """They are uint32, and may wrap."""
-    return bool(((counts - wanted).view(np.int32) >= 0).all())
-
-
 def multiply(memory, slot, matrix, inputs):
     """Not by BLAS, whose order of summing depends on the number of rows, and whose threads hog the CPU."""
     weights = _weights(matrix, memory.read(slot + matrix.offset, matrix.size_bytes).tobytes())

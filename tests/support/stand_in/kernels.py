@@ -10,7 +10,6 @@ import numpy as np
 from strata_compile.formats.slot import Matrix, to_slot
 from strata_compile.runtime.cuda.arguments import EXPERT, CallArguments, Messages, Status
 from support.stand_in.arithmetic import (
-    has_reached,
     load_floats,
     load_ids,
     load_rows,
@@ -21,11 +20,8 @@ from support.stand_in.arithmetic import (
 )
 from support.stand_in.memory import Access
 from support.stand_in.routing import collect, route
-from support.stand_in.work import SpinningError
 
 _JOB = np.dtype([("matrices", np.uint64, 3), ("slot", np.uint64)])
-_STEP_BYTES = 4096
-_COUNT_BYTES = 64  # in `Counts`, `late` and each block's count have a cache line of their own
 
 
 @dataclass(frozen=True)
@@ -93,34 +89,6 @@ def peer_store(on, target, source, size):
         on.memory.write(target.value, on.memory.read(source.value, size.value))
 
 
-def stream_out(on, bounce, source, size, own, shared):
-    steps = _steps_after(on, size, own)
-    peer_store(on, bounce, source, size)
-    on.memory.write(own.value, steps)
-    on.memory.write(shared.value + _COUNT_BYTES, steps.repeat(_COUNT_BYTES // 4))
-
-
-def stream_in(on, target, bounce, size, own, shared):
-    def give_up():
-        on.memory.write(shared.value, np.int32(1))
-        on.memory.write(target.value, np.full(size.value, 0xFF, np.uint8))
-        on.memory.write(own.value, steps)
-
-    steps = _steps_after(on, size, own)
-    lines = on.memory.read(shared.value + _COUNT_BYTES, len(steps) * _COUNT_BYTES // 4, np.uint32)
-    if not has_reached(lines[:: _COUNT_BYTES // 4], steps):
-        raise SpinningError(give_up)
-    peer_store(on, target, bounce, size)
-    on.memory.write(own.value, steps)
-
-
-def _steps_after(on, size, own):
-    """Each block's count once these bytes have passed."""
-    blocks = on.grid[0]
-    taken = np.bincount(np.arange(-(-size.value // _STEP_BYTES)) % blocks, minlength=blocks)
-    return on.memory.read(own.value, blocks, np.uint32) + taken.astype(np.uint32)
-
-
 def _pairs_by_slot(on, call):
     numbers, slots = load_stored(on.memory, call.slots.numbers, on.tokens, on.top_k), {}
     for pair, number in enumerate(numbers.view(f"u{numbers.itemsize}").ravel().tolist()):
@@ -153,7 +121,6 @@ KERNELS = {
     "fill": (fill, [c_uint64]),
     "send": (send, [CallArguments, Messages]),
     "peer_store": (peer_store, [c_uint64] * 3),
-    **{each.__name__: (each, [c_uint64] * 5) for each in (stream_out, stream_in)},
     **{
         each.__name__: (each, [CallArguments]) for each in (route, gate_up, down, down_rows, collect, combine)
     },

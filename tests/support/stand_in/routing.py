@@ -16,7 +16,7 @@ from strata_compile.runtime.cuda.arguments import (
     Status,
     jobs_of,
 )
-from support.stand_in.arithmetic import DTYPES, has_reached, load_floats, load_ids, store_rows
+from support.stand_in.arithmetic import DTYPES, load_floats, load_ids, store_rows
 from support.stand_in.errors import require
 
 CPU_DEADLINE_S = 30.0  # far beyond the kernel's own, since a busy machine must not fail a test
@@ -101,7 +101,7 @@ def collect(on, call):
 def _await_cpu(on, cpu):
     """The pool's threads are real, so this wait is too."""
     wanted, deadline = on.memory.read(cpu.requests, 1, np.uint32), time.monotonic() + CPU_DEADLINE_S
-    while not has_reached(on.memory.read(cpu.mailbox + SERVED_AT, 1, np.uint32), wanted):
+    while on.memory.read(cpu.mailbox + SERVED_AT, 1, np.uint32) != wanted:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.0001)

@@ -12,13 +12,6 @@ class NeverEndsError(Exception):
     pass
 
 
-class SpinningError(Exception):
-    """A kernel waits for another one, and has changed nothing yet. It gives up once nothing else can run."""
-
-    def __init__(self, give_up):
-        self.give_up = give_up
-
-
 class Task:
     def __init__(self, stream, action, after, device=None):
         self.stream, self.action, self.after = stream, action, after
@@ -30,7 +23,7 @@ class Task:
 class Work:
     def __init__(self, seed):
         self._random = random.Random(seed)
-        self._ready, self._spinning = [], {}
+        self._ready = []
         self.pending = {}  # as an ordered set
         self.stuck = False
 
@@ -51,15 +44,13 @@ class Work:
         A stream keeps its pace for a while: tossing a coin at each step would never let one get far ahead.
         """
         left, pace = {task for task in tasks if not task.done}, defaultdict(self._random.random)
-        while left and (self._ready or self._spinning):
+        while left and self._ready:
             if self._random.random() < _CHANGE_OF_PACE:
                 pace.clear()
-            task, action = self._take(pace)
+            task = max(self._ready, key=lambda ready: pace[ready.stream])
+            self._ready.remove(task)
             try:
-                action()
-            except SpinningError as spin:
-                self._spinning[task] = spin.give_up
-                continue
+                task.action()
             except NeverEndsError:
                 self.stuck = True
                 continue
@@ -73,17 +64,7 @@ class Work:
     def wait_for(self, tasks):
         require(self.run_until(tasks), "this wait would never end")
 
-    def _take(self, pace):
-        free = [task for task in self._ready if not task.stream.device.held]
-        if self._spinning and not free:
-            return self._spinning.popitem()
-        task = max(free or self._ready, key=lambda ready: pace[ready.stream])
-        self._ready.remove(task)
-        return task, task.action
-
     def _finish(self, task):
-        self._ready += self._spinning
-        self._spinning.clear()
         del self.pending[task]
         for follower in task.followers:
             follower.awaited -= 1
