@@ -171,7 +171,7 @@ def _start_up(model: Model, machine: Machine, link: float) -> list[str]:
         from_cache = size / (time.perf_counter() - start)
         backend: Any = experts._session.backend
         runner, card = backend.runners[0], backend.manifest.cards[0]
-        pins, _ = choose_pins([runner.lane.context], open_weights(model.source))
+        pins = choose_pins([runner.lane.context], open_weights(model.source))
         pinned = pins.keep([(place.layer.index, place.expert) for place in backend.manifest.places()])
         arena = runner.layers[model.layers[0].index].first_slot
         start = time.perf_counter()

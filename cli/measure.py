@@ -1,5 +1,6 @@
 """Measures the cost model's constants, by running generated experts through the real kernels."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -13,11 +14,14 @@ from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact, architectures
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import Experts
+from strata_compile.runtime.cpu.host import threads_beside_caller
+from strata_compile.runtime.cpu.pool import CpuPool
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
@@ -30,6 +34,7 @@ _TYPES = [("Q4_K", "Q4_K", "Q6_K")]
 _TOP_K = 8
 _SMALL, _LARGE = geometry(2048, 512, _TOP_K, _TYPES, 96), geometry(2048, 1536, _TOP_K, _TYPES, 32)
 _FEW = replace(_SMALL, experts=_TOP_K)
+_BEYOND_L3 = replace(_LARGE, experts=128)
 _RUNS = 7
 
 
@@ -53,12 +58,13 @@ def measure(machine: Machine) -> Machine:
             primary = replace(
                 measured[other], max_experts=0, peer_access=(1,) * ((other, position) in direct)
             )
-            peer = replace(gpu, peer_access=(0,) * ((position, other) in direct))
+            peer = replace(gpu, hop_us=0, peer_access=(0,) * ((position, other) in direct))
             with _load(_SMALL, [primary, peer]) as experts:
-                hop_us = _layer_us(experts) - _resident_us(gpu, _SMALL)
+                hop_us = _layer_us(experts) - _predicted_us(_SMALL, [replace(primary, hop_us=0), peer])
             reaches = tuple(receiver for sender, receiver in direct if sender == position)
             gpus[position] = replace(gpu, hop_us=_tenths(hop_us), peer_access=reaches)
-    return replace(machine, gpus=tuple(gpus.values()))
+    host = replace(machine.host, bandwidth_bytes_per_s=_cpu_rate()) if measured else machine.host
+    return Machine(host, tuple(gpus.values()))
 
 
 def _measure_card(gpu: Gpu) -> Gpu:
@@ -70,14 +76,24 @@ def _measure_card(gpu: Gpu) -> Gpu:
     with _load(_FEW, [replace(gpu, max_experts=0)]) as missing:
         one_us, all_us = _layer_us(missing, distinct=1, calls=8), _layer_us(missing, calls=8)
     link = _rate((_TOP_K - 1) * blob_bytes, all_us - one_us)
+    layer_us = _tenths(small_us - _TOP_K * blob_bytes / bandwidth * 1e6)
+    gpu = replace(gpu, bandwidth_bytes_per_s=bandwidth, link_bytes_per_s=link, layer_us=layer_us, miss_us=0)
     return replace(
-        gpu,
-        bandwidth_bytes_per_s=bandwidth,
-        link_bytes_per_s=link,
-        layer_us=_tenths(small_us - _TOP_K * blob_bytes / bandwidth * 1e6),
-        miss_us=_tenths(one_us - small_us - blob_bytes / link * 1e6),
-        measured=True,
+        gpu, miss_us=_tenths(all_us - _predicted_us(_FEW, [replace(gpu, max_experts=0)])), measured=True
     )
+
+
+def _cpu_rate() -> int:
+    """Two experts at a time, as misses come, on the threads that the cuda back end gives the pool."""
+    model, seconds = _BEYOND_L3, []
+    x = np.random.default_rng(0).standard_normal((1, model.hidden), np.float32)
+    with closing(CpuPool(RandomWeights(model, apart=True), threads_beside_caller())) as pool:
+        for first in list(range(0, model.experts, 2)) * 3:
+            ids = np.array([[first, first + 1] + [-1] * (_TOP_K - 2)], np.int32)
+            begun = time.perf_counter()
+            pool.compute(0, x, ids)
+            seconds.append(time.perf_counter() - begun)
+    return _rate(2 * model.layers[0].blob_bytes, float(np.median(seconds)) * 1e6)
 
 
 def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:
@@ -98,10 +114,19 @@ def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _load(model: Model, gpus: Sequence[Gpu]) -> Experts:
+def _plan(model: Model, gpus: Sequence[Gpu]) -> Manifest:
     room = model.experts * model.largest_slot_bytes
     machine = Machine(Host(), tuple(replace(gpu, expert_budget_bytes=room) for gpu in gpus))
-    manifest = plan(model, machine, options=PlanOptions(policy="capacity-aware", static=True, cpu_share=0))
+    return plan(model, machine, options=PlanOptions(policy="capacity-aware", static=True, cpu_share=0))
+
+
+def _predicted_us(model: Model, gpus: Sequence[Gpu]) -> float:
+    """A latency is what the cost model, with that latency at zero, leaves unexplained."""
+    return _plan(model, gpus).prediction.times.expert_us
+
+
+def _load(model: Model, gpus: Sequence[Gpu]) -> Experts:
+    manifest = _plan(model, gpus)
     targets = tuple(build_target(choose_spec(model, arch)) for arch in architectures(manifest))
     return start("cuda", Artifact(manifest, targets), RandomWeights(model), strict=True)
 
@@ -112,10 +137,6 @@ def _layer_us(experts: Experts, distinct: int = _TOP_K, calls: int = 96) -> floa
     graph = DecodeGraph(experts, [0] * calls, x, np.full((1, _TOP_K), 1 / _TOP_K, np.float32))
     ids = (np.arange(calls)[:, None] * distinct + np.arange(_TOP_K) % distinct) % experts.expert_count
     return float(np.median([graph.run(ids.astype(np.int32)) for _ in range(_RUNS)]))
-
-
-def _resident_us(gpu: Gpu, model: Model) -> float:
-    return gpu.layer_us + _TOP_K * model.layers[0].blob_bytes / gpu.bandwidth_bytes_per_s * 1e6
 
 
 def _rate(size_bytes: int, us: float) -> int:

@@ -14,7 +14,6 @@ _HELPER_THREADS = 256  # in fill, route, combine and peer store
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
 _MAX_STRANDS = _MAX_THREADS // (2 * WARP)
 _MIN_DOWN_ROWS = 8  # their chunks fill a 128-byte line
-_COMBINE_ROWS = 16  # as in down.cuh
 _MAX_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _LARGE_MATRIX_WEIGHTS = 4 << 20
 _BATCH_BYTES = 160  # of weights that a thread has in flight
@@ -67,7 +66,7 @@ class ModuleSpec:
             compiler,
             dependent_launch=int(self.arch.removeprefix("sm_")) >= 90,
             route=Kernel("route", 1, self.helper_threads),
-            combine=Kernel("combine", self.model.hidden // _COMBINE_ROWS, self.helper_threads),
+            combine=Kernel("combine", self.model.hidden // WARP, self.helper_threads),
             collect=Kernel("collect", 1, self.helper_threads),
             peer_store=Kernel("peer_store", 128, self.helper_threads),
             send=Kernel("send", -(-self.model.hidden // 4 // self.helper_threads), self.helper_threads),
@@ -75,13 +74,13 @@ class ModuleSpec:
         )
 
     def layer_kernels(self, kind: LayerSpec) -> LayerKernels:
-        down_grid = self.model.hidden // kind.down_rows, kind.down_threads(self.model.top_k)
+        hidden, top_k = self.model.hidden, self.model.top_k
         return LayerKernels(
             kind.layers,
             fill=Kernel(f"fill_{kind.name}", 128, self.helper_threads),
             gate_up=Kernel(f"gate_up_{kind.name}", kind.gate.matrix.rows // WARP, kind.gate_up_threads),
-            down=Kernel(f"down_{kind.name}", *down_grid),
-            down_rows=Kernel(f"down_rows_{kind.name}", *down_grid),
+            down=Kernel(f"down_{kind.name}", hidden // kind.down_rows, kind.down_threads(top_k)),
+            down_rows=Kernel(f"down_rows_{kind.name}", hidden // WARP, WARP * kind.down.count),
         )
 
 

@@ -128,11 +128,3 @@ struct Call {
         return not_a_number();
     }
 };
-
-// In `rows`, all of a token's pairs lie together for each 8 outputs. That is what one block of `down` makes,
-// so its stores fill whole packets when they cross a link.
-constexpr int ROW_GROUP = 8;
-
-INLINE int row_index(int token, int k, int row) {
-    return ((token * (HIDDEN / ROW_GROUP) + row / ROW_GROUP) * TOP_K + k) * ROW_GROUP + row % ROW_GROUP;
-}

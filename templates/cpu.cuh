@@ -3,6 +3,7 @@
 // Sends x and the CPU's pairs, whose slots `route` has marked. One whole block calls it.
 INLINE void request_cpu(const Call& call, const size_t* addresses) {
     const Cpu& cpu = call.cpu;
+#pragma unroll 1
     for (int pair = threadIdx.x; pair < call.tokens * TOP_K; pair += HELPER_THREADS)
         cpu.ids[pair] = addresses[pair] == CPU_SLOT ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
     Tensor x = call.x;
@@ -51,6 +52,6 @@ KERNEL(HELPER_THREADS) collect(Call call) {
     for (int quad = threadIdx.x; quad < HIDDEN / 4; quad += HELPER_THREADS) {
         const float nan = not_a_number();
         const float4 values = __ldcv((const float4*)call.cpu.rows + pair * (HIDDEN / 4) + quad);
-        *(float4*)(call.rows + row_index(token, k, 4 * quad)) = spoilt ? float4{nan, nan, nan, nan} : values;
+        ((float4*)call.rows)[pair * (HIDDEN / 4) + quad] = spoilt ? float4{nan, nan, nan, nan} : values;
     }
 }

@@ -1,8 +1,8 @@
 // Fill: copies experts from mapped host memory, at any alignment, into slots, and lays them out in panels.
 // A block takes a *piece* at a time: as many panels of one tile as fit in shared memory.
 
-constexpr int FILL_ROW_BYTES = 2048;
-constexpr int FILL_SHARED_CHUNKS = TILE_ROWS * (FILL_ROW_BYTES / 16 + 1);
+constexpr int FILL_ROW_BYTES = 2048, LINE_BYTES = 128;
+constexpr int FILL_SHARED_CHUNKS = TILE_ROWS * ((FILL_ROW_BYTES + LINE_BYTES) / 16);
 
 template <class M> struct Pieces {
     using Type = typename M::Type;
@@ -13,19 +13,19 @@ template <class M> struct Pieces {
 
     // A whole tile is one run of the source, which the link carries best. Part of one is a run per row.
     static constexpr int RUNS = PER_TILE == 1 ? 1 : TILE_ROWS, RUN_ROWS = TILE_ROWS / RUNS;
-    static constexpr int RUN_CHUNKS = ceil_div(RUN_ROWS * PANELS * Type::BYTES, 16) + 1;
+    static constexpr int RUN_CHUNKS = (ceil_div(RUN_ROWS * PANELS * Type::BYTES, LINE_BYTES) + 1) * (LINE_BYTES / 16);
 
     static INLINE void copy(int piece, const char* source, char* slot, uint4* shared) {
         const int tile = piece / PER_TILE, first_panel = piece % PER_TILE * PANELS;
         const int panels = min(PANELS, M::ROW_BLOCKS - first_panel);
         source += size_t(tile) * TILE_ROWS * ROW_BYTES + first_panel * Type::BYTES;
-        const auto skew = [=](int run) { return int(size_t(source + run * ROW_BYTES) % 16); };
+        const auto skew = [=](int run) { return int(size_t(source + run * ROW_BYTES) % LINE_BYTES); };
 
-        // Aligned chunks that cover each run. What they take beyond its ends lies in the same pages.
+        // A warp asks for whole lines, which the link carries best. What lies beyond a run is in the same pages.
 #pragma unroll 4
         for (int i = threadIdx.x; i < RUNS * RUN_CHUNKS; i += HELPER_THREADS) {
             const int run = i / RUN_CHUNKS, at = i % RUN_CHUNKS * 16 - skew(run);
-            if (at < RUN_ROWS * panels * Type::BYTES) shared[i] = __ldcg((const uint4*)(source + run * ROW_BYTES + at));
+            if (at > -16 && at < RUN_ROWS * panels * Type::BYTES) shared[i] = __ldcg((const uint4*)(source + run * ROW_BYTES + at));
         }
         __syncthreads();
 

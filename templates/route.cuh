@@ -141,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
 
     const int first_id = t < pairs ? call.expert(t / TOP_K, t % TOP_K) : -1;
     const auto id_of = [&](int pair) { return pair == t ? first_id : call.expert(pair / TOP_K, pair % TOP_K); };
+#pragma unroll 1
     for (int pair = t; pair < pairs; pair += HELPER_THREADS)
         if (const int id = id_of(pair); id >= 0) atomicAdd(&all.pairs[id], 1);
 #pragma unroll
@@ -154,6 +155,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
 
     size_t* addresses = (size_t*)call.slots.numbers.data;
     bool for_cpu = false;
+#pragma unroll 1
     for (int pair = t; pair < pairs; pair += HELPER_THREADS) {
         const int id = id_of(pair), turn = id < 0 ? NO_TURN : all.turn[id], spare = turn - call.round * call.spares;
         const char* slot = turn >= 0 && spare >= 0 && spare < call.spares ? call.first_spare + spare * call.spare_bytes : id < 0 ? nullptr : all.slot[id];

@@ -69,21 +69,26 @@ def geometry(
 
 
 class RandomWeights(Weights):
-    """Any model's experts without a file. They are windows into one pool, so all take the memory of a few."""
+    """Any model's experts without a file. They are windows into one pool, so all take the memory of a few.
+
+    With `apart`, a layer's experts do not overlap, so that the CPU's cache cannot hold them all.
+    """
 
     mapped = False
 
-    def __init__(self, model: Model) -> None:
-        self.model, self._files = model, {}
+    def __init__(self, model: Model, *, apart: bool = False) -> None:
+        self.model, self._files, self._apart = model, {}, apart
         self._layers = {layer.index: slot_matrices(model, layer) for layer in model.layers}
         rng, shifts = np.random.default_rng(0), model.layer_count + model.experts
         self._pools = {}
         for matrix in dict.fromkeys(matrix for three in self._layers.values() for matrix in three):
             count = matrix.size_bytes // TYPES_BY_NAME[matrix.coding.name].block_bytes
-            self._pools[matrix] = random_blocks(matrix.coding.name, count + shifts, matrix.columns**-0.5, rng)
+            pool = random_blocks(matrix.coding.name, count + shifts, matrix.columns**-0.5, rng)
+            self._pools[matrix] = np.tile(pool, (model.experts if apart else 1, 1, 1))
 
     def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
-        return tuple(self._pools[m][layer + expert :].ravel()[: m.size_bytes] for m in self._layers[layer])
+        copy, start = expert * self._apart, layer + expert
+        return tuple(self._pools[m][copy, start:].ravel()[: m.size_bytes] for m in self._layers[layer])
 
 
 def write_random_gguf(

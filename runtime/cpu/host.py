@@ -81,3 +81,8 @@ def _quota_cores() -> int | None:
     except (OSError, ValueError):  # no such file, or "max"
         return None
     return max(1, quota_us // period_us)
+
+
+def threads_beside_caller() -> int:
+    """A caller that waits for a card spins, so it needs a core of its own."""
+    return max(1, default_threads() - 1)

@@ -1,6 +1,5 @@
 """Runs an artifact on its cards, in any layout."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields
@@ -36,7 +35,7 @@ from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
 from strata_compile.runtime.cuda.memory import Allocator, CardMemory
 from strata_compile.runtime.cuda.peers import Peer, Peers
-from strata_compile.runtime.cuda.pins import choose_pins
+from strata_compile.runtime.cuda.pins import CopiedPins, PinError, Pins, choose_pins, copy_instead
 from strata_compile.runtime.cuda.tables import fill_slots, read_table, write_tables
 from strata_compile.runtime.residency import require_as_planned
 from strata_compile.runtime.usage import Counts
@@ -82,22 +81,15 @@ class CudaBackend:
     def _place_experts(self, stack: ExitStack, weights: Weights, arenas: dict[int, int]) -> "CpuPool | None":
         """Fills the slots, pins what may be fetched, and starts the CPU's threads if it has any part."""
         manifest = self.manifest
-        pins, why_copied = choose_pins([runner.lane.context for runner in self.runners.values()], weights)
-        stack.callback(pins.end_loans)
-        if why_copied:
-            warnings.warn(f"Experts are copied to be pinned, which is slower: {why_copied}.", stacklevel=2)
-        for card in manifest.cards:
-            runner = self.runners[card.gpu]
-            fill_slots(
-                runner.lane,
-                runner.launches,
-                runner.scratch.jobs,
-                manifest.model,
-                card,
-                arenas[card.gpu],
-                pins,
-            )
-        pins.end_loans()  # first, since the experts may need all that can be pinned
+        contexts = [runner.lane.context for runner in self.runners.values()]
+        pins = choose_pins(contexts, weights)
+        try:
+            self._fill_slots(pins, arenas)
+        except PinError as error:
+            if isinstance(pins, CopiedPins):
+                raise
+            pins = copy_instead(contexts[0], weights, error)
+            self._fill_slots(pins, arenas)
         pinned = pin_experts(stack, manifest, pins)
         for card in manifest.cards:
             runner, arena = self.runners[card.gpu], arenas[card.gpu]
@@ -109,13 +101,21 @@ class CudaBackend:
         ]
         if not asking:
             return None
-        from strata_compile.runtime.cpu.host import default_threads  # numba takes a while to import
+        from strata_compile.runtime.cpu.host import threads_beside_caller  # numba takes a while to import
         from strata_compile.runtime.cpu.pool import CpuPool
 
-        # The caller's thread spins while it waits for the card, so it needs a core of its own.
-        pool = stack.enter_context(closing(CpuPool(weights, max(1, default_threads() - 1))))
+        pool = stack.enter_context(closing(CpuPool(weights, threads_beside_caller())))
         pool.watch(asking)
         return pool
+
+    def _fill_slots(self, pins: Pins, arenas: dict[int, int]) -> None:
+        try:
+            for card in self.manifest.cards:
+                runner = self.runners[card.gpu]
+                tools = runner.lane, runner.launches, runner.scratch.jobs
+                fill_slots(*tools, self.manifest.model, card, arenas[card.gpu], pins)
+        finally:
+            pins.end_loans()  # before the experts are pinned, since they may need all that can be
 
     def _connect(self, sender: int, receiver: int) -> Link:
         ours, theirs = self.runners[sender], self.runners[receiver]

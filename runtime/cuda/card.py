@@ -112,6 +112,6 @@ class CardRunner:
 
     def _decode(self, arguments: CallArguments, lane: Lane, *, fused: bool) -> None:
         kernels, early = self.layers[arguments.layer].kernels, self.launches.dependent_launch
-        down = kernels.down if fused else kernels.down_rows
+        down, pairs = (kernels.down, 1) if fused else (kernels.down_rows, self._model.top_k)
         lane.launch(kernels.gate_up, arguments, grid_yz=(self._model.top_k, arguments.tokens), early=early)
-        lane.launch(down, arguments, grid_yz=(1, arguments.tokens), early=early)
+        lane.launch(down, arguments, grid_yz=(pairs, arguments.tokens), early=early)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import warnings
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from strata_compile.runtime.cuda.driver import call
 Key = tuple[int, int]  # a layer and an expert
 
 PIECE_BYTES = 256 << 20  # one huge registration may fail where many of these do not
-LOAN_BYTES = 64 << 20
+_LEAST_PIECE_BYTES = 2 << 20
 _PORTABLE_MAPPED, _READ_ONLY = 3, 8
 _COPY_THREADS = 16  # one thread copies from the page cache at a tenth of the link's rate
 
@@ -43,39 +44,51 @@ class PinError(StrataError):
 
 
 class Pins(Protocol):
+    loan_bytes: int
+
     def keep(self, keys: Sequence[Key]) -> Pinned:
         """For as long as it is wanted."""
 
     def lend(self, keys: Sequence[Key]) -> Pinned:
-        """For a moment: experts of one layer, in a batch of at most LOAN_BYTES."""
+        """For a moment: experts of one layer, in a batch of at most `loan_bytes`."""
 
     def end_loans(self) -> None:
         """Unpins what was set aside for lending, once all loans are back."""
 
 
-def choose_pins(contexts: Sequence[Context], weights: Weights) -> tuple[Pins, str | None]:
-    """The file's mapping if the driver takes it. Otherwise copies, and the reason."""
+def choose_pins(contexts: Sequence[Context], weights: Weights) -> Pins:
+    """The file's mapping if the driver takes it, and otherwise copies."""
     context, attribute = contexts[0], cu.CUdevice_attribute
     if not weights.mapped:
-        return CopiedPins(context, weights), None
+        return CopiedPins(context, weights)
     needs = (
         attribute.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED,
         attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
     )
     if not all(call(cu.cuDeviceGetAttribute, need, each.device) for need in needs for each in contexts):
-        return CopiedPins(context, weights), "the driver cannot pin a file's mapping"
+        return copy_instead(context, weights, None)
     pins = FilePins(context, weights)
     try:
         pins.lend([(weights.model.layers[0].index, 0)]).release()
     except PinError as error:
-        return CopiedPins(
-            context, weights
-        ), f"the driver would not pin the file's mapping ({error.__cause__})"
-    return pins, None
+        return copy_instead(context, weights, error)
+    return pins
+
+
+def copy_instead(context: Context, weights: Weights, refusal: PinError | None) -> Pins:
+    why = (
+        f"would not pin the file's mapping ({refusal.__cause__})"
+        if refusal
+        else "cannot pin a file's mapping"
+    )
+    warnings.warn(f"Experts are copied to be pinned, which is slower: the driver {why}.", stacklevel=2)
+    return CopiedPins(context, weights)
 
 
 class FilePins:
     """Registers the page cache itself. Neighbouring experts share pages, so pieces count their holders."""
+
+    loan_bytes = PIECE_BYTES
 
     def __init__(self, context: Context, weights: Weights) -> None:
         self._context, self._weights = context, weights
@@ -114,13 +127,22 @@ class FilePins:
         if after and self._ends[self._starts[after - 1]] > at:
             at = self._starts[after - 1]
         else:
-            end = min(end, at + PIECE_BYTES, *self._starts[after : after + 1])
-            with self._context:
-                call(cu.cuMemHostRegister, at, end - at, _PORTABLE_MAPPED | _READ_ONLY)
+            end = self._register(at, min(end, at + PIECE_BYTES, *self._starts[after : after + 1]))
             insort(self._starts, at)
             self._ends[at], self._holders[at] = end, 0
         self._holders[at] += 1
         return at
+
+    def _register(self, at: int, end: int) -> int:
+        """The end of what the driver took, which may be less."""
+        try:
+            with self._context:
+                call(cu.cuMemHostRegister, at, end - at, _PORTABLE_MAPPED | _READ_ONLY)
+        except StrataError:
+            if end - at <= _LEAST_PIECE_BYTES:
+                raise
+            return self._register(at, align(at + (end - at) // 2, mmap.PAGESIZE))
+        return end
 
     def _let_go(self, start: int) -> None:
         self._holders[start] -= 1
@@ -145,6 +167,8 @@ def _page_runs(starts: list[int], sizes: list[int]) -> list[list[int]]:
 
 class CopiedPins:
     """Copies into pinned memory, and lets the file's pages go, so that an expert is still in RAM once."""
+
+    loan_bytes = 64 << 20
 
     def __init__(self, context: Context, weights: Weights) -> None:
         self._context, self._weights = context, weights
@@ -177,7 +201,7 @@ class CopiedPins:
     def lend(self, keys: Sequence[Key]) -> Pinned:
         """Pinning costs more than copying, so a buffer that comes back is lent again."""
         if not self._returned:
-            size = max(LOAN_BYTES, *self._slot_bytes.values())
+            size = max(self.loan_bytes, *self._slot_bytes.values())
             most = self._weights.model.experts * self._weights.model.largest_slot_bytes
             owner = self._buffers.enter_context(self._context.temporary())
             self._returned.append(owner.allocate_host(min(size, most)))

@@ -15,7 +15,7 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import Scratch
 from strata_compile.runtime.cuda.arguments import ELSEWHERE, EXPERT, NO_TURN, jobs_of
 from strata_compile.runtime.cuda.lane import Lane
-from strata_compile.runtime.cuda.pins import LOAN_BYTES, Key, Pins, batches
+from strata_compile.runtime.cuda.pins import Key, Pins, batches
 from strata_compile.runtime.view import View
 
 
@@ -42,7 +42,9 @@ def fill_slots(
     with ExitStack() as being_read:
         for held in card.layers:
             slots = iter(_first_slots(held, arena, slot_bytes[held.layer]))
-            for keys in batches([(held.layer, expert) for expert in held.residents], slot_bytes, LOAN_BYTES):
+            for keys in batches(
+                [(held.layer, expert) for expert in held.residents], slot_bytes, pins.loan_bytes
+            ):
                 with ExitStack() as loan:
                     pinned = pins.lend(keys)
                     loan.callback(pinned.release)

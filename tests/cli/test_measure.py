@@ -33,8 +33,11 @@ def modelled_us(manifest, ids):
     blob_bytes, places = manifest.model.layers[0].blob_bytes, list(manifest.places())
     us = TRUE["layer_us"] + len(ids) * blob_bytes / TRUE["bandwidth_bytes_per_s"] * 1e6
     if misses := {expert for expert in ids if places[expert].gpu is None}:
-        us += TRUE["miss_us"] + len(misses) * blob_bytes / TRUE["link_bytes_per_s"] * 1e6
-    return us + HOP_US * any(places[expert].home != manifest.cards[0].gpu for expert in ids)
+        us += (
+            TRUE["layer_us"] / 2 + TRUE["miss_us"] + len(misses) * blob_bytes / TRUE["link_bytes_per_s"] * 1e6
+        )
+    rows_us = (1 + len(ids)) * manifest.model.hidden * 4 / TRUE["link_bytes_per_s"] * 1e6
+    return us + (HOP_US + rows_us) * any(places[expert].home != manifest.cards[0].gpu for expert in ids)
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +48,7 @@ def transport_us(monkeypatch):
         "_SMALL": small,
         "_LARGE": large,
         "_FEW": replace(small, experts=8),
+        "_BEYOND_L3": small,
         "_RUNS": 1,
     }.items():
         monkeypatch.setattr(measuring, name, value)
@@ -71,6 +75,7 @@ def test_probe_writes_the_constants_that_explain_the_times(stand_in, monkeypatch
     install_nvml(monkeypatch, *(FakeCard(uuid=each.uuid) for each in GPUS[:2]))
     stand_in(devices_for(*GPUS[:2]), peer_access=[(1, 0)])
     assert run("probe", "-o", tmp_path / "machine.toml").status == 0
+    assert read_machine(tmp_path / "machine.toml").host.bandwidth_bytes_per_s > 0
     first, second = read_machine(tmp_path / "machine.toml").gpus
     assert first == replace(first, **TRUE, hop_us=HOP_US, peer_access=())
     assert second == replace(second, **TRUE, hop_us=HOP_US, peer_access=(0,))

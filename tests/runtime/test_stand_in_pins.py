@@ -125,7 +125,8 @@ def test_a_driver_that_refuses_beyond_a_total_is_taken_as_far_as_it_goes(
 ):
     monkeypatch.setattr(pins, "PIECE_BYTES", 64 * mmap.PAGESIZE if slack_bytes else 2 * ranked.slot_bytes)
     artifact, _, absent = ranked.build(2)
-    monkeypatch.setattr(pins, "LOAN_BYTES", 2 * ranked.slot_bytes)
+    for kind in (pins.FilePins, pins.CopiedPins):
+        monkeypatch.setattr(kind, "loan_bytes", 2 * ranked.slot_bytes)
     driver.pinnable_bytes = own_bytes + 14 * ranked.slot_bytes
     with pytest.warns(UserWarning, match="could be pinned") as caught, load(artifact) as experts:
         fates = ranked.fates(experts, absent)
@@ -195,15 +196,12 @@ def test_whichever_registration_fails_nothing_stays_pinned(ranked, driver):
         registrations, outcomes = driver.registrations, set()
     for number in range(registrations):
         driver.failing_registration = driver.registrations + number
-        try:
-            with warnings.catch_warnings(record=True, action="always") as caught, load(artifact) as experts:
-                assert (len(caught), ranked.fates(experts, absent[:1])) == (1, ["fetched"])
-                outcomes.add("copied" if "copied" in str(caught[0].message) else "partly pinned")
-        except StrataError as error:
-            assert "could not be pinned" in str(error)
-            outcomes.add("refused")
+        with warnings.catch_warnings(record=True, action="always") as caught, load(artifact) as experts:
+            assert ranked.fates(experts, absent[:1]) == ["fetched"]
+            said = " ".join(str(each.message) for each in caught)
+            outcomes.add("copied" if "copied" in said else "partly pinned" if said else "in smaller pieces")
         assert driver.leaks() == [], number
-    assert outcomes == {"copied", "refused", "partly pinned"}
+    assert outcomes == {"copied", "partly pinned", "in smaller pieces"}
 
 
 def test_a_load_that_fails_after_pinning_unpins(ranked, driver, slack_bytes, monkeypatch):

@@ -9,7 +9,6 @@ from strata_compile.runtime.reference import _round_to_int8, dequantise
 from strata_compile.runtime.view import storage_dtype, to_float32, to_stored
 
 DTYPES = ("float32", "float16", "bfloat16", "int32", "int64")  # `Dtype` in templates/call.cuh
-_ROW_GROUP = 8  # likewise
 
 
 def load_stored(memory, tensor, tokens, columns):
@@ -34,20 +33,15 @@ def load_ids(on, call, tokens):
 
 
 def load_rows(on, address):
-    """[pairs, hidden], from the order of `row_index`."""
-    flat = on.memory.read(address, on.tokens * on.top_k * on.hidden, np.float32)
-    return flat.reshape(on.tokens, -1, on.top_k, _ROW_GROUP).swapaxes(1, 2).reshape(-1, on.hidden)
+    """[pairs, hidden]"""
+    return on.memory.read(address, on.tokens * on.top_k * on.hidden, np.float32).reshape(-1, on.hidden)
 
 
 def store_rows(on, address, rows):
-    """`rows` is by pair. Those of the other pairs lie between them, and stay as they are."""
-    shape = on.tokens, on.hidden // _ROW_GROUP, on.top_k, _ROW_GROUP
-    values, wanted = np.zeros(shape, np.float32), np.zeros(shape, bool)
+    """`rows` is by pair. Those of the other pairs stay as they are."""
     for pair, row in rows.items():
-        token, k = divmod(pair, on.top_k)
-        values[token, :, k], wanted[token, :, k] = row.reshape(-1, _ROW_GROUP), True
-    if rows:
-        on.memory.write(address, values, where=wanted)
+        if pair % on.top_k < on.grid[1]:
+            on.memory.write(address + pair * row.nbytes, row)
 
 
 def multiply(memory, slot, matrix, inputs):
