@@ -45,7 +45,7 @@ INLINE unsigned short bfloat_bits(float value) {
 }
 
 // From sm_90 a decode kernel starts while the one before it runs, and waits here before it reads that one's
-// results. Read-only loads would be unsafe across the wait, so nothing below uses __ldg or __restrict__.
+// results. Read-only loads would be unsafe across the wait, so what a kernel writes is never read with one.
 INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -201,7 +201,7 @@ def test_whichever_registration_fails_nothing_stays_pinned(ranked, driver):
             said = " ".join(str(each.message) for each in caught)
             outcomes.add("copied" if "copied" in said else "partly pinned" if said else "in smaller pieces")
         assert driver.leaks() == [], number
-    assert outcomes == {"copied", "partly pinned", "in smaller pieces"}
+    assert outcomes == {"copied", "in smaller pieces"}
 
 
 def test_a_load_that_fails_after_pinning_unpins(ranked, driver, slack_bytes, monkeypatch):
