@@ -84,6 +84,7 @@ def planned(model: Model, cards: Cards, seen: np.ndarray, policy: str) -> Manife
         replace(card, bandwidth_bytes_per_s=speed * _GB, max_experts=round(share * total))
         for speed, share in zip(cards.gb_per_s, cards.holding, strict=True)
     )
+    gpus = replace(gpus[0], hop_us=0), gpus[1]  # the score charges card 0 nothing for sending
     profile = profile_of_trace(
         "first halves", dict(zip((layer.index for layer in model.layers), seen, strict=True))
     )

@@ -1,5 +1,6 @@
 """strata-compile explain"""
 
+import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from strata_compile.planner.smaller_quant import SmallerQuant
 
 _MUCH_ON_HOST = 0.1  # of the experts
+_ROUNDING_US = 0.01
 _OWN_DATA = "measured on the data that it was planned from, so expect less on other work"
 _HIT_RATE_LABELS: dict[Basis, str] = {
     "uniform": "if all experts are used equally often",
@@ -44,16 +46,25 @@ def explain(path: ManifestArgument, as_json: JsonOption = False) -> None:
     if prediction.held_out:
         stdout.print(_held_out_table(prediction))
     show_times(prediction.times)
-    gap_us = max(prediction.times.token_us - prediction.bound_us, 0)
-    stdout.print(
-        f"No plan within these flags takes less than {format_us(prediction.bound_us)}, "
-        f"so at most {format_us(gap_us)} is left to gain."
-    )
+    stdout.print(_about_the_bound(prediction))
     if prediction.alternatives:
         stdout.print(_alternatives_table(prediction))
     if crowded:
         stdout.print(f"{_host_share(manifest):.0%} of the experts stay on the host. {_advice(quant)}")
     show_notes(manifest)
+
+
+def _about_the_bound(prediction: Prediction) -> str:
+    bound, gap = format_us(prediction.bound_us), format_us(max(prediction.fixed_us - prediction.bound_us, 0))
+    if math.isclose(prediction.fixed_us, prediction.times.token_us, abs_tol=_ROUNDING_US):
+        return (
+            f"No plan of fixed residents within these flags takes less than {bound}, "
+            f"so at most {gap} is left to gain."
+        )
+    return (
+        f"With fixed residents and divisible misses, this plan takes {format_us(prediction.fixed_us)} and "
+        f"none within these flags less than {bound}, so at most {gap} of that is left to gain."
+    )
 
 
 def _host_share(manifest: Manifest) -> float:

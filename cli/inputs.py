@@ -54,7 +54,7 @@ def plan_from_inputs(
     ] = None,
     profiles: Annotated[
         list[Path] | None,
-        _input("--profile --expert-profile", "FILE", "STRP ranks, or a trace. Repeat it for more."),
+        _input("--profile --expert-profile", "FILE", "Ranks, counts or a trace. Repeat it for more."),
     ] = None,
     policy: Annotated[
         str | None, _input("--policy", "|".join(POLICIES), f"How to place experts (default {POLICIES[0]}).")
@@ -67,7 +67,8 @@ def plan_from_inputs(
         int | None, _input("--context", "TOKENS", f"The KV cache to reserve (default {CONTEXT_TOKENS}).")
     ] = None,
     cpu_share: Annotated[
-        float | None, _input("--cpu-share", "F", "The share of misses that the CPU computes (default 0).")
+        float | None,
+        _input("--cpu-share", "F", "The share of misses that the CPU computes (default: the fastest)."),
     ] = None,
     peer_device: Annotated[
         int | None, _input("--peer-device", "N", "Make card 0 the primary and card N the only peer.")

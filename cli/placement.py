@@ -30,6 +30,8 @@ def placement_summary(manifest: Manifest) -> dict[str, object]:
         },
         "policy": manifest.settings.policy,
         "layout": manifest.settings.layout,
+        "static": manifest.settings.static,
+        "cpu_share": manifest.settings.cpu_share,
         "cards": [_card_summary(manifest, card) for card in manifest.cards],
         "host": asdict(_host_share(manifest)),
         **asdict(manifest.prediction),
@@ -58,6 +60,9 @@ def show_table(manifest: Manifest) -> None:
     stdout.print(Text.assemble((model.name, "bold"), f": {shape}"))
     stdout.print(f"Policy {settings.policy}, layout {settings.layout}, context {settings.context:,}")
     stdout.print(_table(manifest))
+    if _host_share(manifest).experts:
+        residents = "are fixed" if settings.static else "follow the workload"
+        stdout.print(f"Residents {residents}, and the CPU computes {settings.cpu_share:.0%} of the misses.")
 
 
 def show_notes(manifest: Manifest) -> None:

@@ -21,7 +21,7 @@ def simulate(
     ],
     as_json: JsonOption = False,
 ) -> None:
-    """Replay a trace against a plan's residents: misses, load per card and time per token. Needs no GPU."""
+    """Replay a trace against a plan: misses, load per card and time per token. Needs no GPU."""
     from strata_compile.formats.profile import read_trace
     from strata_compile.planner.simulate import simulate
 
@@ -31,11 +31,14 @@ def simulate(
         print_json({**asdict(replay), "times": times_summary(replay.times)})
         return
     table = Table("", box=box.ROUNDED, border_style="dim")
-    for heading in ("hits", "misses", "busy per token"):
+    for heading in ("hits", "misses", "on the CPU", "busy per token"):
         table.add_column(heading, justify="right")
     for load in replay.loads:
         name = f"gpu{load.gpu} ({manifest.machine.gpus[load.gpu].name})"
-        table.add_row(name, f"{load.hits:,}", f"{load.misses:,}", format_us(load.busy_us))
-    stdout.print(f"{replay.tokens:,} tokens against fixed residents: miss rate {replay.miss_rate:.1%}")
+        table.add_row(
+            name, *(f"{n:,}" for n in (load.hits, load.misses, load.cpu_misses)), format_us(load.busy_us)
+        )
+    residents = "fixed residents" if manifest.settings.static else "residents that swap"
+    stdout.print(f"{replay.tokens:,} tokens against {residents}: miss rate {replay.miss_rate:.1%}")
     stdout.print(table)
     show_times(replay.times)

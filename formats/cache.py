@@ -21,6 +21,7 @@ from strata_compile.formats.manifest import HEAT_TOKENS, Manifest
 ALWAYS = 1 << 19  # the rate of an expert that every step uses
 WHOLE_SHARE = 1 << 16
 _FAST_SHIFT, _SLOW_SHIFT, _PRIOR_SHIFT = 3, 7, 3
+_ID_BITS, _LAST = 32, 1 << 62
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
@@ -52,16 +53,24 @@ class Caches:
     def of(cls, manifest: Manifest, places: Sequence[tuple[int, int]]) -> "Caches":
         """As a load starts them, for each (gpu, layer), with every expert pinned."""
         shape = len(places), manifest.model.experts
-        at_home, resident, prior = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.int64)
+        at_home, resident, heat = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.int64)
         held = {(card.gpu, slots.layer): slots for card in manifest.cards for slots in card.layers}
-        heat = {layer.index: row for layer, row in zip(manifest.model.layers, manifest.heat, strict=False)}
+        rows = {layer.index: row for layer, row in zip(manifest.model.layers, manifest.heat, strict=False)}
         for cache, place in enumerate(places):
             resident[cache, list(held[place].residents)] = True
             at_home[cache, [*held[place].residents, *held[place].on_host]] = True
-            prior[cache] = np.minimum(heat.get(place[1], 0), HEAT_TOKENS) * (ALWAYS // HEAT_TOKENS)
-        share = round(manifest.settings.cpu_share * WHOLE_SHARE)
-        state = np.zeros_like(prior), prior.copy(), np.zeros(len(places), np.int64)
-        return cls(at_home, resident, at_home.copy(), prior, *state, share, manifest.settings.static)
+            heat[cache] = np.minimum(rows.get(place[1], 0), HEAT_TOKENS)
+        settings = manifest.settings
+        return cls.start(at_home, resident, heat, settings.cpu_share, static=settings.static)
+
+    @classmethod
+    def start(
+        cls, at_home: Flags, resident: Flags, heat: Integers, cpu_share: float, *, static: bool
+    ) -> "Caches":
+        """`heat` is each expert's uses in HEAT_TOKENS tokens of the profile."""
+        prior = np.minimum(heat, HEAT_TOKENS) * (ALWAYS // HEAT_TOKENS)
+        state = np.zeros_like(prior), prior.copy(), np.zeros(len(prior), np.int64)
+        return cls(at_home, resident, at_home.copy(), prior, *state, round(cpu_share * WHOLE_SHARE), static)
 
     def step(self, routed: Flags) -> Outcome:
         used = routed & self.at_home
@@ -72,12 +81,14 @@ class Caches:
             return Outcome(missed, missed)
 
         score = self.fast + 2 * self.slow + (self.prior >> _PRIOR_SHIFT)
-        rising = np.arange(len(score))[:, None], np.argsort(score, axis=1, kind="stable")
 
         def lowest(among: Flags, counts: Integers) -> Flags:
-            chosen = np.empty_like(among)
-            chosen[rising] = among[rising].cumsum(axis=1) <= counts[:, None]
-            return chosen & among
+            chosen = np.zeros_like(among)
+            if len(rows := np.flatnonzero(counts)):
+                # With the id in its low bits no two keys are equal, so a sort that is not stable will do.
+                keys = np.where(among[rows], score[rows] << _ID_BITS | np.arange(score.shape[1]), _LAST)
+                chosen[rows] = keys <= np.sort(keys)[np.arange(len(rows)), counts[rows] - 1, None]
+            return chosen
 
         fetchable = missed & self.pinned
         shared, self.credit = np.divmod(self.credit + self.cpu_share * fetchable.sum(axis=1), WHOLE_SHARE)

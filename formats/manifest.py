@@ -102,7 +102,8 @@ class Prediction:
     basis: Basis  # what is known of the routing
     miss_rate: float  # the share of routed experts that are not resident, 0 to 1
     times: Times
-    bound_us: float  # no plan that the flags allow takes less per token
+    fixed_us: float  # per token as the search reckons it: residents are fixed, and a miss is divisible
+    bound_us: float  # no plan that the flags allow has a smaller `fixed_us`
     alternatives: tuple[Alternative, ...]  # the fastest first
     held_out: tuple[HeldOut, ...]
     left_out: tuple[LeftOut, ...]

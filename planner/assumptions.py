@@ -33,11 +33,9 @@ def assumptions(problem: Problem, policy: str, placement: Placement) -> Iterator
     used = sorted(seat.gpu for seat in placement.seats)
     yield _ROUTING[problem.workload.basis]
     if placement.on_host.any():
-        yield "Residents are taken as fixed, so every use of an expert on the host is a miss."
+        yield from _about_misses(problem)
     if nominal := [f"gpu{gpu}" for gpu in used if not gpus[gpu].measured]:
         yield f"The rates and latencies of {', '.join(nominal)} are nominal. `probe` measures them."
-    if options.cpu_share and problem.machine.host.bandwidth_bytes_per_s is None:
-        yield f"The CPU is taken to get through expert weights at {exact_rate(HOST_BYTES_PER_S)}."
     if given := [f"gpu{gpu}" for gpu in used if gpus[gpu].expert_budget_bytes is not None]:
         yield f"The expert_budget of {', '.join(given)} is taken to leave room for all else on the card."
     if len(given) < len(used):
@@ -45,6 +43,23 @@ def assumptions(problem: Problem, policy: str, placement: Placement) -> Iterator
     if policy == "legacy":
         hot, hot_at = legacy_constants(options)
         yield f"Policy legacy ran with STRATA_PEER_HOT={hot:g} and STRATA_PEER_HOT_AT={hot_at}."
+
+
+def _about_misses(problem: Problem) -> Iterator[str]:
+    if problem.options.static:
+        yield "Residents are fixed, so every use of an expert on the host is a miss."
+    elif problem.replays_swaps:
+        yield f"Swapping is predicted by replaying {problem.workload.runs.shape[1]:,} tokens of the traces."
+    else:
+        yield (
+            "Residents will swap, but only traces show what that gains, so the prediction takes them as "
+            "fixed. Real text usually misses less."
+        )
+    if problem.machine.host.bandwidth_bytes_per_s is None:
+        if problem.costs.cpu_share:
+            yield f"The CPU is taken to get through expert weights at {exact_rate(HOST_BYTES_PER_S)}."
+        else:
+            yield "The CPU takes no misses, and the host's bandwidth is not known. `probe` measures it."
 
 
 def warnings(problem: Problem, profiles: Sequence[Profile], placement: Placement) -> Iterator[str]:

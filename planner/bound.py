@@ -1,4 +1,4 @@
-"""A time per token that no placement can beat, in any layout that the flags allow."""
+"""A time per token that no placement of fixed residents can beat, in any layout that the flags allow."""
 
 from collections.abc import Sequence
 
@@ -52,7 +52,8 @@ def _seats_us(problem: Problem, relaxation: Relaxation, seats: Seats) -> float:
     for hits in range(top_k + 1):
         for misses in range(top_k + 1 - hits):
             rest = counts[: top_k + 1 - hits - misses]  # the peers' misses
-            time_us = np.maximum(primary_us[:, hits, [misses]], peers_us[:, rest[::-1], rest])
+            own_us = primary_us[:, hits, [misses]] + costs.send_us(primary.gpu) * (hits + misses < top_k)
+            time_us = np.maximum(own_us, peers_us[:, rest[::-1], rest])
             time_us = np.maximum(time_us, cpu_us[:, misses + rest])
             by_misses_us[:, misses + rest] = np.minimum(by_misses_us[:, misses + rest], time_us)
             by_elsewhere_us[:, top_k - hits] = np.minimum(

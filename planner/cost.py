@@ -18,6 +18,7 @@ HOST_BYTES_PER_S = 45 * 10**9  # nominal, where the machine gives none
 _US = 1e6
 _ACTIVATION_BYTES = 4
 _ROUTE_SHARE = 0.5  # of `layer_us`: route is one small kernel before the layer's two
+_SEND_SHARE = 0.5  # of the primary's own `hop_us`: it runs the kernels at one end of the trip
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class CostModel:
         bytes_per_s = self.machine.host.bandwidth_bytes_per_s or HOST_BYTES_PER_S
         latency_us = self.machine.gpus[position].miss_us * (computed > 0)
         return np.asarray(latency_us + computed * self._blob_bytes()[:, None] * _US / bytes_per_s)
+
+    def send_us(self, position: int) -> float:
+        """What a primary pays to send a layer's input to its peers, and to combine their results."""
+        return self.machine.gpus[position].hop_us * _SEND_SHARE
 
     def dense_us(self, seat: Seat) -> float:
         bytes_per_s = self.machine.gpus[seat.gpu].bandwidth_bytes_per_s
@@ -83,15 +88,21 @@ class LayerTimes:
             self._runs[rows, index] = True
             self._cpu_us[rows] = costs.cpu_us(seat.gpu)[rows]
         self._route_us = np.array([costs.machine.gpus[seat.gpu].layer_us * _ROUTE_SHARE for seat in seats])
+        self._send_us = np.array([costs.send_us(seat.gpu) for seat in seats])
 
     def route_us(self, row: int, sizes: Ints) -> Floats:
         """[cards]. Only the card that runs the layer pays for route, as a peer's is part of its hop."""
         return np.asarray(self._route_us * (self._runs[row] & (sizes[::2] < sizes.sum())))
 
+    def send_us(self, row: int, sizes: Ints) -> Floats:
+        """[cards]. The card that runs the layer pays it once, if any other is home to an expert of it."""
+        return np.asarray(self._send_us * (self._runs[row] & (sizes[::2] + sizes[1::2] < sizes.sum())))
+
     def owners_us(self, row: int, sizes: Ints, uses: Ints) -> Floats:
         """[cards + 1, ...]: the time of each card and of the CPU, for `uses` [spots, ...] in one layer."""
         involved = self._runs[row] | (sizes[::2] + sizes[1::2] > 0)
-        tables = (self._cards_us[row] + self.route_us(row, sizes)[:, None, None]) * involved[:, None, None]
+        layer_us = self.route_us(row, sizes) + self.send_us(row, sizes)
+        tables = (self._cards_us[row] + layer_us[:, None, None]) * involved[:, None, None]
         width = tables.shape[-1]
         cards = [table.take(uses[2 * card] * width + uses[2 * card + 1]) for card, table in enumerate(tables)]
         return np.stack([*cards, self._cpu_us[row].take(uses[1::2].sum(axis=0))])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.manifest import Card, LayerSlots, Layout, Manifest, Role
 from strata_compile.formats.model import Model
 from strata_compile.planner.arrays import Ints
+from strata_compile.planner.tokens import count_uses
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class Placement:
     @property
     def on_host(self) -> NDArray[np.bool_]:
         return (self.spots & 1).astype(bool)
+
+    def missing_caches(self) -> tuple[Ints, NDArray[np.bool_]]:
+        """For each card and layer with an expert on the host: its row, and its experts [caches, experts]."""
+        rows, cards = np.nonzero(count_uses(self.spots, 2 * len(self.cards))[:, 1::2])
+        return rows, self.spots[rows] // 2 == cards[:, None]
 
     def host_bytes(self, model: Model) -> int:
         return int((self.on_host.sum(axis=1) * [layer.blob_bytes for layer in model.layers]).sum())

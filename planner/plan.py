@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Machine
-from strata_compile.formats.manifest import HEAT_TOKENS, Manifest, Settings
+from strata_compile.formats.manifest import Manifest, Settings
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
 from strata_compile.formats.scratch import CHUNK_TOKENS
 from strata_compile.planner.bound import lower_bound_us
 from strata_compile.planner.budgets import empty_card, shortfall
+from strata_compile.planner.cpu_share import best_cpu_share, first_cpu_share
 from strata_compile.planner.fastest import fastest
 from strata_compile.planner.options import POLICIES, PlanOptions
 from strata_compile.planner.placement import Placement, layout_of, peer_seats
@@ -38,9 +37,11 @@ def plan(
     check_inputs(model, machine, options)
     profiles = profiles or ()
     problem = Problem(model, machine, options, workload_of(model, profiles))
+    if options.cpu_share is None:
+        problem = problem.with_cpu_share(first_cpu_share(problem))
     policy = options.policy or POLICIES[0]
     relaxation = Relaxation(problem)
-    splits = best_splits(problem, relaxation) if "split" in problem.layouts else []
+    splits = _splits(problem, relaxation)
     found = fastest(problem, splits)
     if policy != "fastest":
         placement = by_rule(problem, policy)
@@ -50,17 +51,27 @@ def plan(
         raise _why_nothing_fits(problem, splits)
 
     placement = _without_idle_spares(problem, placement)
+    cpu_share = options.cpu_share or 0.0
+    if options.cpu_share is None and placement.on_host.any():
+        cpu_share = best_cpu_share(problem, placement)
+        if cpu_share != problem.costs.cpu_share:
+            problem = problem.with_cpu_share(cpu_share)
+            splits = _splits(problem, relaxation)  # their bounds hold for one share only
     settings = Settings(
         policy=policy,
         layout=layout_of(placement.seats),
         chunk_tokens=CHUNK_TOKENS,
         static=options.static,
         context=options.context_tokens,
-        cpu_share=float(problem.costs.cpu_share),
+        cpu_share=float(cpu_share),
     )
     bound_us = lower_bound_us(problem, relaxation, splits)
     prediction = predict(problem, profiles, policy, placement, found, bound_us)
     return Manifest(model, machine, settings, prediction, placement.laid_out(model), _heat(problem.workload))
+
+
+def _splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
+    return best_splits(problem, relaxation) if "split" in problem.layouts else []
 
 
 def _why_nothing_fits(problem: Problem, splits: Sequence[Split]) -> InputError:
@@ -101,4 +112,4 @@ def _without_idle_spares(problem: Problem, placement: Placement) -> Placement:
 def _heat(workload: Workload) -> tuple[tuple[int, ...], ...]:
     if workload.basis == "uniform":
         return ()
-    return tuple(map(tuple, np.rint(workload.heat * HEAT_TOKENS).astype(np.int64).tolist()))
+    return tuple(map(tuple, workload.whole_heat.tolist()))

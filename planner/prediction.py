@@ -6,15 +6,18 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.manifest import Alternative, HeldOut, Prediction
+from strata_compile.formats.manifest import Alternative, HeldOut, Prediction, Times
 from strata_compile.formats.profile import Profile
 from strata_compile.planner.assumptions import assumptions, left_out, warnings
+from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.draft import Drafter
+from strata_compile.planner.forecast import forecast
 from strata_compile.planner.options import POLICIES
 from strata_compile.planner.placement import Placement, layout_of
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.rules import by_rule
 from strata_compile.planner.simulate import replay, rounded_us
+from strata_compile.planner.traffic import cached_traffic
 from strata_compile.planner.workload import Workload, workload_of
 
 
@@ -27,15 +30,16 @@ def predict(
     bound_us: float,
 ) -> Prediction:
     """`found` holds what `fastest` tried, the best first."""
-    times = replay(problem.costs, placement, problem.workload.tokens).times
+    miss_rate, times = _expected(problem, placement)
     rivals = _rivals(problem, policy, placement, found)
     alternatives = tuple(
         sorted((_alternative(problem, *rival) for rival in rivals), key=lambda a: a.token_us)
     )
     return Prediction(
         basis=problem.workload.basis,
-        miss_rate=_miss_rate(problem.workload, placement),
+        miss_rate=miss_rate,
         times=times,
+        fixed_us=_fixed_us(problem, placement),
         bound_us=rounded_us(bound_us),
         alternatives=alternatives,
         held_out=tuple(_held_out(problem, profiles, policy, placement)) if len(profiles) > 1 else (),
@@ -45,7 +49,20 @@ def predict(
     )
 
 
-def _miss_rate(workload: Workload, placement: Placement) -> float:
+def _expected(problem: Problem, placement: Placement) -> tuple[float, Times]:
+    """The miss rate and the times. Where residents are fixed, heat gives the rate without sampling."""
+    outcome = replay(problem.costs, placement, forecast(problem, placement))
+    miss_rate = outcome.miss_rate if problem.replays_swaps else _fixed_miss_rate(problem.workload, placement)
+    return miss_rate, outcome.times
+
+
+def _fixed_us(problem: Problem, placement: Placement) -> float:
+    costs, seats = problem.costs, placement.seats
+    expert_us = LayerTimes(costs, seats).expert_us(placement.spots, problem.workload.tokens)
+    return rounded_us(expert_us + sum(costs.dense_us(seat) + costs.handoff_us(seat) for seat in seats))
+
+
+def _fixed_miss_rate(workload: Workload, placement: Placement) -> float:
     return round(float(workload.heat[placement.on_host].sum() / workload.heat.sum()), 6)
 
 
@@ -68,12 +85,12 @@ def _rivals(
 
 
 def _alternative(problem: Problem, policy: str, placement: Placement) -> Alternative:
-    times = replay(problem.costs, placement, problem.workload.tokens).times
+    miss_rate, times = _expected(problem, placement)
     return Alternative(
         policy=policy,
         layout=layout_of(placement.seats),
         gpus=tuple(seat.gpu for seat in placement.seats),
-        miss_rate=_miss_rate(problem.workload, placement),
+        miss_rate=miss_rate,
         expert_us=times.expert_us,
         token_us=times.token_us,
     )
@@ -88,7 +105,15 @@ def _held_out(
         placement = _place_again(replace(problem, workload=others), policy, chosen)
         if placement is not None:
             own = workload_of(problem.model, [profile])
-            yield HeldOut(PurePath(profile.origin).name, _miss_rate(own, chosen), _miss_rate(own, placement))
+            seen = _miss_rate(problem, own, chosen, problem.workload)
+            yield HeldOut(PurePath(profile.origin).name, seen, _miss_rate(problem, own, placement, others))
+
+
+def _miss_rate(problem: Problem, work: Workload, placement: Placement, planned_for: Workload) -> float:
+    if not problem.replays_swaps:
+        return _fixed_miss_rate(work, placement)
+    heat, cpu_share = planned_for.whole_heat, problem.costs.cpu_share
+    return cached_traffic(placement, heat, work.runs, cpu_share, static=False).miss_rate
 
 
 def _place_again(problem: Problem, policy: str, chosen: Placement) -> Placement | None:

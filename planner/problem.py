@@ -28,6 +28,14 @@ class Problem:
     def costs(self) -> CostModel:
         return CostModel(self.model, self.machine, self.options.cpu_share or 0.0)
 
+    @property
+    def replays_swaps(self) -> bool:
+        """Drawn tokens have no order, so only traces can show what swapping gains."""
+        return not self.options.static and self.workload.basis == "tokens"
+
+    def with_cpu_share(self, cpu_share: float) -> "Problem":
+        return replace(self, options=replace(self.options, cpu_share=cpu_share))
+
     @cached_property
     def slot_bytes(self) -> Ints:
         return np.array([layer.slot_bytes for layer in self.model.layers])

@@ -1,6 +1,7 @@
-"""Tokens replayed against fixed residents: misses, each card's load, and what the time goes on."""
+"""Tokens replayed against a plan: misses, each card's load, and what the time goes on."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from strata_compile.formats.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CAUSES, CostModel, LayerTimes
 from strata_compile.planner.line_up import tokens_of
-from strata_compile.planner.placement import Placement, placement_of
+from strata_compile.planner.placement import Placement, moe_rows, placement_of
 from strata_compile.planner.tokens import count_uses
+from strata_compile.planner.traffic import Traffic, cached_traffic
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Load:
     gpu: int
     hits: int
     misses: int  # of experts whose home it is
+    cpu_misses: int  # those of them that the CPU computed
     busy_us: float  # per token
 
 
@@ -34,29 +37,35 @@ def simulate(manifest: Manifest, profile: Profile) -> Replay:
     tokens = tokens_of(profile, manifest.model)
     if tokens is None:
         raise InputError(f"{profile.origin} has no tokens to replay. Give a trace.")
-    costs = CostModel(manifest.model, manifest.machine, manifest.settings.cpu_share)
-    return replay(costs, placement_of(manifest), tokens)
+    settings, placement = manifest.settings, placement_of(manifest)
+    heat = np.array(manifest.heat) if manifest.heat else np.zeros_like(placement.spots)
+    traffic = cached_traffic(placement, heat, tokens, settings.cpu_share, static=settings.static)
+    return replay(CostModel(manifest.model, manifest.machine, settings.cpu_share), placement, traffic)
 
 
-def replay(costs: CostModel, placement: Placement, tokens: Ints) -> Replay:
-    """`tokens` is [layers, tokens, top_k]."""
-    seats = placement.seats
-    times = LayerTimes(costs, seats)
-    totals = np.zeros(times.spots, np.int64)
+def expert_us(costs: CostModel, placement: Placement, traffic: Traffic) -> float:
+    """The mean time of a token's expert layers."""
+    times = _link_times(costs, placement)
+    return sum(float(us.max(axis=0).mean()) for _, us in _layers_us(costs, times, placement, traffic))
+
+
+def replay(costs: CostModel, placement: Placement, traffic: Traffic) -> Replay:
+    seats, times = placement.seats, _link_times(costs, placement)
     busy_us, waits_us = np.zeros(len(seats) + 1), np.zeros((len(seats) + 1, len(CAUSES)))
-    for row, sizes in enumerate(count_uses(placement.spots, times.spots)):
-        uses = times.uses(placement.spots[row], tokens[row])
-        totals += uses.sum(axis=1)
-        busy_us += times.owners_us(row, sizes, uses).mean(axis=1)
-        waits_us += _waits_us(times, row, sizes, uses)
+    for row, (sizes, owners_us) in enumerate(_layers_us(costs, times, placement, traffic)):
+        busy_us += owners_us.mean(axis=1)
+        waits_us += _waits_us(times, row, sizes, traffic, owners_us)
 
     owners = [*(seat.gpu for seat in seats), None]
     waits = [Wait(owners[o], CAUSES[c], rounded_us(us)) for (o, c), us in np.ndenumerate(waits_us)]
+    hits, misses, on_cpu = (
+        n.sum(axis=(0, 2)).tolist() for n in (traffic.hits, traffic.misses, traffic.on_cpu)
+    )
     return Replay(
-        tokens=tokens.shape[1],
-        miss_rate=round(float(totals[1::2].sum() / max(totals.sum(), 1)), 6),
+        tokens=traffic.hits.shape[2],
+        miss_rate=traffic.miss_rate,
         loads=tuple(
-            Load(seat.gpu, int(totals[2 * index]), int(totals[2 * index + 1]), rounded_us(busy_us[index]))
+            Load(seat.gpu, hits[index], misses[index], on_cpu[index], rounded_us(busy_us[index]))
             for index, seat in enumerate(seats)
         ),
         times=Times(
@@ -73,14 +82,35 @@ def rounded_us(time_us: float) -> float:
     return round(float(time_us), 3)
 
 
-def _waits_us(times: LayerTimes, row: int, sizes: Ints, uses: Ints) -> Floats:
+def _link_times(costs: CostModel, placement: Placement) -> LayerTimes:
+    """Traffic has its misses divided already, so a card fetches all that it is given."""
+    return LayerTimes(replace(costs, cpu_share=0), placement.seats)
+
+
+def _layers_us(
+    costs: CostModel, times: LayerTimes, placement: Placement, traffic: Traffic
+) -> Iterator[tuple[Ints, Floats]]:
+    """For each layer, the sizes of its spots and the time of each owner, [cards + 1, tokens]."""
+    cpu_us = np.zeros((len(placement.spots), costs.model.top_k + 1))
+    for seat in placement.seats:
+        rows = moe_rows(costs.model, seat.layers)
+        cpu_us[rows] = replace(costs, cpu_share=1).cpu_us(seat.gpu)[rows]
+    for row, sizes in enumerate(count_uses(placement.spots, times.spots)):
+        uses = np.stack([traffic.hits[row], traffic.fetched[row]], axis=1).reshape(times.spots, -1)
+        owners_us = times.owners_us(row, sizes, uses)
+        owners_us[-1] = cpu_us[row].take(traffic.on_cpu[row].sum(axis=0))
+        yield sizes, owners_us
+
+
+def _waits_us(times: LayerTimes, row: int, sizes: Ints, traffic: Traffic, owners_us: Floats) -> Floats:
     """[cards + 1, causes]: a layer's mean time, charged to whichever owner was slowest for each token."""
-    owners_us = times.owners_us(row, sizes, uses)
     slowest = owners_us.argmax(axis=0)
     waits_us = np.zeros((len(owners_us), len(CAUSES)))
-    for card, route_us in enumerate(times.route_us(row, sizes)):
-        hits, misses = uses[2 * card : 2 * card + 2, (slowest == card) & (owners_us[card] > 0)]
-        waits_us[card] = times.parts_us[:, row, card, hits, misses].sum(axis=1)
-        waits_us[card, CAUSES.index("launches")] += route_us * len(hits)
+    route_us, send_us = times.route_us(row, sizes), times.send_us(row, sizes)
+    for card, (hits, fetched) in enumerate(zip(traffic.hits[row], traffic.fetched[row], strict=True)):
+        waited = (slowest == card) & (owners_us[card] > 0)
+        waits_us[card] = times.parts_us[:, row, card, hits[waited], fetched[waited]].sum(axis=1)
+        waits_us[card, CAUSES.index("launches")] += route_us[card] * waited.sum()
+        waits_us[card, CAUSES.index("hops")] += send_us[card] * waited.sum()
     waits_us[-1, CAUSES.index("misses")] = owners_us[-1, slowest == len(owners_us) - 1].sum()
     return waits_us / len(slowest)

@@ -8,6 +8,8 @@ SAMPLE_IDS = 250_000  # enough to tell placements apart by a few tenths of a per
 _TOKENS_PER_SHUFFLE = 16
 _NEVER = 1e-9  # the weight of an expert that has had its due
 _MIN_TOKENS, _MAX_TOKENS = 256, 2048
+_STEPPED_CELLS = 6_000_000  # experts × tokens: about a tenth of a second
+_RUN_TOKENS = 512  # each break costs misses that the trace does not have
 
 
 def draw_tokens(heat: Floats, top_k: int) -> Ints:
@@ -36,6 +38,18 @@ def thin_out(tokens: Ints, most_ids: int) -> Ints:
     layers, count, top_k = tokens.shape
     kept = max(most_ids // (layers * top_k), _MIN_TOKENS)
     return tokens if count <= kept else np.take(tokens, np.arange(kept) * count // kept, axis=1)
+
+
+def in_runs(tokens: Ints, experts: int) -> Ints:
+    """As many tokens as the caches can be stepped through quickly, in evenly spaced unbroken runs."""
+    layers, count, _ = tokens.shape
+    kept = min(max(_STEPPED_CELLS // (layers * experts), _MIN_TOKENS), _MAX_TOKENS)
+    if count <= kept:
+        return tokens
+    runs = max(kept // _RUN_TOKENS, 1)
+    length = kept // runs
+    starts = (2 * np.arange(runs) + 1) * count // (2 * runs) - length // 2
+    return np.take(tokens, (starts.clip(min=0)[:, None] + np.arange(length)).ravel(), axis=1)
 
 
 def with_every_expert(tokens: Ints, experts: int) -> Ints:

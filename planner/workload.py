@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata_compile.formats.manifest import Basis
+from strata_compile.formats.manifest import HEAT_TOKENS, Basis
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints, capped_shares
 from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
 from strata_compile.planner.ranking import Ranking, rank
-from strata_compile.planner.tokens import count_uses, draw_tokens, thin_out
+from strata_compile.planner.tokens import count_uses, draw_tokens, in_runs, thin_out
 
 _TRACE_IDS = 2_000_000  # a longer trace is thinned out to this many expert ids
 
@@ -22,6 +22,12 @@ class Workload:
     heat: Floats  # [layers, experts]: expected uses per token, so that a row sums to top_k
     tokens: Ints  # [layers, tokens, top_k], recorded or drawn from `heat`. Times are means over these
     ranking: Ranking
+    runs: Ints  # like `tokens`, but in the order of the traces, as caches need them; empty without traces
+
+    @property
+    def whole_heat(self) -> Ints:
+        """As a manifest has it: uses in HEAT_TOKENS tokens."""
+        return np.rint(self.heat * HEAT_TOKENS).astype(np.int64)
 
 
 def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
@@ -32,7 +38,9 @@ def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
     if telling and len(traces) == len(telling):
         tokens = np.concatenate(traces, axis=1)
         heat = count_uses(tokens, experts) / tokens.shape[1]
-        return Workload("tokens", heat, thin_out(tokens, _TRACE_IDS), _ranking_by(heat))
+        return Workload(
+            "tokens", heat, thin_out(tokens, _TRACE_IDS), _ranking_by(heat), in_runs(tokens, experts)
+        )
 
     basis: Basis
     if telling:
@@ -46,7 +54,9 @@ def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
         ranking = rank(
             ranks_of(telling[0], model) if telling else np.empty((0, 2), np.int64), layers, experts
         )
-    return Workload(basis, heat, draw_tokens(heat, model.top_k), ranking)
+    return Workload(
+        basis, heat, draw_tokens(heat, model.top_k), ranking, np.empty((layers, 0, model.top_k), np.int64)
+    )
 
 
 def whole_tokens(profile: Profile, model: Model) -> Ints | None:

@@ -17,7 +17,7 @@ IDS = skewed_tokens(MODEL, 50)
 
 
 def simulate(folder, trace, *flags, layout="peer"):
-    manifest = plan(MODEL, MACHINE, options=PlanOptions(layout=layout))
+    manifest = plan(MODEL, MACHINE, options=PlanOptions(layout=layout, static=True))
     (folder / "manifest.json").write_bytes(dump_manifest(manifest))
     (folder / "trace").write_bytes(trace)
     return manifest, run("simulate", folder, "--trace", folder / "trace", *flags)

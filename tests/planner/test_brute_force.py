@@ -32,7 +32,7 @@ def solved(seed):
         for _ in range(cards)
     ]
     machine, cpu_share, ids = machine_of(*gpus), [0, 0, 0, 0.5, 1][seed % 5], skewed_tokens(model, 500, seed)
-    manifest = plan(model, machine, [trace_of(model, ids)], PlanOptions(cpu_share=cpu_share))
+    manifest = plan(model, machine, [trace_of(model, ids)], PlanOptions(static=True, cpu_share=cpu_share))
     return (
         manifest,
         brute_force.manifest_us(manifest, ids),
@@ -43,7 +43,9 @@ def solved(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_prediction_is_true_and_the_best_plan_lies_between_it_and_the_bound(seed):
     manifest, planned_us, best_us = solved(seed)
-    assert manifest.prediction.times.token_us == pytest.approx(planned_us, abs=0.002)
+    assert manifest.prediction.fixed_us == pytest.approx(planned_us, abs=0.002)
+    if manifest.settings.cpu_share in (0, 1):  # else whole experts go one way or the other
+        assert manifest.prediction.times.token_us == pytest.approx(planned_us, abs=0.002)
     assert manifest.prediction.bound_us - 0.002 <= best_us <= planned_us + 1e-9
 
 

@@ -46,7 +46,7 @@ def test_every_plan_is_sound(arguments):
     manifest = plan(*arguments)
     assert_one_home_each(manifest)
     assert_within_limits(manifest, arguments[3])
-    assert manifest.prediction.bound_us <= manifest.prediction.times.token_us + 0.002
+    assert manifest.prediction.bound_us <= manifest.prediction.fixed_us + 0.002
     assert parse_manifest(dump_manifest(manifest), Path("manifest.json")) == manifest
 
 

@@ -6,7 +6,7 @@ import pytest
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import HEAT_TOKENS
 from strata_compile.formats.profile import parse_profile, profile_of_trace
-from strata_compile.planner.plan import plan
+from strata_compile.planner.plan import PlanOptions, plan
 from strata_compile.planner.tokens import draw_tokens
 from strata_compile.planner.workload import workload_of
 from support.plans import machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of, wide_csv
@@ -19,8 +19,8 @@ def trace(layers, ids=IDS):
     return profile_of_trace("other.csv", dict(zip(layers, np.array(ids, np.int32), strict=True)))
 
 
-def predicted(*profiles):
-    return plan(MODEL, machine_of(toy_gpu(max_experts=12)), profiles).prediction
+def predicted(*profiles, **options):
+    return plan(MODEL, machine_of(toy_gpu(max_experts=12)), profiles, PlanOptions(**options)).prediction
 
 
 def test_a_profile_may_count_moe_layers_or_all_layers():
@@ -117,7 +117,9 @@ def test_each_of_several_profiles_is_held_out():
         trace_of(MODEL, [[[a, a + 1], [a + 2, a + 3]] * n] * 3, f"/data/{a}.csv")
         for a, n in ((0, 60), (4, 40))
     )
-    rows = [(row.profile, row.miss_rate, row.unseen_miss_rate) for row in predicted(low, high).held_out]
+    fixed, swapping = (predicted(low, high, static=static).held_out for static in (True, False))
+    rows = [(row.profile, row.miss_rate, row.unseen_miss_rate) for row in fixed]
+    assert all(row.miss_rate < row.unseen_miss_rate < 1 for row in swapping)
     assert [(name, unseen) for name, _, unseen in rows] == [("0.csv", 1), ("4.csv", 1)]
     assert rows[0][1] < rows[1][1]
     assert predicted(low).held_out == ()

@@ -20,6 +20,7 @@ def layer_us(model, machine, cpu_share, layer, runner, placement, token):
             time += gpu.miss_us + fetched * layer.blob_bytes / gpu.link_bytes_per_s * 1e6
         if card == runner:
             time += gpu.layer_us * (1 if set(placement) == {(card, True)} else 1.5)
+            time += gpu.hop_us / 2 if any(home != card for home, _ in placement) else 0
         else:
             time += gpu.hop_us + (1 + computed) * row_bytes / gpu.link_bytes_per_s * 1e6
             time += gpu.layer_us if computed else 0

@@ -1,0 +1,89 @@
+"""What becomes of each token's experts: hits, fetches, and work for the CPU."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata_compile.formats.cache import WHOLE_SHARE, Caches
+from strata_compile.planner.arrays import Ints
+from strata_compile.planner.placement import Placement
+from strata_compile.planner.tokens import count_uses
+
+_FATES = _HIT, _FETCHED, _ON_CPU = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    """Counts of routed experts by their home, [layers, cards, tokens] each."""
+
+    hits: Ints
+    fetched: Ints
+    on_cpu: Ints
+
+    @property
+    def misses(self) -> Ints:
+        return self.fetched + self.on_cpu
+
+    @property
+    def miss_rate(self) -> float:
+        misses = self.misses.sum()
+        return round(float(misses / max(misses + self.hits.sum(), 1)), 6)
+
+    def divided(self, cpu_share: float) -> "Traffic":
+        """The same misses, with the CPU's taken in whole experts by each cache's running credit."""
+        misses = self.misses
+        on_cpu = np.diff(misses.cumsum(axis=2) * round(cpu_share * WHOLE_SHARE) // WHOLE_SHARE, prepend=0)
+        return Traffic(self.hits, misses - on_cpu, on_cpu)
+
+
+def fixed_traffic(placement: Placement, tokens: Ints, cpu_share: float) -> Traffic:
+    """What `cached_traffic` gives for a static plan, without going token by token."""
+    missed = _of_each(placement.spots & 1, tokens, _HIT)
+    return _count(placement, tokens, np.where(missed, _FETCHED, _HIT)).divided(cpu_share)
+
+
+def cached_traffic(
+    placement: Placement, heat: Ints, tokens: Ints, cpu_share: float, *, static: bool
+) -> Traffic:
+    """Steps every cache through `tokens` [layers, tokens, top_k]. `heat` is a manifest's."""
+    fates = np.full(tokens.shape, _HIT)
+    if placement.on_host.any():
+        caches, cells = _packed_caches(placement, heat, cpu_share, static)
+        for token, used in enumerate(_of_each(cells, tokens, -1).swapaxes(0, 1)):
+            routed = np.zeros(caches.resident.shape, bool)
+            routed.put(used, True)
+            outcome = caches.step(routed)
+            fates[:, token] = _FETCHED * outcome.fetched.take(used) + _ON_CPU * outcome.on_cpu.take(used)
+    return _count(placement, tokens, fates)
+
+
+def _packed_caches(placement: Placement, heat: Ints, cpu_share: float, static: bool) -> tuple[Caches, Ints]:
+    """The caches that can miss, and each expert's flat index in their arrays, [layers, experts].
+
+    A step costs by the cell, so a cache has columns only for its own experts, in the order of their ids.
+    The last cell belongs to nobody, and stands for all other experts.
+    """
+    rows, homes = placement.missing_caches()
+    cache, expert = np.nonzero(homes)
+    column = homes.cumsum(axis=1)[cache, expert] - 1
+    shape = len(rows), int(column.max()) + 2
+    at_home, resident, packed_heat = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.int64)
+    at_home[cache, column] = True
+    resident[cache, column] = ~placement.on_host[rows[cache], expert]
+    packed_heat[cache, column] = heat[rows[cache], expert]
+    cells = np.full(placement.spots.shape, -1)
+    cells[rows[cache], expert] = cache * shape[1] + column
+    return Caches.start(at_home, resident, packed_heat, cpu_share, static=static), cells
+
+
+def _of_each(table: Ints, tokens: Ints, otherwise: int) -> Ints:
+    """Looks up each id in `table` [layers, experts]. The id −1, which is no expert, gives `otherwise`."""
+    padded = np.pad(table, ((0, 0), (0, 1)), constant_values=otherwise)
+    return np.stack([row.take(ids) for row, ids in zip(padded, tokens, strict=True)])
+
+
+def _count(placement: Placement, tokens: Ints, fates: Ints) -> Traffic:
+    cards = len(placement.cards)
+    kinds = _of_each(placement.spots // 2, tokens, cards) * len(_FATES) + fates
+    counts = np.stack([count_uses(layer, (cards + 1) * len(_FATES)).T for layer in kinds])
+    return Traffic(*(counts[:, fate :: len(_FATES)][:, :cards] for fate in _FATES))
