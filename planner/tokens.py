@@ -49,7 +49,7 @@ def in_runs(tokens: Ints, experts: int) -> Ints:
     runs = max(kept // _RUN_TOKENS, 1)
     length = kept // runs
     starts = (2 * np.arange(runs) + 1) * count // (2 * runs) - length // 2
-    return np.take(tokens, (starts.clip(min=0)[:, None] + np.arange(length)).ravel(), axis=1)
+    return np.concatenate([tokens[:, start : start + length] for start in starts.clip(min=0)], axis=1)
 
 
 def with_every_expert(tokens: Ints, experts: int) -> Ints:

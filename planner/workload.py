@@ -22,7 +22,7 @@ class Workload:
     heat: Floats  # [layers, experts]: expected uses per token, so that a row sums to top_k
     tokens: Ints  # [layers, tokens, top_k], recorded or drawn from `heat`. Times are means over these
     ranking: Ranking
-    runs: Ints  # like `tokens`, but in the order of the traces, as caches need them; empty without traces
+    runs: Ints  # like `tokens`, but in unbroken runs, as caches need them
 
     @property
     def whole_heat(self) -> Ints:
@@ -54,9 +54,8 @@ def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
         ranking = rank(
             ranks_of(telling[0], model) if telling else np.empty((0, 2), np.int64), layers, experts
         )
-    return Workload(
-        basis, heat, draw_tokens(heat, model.top_k), ranking, np.empty((layers, 0, model.top_k), np.int64)
-    )
+    tokens = draw_tokens(heat, model.top_k)
+    return Workload(basis, heat, tokens, ranking, in_runs(tokens, experts))
 
 
 def whole_tokens(profile: Profile, model: Model) -> Ints | None:
