@@ -9,7 +9,7 @@ from strata_compile.formats.manifest import Alternative, LeftOut
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
 from strata_compile.formats.units import exact_rate, format_size
-from strata_compile.planner.budgets import empty_card, host_budgets
+from strata_compile.planner.budgets import empty_card, host_needs
 from strata_compile.planner.cost import HOST_BYTES_PER_S
 from strata_compile.planner.dense import dense_assumptions
 from strata_compile.planner.line_up import counts_of, ranks_of
@@ -66,13 +66,15 @@ def warnings(problem: Problem, profiles: Sequence[Profile], placement: Placement
     for profile in profiles:
         for fault in _profile_faults(profile, problem.model):
             yield f"{PurePath(profile.origin).name} {fault}"
-    host_bytes = placement.host_bytes(problem.model)
-    for name, budget_bytes in host_budgets(problem.machine.host).items():
-        if host_bytes > budget_bytes:
+    for need in host_needs(problem, placement):
+        if need.size_bytes > need.budget_bytes:
             yield (
-                f"The host's experts take {format_size(host_bytes)}, which is "
-                f"{format_size(host_bytes - budget_bytes)} more than its {format_size(budget_bytes)} of "
-                f"{name}. Misses will be slower than predicted, or the load will fail."
+                f"The host's experts take {format_size(need.size_bytes)}, which is "
+                f"{format_size(need.size_bytes - need.budget_bytes)} more than its "
+                f"{format_size(need.budget_bytes)} of {need.name}. What cannot be pinned is never swapped, "
+                "and is the CPU's when it misses, so expect it to be slower than predicted."
+                + " With --static, residents need no copy on the host."
+                * (not problem.options.static)
             )
 
 

@@ -1,6 +1,7 @@
 """What a card has left for resident experts, once all else is reserved by name, and what the host has."""
 
 from bisect import bisect_right
+from dataclasses import dataclass
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
@@ -9,11 +10,18 @@ from strata_compile.formats.scratch import CHUNK_TOKENS, handoff_bytes, scratch_
 from strata_compile.formats.units import MIB, format_size
 from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
-from strata_compile.planner.placement import Seat
+from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 
 _OWN_NAMES = ("dense weights", "KV cache", "scratch", "hand-off", "spare slots", "driver", "margin")
 _DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
+
+
+@dataclass(frozen=True)
+class HostNeed:
+    name: str
+    size_bytes: int
+    budget_bytes: int
 
 
 def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> Card:
@@ -47,13 +55,23 @@ def slot_room(problem: Problem, card: Card) -> int:
     return problem.workload.heat.size if card.slot_limit is None else card.slot_limit
 
 
-def host_budgets(host: Host) -> dict[str, int]:
-    """The known limits on the experts that stay on the host, in bytes by name."""
+def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
+    """What the experts take of each of the host's limits that is known.
+
+    A cache that swaps pins all its experts, and a static one those that are absent. What the CPU alone
+    computes is not pinned, but still needs RAM.
+    """
+    host = problem.machine.host
     pinnable_bytes = host.pinnable_bytes
     if pinnable_bytes is None and host.ram_bytes is not None and _is_windows(host):
         pinnable_bytes = host.ram_bytes // 2
-    budgets = {"RAM": host.ram_bytes, "pinnable memory": pinnable_bytes}
-    return {name: size for name, size in budgets.items() if size is not None}
+    fetches = problem.costs.cpu_share < 1
+    rows, kept = placement.missing_caches()
+    if problem.options.static or not fetches:
+        kept &= placement.on_host[rows]
+    kept_bytes = int(kept.sum(axis=1) @ problem.slot_bytes[rows])
+    needs = [("RAM", kept_bytes, host.ram_bytes), ("pinnable memory", kept_bytes * fetches, pinnable_bytes)]
+    return [HostNeed(name, size, budget) for name, size, budget in needs if budget is not None]
 
 
 def shortfall(problem: Problem, card: Card) -> InputError:

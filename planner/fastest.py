@@ -7,10 +7,12 @@ from itertools import product
 
 import numpy as np
 
+from strata_compile.planner import simulate
 from strata_compile.planner.arrays import Ints
-from strata_compile.planner.budgets import host_budgets
+from strata_compile.planner.budgets import host_needs
 from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.draft import Aim, Drafter
+from strata_compile.planner.forecast import forecast
 from strata_compile.planner.placement import Placement, Seats, layout_of, peer_seats
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.refine import least_work, refine
@@ -23,6 +25,7 @@ _STEPS = (0.2, 0.1, 0.05)  # of a share, or of the layers
 _WITHIN_REACH = 0.3  # adjusting and refining seldom save more than this share of the expert time
 _FINALISTS = 8
 _TRACE_WORK = 400_000_000  # about two seconds of one core
+_SWAPPING_WORK = 150_000_000  # residents will not stay as refined, and replaying the caches takes time too
 _DRAWN_WORK = 20_000_000  # drawn tokens have no habits to learn, so refining only mends a draft's rounding
 _RESTART_WORK = 20_000_000
 _DRAWN_USES = 128  # with fewer of each expert, it would fit the noise of the draw
@@ -105,7 +108,19 @@ class _Search:
         self._refine_each(self._other_starts(finalists), min(work, _RESTART_WORK))
 
     def placements(self) -> list[Placement]:
-        return [trial.placement for trial in sorted(filter(None, self._trials.values()), key=_cost)]
+        trials = sorted(filter(None, self._trials.values()), key=_cost)
+        if trials and self._problem.replays_swaps:
+            # Swapping makes misses rarer, which may favour another layout than fixed residents do.
+            leaders = {layout_of(trial.placement.seats): trial for trial in reversed(trials)}
+            if len(leaders) > 1 and any(trial.placement.on_host.any() for trial in leaders.values()):
+                trials.insert(0, trials.pop(trials.index(min(leaders.values(), key=self._swapping_cost))))
+        return [trial.placement for trial in trials]
+
+    def _swapping_cost(self, trial: _Trial) -> tuple[bool, float]:
+        problem, placement = self._problem, trial.placement
+        return self._tolled(
+            placement, simulate.expert_us(problem.costs, placement, forecast(problem, placement))
+        )
 
     def _refine_each(self, starts: Iterable[Placement], work: int) -> int:
         """As far as `work` goes. Returns what is left of it."""
@@ -129,7 +144,9 @@ class _Search:
     def _refining_work(self) -> int:
         basis = self._problem.workload.basis
         if basis == "tokens":
-            return _TRACE_WORK
+            best = min(self._trials.values(), key=_cost, default=None)
+            swaps = self._problem.replays_swaps and best is not None and best.placement.on_host.any()
+            return _SWAPPING_WORK if swaps else _TRACE_WORK
         # Without a profile the layers stay even, which is the best start for routing that nobody knows.
         has_enough = self._tokens[0].size >= _DRAWN_USES * self._problem.model.experts
         return _DRAWN_WORK if basis != "uniform" and has_enough else 0
@@ -171,13 +188,14 @@ class _Search:
         return None if placement is None else self._trial(placement, self._sample)
 
     def _trial(self, placement: Placement, tokens: Ints) -> _Trial:
-        problem, costs, seats = self._problem, self._problem.costs, placement.seats
-        expert_us = LayerTimes(costs, seats).expert_us(placement.spots, tokens)
+        expert_us = LayerTimes(self._problem.costs, placement.seats).expert_us(placement.spots, tokens)
+        return _Trial(placement, expert_us, self._tolled(placement, expert_us))
+
+    def _tolled(self, placement: Placement, expert_us: float) -> tuple[bool, float]:
+        costs, seats = self._problem.costs, placement.seats
         other_us = sum(costs.dense_us(seat) + costs.handoff_us(seat) for seat in seats)
-        host_bytes = placement.host_bytes(problem.model)
-        over = any(host_bytes > budget for budget in host_budgets(problem.machine.host).values())
-        cost_us = round(other_us + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
-        return _Trial(placement, expert_us, (over, cost_us))
+        over = any(need.size_bytes > need.budget_bytes for need in host_needs(self._problem, placement))
+        return over, round(other_us + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
 
 
 def _cost(trial: _Trial | None) -> tuple[bool, float]:

@@ -60,9 +60,6 @@ class Placement:
         rows, cards = np.nonzero(count_uses(self.spots, 2 * len(self.cards))[:, 1::2])
         return rows, self.spots[rows] // 2 == cards[:, None]
 
-    def host_bytes(self, model: Model) -> int:
-        return int((self.on_host.sum(axis=1) * [layer.blob_bytes for layer in model.layers]).sum())
-
     def laid_out(self, model: Model) -> tuple[Card, ...]:
         """The cards with their experts, layer after layer in each arena."""
         return tuple(self._laid_out(model, index) for index in range(len(self.cards)))

@@ -13,6 +13,7 @@ from strata_compile.planner.bound import lower_bound_us
 from strata_compile.planner.budgets import empty_card, shortfall
 from strata_compile.planner.cpu_share import best_cpu_share, first_cpu_share
 from strata_compile.planner.fastest import fastest
+from strata_compile.planner.miss_curves import divide_for_swapping
 from strata_compile.planner.options import POLICIES, PlanOptions
 from strata_compile.planner.placement import Placement, layout_of, peer_seats
 from strata_compile.planner.prediction import predict
@@ -43,14 +44,7 @@ def plan(
     relaxation = Relaxation(problem)
     splits = _splits(problem, relaxation)
     found = fastest(problem, splits)
-    if policy != "fastest":
-        placement = by_rule(problem, policy)
-    elif found:
-        placement = found[0]
-    else:
-        raise _why_nothing_fits(problem, splits)
-
-    placement = _without_idle_spares(problem, placement)
+    placement = _without_idle_spares(problem, _place(problem, policy, found, splits))
     cpu_share = options.cpu_share or 0.0
     if options.cpu_share is None and placement.on_host.any():
         cpu_share = best_cpu_share(problem, placement)
@@ -68,6 +62,16 @@ def plan(
     bound_us = lower_bound_us(problem, relaxation, splits)
     prediction = predict(problem, profiles, policy, placement, found, bound_us)
     return Manifest(model, machine, settings, prediction, placement.laid_out(model), _heat(problem.workload))
+
+
+def _place(problem: Problem, policy: str, found: Sequence[Placement], splits: Sequence[Split]) -> Placement:
+    if policy != "fastest":
+        return by_rule(problem, policy)
+    if not found:
+        raise _why_nothing_fits(problem, splits)
+    if problem.replays_swaps and found[0].on_host.any():
+        return divide_for_swapping(problem, found[0])
+    return found[0]
 
 
 def _splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
