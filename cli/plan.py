@@ -7,6 +7,7 @@ import typer
 
 from strata_compile.cli import inputs
 from strata_compile.cli.output import JsonOption, note, print_json
+from strata_compile.cli.overwrite import check_output
 from strata_compile.cli.placement import placement_summary, show_placement
 from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest_file import dump_manifest
@@ -22,6 +23,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Decide where every expert lives. Reads only the model's headers."""
+    check_output(output, "manifest")
     manifest = inputs.plan_from_inputs(model, **given)
     if output is not None:
         write_file(output, dump_manifest(manifest))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from strata_compile.cli.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.overwrite import check_output
 from strata_compile.formats.files import write_file
 from strata_compile.formats.machine_file import dump_machine
 
@@ -21,6 +22,7 @@ def probe(
     from strata_compile.cli.measure import measure
     from strata_compile.runtime.probe import probe_machine
 
+    check_output(output, "machine file")
     machine = probe_machine()
     with stderr.status("Measuring the cards"):
         machine = measure(machine)

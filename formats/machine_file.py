@@ -25,10 +25,13 @@ def _text(value: object) -> str:
 
 
 def _arch(value: object) -> str:
-    match = re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9][af]?)", str(value).strip().lower())
+    match = re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])([af]?)", str(value).strip().lower())
     if match is None:
         raise InputError(f'{value!r} is not an architecture such as "sm_86".')
-    return f"sm_{match[1]}{match[2]}"
+    arch = f"sm_{match[1]}{match[2]}"
+    if match[3]:
+        raise InputError(f'{value!r} is a compiler target, not the architecture of a card. Write "{arch}".')
+    return arch
 
 
 def _count(value: object) -> int:

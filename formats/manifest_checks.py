@@ -15,6 +15,7 @@ from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
 from strata_compile.formats.quant import TYPES_BY_NAME
 
 _MAX_EXPERTS = 2**16  # profiles hold ids in 16 bits
+_MAX_CHUNK_TOKENS = 2**16 - 1  # the most that a grid's second dimension may be
 
 
 def check_model(model: Model) -> None:
@@ -22,6 +23,14 @@ def check_model(model: Model) -> None:
     _require(model.dense_bytes >= 0, f"the dense weights take {model.dense_bytes} bytes")
     _require(0 < model.experts <= _MAX_EXPERTS, f"a layer has {model.experts} experts")
     _require(0 < model.top_k <= model.experts, f"top_k is {model.top_k} with {model.experts} experts")
+    _require(
+        model.dense is None or len(model.dense.layers) == model.layer_count,
+        f"the dense weights are not given for each of {model.layer_count} layers",
+    )
+    _require(
+        len(model.attention) in (0, model.layer_count),
+        f"the attention is not given for each of {model.layer_count} layers",
+    )
     _require(len(model.layers) > 0, "the model has no layers")
     _require(
         _rising([-1, *(layer.index for layer in model.layers), model.layer_count]),
@@ -38,7 +47,7 @@ def check_model(model: Model) -> None:
 def check_manifest(manifest: Manifest) -> None:
     """All but the model, which must have passed `check_model`."""
     settings, model = manifest.settings, manifest.model
-    _require(settings.chunk_tokens > 0, f"chunk_tokens is {settings.chunk_tokens}")
+    _require(0 < settings.chunk_tokens <= _MAX_CHUNK_TOKENS, f"chunk_tokens is {settings.chunk_tokens}")
     _require(settings.context >= 0, f"the context is {settings.context}")
     _require(0 <= settings.cpu_share <= 1, "the CPU's share is not between 0 and 1")
     _check_prediction(manifest)
@@ -72,7 +81,7 @@ def _check_prediction(manifest: Manifest) -> None:
 def _check_gpu(machine: Machine, position: int) -> None:
     gpu = machine.gpus[position]
     _require(
-        re.fullmatch(r"sm_[0-9]{2,3}[af]?", gpu.arch) is not None,
+        re.fullmatch(r"sm_[0-9]{2,3}", gpu.arch) is not None,
         f"gpu{position} has the architecture {gpu.arch!r}",
     )
     _require(
@@ -122,6 +131,10 @@ def _check_dense_layers(manifest: Manifest) -> None:
 def _check_arena(card: Card, model: Model) -> None:
     name = f"gpu{card.gpu}"
     slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
+    _require(
+        card.spare_slots <= model.experts,
+        f"{name} has {card.spare_slots} spare slots, and a layer only {model.experts} experts",
+    )
     _require(_rising(held.layer for held in card.layers), f"the layers on {name} must rise")
     end = 0
     for held in sorted(card.layers, key=lambda held: (held.offset, len(held.residents))):

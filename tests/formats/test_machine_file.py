@@ -71,7 +71,7 @@ def test_measured_constants():
 
 
 def test_a_written_file_reads_back():
-    odd = Gpu('A "new" card', "sm_90a", 143771 << 20, 4_814_000_001, 781_250_000, "GPU-1", 12345, 0)
+    odd = Gpu('A "new" card', "sm_90", 143771 << 20, 4_814_000_001, 781_250_000, "GPU-1", 12345, 0)
     for machine in (MACHINE, Machine(Host(), (odd, find_gpu("T4")))):
         assert parse_machine(dump_machine(machine), Path("machine.toml")) == machine
 
@@ -88,6 +88,7 @@ def test_a_written_file_reads_back():
         (TEXT.replace("25 GB/s", "0 GB/s"), "link of gpu0 must be more than zero"),
         (TEXT.replace("3500", "-1"), "max_experts of gpu0"),
         (TEXT.replace("sm_120", "Blackwell"), "not an architecture"),
+        (TEXT.replace("sm_120", "sm_90a"), 'arch of gpu0: .*Write "sm_90"'),
         (TEXT + "hop_time = 10", "hop_time of gpu0: 10 is not a time"),
         (TEXT + 'measured = "yes"', "neither true nor false"),
         (TEXT + "peer_access = [0]", "peer_access of gpu0 must list other cards"),

@@ -20,6 +20,12 @@ MANIFEST = plan(
 DATA = dump_manifest(MANIFEST)
 SPLIT = plan(MANIFEST.model, MANIFEST.machine, [profile_of(3, 8, [(0, 1)])], PlanOptions(layer_split=(2,)))
 
+NO_WEIGHTS = {"file_bytes": 0, "parameters": 0}
+ONE_DENSE_LAYER = dict.fromkeys(("embedding", "head", "other"), NO_WEIGHTS) | {
+    "layers": [NO_WEIGHTS],
+    "tied": False,
+}
+
 
 def edited(where, value, data=DATA):
     document = json.loads(data)
@@ -76,6 +82,11 @@ def test_other_files_are_not_manifests(data):
         ("machine.gpus.0.arch", "ampere", "architecture 'ampere'"),
         ("machine.gpus.0.memory_bytes", 0, "more than zero"),
         ("settings.chunk_tokens", 0, "chunk_tokens is 0"),
+        ("settings.chunk_tokens", 65_536, "chunk_tokens is 65536"),
+        ("machine.gpus.0.arch", "sm_90a", "architecture 'sm_90a'"),
+        ("cards.0.spare_slots", 9, "9 spare slots, and a layer only 8 experts"),
+        ("model.attention", [{}], "attention is not given for each of 4 layers"),
+        ("model.dense", ONE_DENSE_LAYER, "dense weights are not given for each of 4 layers"),
         ("settings.layout", "single", "layout is single with 2"),
         ("prediction.miss_rate", float("nan"), "miss rate"),
         ("cards", [], "must be the primary"),

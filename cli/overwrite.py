@@ -1,0 +1,36 @@
+"""Keeps a slip after -o from destroying a file of another kind, such as the model itself."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Literal
+
+from strata_compile.formats.errors import InputError
+
+Kind = Literal["manifest", "machine file", "placement CSV"]
+
+# Only the opening is read, as the file may be huge. A damaged or outdated one can thus be replaced too.
+_OPENING_BYTES = 1 << 16
+_SIGNS: dict[Kind, str] = {
+    "manifest": r'(?s)\A\s*\{.*"format"\s*:\s*"strata-compile manifest"',
+    "machine file": r"(?m)\A(\s*#.*$)*\s*\[+\s*(host|gpu)\s*\]",
+    "placement CSV": r"\Alayer,expert,owner,",
+}
+
+
+def check_output(path: Path | None, kind: Kind) -> None:
+    """Refuses an existing file that is neither empty nor of that kind. Call it before any long work."""
+    try:
+        if path is None or not path.is_file():
+            return
+        with path.open("rb") as file:
+            opening = file.read(_OPENING_BYTES)
+    except OSError as error:
+        raise InputError(f"{path}: cannot tell whether it is a {kind}: {error.strerror}.") from error
+    utf_16 = opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell redirects
+    text = opening.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace")
+    if text.strip() and not re.search(_SIGNS[kind], text):
+        raise InputError(
+            f"{path} exists and is not a {kind}, so it is left as it is.\n"
+            "Give -o another name, or remove the file first."
+        )
