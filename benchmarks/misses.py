@@ -14,6 +14,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from benchmarks.ggml import PeerGraph
+from strata_compile.cli.measure import measure
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model
@@ -29,6 +30,7 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import choose_pins
 from strata_compile.runtime.cuda.tables import fill_slots
+from strata_compile.runtime.probe import probe_machine
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.timing import DecodeGraph
 from strata_compile.runtime.verify import CPU_APART, random_tokens
@@ -81,13 +83,16 @@ def link_ceiling() -> float:
     return size / min(seconds)
 
 
-def report(machine: Machine, traces: Path, peer: Path) -> list[str]:
-    link = link_ceiling()
+def report(traces: Path, peer: Path) -> list[str]:
+    link, machine = link_ceiling(), measure(probe_machine())
     table = [
         "| model | resident | CPU share | misses | ms | floor | over the floor | whole layers | ratio |",
         "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
     ]
     notes = [f"One copy from pinned memory reaches {link / 1e9:.1f} GB/s."]
+    notes.append(
+        f"`probe` finds that the CPU reaches {(machine.host.bandwidth_bytes_per_s or 0) / 1e9:.0f} GB/s."
+    )
     for name, shape in TRACED.items():
         gpu_us, cpu_us = _peer_layer_us(shape, peer)
         notes.append(
@@ -196,8 +201,9 @@ with load(sys.argv[1], backend="cuda"):
 """
 
 
-def empty_fill(machine: Machine) -> list[str]:
+def empty_fill() -> list[str]:
     """Layers with an expert on the host that is never asked for, against wholly resident ones."""
+    machine = probe_machine()
     lines = ["| shape | resident, µs | with route and fill, µs | added |", "|---|--:|--:|--:|"]
     shapes = {
         "Granite": geometry(1024, 512, 8, [("Q4_K", "Q4_K", "Q6_K")] * 24, 32),

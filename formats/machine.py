@@ -20,6 +20,7 @@ class Gpu:
     hop_us: float = 10.0  # what a trip to this card as a peer, and back, adds
     miss_us: float = 10.0  # what a layer with any miss adds, besides the bytes
     measured: bool = False  # whether the rates and latencies were measured, or are nominal
+    in_use_bytes: int = 0  # of its memory, by the desktop and other programs
     peer_access: tuple[int, ...] = ()  # positions of the cards to which direct stores are correct and faster
 
 

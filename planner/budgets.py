@@ -13,7 +13,7 @@ from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, 
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 
-_OWN_NAMES = ("dense weights", "KV cache", "scratch", "hand-off", "spare slots", "driver", "margin")
+_OWN_NAMES = ("in use", "dense weights", "KV cache", "scratch", "hand-off", "spare slots", "driver", "margin")
 _DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
 
 
@@ -124,6 +124,7 @@ def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[
             reserves[reserve.name] = reserves.get(reserve.name, 0) + reserve.size_bytes
     if problem.machine.gpus[seat.gpu].expert_budget_bytes is None:  # else the user has allowed for these
         reserves = {
+            "in use": problem.machine.gpus[seat.gpu].in_use_bytes,
             "dense weights": dense_bytes(model, seat.layers),
             "KV cache": kv_cache_bytes(model, seat.layers, options.context_tokens),
             **reserves,

@@ -37,6 +37,11 @@ def simulate(manifest: Manifest, profile: Profile) -> Replay:
     tokens = tokens_of(profile, manifest.model)
     if tokens is None:
         raise InputError(f"{profile.origin} has no tokens to replay. Give a trace.")
+    if (routed := int((tokens >= 0).sum(axis=2).max())) < manifest.model.top_k:
+        raise InputError(
+            f"{profile.origin} routes a token to at most {routed} experts, and {manifest.model.name} to "
+            f"{manifest.model.top_k}.\nGive a trace that was recorded with this model."
+        )
     settings, placement = manifest.settings, placement_of(manifest)
     heat = np.array(manifest.heat) if manifest.heat else np.zeros_like(placement.spots)
     traffic = cached_traffic(placement, heat, tokens, settings.cpu_share, static=settings.static)

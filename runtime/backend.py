@@ -1,6 +1,7 @@
 """What a back end does for `Experts`, which has checked the arguments by then."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -48,6 +49,7 @@ class Stage:
     device: int | None  # where its tensors are, as in `View`
     stream: int  # its own, on which it works unless the caller names another
     direct: bool = False  # whether the hand-off to it uses peer access
+    current: Callable[[], AbstractContextManager[object]] = nullcontext  # makes its device the current one
 
 
 class Memory(Protocol):

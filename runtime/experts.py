@@ -160,15 +160,14 @@ class Experts:
                 f"Layer {layer} has no experts. The model has {len(self._layers)} layers with experts, "
                 f"numbered {self.layers[0]} to {self.layers[-1]}."
             )
-        order = self._session.ordering(stage, stream)
-        x_view = dlpack.import_view("x", x, order)
+        x_view = self._session.view("x", x, stage, stream)
         check_x(self._model, layer, stage, x_view)
         if out is None:
             out = (
                 np.empty(x.shape, x.dtype) if isinstance(x, np.ndarray) else self._result_like(x_view, layer)
             )
         others = {"ids": ids, "weights": weights, "out": out}
-        views = (dlpack.import_view(name, tensor, order) for name, tensor in others.items())
+        views = (self._session.view(name, tensor, stage, stream) for name, tensor in others.items())
         call = Call(self._layers[layer], x_view, *views)
         check_call(self._model, call)
         return call, out

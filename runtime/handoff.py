@@ -3,7 +3,6 @@
 from typing import Any
 
 from strata_compile.formats.errors import InputError
-from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Transfer
 from strata_compile.runtime.checks import check_transfer, stream_handle
 from strata_compile.runtime.session import Session
@@ -38,8 +37,8 @@ class Handoff:
             sender, receiver = backend.stages[self._stage - 1 : self._stage + 1]
             transfer = Transfer(
                 self._stage,
-                dlpack.import_view("source", source, self._session.ordering(sender, streams[0])),
-                dlpack.import_view("target", target, self._session.ordering(receiver, streams[1])),
+                self._session.view("source", source, sender, streams[0]),
+                self._session.view("target", target, receiver, streams[1]),
             )
             check_transfer(transfer, sender, receiver)
             if self._session.record(transfer):

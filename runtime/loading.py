@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from strata_compile.runtime.experts import Experts
 from strata_compile.runtime.residency import describe_differences
 
 BACKENDS = ("cuda", "cpu")
+_USUAL_RESERVES = {"dense weights", "KV cache"}  # a caller may name these although a plan has no need of them
 
 
 def load(
@@ -25,17 +26,24 @@ def load(
     backend: str | None = None,
     model: str | os.PathLike[str] | None = None,
     strict: bool = False,
+    held: Collection[str] = (),
 ) -> Experts:
     """Fills the artifact's slots from the model's weights.
 
     `backend` is "cuda" or "cpu", by default cuda where there is a GPU. `model` says where the weights are,
     if they have moved since the build. A card with less memory than planned holds fewer experts, with a
-    warning; `strict` makes that an error.
+    warning; `strict` makes that an error. Room is left for the plan's reserves, such as "dense weights" and
+    "KV cache", except those named in `held`, which the caller has allocated already.
     """
     built = read_artifact(Path(artifact))
+    reserves = sorted({name for card in built.manifest.cards for name in card.reserves} | _USUAL_RESERVES)
+    if isinstance(held, str) or not set(held) <= set(reserves):
+        raise InputError(
+            f"held is {held!r}. Give a list of the plan's reserves, from: {', '.join(reserves)}."
+        )
     name = choose_backend(backend)
     with closing(find_weights(built.manifest.model, model)) as weights:
-        return start(name, built, weights, strict=strict)
+        return start(name, built, weights, strict=strict, held=held)
 
 
 @contextmanager
@@ -90,7 +98,9 @@ def _difference(planned: Model, found: Model) -> str | None:
     return None
 
 
-def start(backend: str, artifact: Artifact, weights: Weights, *, strict: bool = False) -> Experts:
+def start(
+    backend: str, artifact: Artifact, weights: Weights, *, strict: bool = False, held: Collection[str] = ()
+) -> Experts:
     # Each is imported only when wanted: numba takes a while, and the CPU needs no CUDA.
     if backend == "cpu":
         from strata_compile.runtime.cpu.backend import CpuBackend
@@ -98,7 +108,8 @@ def start(backend: str, artifact: Artifact, weights: Weights, *, strict: bool = 
         return Experts(artifact.manifest, CpuBackend(artifact.manifest, weights))
     from strata_compile.runtime.cuda.backend import CudaBackend
 
-    experts = Experts(artifact.manifest, CudaBackend(artifact, weights, strict=strict))
+    experts = Experts(artifact.manifest, CudaBackend(artifact, weights, strict=strict, held=held))
     if differences := describe_differences(experts.residency):
-        warnings.warn(f"There is less memory than planned: {differences}.", stacklevel=3)
+        advice = "If you have allocated some of the plan's reserves already, name them in load(held=...)."
+        warnings.warn(f"There is less memory than planned: {differences}. {advice}", stacklevel=3)
     return experts

@@ -11,13 +11,14 @@ import psutil
 from strata_compile.formats.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.machine import Gpu, Host, Machine, System
+from strata_compile.formats.model import align
 from strata_compile.formats.units import MIB
 
 _ADVICE = 'Describe the cards instead, with --gpu "RTX 3090" or --machine FILE on `plan` and `build`.'
 
 
 def probe_machine() -> Machine:
-    """Every card, in nvidia-smi's order, and the host. No CUDA context is made."""
+    """The cards that CUDA may use, in nvidia-smi's order, and the host. No CUDA context is made."""
     import pynvml
 
     try:
@@ -32,18 +33,24 @@ def probe_machine() -> Machine:
         pynvml.nvmlShutdown()
     if not gpus:
         raise StrataError(f"The NVIDIA driver sees no card.\n{_ADVICE}")
-    if os.environ.get("STRATA_SHARE_CARD"):
-        gpus = _shares(gpus)
+    if "CUDA_VISIBLE_DEVICES" in os.environ or os.environ.get("STRATA_SHARE_CARD"):
+        gpus = _as_cuda_shows(gpus)
+    if not gpus:
+        raise StrataError(f"CUDA_VISIBLE_DEVICES hides every card.\n{_ADVICE}")
     return Machine(Host(ram_bytes=psutil.virtual_memory().total // MIB * MIB, system=_system()), gpus)
 
 
-def _shares(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+def _as_cuda_shows(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """Without the hidden cards, and with a shared one as its shares. Starting CUDA takes a while."""
     from strata_compile.runtime.cuda.cards import visible_cards
 
+    cards = visible_cards()
     return tuple(
         replace(gpu, name=card.name, uuid=card.uuid, memory_bytes=card.memory_bytes // MIB * MIB)
-        for card in visible_cards()
+        if card.share
+        else gpu
         for gpu in gpus
+        for card in cards
         if card.uuid.partition("/")[0] == gpu.uuid
     )
 
@@ -58,10 +65,12 @@ def _probe_gpu(nvml: Any, index: int) -> Gpu:
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
     name = nvml.nvmlDeviceGetName(handle)
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    memory = nvml.nvmlDeviceGetMemoryInfo(handle)
     return Gpu(
         name=name,
         arch=f"sm_{major}{minor}",
-        memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
+        memory_bytes=memory.total,
+        in_use_bytes=align(memory.total - memory.free, MIB),
         bandwidth_bytes_per_s=_bandwidth(nvml, handle) or _nominal(name, "bandwidth").bandwidth_bytes_per_s,
         link_bytes_per_s=_link(nvml, handle) or _nominal(name, "link").link_bytes_per_s,
         uuid=nvml.nvmlDeviceGetUUID(handle),
@@ -79,10 +88,11 @@ def _bandwidth(nvml: Any, handle: Any) -> int | None:
 
 
 def _link(nvml: Any, handle: Any) -> int | None:
-    """Bytes per second at the link's maximum, since an idle card drops to generation 1 to save power."""
+    """Bytes per second at the link's best generation, since an idle card drops to 1 to save power, and at
+    its present width, since a card on a riser still claims sixteen lanes."""
     try:
         generation = nvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
-        lanes = nvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
+        lanes = nvml.nvmlDeviceGetCurrPcieLinkWidth(handle)
     except nvml.NVMLError:
         return None
     return pcie_bytes_per_s(generation, lanes) if generation else None

@@ -10,6 +10,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Backend, Call, Stage, Transfer
 from strata_compile.runtime.checks import stream_handle
+from strata_compile.runtime.view import View
 
 
 class Graph:
@@ -50,15 +51,13 @@ class Session:
         with self._lock:
             self._release()
 
-    def ordering(self, stage: Stage, stream: int | None) -> int:
-        """The stream that must wait for a tensor's producer, unless the caller sees to that."""
+    def view(self, name: str, tensor: Any, stage: Stage, stream: int | None) -> View:
+        """Unless the caller names a stream, the stage's own is made to wait for the tensor's producer."""
         if self.recording and stream is not None:
             raise InputError("Inside `capture`, calls take no stream.")
-        return (
-            dlpack.NO_ORDERING
-            if self.recording or stream is not None or stage.device is None
-            else stage.stream
-        )
+        ordered = not self.recording and stream is None and stage.device is not None
+        with stage.current():  # torch exports only from the current device
+            return dlpack.import_view(name, tensor, stage.stream if ordered else dlpack.NO_ORDERING)
 
     def record(self, step: Call | Transfer) -> bool:
         """Whether the step went into a graph, and so is not to be run now."""

@@ -1,6 +1,6 @@
 """Allocates the cards' arenas, as large as planned or as their memory allows."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 
 from strata_compile.formats.manifest import Card, Manifest
@@ -8,12 +8,14 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError
 from strata_compile.runtime.residency import needed_bytes, refit
 
+_TAKEN_BY_NOW = ("in use", "driver", "scratch", "hand-off", "spare slots", "margin")  # or counted apart
+
 
 def allocate_arenas(
-    stack: ExitStack, plan: Manifest, contexts: Mapping[int, Context]
+    stack: ExitStack, plan: Manifest, contexts: Mapping[int, Context], held: Collection[str]
 ) -> tuple[Manifest, dict[int, int]]:
     """The placement that fits, and each card's arena, with its spare slots at the end. `stack` frees them."""
-    room = {card.gpu: _room(card, contexts[card.gpu]) for card in plan.cards}
+    room = {card.gpu: _room(card, contexts[card.gpu], held) for card in plan.cards}
     while True:
         actual, arenas = refit(plan, room), {}
         with ExitStack() as attempt:
@@ -21,7 +23,7 @@ def allocate_arenas(
                 context = attempt.enter_context(contexts[card.gpu].temporary())
                 size = needed_bytes(plan.model, card)
                 if size > (
-                    left := _room(card, context)
+                    left := _room(card, context, held)
                 ):  # cards may share memory, or another program took some
                     room[card.gpu] = left
                     break
@@ -35,6 +37,8 @@ def allocate_arenas(
                 return actual, arenas
 
 
-def _room(card: Card, context: Context) -> int:
-    """Half of the margin stays free. The other half is for what the plan could not know."""
-    return context.free_bytes() - card.reserves.get("margin", 0) // 2
+def _room(card: Card, context: Context, held: Collection[str]) -> int:
+    """What the caller has yet to allocate stays free, and so does half of the margin. The other half is for
+    what the plan could not know."""
+    to_come = sum(size for name, size in card.reserves.items() if name not in (*_TAKEN_BY_NOW, *held))
+    return context.free_bytes() - to_come - card.reserves.get("margin", 0) // 2

@@ -1,6 +1,6 @@
 """Runs an artifact on its cards, in any layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields
 from itertools import pairwise
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 class CudaBackend:
     name = "cuda"
 
-    def __init__(self, artifact: Artifact, weights: Weights, *, strict: bool) -> None:
+    def __init__(self, artifact: Artifact, weights: Weights, *, strict: bool, held: Collection[str]) -> None:
         """Scratch and links come first, so that experts are priced against what really remains."""
         self.manifest = plan = artifact.manifest
         forced_peer_access()
@@ -63,7 +63,7 @@ class CudaBackend:
                 for gpu, runner in self.runners.items()
                 if gpu not in stages
             }
-            self.manifest, arenas = allocate_arenas(stack, plan, contexts)
+            self.manifest, arenas = allocate_arenas(stack, plan, contexts, held)
             if strict:
                 require_as_planned(plan, self.manifest)
             self._pool = self._place_experts(stack, weights, arenas)
@@ -72,7 +72,12 @@ class CudaBackend:
             self._peers = Peers(self.manifest, self._stage_runners[0], peers) if peers else None
             direct = [False, *(link.direct for link in self._handoffs)]
             self.stages = tuple(
-                Stage(runner.lane.context.card.ordinal, runner.lane.stream, is_direct)
+                Stage(
+                    runner.lane.context.card.ordinal,
+                    runner.lane.stream,
+                    is_direct,
+                    runner.lane.context.device_current,
+                )
                 for runner, is_direct in zip(self._stage_runners, direct, strict=True)
             )
             self.wait()

@@ -28,6 +28,7 @@ class Context:
             primary = call(cu.cuDevicePrimaryCtxRetain, self.device)
         own = shared or ShareContext(primary)
         self.handle, self._green = own.handle, own.green
+        self._primary = primary
         self.address_space = own.handle if own.green is None else primary
         self._owned = ExitStack()
         self.abandoned = False  # it has work that never ends, and freeing anything would wait for that
@@ -38,6 +39,15 @@ class Context:
 
     def __exit__(self, *_exception: object) -> None:
         cu.cuCtxPopCurrent()
+
+    @contextmanager
+    def device_current(self) -> Iterator[None]:
+        """As a framework would have it, which knows nothing of shares."""
+        call(cu.cuCtxPushCurrent, self._primary)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
         check(self._synchronize(), "cuCtxSynchronize")

@@ -3,7 +3,8 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.manifest import Manifest
 from strata_compile.runtime.cuda.pins import Key, PinError, Pins
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _RAM_LEFT_BYTES = 2 << 30  # pinned pages cannot be reclaimed, so without this the system would kill someone
 
 
@@ -54,6 +56,8 @@ def likeliest_misses(manifest: Manifest) -> list[Key]:
 def _limit_bytes(manifest: Manifest) -> int:
     memory = psutil.virtual_memory()
     limits = [memory.available - _RAM_LEFT_BYTES, manifest.machine.host.pinnable_bytes]
+    with suppress(OSError, ValueError):  # no such file, or "max"
+        limits.append(int(_CONTAINER_LIMIT.read_text()) - _RAM_LEFT_BYTES)
     if sys.platform == "win32":
         limits.append(memory.total // 2)
     return int(min(limit for limit in limits if limit is not None))

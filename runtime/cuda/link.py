@@ -35,6 +35,7 @@ class Link:
         if not direct:
             self._bounce = sender.context.allocate_host(_PIECES * _PIECE_BYTES)
             self._drained = [receiver.context.event() for _ in range(_PIECES)]
+            self._idle = receiver.context.event()
 
     @property
     def transports(self) -> dict[str, Transport]:
@@ -51,7 +52,13 @@ class Link:
             transport = for_windows if small or (self.direct and copy.sender.is_capturing()) else for_chunks
         copy.receiver.follow(copy.sender)  # first, since this is what draws the receiver into a capture
         copy.sender.follow(copy.receiver)
+        # The last copy may have gone to another stream. A graph cannot wait for work outside it.
+        guard_bounce = not self.direct and not copy.sender.is_capturing()
+        if guard_bounce:
+            copy.sender.await_event(self._idle)
         transport(copy)
+        if guard_bounce:
+            copy.receiver.do(cu.cuEventRecord, self._idle)
 
     def _store(self, copy: Copy) -> None:
         self._copy_kernel(copy.sender, copy.target, copy.source, copy.size_bytes)

@@ -7,7 +7,7 @@ from support.fake_nvml import FakeCard, install_nvml
 
 
 def test_the_file_reads_back_as_this_machine(monkeypatch, tmp_path):
-    install_nvml(monkeypatch, FakeCard(), FakeCard("Prototype", "GPU-1111", memory_mib=32607, max_lanes=1))
+    install_nvml(monkeypatch, FakeCard(), FakeCard("Prototype", "GPU-1111", memory_mib=32607, lanes=1))
     path = tmp_path / "machine.toml"
     assert run("probe", "-o", path).status == 0
     assert read_machine(path) == probe_machine()

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from strata_compile.codegen.build import build_artifact
+from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host, Machine
+from strata_compile.formats.profile import profile_of_trace
 from strata_compile.planner.placement import placement_of
 from strata_compile.planner.plan import PlanOptions, plan
 from strata_compile.planner.simulate import simulate
@@ -43,3 +45,10 @@ def test_fixed_residents_need_no_stepping(cpu_share):
     ids[:, ::7, 0] = -1
     stepped = cached_traffic(placement, np.zeros_like(placement.spots), ids, cpu_share, static=True)
     np.testing.assert_equal(vars(fixed_traffic(placement, ids, cpu_share)), vars(stepped))
+
+
+def test_a_trace_with_fewer_experts_a_token_is_another_models():
+    manifest = plan(toy_model(top_k=4), machine_of(toy_gpu()))
+    trace = {layer: np.array([[0, 1], [2, 3]]) for layer in range(3)}
+    with pytest.raises(InputError, match="at most 2 experts, and toy to 4"):
+        simulate(manifest, profile_of_trace("other", trace))

@@ -183,3 +183,35 @@ def test_bench_survives_peer_access_that_never_ends(stand_in, bench, monkeypatch
     done = bench()
     assert done.status == 1
     assert "STRATA_SPLIT_P2P=0" in done.stderr
+
+
+def test_sends_to_different_streams_do_not_overwrite_each_other(tiny, stand_in):
+    stand_in(devices_for(*PLAIN))
+    with load(split(tiny, PLAIN)) as experts:
+        (handoff,), (sender, receiver) = experts.handoffs, experts._session.backend.runners.values()
+        sources = [experts.buffer(np.full(64, n, np.float32)) for n in range(24)]
+        targets = [experts.buffer(np.full(64, -1, np.float32), layer=4) for _ in sources]
+        for source, target in zip(sources, targets, strict=True):
+            stream = receiver.lane.context.stream()
+            handoff.send(source, target, stream=sender.lane.stream, target_stream=stream)
+        assert [target.read()[0] for target in targets] == list(range(24))
+
+
+def test_a_tensor_is_exported_with_its_own_device_current(tiny, stand_in):
+    """torch refuses otherwise."""
+
+    class Particular:
+        def __init__(self, buffer):
+            self.buffer, self.__dlpack_device__ = buffer, buffer.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            assert driver._current is driver.devices[self.__dlpack_device__()[1]]
+            return self.buffer.__dlpack__(**options)
+
+    driver = stand_in(devices_for(*PLAIN))
+    with load(split(tiny, PLAIN)) as experts:
+        arrays = tiny.tokens(1)
+        x, ids, routing = (Particular(experts.buffer(array, layer=4)) for array in arrays)
+        experts.handoffs[0].send(Particular(experts.buffer(arrays[0] * 2)), x)
+        experts.forward(4, x, ids, routing, out=x)
+        np.testing.assert_array_equal(x.buffer.read(), experts.forward(4, arrays[0] * 2, *arrays[1:]))

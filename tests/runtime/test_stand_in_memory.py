@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.artifact import read_artifact
+from strata_compile.planner.options import Reserve
 from strata_compile.runtime import InputError, StrataError, load
 from strata_compile.runtime.cuda import connect, link
 from support.command import run
@@ -25,10 +26,12 @@ def counts(experts):
 
 
 def take_slots(driver, artifact, position, slots):
-    """Leaves the card that many slots short, beside the half of its margin that a load keeps free."""
+    """Leaves the card that many slots short, beside what a load keeps free."""
     manifest, device = read_artifact(artifact).manifest, driver.devices[position]
     with load(artifact, strict=True):
-        unused = driver.memory.free_bytes(device) - manifest.cards[position].reserves["margin"] // 2
+        reserves = manifest.cards[position].reserves
+        kept = reserves["margin"] // 2 + reserves.get("dense weights", 0) + reserves.get("KV cache", 0)
+        unused = driver.memory.free_bytes(device) - kept
     device.taken_bytes = unused + slots * manifest.model.largest_slot_bytes
 
 
@@ -138,3 +141,15 @@ def test_whichever_allocation_fails_there_is_a_named_card_or_a_smaller_load_and_
             named.add("RTX 4090" in str(error))
         assert driver.leaks() == [], number
     assert smaller == len(named) == len(gpus)
+
+
+def test_a_reserve_stays_free_unless_the_caller_holds_it_already(tiny, stand_in):
+    artifact = tiny.artifact_for(gpu(), reserves=(Reserve("vision", 4 << 30),))
+    (device,) = stand_in(devices_for(gpu())).devices
+    device.taken_bytes = device.memory_bytes - (2 << 30)
+    with pytest.raises(InputError, match="even its spare slots"):
+        load(artifact)
+    with load(artifact, strict=True, held=["vision", "dense weights"]) as experts:
+        assert counts(experts) == [(64, 64, 0, 0)]
+    with pytest.raises(InputError, match=r"reserves, from: .*vision"):
+        load(artifact, held=["visoin"])

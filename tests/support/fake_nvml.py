@@ -22,7 +22,8 @@ class FakeCard:
     memory_clock_mhz: int | None = 9751
     bus_bits: int = 384
     max_generation: int | None = 4
-    max_lanes: int = 16
+    lanes: int = 16
+    in_use_mib: int = 0
 
 
 def install_nvml(monkeypatch: pytest.MonkeyPatch, *cards: FakeCard, driver: bool = True) -> list[str]:
@@ -49,12 +50,16 @@ def install_nvml(monkeypatch: pytest.MonkeyPatch, *cards: FakeCard, driver: bool
         nvmlDeviceGetName=lambda card: card.name,
         nvmlDeviceGetUUID=lambda card: card.uuid,
         nvmlDeviceGetCudaComputeCapability=lambda card: card.capability,
-        nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(total=given(card.memory_mib) << 20),
+        nvmlDeviceGetMemoryInfo=lambda card: SimpleNamespace(
+            total=given(card.memory_mib) << 20, free=card.memory_mib - card.in_use_mib << 20
+        ),
         nvmlDeviceGetMaxClockInfo=lambda card, clock: given(card.memory_clock_mhz),
         nvmlDeviceGetMemoryBusWidth=lambda card: card.bus_bits,
         nvmlDeviceGetCurrPcieLinkGeneration=lambda card: 1,  # idle
         nvmlDeviceGetMaxPcieLinkGeneration=lambda card: given(card.max_generation),
-        nvmlDeviceGetMaxPcieLinkWidth=lambda card: card.max_lanes,
+        nvmlDeviceGetMaxPcieLinkWidth=lambda card: 16,
+        nvmlDeviceGetCurrPcieLinkWidth=lambda card: card.lanes,
     )
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setitem(sys.modules, "pynvml", module)
     return calls
