@@ -77,7 +77,7 @@ class ModuleSpec:
         hidden, top_k = self.model.hidden, self.model.top_k
         return LayerKernels(
             kind.layers,
-            fill=Kernel(f"fill_{kind.name}", 256, self.helper_threads),
+            fill=Kernel(f"fill_{kind.name}", 64, self.helper_threads),
             gate_up=Kernel(f"gate_up_{kind.name}", kind.gate.matrix.rows // WARP, kind.gate_up_threads),
             down=Kernel(f"down_{kind.name}", hidden // kind.down_rows, kind.down_threads(top_k)),
             down_rows=Kernel(f"down_rows_{kind.name}", hidden // WARP, WARP * kind.down.count),
