@@ -88,7 +88,7 @@ def planned(model: Model, cards: Cards, seen: np.ndarray, policy: str) -> Manife
     profile = profile_of_trace(
         "first halves", dict(zip((layer.index for layer in model.layers), seen, strict=True))
     )
-    options = PlanOptions(policy=policy, layout="peer", static=True, cpu_share=1.0)
+    options = PlanOptions(policy=policy, peer_device=1, static=True, cpu_share=1.0)
     return plan(model, Machine(Host(bandwidth_bytes_per_s=_HOST_GB_PER_S * _GB), gpus), [profile], options)
 
 

@@ -15,7 +15,7 @@ from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
 from strata_compile.formats.quant import TYPES_BY_NAME
 
 _MAX_EXPERTS = 2**16  # profiles hold ids in 16 bits
-_MAX_CHUNK_TOKENS = 2**16 - 1  # the most that a grid's second dimension may be
+_MAX_CHUNK_TOKENS = 2**16 - 1  # tokens are a grid's last dimension, which can be no larger
 
 
 def check_model(model: Model) -> None:

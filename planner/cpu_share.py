@@ -11,7 +11,7 @@ from strata_compile.planner.traffic import Traffic
 _SHARES = tuple(step / 16 for step in range(17))
 # What the CPU computes is not cached, so misses grow with its share: by these factors, on real traces with
 # a profile from other work. A plan's own traces would hide that, since its first residents suit them.
-_GROWTH = {0: 1.0, 0.5: 1.06, 0.75: 1.12, 0.875: 1.19, 0.9375: 1.27, 1: 2.5}
+_GROWTH = {0: 1.0, 0.5: 1.06, 0.75: 1.14, 0.875: 1.21, 0.9375: 1.3, 1: 2.8}
 
 
 def first_cpu_share(problem: Problem) -> float:
