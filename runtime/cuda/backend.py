@@ -30,7 +30,7 @@ from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_
 from strata_compile.runtime.cuda.connect import connect, forced_peer_access, prefers_peer_access
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
-from strata_compile.runtime.cuda.host_memory import pin_experts
+from strata_compile.runtime.cuda.host_memory import PinnedWeights, pin_experts
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
 from strata_compile.runtime.cuda.memory import Allocator, CardMemory
@@ -109,7 +109,8 @@ class CudaBackend:
         from strata_compile.runtime.cpu.host import threads_beside_caller  # numba takes a while to import
         from strata_compile.runtime.cpu.pool import CpuPool
 
-        pool = stack.enter_context(closing(CpuPool(weights, threads_beside_caller())))
+        source = PinnedWeights(weights, pinned) if isinstance(pins, CopiedPins) else weights
+        pool = stack.enter_context(closing(CpuPool(source, threads_beside_caller())))
         pool.watch(asking)
         return pool
 

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -11,7 +11,9 @@ import psutil
 from numpy.typing import NDArray
 
 from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.models.weights import Weights
 from strata_compile.runtime.cuda.pins import Key, PinError, Pins
+from strata_compile.runtime.view import View
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _RAM_LEFT_BYTES = 2 << 30  # pinned pages cannot be reclaimed, so without this the system would kill someone
@@ -36,6 +38,20 @@ def pin_experts(stack: ExitStack, manifest: Manifest, pins: Pins) -> dict[Key, N
         if count < len(wanted):
             _say_what_is_not_pinned(manifest, wanted[count:], int(totals[count - 1]) if count else 0)
         return dict(zip(keys, pinned.addresses, strict=True))
+
+
+class PinnedWeights(Weights):
+    """Gives pinned experts from where they are pinned, so that the CPU reads no second copy into RAM."""
+
+    def __init__(self, weights: Weights, pinned: Mapping[Key, NDArray[np.uint64]]) -> None:
+        self.model, self._weights, self._pinned = weights.model, weights, pinned
+
+    def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
+        in_file = self._weights.matrices(layer, expert)
+        if (addresses := self._pinned.get((layer, expert))) is None:
+            return in_file
+        places = zip(addresses.tolist(), in_file, strict=True)
+        return tuple(np.asarray(View.packed(at, matrix.shape, "uint8", None, None)) for at, matrix in places)
 
 
 def likeliest_misses(manifest: Manifest) -> list[Key]:

@@ -209,3 +209,18 @@ def test_a_load_that_fails_after_pinning_unpins(ranked, driver, slack_bytes, mon
     with pytest.raises(StrataError, match="STRATA_CPU_THREADS"):
         load(ranked.build(cpu_share=0.5)[0])
     assert driver.leaks() == []
+
+
+def test_the_cpu_reads_the_pinned_copies_and_not_the_file(tmp_path, driver):
+    driver.devices[0].registers_files = False
+    own = Ranked(tmp_path)
+    artifact, _, absent = own.build(cpu_share=0.5, static=True)
+    (x, _, routing), (layer, expert) = own.tokens(1), absent[0]
+    ids = np.array([[expert, expert]])
+    expected = own.reference(layer, x, ids, routing).rounded
+    with load(artifact) as experts:
+        with own.path.open("r+b") as file:
+            file.write(bytes(own.path.stat().st_size))
+        for _ in range(2):
+            assert relative_errors(experts.forward(layer, x, ids, routing), expected).max() < 0.01
+        assert experts.usage()[layer].cpu_misses == 2
