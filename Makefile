@@ -31,7 +31,7 @@ test-cu12:
 
 bench: granite $(WORK)/peer/lib/libggml.so
 	PATH="$(BIN):$$PATH" LD_LIBRARY_PATH="$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')/cu13/lib:$$LD_LIBRARY_PATH" \
-		python -m benchmarks --peer $(WORK)/peer --activations $(WORK)/granite/activations.npz \
+		python -m benchmarks $(if $(TRACES),--traces $(TRACES)) --peer $(WORK)/peer --activations $(WORK)/granite/activations.npz \
 		--granite $(WORK)/granite/granite-Q4_K_M.gguf --granite hf:ibm-granite/granite-3.1-1b-a400m-instruct
 
 clean:

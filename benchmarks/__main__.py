@@ -1,33 +1,56 @@
-"""Runs the benchmarks whose inputs are given, and prints Markdown. `make bench` makes and gives them all."""
+"""Runs the benchmarks, or the named ones, and prints Markdown. `make bench` makes their inputs."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import build_cost, decode, real_weights
+from benchmarks import build_cost, cards, cpu, decode, eviction, misses, placement, real_weights
 from strata_compile.codegen.nvrtc import compiler_version
+from strata_compile.runtime.cpu.host import default_threads
 from strata_compile.runtime.cuda.cards import visible_cards
 
 
-def show(title: str, lines: list[str]) -> None:
-    print(f"\n## {title}\n", *lines, sep="\n", flush=True)
+def _real_weights(granite: list[str], activations: Path) -> list[str]:
+    return [line for source in granite for line in real_weights.report(source, activations)]
+
+
+# Each with the options that it takes.
+BENCHMARKS: dict[str, tuple[Callable[..., list[str]], tuple[str, ...]]] = {
+    "build": (build_cost.report, ()),
+    "decode": (decode.report, ("peer",)),
+    "real-weights": (_real_weights, ("granite", "activations")),
+    "empty-fill": (misses.empty_fill, ()),
+    "misses": (misses.report, ("traces", "peer")),
+    "cpu": (lambda peer: cpu.report(peer, default_threads()), ("peer",)),
+    "transports": (cards.transports, ()),
+    "hop": (cards.hop, ()),
+    "predictions": (cards.predictions, ("traces",)),
+    "placement": (placement.report, ("traces",)),
+    "eviction": (eviction.report, ("traces",)),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--peer", type=Path, metavar="DIR", help="what peer/build.sh made")
+    parser.add_argument("--traces", type=Path, metavar="DIR", help="see docs/benchmarks.md")
     parser.add_argument("--activations", type=Path, metavar="FILE", help="what granite/prepare.sh recorded")
-    parser.add_argument("--granite", action="append", default=[], metavar="MODEL", help="repeatable")
-    options = parser.parse_args()
-    if options.granite and not options.activations:
-        parser.error("--granite needs --activations")
+    parser.add_argument("--granite", action="append", metavar="MODEL", help="repeatable")
+    options = vars(parser.parse_args())
+    if unknown := set(options["names"]) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)}")
 
-    cards = ", ".join(card.name for card in visible_cards()) or "No GPU"
-    print(f"{cards}, NVRTC {'.'.join(map(str, compiler_version()))}")
-    show("Build", build_cost.report())
-    if options.peer:
-        show("One token, experts resident", decode.report(options.peer))
-    for source in options.granite:
-        show("Real weights", real_weights.report(source, options.activations))
+    found = ", ".join(card.name for card in visible_cards()) or "No GPU"
+    print(f"{found}, NVRTC {'.'.join(map(str, compiler_version()))}")
+    for name in options["names"] or BENCHMARKS:
+        report, needs = BENCHMARKS[name]
+        print(f"\n## {name}\n", flush=True)
+        if lacking := [f"--{need}" for need in needs if options[need] is None]:
+            print(f"Not run: it needs {' and '.join(lacking)}.")
+        else:
+            print(*report(*(options[need] for need in needs)), sep="\n", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -5,8 +5,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from benchmarks.ggml import PeerGraph
 from strata_compile.cli.measure import measure
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Machine
+from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.source import open_weights, read_model
 from strata_compile.formats.models.synthetic import geometry, write_random_gguf
@@ -43,6 +46,7 @@ TRACED = {
 TOKENS = 150  # from the start of each trace
 PEER_LAYERS = 4
 _NO_CPU = PlanOptions(cpu_share=0)
+_RUNS = ((25, _NO_CPU), (50, _NO_CPU), (75, _NO_CPU), (50, PlanOptions()))  # by percent resident
 
 
 @contextmanager
@@ -60,13 +64,17 @@ def on_disk(shape: Model, layers: int | None = None) -> Iterator[Model]:
         yield read_model(str(Path(folder, "model.gguf")))
 
 
-def build(
-    model: Model, machine: Machine, slots: int | None, profile: Profile | None, options: PlanOptions
-) -> Path:
-    folder, card = Path(model.source).with_name("artifact"), replace(machine.gpus[0], max_experts=slots)
-    build_artifact(
-        plan(model, replace(machine, gpus=(card,)), [profile] if profile else None, options), folder
+def plan_for(
+    model: Model, machine: Machine, slots: int | None, profiles: list[Profile], options: PlanOptions
+) -> Manifest:
+    return plan(
+        model, replace(machine, gpus=(replace(machine.gpus[0], max_experts=slots),)), profiles, options
     )
+
+
+def build(manifest: Manifest) -> Path:
+    folder = Path(manifest.model.source).with_name("artifact")
+    build_artifact(manifest, folder)
     return folder
 
 
@@ -101,7 +109,7 @@ def report(traces: Path, peer: Path) -> list[str]:
         with on_disk(shape) as model:
             replays = _Replays(model, machine, sorted((traces / name).iterdir()))
             notes += [f"{name}: {line}" for line in _start_up(model, machine, link)]
-            for percent, options in ((25, _NO_CPU), (50, _NO_CPU), (75, _NO_CPU), (50, PlanOptions())):
+            for percent, options in _RUNS:
                 us, fetched_bytes, misses, share = replays.run(percent, options)
                 floor_us = replays.resident_us + fetched_bytes / link * 1e6
                 on_gpu = len(model.layers) * percent // 100
@@ -118,19 +126,27 @@ class _Replays:
     """Each trace, under a plan from the model's other traces."""
 
     def __init__(self, model: Model, machine: Machine, paths: list[Path]) -> None:
-        self._model, self._machine = model, machine
         traces = [read_trace(path).trace or {} for path in paths]
         self._tokens = [np.stack(list(trace.values()), axis=1)[:TOKENS].astype(np.int32) for trace in traces]
-        self._profiles = [
+        profiles = [
             profile_of_trace(
                 "others", {n: np.concatenate([t[n] for t in traces if t is not own]) for n in own}
             )
             for own in traces
         ]
+        count = len(model.layers) * model.experts
+        with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:  # each plan takes seconds
+            self._plans = {
+                (percent, options): [
+                    pool.submit(plan_for, model, machine, count * percent // 100, [profile], options)
+                    for profile in profiles
+                ]
+                for percent, options in _RUNS
+            }
         self._x, _, self._routing = random_tokens(
             model, 1, np.arange(model.experts), np.random.default_rng(0)
         )
-        with load(build(model, machine, None, None, _NO_CPU), backend="cuda", strict=True) as experts:
+        with load(build(plan_for(model, machine, None, [], _NO_CPU)), backend="cuda", strict=True) as experts:
             times, self._expected = zip(
                 *(self._time(experts, tokens) for tokens in self._tokens), strict=True
             )
@@ -138,9 +154,9 @@ class _Replays:
 
     def run(self, percent: int, options: PlanOptions) -> list[float]:
         """Per token: microseconds and bytes fetched. Then the miss rate, and the CPU's share of it."""
-        slots, figures = len(self._model.layers) * self._model.experts * percent // 100, []
-        for tokens, profile, expected in zip(self._tokens, self._profiles, self._expected, strict=True):
-            with load(build(self._model, self._machine, slots, profile, options), backend="cuda") as experts:
+        figures, plans = [], self._plans[percent, options]
+        for tokens, planned, expected in zip(self._tokens, plans, self._expected, strict=True):
+            with load(build(planned.result()), backend="cuda", strict=True) as experts:
                 us, results = self._time(experts, tokens)
                 usage = [(use.fetched_bytes, use.misses, use.cpu_misses) for use in experts.usage()]
             fetched_bytes, misses, cpu_misses = np.sum(usage, axis=0)
@@ -170,7 +186,7 @@ def _peer_layer_us(shape: Model, peer: Path) -> list[float]:
 
 def _start_up(model: Model, machine: Machine, link: float) -> list[str]:
     size = model.experts * sum(layer.blob_bytes for layer in model.layers)
-    folder = build(model, machine, None, None, _NO_CPU)
+    folder = build(plan_for(model, machine, None, [], _NO_CPU))
     start = time.perf_counter()
     with load(folder, backend="cuda", strict=True) as experts:
         from_cache = size / (time.perf_counter() - start)
@@ -184,7 +200,7 @@ def _start_up(model: Model, machine: Machine, link: float) -> list[str]:
         from_pinned = size / (time.perf_counter() - start)
         pinned.release()
 
-    folder = build(model, machine, len(model.layers) * model.experts // 2, None, _NO_CPU)
+    folder = build(plan_for(model, machine, len(model.layers) * model.experts // 2, [], _NO_CPU))
     peak_bytes = int(subprocess.check_output([sys.executable, "-c", _PEAK, folder]))
     return [
         f"`load` of {size / 1e9:.1f} GB runs at {from_cache / 1e9:.1f} GB/s from the page cache. From pinned "
@@ -216,7 +232,7 @@ def empty_fill() -> list[str]:
         times, results = [], []
         with on_disk(shape) as model:
             for slots in (None, len(model.layers) * (model.experts - 1)):
-                folder = build(model, machine, slots, None, replace(_NO_CPU, policy="capacity-aware"))
+                folder = build(plan_for(model, machine, slots, [], replace(_NO_CPU, policy="capacity-aware")))
                 with load(folder, backend="cuda", strict=True) as experts:
                     graph = DecodeGraph(experts, layers, x, routing)
                     times.append(float(np.median([graph.run(ids) for ids in draws])))
