@@ -10,7 +10,7 @@ from strata_compile.formats.launch import LaunchTable
 from strata_compile.runtime.cuda.lane import Lane
 
 WINDOW_BYTES = 1 << 20  # up to here a kernel starts sooner than a copy engine finishes
-_PIECE_BYTES = 4 << 20  # on an H200, 84 MB takes 3% longer in pieces of half this
+_PIECE_BYTES = 4 << 20  # on an H200, 84 MB takes 2% longer in pieces of 2.5 or 6 MiB
 _PIECES = 4
 
 
