@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -61,7 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")  # a legacy code page must not fail a finished command
     try:
         try:
-            app(args=arguments, prog_name="strata-compile")
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                app(args=arguments, prog_name="strata-compile")
         finally:
             _flush_stdout()
     except SystemExit as exit_:
@@ -76,6 +79,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error), _FAILED)
     except Exception as error:
         _fail(f"unexpected {type(error).__name__}: {error}\nPlease report it, with the command.", _FAILED)
+
+
+def _show_warning(message: Warning | str, *_where: object, **_options: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def _flush_stdout() -> None:

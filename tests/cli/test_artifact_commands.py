@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -107,3 +108,11 @@ def test_a_deployment_imports_neither_planner_nor_jinja_nor_nvrtc(small, backend
     modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "strata_compile.runtime.experts" in modules
     assert not modules & {"strata_compile.planner", "strata_compile.codegen", "jinja2", "cuda.bindings.nvrtc"}
+
+
+def test_a_warning_is_one_plain_line(small, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    done = run("build", small.path, "--gpu", "RTX 3090", "-o", tmp_path / "a")
+    assert done.status == 0
+    assert re.search(r"^warning: .* not cached; set STRATA_CACHE_DIR\.$", done.stderr, re.MULTILINE)
