@@ -7,14 +7,29 @@ from typing import Literal
 
 from strata_compile.formats.errors import InputError
 
-Kind = Literal["manifest", "machine file", "placement CSV"]
+Kind = Literal[
+    "plan page",
+    "manifest",
+    "machine file",
+    "placement CSV",
+    "Strata profile",
+    "planned Strata config",
+    "line of llama.cpp flags",
+    "planned KTransformers file",
+]
 
 # Only the opening is read, as the file may be huge. A damaged or outdated one can thus be replaced too.
 _OPENING_BYTES = 1 << 16
 _SIGNS: dict[Kind, str] = {
+    "plan page": r'(?s)\A\s*<!DOCTYPE html>.{0,200}<meta name="generator" content="strata-compile">',
     "manifest": r'(?s)\A\s*\{.*"format"\s*:\s*"strata-compile manifest"',
     "machine file": r"(?m)\A(\s*#.*$)*\s*\[+\s*(host|gpu)\s*\]",
     "placement CSV": r"\Alayer,expert,owner,",
+    "Strata profile": r"\ASTRP\x01",
+    # A config that names the engine or the weights is one that the user runs.
+    "planned Strata config": r'(?s)\A(?!.*"(exe|--pack|--native)")\s*\{\s*"gpu":[^"]*"gpu_order"',
+    "line of llama.cpp flags": r"\A(-m .* )?(-c \d+ )?-ngl 999\b.*\s*\Z",
+    "planned KTransformers file": r"(?s)\APK.{,28}strata-compile/data\.pkl",
 }
 
 
@@ -32,5 +47,5 @@ def check_output(path: Path | None, kind: Kind) -> None:
     if text.strip() and not re.search(_SIGNS[kind], text):
         raise InputError(
             f"{path} exists and is not a {kind}, so it is left as it is.\n"
-            "Give -o another name, or remove the file first."
+            "Give another name, or remove the file first."
         )

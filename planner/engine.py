@@ -1,0 +1,55 @@
+"""What plans for other engines share: a card's room under that engine, and the experts by heat.
+
+A *key* names one expert: its row among the MoE layers × the experts in a layer + its id.
+"""
+
+import numpy as np
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Card, Manifest
+from strata_compile.formats.model import Model
+from strata_compile.formats.units import format_size
+from strata_compile.planner.arrays import Floats, Ints
+
+# Another engine has its own figures for these. The other reserves belong to the machine or the user.
+_RUNTIME_RESERVES = ("dense weights", "KV cache", "scratch", "hand-off", "spare slots")
+
+
+def room_bytes(manifest: Manifest, card: Card, engine_bytes: int) -> int:
+    """What is left for experts where the engine needs `engine_bytes` for itself. Below zero, a shortfall."""
+    gpu = manifest.machine.gpus[card.gpu]
+    if gpu.expert_budget_bytes is not None:
+        return gpu.expert_budget_bytes
+    kept_bytes = sum(size for name, size in card.reserves.items() if name not in _RUNTIME_RESERVES)
+    return gpu.memory_bytes - kept_bytes - engine_bytes
+
+
+def too_small(manifest: Manifest, card: Card, engine: str, short_bytes: int) -> InputError:
+    return InputError(
+        f"gpu{card.gpu} ({manifest.machine.gpus[card.gpu].name}) is {format_size(short_bytes)} short of what "
+        f"{engine} needs for {manifest.model.name} before any expert.\n"
+        "Plan again with a shorter --context or a smaller --vram-reserve-mib, or state the card's "
+        "expert_budget in the machine file."
+    )
+
+
+def heat_of(manifest: Manifest) -> Floats:
+    """[MoE layers, experts]: expected uses per token. Even without a profile, and never zero."""
+    model = manifest.model
+    heat = np.array(manifest.heat or np.zeros((len(model.layers), model.experts))) + 1.0
+    return np.asarray(heat * model.top_k / heat.sum(axis=1, keepdims=True))
+
+
+def hottest_first(manifest: Manifest) -> Ints:
+    """Every key. Ties go expert by expert, so that they spread over the layers."""
+    shape = len(manifest.model.layers), manifest.model.experts
+    keys = np.arange(shape[0] * shape[1]).reshape(shape).T.ravel()
+    return keys[np.argsort(-np.ravel(manifest.heat)[keys], kind="stable")] if manifest.heat else keys
+
+
+def slot_bytes_of(model: Model, keys: Ints) -> Ints:
+    return np.array([layer.slot_bytes for layer in model.layers])[keys // model.experts]
+
+
+def prefix_that_fits(model: Model, keys: Ints, budget_bytes: int, slot_limit: int | None = None) -> Ints:
+    return keys[: np.count_nonzero(slot_bytes_of(model, keys[:slot_limit]).cumsum() <= budget_bytes)]

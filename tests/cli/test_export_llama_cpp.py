@@ -1,0 +1,91 @@
+"""The exported flags, read as llama.cpp reads them."""
+
+import itertools
+import json
+import re
+import shlex
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.command_line import join_arguments
+from strata_compile.formats.manifest_file import dump_manifest
+from strata_compile.formats.units import GIB, MIB
+from strata_compile.planner.plan import PlanOptions, plan
+from support.command import run
+from support.plans import machine_of, toy_gpu, toy_model, trace_of
+
+
+def exported(folder, model, *gpus, profiles=(), arguments=(), **options):
+    manifest = plan(model, machine_of(*gpus), profiles, PlanOptions(**options))
+    (folder / "manifest.json").write_bytes(dump_manifest(manifest))
+    return run("export", folder, "--to", "llama.cpp", *arguments)
+
+
+def flags_of(outcome):
+    words = shlex.split(outcome.stdout)
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def bytes_by_device(model, flags):
+    devices = flags.get("-dev", "CUDA0").split(",")
+    splits = np.cumsum([float(share) for share in flags.get("-ts", "1").split(",")])
+    rules = [rule.split("=") for rule in flags["-ot"].split(",")] if "-ot" in flags else []
+    rules += [(rf"blk\.{n}\.ffn_up_exps", "CPU") for n in range(int(flags.get("--n-cpu-moe", 0)))]
+    held = dict.fromkeys([*devices, "CPU"], 0)
+    for layer in model.layers:
+        home = devices[np.searchsorted(splits / splits[-1], layer.index / (model.layer_count + 1), "right")]
+        name = f"blk.{layer.index}.ffn_up_exps.weight"
+        device = next((place for pattern, place in rules if re.search(pattern, name)), home)
+        assert device in (home, "CPU")
+        held[device] += layer.blob_bytes * model.experts
+    return held
+
+
+@pytest.mark.parametrize("budget_mib", [0, 30, 100, 170, 1000])
+def test_one_card_is_as_full_as_any_choice_of_layers_makes_it(tmp_path, budget_mib):
+    sizes = [3, 5, 7, 4, 7, 6]
+    model = toy_model([size * MIB for size in sizes], first_layer=1)
+    flags = flags_of(exported(tmp_path, model, toy_gpu(budget_mib * MIB)))
+    sums = (8 * sum(some) for count in range(7) for some in itertools.combinations(sizes, count))
+    assert bytes_by_device(model, flags)["CUDA0"] == max(mib for mib in sums if mib <= budget_mib) * MIB
+    assert "--moe-cache-mib" not in flags
+
+
+def test_a_peer_plan_becomes_a_split_that_fills_both_cards(tmp_path):
+    model = toy_model([4 * MIB] * 12)
+    outcome = exported(tmp_path, model, toy_gpu(100 * MIB), toy_gpu(), toy_gpu(170 * MIB), peer_device=2)
+    assert bytes_by_device(model, flags_of(outcome)) == {
+        "CUDA0": 96 * MIB,
+        "CUDA2": 160 * MIB,
+        "CPU": 128 * MIB,
+    }
+
+
+def test_skewed_routing_gets_a_cache_and_flags_for_older_builds(tmp_path):
+    model = toy_model([4 * MIB] * 4, experts=32, dense_bytes=MIB)
+    trace = trace_of(model, [[[0, 1], [2, 3]] * 8] * 4)
+    outcome = exported(tmp_path, model, toy_gpu(200 * MIB), profiles=[trace], arguments=["--json"])
+    report = json.loads(outcome.stdout)
+    assert report["flags"][-4:] == ["--n-cpu-moe", "4", "--moe-cache-mib", "200"]
+    assert report["flags_without_cache"][-2:] == ["--n-cpu-moe", "3"]
+
+
+def test_the_path_is_quoted_and_only_earlier_flags_are_replaced(tmp_path):
+    model = replace(toy_model(), source="/my models/it's $here.gguf")
+    for _ in range(2):
+        outcome = exported(tmp_path, model, toy_gpu(), arguments=["-o", tmp_path / "flags"])
+        assert flags_of(outcome)["-m"] == model.source
+        assert (tmp_path / "flags").read_text() == outcome.stdout
+    assert run("export", tmp_path, "--to", "llama.cpp", "-o", tmp_path / "manifest.json").status == 2
+
+
+def test_windows_gets_powershells_quotes():
+    assert join_arguments(["-m", r"C:\it's.gguf", "-ts", "3,4"], "windows") == r"-m 'C:\it''s.gguf' -ts '3,4'"
+
+
+def test_a_card_without_room_for_the_compute_buffer_is_refused(tmp_path):
+    outcome = exported(tmp_path, toy_model(), toy_gpu(memory_bytes=2 * GIB + 100 * MIB))
+    assert outcome.status == 2
+    assert "short of what llama.cpp needs" in outcome.stderr
