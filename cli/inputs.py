@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -47,10 +48,18 @@ def plan_from_inputs(
     model: str,
     *,
     machine: Annotated[
-        Path | None, _input("--machine", "FILE", "A machine.toml. Without it or --gpu: this machine.")
+        Path | None,
+        _input(
+            "--machine",
+            "FILE",
+            "A machine.toml, or saved nvidia-smi output. Without it or --gpu: this machine.",
+        ),
     ] = None,
     gpus: Annotated[
         list[str] | None, _input("--gpu", "NAME", 'A card such as "RTX 3090". Repeat it for more.')
+    ] = None,
+    ignore_in_use: Annotated[
+        bool | None, _input("--ignore-in-use", None, "Count the memory that other programs hold as free.")
     ] = None,
     profiles: Annotated[
         list[Path] | None,
@@ -118,7 +127,8 @@ def plan_from_inputs(
     described = _described_machine(machine, gpus)
     geometry = read_model(model)
     read = [read_profile(path, geometry.experts) for path in profiles or ()]
-    return plan(geometry, described or _this_machine(), read, options)
+    target = described or _this_machine()
+    return plan(geometry, _emptied(target) if ignore_in_use else target, read, options)
 
 
 def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
@@ -162,6 +172,10 @@ def _described_machine(file: Path | None, gpus: list[str] | None) -> Machine | N
     if file is not None:
         return read_machine(file)
     return Machine(Host(), tuple(find_gpu(name) for name in gpus)) if gpus else None
+
+
+def _emptied(machine: Machine) -> Machine:
+    return replace(machine, gpus=tuple(replace(gpu, in_use_bytes=0) for gpu in machine.gpus))
 
 
 def _this_machine() -> Machine:

@@ -5,6 +5,7 @@ import re
 import tomllib
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu
@@ -36,6 +37,25 @@ def find_gpu(name: str) -> Gpu:
     return gpu
 
 
+def completions(start: str) -> list[Gpu]:
+    """The cards whose names go on from `start`. After a space, a further word must follow."""
+    begun = _key(start)
+    return [
+        _cards()[_key(name)]
+        for name, row in _rows().items()
+        if any(
+            key.startswith(begun) and (key != begun or not start.endswith(" "))
+            for key in map(_key, (name, *row.get("also", ())))
+        )
+    ]
+
+
+def nominal_pcie(name: str) -> tuple[int, int] | None:
+    """The generation and the lanes of the card that has exactly this name in the catalogue."""
+    row = _rows().get(name)
+    return (row["pcie"][0], row["pcie"][1]) if row else None
+
+
 def describe_unknown(name: str) -> str:
     """Says that the catalogue lacks `name`, and which names come close."""
     cards = _cards()
@@ -49,10 +69,16 @@ def _key(name: str) -> str:
 
 
 @cache
+def _rows() -> dict[str, Any]:
+    return tomllib.loads(
+        files("strata_compile.formats").joinpath("catalogue.toml").read_text(encoding="utf-8")
+    )
+
+
+@cache
 def _cards() -> dict[str, Gpu]:
-    text = files("strata_compile.formats").joinpath("catalogue.toml").read_text(encoding="utf-8")
     cards = {}
-    for name, row in tomllib.loads(text).items():
+    for name, row in _rows().items():
         gpu = Gpu(
             name=name,
             arch=row["arch"],

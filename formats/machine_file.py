@@ -1,10 +1,12 @@
-"""machine.toml: the host and its cards, as a person or `probe` writes them."""
+"""machine.toml: the host and its cards, as a person or `probe` writes them. Or nvidia-smi's output."""
 
 import codecs
 import difflib
+import gzip
 import json
 import re
 import tomllib
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -15,6 +17,8 @@ from strata_compile.formats.catalogue import describe_unknown, look_up
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.machine import Gpu, Host, Machine, System
+from strata_compile.formats.nvidia_smi import parse_output
+from strata_compile.formats.smi_machine import machine_of
 from strata_compile.formats.units import exact_rate, exact_size, parse_rate, parse_size
 
 
@@ -116,12 +120,13 @@ def read_machine(path: Path) -> Machine:
 def parse_machine(data: bytes, origin: Path) -> Machine:
     """The machine that `data` describes, with what it leaves out taken from the catalogue."""
     try:
-        return _machine(tomllib.loads(_decode(data)))
+        return _either_kind(_unzipped(data))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{origin} is not valid TOML: {error}.\n"
             'Names, sizes and rates go in straight quotes, as in memory = "16 GiB", '
-            "and each card starts with [[gpu]]."
+            "and each card starts with [[gpu]].\n"
+            "Nor is it nvidia-smi's table, its XML, or its CSV with a header that has `name`."
         ) from error
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
@@ -141,6 +146,22 @@ def _dump_table(header: str, record: Host | Gpu, keys: Mapping[str, _Key]) -> st
         if (value := getattr(record, key.field)) not in (None, ())
     ]
     return "\n".join([header, *lines, ""])
+
+
+def _unzipped(data: bytes) -> bytes:
+    try:
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"the gzip is cut off or damaged ({error}). Copy the file again.") from error
+
+
+def _either_kind(data: bytes) -> Machine:
+    try:
+        return _machine(tomllib.loads(_decode(data)))
+    except tomllib.TOMLDecodeError:
+        if (output := parse_output(data)) is None:
+            raise
+    return machine_of(output)
 
 
 def _decode(data: bytes) -> str:
