@@ -8,12 +8,17 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.models.builtin import BUILTINS, find_builtin, near_builtins
 from strata_compile.formats.models.contents import read_checkpoint
 from strata_compile.formats.models.folder import Folder, LocalFolder
+from strata_compile.formats.models.pack import pack_layout, read_pack
 from strata_compile.formats.models.weights import Weights
 
 
 def read_model(source: str) -> Model:
     """The model's geometry, from its headers alone."""
-    return find_builtin(source) or read_checkpoint(*_locate(source)).model
+    if model := find_builtin(source):
+        return model
+    folder, name = _locate(source)
+    layout = pack_layout(folder, name)
+    return read_pack(folder, layout) if layout else read_checkpoint(folder, name).model
 
 
 def open_weights(source: str) -> Weights:
@@ -24,6 +29,11 @@ def open_weights(source: str) -> Weights:
             "Pass the real file with --model, or with model= in Python."
         )
     folder, name = _locate(source)
+    if layout := pack_layout(folder, name):
+        raise InputError(
+            f"{read_pack(folder, layout).source} describes a Strata pack, whose weights cannot be loaded.\n"
+            "Pass the GGUF that it was made from with --model, or with model= in Python."
+        )
     return Weights(read_checkpoint(folder, name), folder.fetch)
 
 
