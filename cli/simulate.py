@@ -17,7 +17,7 @@ from strata_compile.formats.manifest_file import read_manifest
 def simulate(
     path: ManifestArgument,
     trace: Annotated[
-        Path, typer.Option("--trace", metavar="FILE", help="A wide CSV, or Strata's --dump-routing.")
+        Path, typer.Option("--trace", metavar="FILE", help="Routing from an engine, or as CSV.")
     ],
     as_json: JsonOption = False,
 ) -> None:

@@ -1,13 +1,22 @@
-"""Counts of how often each expert was routed to, as JSON: {"layers": [{"layer": 0, "heat": [...]}, ...]}."""
+"""Counts of how often each expert was routed to, whichever file they come from."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.trace_rows import MAX_PAIRS
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    uses: NDArray[np.float64]  # [layers, experts]
+    named_layers: tuple[int, ...] | None = None  # None if the file has a row for every layer
+    states_experts: bool = True  # if not, the model may have more than the file names
 
 
 def dump_counts(uses: Mapping[int, NDArray[np.int64]]) -> bytes:
@@ -15,30 +24,35 @@ def dump_counts(uses: Mapping[int, NDArray[np.int64]]) -> bytes:
     return ('{"layers": [\n' + ",\n".join(lines) + "\n]}\n").encode()
 
 
-def parse_counts(data: bytes, origin: Path) -> NDArray[np.float64] | None:
-    """[listed layers, experts] by rising layer, or None if the data is not JSON. Other keys are ignored."""
-    try:
-        text = data.decode(json.detect_encoding(data)).lstrip("\ufeff \t\r\n")
-    except UnicodeDecodeError:
-        return None
-    if not text.startswith("{") or "\0" in text:
-        return None
-    try:
-        layers = json.loads(text)["layers"]
-        rows = {int(layer.get("layer", position)): layer["heat"] for position, layer in enumerate(layers)}
-        counts = np.array([rows[number] for number in sorted(rows)], np.float64)
-    except json.JSONDecodeError as error:
-        raise _bad(origin, f"it is not valid JSON ({error})") from error
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-        raise _bad(
-            origin, 'it needs "layers", each with a "heat" list of numbers, all of one length'
-        ) from error
-    if len(rows) < len(layers):
-        raise _bad(origin, "it lists a layer twice")
-    if counts.ndim != 2 or not (np.isfinite(counts) & (counts >= 0)).all() or not counts.any():
-        raise _bad(origin, "its counts must be lists of numbers from 0 up, and not all zero")
-    return counts
+def checked(uses: NDArray[np.float64], origin: Path) -> NDArray[np.float64]:
+    if not (np.isfinite(uses) & (uses >= 0)).all() or not uses.any():
+        raise bad_counts(origin, "they must be numbers from 0 up, and not all zero")
+    return uses
 
 
-def _bad(origin: Path, fault: str) -> InputError:
+def counts_of_pairs(
+    layer: NDArray[np.int64], expert: NDArray[np.int64], count: NDArray[np.float64], origin: Path
+) -> Counts:
+    """From a count for each (layer, expert). Those of a pair that repeats add up."""
+    checked(count, origin)
+    layers, experts = int(layer.max()) + 1, int(expert.max()) + 1
+    if layers * experts > MAX_PAIRS:
+        raise bad_counts(origin, f"no model has {layers:,} layers of {experts:,} experts")
+    uses = np.zeros((layers, experts))
+    np.add.at(uses, (layer, expert), count)
+    return Counts(uses, tuple(np.unique(layer).tolist()), states_experts=False)
+
+
+def counts_of_steps(logical_count: NDArray[np.float64], origin: Path) -> Counts:
+    """From SGLang's [steps, layers, experts] or [layers, experts]."""
+    if logical_count.ndim not in (2, 3):
+        raise bad_counts(
+            origin,
+            f"logical_count has the shape {list(logical_count.shape)}, "
+            "not [steps, layers, experts] or [layers, experts]",
+        )
+    return Counts(checked(logical_count, origin).reshape(-1, *logical_count.shape[-2:]).sum(axis=0))
+
+
+def bad_counts(origin: Path, fault: str) -> InputError:
     return InputError(f"{origin}: cannot use these counts: {fault}.\nSave the profile again.")

@@ -7,30 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.trace_csv import parse_wide_csv
-from strata_compile.formats.trace_rows import SKIPPED, TraceRows
-from strata_compile.formats.trace_strata import parse_routing_dump
+from strata_compile.formats.trace_rows import MAX_PAIRS, SKIPPED, TraceRows
 
 # By rising layer, as the file numbers them: ids [tokens, top_k]. Row t is the same token in every layer.
 Trace = Mapping[int, NDArray[np.int32]]
 
-_MAX_PAIRS = 2**24
 _MAX_CELLS_PER_ROW = 256  # so that a small file of stray numbers cannot ask for gigabytes
 
 
-def parse_trace(data: bytes, origin: Path, experts: int | None) -> Trace | None:
-    """None if the data is in no format of trace."""
-    rows = parse_routing_dump(data, origin, experts) or parse_wide_csv(data, origin)
-    return None if rows is None else _by_layer(rows, origin)
-
-
-def _by_layer(rows: TraceRows, origin: Path) -> Trace:
+def by_layer(rows: TraceRows, origin: Path) -> Trace:
     """A layer that lacks a token gets a row of skipped ids, which keeps the layers in step."""
     if not (rows.ids != SKIPPED).any():
         raise InputError(f"{origin}: the trace names no experts.\nRecord it again, with some tokens.")
     layers, position = np.unique(rows.layer, return_inverse=True)
     tokens, experts = int(rows.token.max()) + 1, int(rows.ids.max()) + 1
-    if (int(layers[-1]) + 1) * experts > _MAX_PAIRS:
+    if (int(layers[-1]) + 1) * experts > MAX_PAIRS:
         raise InputError(
             f"{origin}: the trace names layer {layers[-1]:,} and expert {experts - 1:,}, "
             "and no model is that large.\nCheck the file, or record it again."

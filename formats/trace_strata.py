@@ -7,12 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.trace_rows import MAX_EXPERTS, MAX_LAYERS, SKIPPED, TraceRows, repeat_number
+from strata_compile.formats.trace_rows import (
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    MAX_TOP_K,
+    SKIPPED,
+    TraceRows,
+    repeat_number,
+)
 
 _log = logging.getLogger(__name__)
 
 _WORD_BYTES = 4
-_MAX_TOP_K = 256
 _FIRST_LOOK_RECORDS = 16
 _MOST_BEYOND_MODEL = 0.25  # the share of ids; more than this are no strays, but another model's
 
@@ -29,7 +35,7 @@ def parse_routing_dump(data: bytes, origin: Path, experts: int | None) -> TraceR
         _log.warning(f"{origin}: the last record is cut short, and is left out.")
 
     layer = np.concatenate([run[:, 0] for run in runs]).astype(np.int64)
-    ids = np.full((len(layer), max(int(run[0, 1]) for run in runs)), SKIPPED, np.int64)
+    ids = np.full((len(layer), max(int(run[0, 1]) for run in runs)), SKIPPED, np.int32)
     start = 0
     for run in runs:
         top_k = int(run[0, 1])
@@ -40,7 +46,7 @@ def parse_routing_dump(data: bytes, origin: Path, experts: int | None) -> TraceR
 
 
 def _is_record(layer: NDArray[np.int32], top_k: NDArray[np.int32]) -> NDArray[np.bool_]:
-    return (layer >= 0) & (layer < MAX_LAYERS) & (top_k > 0) & (top_k <= _MAX_TOP_K)
+    return (layer >= 0) & (layer < MAX_LAYERS) & (top_k > 0) & (top_k <= MAX_TOP_K)
 
 
 def _runs(words: NDArray[np.int32], origin: Path) -> list[NDArray[np.int32]]:
@@ -66,7 +72,7 @@ def _runs(words: NDArray[np.int32], origin: Path) -> list[NDArray[np.int32]]:
     return runs
 
 
-def _skip_strays(ids: NDArray[np.int64], origin: Path, experts: int | None) -> NDArray[np.int64]:
+def _skip_strays(ids: NDArray[np.int32], origin: Path, experts: int | None) -> NDArray[np.int32]:
     ids = np.where((ids < 0) | (ids >= MAX_EXPERTS), SKIPPED, ids)
     if experts is None:
         return ids

@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.manifest import Alternative, LeftOut
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
@@ -12,7 +13,7 @@ from strata_compile.formats.units import exact_rate, format_size
 from strata_compile.planner.budgets import empty_card, host_needs
 from strata_compile.planner.cost import HOST_BYTES_PER_S
 from strata_compile.planner.dense import dense_assumptions
-from strata_compile.planner.line_up import counts_of, ranks_of
+from strata_compile.planner.line_up import counts_of, ranks_of, untraced_layers
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.rules import legacy_constants
@@ -131,7 +132,12 @@ def _profile_faults(profile: Profile, model: Model) -> Iterator[str]:
         )
     elif profile.experts <= model.experts // 2:
         yield f"names no expert above {profile.experts - 1} of {model.experts}. Is it this model's?"
-    if profile.trace is not None and whole_tokens(profile, model) is None:
+    if untraced := untraced_layers(profile, model):
+        yield (
+            f"lacks layers {format_ranges(untraced)}, whose experts are taken to be used equally often. "
+            "Record it with every layer's experts on the host."
+        )
+    elif profile.trace is not None and whole_tokens(profile, model) is None:
         yield (
             f"mostly lacks some of a token's {model.top_k} experts, so only its counts are used. "
             "Check that it is this model's trace."

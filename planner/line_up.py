@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
@@ -26,26 +27,41 @@ def counts_of(profile: Profile, model: Model) -> Floats | None:
 
 
 def tokens_of(profile: Profile, model: Model) -> Ints | None:
-    """Ids [MoE layers, tokens, top_k], if the profile has a trace. −1 is no expert."""
-    if profile.trace is None:
+    """Ids [MoE layers, tokens, top_k], if the profile has a trace of every MoE layer. −1 is no expert."""
+    layers = traced_layers(profile, model)
+    return None if layers is None else tokens_between(layers, model, 0, profile.tokens)
+
+
+def traced_layers(profile: Profile, model: Model) -> list[NDArray[np.int32]] | None:
+    """What `tokens_of` gives, layer by layer as the profile has it, so that a long trace is not copied."""
+    if profile.trace is None or untraced_layers(profile, model):
         return None
-    ids = np.stack([profile.trace[row] for row in _rows(profile, model)]).astype(np.int64)
+    return [profile.trace[row] for row in _rows(profile, model)]
+
+
+def tokens_between(layers: list[NDArray[np.int32]], model: Model, start: int, stop: int) -> Ints:
+    ids = np.stack([layer[start:stop] for layer in layers], dtype=np.int64)
     return np.pad(ids, ((0, 0), (0, 0), (0, model.top_k - ids.shape[2])), constant_values=-1)
+
+
+def untraced_layers(profile: Profile, model: Model) -> list[int]:
+    """The MoE layers that a trace leaves out, as llama.cpp's does with those that lie on a card."""
+    rows = zip(model.layers, _rows(profile, model), strict=True)
+    return [layer.index for layer, row in rows if profile.trace is not None and row not in profile.trace]
 
 
 def _rows(profile: Profile, model: Model) -> Sequence[int]:
     """The profile's number for each of the model's MoE layers."""
     indices = [layer.index for layer in model.layers]
+    covered = list(profile.named_layers or range(profile.layers))
+    fits = profile.experts == model.experts if profile.states_experts else profile.experts <= model.experts
+    named = f" ({format_ranges(covered)})" if profile.named_layers else ""
+    shape = f"is for {len(covered)} layers{named} × {profile.experts} experts"
     if profile.trace is None:
-        covered, fits = list(range(profile.layers)), profile.experts == model.experts
-        shape = f"the profile is for {profile.layers} layers × {profile.experts} experts"
-    else:  # a trace states no shape, and may never name the last experts
-        covered, top_k = list(profile.trace), next(iter(profile.trace.values())).shape[1]
-        fits = profile.experts <= model.experts and top_k <= model.top_k
-        shape = (
-            f"the trace is for {len(covered)} layers ({format_ranges(covered)}) × {profile.experts} "
-            f"experts, top-{top_k}"
-        )
+        shape = f"the profile {shape}"
+    else:
+        top_k = next(iter(profile.trace.values())).shape[1]
+        fits, shape = fits and top_k <= model.top_k, f"the trace {shape}, top-{top_k}"
     if fits and covered in (indices, list(range(model.layer_count))):
         return indices
     if fits and covered == list(range(len(indices))):

@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.manifest import Manifest, Times, Wait
 from strata_compile.formats.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CAUSES, CostModel, LayerTimes
-from strata_compile.planner.line_up import tokens_of
+from strata_compile.planner.line_up import tokens_between, traced_layers, untraced_layers
 from strata_compile.planner.placement import Placement, moe_rows, placement_of
 from strata_compile.planner.tokens import count_uses
-from strata_compile.planner.traffic import Traffic, cached_traffic
+from strata_compile.planner.traffic import Traffic, chunked_traffic
+
+_CHUNK_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -34,24 +37,36 @@ class Replay:
 
 
 def simulate(manifest: Manifest, profile: Profile) -> Replay:
-    tokens = tokens_of(profile, manifest.model)
-    if tokens is None:
-        raise InputError(f"{profile.origin} has no tokens to replay. Give a trace.")
-    if (routed := int((tokens >= 0).sum(axis=2).max())) < manifest.model.top_k:
+    model = manifest.model
+    if untraced := untraced_layers(profile, model):
         raise InputError(
-            f"{profile.origin} routes a token to at most {routed} experts, and {manifest.model.name} to "
-            f"{manifest.model.top_k}.\nGive a trace that was recorded with this model."
+            f"{profile.origin} lacks layers {format_ranges(untraced)}, so its tokens cannot be replayed.\n"
+            "Record it with every layer's experts on the host."
+        )
+    layers = traced_layers(profile, model)
+    if layers is None:
+        raise InputError(f"{profile.origin} has no tokens to replay. Give a trace.")
+    if (routed := max(int((ids >= 0).sum(axis=1).max()) for ids in layers)) < model.top_k:
+        raise InputError(
+            f"{profile.origin} routes a token to at most {routed} experts, and {model.name} to "
+            f"{model.top_k}.\nGive a trace that was recorded with this model."
         )
     settings, placement = manifest.settings, placement_of(manifest)
     heat = np.array(manifest.heat) if manifest.heat else np.zeros_like(placement.spots)
-    traffic = cached_traffic(placement, heat, tokens, settings.cpu_share, static=settings.static)
-    return replay(CostModel(manifest.model, manifest.machine, settings.cpu_share), placement, traffic)
+    starts = range(0, profile.tokens, _CHUNK_TOKENS)
+    chunks = (tokens_between(layers, model, start, start + _CHUNK_TOKENS) for start in starts)
+    traffic = chunked_traffic(placement, heat, chunks, settings.cpu_share, static=settings.static)
+    return replay(CostModel(model, manifest.machine, settings.cpu_share), placement, traffic)
 
 
 def expert_us(costs: CostModel, placement: Placement, traffic: Traffic) -> float:
     """The mean time of a token's expert layers."""
+    return sum(by_layer_us(costs, placement, traffic))
+
+
+def by_layer_us(costs: CostModel, placement: Placement, traffic: Traffic) -> tuple[float, ...]:
     times = _link_times(costs, placement)
-    return sum(float(us.max(axis=0).mean()) for _, us in _layers_us(costs, times, placement, traffic))
+    return tuple(float(us.max(axis=0).mean()) for _, us in _layers_us(costs, times, placement, traffic))
 
 
 def replay(costs: CostModel, placement: Placement, traffic: Traffic) -> Replay:

@@ -1,5 +1,6 @@
 """What becomes of each token's experts: hits, fetches, and work for the CPU."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,15 +47,31 @@ def cached_traffic(
     placement: Placement, heat: Ints, tokens: Ints, cpu_share: float, *, static: bool
 ) -> Traffic:
     """Steps every cache through `tokens` [layers, tokens, top_k]. `heat` is a manifest's."""
-    fates = np.full(tokens.shape, _HIT)
-    if placement.on_host.any():
-        caches, cells = _packed_caches(placement, heat, cpu_share, static)
-        for token, used in enumerate(_of_each(cells, tokens, -1).swapaxes(0, 1)):
-            routed = np.zeros(caches.resident.shape, bool)
-            routed.put(used, True)
-            outcome = caches.step(routed)
-            fates[:, token] = _FETCHED * outcome.fetched.take(used) + _ON_CPU * outcome.on_cpu.take(used)
-    return _count(placement, tokens, fates)
+    return chunked_traffic(placement, heat, [tokens], cpu_share, static=static)
+
+
+def chunked_traffic(
+    placement: Placement, heat: Ints, chunks: Iterable[Ints], cpu_share: float, *, static: bool
+) -> Traffic:
+    """As `cached_traffic`, for tokens that come a few at a time, so that memory holds only their counts."""
+    packed = _packed_caches(placement, heat, cpu_share, static) if placement.on_host.any() else None
+    parts = []
+    for tokens in chunks:
+        part = _count(placement, tokens, _fates(*packed, tokens) if packed else np.full(tokens.shape, _HIT))
+        parts.append(np.stack([part.hits, part.fetched, part.on_cpu]))
+    return Traffic(*np.concatenate(parts, axis=-1))
+
+
+def _fates(caches: Caches, cells: Ints, tokens: Ints) -> Ints:
+    by_token = np.ascontiguousarray(_of_each(cells, tokens, -1).swapaxes(0, 1))
+    fetched, on_cpu = np.empty((2, *by_token.shape), bool)
+    for token, used in enumerate(by_token):
+        routed = np.zeros(caches.resident.shape, bool)
+        routed.put(used, True)
+        outcome = caches.step(routed)
+        fetched[token], on_cpu[token] = outcome.fetched.take(used), outcome.on_cpu.take(used)
+    fates: Ints = _FETCHED * fetched + _ON_CPU * on_cpu
+    return fates.swapaxes(0, 1)
 
 
 def _packed_caches(placement: Placement, heat: Ints, cpu_share: float, static: bool) -> tuple[Caches, Ints]:

@@ -31,7 +31,7 @@ def test_a_profile_may_have_more_slots_than_ranks():
     ("data", "message"),
     [
         (b"", "not a profile"),
-        (b"layer,expert\n", "not a profile"),
+        (b"layer,other\n", "not a profile"),
         (GOOD[:10], "cut short inside its header"),
         (GOOD[:30], "cut short, with 30 bytes instead of 2,436"),
         (GOOD[:-1], "cut short"),
