@@ -21,10 +21,12 @@ from strata_compile.formats.manifest import HEAT_TOKENS, Manifest
 ALWAYS = 1 << 19  # the rate of an expert that every step uses
 WHOLE_SHARE = 1 << 16
 _FAST_SHIFT, _SLOW_SHIFT, _PRIOR_SHIFT = 3, 7, 3
-_ID_BITS, _LAST = 32, 1 << 62
+_SCORE_BITS = 21  # a score is at most 3.125 × ALWAYS
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
+Rates = NDArray[np.int32]
+Keys = NDArray[np.signedinteger]
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ class Caches:
     at_home: Flags
     resident: Flags
     pinned: Flags
-    prior: Integers
-    fast: Integers
-    slow: Integers
+    prior: Rates
+    fast: Rates
+    slow: Rates
     credit: Integers  # [caches]: the part of a miss that the CPU is owed
     cpu_share: int  # of WHOLE_SHARE
     static: bool
@@ -68,34 +70,51 @@ class Caches:
         cls, at_home: Flags, resident: Flags, heat: Integers, cpu_share: float, *, static: bool
     ) -> "Caches":
         """`heat` is each expert's uses in HEAT_TOKENS tokens of the profile."""
-        prior = np.minimum(heat, HEAT_TOKENS) * (ALWAYS // HEAT_TOKENS)
+        prior = np.minimum(heat, HEAT_TOKENS).astype(np.int32) * (ALWAYS // HEAT_TOKENS)
         state = np.zeros_like(prior), prior.copy(), np.zeros(len(prior), np.int64)
         return cls(at_home, resident, at_home.copy(), prior, *state, round(cpu_share * WHOLE_SHARE), static)
 
     def step(self, routed: Flags) -> Outcome:
         used = routed & self.at_home
-        self.fast += (used * ALWAYS - self.fast) >> _FAST_SHIFT
-        self.slow += (used * ALWAYS - self.slow) >> _SLOW_SHIFT
+        target = used * np.int32(ALWAYS)
+        self.fast += (target - self.fast) >> _FAST_SHIFT
+        self.slow += (target - self.slow) >> _SLOW_SHIFT
         missed = used & ~self.resident
-        if not missed.any():
-            return Outcome(missed, missed)
+        fetched = np.zeros(missed.shape, bool)
+        # Misses are few, so from here on they are flat indices, by cache and then by rising score.
+        misses = np.flatnonzero(missed & self.pinned)
+        if not len(misses):
+            return Outcome(fetched, missed)
 
-        score = self.fast + 2 * self.slow + (self.prior >> _PRIOR_SHIFT)
-
-        def lowest(among: Flags, counts: Integers) -> Flags:
-            chosen = np.zeros_like(among)
-            if len(rows := np.flatnonzero(counts)):
-                # With the id in its low bits no two keys are equal, so a sort that is not stable will do.
-                keys = np.where(among[rows], score[rows] << _ID_BITS | np.arange(score.shape[1]), _LAST)
-                chosen[rows] = keys <= np.sort(keys)[np.arange(len(rows)), counts[rows] - 1, None]
-            return chosen
-
-        fetchable = missed & self.pinned
-        shared, self.credit = np.divmod(self.credit + self.cpu_share * fetchable.sum(axis=1), WHOLE_SHARE)
-        fetched = fetchable & ~lowest(fetchable, shared)
+        keys = self._keys()
+        cache = misses // keys.shape[1]
+        misses = misses[np.lexsort((keys.take(misses), cache))]
+        counts = np.bincount(cache, minlength=len(keys))
+        from_end = counts.cumsum()[cache] - np.arange(len(misses))  # 1 for a cache's highest
+        shared, self.credit = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
+        wanted = counts - shared
+        fetched.put(misses[from_end <= wanted[cache]], True)
         if not self.static:
-            idle = self.resident & self.pinned & ~used
-            swaps = np.minimum(fetched.sum(axis=1), idle.sum(axis=1))
-            self.resident &= ~lowest(idle, swaps)
-            self.resident |= fetched & ~lowest(fetched, fetched.sum(axis=1) - swaps)
+            swaps = self._evict(keys, self.resident & self.pinned & ~used, wanted)
+            self.resident.put(misses[from_end <= swaps[cache]], True)
         return Outcome(fetched, missed & ~fetched)
+
+    @property
+    def _id_bits(self) -> int:
+        return int(self.prior.shape[1] - 1).bit_length()
+
+    def _keys(self) -> Keys:
+        """Each score with its id in the low bits, so that no two are equal. Narrow keys sort faster."""
+        score = self.fast + 2 * self.slow + (self.prior >> _PRIOR_SHIFT)
+        keys: Keys = score if _SCORE_BITS + self._id_bits < 32 else score.astype(np.int64)
+        keys <<= self._id_bits
+        keys |= np.arange(keys.shape[1], dtype=keys.dtype)
+        return keys
+
+    def _evict(self, keys: Keys, idle: Flags, wanted: Integers) -> Integers:
+        """Evicts each cache's `wanted` lowest idle residents, or all that it has. Returns how many."""
+        last = keys.dtype.type((1 << _SCORE_BITS + self._id_bits) - 1)
+        lowest = np.sort(keys | ~idle * last)[:, : wanted.max()]
+        cache, rank = np.nonzero((lowest < last) & (np.arange(lowest.shape[1]) < wanted[:, None]))
+        self.resident[cache, lowest[cache, rank] & (1 << self._id_bits) - 1] = False
+        return np.bincount(cache, minlength=len(keys))
