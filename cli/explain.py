@@ -2,15 +2,20 @@
 
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich import box
 from rich.table import Table
 
 from strata_compile.cli.inputs import ManifestArgument
-from strata_compile.cli.output import JsonOption, print_json, stdout
+from strata_compile.cli.output import JsonOption, note, print_json, stdout
+from strata_compile.cli.overwrite import check_output
 from strata_compile.cli.placement import placement_summary, show_notes, show_table
 from strata_compile.cli.times import format_us, show_times
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Basis, Manifest, Prediction
 from strata_compile.formats.manifest_file import read_manifest
 from strata_compile.formats.units import format_size
@@ -29,11 +34,25 @@ _HIT_RATE_LABELS: dict[Basis, str] = {
 }
 
 
-def explain(path: ManifestArgument, as_json: JsonOption = False) -> None:
+def explain(
+    path: ManifestArgument,
+    html: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Also write the plan as one offline page.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option("--trace", metavar="FILE", help="Tokens to replay for the page's charts.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
     """Show a plan's memory by item, what limits its speed, and how far behind the other choices were."""
     from strata_compile.planner.smaller_quant import smaller_quant
 
+    if trace is not None and html is None:
+        raise InputError("--trace is for the page. Add --html FILE, or use `simulate` for the figures alone.")
+    check_output(html, "plan page")
     manifest = read_manifest(path)
+    if html is not None:
+        _write_page(html, manifest, trace)
     prediction, crowded = manifest.prediction, _host_share(manifest) >= _MUCH_ON_HOST
     quant = (
         smaller_quant(manifest.model, sum(card.budget_bytes for card in manifest.cards)) if crowded else None
@@ -52,6 +71,15 @@ def explain(path: ManifestArgument, as_json: JsonOption = False) -> None:
     if crowded:
         stdout.print(f"{_host_share(manifest):.0%} of the experts stay on the host. {_advice(quant)}")
     show_notes(manifest)
+
+
+def _write_page(html: Path, manifest: Manifest, trace: Path | None) -> None:
+    from strata_compile.cli.page import render_page
+    from strata_compile.formats.profile import read_profile
+
+    tokens = None if trace is None else read_profile(trace, manifest.model.experts)
+    write_file(html, render_page(manifest, tokens, _HIT_RATE_LABELS[manifest.prediction.basis]))
+    note(f"Wrote {html}")
 
 
 def _about_the_bound(prediction: Prediction) -> str:
