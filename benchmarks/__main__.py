@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import build_cost, cards, cpu, decode, eviction, misses, placement, real_weights
+from benchmarks import build_cost, cards, cpu, decode, eviction, misses, placement, real_weights, traces
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.runtime.cpu.host import default_threads
 from strata_compile.runtime.cuda.cards import visible_cards
@@ -27,6 +27,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., list[str]], tuple[str, ...]]] = {
     "predictions": (cards.predictions, ("traces",)),
     "placement": (placement.report, ("traces",)),
     "eviction": (eviction.report, ("traces",)),
+    "traces": (traces.report, ()),
 }
 
 
