@@ -10,7 +10,7 @@ from strata_compile.cli.output import JsonOption, note, print_json, stderr
 from strata_compile.cli.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
-from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
 
 
 @inputs.with_inputs
@@ -43,7 +43,7 @@ def build(
 def _is_manifest(path: Path) -> bool:
     """A safetensors model may be named by a JSON file too."""
     if path.is_dir():
-        return (path / "manifest.json").is_file() and not (path / "config.json").exists()
+        return (path / MANIFEST_NAME).is_file() and not (path / "config.json").exists()
     return path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json")
 
 

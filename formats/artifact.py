@@ -14,12 +14,11 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.files import read_file, sibling_of, write_file
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.manifest import Manifest
-from strata_compile.formats.manifest_file import dump_manifest, parse_manifest
+from strata_compile.formats.manifest_file import MANIFEST_NAME, dump_manifest, parse_manifest
 
 _FORMAT = "strata-artifact"
 _VERSION = 1
 _INDEX = "artifact.json"
-_MANIFEST = "manifest.json"
 _REBUILD = "Build it again with `strata-compile build`."
 
 _T = TypeVar("_T")
@@ -53,7 +52,7 @@ class _Index(_Stamp):
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
     """The folder appears by one rename, in place of an earlier artifact if there is one."""
-    files = {_MANIFEST: dump_manifest(artifact.manifest)}
+    files = {MANIFEST_NAME: dump_manifest(artifact.manifest)}
     for target in artifact.targets:
         names = _target_files(target.launches.arch)
         files |= zip(names, (_dump(target.launches), target.source.encode(), target.cubin), strict=True)
@@ -108,7 +107,7 @@ def read_artifact(folder: Path) -> Artifact:
             )
         return data
 
-    manifest = parse_manifest(checked(_MANIFEST), folder / _MANIFEST)
+    manifest = parse_manifest(checked(MANIFEST_NAME), folder / MANIFEST_NAME)
     targets = []
     for arch in architectures(manifest):
         table, source, cubin = _target_files(arch)

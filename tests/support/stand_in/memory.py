@@ -102,10 +102,8 @@ class Access:
         self._reach(address, size)
         return raw_bytes(address, size).copy().view(dtype)
 
-    def write(self, address, array, where=None):
-        """`where` is like `array`, and picks the elements to write."""
-        array = np.ascontiguousarray(array)
-        data = array.reshape(-1).view(np.uint8)
+    def write(self, address, array):
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         found = self._reach(address, len(data))
         require(found.pages is not None, f"{found} is read-only")
         fault = self.memory.link_faults.get(
@@ -114,11 +112,9 @@ class Access:
         if fault == "stall":
             raise NeverEndsError
         target = raw_bytes(address, len(data))
-        written = slice(None) if where is None else where.ravel().repeat(array.itemsize)
-        target[written] = data[written]
+        target[:] = data
         if fault == "corrupt":
-            places = np.arange(len(data))[written]
-            target[places[len(places) // 2]] ^= 0x10
+            target[len(data) // 2] ^= 0x10
 
     def _reach(self, address, size):
         """A kernel may read on from one registered piece into the next, and a memcpy may not."""
