@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from strata_compile.formats.form import Form
+
 SLOT_ALIGNMENT = 256
+_SWIGLU = Form()
 
 # "other" is any function without a label, or one that needs tensors besides the matrices. It can be planned.
 Activation = Literal["swiglu", "swiglu-clamped", "swiglu-oai", "geglu", "reglu", "relu2", "other"]
@@ -24,6 +27,7 @@ class MoeLayer:
     up: str
     down: str
     blob_bytes: int  # one expert's gate, up and down
+    form: Form = _SWIGLU
 
     @property
     def slot_bytes(self) -> int:
@@ -74,6 +78,10 @@ class Model:
     dense: DenseParts | None = None  # None where only `dense_bytes` is known
     attention: tuple[Attention, ...] = ()  # one for each of the `layer_count` layers; empty where unknown
     trained_context: int | None = None  # in tokens
+
+    def bias_count(self, layer: MoeLayer) -> int:
+        """Of one expert: gate's if it has one, then up's, then down's."""
+        return (layer.ffn * (2 if layer.gate else 1) + self.hidden) * layer.form.biased
 
     @property
     def largest_slot_bytes(self) -> int:

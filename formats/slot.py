@@ -42,12 +42,13 @@ class Matrix:
         return slice(self.offset, self.offset + self.size_bytes)
 
 
-def slot_matrices(model: Model, layer: MoeLayer) -> tuple[Matrix, Matrix, Matrix]:
-    """Gate, up and down of a layer that `require_kernels` accepts."""
-    assert layer.gate is not None
-    gate = Matrix(CODINGS[layer.gate], layer.ffn, model.hidden, 0)
-    up = Matrix(CODINGS[layer.up], layer.ffn, model.hidden, gate.span.stop)
-    return gate, up, Matrix(CODINGS[layer.down], model.hidden, layer.ffn, up.span.stop)
+def slot_matrices(model: Model, layer: MoeLayer) -> tuple[Matrix, ...]:
+    """Gate (if there is one), up and down of a layer that `require_kernels` accepts."""
+    shapes = [(name, layer.ffn, model.hidden) for name in (layer.gate, layer.up) if name]
+    matrices: list[Matrix] = []
+    for name, rows, columns in (*shapes, (layer.down, model.hidden, layer.ffn)):
+        matrices.append(Matrix(CODINGS[name], rows, columns, matrices[-1].span.stop if matrices else 0))
+    return tuple(matrices)
 
 
 def require_kernels(model: Model) -> None:

@@ -33,14 +33,11 @@ template <class Type, int N> INLINE void write_input(Input<Type>* part, const fl
         if constexpr (Type::BIAS || Type::HAS_MINIMUM) sum = lanes_sum<Type::GROUP_WEIGHTS / N>(sum);
         if (!wanted) return;
 
-        if constexpr (N == 4 && !Type::TRANSPOSED) {
+        if constexpr (N == 4 && Type::IN_ORDER) {
             part->codes[first / 4] = pack(codes[0], codes[1], codes[2], codes[3]);
         } else {
 #pragma unroll
-            for (int i = 0; i < N; i++) {
-                const int at = first + i;
-                ((int8*)part->codes)[Type::TRANSPOSED ? at / 16 * 16 + at % 4 * 4 + at / 4 % 4 : at] = codes[i];
-            }
+            for (int i = 0; i < N; i++) ((int8*)part->codes)[Type::place(first + i)] = codes[i];
         }
         if (first == 0) part->scale = scale;
         if (first % Type::GROUP_WEIGHTS == 0)

@@ -26,7 +26,7 @@ template <class Type> float weight(const unsigned* w, int i) {
     if constexpr (!Type::QUANTISED) {
         return Type::weight(w, i);
     } else {
-        const int at = Type::TRANSPOSED ? i / 16 * 16 + i % 4 * 4 + i / 4 % 4 : i, group = i / Type::GROUP_WEIGHTS;
+        const int at = Type::place(i), group = i / Type::GROUP_WEIGHTS;
         const int code = int8(Type::four_codes(w, at / 4) >> at % 4 * 8);
         float value = Type::scale(w) * Type::group_scale(w, group) * (code - Type::BIAS);
         if constexpr (Type::HAS_MINIMUM) value -= Type::minimum(w) * Type::group_minimum(w, group);
