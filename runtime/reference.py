@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +10,7 @@ from strata_compile.formats.coding import PART_WEIGHTS
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices
+from strata_compile.runtime.dequantise import dequantise
 
 Doubles = NDArray[np.float64]
 
@@ -43,15 +43,6 @@ class Accuracy:
             for name, (seen, bound) in bounds.items()
             if not seen <= bound
         ]
-
-
-def dequantise(type_name: str, raw: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """A flat array of weights."""
-    if type_name != "Q2_0":
-        return gguf.dequantize(raw, gguf.GGMLQuantizationType[type_name]).ravel()
-    blocks = raw.reshape(-1, 18)  # `gguf` lacks this type: a float16, then 64 codes from the low bits up
-    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
-    return ((bits[:, 0::2] + 2 * bits[:, 1::2] - 1) * blocks[:, :2].copy().view(np.float16)).ravel()
 
 
 def reference(

@@ -9,35 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.quant import TYPES_BY_NAME
 from strata_compile.formats.slot import slot_matrices
 
 _ARCHITECTURE = "qwen3moe"
-
-# Where each type keeps its float16 factors, and the values that give random codes a size of 1.
-_FACTORS = {
-    "Q2_0": {0: 1 / 1.22},
-    "Q4_0": {0: 1 / 4.64},
-    "Q8_0": {0: 1 / 73.9},
-    "Q4_K": {0: 1 / 258, 2: 7.5 / 258},
-    "Q6_K": {208: 1 / 1366},
-}
-
-
-def random_blocks(type_name: str, count: int, size: float, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """[count, block bytes] of that type, whose weights have about `size` as their root mean square."""
-    if type_name not in _FACTORS:
-        weights = rng.standard_normal((count, 1), np.float32) * np.float32(size)
-        stored = gguf.quantize(weights.reshape(1, -1), gguf.GGMLQuantizationType[type_name])
-        return stored.view(np.uint8).reshape(count, -1)
-    block_bytes = TYPES_BY_NAME[type_name].block_bytes
-    words = rng.bit_generator.random_raw(-(-count * block_bytes // 8))
-    blocks = words.view(np.uint8)[: count * block_bytes].reshape(count, block_bytes)
-    scales = size * rng.uniform(0.5, 1.5, (count, 1)) * rng.choice((-1, 1), (count, 1))
-    for at, factor in _FACTORS[type_name].items():
-        blocks[:, at : at + 2] = (scales * factor).astype(np.float16).view(np.uint8)
-    return blocks
 
 
 def geometry(
