@@ -1,35 +1,52 @@
 """A type's block decoder, as C++ expressions traced from its description."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
-from strata_compile.codegen.symbolic import CppBook, books, cpp, word_cpp
-from strata_compile.formats.coding import Coding
+from strata_compile.codegen.symbolic import books, cpp, word_cpp
+from strata_compile.formats.coding import PART_WEIGHTS, Coding
+from strata_compile.formats.symbols import Book
 from strata_compile.formats.tracing import trace
 
 
 @dataclass(frozen=True)
 class Decoder:
     coding: Coding
-    transposed: bool  # a word holds codes 0, 4, 8 and 12 of sixteen, not 0 to 3; activations follow suit
+    place: str  # of activation `i` within its part
     codes: tuple[str, ...]  # an expression per word of four codes, or per weight in a float type
     scale: str | None
     minimum: str | None
     group_scales: tuple[str, ...]  # empty where the type has none
     group_minimums: tuple[str, ...]
-    books: frozenset[CppBook]
+    books: tuple[Book, ...]
+    book_bytes: int  # of static shared memory
 
 
+@cache
 def trace_decoder(coding: Coding) -> Decoder:
     size = coding.block_bytes
     block = trace(coding, ((byte - coding.lead_bytes) % size for byte in range(size)))  # as a slot keeps it
     everything = (*block.codes, block.scale, block.minimum, *block.group_scales, *block.group_minimums)
+    used = sorted(frozenset().union(*map(books, everything)), key=lambda book: book.name)
     return Decoder(
         coding,
-        block.transposed,
-        codes=tuple(map(word_cpp, block.codes)),
+        _place(coding),
+        codes=tuple(map(word_cpp if coding.quantised else cpp, block.codes)),
         scale=cpp(block.scale) if block.scale else None,
         minimum=cpp(block.minimum) if block.minimum else None,
         group_scales=tuple(map(cpp, block.group_scales)),
         group_minimums=tuple(map(cpp, block.group_minimums)),
-        books=frozenset().union(*map(books, everything)),
+        books=tuple(used),
+        book_bytes=sum(len(book.data) for book in used),
     )
+
+
+def _place(coding: Coding) -> str:
+    flipped, masks = coding.place(0), defaultdict[int, int](int)
+    for bit in range(PART_WEIGHTS.bit_length() - 1):
+        target = coding.place(1 << bit) ^ flipped
+        masks[target.bit_length() - 1 - bit] |= target
+    shifts = {by: f"i << {by}" if by > 0 else f"i >> {-by}" if by else "i" for by in masks}
+    moved = " | ".join(f"({shifts[by]} & {mask})" for by, mask in masks.items()) if len(masks) > 1 else "i"
+    return f"({moved}) ^ {flipped}" if flipped else moved

@@ -1,63 +1,92 @@
-"""Spells the expressions of a traced type in C++, over the 32-bit words `w` of a block."""
+"""Spells the expressions of a traced type in C++, over the 32-bit words `w` of a block and decoding.cuh."""
 
-from dataclasses import dataclass
+from strata_compile.formats.symbols import Bits, Book, Formula, Lookup, Symbol, Term
+from strata_compile.formats.tracing import Negations, Picks
 
-from strata_compile.formats.tracing import Bits, Formula, Lookup, Symbol, Term
-
-_PATTERNS = {
-    "+": "({} + {})",
-    "-": "({} - {})",
-    "*": "({} * {})",
-    "half": "half_from_bits({})",
-    "single": "float_from_bits({})",
-    "pack": "pack({}, {}, {}, {})",
-}
-
-
-@dataclass(frozen=True)
-class CppBook:
-    name: str
-    cpp_type: str
-    entries: tuple[float, ...]
+_FUNCTIONS = {"half": "half_from_bits", "single": "float_from_bits", "ones": "count_ones"}
 
 
 def cpp(value: Symbol | float) -> str:
     """As an int or a float."""
     match value:
-        case Bits(is_int8=is_int8):
-            return f"int(int8({word_cpp(value)}))" if is_int8 else f"int({word_cpp(value)})"
-        case Lookup(book, index):
-            return f"{book.name}[{cpp(index)}]"
-        case Formula(operator, operands):
-            spell = word_cpp if operator in ("half", "single") else cpp
-            return _PATTERNS[operator].format(*map(spell, operands))
-    assert not isinstance(value, Symbol)
-    return literal(value)
+        case Bits(is_int8=True):
+            return f"int(int8({word_cpp(value)}))"
+        case Formula("e4m3", (Bits((Term(word, distance, 255),)),)) if distance % 8 == 0:
+            return f"e4m3_from_byte({_source(word)}, {distance // 8})"
+        case Formula("+" | "-" | "*" as operator, (left, right)):
+            return f"({cpp(left)} {operator} {cpp(right)})"
+        case Formula(operator, (bits,)):
+            return f"{_FUNCTIONS[operator]}({word_cpp(bits)})"
+        case Symbol():
+            return f"int({word_cpp(value)})"
+    return str(value) if isinstance(value, int) else f"{value!r}f"
 
 
 def word_cpp(value: Symbol | float) -> str:
-    """Like `cpp`, but bit fields stay unsigned."""
-    if not isinstance(value, Bits):
-        return cpp(value)
-    terms = [_term(term) for term in value.terms]
-    return terms[0] if len(terms) == 1 else " | ".join(f"({term})" for term in terms)
+    """As an unsigned, whose arithmetic wraps."""
+    match value:
+        case Bits((term,)):
+            return _term(term)
+        case Bits(terms):
+            return " | ".join(f"({_term(term)})" for term in terms)
+        case Lookup(book, index):
+            return f"word_at({book.name}, {_offset(index)})"
+        case Picks():
+            return _picks(value)
+        case Negations(sizes, signs):
+            odd = all(size & 1 for size in sizes.book.data)
+            return f"{'negate_odd' if odd else 'negate'}({word_cpp(sizes)}, {word_cpp(signs)})"
+        case Formula("+" | "-" | "*" as operator, (left, right)):
+            return f"{_operand(left)} {operator} {_operand(right)}"
+        case int():
+            return f"{value:#x}u"
+    assert isinstance(value, Formula), value
+    return cpp(value)
 
 
-def literal(number: float) -> str:
-    return str(number) if isinstance(number, int) else f"{number!r}f"
-
-
-def books(value: Symbol | float | None) -> frozenset[CppBook]:
+def books(value: Symbol | float | None) -> frozenset[Book]:
     """Those that an expression looks into."""
     match value:
         case Lookup(book, index):
-            return books(index) | {CppBook(book.name, "int8" if book.is_int8 else "float", book.entries)}
+            return books(index) | {book}
+        case Bits(terms):
+            return frozenset().union(*(books(term.word) for term in terms))
         case Formula(operands=operands):
             return frozenset().union(*map(books, operands))
+        case Picks(nibbles=nibbles):
+            return books(nibbles)
+        case Negations(sizes, signs):
+            return books(sizes) | books(signs)
     return frozenset()
+
+
+def _picks(picks: Picks) -> str:
+    table = bytes(code & 255 for code in picks.table)
+    words = [word_cpp(int.from_bytes(table[at : at + 4], "little")) for at in range(0, len(table), 4)]
+    name = "pick_of_8" if len(table) == 8 else "pick_of_16" if max(table) > 127 else "pick_of_16_small"
+    return f"{name}({', '.join(words)}, {word_cpp(picks.nibbles)}, {16 * picks.second})"
+
+
+def _offset(index: Bits) -> str:
+    """In bytes."""
+    low, *others = index.terms
+    if low.mask != 255 or low.distance % 8:
+        return word_cpp(index << 2)
+    rest = word_cpp(Bits(tuple(others)) << 2) if others else "0"
+    return f"four_times_byte({_source(low.word)}, {low.distance // 8}, {rest})"
+
+
+def _source(word: int | Symbol) -> str:
+    return f"w[{word}]" if isinstance(word, int) else _operand(word)
+
+
+def _operand(value: Symbol | float) -> str:
+    return word_cpp(value) if isinstance(value, int | Lookup) else f"({word_cpp(value)})"
 
 
 def _term(term: Term) -> str:
     distance = term.distance
+    if term.mask == 255 and distance in (8, 16):
+        return f"byte_of({_source(term.word)}, {distance // 8})"
     shift = "" if distance == 0 else f" >> {distance}" if distance > 0 else f" << {-distance}"
-    return f"w[{term.word}]{shift}" + ("" if term.mask == 0xFFFFFFFF else f" & {term.mask:#x}u")
+    return f"{_source(term.word)}{shift}" + (f" & {term.mask:#x}u" if term.needs_mask else "")

@@ -1,173 +1,125 @@
 """Calls a type's description on symbolic bytes. Each back end turns the expressions into its own code."""
 
-import hashlib
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
-from typing import Any, Literal
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata_compile.formats.coding import PART_WEIGHTS, Coding, half, lookup, signed, single
-
-
-class Symbol:
-    """A number that depends on the block."""
-
-    def __add__(self, other: "Symbol | float") -> "Formula":
-        return Formula("+", (self, other))
-
-    def __sub__(self, other: "Symbol | float") -> "Formula":
-        return Formula("-", (self, other))
-
-    def __rsub__(self, other: float) -> "Formula":
-        return Formula("-", (other, self))
-
-    def __mul__(self, other: "Symbol | float") -> "Formula":
-        return Formula("*", (self, other))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+from strata_compile.formats.coding import PART_WEIGHTS, Coding
+from strata_compile.formats.symbols import Bits, Formula, Lookup, Negated, Pick, Symbol, Term
 
 
 @dataclass(frozen=True)
-class Formula(Symbol):
-    operator: Literal["+", "-", "*", "half", "single", "pack"]  # "pack" makes a word of four int8
-    operands: tuple[Symbol | float, ...]
+class Picks(Symbol):
+    """A word of four codes from a table. Two such words share the eight nibbles that are their indices."""
+
+    table: tuple[int, ...]
+    nibbles: Bits
+    second: bool
 
 
 @dataclass(frozen=True)
-class Book:
-    name: str  # made from the entries, so it stands for them
-    is_int8: bool  # or else float32
-    entries: tuple[float, ...] = field(repr=False, compare=False)
+class Negations(Symbol):
+    """A word of four codes: the bytes of `sizes`, negated where those of `signs` have their top bit set."""
 
-
-@dataclass(frozen=True)
-class Lookup(Symbol):
-    book: Book
-    index: Symbol
-
-
-@dataclass(frozen=True)
-class Term:
-    """A 32-bit word of the block, shifted right by `distance` (left if negative), then masked."""
-
-    word: int
-    distance: int
-    mask: int
-
-
-@dataclass(frozen=True)
-class Bits(Symbol):
-    """An integer whose bit n is bit `sources[n]` of the block, or 0 where that is None."""
-
-    sources: tuple[int | None, ...]
-    is_int8: bool = False
-
-    def __rshift__(self, count: int) -> "Bits":
-        return Bits(self.sources[count:])
-
-    def __lshift__(self, count: int) -> "Bits":
-        return Bits((None,) * count + self.sources)
-
-    def __and__(self, mask: int) -> "Bits":
-        kept = self.sources[: mask.bit_length()]
-        return Bits(tuple(source if mask >> n & 1 else None for n, source in enumerate(kept)))
-
-    def __or__(self, other: "Bits") -> "Bits":
-        pairs = list(zip_longest(self.sources, other.sources))
-        if any(None not in pair for pair in pairs):
-            raise ValueError("a type's description joins bit fields that overlap")
-        return Bits(tuple(theirs if ours is None else ours for ours, theirs in pairs))
-
-    @property
-    def terms(self) -> list[Term]:
-        """One for each set of bits that come from one word and move the same distance."""
-        masks: dict[tuple[int, int], int] = defaultdict(int)
-        for n, source in enumerate(self.sources):
-            if source is not None:
-                masks[source // 32, source % 32 - n] |= 1 << n
-        return [Term(word, distance, mask) for (word, distance), mask in masks.items()]
+    sizes: Lookup
+    signs: Symbol
 
 
 @dataclass(frozen=True)
 class Traced:
     """All that a block holds, as expressions."""
 
-    transposed: bool  # a word holds codes 0, 4, 8 and 12 of sixteen, not 0 to 3; activations follow suit
+    order: tuple[int, ...]  # a part's codes as its words hold them; activations follow suit
     codes: tuple[Symbol, ...]  # words of four codes, or the weights of a float type
-    largest_code: int | None  # None where a code may be negative
     scale: Symbol | None
     minimum: Symbol | None
     group_scales: tuple[Symbol, ...]  # empty where the type has none
     group_minimums: tuple[Symbol, ...]
 
 
-def trace(coding: Coding, positions: Iterable[int]) -> Traced:
-    """`positions` says where, among the bytes that a kernel reads as words, it has each byte of a block."""
-    block = [Bits(tuple(range(8 * at, 8 * at + 8))) for at in positions]
+def trace(coding: Coding, positions: Iterable[int], *, alternate: bool = False) -> Traced:
+    """`positions` says where, among the bytes that a kernel reads as words, it has each byte of a block.
+
+    The first of two `Picks` takes the four low nibbles, or with `alternate` the low nibble of each byte.
+    """
+    block = [Bits((Term(at // 4, at % 4 * 8, 255),)) for at in positions]
     codes = [coding.code(block, i) for i in range(coding.block_weights)]
-    unsigned = all(isinstance(code, Bits) and not code.is_int8 for code in codes)
-    largest_code = max((1 << len(code.sources)) - 1 for code in codes) if unsigned else None
-    transposed = False
+    order = sorted(range(PART_WEIGHTS), key=coding.place)
     if coding.quantised:
-        plain, crossed = (_words(codes, code_order(choice)) for choice in (False, True))
-        transposed = _cost(crossed) < _cost(plain)
-        codes = crossed if transposed else plain
+        placed = [codes[start + i] for start in range(0, len(codes), PART_WEIGHTS) for i in order]
+        codes = [word for start in range(0, len(placed), 8) for word in _two_words(placed[start : start + 8])]
+        if alternate and isinstance(codes[0], Picks):
+            order = [order[i // 8 * 8 + i % 4 * 2 + i // 4 % 2] for i in range(PART_WEIGHTS)]
 
     groups = range(coding.block_weights // coding.group_weights)
-    return Traced(
-        transposed,
-        tuple(codes),
-        largest_code,
-        scale=coding.scale(block) if coding.scale else None,
-        minimum=coding.minimum(block) if coding.minimum else None,
-        group_scales=tuple(coding.group_scale(block, g) for g in groups) if coding.group_scale else (),
-        group_minimums=tuple(coding.group_minimum(block, g) for g in groups) if coding.group_minimum else (),
+    group_scales, group_minimums = (
+        _in_fours([rule(block, group) for group in groups]) if rule else ()
+        for rule in (coding.group_scale, coding.group_minimum)
     )
+    scale, minimum = (rule(block) if rule else None for rule in (coding.scale, coding.minimum))
+    return Traced(tuple(order), tuple(codes), scale, minimum, group_scales, group_minimums)
 
 
-def code_order(transposed: bool) -> list[int]:
-    """A part's codes as its words hold them. Both orders stay within sixteen: no word straddles groups."""
-    return [i // 16 * 16 + i % 4 * 4 + i // 4 % 4 if transposed else i for i in range(PART_WEIGHTS)]
+def code_range(word: Symbol) -> tuple[int, int]:
+    """Bounds on the four codes in it."""
+    match word:
+        case Picks(table):
+            return min(table), max(table)
+        case Negations(sizes):
+            return -max(sizes.book.data), max(sizes.book.data)
+    assert isinstance(word, Bits)
+    largest = max(word.mask.to_bytes(4, "little"))
+    return (0, largest) if largest < 128 else (-128, 127)
 
 
-def _words(codes: Sequence[Symbol], order: Sequence[int]) -> list[Symbol]:
-    ordered = [codes[start + i] for start in range(0, len(codes), PART_WEIGHTS) for i in order]
-    return [_pack(ordered[start : start + 4]) for start in range(0, len(ordered), 4)]
+def _two_words(codes: Sequence[Symbol]) -> list[Symbol]:
+    fours = (slice(0, 4), slice(4, 8))
+    if len(fields := [code for code in codes if isinstance(code, Bits)]) == 8:
+        return [_joined(fields[four], 8) for four in fours]
+    picks = [code for code in codes if isinstance(code, Pick)]
+    if len(picks) == 8 and len({code.table for code in picks}) == 1:
+        nibbles = _joined([code.index for code in picks], 4)
+        return [Picks(picks[0].table, nibbles, second) for second in (False, True)]
+    if len(negations := [code for code in codes if isinstance(code, Negated)]) == 8:
+        return [_negations(negations[four]) for four in fours]
+    raise ValueError("a type's codes must all be bit fields, all picks from one table, or all negated")
 
 
-def _pack(codes: Sequence[Symbol]) -> Symbol:
-    """Four codes as the bytes of one word. Plain bit fields are cut out of the block all at once."""
-    fields = [code for code in codes if isinstance(code, Bits)]
-    if len(fields) < len(codes):
-        return Formula("pack", tuple(codes))
-    return fields[0] | fields[1] << 8 | fields[2] << 16 | fields[3] << 24
+def _negations(codes: Sequence[Negated]) -> Negations:
+    sizes, signs = _joined([code.size for code in codes], 8), _joined([code.sign << 7 for code in codes], 8)
+    point = sizes.terms[0].word
+    if not isinstance(point, Lookup) or sizes != point.bits or not all(0 < n < 64 for n in point.book.data):
+        raise ValueError("four negated codes must be the bytes of one word of a book, each from 1 to 63")
+    first, *others = signs.terms
+    unmasked = first.word if isinstance(first.word, Symbol) and not first.distance and not others else signs
+    return Negations(point, unmasked)
 
 
-def _cost(words: Sequence[Symbol]) -> int:
-    return sum(len(word.terms) for word in words if isinstance(word, Bits))
+def _joined(fields: Sequence[Bits], width: int) -> Bits:
+    """Fields that come from one word and move the same distance are cut out of it at once."""
+    return reduce(or_, (field << width * n for n, field in enumerate(fields)))
 
 
-@half.register
-def _(bits: Bits) -> Formula:
-    return Formula("half", (bits,))
+def _in_fours(factors: Sequence[Symbol]) -> tuple[Symbol, ...]:
+    """Four groups' factors are put together in one word first, where that costs no more than one of them."""
+    rewritten: list[Symbol] = []
+    for start in range(0, len(factors), 4):
+        four = factors[start : start + 4]
+        fields = [field for field in map(_field, four) if field and field.mask < 128]
+        if len(fields) == 4 and len((word := _joined(fields, 8)).terms) == len(fields[0].terms):
+            four = [_with_field(each, Bits((Term(word, 8 * n, 255),))) for n, each in enumerate(four)]
+        rewritten += four
+    return tuple(rewritten)
 
 
-@single.register
-def _(bits: Bits) -> Formula:
-    return Formula("single", (bits,))
+def _field(factor: Symbol | float) -> Bits | None:
+    """Of a factor that is a bit field, or one less a constant."""
+    match factor:
+        case Formula("-", (Bits() as field, int())) | (Bits() as field):
+            return field
+    return None
 
 
-@signed.register
-def _(byte: Bits) -> Bits:
-    return Bits(byte.sources, is_int8=True)
-
-
-@lookup.register(Symbol)
-def _(index: Symbol, book: NDArray[Any]) -> Lookup:
-    name = f"BOOK_{hashlib.sha256(book.tobytes()).hexdigest()[:8]}"
-    return Lookup(Book(name, book.dtype == np.int8, tuple(book.tolist())), index)
+def _with_field(factor: Symbol, field: Bits) -> Symbol:
+    return field - factor.operands[1] if isinstance(factor, Formula) else field

@@ -1,8 +1,11 @@
 // What the block decoders need. NVRTC has no headers, so conversions are a line of PTX each.
 
-#define INLINE __device__ __forceinline__
-#define CODE_BOOK __device__ const
 using int8 = signed char;
+
+#ifdef __CUDACC__  // tests supply these on the host
+#define INLINE __device__ __forceinline__
+#define CODE_BOOK __device__ __align__(16) const
+#define SHARED_BOOK __shared__ __align__(16)
 
 INLINE float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
 
@@ -12,6 +15,59 @@ INLINE float half_from_bits(unsigned bits) {
     return value;
 }
 
-INLINE unsigned pack(int a, int b, int c, int d) {
-    return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+// Each of the four low nibbles chooses one of eight bytes. With its top bit set, it gives that byte's sign eight times.
+INLINE unsigned permute(unsigned low, unsigned high, unsigned nibbles) {
+    unsigned bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+    return bytes;
 }
+#endif
+
+INLINE unsigned pack(int a, int b, int c, int d) { return permute(permute(a, b, 0x40), permute(c, d, 0x40), 0x5410); }
+
+INLINE unsigned byte_of(unsigned word, int byte) { return permute(word, 0, 0x4440 + byte); }
+
+INLINE unsigned count_ones(unsigned bits) { return __popc(bits); }
+
+// Bytes are converted in pairs, which the calls for both share.
+INLINE float e4m3_from_byte(unsigned word, int byte) {
+#if __CUDA_ARCH__ >= 890
+    unsigned halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)(word >> byte / 2 * 16)));
+    return half_from_bits(halves >> byte % 2 * 16);
+#else
+    const unsigned halves = permute(word, 0, byte / 2 ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80u;
+    return half_from_bits(halves >> byte % 2 * 16) * 256;
+#endif
+}
+
+template <int WORDS> INLINE void copy_book(unsigned (&book)[WORDS], const unsigned (&stored)[WORDS], int thread, int threads) {
+    for (int i = thread; i < WORDS / 4; i += threads) ((uint4*)book)[i] = ((const uint4*)stored)[i];
+}
+
+INLINE unsigned word_at(const unsigned* book, unsigned offset) { return *(const unsigned*)((const char*)book + offset); }
+
+// One instruction, and not on the unit that shifts and masks keep busy.
+INLINE unsigned four_times_byte(unsigned word, int byte, unsigned plus) { return __dp4a(word, 4u << 8 * byte, plus); }
+
+// Four codes from the table in a, b and so on, by the four nibbles from bit `first`. What is computed from all
+// eight nibbles serves two calls.
+INLINE unsigned pick_of_8(unsigned a, unsigned b, unsigned nibbles, int first) { return permute(a, b, nibbles >> first); }
+
+INLINE unsigned pick_of_16(unsigned a, unsigned b, unsigned c, unsigned d, unsigned nibbles, int first) {
+    const unsigned within = nibbles & 0x77777777u, halves = (nibbles >> 1 & 0x44444444u) | 0x32103210u;
+    return permute(permute(a, b, within >> first), permute(c, d, within >> first), halves >> first);
+}
+
+// Where no code is negative, the wrong half of the table yields zero.
+INLINE unsigned pick_of_16_small(unsigned a, unsigned b, unsigned c, unsigned d, unsigned nibbles, int first) {
+    return permute(a, b, nibbles >> first) + permute(c, d, (nibbles ^ 0x88888888u) >> first);
+}
+
+// Negates each byte whose twin in `signs` has its top bit set. None is zero, so every one borrows from the next.
+INLINE unsigned negate(unsigned sizes, unsigned signs) {
+    const unsigned chosen = permute(signs, 0, 0xba98);
+    return (sizes & ~chosen) | ((0x01010100u - sizes) & chosen);
+}
+
+INLINE unsigned negate_odd(unsigned sizes, unsigned signs) { return sizes ^ (permute(signs, 0, 0xba98) & 0xfefefefeu); }

@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 from platformdirs import user_cache_path
 
-from strata_compile.formats import tracing
+from strata_compile.formats import symbols, tracing
 from strata_compile.formats.coding import Coding
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import write_file
@@ -55,7 +55,7 @@ def load_kernels(coding: Coding, path: CpuPath) -> Kernels:
 @cache
 def revision() -> str:
     """A digest of the sources that decide the pool's machine code."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(tracing.__file__)]
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(symbols.__file__), Path(tracing.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

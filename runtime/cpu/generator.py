@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from strata_compile.formats.coding import PART_WEIGHTS, Coding
-from strata_compile.formats.tracing import Symbol, Traced, code_order
+from strata_compile.formats.symbols import Symbol
+from strata_compile.formats.tracing import Traced
 from strata_compile.runtime.cpu.host import CpuPath
-from strata_compile.runtime.cpu.panel import Panel
+from strata_compile.runtime.cpu.panel import Panel, lifted_range
 from strata_compile.runtime.cpu.vectors import F32, I8, I32, I64, LINE_BYTES, VOID, Value, Vectors
 
 STRIP_ROWS = PART_WEIGHTS  # so that a strip of gate and of up yield one whole part of down's input
@@ -49,9 +50,8 @@ class _Kernel:
 
     def __init__(self, vectors: Vectors, coding: Coding, block: Traced) -> None:
         self._v, self._coding, self._block = vectors, coding, block
-        # The dot instructions take unsigned codes, so signed ones are lifted, and the bias with them.
-        self._lift = 128 if block.largest_code is None else 0
-        self._bias = coding.bias + self._lift
+        lift, self._largest = lifted_range(block) if coding.quantised else (0, 0)
+        self._bias = coding.bias + lift
 
 
 class _Prepare(_Kernel):
@@ -71,7 +71,7 @@ class _Prepare(_Kernel):
     def _store_rounded(self, values: Value, target: Value) -> None:
         v, b, size = self._v, self._v.ir, self._coding.group_weights
         codes, scale = self._round(values)
-        ordered = v.shuffle(codes, codes, code_order(self._block.transposed))
+        ordered = v.shuffle(codes, codes, self._block.order)
         v.store(b.trunc(ordered, ir.VectorType(I8, PART_WEIGHTS)), target)
         v.store(scale, target, _SCALE_AT)
         for group in range(PART_WEIGHTS // size):
@@ -172,10 +172,10 @@ class _Multiply(_Kernel):
         v, b, block, size = self._v, self._v.ir, self._block, self._coding.group_weights
         within = group % (PART_WEIGHTS // size)
         words = range(group * size // 4, (group + 1) * size // 4)
-        codes = [b.xor(panel.code(word), v.ints(self._lift * 0x01010101)) for word in words]
+        codes = [panel.code(word) for word in words]
         values = [v.spread(v.load(I32, prepared, within * size + at)) for at in range(0, size, 4)]
         start = v.spread(v.load(I32, prepared, _STARTS_AT + 4 * within)) if self._bias else v.ints(0)
-        product = b.sitofp(v.dot(start, codes, values, block.largest_code or 255), v.floats)
+        product = b.sitofp(v.dot(start, codes, values, self._largest), v.floats)
 
         assert block.scale
         scale = _factor(panel, block.scale, block.group_scales, group)

@@ -29,8 +29,10 @@ class CpuPath:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _PATHS = (
-    CpuPath("avx512-vnni", 16, (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")),
+    CpuPath("avx512-vnni", 16, (*_AVX512, "avx512vnni")),
+    CpuPath("avx512", 16, _AVX512),
     CpuPath("avx-vnni", 8, (*_AVX2, "avxvnni")),
     CpuPath("avx2", 8, _AVX2),
     CpuPath("portable", 4, ()),

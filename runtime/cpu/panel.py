@@ -11,14 +11,23 @@ from llvmlite import ir
 
 from strata_compile.formats.coding import Coding
 from strata_compile.formats.slot import CHUNK_BYTES
-from strata_compile.formats.tracing import Bits, Book, Formula, Lookup, Symbol, Term, Traced, trace
-from strata_compile.runtime.cpu.vectors import F32, I8, I32, LINE_BYTES, Value, Vectors
+from strata_compile.formats.symbols import Bits, Formula, Lookup, Symbol, Term
+from strata_compile.formats.tracing import Negations, Picks, Traced, code_range, trace
+from strata_compile.runtime.cpu.books import gather, shuffle_bytes
+from strata_compile.runtime.cpu.vectors import I32, LINE_BYTES, Value, Vectors
 
 
 def trace_raw(coding: Coding) -> Traced:
     """Over the words of the chunks that a `Panel` loads."""
     places = [start + byte for start in _chunk_starts(coding) for byte in range(CHUNK_BYTES)]
-    return trace(coding, map(places.index, range(coding.block_bytes)))
+    return trace(coding, map(places.index, range(coding.block_bytes)), alternate=True)
+
+
+def lifted_range(block: Traced) -> tuple[int, int]:
+    """The dot instructions take unsigned codes. This is what a `Panel` adds to each, and the largest sum."""
+    smallest, largest = zip(*map(code_range, block.codes), strict=True)
+    lift = max(0, -min(smallest))
+    return lift, max(largest) + lift
 
 
 def _chunk_starts(coding: Coding) -> list[int]:
@@ -39,6 +48,7 @@ class Panel:
         """It reads the blocks at those addresses, and prefetches as many bytes from `wanted` on."""
         self._vectors, self._blocks, self._starts = vectors, blocks, _chunk_starts(coding)
         self._codes, self._wanted = traced.codes, wanted
+        self._lift = lifted_range(traced)[0] if coding.quantised else 0
         self._lines, self._lines_asked = -(-len(blocks) * coding.block_bytes // LINE_BYTES), 0
         self._chunks: dict[int, list[Value]] = {}
         self._values: dict[Symbol, Value] = {}
@@ -48,7 +58,10 @@ class Panel:
         while self._lines_asked * len(self._codes) < (index + 1) * self._lines:
             self._vectors.prefetch(self._vectors.at(self._wanted, self._lines_asked * LINE_BYTES))
             self._lines_asked += 1
-        return self._value(self._codes[index])
+        v, code = self._vectors, self._codes[index]
+        if self._lift and isinstance(code, Bits):
+            return v.ir.xor(self._value(code), v.ints(0x80808080))
+        return self._value(code)
 
     def as_floats(self, symbol: Symbol | float) -> Value:
         value, v = self._value(symbol), self._vectors
@@ -69,14 +82,21 @@ class Panel:
                 bits = reduce(b.or_, map(self._term, symbol.terms))
                 return b.ashr(b.shl(bits, v.ints(24)), v.ints(24)) if is_int8 else bits
             case Lookup(book, index):
-                return b.call(_reader(v, book), [self._value(index)])
+                return gather(v, book, self._value(index))
+            case Picks(table, nibbles, second):
+                indices = b.and_(b.lshr(self._value(nibbles), v.ints(4 * second)), v.ints(0x0F0F0F0F))
+                return shuffle_bytes(v, bytes(code + self._lift for code in table), indices)
+            case Negations(sizes, signs):
+                return v.add_or_subtract(self._lift, self._value(sizes), self._value(signs))
             case Formula("half", (bits,)):
                 return v.from_half(self._value(bits))
             case Formula("single", (bits,)):
                 return b.bitcast(self._value(bits), v.floats)
-            case Formula("pack", codes):
-                masked = [b.and_(self._value(code), v.ints(255)) for code in codes]
-                return reduce(b.or_, (b.shl(code, v.ints(8 * n)) for n, code in enumerate(masked)))
+            case Formula("e4m3", (Symbol() as byte,)):
+                spread = b.ashr(self._value(byte << 24), v.ints(17))
+                return b.fmul(v.from_half(b.and_(spread, v.ints(0xBF80))), v.floats(256.0))
+            case Formula("ones", (Symbol() as bits,)):
+                return v.count_ones(self._value(bits), bits.mask)
         assert isinstance(symbol, Formula)
         name = {"+": "add", "-": "sub", "*": "mul"}[symbol.operator]
         if all(self._value(operand).type == v.ints for operand in symbol.operands):
@@ -86,7 +106,9 @@ class Panel:
     def _term(self, term: Term) -> Value:
         v = self._vectors
         shift = v.ir.lshr if term.distance > 0 else v.ir.shl
-        return v.ir.and_(shift(self._word(term.word), v.ints(abs(term.distance))), v.ints(term.mask))
+        word = self._word(term.word) if isinstance(term.word, int) else self._value(term.word)
+        shifted = shift(word, v.ints(abs(term.distance)))
+        return v.ir.and_(shifted, v.ints(term.mask)) if term.needs_mask else shifted
 
     def _word(self, index: int) -> Value:
         v, (chunk, word) = self._vectors, divmod(index, 4)
@@ -94,21 +116,3 @@ class Panel:
             loaded = [v.load(ir.VectorType(I32, 4), block, self._starts[chunk]) for block in self._blocks]
             self._chunks[chunk] = v.transpose(loaded)
         return self._chunks[chunk][word]
-
-
-def _reader(caller: Vectors, book: Book) -> Value:
-    """A function that looks up each lane. Hundreds of inlined copies would take LLVM many seconds."""
-    module, result = caller.ir.module, caller.ints if book.is_int8 else caller.floats
-    if known := module.globals.get(f"read_{book.name}"):
-        return known
-    kind = ir.ArrayType(I8 if book.is_int8 else F32, len(book.entries))
-    table = ir.GlobalVariable(module, kind, book.name)
-    table.initializer, table.global_constant, table.linkage = kind(list(book.entries)), True, "private"
-    function = ir.Function(module, ir.FunctionType(result, [caller.ints]), f"read_{book.name}")
-    function.linkage = "private"
-    b, entries = ir.IRBuilder(function.append_basic_block()), result(ir.Undefined)
-    for lane in map(I32, range(caller.lanes)):
-        entry = b.load(b.gep(table, [I32(0), b.extract_element(function.args[0], lane)]))
-        entries = b.insert_element(entries, b.sext(entry, I32) if book.is_int8 else entry, lane)
-    b.ret(entries)
-    return function

@@ -13,6 +13,11 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID = ir.FloatType(), ir.VoidType()
 LINE_BYTES = 64
 
+_MULTIPLY_PAIRS = {
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
 
 class Vectors:
     """Writes the body of one function. Addresses are pointers to bytes, of any alignment."""
@@ -21,7 +26,7 @@ class Vectors:
         self.ir = ir.IRBuilder(function.append_basic_block())
         self.path, self.lanes = path, path.lanes
         self.ints, self.floats = ir.VectorType(I32, path.lanes), ir.VectorType(F32, path.lanes)
-        self._bytes, self._shorts = ir.VectorType(I8, 4 * path.lanes), ir.VectorType(I16, 2 * path.lanes)
+        self.bytes, self._shorts = ir.VectorType(I8, 4 * path.lanes), ir.VectorType(I16, 2 * path.lanes)
 
     def at(self, address: Value, offset: Value | int) -> Value:
         return self.ir.gep(address, [I64(offset) if isinstance(offset, int) else offset])
@@ -91,6 +96,18 @@ class Vectors:
         unsigned = b.select(b.icmp_signed("<", size, ints(0x400)), subnormal, normal)
         return b.bitcast(b.or_(unsigned, b.shl(b.xor(bits, size), ints(16))), self.floats)
 
+    def add_or_subtract(self, start: int, sizes: Value, signs: Value) -> Value:
+        """Byte by byte, `start` plus a size, or minus it where the sign's top bit is set."""
+        b = self.ir
+        sizes, signs = b.bitcast(sizes, self.bytes), b.bitcast(signs, self.bytes)
+        signed = b.select(b.icmp_signed("<", signs, self.bytes(0)), b.neg(sizes), sizes)
+        return b.bitcast(b.add(signed, self.bytes(start)), self.ints)
+
+    def count_ones(self, bits: Value, mask: int) -> Value:
+        """No bit outside `mask` is set. Counting within one byte takes fewer instructions."""
+        kind, name = (self.bytes, f"v{4 * self.lanes}i8") if mask < 256 else (self.ints, f"v{self.lanes}i32")
+        return self.ir.bitcast(self.call(f"llvm.ctpop.{name}", kind, self.ir.bitcast(bits, kind)), self.ints)
+
     def dot(self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], largest: int) -> Value:
         """Adds, lane by lane, the products of bytes: unsigned codes up to `largest`, and signed inputs."""
         if self.path.has_avx2 and not self.path.has_vnni:
@@ -107,6 +124,7 @@ class Vectors:
     def _dot_avx2(self, codes: Sequence[Value], inputs: Sequence[Value], largest: int) -> Value:
         """vpmaddubsw sums two products in 16 bits. Sums stay there for as long as they cannot overflow."""
         b, total = self.ir, self.ints(0)
+        of_bytes, of_shorts = _MULTIPLY_PAIRS[self.lanes]
         run = 0x7FFF // (2 * largest * 127)
         if not run:
             nibbles = [[b.lshr(code, self.ints(shift)) for code in codes] for shift in (0, 4)]
@@ -118,9 +136,9 @@ class Vectors:
         for start in range(0, len(codes), run):
             sums = self._shorts(0)
             for pair in zip(codes[start : start + run], inputs[start : start + run], strict=True):
-                as_bytes = (b.bitcast(each, self._bytes) for each in pair)
-                sums = b.add(sums, self.call("llvm.x86.avx2.pmadd.ub.sw", self._shorts, *as_bytes))
-            total = b.add(total, self.call("llvm.x86.avx2.pmadd.wd", self.ints, sums, self._shorts(1)))
+                as_bytes = (b.bitcast(each, self.bytes) for each in pair)
+                sums = b.add(sums, self.call(of_bytes, self._shorts, *as_bytes))
+            total = b.add(total, self.call(of_shorts, self.ints, sums, self._shorts(1)))
         return total
 
     def _dot_portable(self, code: Value, values: Value) -> Value:

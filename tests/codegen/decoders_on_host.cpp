@@ -3,8 +3,10 @@
 #include <cstring>
 
 #define INLINE inline
-#define CODE_BOOK const
-using int8 = signed char;
+#define CODE_BOOK alignas(16) const
+#define SHARED_BOOK alignas(16)
+
+struct uint4 { unsigned x, y, z, w; };
 
 static float float_from_bits(unsigned bits) {
     float value;
@@ -18,16 +20,33 @@ static float half_from_bits(unsigned bits) {
     return bits & 0x8000 ? -size : size;
 }
 
-static unsigned pack(int a, int b, int c, int d) { return (a & 255u) | (b & 255u) << 8 | (c & 255u) << 16 | unsigned(d) << 24; }
+static unsigned permute(unsigned low, unsigned high, unsigned nibbles) {
+    unsigned bytes = 0;
+    for (int i = 0; i < 4; i++, nibbles >>= 4) {
+        const unsigned byte = (nibbles & 4 ? high : low) >> nibbles % 4 * 8 & 255;
+        bytes |= (nibbles & 8 ? byte / 128 * 255 : byte) << 8 * i;
+    }
+    return bytes;
+}
 
+static unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+    return sum;
+}
+
+static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+#include "decoding.cuh"
 #include "decoders.h"
 
 template <class Type> float weight(const unsigned* w, int i) {
     if constexpr (!Type::QUANTISED) {
         return Type::weight(w, i);
     } else {
-        const int at = Type::place(i), group = i / Type::GROUP_WEIGHTS;
+        const int at = i / 32 * 32 + Type::place(i % 32), group = at / Type::GROUP_WEIGHTS;
         const int code = int8(Type::four_codes(w, at / 4) >> at % 4 * 8);
+        if (Type::BIAS && code < 0) return NAN;
+        if (Type::IN_ORDER && at != i) return NAN;
         float value = Type::scale(w) * Type::group_scale(w, group) * (code - Type::BIAS);
         if constexpr (Type::HAS_MINIMUM) value -= Type::minimum(w) * Type::group_minimum(w, group);
         return value;
@@ -35,6 +54,7 @@ template <class Type> float weight(const unsigned* w, int i) {
 }
 
 template <class Type> void decode(const unsigned char* blocks, int count, float* weights) {
+    for (int thread = 0; thread < 96; thread++) Type::load_books(thread, 96);
     for (int block = 0; block < count; block++, blocks += Type::BYTES) {
         unsigned w[(Type::BYTES + 3) / 4] = {};
         for (int i = 0; i < Type::BYTES; i++) w[i / 4] |= unsigned(blocks[(i + Type::LEAD_BYTES) % Type::BYTES]) << i % 4 * 8;

@@ -9,7 +9,6 @@ from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.synthetic import geometry
-from support.codings import HARD_CODINGS
 
 SMALL_BLOCKS = ["Q2_0", "Q4_0", "Q8_0", "F16", "BF16"]
 
@@ -32,13 +31,6 @@ def test_large_shapes_compile_without_spills(arch, hidden, ffn, top_k, types):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
 def test_other_architectures_compile_without_spills(arch):
     assert spills(geometry(2048, 768, 8, [("Q4_K", "Q4_K", "Q6_K"), ("Q2_0", "BF16", "Q8_0")]), arch) == {}
-
-
-def test_a_new_type_needs_only_its_description(monkeypatch):
-    for coding in HARD_CODINGS:
-        monkeypatch.setitem(CODINGS, coding.name, coding)
-    layers = [("Q5_1", "Q2_K", "Q3_K"), ("IQ4_XS", "IQ2_XXS", "MXFP4"), ("IQ1_M",) * 3]
-    assert spills(geometry(512, 256, 2, layers), "sm_90") == {}
 
 
 def test_a_kernel_that_spills_is_given_more_registers():

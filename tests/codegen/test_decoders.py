@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from strata_compile import templates
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.render import render_decoders
 from strata_compile.formats.codings import CODINGS
-from strata_compile.runtime.reference import dequantise
+from strata_compile.runtime.dequantise import dequantise
 from support.codings import ALL_CODINGS, sample_blocks
 
 
@@ -19,6 +20,7 @@ def library(tmp_path_factory):
         pytest.skip("no C++ compiler")
     folder = tmp_path_factory.mktemp("decoders")
     (folder / "decoders.h").write_text(render_decoders(ALL_CODINGS))
+    shutil.copy(Path(templates.__file__).with_name("decoding.cuh"), folder)
     exports = "".join(f"EXPORT({coding.name})\n" for coding in ALL_CODINGS)
     (folder / "all.cpp").write_text(Path(__file__).with_name("decoders_on_host.cpp").read_text() + exports)
     subprocess.run(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.quant import TYPES_BY_NAME
-from strata_compile.runtime.reference import dequantise
+from strata_compile.runtime.dequantise import dequantise
 from support.codings import ALL_CODINGS, sample_blocks
 
 

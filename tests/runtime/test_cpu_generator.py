@@ -8,15 +8,13 @@ from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime.cpu import compiler
 from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS, part_bytes
 from strata_compile.runtime.cpu.host import host_paths
-from strata_compile.runtime.reference import _round_to_int8, dequantise
-from support.codings import HARD_CODINGS, sample_blocks
+from strata_compile.runtime.dequantise import dequantise
+from strata_compile.runtime.reference import _round_to_int8
+from support.codings import sample_blocks
 
 COLUMNS = 512
 PATHS = host_paths()
-# Paths differ in their width and dot product, which the real types exercise. Code books add a few lines.
 CASES = [(coding, path) for coding in CODINGS.values() for path in PATHS]
-CASES += [(coding, PATHS[0]) for coding in HARD_CODINGS]
-CASES += [(coding, path) for coding in HARD_CODINGS if coding.name in ("Q5_1", "MXFP4") for path in PATHS[1:]]
 every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
 
 

@@ -11,7 +11,6 @@ from cuda.bindings import driver as cu
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.catalogue import find_gpu
-from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.formats.slot import slot_matrices, to_slot
 from strata_compile.runtime import InputError, StrataError, load
@@ -20,7 +19,6 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import require_driver_for
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.view import View
-from support.codings import HARD_CODINGS
 
 CARDS = [
     VisibleCard(0, "RTX 4090", "sm_89", "GPU-a", 24 << 30),
@@ -75,9 +73,7 @@ def lane_for(context, model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("types", [("Q6_K", "F16", "Q2_0"), ("MXFP4", "Q3_K", "Q5_1")])
-def test_fill_reads_sources_of_any_alignment(context, monkeypatch, types):
-    for coding in HARD_CODINGS:
-        monkeypatch.setitem(CODINGS, coding.name, coding)
+def test_fill_reads_sources_of_any_alignment(context, types):
     model = geometry(2816, 64, 1, [types])
     lane, launches = lane_for(context, model)
     matrices, blob_bytes = slot_matrices(model, model.layers[0]), model.layers[0].blob_bytes
