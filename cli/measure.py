@@ -27,7 +27,7 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link_timing import WINDOW, time_pair
 from strata_compile.runtime.loading import start
-from strata_compile.runtime.timing import DecodeGraph
+from strata_compile.runtime.timing import LayerGraph
 
 # Experts of 2 and 6 MB, which span today's models. Either layer is more than any card's L2 holds.
 _TYPES = [("Q4_K", "Q4_K", "Q6_K")]
@@ -134,7 +134,7 @@ def _load(model: Model, gpus: Sequence[Gpu]) -> Experts:
 def _layer_us(experts: Experts, distinct: int = _TOP_K, calls: int = 96) -> float:
     """The calls go through the experts in turn, so each has left the cache before it comes again."""
     x = np.random.default_rng(0).standard_normal((1, experts.hidden), np.float32)
-    graph = DecodeGraph(experts, [0] * calls, x, np.full((1, _TOP_K), 1 / _TOP_K, np.float32))
+    graph = LayerGraph(experts, [0] * calls, x, np.full((1, _TOP_K), 1 / _TOP_K, np.float32))
     ids = (np.arange(calls)[:, None] * distinct + np.arange(_TOP_K) % distinct) % experts.expert_count
     return float(np.median([graph.run(ids.astype(np.int32)) for _ in range(_RUNS)]))
 

@@ -1,9 +1,9 @@
-"""Times one token through a graph of layers, the way that decoding runs them."""
+"""Times a graph of layers, the way that an engine runs them."""
 
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +16,7 @@ from strata_compile.runtime.buffer import Buffer
 from strata_compile.runtime.experts import Experts
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.verify import CPU_APART, check_outputs, random_tokens, sample_experts
+from strata_compile.runtime.view import View
 
 if TYPE_CHECKING:
     from strata_compile.runtime.cuda.backend import CudaBackend
@@ -34,46 +35,58 @@ class DecodeTiming:
     miss_rate: float
 
 
-class DecodeGraph:
-    """One call for each of `layers`, which may repeat. Each call has its own ids and its own result.
+class LayerGraph:
+    """One call for each of `layers`, which may repeat, on all the tokens of x. Each call has its own ids and
+    its own result. x and the results are held as `dtype`.
 
     In a split, x is handed on wherever a call is on a later stage than the one before.
     """
 
     def __init__(
-        self, experts: Experts, layers: Sequence[int], x: NDArray[np.float32], routing: NDArray[np.float32]
+        self,
+        experts: Experts,
+        layers: Sequence[int],
+        x: NDArray[np.float32],
+        routing: NDArray[np.float32],
+        dtype: str = "float32",
     ) -> None:
         self._experts = experts
         firsts = [0, *(handoff.layer for handoff in experts.handoffs)]
         self._stages = [bisect_right(firsts, layer) - 1 for layer in layers]
 
-        def on_each_stage(values: NDArray[Any]) -> list[Buffer]:
-            return [experts.buffer(values, layer=first) for first in firsts]
+        def on_each_stage(values: NDArray[Any], held_as: str | None = None) -> list[Buffer]:
+            return [experts.buffer(values, held_as, layer=first) for first in firsts]
 
-        xs, routings = on_each_stage(x), on_each_stage(routing)
-        self._ids = on_each_stage(np.zeros((len(layers), experts.top_k), np.int32))
-        self._results = on_each_stage(np.full((len(layers), experts.hidden), np.nan, np.float32))
+        def of_call(buffer: Buffer, n: int) -> View:
+            return replace(buffer._row(n * len(x)), shape=(len(x), buffer.shape[1]))
+
+        xs, routings, rows = on_each_stage(x, dtype), on_each_stage(routing), len(layers) * len(x)
+        self._ids = on_each_stage(np.zeros((rows, experts.top_k), np.int32))
+        self._results = on_each_stage(np.full((rows, experts.hidden), np.nan, np.float32), dtype)
         with experts.capture() as self._graph:
             reached = 0
             for n, (layer, stage) in enumerate(zip(layers, self._stages, strict=True)):
                 for earlier in range(reached, stage):
                     experts.handoffs[earlier].send(xs[earlier], xs[earlier + 1])
-                ids, result, reached = self._ids[stage]._row(n), self._results[stage]._row(n), stage
+                ids, result, reached = of_call(self._ids[stage], n), of_call(self._results[stage], n), stage
                 experts.forward(layer, xs[stage], ids, routings[stage], out=result)
 
     def run(self, ids: NDArray[np.int32]) -> float:
-        """Microseconds per call for ids [calls, top_k], by the host's clock from launch to completion."""
+        """Microseconds per call, by the host's clock from launch to completion.
+
+        `ids` is [calls * tokens, top_k]: the first call's tokens, then the second's.
+        """
         for buffer in self._ids:
             buffer.write(ids)
         start = time.perf_counter()
         self._graph.replay()
         self._experts.check()
-        return (time.perf_counter() - start) * 1e6 / len(ids)
+        return (time.perf_counter() - start) * 1e6 / len(self._stages)
 
     def results(self) -> NDArray[np.float32]:
-        """[calls, hidden], from the last run."""
-        by_stage = [buffer.read() for buffer in self._results]
-        return np.array([by_stage[stage][n] for n, stage in enumerate(self._stages)])
+        """[calls * tokens, hidden], from the last run."""
+        by_stage = [np.split(buffer.read(), len(self._stages)) for buffer in self._results]
+        return np.concatenate([by_stage[stage][n] for n, stage in enumerate(self._stages)], dtype=np.float32)
 
 
 def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
@@ -81,7 +94,7 @@ def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     manifest = experts._session.backend.manifest
     model, rng = manifest.model, np.random.default_rng(0)
     x, _, routing = random_tokens(model, 1, np.arange(model.experts), rng)
-    graph = DecodeGraph(experts, experts.layers, x, routing)
+    graph = LayerGraph(experts, experts.layers, x, routing)
 
     def draw_ids() -> NDArray[np.int32]:
         return random_tokens(model, len(model.layers), np.arange(model.experts), rng)[1]
@@ -91,12 +104,16 @@ def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
         among = sample_experts(model, [place for place in places if place.layer is layer])
         if faults := check_outputs(experts, weights, layer, among)[1]:
             raise StrataError(f"Layer {layer.index} is wrong, so nothing was timed: {faults[0]}.")
-    ids = draw_ids()
+    ids, cpu_misses = draw_ids(), _cpu_misses(experts)
     graph.run(ids)
     direct = [
         experts.forward(layer, x, row[None], routing) for layer, row in zip(experts.layers, ids, strict=True)
     ]
-    if not relative_errors(graph.results(), np.concatenate(direct)).max() <= CPU_APART:
+    if _cpu_misses(experts) > cpu_misses:  # whose bits differ
+        same = relative_errors(graph.results(), np.concatenate(direct)).max() <= CPU_APART
+    else:
+        same = np.array_equal(graph.results(), np.concatenate(direct))
+    if not same:
         raise StrataError("The graph gives other results than direct calls do, so nothing was timed.")
 
     times: list[float] = []
@@ -112,6 +129,10 @@ def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     return DecodeTiming(
         len(model.layers), len(times), layer_us, token_us, token_bytes / token_us / 1e3, miss_rate
     )
+
+
+def _cpu_misses(experts: Experts) -> int:
+    return sum(use.cpu_misses for use in experts.usage())
 
 
 def time_links(experts: Experts) -> dict[tuple[int, int], "PairTiming"]:

@@ -11,7 +11,7 @@ from strata_compile.cli.measure import measure
 from strata_compile.formats.machine_file import read_machine
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.runtime.cuda import connect, link_timing
-from strata_compile.runtime.timing import DecodeGraph
+from strata_compile.runtime.timing import LayerGraph
 from support.command import run
 from support.fake_nvml import FakeCard, install_nvml
 from support.plans import machine_of
@@ -55,7 +55,7 @@ def transport_us(monkeypatch):
     monkeypatch.setattr(measuring._layer_us, "__defaults__", (8, 2))
     monkeypatch.setattr(measuring, "WINDOW", 4000)
     monkeypatch.setattr(link_timing, "_RUNS", 1)
-    replay, time_transport, times = DecodeGraph.run, link_timing._time, {"peer store": 5.0}
+    replay, time_transport, times = LayerGraph.run, link_timing._time, {"peer store": 5.0}
 
     def modelled_replay(graph, ids):
         replay(graph, ids)
@@ -66,7 +66,7 @@ def transport_us(monkeypatch):
         timing = time_transport(name, *arguments)
         return replace(timing, us=timing.us and times.get(name, 10.0))
 
-    monkeypatch.setattr(DecodeGraph, "run", modelled_replay)
+    monkeypatch.setattr(LayerGraph, "run", modelled_replay)
     monkeypatch.setattr(link_timing, "_time", modelled_transport)
     return times
 
@@ -114,6 +114,6 @@ def test_a_card_that_is_hidden_or_full_keeps_its_nominal_figures(stand_in, capsy
 
 def test_times_that_make_no_sense_are_not_written_down(stand_in, monkeypatch, capsys):
     stand_in(devices_for(GPUS[0]))
-    monkeypatch.setattr(DecodeGraph, "run", lambda *_arguments: 10.0)
+    monkeypatch.setattr(LayerGraph, "run", lambda *_arguments: 10.0)
     assert measure(machine_of(GPUS[0])).gpus == GPUS[:1]
     assert "something else may be using it" in " ".join(capsys.readouterr().err.split())
