@@ -1,10 +1,11 @@
 """Runs the benchmarks, or the named ones, and prints Markdown. `make bench` makes their inputs."""
 
 import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import build_cost, cards, cpu, decode, eviction, misses, placement, real_weights, traces
+from benchmarks import build_cost, cards, cpu, eviction, misses, placement, real_weights, resident, traces
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.runtime.cpu.host import default_threads
 from strata_compile.runtime.cuda.cards import visible_cards
@@ -14,10 +15,19 @@ def _real_weights(granite: list[str], activations: Path) -> list[str]:
     return [line for source in granite for line in real_weights.report(source, activations)]
 
 
+def _token_counts(text: str) -> list[int]:
+    words = text.split(",")
+    if not all(word.isdecimal() and int(word) for word in words):
+        raise argparse.ArgumentTypeError(f"{text} is not a list of positive numbers, such as 1,8,512")
+    return list(dict.fromkeys(map(int, words)))
+
+
 # Each with the options that it takes.
-BENCHMARKS: dict[str, tuple[Callable[..., list[str]], tuple[str, ...]]] = {
+BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "build": (build_cost.report, ()),
-    "decode": (decode.report, ("peer",)),
+    "batches": (resident.batches, ("peer", "only", "tokens")),
+    "types": (resident.types, ("peer", "only", "tokens")),
+    "bf16": (resident.bf16, ("only", "tokens")),
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),
@@ -38,19 +48,35 @@ def main() -> None:
     parser.add_argument("--traces", type=Path, metavar="DIR", help="see docs/benchmarks.md")
     parser.add_argument("--activations", type=Path, metavar="FILE", help="what granite/prepare.sh recorded")
     parser.add_argument("--granite", action="append", metavar="MODEL", help="repeatable")
+    rows = parser.add_argument_group("the rows of batches, types and bf16")
+    rows.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="part of a shape's name or types; repeatable",
+    )
+    rows.add_argument("--tokens", type=_token_counts, default=[], metavar="N,N", help="tokens in a call")
     options = vars(parser.parse_args())
     if unknown := set(options["names"]) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)}")
 
     found = ", ".join(card.name for card in visible_cards()) or "No GPU"
     print(f"{found}, NVRTC {'.'.join(map(str, compiler_version()))}")
+    failed = False
     for name in options["names"] or BENCHMARKS:
         report, needs = BENCHMARKS[name]
         print(f"\n## {name}\n", flush=True)
         if lacking := [f"--{need}" for need in needs if options[need] is None]:
             print(f"Not run: it needs {' and '.join(lacking)}.")
-        else:
-            print(*report(*(options[need] for need in needs)), sep="\n", flush=True)
+            continue
+        try:
+            for line in report(*(options[need] for need in needs)):
+                print(line, flush=True)
+        except resident.TableError as error:
+            print(f"\n{error}", flush=True)
+            failed = True
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from strata_compile.runtime import Experts
 from strata_compile.runtime.cuda.link_timing import BASELINE, CHUNK, WINDOW
 from strata_compile.runtime.loading import start
 from strata_compile.runtime.probe import probe_machine
-from strata_compile.runtime.timing import DecodeGraph, time_links
+from strata_compile.runtime.timing import LayerGraph, time_links
 from strata_compile.runtime.verify import random_tokens
 
 _PAIR = PlanOptions(policy="capacity-aware", cpu_share=0)
@@ -73,8 +73,8 @@ def hop() -> list[str]:
     lines = ["| shape | on the primary, µs | on the peer, µs | the hop, µs |", "|---|--:|--:|--:|"]
     shapes = {
         "Granite": geometry(1024, 512, 8, [("Q4_K", "Q4_K", "Q6_K")] * 12, 32),
-        "Qwen3-30B": geometry(2048, 768, 8, [("Q4_K", "Q4_K", "Q6_K")] * 6, 64),
-        "Flash-Next": geometry(2560, 640, 10, [("Q2_0",) * 3] * 6, 128),
+        "Qwen3-30B": geometry(2048, 768, 8, [("Q4_K", "Q4_K", "Q6_K")] * 6, 128),
+        "Flash-Next": geometry(2560, 640, 10, [("Q2_0",) * 3] * 6, 512),
     }
     for name, model in shapes.items():
         rng, layers = np.random.default_rng(0), [layer.index for layer in model.layers] * 8
@@ -84,7 +84,7 @@ def hop() -> list[str]:
         with shared_card("66,66") as machine:
             for limits in ((None,), (0, None)):
                 with load_random(plan(model, with_limits(machine, *limits), None, _PAIR)) as experts:
-                    graph = DecodeGraph(experts, layers, x, routing)
+                    graph = LayerGraph(experts, layers, x, routing)
                     times.append(float(np.median([graph.run(ids) for ids in draws])))
                     results.append(graph.results())
         np.testing.assert_array_equal(*results)
@@ -124,7 +124,7 @@ def predictions(traces: Path) -> list[str]:
                 model, with_limits(machine, count * 65 // 100, count * 45 // 100), [profile], options
             )
             with load_random(manifest) as experts:
-                graph = DecodeGraph(experts, experts.layers, x, routing)
+                graph = LayerGraph(experts, experts.layers, x, routing)
                 graph.run(tokens[0])
                 results.append(graph.results())
                 np.testing.assert_array_equal(results[0], results[-1])

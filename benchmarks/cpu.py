@@ -5,13 +5,15 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.decode import MOST_ERROR, SHAPES, Shape
-from benchmarks.ggml import PeerGraph
+from benchmarks.contest import MOST_ERROR
+from benchmarks.ggml import Ggml, PeerGraph
+from benchmarks.shapes import DEEPSEEK, FLASH_NEXT, GPT_OSS, GRANITE, QWEN, Shape
 from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.models.synthetic import geometry, write_random_gguf
 from strata_compile.formats.models.weights import Weights
@@ -20,6 +22,13 @@ from strata_compile.runtime.cpu.pool import CpuPool
 from strata_compile.runtime.reference import reference, relative_errors
 from strata_compile.runtime.verify import random_tokens
 
+SHAPES = (
+    GRANITE,
+    QWEN,
+    FLASH_NEXT,
+    replace(GPT_OSS, name="gpt-oss's shape", experts=32, types=("Q4_0",) * 3),
+    replace(DEEPSEEK, name="DeepSeek's shape", experts=32),
+)
 MODEL_BYTES = 1500 << 20  # several times the largest L3
 CALLS = 48  # in a replay
 TURNS, TURN_REPLAYS = 5, 5
@@ -65,20 +74,17 @@ def _row(shape: Shape, peer: Path, threads: int) -> str:
         x, _, routing = random_tokens(model, 1, np.arange(model.experts), rng)
         pool = stack.enter_context(closing(CpuPool(weights, threads)))
         _touch_every_expert(pool, weights, x)
-        ours, theirs = (
-            PoolCalls(pool, layers, x, routing),
-            PeerGraph(stack, peer, weights, layers, x, routing, threads),
-        )
+        ggml = Ggml(stack, weights, peer, threads)
+        ours, theirs = PoolCalls(pool, layers, x, routing), PeerGraph(stack, ggml, layers, x, routing)
 
         ids = _draw(weights, rng)
         expected = reference(weights, model.layers[layers[-1]], x, ids[-1:], routing).exact
         errors = _check(shape, (ours, theirs), ids, expected)
         our_us, their_us, one_us = _time(ours, theirs, weights, rng)
     return (
-        f"| {shape.name}: {shape.hidden} × {shape.ffn}, {shape.top_k} of {shape.experts} "
-        f"| {' + '.join(dict.fromkeys(shape.types))} | {our_us:.0f} "
+        f"| {shape.cells} | {our_us:.0f} "
         f"| {model.top_k * model.layers[0].blob_bytes / our_us / 1e3:.1f} | {one_us:.0f} | {their_us:.0f} "
-        f"| {', '.join(sorted(theirs.repacked)) or 'nothing'} | {their_us / our_us:.2f}× "
+        f"| {', '.join(sorted(ggml.repacked)) or 'nothing'} | {their_us / our_us:.2f}× "
         f"| {errors[0]:.3f}, {errors[1]:.3f} |"
     )
 

@@ -1,10 +1,12 @@
-"""The floor: two dependent kernels a layer that only read the bytes of one token's experts."""
+"""The floor: two dependent kernels a layer that only read each routed expert's bytes, once."""
 
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from ctypes import c_int32, c_uint64
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -21,41 +23,61 @@ from strata_compile.runtime.cuda.lane import Lane
 _NAME, _THREADS, _BLOCK_CHUNKS = "read_experts", 256, 2048
 
 
-class FloorGraph:
-    """The floor's counterpart of `DecodeGraph`, over an arena of the same size. `stack` frees it."""
+class Floor:
+    """An arena of the model's size. `stack` frees it, and its graphs."""
 
-    def __init__(self, stack: ExitStack, model: Model, launches: LaunchTable, layers: Sequence[int]) -> None:
+    def __init__(self, stack: ExitStack, model: Model, launches: LaunchTable) -> None:
+        self._model, self._early = model, launches.dependent_launch
         context = stack.enter_context(closing(Context(visible_cards()[0])))
         cubin = compile_cached(Path(__file__).with_suffix(".cu").read_text(), launches.arch).cubin
-        self._lane = lane = Lane.open(context, cubin, [Kernel(_NAME, 1, _THREADS)])
-        self._ids, sink = context.allocate(len(layers) * model.top_k * 4), context.allocate(4)
-        arenas = {}
+        self._lane = Lane.open(context, cubin, [Kernel(_NAME, 1, _THREADS)])
+        self._sink, self._arenas = context.allocate(4), {}
         for layer in model.layers:
-            arenas[layer.index] = layer, context.allocate(model.experts * layer.slot_bytes)
-            lane.do(
-                cu.cuMemsetD32Async, arenas[layer.index][1], 0x9E3779B9, model.experts * layer.slot_bytes // 4
-            )
+            arena = context.allocate(model.experts * layer.slot_bytes)
+            self._lane.do(cu.cuMemsetD32Async, arena, 0x9E3779B9, model.experts * layer.slot_bytes // 4)
+            self._arenas[layer.index] = layer, arena
+        self._lane.wait()
+
+    def graph(self, layers: Sequence[int], tokens: int) -> "FloorGraph":
+        model, lane = self._model, self._lane
+        width = min(model.experts, tokens * model.top_k)
+        lists = lane.context.allocate(len(layers) * width * 4)
 
         def launch() -> None:
             for position, index in enumerate(layers):
-                layer, arena = arenas[index]
-                down = slot_matrices(model, layer)[2]
-                ids = c_uint64(self._ids + position * model.top_k * 4)
+                layer, arena = self._arenas[index]
+                down = slot_matrices(model, layer)[-1]
+                ids = c_uint64(lists + position * width * 4)
                 for second, (offset, size) in enumerate([(0, down.offset), (down.offset, down.size_bytes)]):
                     where = c_uint64(arena + offset), c_uint64(layer.slot_bytes // 16), c_int32(size // 16)
                     lane.launch(
                         Kernel(_NAME, -(-size // 16 // _BLOCK_CHUNKS), _THREADS),
-                        *(*where, ids, c_int32(second), c_uint64(sink)),
-                        grid_yz=(model.top_k, 1),
-                        early=launches.dependent_launch,
+                        *(*where, ids, c_int32(second), c_uint64(self._sink)),
+                        grid_yz=(width, 1),
+                        early=self._early,
                     )
 
-        self._graph = lane.capture(launch)
+        return FloorGraph(lane, lane.capture(launch), lists, len(layers), width)
+
+
+@dataclass(frozen=True)
+class FloorGraph:
+    """The floor's counterpart of `LayerGraph`. The host lists a call's experts before the clock starts."""
+
+    lane: Lane
+    graph: Any
+    lists: int  # the address of [calls, width]
+    calls: int
+    width: int
 
     def run(self, ids: NDArray[np.int32]) -> float:
-        self._lane.upload(self._ids, ids)
-        self._lane.wait()
+        lists = np.full((self.calls, self.width), -1, np.int32)
+        for row, routed in zip(lists, ids.reshape(self.calls, -1), strict=True):
+            distinct = np.flatnonzero(np.bincount(routed))
+            row[: len(distinct)] = distinct
+        self.lane.upload(self.lists, lists)
+        self.lane.wait()
         start = time.perf_counter()
-        self._lane.do(cu.cuGraphLaunch, self._graph)
-        self._lane.wait()
-        return (time.perf_counter() - start) * 1e6 / len(ids)
+        self.lane.do(cu.cuGraphLaunch, self.graph)
+        self.lane.wait()
+        return (time.perf_counter() - start) * 1e6 / self.calls

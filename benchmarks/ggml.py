@@ -20,6 +20,7 @@ from strata_compile.formats.slot import Matrix, slot_matrices
 _F32, _I32 = TYPES_BY_NAME["F32"].id, TYPES_BY_NAME["I32"].id
 _CPU_DEVICE, _GPU_DEVICE, _WEIGHTS_USAGE, _GRAPH_NODES = 0, 1, 1, 16384
 _DEBUG_LEVEL = 1
+LACKING_TYPES = frozenset({"F8_BLOCK"})
 
 
 class _ContextOptions(ctypes.Structure):
@@ -79,7 +80,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 @ctypes.CFUNCTYPE(None, c_int, c_char_p, _P)
 def _log(level: int, text: bytes, _context: int) -> None:
-    """Without the line that ggml prints for each tensor it repacks."""
+    """Without the lines that ggml prints for each tensor it repacks and each graph it captures."""
     if level != _DEBUG_LEVEL:
         sys.stderr.write(text.decode(errors="replace"))
 
@@ -97,148 +98,171 @@ class _Library:
         return function
 
 
-class PeerGraph:
-    """The peer's counterpart of `DecodeGraph`, on the same weights. `stack` frees it."""
+class Ggml:
+    """A model's experts, loaded into one of ggml's back ends. `stack` frees them."""
 
     def __init__(
-        self,
-        stack: ExitStack,
-        folder: Path,
-        weights: Weights,
-        layers: Sequence[int],
-        x: NDArray[np.float32],
-        routing: NDArray[np.float32],
-        cpu_threads: int | None = None,
+        self, stack: ExitStack, weights: Weights, folder: Path, cpu_threads: int | None = None
     ) -> None:
         """Given `cpu_threads`, it runs on the CPU, and needs nothing of CUDA."""
-        self._ggml = _Library(folder / "lib" / ("libggml-cpu.so" if cpu_threads else "libggml.so"))
-        self._stack, self._model = stack, weights.model
-        ggml, model = self._ggml, weights.model
+        self.library = ggml = _Library(folder / "lib" / ("libggml-cpu.so" if cpu_threads else "libggml.so"))
+        self._stack, self.model = stack, weights.model
         self.repacked: set[str] = set()  # the types that ggml holds in a layout of its own
+        ggml.log_set(_log, None)
+        stack.callback(ggml.log_set, None, None)
         if cpu_threads:
-            self._backend = self._start_cpu(cpu_threads)
-            stacks = self._load_for_cpu(weights)
+            self.backend = self._start_cpu(cpu_threads)
+            self.backends = [self.backend]
+            self.stacks = self._load_for_cpu(weights)
         else:
-            self._backend = self._own(ggml.backend_init_by_type(_GPU_DEVICE, None), ggml.backend_free)
-            stacks = self._load(weights)
+            self.backends = [  # a scheduler's last must be the CPU
+                _own(stack, ggml.backend_init_by_type(device, None), ggml.backend_free)
+                for device in (_GPU_DEVICE, _CPU_DEVICE)
+            ]
+            self.backend = self.backends[0]
+            self.stacks = self._load(weights)
 
-        inputs = self._context()
-        x_tensor = ggml.new_tensor_3d(inputs, _F32, model.hidden, 1, 1)
-        routing_tensor = ggml.new_tensor_3d(inputs, _F32, 1, model.top_k, 1)
-        self._ids = [ggml.new_tensor_3d(inputs, _I32, model.top_k, 1, 1) for _ in layers]
-        self._allocate(inputs)
-        self._set(x_tensor, x)
-        self._set(routing_tensor, routing)
+    def sides(
+        self, stack: ExitStack, layers: Sequence[int], x: NDArray[np.float32], routing: NDArray[np.float32]
+    ) -> dict[str, "PeerGraph"]:
+        return {"llama.cpp": PeerGraph(stack, self, layers, x, routing)}
 
-        self._operations = self._context(64 << 20)
-        self._graph = ggml.new_graph_custom(self._operations, _GRAPH_NODES, False)
-        self._results = [
-            self._add_layer(stacks[layer], x_tensor, ids, routing_tensor)
-            for layer, ids in zip(layers, self._ids, strict=True)
-        ]
+    def context(self, stack: ExitStack, size_bytes: int = 1 << 20) -> int:
+        return _own(stack, self.library.init(_ContextOptions(size_bytes, None, True)), self.library.free)
 
-        # Only through the scheduler, as in llama.cpp, does ggml optimise a graph and replay it unchecked.
-        backends = [self._backend]
-        if not cpu_threads:
-            backends.append(self._own(ggml.backend_init_by_type(_CPU_DEVICE, None), ggml.backend_free))
-        scheduler = ggml.backend_sched_new(
-            (_P * 2)(*backends), None, len(backends), _GRAPH_NODES, False, True
-        )
-        self._scheduler = self._own(scheduler, ggml.backend_sched_free)
-        if not ggml.backend_sched_alloc_graph(scheduler, self._graph):
-            raise RuntimeError("ggml could not allocate its graph")
-        if ggml.backend_sched_get_n_splits(scheduler) != 1:
-            raise RuntimeError("ggml divided its graph between devices")
+    def allocate(self, stack: ExitStack, context: int) -> int:
+        ggml = self.library
+        return _own(stack, ggml.backend_alloc_ctx_tensors(context, self.backend), ggml.backend_buffer_free)
 
-    def run(self, ids: NDArray[np.int32]) -> float:
-        for tensor, row in zip(self._ids, ids, strict=True):
-            self._set(tensor, row)
-        start = time.perf_counter()
-        status = self._ggml.backend_sched_graph_compute(self._scheduler, self._graph)
-        elapsed = time.perf_counter() - start
-        if status:
-            raise RuntimeError(f"ggml's graph failed with status {status}")
-        return elapsed * 1e6 / len(ids)
-
-    def results(self) -> NDArray[np.float32]:
-        rows = np.empty((len(self._results), self._model.hidden), np.float32)
-        for tensor, row in zip(self._results, rows, strict=True):
-            self._ggml.backend_tensor_get(tensor, row.ctypes.data, 0, row.nbytes)
-        return rows
+    def write(self, tensor: int, array: NDArray[Any], offset: int = 0) -> None:
+        packed = np.ascontiguousarray(array)
+        self.library.backend_tensor_set(tensor, packed.ctypes.data, offset, packed.nbytes)
 
     def _load(self, weights: Weights) -> dict[int, list[int]]:
         """Each layer's gate, up and down tensors."""
-        context, model = self._context(), self._model
+        context, model = self.context(self._stack), self.model
         stacks = {
             layer.index: [self._new_stack(context, matrix) for matrix in slot_matrices(model, layer)]
             for layer in model.layers
         }
-        self._ggml.backend_buffer_set_usage(self._allocate(context), _WEIGHTS_USAGE)
+        self.library.backend_buffer_set_usage(self.allocate(self._stack, context), _WEIGHTS_USAGE)
         for layer, tensors in stacks.items():
             for expert in range(model.experts):
                 for tensor, raw in zip(tensors, weights.matrices(layer, expert), strict=True):
-                    self._set(tensor, raw, expert * len(raw))
+                    self.write(tensor, raw, expert * len(raw))
         return stacks
 
     def _start_cpu(self, threads: int) -> int:
         """With a thread pool that lasts, as in llama.cpp."""
-        ggml = self._ggml
-        ggml.log_set(_log, None)
-        self._stack.callback(ggml.log_set, None, None)
+        ggml = self.library
         options = ggml.threadpool_params_default(threads)
-        pool = self._own(ggml.threadpool_new(ctypes.byref(options)), ggml.threadpool_free)
-        backend = self._own(ggml.backend_cpu_init(), ggml.backend_free)
+        pool = _own(self._stack, ggml.threadpool_new(ctypes.byref(options)), ggml.threadpool_free)
+        backend = _own(self._stack, ggml.backend_cpu_init(), ggml.backend_free)
         ggml.backend_cpu_set_n_threads(backend, threads)
         ggml.backend_cpu_set_threadpool(backend, pool)
         return backend
 
     def _load_for_cpu(self, weights: Weights) -> dict[int, list[int]]:
         """A tensor is set whole, since that is when ggml repacks it."""
-        stacks: dict[int, list[int]] = {layer.index: [] for layer in self._model.layers}
-        for layer in self._model.layers:
-            experts = [weights.matrices(layer.index, expert) for expert in range(self._model.experts)]
-            for matrix, raw in zip(
-                slot_matrices(self._model, layer), zip(*experts, strict=True), strict=True
-            ):
+        stacks: dict[int, list[int]] = {layer.index: [] for layer in self.model.layers}
+        for layer in self.model.layers:
+            experts = [weights.matrices(layer.index, expert) for expert in range(self.model.experts)]
+            for matrix, raw in zip(slot_matrices(self.model, layer), zip(*experts, strict=True), strict=True):
                 tensor = self._repacked_stack(matrix) or self._plain_stack(matrix)
-                self._set(tensor, np.concatenate(raw))
+                self.write(tensor, np.concatenate(raw))
                 stacks[layer.index].append(tensor)
         return stacks
 
     def _repacked_stack(self, matrix: Matrix) -> int | None:
         """In the first of the CPU's extra buffer types that can multiply it, which is llama.cpp's choice."""
-        ggml = self._ggml
+        ggml = self.library
         address = ggml.backend_reg_get_proc_address(
             ggml.backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
         )
-        kinds = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(address)(ggml.backend_get_device(self._backend))
+        kinds = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(address)(ggml.backend_get_device(self.backend))
         for kind in takewhile(bool, kinds):
-            context, trial = self._context(), self._context()
+            context, trial = self.context(self._stack), self.context(self._stack)
             tensor = self._new_stack(context, matrix)
-            buffer = self._own(
-                ggml.backend_alloc_ctx_tensors_from_buft(context, kind), ggml.backend_buffer_free
+            buffer = _own(
+                self._stack, ggml.backend_alloc_ctx_tensors_from_buft(context, kind), ggml.backend_buffer_free
             )
             x = ggml.new_tensor_3d(trial, _F32, matrix.columns, 1, 1)
-            ids = ggml.new_tensor_3d(trial, _I32, self._model.top_k, 1, 1)
-            if ggml.backend_supports_op(self._backend, ggml.mul_mat_id(trial, tensor, x, ids)):
+            ids = ggml.new_tensor_3d(trial, _I32, self.model.top_k, 1, 1)
+            if ggml.backend_supports_op(self.backend, ggml.mul_mat_id(trial, tensor, x, ids)):
                 ggml.backend_buffer_set_usage(buffer, _WEIGHTS_USAGE)
                 self.repacked.add(matrix.coding.name)
                 return tensor
         return None
 
     def _plain_stack(self, matrix: Matrix) -> int:
-        context = self._context()
+        context = self.context(self._stack)
         tensor = self._new_stack(context, matrix)
-        self._ggml.backend_buffer_set_usage(self._allocate(context), _WEIGHTS_USAGE)
+        self.library.backend_buffer_set_usage(self.allocate(self._stack, context), _WEIGHTS_USAGE)
         return tensor
 
     def _new_stack(self, context: int, matrix: Matrix) -> int:
         kind = TYPES_BY_NAME[matrix.coding.name].id
-        return self._ggml.new_tensor_3d(context, kind, matrix.columns, matrix.rows, self._model.experts)
+        return self.library.new_tensor_3d(context, kind, matrix.columns, matrix.rows, self.model.experts)
+
+
+class PeerGraph:
+    """The peer's counterpart of `LayerGraph`. `stack` frees it."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        peer: Ggml,
+        layers: Sequence[int],
+        x: NDArray[np.float32],
+        routing: NDArray[np.float32],
+    ) -> None:
+        self._peer, self._tokens = peer, len(x)
+        ggml, model = peer.library, peer.model
+        inputs = peer.context(stack)
+        x_tensor = ggml.new_tensor_3d(inputs, _F32, model.hidden, 1, len(x))
+        routing_tensor = ggml.new_tensor_3d(inputs, _F32, 1, model.top_k, len(x))
+        self._ids = [ggml.new_tensor_3d(inputs, _I32, model.top_k, len(x), 1) for _ in layers]
+        peer.allocate(stack, inputs)
+        peer.write(x_tensor, x)
+        peer.write(routing_tensor, routing)
+
+        self._operations = peer.context(stack, 64 << 20)
+        self._graph = ggml.new_graph_custom(self._operations, _GRAPH_NODES, False)
+        self._results = [
+            self._add_layer(peer.stacks[layer], x_tensor, ids, routing_tensor)
+            for layer, ids in zip(layers, self._ids, strict=True)
+        ]
+
+        # Only through the scheduler, as in llama.cpp, does ggml optimise a graph and replay it unchecked.
+        scheduler = ggml.backend_sched_new(
+            (_P * 2)(*peer.backends), None, len(peer.backends), _GRAPH_NODES, False, True
+        )
+        self._scheduler = _own(stack, scheduler, ggml.backend_sched_free)
+        if not ggml.backend_sched_alloc_graph(scheduler, self._graph):
+            raise RuntimeError("ggml could not allocate its graph")
+        if ggml.backend_sched_get_n_splits(scheduler) != 1:
+            raise RuntimeError("ggml divided its graph between devices")
+
+    def run(self, ids: NDArray[np.int32]) -> float:
+        for tensor, rows in zip(self._ids, ids.reshape(len(self._ids), -1), strict=True):
+            self._peer.write(tensor, rows)
+        start = time.perf_counter()
+        status = self._peer.library.backend_sched_graph_compute(self._scheduler, self._graph)
+        elapsed = time.perf_counter() - start
+        if status:
+            raise RuntimeError(f"ggml's graph failed with status {status}")
+        return elapsed * 1e6 / len(self._ids)
+
+    def results(self) -> NDArray[np.float32]:
+        hidden = self._peer.model.hidden
+        calls = np.empty((len(self._results), self._tokens, hidden), np.float32)
+        for tensor, rows in zip(self._results, calls, strict=True):
+            self._peer.library.backend_tensor_get(tensor, rows.ctypes.data, 0, rows.nbytes)
+        return calls.reshape(-1, hidden)
 
     def _add_layer(self, matrices: list[int], x: int, ids: int, routing: int) -> int:
         """The operations come in llama.cpp's order, which is what lets ggml fuse them."""
-        ggml, context, (gate, up, down) = self._ggml, self._operations, matrices
+        ggml, context, (gate, up, down) = self._peer.library, self._operations, matrices
 
         def keep(tensor: int) -> int:
             ggml.build_forward_expand(self._graph, tensor)
@@ -247,9 +271,9 @@ class PeerGraph:
         lifted, gated = (ggml.mul_mat_id(context, matrix, x, ids) for matrix in (up, gate))
         rows = ggml.mul_mat_id(context, down, ggml.swiglu_split(context, gated, lifted), ids)
         weighted = keep(ggml.mul(context, rows, routing))
-        hidden, top_k = self._model.hidden, self._model.top_k
+        hidden, top_k = self._peer.model.hidden, self._peer.model.top_k
         total, *others = (
-            keep(ggml.view_2d(context, weighted, hidden, 1, 4 * hidden * top_k, 4 * hidden * k))
+            keep(ggml.view_2d(context, weighted, hidden, self._tokens, 4 * hidden * top_k, 4 * hidden * k))
             for k in range(top_k)
         )
         for other in others:
@@ -257,20 +281,9 @@ class PeerGraph:
         ggml.set_output(total)
         return total
 
-    def _context(self, size_bytes: int = 1 << 20) -> int:
-        return self._own(self._ggml.init(_ContextOptions(size_bytes, None, True)), self._ggml.free)
 
-    def _allocate(self, context: int) -> int:
-        return self._own(
-            self._ggml.backend_alloc_ctx_tensors(context, self._backend), self._ggml.backend_buffer_free
-        )
-
-    def _own(self, handle: int | None, free: Any) -> int:
-        if not handle:
-            raise RuntimeError("ggml found no GPU, or too little memory")
-        self._stack.callback(free, handle)
-        return handle
-
-    def _set(self, tensor: int, array: NDArray[Any], offset: int = 0) -> None:
-        packed = np.ascontiguousarray(array)
-        self._ggml.backend_tensor_set(tensor, packed.ctypes.data, offset, packed.nbytes)
+def _own(stack: ExitStack, handle: int | None, free: Any) -> int:
+    if not handle:
+        raise RuntimeError("ggml found no GPU, or too little memory")
+    stack.callback(free, handle)
+    return handle

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from benchmarks.ggml import PeerGraph
+from benchmarks.ggml import Ggml, PeerGraph
 from strata_compile.cli.measure import measure
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Machine
@@ -35,7 +35,7 @@ from strata_compile.runtime.cuda.pins import choose_pins
 from strata_compile.runtime.cuda.tables import fill_slots
 from strata_compile.runtime.probe import probe_machine
 from strata_compile.runtime.reference import relative_errors
-from strata_compile.runtime.timing import DecodeGraph
+from strata_compile.runtime.timing import LayerGraph
 from strata_compile.runtime.verify import CPU_APART, random_tokens
 
 # gpt-oss is MXFP4, which has no kernels. Q4_0 is the nearest, at 6% more bytes.
@@ -166,7 +166,7 @@ class _Replays:
         return list(np.mean(figures, axis=0))
 
     def _time(self, experts: Experts, tokens: Any) -> tuple[float, Any]:
-        graph = DecodeGraph(experts, experts.layers, self._x, self._routing)
+        graph = LayerGraph(experts, experts.layers, self._x, self._routing)
         return float(np.mean([graph.run(ids) for ids in tokens])) * len(experts.layers), graph.results()
 
 
@@ -177,7 +177,8 @@ def _peer_layer_us(shape: Model, peer: Path) -> list[float]:
         x, _, routing = random_tokens(model, 1, np.arange(model.experts), rng)
         layers = [layer.index for layer in model.layers] * 6
         draws = [random_tokens(model, len(layers), np.arange(model.experts), rng)[1] for _ in range(21)]
-        graphs = [PeerGraph(stack, peer, weights, layers, x, routing, n) for n in (None, default_threads())]
+        loaded = [Ggml(stack, weights, peer, threads) for threads in (None, default_threads())]
+        graphs = [PeerGraph(stack, each, layers, x, routing) for each in loaded]
         times = [float(np.median([graph.run(ids) for ids in draws])) for graph in graphs]
         if not relative_errors(*(graph.results() for graph in graphs)).max() < 0.06:
             raise RuntimeError("llama.cpp's two back ends disagree")
@@ -234,7 +235,7 @@ def empty_fill() -> list[str]:
             for slots in (None, len(model.layers) * (model.experts - 1)):
                 folder = build(plan_for(model, machine, slots, [], replace(_NO_CPU, policy="capacity-aware")))
                 with load(folder, backend="cuda", strict=True) as experts:
-                    graph = DecodeGraph(experts, layers, x, routing)
+                    graph = LayerGraph(experts, layers, x, routing)
                     times.append(float(np.median([graph.run(ids) for ids in draws])))
                     results.append(graph.results())
                     if any(use.misses for use in experts.usage()):
