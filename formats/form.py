@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+LARGEST = 3e38  # of a form's numbers, since kernels hold them in float32
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,6 @@ class Form:
     up_limit: float | None = None
     up_offset: float = 0.0
     biased: bool = False  # each expert has a float32 for every row of each matrix, besides its blob
+
+
+GPT_OSS = Form(alpha=1.702, gate_limit=7.0, up_limit=7.0, up_offset=1.0)  # its biases apart

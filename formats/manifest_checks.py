@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.form import LARGEST, Form
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
@@ -42,6 +43,7 @@ def check_model(model: Model) -> None:
             layer.blob_bytes >= max(1, _known_bytes(layer, model.hidden)),
             f"layer {layer.index}'s matrices do not fit its blobs of {layer.blob_bytes} bytes",
         )
+        _check_form(layer)
 
 
 def check_manifest(manifest: Manifest) -> None:
@@ -62,6 +64,21 @@ def check_manifest(manifest: Manifest) -> None:
     for card in manifest.cards:
         _check_arena(card, model)
     _check_homes(manifest)
+
+
+def _check_form(layer: MoeLayer) -> None:
+    form, name = layer.form, f"layer {layer.index}"
+    for key in ("alpha", "gate_limit", "value_limit", "up_limit"):
+        value = getattr(form, key)
+        _require(
+            value is None or 0 < value <= LARGEST, f"{name}'s {key} is {value}, not finite and above zero"
+        )
+    _require(abs(form.up_offset) <= LARGEST, f"{name}'s up_offset is {form.up_offset}")
+    _require(form.function == "silu" or form.alpha == 1, f"{name} has an alpha, which {form.function} lacks")
+    _require(
+        layer.gate is not None or form == Form(form.function, form.alpha, biased=form.biased),
+        f"{name} has limits or an offset, which need a gate",
+    )
 
 
 def _known_bytes(layer: MoeLayer, hidden: int) -> int:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
+from strata_compile.formats.form import Form
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.manifest import Card, Manifest
+from strata_compile.formats.model import Model
 
 MANIFEST_NAME = "manifest.json"
 _FORMAT = "strata-compile manifest"
@@ -18,7 +20,7 @@ def dump_manifest(manifest: Manifest) -> bytes:
     document = {
         "format": _FORMAT,
         "version": _VERSION,
-        "model": asdict(manifest.model),
+        "model": _model_document(manifest.model),
         "machine": asdict(manifest.machine),
         "settings": asdict(manifest.settings),
         "prediction": asdict(manifest.prediction),
@@ -66,6 +68,14 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
     return document
 
 
+def _model_document(model: Model) -> dict[str, object]:
+    """A form gives only what sets it apart from SwiGLU."""
+    document, usual = asdict(model), asdict(Form())
+    for layer in document["layers"]:
+        layer["form"] = {key: value for key, value in layer["form"].items() if value != usual[key]}
+    return document
+
+
 def _card_document(card: Card) -> dict[str, object]:
     layers = [
         {
@@ -92,5 +102,5 @@ def _lay_out(value: object, indent: str = "") -> str:
 
 
 def _is_flat(value: object) -> bool:
-    items = list(value.values()) if isinstance(value, dict) else value
+    items = [item for key, item in value.items() if key != "form"] if isinstance(value, dict) else value
     return isinstance(items, list | tuple) and not any(isinstance(v, dict | list | tuple) for v in items)

@@ -8,7 +8,7 @@ from strata_compile.formats.form import Form
 SLOT_ALIGNMENT = 256
 _SWIGLU = Form()
 
-# "other" is any function without a label, or one that needs tensors besides the matrices. It can be planned.
+# A label for people. "other" means that no `Form` is known to describe the experts: they can only be planned.
 Activation = Literal["swiglu", "swiglu-clamped", "swiglu-oai", "geglu", "reglu", "relu2", "other"]
 
 

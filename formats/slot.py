@@ -53,15 +53,14 @@ def slot_matrices(model: Model, layer: MoeLayer) -> tuple[Matrix, ...]:
 
 def require_kernels(model: Model) -> None:
     """Refuses a model that can be planned but not run, naming what it lacks."""
-    if model.activation != "swiglu" or any(layer.gate is None for layer in model.layers):
-        used = "an unknown function or extra tensors" if model.activation == "other" else model.activation
+    if model.activation == "other":
         raise InputError(
-            f"{model.source}: its experts use {used}, and only gated swiglu has kernels.\n"
-            "`plan` and `export` still work on it."
+            f"{model.source}: there are no kernels for the experts of {model.architecture}: their function "
+            "is not known, or needs more than matrices and biases.\n`plan` and `export` still work on it."
         )
     lacking: dict[str, list[int]] = {}
     for layer in model.layers:
-        for name in sorted({str(layer.gate), layer.up, layer.down} - CODINGS.keys()):
+        for name in sorted({layer.gate or layer.up, layer.up, layer.down} - CODINGS.keys()):
             lacking.setdefault(name, []).append(layer.index)
     if lacking:
         uses = "; ".join(f"{name} (layers {', '.join(map(str, at))})" for name, at in lacking.items())

@@ -92,7 +92,7 @@ def _difference(planned: Model, found: Model) -> str | None:
         if getattr(planned, name) != getattr(found, name):
             return f"its {name} is {getattr(found, name)}, not {getattr(planned, name)}"
     if planned.layers != found.layers:
-        return "its layers have other numbers, sizes or types"
+        return "its layers have other numbers, sizes, types or functions"
     if planned.fingerprint != found.fingerprint and not find_builtin(planned.source):
         return "its other tensors differ"
     return None

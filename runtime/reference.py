@@ -1,12 +1,16 @@
 """What a layer should give: float64 on `gguf`'s dequantised weights. The kernels share none of it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.formats.form import Form, Function
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices
@@ -50,23 +54,23 @@ def reference(
 ) -> Reference:
     """`routing` holds the weights that `forward` takes."""
     matrices = slot_matrices(weights.model, layer)
+    ends = np.cumsum([matrix.rows for matrix in matrices])
+    joined = weights.biases(layer.index) if layer.form.biased else np.zeros((weights.model.experts, ends[-1]))
+    biases = np.hsplit(joined, ends[:-1])
     exact, rounded = np.zeros(x.shape), np.zeros(x.shape)
     for expert in np.unique(ids).tolist():
         tokens, ks = np.nonzero(ids == expert)
-        gate, up, down = (
+        values = [
             dequantise(matrix.coding.name, raw).reshape(matrix.rows, matrix.columns).astype(np.float64)
             for matrix, raw in zip(matrices, weights.matrices(layer.index, expert), strict=True)
-        )
-        inputs = x[tokens].astype(np.float64)
+        ]
         for total, rounds in ((exact, False), (rounded, True)):
-            for_gate, for_up, for_down = (
-                _round_to_int8 if rounds and matrix.coding.quantised else np.asarray for matrix in matrices
+            *first, down = (
+                partial(_affine, value, bias[expert], rounds and matrix.coding.quantised)
+                for matrix, value, bias in zip(matrices, values, biases, strict=True)
             )
-            gated = for_gate(inputs) @ gate.T
-            inner = gated * (1 + np.tanh(gated / 2)) / 2 * (for_up(inputs) @ up.T)
-            np.add.at(
-                total, tokens, routing[tokens, ks, None].astype(np.float64) * (for_down(inner) @ down.T)
-            )
+            inner = _activate(layer.form, *(apply(x[tokens].astype(np.float64)) for apply in first))
+            np.add.at(total, tokens, routing[tokens, ks, None].astype(np.float64) * down(inner))
     return Reference(exact, rounded, any(matrix.coding.quantised for matrix in matrices))
 
 
@@ -80,6 +84,29 @@ def accuracy(y: NDArray[Any], expected: Reference) -> Accuracy:
 def relative_errors(y: NDArray[Any], expected: Doubles) -> Doubles:
     norms = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float64).tiny)
     return np.asarray(np.linalg.norm(y - expected, axis=1) / norms)
+
+
+def _affine(matrix: Doubles, bias: NDArray[Any], rounds: bool, inputs: Doubles) -> Doubles:
+    return np.asarray((_round_to_int8(inputs) if rounds else inputs) @ matrix.T + bias)
+
+
+def _activate(form: Form, gate: Doubles, up: Doubles | None = None) -> Doubles:
+    """Without a gate matrix, up's result comes as `gate`."""
+    functions: dict[Function, Callable[[Doubles], Doubles]] = {
+        "silu": lambda g: g * (1 + np.tanh(form.alpha * g / 2)) / 2,
+        "gelu": lambda g: g * (1 + np.vectorize(math.erf)(g / math.sqrt(2))) / 2,
+        "gelu_tanh": lambda g: g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2,
+        "relu": lambda g: np.maximum(g, 0),
+        "relu2": lambda g: np.maximum(g, 0) ** 2,
+    }
+    function = functions[form.function]
+    if up is None:
+        return function(gate)
+    gate_limit, value_limit, up_limit = (
+        math.inf if limit is None else limit for limit in (form.gate_limit, form.value_limit, form.up_limit)
+    )
+    value = np.minimum(function(np.minimum(gate, gate_limit)), value_limit)
+    return np.asarray(value * (np.clip(up, -up_limit, up_limit) + form.up_offset))
 
 
 def _round_to_int8(values: Doubles) -> Doubles:

@@ -1,25 +1,24 @@
-"""Which function a model's experts compute. A wrong label would give wrong answers without a sign."""
+"""Which function a model's experts compute. A wrong one would give wrong answers without a sign."""
 
-import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.model import Activation
+from strata_compile.formats.form import GPT_OSS, LARGEST, Form, Function
+from strata_compile.formats.model import Activation, MoeLayer
+from strata_compile.formats.models.experts import ExpertLayer
 from strata_compile.formats.models.settings import Settings
 
-_log = logging.getLogger(__name__)
-
-# A GGUF does not state its activation: llama.cpp has it in the code of each architecture. These tables
-# follow that code, and transformers' for the model types of config.json.
-_NOT_SWIGLU: dict[str, Activation] = {
-    **dict.fromkeys(("gemma4", "diffusion_gemma", "grok"), "geglu"),
-    **dict.fromkeys(("gpt-oss", "gpt_oss", "minimax-m3", "minimax_m3_vl"), "swiglu-oai"),
-    **dict.fromkeys(("glm5_next", "hy_v4_vl", "deepseek_v4"), "swiglu-clamped"),
-    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "relu2"),
-    "smallthinker": "reglu",
-    **dict.fromkeys(("inkling2", "inkling2_loop", "kimi-k3", "kimi-k31"), "other"),  # SiTU
-    **dict.fromkeys(("bert", "nomic-bert-moe"), "other"),  # GELU without a gate
-    **dict.fromkeys(("muse-spark", "muse_spark", "ergo"), "other"),  # a norm after each expert
+# As transformers names them.
+_FUNCTIONS: dict[str, Function] = {
+    **dict.fromkeys(("silu", "swish", "swiglu"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
+    **dict.fromkeys(("relu", "reglu"), "relu"),
+    "relu2": "relu2",
 }
+
+# A GGUF does not state its function: llama.cpp has it in the code of each architecture.
 _SWIGLU = """
     afmoe arctic bailingmoe bailingmoe2 bailingmoe3 beam clover_moe cohere2moe dbrx deepseek deepseek2
     deepseek2-ocr deepseek32 deepseek4 deepseek41 dots1 dots3note ernie4_5-moe exaone-moe flint glm-dsa
@@ -28,56 +27,114 @@ _SWIGLU = """
     mellum metis16 mimo2 minicpm minimax-01 minimax-m2 mistral-large4 mistral3 mistral4 olmoe phimoe
     qwen2moe qwen35moe qwen3moe qwen3next qwen3vlmoe qwen4exp rnd1 step35 xing4_0 zaya1 zonos3
 """
-_BY_FUNCTION: dict[str, Activation] = {
-    **dict.fromkeys(("silu", "swish", "swiglu"), "swiglu"),
-    **dict.fromkeys(("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "geglu"), "geglu"),
-    **dict.fromkeys(("relu", "reglu"), "reglu"),
+_ARCHITECTURES = {
+    **dict.fromkeys(_SWIGLU.split(), Form()),
+    **dict.fromkeys(("gemma4", "grok"), Form("gelu_tanh")),
+    **dict.fromkeys(("gpt-oss", "minimax-m3"), GPT_OSS),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), Form("relu2")),
+    "smallthinker": Form("relu"),
+}
+_GGUF_LIMITS_GATE = ("deepseek4", "deepseek41", "glm5-next", "hy_v4", "maple")
+_GGUF_LIMITS_VALUE = ("bailingmoe3", "step35")
+
+# Model types of config.json, after transformers' code.
+_ALWAYS_SILU = ("aria", "lfm2_moe", "glm5_next", "hy_v4", "hy_v4_vl", "step3p5", "step3p7")
+_LIKE_GPT_OSS = ("gpt_oss", "openai_privacy_filter", "minimax_m3_vl")
+_LIMITS_GATE = ("deepseek_v4", "glm5_next", "hy_v4", "hy_v4_vl")
+_USUAL_LIMIT = 10.0  # of those
+_LIMITS_BY_LAYER = ("bailing_hybrid", "step3p5", "step3p7")
+
+# In either format, and whatever else it states.
+_NO_FORM = (
+    *("inkling2", "inkling2_loop", "kimi-k3", "kimi-k31"),  # SiTU
+    *("muse-spark", "muse_spark", "ergo"),  # a norm after each expert
+    *("bert", "nomic-bert-moe"),
+)
+_LABELS: dict[Function, Activation] = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu",
+    "relu": "reglu",
     "relu2": "relu2",
-    "swigluoai": "swiglu-oai",
 }
 
 
-def gguf_activation(settings: Settings, architecture: str, gated: bool, has_extras: bool) -> Activation:
-    """`has_extras`: more tensors act inside an expert than its matrices, such as biases."""
-    function = settings.text(f"{architecture}.hidden_activation")
-    if settings.any_positive(f"{architecture}.activation.situ_beta"):
-        function = "situ"
-    activation = _activation(settings.source, architecture, function, gated)
-    limits = (f"{architecture}.swiglu_clamp_exp", f"{architecture}.swiglu_clamp")
-    if activation == "swiglu" and settings.any_positive(*limits):
-        return "swiglu-clamped"
-    if activation == "swiglu" and has_extras:
-        return "other"
-    return activation
+def formed_layers(
+    source: str, architecture: str, layers: Sequence[ExpertLayer], form_of: Callable[[int], Form | None]
+) -> tuple[Activation, tuple[MoeLayer, ...]]:
+    """The model's label and its layers. `form_of` a layer is None where it is not known exactly."""
+    formed = []
+    for layer in layers:
+        form = None if architecture in _NO_FORM else form_of(layer.index)
+        if form is None:
+            return "other", tuple(layer.geometry for layer in layers)
+        if (layer.gate is None) != (form.function == "relu2"):
+            raise InputError(
+                f"{source}: the experts have {'a' if layer.gate else 'no'} gate matrix, which does not go "
+                f"with the {label([form])} of {architecture}.\n"
+                "If the file is complete, this model is not supported."
+            )
+        formed.append(replace(layer.geometry, form=replace(form, biased=bool(layer.biases))))
+    return label([layer.form for layer in formed]), tuple(formed)
 
 
-def config_activation(config: Settings, model_type: str, gated: bool) -> Activation:
-    function = config.text("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function")
-    activation = _activation(config.source, model_type, function, gated)
-    limits = [key for key in config.values if "swiglu_limit" in key and "share" not in key]
-    if activation == "swiglu" and config.any_positive("swiglu_alpha"):
+def label(forms: Sequence[Form]) -> Activation:
+    """What people call the layers' forms."""
+    name = _LABELS[forms[0].function]
+    if name == "swiglu" and any(form.up_offset for form in forms):
         return "swiglu-oai"
-    if activation == "swiglu" and config.any_positive(*limits):
-        return "swiglu-clamped"
-    return activation
+    return "swiglu-clamped" if name == "swiglu" and any(form.up_limit for form in forms) else name
 
 
-def _activation(source: str, architecture: str, function: str | None, gated: bool) -> Activation:
-    if architecture in _NOT_SWIGLU:
-        activation = _NOT_SWIGLU[architecture]
-    elif function is not None:
-        activation = _BY_FUNCTION.get(function, "other")
-    elif architecture in _SWIGLU.split():
-        activation = "swiglu"
-    else:
-        activation = "swiglu" if gated else "relu2"
-        _log.warning(
-            f"{source}: architecture {architecture} is unknown and states no activation. "
-            f"Assuming {activation}; results are wrong if its experts compute something else."
-        )
-    if activation != "other" and gated == (activation == "relu2"):
+def gguf_form(settings: Settings, architecture: str, layer: int) -> Form | None:
+    own = settings.under(f"{architecture}.")
+    form = _ARCHITECTURES.get(architecture) or _named(own.text("hidden_activation"))
+    if form is None or own.any_positive("activation.situ_beta"):
+        return None
+    if (limit := _number(own, "swiglu_clamp_exp", layer)) is None:
+        return form
+    if architecture in _GGUF_LIMITS_GATE:
+        return replace(form, gate_limit=limit, up_limit=limit)
+    return replace(form, value_limit=limit, up_limit=limit) if architecture in _GGUF_LIMITS_VALUE else None
+
+
+def config_form(config: Settings, model_type: str, layer: int) -> Form | None:
+    family = model_type.removesuffix("_text")
+    if family in _LIKE_GPT_OSS:
+        alpha = _number(config, "swiglu_alpha", layer) or GPT_OSS.alpha
+        limit = _number(config, "swiglu_limit", layer) or GPT_OSS.up_limit
+        return replace(GPT_OSS, alpha=alpha, gate_limit=limit, up_limit=limit)
+    stated = config.text("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function")
+    form = Form() if family in _ALWAYS_SILU else _named(stated)
+    if form is None:
+        return None
+    if family in _LIMITS_GATE:
+        limit = _number(config, "swiglu_limit", layer) if "swiglu_limit" in config.values else _USUAL_LIMIT
+        return replace(form, gate_limit=limit, up_limit=limit) if limit else None
+    if family in _LIMITS_BY_LAYER:
+        limit = _number(config, "swiglu_limits", layer) or _number(config, "expert_swiglu_limit_list", layer)
+        return replace(form, value_limit=limit, up_limit=limit)
+    limits = [key for key in config.values if "swiglu_limit" in key and "share" not in key]
+    return None if config.any_positive("swiglu_alpha", *limits) else form
+
+
+def _named(function: str | None) -> Form | None:
+    return Form(_FUNCTIONS[function]) if function in _FUNCTIONS else None
+
+
+def _number(settings: Settings, key: str, layer: int) -> float | None:
+    """A setting of all layers or of each. Zero means that there is none."""
+    value = settings.values.get(key)
+    if isinstance(value, list) and value:
+        if layer >= len(value):
+            raise InputError(
+                f"{settings.source}: {key} has no entry for layer {layer}.\nConvert or download it again."
+            )
+        value = value[layer]
+    if not value:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= LARGEST:
         raise InputError(
-            f"{source}: the experts have {'a' if gated else 'no'} gate matrix, which does not go with "
-            f"the {activation} of {architecture}.\nIf the file is complete, this model is not supported."
+            f"{settings.source}: {key} is {str(value)[:60]}.\nIt must be a finite number, zero or more."
         )
-    return activation
+    return float(value)

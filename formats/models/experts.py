@@ -1,5 +1,6 @@
 """Where the experts' matrices lie in a model's files, whatever their format."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -7,8 +8,10 @@ from typing import Literal, Self
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.tensor import Tensor
+from strata_compile.formats.quant import TYPES_BY_NAME
 
 Role = Literal["gate", "up", "down", "gate_up"]
+FLOATS = ("F16", "BF16", "F32")
 
 _MAX_EXPERTS = 1 << 16  # a profile names an expert in 16 bits
 _MAX_LAYERS = 1 << 12  # a record is made for each
@@ -39,6 +42,7 @@ class ExpertLayer:
     gate: Stack | None
     up: Stack
     down: Stack
+    biases: tuple[Stack, ...] = ()  # of one column: for each of `stacks`, or for none
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
@@ -75,6 +79,36 @@ def unstack(source: str, tensor: Tensor, experts: int) -> Stack:
     step = tensor.size_bytes // experts
     offsets = range(tensor.offset, tensor.offset + experts * step, step)
     return Stack(tensor.name, tensor.type, rows, columns, step, [tensor.file] * experts, offsets)
+
+
+def unstack_biases(source: str, tensor: Tensor, experts: int) -> Stack:
+    """The columns of a float tensor of shape [experts, rows]."""
+    quant = TYPES_BY_NAME[tensor.type] if tensor.type in FLOATS else None
+    if not quant or len(tensor.shape) != 2 or tensor.size_bytes != quant.size_bytes(math.prod(tensor.shape)):
+        raise InputError(
+            f"{source}: {tensor.name} is {tensor.type} {list(tensor.shape[:4])}, "
+            f"but should hold a row of floats for each of {experts} experts.\n{_AGAIN}"
+        )
+    return unstack(source, tensor._replace(shape=(*tensor.shape, 1)), experts)
+
+
+def with_biases(source: str, layer: ExpertLayer, biases: Mapping[Role, Stack]) -> ExpertLayer | None:
+    """None if only some of the matrices have biases."""
+    if not biases:
+        return layer
+    by_role = dict(biases)
+    if "gate_up" in by_role and not by_role["gate_up"].rows % 2:
+        by_role["gate"], by_role["up"] = by_role.pop("gate_up").halves()
+    roles: tuple[Role, ...] = ("gate", "up", "down") if layer.gate else ("up", "down")
+    if by_role.keys() != set(roles):
+        return None
+    for role, stack in zip(roles, layer.stacks, strict=True):
+        if by_role[role].rows != stack.rows:
+            raise InputError(
+                f"{source}: {by_role[role].name} has {by_role[role].rows} biases "
+                f"for the {stack.rows} rows of {stack.name}.\n{_AGAIN}"
+            )
+    return replace(layer, biases=tuple(by_role[role] for role in roles))
 
 
 def check_routing(source: str, experts: int, top_k: int) -> None:

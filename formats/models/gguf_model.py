@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
-from strata_compile.formats.models.activation import gguf_activation
+from strata_compile.formats.models.activation import formed_layers, gguf_form
 from strata_compile.formats.models.dense import dense_parts
 from strata_compile.formats.models.experts import (
     Checkpoint,
@@ -16,6 +17,8 @@ from strata_compile.formats.models.experts import (
     check_routing,
     expert_layers,
     unstack,
+    unstack_biases,
+    with_biases,
 )
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.gguf_attention import gguf_attention
@@ -30,9 +33,10 @@ _ROLES: dict[str, Role] = {
     "ffn_down_exps.weight": "down",
     "ffn_gate_up_exps.weight": "gate_up",
 }
-# Biases, scales and norms that act inside an expert. An input_scale only guides how its input is quantised.
+_BIASES = {name.replace(".weight", ".bias"): role for name, role in _ROLES.items()}
+# Scales and norms that act inside an expert. An input_scale only guides how its input is quantised.
 _EXTRA = re.compile(
-    r"blk\.\d+\.(ffn_(gate|up|down|gate_up)_exps\.(?!weight$|input_scale$)|ffn_post_exp_norm)"
+    r"blk\.\d+\.(ffn_(gate|up|down|gate_up)_exps\.(?!weight$|bias$|input_scale$)|ffn_post_exp_norm)"
 )
 _STAYS_ON_HOST = "per_layer_token_embd"
 _PACKAGING_KEYS = ("split.", "general.alignment")
@@ -51,10 +55,22 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     experts = settings.count(f"{architecture}.expert_count")
     top_k = settings.count(f"{architecture}.expert_used_count")
     check_routing(source, experts, top_k)
-    layers = expert_layers(source, _stacks(source, tensors, experts), _widths(settings, architecture))
+    stacks = _stacks(tensors, _ROLES, lambda tensor: unstack(source, tensor, experts))
+    biases = _stacks(tensors, _BIASES, lambda tensor: unstack_biases(source, tensor, experts))
+    plain = expert_layers(source, stacks, _widths(settings, architecture))
+    biased = [with_biases(source, layer, biases[layer.index]) for layer in plain]
+    layers = tuple(whole or layer for whole, layer in zip(biased, plain, strict=True))
 
     others = [tensor for tensor in tensors if _block(tensor)[1] not in _ROLES]
-    has_extras = any(_EXTRA.match(tensor.name) for tensor in others)
+    known = all(biased) and not any(_EXTRA.match(tensor.name) for tensor in others)
+    activation, formed = formed_layers(
+        source,
+        architecture,
+        layers,
+        lambda index: gguf_form(settings, architecture, index) if known else None,
+    )
+    if activation != "other":
+        others = [tensor for tensor in others if _block(tensor)[1] not in _BIASES]
     dense = [tensor for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)]
     identity = {key: value for key, value in header.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
     model = Model(
@@ -62,13 +78,13 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         source=source,
         fingerprint=fingerprint(identity, header.tensors),
         architecture=architecture,
-        activation=gguf_activation(settings, architecture, layers[0].gate is not None, has_extras),
+        activation=activation,
         hidden=layers[0].up.columns,
         experts=experts,
         top_k=top_k,
         layer_count=layer_count,
         dense_bytes=sum(tensor.size_bytes for tensor in dense),
-        layers=tuple(layer.geometry for layer in layers),
+        layers=formed,
         dense=dense_parts(dense, "blk.", layer_count),
         attention=gguf_attention(settings, architecture, layer_count),
         trained_context=settings.hint(f"{architecture}.context_length") or None,
@@ -144,12 +160,14 @@ def _widths(settings: Settings, architecture: str) -> set[int]:
     return {settings.count(f"{architecture}.embedding_length"), latent} - {0}
 
 
-def _stacks(source: str, tensors: list[Tensor], experts: int) -> dict[int, dict[Role, Stack]]:
+def _stacks(
+    tensors: list[Tensor], roles: Mapping[str, Role], cut: Callable[[Tensor], Stack]
+) -> dict[int, dict[Role, Stack]]:
     stacks: dict[int, dict[Role, Stack]] = defaultdict(dict)
     for tensor in tensors:
         index, rest = _block(tensor)
-        if rest in _ROLES:
-            stacks[index][_ROLES[rest]] = unstack(source, tensor, experts)
+        if rest in roles:
+            stacks[index][roles[rest]] = cut(tensor)
     return stacks
 
 

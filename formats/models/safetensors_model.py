@@ -1,10 +1,11 @@
 """A model from safetensors files and the config.json beside them."""
 
 import re
+from functools import partial
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
-from strata_compile.formats.models.activation import config_activation
+from strata_compile.formats.models.activation import config_form, formed_layers
 from strata_compile.formats.models.config_attention import config_attention
 from strata_compile.formats.models.dense import dense_parts
 from strata_compile.formats.models.experts import Checkpoint, check_layer_count, check_routing, expert_layers
@@ -41,6 +42,7 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     check_routing(config.source, experts, top_k)
     widths = {config.count("hidden_size"), config.optional_count(*_LATENT)} - {0}
     layers = expert_layers(source, expert_stacks(source, split, model_type, experts, widths), widths)
+    activation, formed = formed_layers(source, model_type, layers, partial(config_form, config, model_type))
 
     dense = [tensor for tensor in split.dense if not _STAYS_ON_HOST.search(tensor.name)]
     identity = {key: value for key, value in config.values.items() if key not in _PACKAGING_KEYS}
@@ -49,13 +51,13 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
         source=source,
         fingerprint=fingerprint(identity, tensors),
         architecture=model_type,
-        activation=config_activation(config, model_type, layers[0].gate is not None),
+        activation=activation,
         hidden=layers[0].up.columns,
         experts=experts,
         top_k=top_k,
         layer_count=layer_count,
         dense_bytes=sum(tensor.size_bytes for tensor in dense),
-        layers=tuple(layer.geometry for layer in layers),
+        layers=formed,
         dense=dense_parts(dense, split.layer_prefix, layer_count),
         attention=config_attention(config, layer_count),
         trained_context=config.hint("max_position_embeddings", "model_max_length") or None,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.model import align
 from strata_compile.formats.models.experts import Checkpoint, Stack
+from strata_compile.formats.models.floats import to_singles
 
 
 class Weights:
@@ -21,16 +22,25 @@ class Weights:
         """Maps the files that hold experts. `fetch` says where one lies on this machine."""
         self.model = checkpoint.model
         self._stacks = {layer.index: layer.stacks for layer in checkpoint.layers}
-        names = {name for stacks in self._stacks.values() for stack in stacks for name in stack.files}
+        self._biases = {layer.index: layer.biases for layer in checkpoint.layers}
+        stacks = [stack for layer in checkpoint.layers for stack in (*layer.stacks, *layer.biases)]
+        names = {name for stack in stacks for name in stack.files}
         self._files = {name: _map(fetch(name)) for name in sorted(names)}
 
     def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
         """Read-only views of one expert's raw gate (if it has one), up and down."""
-        if not self._files:
-            raise StrataError(f"{self.model.source}: the weights are closed.")
-        if layer not in self._stacks or not 0 <= expert < self.model.experts:
-            raise InputError(f"{self.model.source}: the model has no expert {expert} in layer {layer}.")
+        self._require(layer, expert)
         return tuple(self._matrix(stack, expert) for stack in self._stacks[layer])
+
+    def biases(self, layer: int) -> NDArray[np.float32]:
+        """[experts, bias_count]: gate's, up's and down's. Down's are added before the routing weight."""
+        self._require(layer, 0)
+        experts = range(self.model.experts)
+        parts = [
+            to_singles(stack.type, np.stack([self._matrix(stack, expert) for expert in experts]))
+            for stack in self._biases[layer]
+        ]
+        return np.hstack(parts) if parts else np.zeros((len(experts), 0), np.float32)
 
     def forget(self, address: int, size_bytes: int) -> None:
         """Takes the whole pages of a span of a mapping out of this process, until they are read again."""
@@ -48,6 +58,12 @@ class Weights:
     def close(self) -> None:
         """Lets go of the files. Views stay valid: a file is unmapped when its last view goes."""
         self._files = {}
+
+    def _require(self, layer: int, expert: int) -> None:
+        if not self._files:
+            raise StrataError(f"{self.model.source}: the weights are closed.")
+        if layer not in self._stacks or not 0 <= expert < self.model.experts:
+            raise InputError(f"{self.model.source}: the model has no expert {expert} in layer {layer}.")
 
     def _matrix(self, stack: Stack, expert: int) -> NDArray[np.uint8]:
         offset = stack.offsets[expert]

@@ -1,11 +1,14 @@
 """What native code knows about a model, and its scratch: plain arrays of numbers and addresses."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.formats.form import Function
+from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import Matrix, slot_matrices
 from strata_compile.runtime.cpu.compiler import load_kernels
@@ -13,9 +16,11 @@ from strata_compile.runtime.cpu.generator import STRIP_ROWS, part_bytes
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.memory import HostMemory
 
-GATE, UP, DOWN = range(3)
+GATE, UP, DOWN = range(3)  # without a gate, GATE describes up as well
+SILU, GELU, GELU_TANH, RELU, RELU2 = range(5)  # in the order of `Function`
 PASS_TOKENS = 1024  # scratch is sized for so many, and a longer request takes several passes
 
+_Item = TypeVar("_Item")
 _MATRIX = np.dtype(
     [
         (name, np.int64)
@@ -27,8 +32,14 @@ _MATRIX = np.dtype(
             "row_blocks",
             "part_bytes",
             "input_bytes",
+            "biases",  # the address of the first expert's, or 0
+            "bias_step_bytes",  # from one expert's to the next's
         )
     ]
+)
+_FORM = np.dtype(
+    [("function", np.int32), ("gated", np.int32)]
+    + [(name, np.float32) for name in ("alpha", "gate_limit", "value_limit", "up_limit", "up_offset")]
 )
 _PASS = np.dtype([(name, np.int64) for name in ("layer", "x", "rows")])
 
@@ -37,6 +48,7 @@ class Tables(NamedTuple):
     hidden: int
     top_k: int
     matrices: NDArray[Any]  # [layers, 3] of _MATRIX, all zero in a dense layer
+    forms: NDArray[Any]  # [layers] of _FORM
     weights: NDArray[np.int64]  # [layers, experts, 3]: addresses
     prepared: NDArray[np.int64]  # [3]: where the prepared inputs go, by token or for down by place
 
@@ -55,8 +67,11 @@ def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]
     """The tables, and the owners of the memory that they point into."""
     model = weights.model
     matrices = np.zeros((model.layer_count, 3), _MATRIX)
+    forms = np.zeros(model.layer_count, _FORM)
+    biases = {layer.index: weights.biases(layer.index) for layer in model.layers if layer.form.biased}
     for layer in model.layers:
-        matrices[layer.index] = [_describe(matrix, path) for matrix in slot_matrices(model, layer)]
+        matrices[layer.index] = _describe_all(slot_matrices(model, layer), biases.get(layer.index), path)
+        forms[layer.index] = _form(layer)
     addresses, mappings = _locate(weights)
 
     places = PASS_TOKENS * model.top_k
@@ -66,6 +81,7 @@ def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]
         model.hidden,
         model.top_k,
         matrices,
+        forms,
         addresses,
         prepared=np.array([each.ctypes.data for each in scratch], np.int64),
         current=np.zeros(1, _PASS),
@@ -77,7 +93,36 @@ def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]
         pairs=np.zeros(places, np.int32),
         inputs=np.zeros((3, places), np.int64),
     )
-    return tables, [*mappings, *scratch]
+    return tables, [*mappings, *scratch, biases]
+
+
+def _form(layer: MoeLayer) -> tuple[float, ...]:
+    form = layer.form
+    limits = (
+        np.inf if limit is None else limit for limit in (form.gate_limit, form.value_limit, form.up_limit)
+    )
+    return (
+        get_args(Function).index(form.function),
+        layer.gate is not None,
+        form.alpha,
+        *limits,
+        form.up_offset,
+    )
+
+
+def _describe_all(
+    matrices: Sequence[Matrix], biases: NDArray[np.float32] | None, path: CpuPath
+) -> list[tuple[int, ...]]:
+    described, first = [], 0
+    for matrix in matrices:
+        place = (0, 0) if biases is None else (biases[0, first:].ctypes.data, biases.strides[0])
+        described.append((*_describe(matrix, path), *place))
+        first += matrix.rows
+    return _by_role(described)
+
+
+def _by_role(items: Sequence[_Item]) -> list[_Item]:
+    return [items[0], items[-2], items[-1]]
 
 
 def _describe(matrix: Matrix, path: CpuPath) -> tuple[int, ...]:
@@ -95,7 +140,11 @@ def _locate(weights: Weights) -> tuple[NDArray[np.int64], list[object]]:
     model = weights.model
     addresses, owners = np.zeros((model.layer_count, model.experts, 3), np.int64), {}
     for layer in model.layers:
-        views = [view for expert in range(model.experts) for view in weights.matrices(layer.index, expert)]
+        views = [
+            view
+            for expert in range(model.experts)
+            for view in _by_role(weights.matrices(layer.index, expert))
+        ]
         addresses[layer.index].flat = [view.ctypes.data for view in views]
         for view in views:
             owner = view if view.base is None else view.base

@@ -3,6 +3,7 @@
 import numpy as np
 
 from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.runtime.cpu.activation import activate
 from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS
 from strata_compile.runtime.cpu.native import (
     call_multiply,
@@ -113,13 +114,15 @@ def _gate_up(tables: Tables, task: int, following: int, own: int) -> None:
     matrices = tables.matrices[tables.current[0]["layer"]]
     used, strip = divmod(task, matrices[GATE]["strips"])
     gate, up, ahead = _strip(tables, GATE, task), _strip(tables, UP, task), _strip(tables, GATE, following)
-    gated, lifted, end = floats_at(own), floats_at(own + _SUMS_BYTES), tables.starts[used + 1]
+    form, end = tables.forms[tables.current[0]["layer"]], tables.starts[used + 1]
     for first in range(tables.starts[used], end, BATCH):
         count = min(BATCH, end - first)
-        _multiply(tables, GATE, gate, up, first, count, own)
-        _multiply(tables, UP, up, ahead, first, count, own + _SUMS_BYTES)
-        for i in range(count * STRIP_ROWS):
-            gated[i] = gated[i] / (np.float32(1) + np.exp(-gated[i])) * lifted[i]
+        _multiply(tables, GATE, gate, up if form["gated"] else ahead, first, count, own)
+        _add_biases(tables, GATE, used, strip, count, own)
+        if form["gated"]:
+            _multiply(tables, UP, up, ahead, first, count, own + _SUMS_BYTES)
+            _add_biases(tables, UP, used, strip, count, own + _SUMS_BYTES)
+        activate(form, own, own + _SUMS_BYTES, count * STRIP_ROWS)
         for n in range(count):
             part = tables.inputs[DOWN, first + n] + strip * matrices[DOWN]["part_bytes"]
             call_prepare(matrices[DOWN]["prepare"], own + 4 * STRIP_ROWS * n, 1, part)
@@ -133,6 +136,7 @@ def _down(tables: Tables, task: int, following: int, own: int) -> None:
     for first in range(tables.starts[used], end, BATCH):
         count = min(BATCH, end - first)
         _multiply(tables, DOWN, down, ahead, first, count, own)
+        _add_biases(tables, DOWN, used, strip, count, own)
         for n in range(count):
             row = floats_at(
                 current["rows"] + 4 * (tables.pairs[first + n] * tables.hidden + strip * STRIP_ROWS)
@@ -154,3 +158,13 @@ def _strip(tables: Tables, role: int, task: int) -> int:
 def _multiply(tables: Tables, role: int, strip: int, ahead: int, first: int, count: int, sums: int) -> None:
     matrix, inputs = tables.matrices[tables.current[0]["layer"], role], tables.inputs[role].ctypes.data
     call_multiply(matrix["multiply"], strip, ahead, matrix["row_blocks"], inputs + 8 * first, count, sums)
+
+
+@native
+def _add_biases(tables: Tables, role: int, used: int, strip: int, count: int, sums: int) -> None:
+    matrix = tables.matrices[tables.current[0]["layer"], role]
+    if matrix["biases"]:
+        biases = floats_at(matrix["biases"] + tables.experts[used] * matrix["bias_step_bytes"])
+        for n in range(count):
+            for i in range(STRIP_ROWS):
+                floats_at(sums)[n * STRIP_ROWS + i] += biases[strip * STRIP_ROWS + i]

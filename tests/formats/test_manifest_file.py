@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.form import GPT_OSS, Form
 from strata_compile.formats.id_ranges import format_ranges, parse_ranges
 from strata_compile.formats.manifest_file import dump_manifest, parse_manifest, read_manifest
 from strata_compile.planner.plan import PlanOptions, plan
@@ -45,6 +47,22 @@ def test_a_layer_takes_one_line():
     assert '{"layer": 2, "offset": 3072, "residents": "0-2", "on_host": "3-7"},' in lines
 
 
+def test_forms_come_back_and_stay_on_their_layers_lines():
+    forms = [replace(GPT_OSS, biased=True), Form("gelu", value_limit=0.1), Form()]
+    layers = tuple(replace(layer, form=f) for layer, f in zip(MANIFEST.model.layers, forms, strict=True))
+    manifest = replace(MANIFEST, model=replace(MANIFEST.model, layers=layers))
+    data = dump_manifest(manifest)
+    assert parse_manifest(data, Path("m.json")) == manifest
+    assert len(data.splitlines()) == len(DATA.splitlines())
+    assert b'"blob_bytes": 1000, "form": {"function": "gelu", "value_limit": 0.1}},\n' in data
+
+
+def test_a_gateless_layer_has_no_limits():
+    data = edited("model.layers.0.gate", None, edited("model.layers.0.form.up_limit", 7))
+    with pytest.raises(InputError, match="limits or an offset, which need a gate"):
+        parse_manifest(data, Path("m.json"))
+
+
 def test_a_manifest_is_read_from_its_file_or_its_folder(tmp_path):
     with pytest.raises(InputError, match=r"manifest\.json: cannot read the manifest"):
         read_manifest(tmp_path)
@@ -71,6 +89,14 @@ def test_other_files_are_not_manifests(data):
         ("model.layers.0.colour", "red", "model.layers.0.colour: unknown key"),
         ("model.hidden", "64", "model.hidden: input should be a valid integer"),
         ("model.activation", "tanh", "model.activation"),
+        ("model.layers.0.form.function", "tanh", "form.function"),
+        ("model.layers.0.form.limit", 7, "form.limit: unknown key"),
+        ("model.layers.0.form.gate_limit", float("nan"), "layer 1's gate_limit is nan"),
+        ("model.layers.0.form.value_limit", 1e39, "value_limit is 1e"),
+        ("model.layers.0.form.up_limit", -7, "up_limit is -7"),
+        ("model.layers.0.form.alpha", 0, "alpha is 0"),
+        ("model.layers.0.form.up_offset", float("inf"), "up_offset is inf"),
+        ("model.layers.0.form", {"function": "relu", "alpha": 2}, "an alpha, which relu lacks"),
         ("model.hidden", 0, "hidden size is 0"),
         ("model.experts", 10**9, "a layer has 1000000000 experts"),
         ("model.top_k", 9, "top_k is 9"),

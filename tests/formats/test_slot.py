@@ -22,14 +22,14 @@ def test_a_q4_0_panel_is_a_plane_of_codes_then_a_plane_of_scales():
 
 
 def test_types_without_kernels_are_named_with_their_layers():
-    model = geometry(512, 256, 2, [("Q4_K",) * 3, ("IQ2_S", "IQ2_S", "Q2_0"), ("IQ2_S", "Q4_0", "Q5_1")])
-    with pytest.raises(InputError, match=r"no kernels for IQ2_S \(layers 1, 2\); Q5_1 \(layers 2\)"):
+    model = geometry(512, 256, 2, [(None, "Q4_K", "Q4_K"), ("I16", "I16", "Q2_0"), ("I16", "Q4_0", "I32")])
+    with pytest.raises(InputError, match=r"no kernels for I16 \(layers 1, 2\); I32 \(layers 2\)\."):
         require_kernels(model)
 
 
-def test_another_activation_is_never_run_as_swiglu():
-    with pytest.raises(InputError, match="use geglu"):
-        require_kernels(replace(geometry(512, 256, 2, [("Q4_0",) * 3]), activation="geglu"))
+def test_an_unknown_function_is_never_run_as_swiglu():
+    with pytest.raises(InputError, match="function is not known"):
+        require_kernels(replace(geometry(512, 256, 2, [("Q4_0",) * 3]), activation="other"))
 
 
 def test_rows_must_be_whole_blocks():
