@@ -1,12 +1,13 @@
 """A type's block decoder, as C++ expressions traced from its description."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from strata_compile.codegen.symbolic import books, cpp, word_cpp
 from strata_compile.formats.coding import PART_WEIGHTS, Coding
-from strata_compile.formats.symbols import Book
+from strata_compile.formats.symbols import Book, Symbol
 from strata_compile.formats.tracing import trace
 
 
@@ -14,7 +15,7 @@ from strata_compile.formats.tracing import trace
 class Decoder:
     coding: Coding
     place: str  # of activation `i` within its part
-    codes: tuple[str, ...]  # an expression per word of four codes, or per weight in a float type
+    codes: tuple[str, ...]  # an expression per word of four codes, or per weight of a float type's word `v`
     scale: str | None
     minimum: str | None
     group_scales: tuple[str, ...]  # empty where the type has none
@@ -32,7 +33,7 @@ def trace_decoder(coding: Coding) -> Decoder:
     return Decoder(
         coding,
         _place(coding),
-        codes=tuple(map(word_cpp if coding.quantised else cpp, block.codes)),
+        codes=tuple(map(word_cpp, block.codes)) if coding.quantised else _of_any_word(coding, block.codes),
         scale=cpp(block.scale) if block.scale else None,
         minimum=cpp(block.minimum) if block.minimum else None,
         group_scales=tuple(map(cpp, block.group_scales)),
@@ -40,6 +41,15 @@ def trace_decoder(coding: Coding) -> Decoder:
         books=tuple(used),
         book_bytes=sum(len(book.data) for book in used),
     )
+
+
+def _of_any_word(coding: Coding, weights: Sequence[Symbol]) -> tuple[str, ...]:
+    """A case for each of 128 weights would be more than NVRTC unrolls a loop over."""
+    each = round(4 * coding.block_weights / coding.block_bytes)
+    spelled = [cpp(weight).replace(f"w[{i // each}]", "v") for i, weight in enumerate(weights)]
+    if spelled != spelled[:each] * (len(weights) // each):
+        raise ValueError(f"{coding.name}'s weights must start its block, and lie alike in every word")
+    return tuple(spelled[:each])
 
 
 def _place(coding: Coding) -> str:

@@ -64,7 +64,7 @@ def _picks(picks: Picks) -> str:
     table = bytes(code & 255 for code in picks.table)
     words = [word_cpp(int.from_bytes(table[at : at + 4], "little")) for at in range(0, len(table), 4)]
     name = "pick_of_8" if len(table) == 8 else "pick_of_16" if max(table) > 127 else "pick_of_16_small"
-    return f"{name}({', '.join(words)}, {word_cpp(picks.nibbles)}, {16 * picks.second})"
+    return f"{name}({', '.join(words)}, {word_cpp(picks.nibbles)}, {str(picks.second).lower()})"
 
 
 def _offset(index: Bits) -> str:

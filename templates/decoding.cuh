@@ -21,6 +21,13 @@ INLINE unsigned permute(unsigned low, unsigned high, unsigned nibbles) {
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
     return bytes;
 }
+
+// The assembler would otherwise copy a constant into a register anew for every `permute` that reads it.
+INLINE unsigned in_register(unsigned constant) {
+    unsigned lower_lanes;
+    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(lower_lanes));
+    return constant ^ lower_lanes >> 31;
+}
 #endif
 
 INLINE unsigned pack(int a, int b, int c, int d) { return permute(permute(a, b, 0x40), permute(c, d, 0x40), 0x5410); }
@@ -50,18 +57,22 @@ INLINE unsigned word_at(const unsigned* book, unsigned offset) { return *(const 
 // One instruction, and not on the unit that shifts and masks keep busy.
 INLINE unsigned four_times_byte(unsigned word, int byte, unsigned plus) { return __dp4a(word, 4u << 8 * byte, plus); }
 
-// Four codes from the table in a, b and so on, by the four nibbles from bit `first`. What is computed from all
-// eight nibbles serves two calls.
-INLINE unsigned pick_of_8(unsigned a, unsigned b, unsigned nibbles, int first) { return permute(a, b, nibbles >> first); }
+// The four nibbles of the first or second half. The compiler would move a shift up, and repeat the masks before it.
+INLINE unsigned four_of(unsigned nibbles, bool second) { return second ? __dp2a_lo(nibbles, 0x100u, 0u) : nibbles; }
 
-INLINE unsigned pick_of_16(unsigned a, unsigned b, unsigned c, unsigned d, unsigned nibbles, int first) {
-    const unsigned within = nibbles & 0x77777777u, halves = (nibbles >> 1 & 0x44444444u) | 0x32103210u;
-    return permute(permute(a, b, within >> first), permute(c, d, within >> first), halves >> first);
+// Four codes from the table in a, b and so on. What is computed from all eight nibbles serves two calls.
+INLINE unsigned pick_of_8(unsigned a, unsigned b, unsigned nibbles, bool second) {
+    return permute(in_register(a), b, four_of(nibbles, second));
+}
+
+INLINE unsigned pick_of_16(unsigned a, unsigned b, unsigned c, unsigned d, unsigned nibbles, bool second) {
+    const unsigned within = nibbles & 0x77777777u, halves = (nibbles >> 1 & 0x44444444u) | in_register(0x32103210u);
+    return permute(pick_of_8(a, b, within, second), pick_of_8(c, d, within, second), four_of(halves, second));
 }
 
 // Where no code is negative, the wrong half of the table yields zero.
-INLINE unsigned pick_of_16_small(unsigned a, unsigned b, unsigned c, unsigned d, unsigned nibbles, int first) {
-    return permute(a, b, nibbles >> first) + permute(c, d, (nibbles ^ 0x88888888u) >> first);
+INLINE unsigned pick_of_16_small(unsigned a, unsigned b, unsigned c, unsigned d, unsigned nibbles, bool second) {
+    return pick_of_8(a, b, nibbles, second) + pick_of_8(c, d, nibbles ^ 0x88888888u, second);
 }
 
 // Negates each byte whose twin in `signs` has its top bit set. None is zero, so every one borrows from the next.

@@ -34,6 +34,8 @@ static unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
     return sum;
 }
 
+static unsigned __dp2a_lo(unsigned a, unsigned b, unsigned sum) { return sum + (a & 0xffff) * (b & 255) + (a >> 16) * (b >> 8 & 255); }
+static unsigned in_register(unsigned constant) { return constant; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 #include "decoding.cuh"
