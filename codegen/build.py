@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.codegen.cache import compile_cached
+from strata_compile.codegen.limits import most_registers
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.codegen.render import render_module
 from strata_compile.codegen.spec import ModuleSpec, choose_spec
@@ -33,21 +34,17 @@ def build_artifact(manifest: Manifest, folder: Path) -> Artifact:
 
 def build_target(spec: ModuleSpec) -> Target:
     """The assembler may spill a few registers to fit one more block on a multiprocessor, and which kernels it
-    does that to changes with its version. Those are compiled again with more."""
+    does that to changes with its version. Those are compiled again with more, except a prompt's, where the
+    block that would be lost is worth more."""
     launches = spec.launch_table(compiler_version())
     while True:
         source = render_module(spec)
         compiled = compile_cached(source, spec.arch)
         registers = dict(spec.registers)
         for kernel in launches.kernels:
-            if (usage := compiled.usage[kernel.name]).local_bytes:
+            if (usage := compiled.usage[kernel.name]).local_bytes and not kernel.shared_bytes:
                 tried = max(usage.registers, registers.get(kernel.name, 0))
-                registers[kernel.name] = min(align(tried, 8) + 8, _most_registers(kernel.threads))
+                registers[kernel.name] = min(align(tried, 8) + 8, most_registers(kernel.threads))
         if registers == spec.registers:
             return Target(launches, source, compiled.cubin)
         spec = replace(spec, registers=registers)
-
-
-def _most_registers(threads: int) -> int:
-    """A multiprocessor's 65,536 come in four banks, each for a quarter of a block's warps."""
-    return min(65536 // align(threads, 128) // 8 * 8, 255)

@@ -8,19 +8,19 @@ import jinja2
 from strata_compile import templates
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.spec import ModuleSpec
-from strata_compile.codegen.symbolic import literal
 from strata_compile.formats.coding import Coding
 
 
 def render_module(spec: ModuleSpec) -> str:
     """All kernels of one model for one architecture, as a source that includes nothing."""
-    codings = {strands.matrix.coding for kind in spec.kinds for strands in (kind.gate, kind.up, kind.down)}
+    codings = {strands.matrix.coding for kind in spec.kinds for strands in kind.strands}
     template = _environment().get_template("module.cu.j2")
-    return template.render(spec=spec, model=spec.model, decoders=render_decoders(codings))
+    decoders = render_decoders(codings)
+    return template.render(spec=spec, model=spec.model, registers=spec.register_caps(), decoders=decoders)
 
 
 def render_decoders(codings: Iterable[Coding]) -> str:
-    """The types' block decoders. They are plain C++, given the few names that open primitives.cuh."""
+    """The types' block decoders. They are plain C++, given the few names in decoding.cuh."""
     decoders = [trace_decoder(coding) for coding in sorted(codings, key=lambda coding: coding.name)]
     books = sorted({book for decoder in decoders for book in decoder.books}, key=lambda book: book.name)
     return _environment().get_template("decoders.cuh.j2").render(decoders=decoders, books=books)
@@ -36,6 +36,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["literal"] = literal
     environment.globals["verbatim"] = lambda name: loader.get_source(environment, name)[0]
     return environment

@@ -1,23 +1,29 @@
 """Chooses how each layer's work is divided among threads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.codegen.decoder import trace_decoder
+from strata_compile.codegen.limits import STATIC_SHARED_BYTES, WARP, Limits, most_registers
+from strata_compile.codegen.tiling import Tiling, choose_tilings
+from strata_compile.formats.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.launch import Kernel, LaunchTable, LayerKernels
+from strata_compile.formats.form import Form
+from strata_compile.formats.launch import Kernel, LaunchTable, LayerKernels, PromptKernels
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.slot import TILE_ROWS, Matrix, require_kernels, slot_matrices
 
-WARP = 32
 _HELPER_THREADS = 256  # in fill, route, combine and peer store
+_GROUP_THREADS = 1024
+_QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
 _MAX_STRANDS = _MAX_THREADS // (2 * WARP)
 _MIN_DOWN_ROWS = 8  # their chunks fill a 128-byte line
 _MAX_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _LARGE_MATRIX_WEIGHTS = 4 << 20
 _BATCH_BYTES = 160  # of weights that a thread has in flight
-_INPUT_SHARED_BYTES = 44 * 1024  # every card gives a block 48 KiB, and partial sums need some
+_BATCH_WEIGHTS = 512  # so that a window's warps have room for a batch's input
+_INPUT_SHARED_BYTES = STATIC_SHARED_BYTES - 4096  # partial sums need some
 
 
 @dataclass(frozen=True)
@@ -31,57 +37,104 @@ class Strands:
     count: int
     batch: int
 
+    @classmethod
+    def of(cls, matrix: Matrix, count: int, batch_bytes: int = _BATCH_BYTES) -> "Strands":
+        coding = matrix.coding
+        most = min(batch_bytes // align(coding.block_bytes, 4), _BATCH_WEIGHTS // coding.block_weights)
+        return cls(matrix, count, batch=_balanced(-(-matrix.row_blocks // count), max(1, most)))
+
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """The kernels' constants for the layers that share types and a shape."""
+    """The kernels' constants for the layers that share types, a shape and a form."""
 
     name: str
     layers: tuple[int, ...]
-    gate: Strands
+    form: Form
+    gate: Strands | None
     up: Strands
     down: Strands
     down_rows: int  # outputs that one block of `down` makes
     stage_inner: bool  # whether `down` copies its input to shared memory
+    tilings: tuple[Tiling, ...]
 
     @property
-    def gate_up_threads(self) -> int:
-        return 2 * WARP * self.gate.count
+    def strands(self) -> tuple[Strands, ...]:
+        return tuple(each for each in (self.gate, self.up, self.down) if each)
 
-    def down_threads(self, top_k: int) -> int:
-        return align(self.down_rows * self.down.count * top_k, WARP)
+    @property
+    def codings(self) -> list[Coding]:
+        return [each.matrix.coding for each in self.strands]
 
 
 @dataclass(frozen=True)
 class ModuleSpec:
     model: Model
     arch: str
+    limits: Limits
     kinds: tuple[LayerSpec, ...]
-    registers: Mapping[str, int] = field(default_factory=dict)  # by kernel; else the assembler chooses
+    registers: Mapping[str, int] = field(default_factory=dict)  # by kernel, where it has needed more
     helper_threads: int = _HELPER_THREADS
 
     def launch_table(self, compiler: tuple[int, int]) -> LaunchTable:
         return LaunchTable(
             self.arch,
             compiler,
-            dependent_launch=int(self.arch.removeprefix("sm_")) >= 90,
+            self.limits.dependent_launch,
             route=Kernel("route", 1, self.helper_threads),
+            group=Kernel("group", 1, _GROUP_THREADS),
             combine=Kernel("combine", self.model.hidden // WARP, self.helper_threads),
+            combine_prompt=self._by_quads("combine_prompt", _QUAD_THREADS),
+            ask_cpu=Kernel("ask_cpu", 1, self.helper_threads),
             collect=Kernel("collect", 1, self.helper_threads),
             peer_store=Kernel("peer_store", 128, self.helper_threads),
-            send=Kernel("send", -(-self.model.hidden // 4 // self.helper_threads), self.helper_threads),
+            send=self._by_quads("send", self.helper_threads),
             kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
         )
 
     def layer_kernels(self, kind: LayerSpec) -> LayerKernels:
-        hidden, top_k = self.model.hidden, self.model.top_k
+        hidden, ffn, name = self.model.hidden, kind.up.matrix.rows, kind.name
+        gate_up_threads = WARP * sum(each.count for each in kind.strands[:-1])
+        down_threads = align(kind.down_rows * kind.down.count * self.model.top_k, WARP)
+        x_fits = _shared_bytes([each.matrix for each in kind.strands[:-1]], 1) <= _INPUT_SHARED_BYTES
+
+        def prompt(role: str, rows: int, codings: Sequence[Coding], tiling: Tiling) -> Kernel:
+            blocks, shared_bytes = -(-rows // tiling.threads), tiling.shared_bytes(codings)
+            return Kernel(f"prompt_{role}_{tiling.columns}_{name}", blocks, tiling.threads, shared_bytes)
+
         return LayerKernels(
             kind.layers,
-            fill=Kernel(f"fill_{kind.name}", 64, self.helper_threads),
-            gate_up=Kernel(f"gate_up_{kind.name}", kind.gate.matrix.rows // WARP, kind.gate_up_threads),
-            down=Kernel(f"down_{kind.name}", hidden // kind.down_rows, kind.down_threads(top_k)),
-            down_rows=Kernel(f"down_rows_{kind.name}", hidden // WARP, WARP * kind.down.count),
+            fill=Kernel(f"fill_{name}", 64, self.helper_threads),
+            gate_up=Kernel(f"gate_up_{name}", ffn // WARP, gate_up_threads) if x_fits else None,
+            down=Kernel(f"down_{name}", hidden // kind.down_rows, down_threads) if x_fits else None,
+            prepare=self._by_quads(f"prepare_{name}", _QUAD_THREADS),
+            window_gate_up=Kernel(f"window_gate_up_{name}", ffn // WARP, gate_up_threads),
+            window_down=Kernel(f"window_down_{name}", hidden // WARP, WARP * kind.down.count),
+            prompts=tuple(
+                PromptKernels(
+                    tiling.columns,
+                    prompt("gate_up", ffn, kind.codings[:-1], tiling),
+                    prompt("down", hidden, kind.codings[-1:], tiling),
+                )
+                for tiling in kind.tilings
+            ),
+            has_floats=not all(coding.quantised for coding in kind.codings),
         )
+
+    def register_caps(self) -> dict[str, int]:
+        """By kernel. A prompt's may use all that its blocks leave; for the rest the assembler chooses."""
+        caps = {}
+        for kind in self.kinds:
+            for tiling, kernels in zip(kind.tilings, self.layer_kernels(kind).prompts, strict=True):
+                for kernel, codings in (
+                    (kernels.gate_up, kind.codings[:-1]),
+                    (kernels.down, kind.codings[-1:]),
+                ):
+                    caps[kernel.name] = most_registers(tiling.blocks(codings, self.limits) * tiling.threads)
+        return caps | dict(self.registers)
+
+    def _by_quads(self, name: str, threads: int) -> Kernel:
+        return Kernel(name, -(-self.model.hidden // 4 // threads), threads)
 
 
 def choose_spec(model: Model, arch: str) -> ModuleSpec:
@@ -96,36 +149,36 @@ def choose_spec(model: Model, arch: str) -> ModuleSpec:
             f"{model.source}: it has {model.experts} experts a layer, and the kernels take at most "
             f"{_MAX_EXPERTS}."
         )
-    alike: dict[tuple[Matrix, Matrix, Matrix], list[int]] = {}
+    alike: dict[tuple[tuple[Matrix, ...], Form], list[int]] = {}
     for layer in model.layers:
-        alike.setdefault(slot_matrices(model, layer), []).append(layer.index)
-    return ModuleSpec(model, arch, tuple(_layer_spec(model, *kind) for kind in alike.items()))
+        alike.setdefault((slot_matrices(model, layer), layer.form), []).append(layer.index)
+    limits, kinds = Limits.of(arch), {}
+    for (matrices, form), layers in alike.items():
+        name = "_".join([*(matrix.coding.name.lower() for matrix in matrices), str(matrices[0].rows)])
+        name += f"_from_{layers[0]}" * (name in kinds)  # only the form differs
+        kinds[name] = _layer_spec(name, tuple(layers), form, matrices, model.top_k, limits)
+    return ModuleSpec(model, arch, limits, tuple(kinds.values()))
 
 
-def _layer_spec(model: Model, matrices: tuple[Matrix, Matrix, Matrix], layers: list[int]) -> LayerSpec:
-    gate, up, down = matrices
-    if (
-        sum(map(_input_bytes, {matrix.coding: matrix for matrix in (gate, up)}.values()))
-        > _INPUT_SHARED_BYTES
-    ):
-        raise InputError(
-            f"{model.source}: a hidden size of {model.hidden} in {gate.coding.name} and {up.coding.name} "
-            f"needs more than the {_INPUT_SHARED_BYTES // 1024} KiB of shared memory that the kernels have."
-        )
-    up_strands = _balanced(min(gate.row_blocks, up.row_blocks), _MAX_STRANDS)
+def _layer_spec(
+    name: str, layers: tuple[int, ...], form: Form, matrices: tuple[Matrix, ...], top_k: int, limits: Limits
+) -> LayerSpec:
+    *gate, up, down = matrices
+    up_strands = _balanced(min(matrix.row_blocks for matrix in (*gate, up)), _MAX_STRANDS)
     # On an H200 whole tiles are 7% faster at 2880 × 2880 and 7168 × 2048, and 6% slower at 2048 × 768.
-    large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * model.top_k <= _MAX_THREADS
+    large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * top_k <= _MAX_THREADS
     down_rows = TILE_ROWS if large else _MIN_DOWN_ROWS
-    down_limit = _MAX_THREADS // (down_rows * model.top_k)
-    down_strands = _balanced(down.row_blocks, min(down_limit, _MAX_STRANDS))
+    down_strands = _balanced(down.row_blocks, min(_MAX_THREADS // (down_rows * top_k), _MAX_STRANDS))
     return LayerSpec(
-        name="_".join([*(matrix.coding.name.lower() for matrix in matrices), str(gate.rows)]),
-        layers=tuple(layers),
-        gate=_strands(gate, up_strands),
-        up=_strands(up, up_strands),
-        down=_strands(down, down_strands),
+        name,
+        layers,
+        form,
+        gate=Strands.of(gate[0], up_strands) if gate else None,
+        up=Strands.of(up, up_strands),
+        down=Strands.of(down, down_strands),
         down_rows=down_rows,
-        stage_inner=model.top_k * _input_bytes(down) <= _INPUT_SHARED_BYTES,
+        stage_inner=_shared_bytes([down], top_k) <= _INPUT_SHARED_BYTES - 1024 * form.biased,
+        tilings=choose_tilings([matrix.coding for matrix in matrices], limits),
     )
 
 
@@ -134,12 +187,8 @@ def _balanced(items: int, most_shares: int) -> int:
     return -(-items // -(-items // most_shares))
 
 
-def _strands(matrix: Matrix, count: int) -> Strands:
-    steps = -(-matrix.row_blocks // count)
-    most = max(1, _BATCH_BYTES // align(matrix.coding.block_bytes, 4))
-    return Strands(matrix, count, batch=_balanced(steps, most))
-
-
-def _input_bytes(matrix: Matrix) -> int:
-    """Of the activations that a row is multiplied with, as `Input` in input.cuh holds them."""
-    return matrix.columns // PART_WEIGHTS * (48 if matrix.coding.quantised else 128)
+def _shared_bytes(matrices: Sequence[Matrix], inputs: int) -> int:
+    """For each type's code books, and so many inputs as `Input` in input.cuh holds them."""
+    parts = {matrix.coding: matrix.columns // PART_WEIGHTS for matrix in matrices}
+    books = sum(trace_decoder(coding).book_bytes for coding in parts)
+    return books + inputs * sum(count * (48 if coding.quantised else 128) for coding, count in parts.items())

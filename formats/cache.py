@@ -1,13 +1,15 @@
 """The policy by which slots follow the workload. `simulate` and the cpu back end run this code, and
 templates/route.cuh is held to it by a test. All of it is integers, so that they agree exactly.
 
-A *cache* is one layer's experts at home on one card, and a *step* is one call of that layer on a chunk of
-tokens. An expert's score is its rate of use over about 8 steps, plus twice that over about 128, plus an
+A *cache* is one layer's experts at home on one card, and a *step* is one call of that layer on a token or
+a window. An expert's score is its rate of use over about 8 steps, plus twice that over about 128, plus an
 eighth of its rate in the profile. Of two equal scores, the lower id counts as lower.
 
 In a step, the misses are taken in rising score. The CPU takes its share from the start, and caches nothing.
 From the end, as many as possible evict the lowest-scored residents that the step does not use. Those between
 go through spare slots. An expert that is not pinned is never evicted, and is the CPU's whenever it misses.
+
+A prompt is no step. Its misses are streamed, and it leaves scores and residents as they were.
 """
 
 from collections.abc import Sequence
@@ -97,6 +99,12 @@ class Caches:
         if not self.static:
             swaps = self._evict(keys, self.resident & self.pinned & ~used, wanted)
             self.resident.put(misses[from_end <= swaps[cache]], True)
+        return Outcome(fetched, missed & ~fetched)
+
+    def stream(self, routed: Flags) -> Outcome:
+        """What a prompt does. Nothing is pinned when the CPU takes the whole share."""
+        missed = routed & self.at_home & ~self.resident
+        fetched = missed & self.pinned & (self.cpu_share < WHOLE_SHARE)
         return Outcome(fetched, missed & ~fetched)
 
     @property

@@ -8,15 +8,27 @@ class Kernel:
     name: str
     blocks: int  # along x; the runtime adds routed experts and tokens along y and z
     threads: int
+    shared_bytes: int = 0  # dynamic
+
+
+@dataclass(frozen=True)
+class PromptKernels:
+    columns: int  # of a tile
+    gate_up: Kernel
+    down: Kernel
 
 
 @dataclass(frozen=True)
 class LayerKernels:
     layers: tuple[int, ...]  # those that share these types and this shape
     fill: Kernel
-    gate_up: Kernel
-    down: Kernel
-    down_rows: Kernel
+    gate_up: Kernel | None  # with `down`, for one token; None where x is too large for shared memory
+    down: Kernel | None
+    prepare: Kernel
+    window_gate_up: Kernel
+    window_down: Kernel
+    prompts: tuple[PromptKernels, ...]  # by rising width
+    has_floats: bool  # a float matrix takes two columns for each pair, unless x is bfloat16
 
 
 @dataclass(frozen=True)
@@ -25,9 +37,12 @@ class LaunchTable:
 
     arch: str
     compiler: tuple[int, int]  # NVRTC's major and minor version
-    dependent_launch: bool  # whether a decode kernel may start while the one before it runs
+    dependent_launch: bool  # whether a kernel may start while the one before it runs
     route: Kernel
+    group: Kernel
     combine: Kernel
+    combine_prompt: Kernel
+    ask_cpu: Kernel
     collect: Kernel
     send: Kernel
     peer_store: Kernel
@@ -38,6 +53,5 @@ class LaunchTable:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [
-            each for table in (self, *self.kinds) for each in vars(table).values() if isinstance(each, Kernel)
-        ]
+        tables = (self, *self.kinds, *(prompt for kind in self.kinds for prompt in kind.prompts))
+        return [each for table in tables for each in vars(table).values() if isinstance(each, Kernel)]

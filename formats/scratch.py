@@ -1,20 +1,31 @@
 """The working memory of a card: what the planner reserves and the runtime allocates."""
 
+from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
+from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model, align
 
-CHUNK_TOKENS = 64
-_JOB_BYTES, _EXPERT_BYTES = 32, 64  # as in templates/call.cuh
+WINDOW_TOKENS = 8  # a call of more is a prompt
+_LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
+_SCRATCH_SHARE = 1 / 32  # of the smallest card's memory
+_CPU_LOT_PRODUCTS, _MOST_CPU_LOT_TOKENS = 1 << 33, 256
+_JOB_BYTES, _EXPERT_BYTES, _TILE_BYTES, _LEAST_TILE_PAIRS = 32, 64, 16, 8  # as in templates/call.cuh
+_FLOATS = ("F32", "F16", "BF16", "F8_BLOCK")
 
 
 @dataclass(frozen=True)
 class Scratch:
     """Each buffer's size in bytes. A *pair* is one token with one of its routed experts."""
 
+    inputs: int  # x as gate and up take it
+    gates: int  # per pair of a prompt, gate's float32 result
     inner: int  # per pair, what gate and up hand to down
     rows: int  # per pair, down's float32 result
     addresses: int  # per pair, its expert's slot
+    order: int  # a prompt's pairs by expert,
+    tiles: int  # the runs that they are cut into,
+    tile_counts: int  # and how many of those each round has
     jobs: int  # the fills that route asks for
     experts: int  # per layer and expert: where it is, its scores and its counts
     counters: int  # the requests made of the CPU, and per layer what it is owed
@@ -30,19 +41,51 @@ class Scratch:
 
 def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
     """The buffers for running up to `chunk_tokens` tokens at once."""
-    pairs = chunk_tokens * model.top_k
+    pairs, hidden = chunk_tokens * model.top_k, model.hidden
+    kinds = {(layer.gate, layer.up, layer.down, layer.ffn) for layer in model.layers}
     return Scratch(
-        inner=align(pairs * max(layer.ffn for layer in model.layers) * 4),
-        rows=align(pairs * model.hidden * 4),
+        inputs=align(chunk_tokens * max(_input_bytes({gate or up, up}, hidden) for gate, up, _, _ in kinds)),
+        gates=align(pairs * max(ffn * 4 * bool(gate) for gate, _, _, ffn in kinds)),
+        inner=align(pairs * max(_input_bytes({down}, ffn) for _, _, down, ffn in kinds)),
+        rows=align(pairs * hidden * 4),
         addresses=align(pairs * 8),
+        order=align(pairs * 4),
+        tiles=align(most_tiles(model, chunk_tokens, _LEAST_TILE_PAIRS) * _TILE_BYTES),
+        tile_counts=align((2 + model.experts) * 4),
         jobs=align(8 + model.experts * _JOB_BYTES),
         experts=align(len(model.layers) * model.experts * _EXPERT_BYTES),
         counters=align(4 + 4 * len(model.layers)),
-        x=align(chunk_tokens * model.hidden * 4),
+        x=align(chunk_tokens * hidden * 4),
         ids=align(pairs * 8),
         weights=align(pairs * 4),
-        y=align(chunk_tokens * model.hidden * 4),
+        y=align(chunk_tokens * hidden * 4),
     )
+
+
+def choose_chunk_tokens(model: Model, machine: Machine) -> int:
+    """Each chunk of a prompt reads every expert and streams those on the host, so larger is faster."""
+    room_bytes = min(gpu.memory_bytes for gpu in machine.gpus) * _SCRATCH_SHARE
+    tokens = _MOST_CHUNK_TOKENS
+    while tokens > _LEAST_CHUNK_TOKENS and scratch_for(model, tokens).total_bytes > room_bytes:
+        tokens //= 2
+    return tokens
+
+
+def most_tiles(model: Model, tokens: int, tile_pairs: int) -> int:
+    """However a prompt is routed. Only an expert's last tile is one that could have been fuller."""
+    pairs = tokens * model.top_k
+    return min(pairs, pairs // tile_pairs + model.experts)
+
+
+def cpu_lot_tokens(model: Model, chunk_tokens: int) -> int:
+    """The most that a card asks the CPU for at once: work that a slow one does well within the deadline."""
+    products = model.top_k * model.hidden * max(layer.ffn for layer in model.layers) * 3
+    return min(max(_CPU_LOT_PRODUCTS // products, WINDOW_TOKENS), _MOST_CPU_LOT_TOKENS, chunk_tokens)
+
+
+def bias_bytes(model: Model, layers: Collection[int]) -> int:
+    """Of all the experts of these layers, which a card keeps whether they are resident or not."""
+    return sum(model.bias_count(layer) * model.experts * 4 for layer in model.layers if layer.index in layers)
 
 
 def message_bytes(model: Model, tokens: int) -> int:
@@ -53,3 +96,8 @@ def message_bytes(model: Model, tokens: int) -> int:
 def handoff_bytes(model: Model, chunk_tokens: int) -> int:
     """What a card needs besides its scratch when there are others: a message, and a flag for each expert."""
     return message_bytes(model, chunk_tokens) + align(len(model.layers) * model.experts)
+
+
+def _input_bytes(types: Collection[str], columns: int) -> int:
+    """Of a row of activations in the form of each of these types, as `Input` in templates/input.cuh."""
+    return sum(columns * 4 if name in _FLOATS else columns * 3 // 2 for name in types)

@@ -6,14 +6,24 @@ from dataclasses import dataclass
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
-from strata_compile.formats.scratch import CHUNK_TOKENS, handoff_bytes, scratch_for
+from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for
 from strata_compile.formats.units import MIB, format_size
 from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 
-_OWN_NAMES = ("in use", "dense weights", "KV cache", "scratch", "hand-off", "spare slots", "driver", "margin")
+_OWN_NAMES = (
+    "in use",
+    "dense weights",
+    "KV cache",
+    "scratch",
+    "biases",
+    "hand-off",
+    "spare slots",
+    "driver",
+    "margin",
+)
 _DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
 
 
@@ -111,8 +121,9 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
 def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[str, int]:
     model, options = problem.model, problem.options
     reserves = {
-        "scratch": scratch_for(model, CHUNK_TOKENS).total_bytes,
-        "hand-off": 0 if alone else handoff_bytes(model, CHUNK_TOKENS),
+        "scratch": scratch_for(model, problem.chunk_tokens).total_bytes,
+        "biases": bias_bytes(model, range(model.layer_count) if seat.role == "peer" else seat.layers),
+        "hand-off": 0 if alone else handoff_bytes(model, problem.chunk_tokens),
         "spare slots": model.top_k * model.largest_slot_bytes if fetches else 0,
     }
     for reserve in options.reserves:

@@ -8,7 +8,6 @@ from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest, Settings
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
-from strata_compile.formats.scratch import CHUNK_TOKENS
 from strata_compile.planner.bound import lower_bound_us
 from strata_compile.planner.budgets import empty_card, shortfall
 from strata_compile.planner.cpu_share import best_cpu_share, first_cpu_share
@@ -54,7 +53,7 @@ def plan(
     settings = Settings(
         policy=policy,
         layout=layout_of(placement.seats),
-        chunk_tokens=CHUNK_TOKENS,
+        chunk_tokens=problem.chunk_tokens,
         static=options.static,
         context=options.context_tokens,
         cpu_share=float(cpu_share),

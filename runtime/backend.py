@@ -29,8 +29,10 @@ class Call:
         return self.x.shape[0]
 
     def chunks(self, size: int) -> list["Call"]:
+        """Of nearly one size, so that the end of a prompt is a prompt too."""
         if self.tokens <= size:
             return [self] if self.tokens else []
+        size = -(-self.tokens // -(-self.tokens // size))
         return [
             Call(self.layer, *(view.rows(at, at + size) for view in (self.x, self.ids, self.weights, self.y)))
             for at in range(0, self.tokens, size)

@@ -43,8 +43,23 @@ struct Tensor {
 
     INLINE void store(const char* to, float value) const {
         if (dtype == FLOAT32) *(float*)to = value;
-        else *(unsigned short*)to = dtype == FLOAT16 ? half_bits(value) : bfloat_bits(value);
+        else *(unsigned short*)to = narrow_bits(value);
     }
+
+    // At any alignment.
+    INLINE void store_quad(const char* to, const float (&values)[4]) const {
+        const int element_bytes = dtype == FLOAT32 ? 4 : 2;
+        if (size_t(to) % (4 * element_bytes)) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) store(to + i * element_bytes, values[i]);
+        } else if (dtype == FLOAT32) {
+            *(float4*)to = {values[0], values[1], values[2], values[3]};
+        } else {
+            *(uint2*)to = {narrow_bits(values[0]) | narrow_bits(values[1]) << 16, narrow_bits(values[2]) | narrow_bits(values[3]) << 16};
+        }
+    }
+
+    INLINE unsigned narrow_bits(float value) const { return dtype == FLOAT16 ? half_bits(value) : bfloat_bits(value); }
 };
 
 // Each pair's slot is at first + number * step, or nowhere if its number is `count` or more. In a wholly
@@ -53,13 +68,16 @@ struct Slots {
     Tensor numbers;
     const char* first;
     size_t step, count;
+
+    INLINE size_t number(int k, int token = 0) const { return numbers.load_integer(numbers.at(token, k)); }
+    INLINE const char* address(size_t number) const { return first + number * step; }
 };
 
 constexpr size_t NO_SLOT = ~size_t(0), CPU_SLOT = NO_SLOT - 1;
 
 // Which matrices to copy into which slot.
 struct Job {
-    const char* matrices[3];  // gate, up and down as in the model file, in mapped host memory
+    const char* matrices[3];  // gate (or else up), up and down as in the model file, in mapped host memory
     char* slot;
 };
 
@@ -68,15 +86,17 @@ struct Jobs {
     Job list[EXPERTS];
 };
 
+enum Turn { NO_TURN = -1, ON_CPU = -2, ELSEWHERE = -3 };  // the last for good: its home is another card
+
 // What a card knows about one expert of one layer.
 struct alignas(16) Expert {
     Job where;              // no matrices unless it is pinned, and no slot unless it is resident
     int fast, slow, prior;  // rates of use, as in formats/cache.py
     int turn;               // in the call under way: its place in the queue for spare slots, or one of Turn
     unsigned pairs, missed_pairs, cpu_pairs, fetches;
-};
 
-enum Turn { NO_TURN = -1, ON_CPU = -2, ELSEWHERE = -3 };  // the last for good: its home is another card
+    INLINE bool only_cpu() const { return turn != ELSEWHERE && !where.slot && !where.matrices[0]; }
+};
 
 // A request to the CPU, in mapped host memory, as runtime/cpu/mailbox.py lays it out.
 struct Mailbox {
@@ -99,13 +119,33 @@ struct Status {
     int bad_id, cpu_late;
 };
 
+// In a prompt, some pairs of one expert that are multiplied together: order[first] and those that follow.
+struct alignas(16) Tile {
+    const char* slot;
+    int first;
+    short count, expert;
+};
+
+// The tiles of resident experts run from the start of `tiles`, and those of streamed ones back from its end.
+struct Prompt {
+    Tile *tiles, *tiles_end;
+    int* tile_counts;  // of resident experts; then for each turn in the stream, of all the turns before it
+    int* order;        // the pairs, by expert
+    float* gates;      // each pair's gate result, until up's is there
+    int tile_pairs;    // the most in a tile; 0 if the call is no prompt
+    int rounds, lot;   // each round streams a lot of so many experts
+};
+
 // A *pair* is one token with one of its routed experts, numbered token * TOP_K + k.
 struct Call {
     Tensor x, ids, weights, y;
     Slots slots;
     Cpu cpu;
-    char* inner;            // each pair's input to `down`
-    float* rows;            // each pair's output, when `down` is not fused
+    Prompt prompt;
+    const float* biases;    // this layer's, by expert
+    char* inputs;           // in a window or a prompt, x as up takes it, and then as gate does if that differs
+    char* inner;            // each pair's input to down
+    float* rows;            // each pair's output, unless `down` sums them
     Status* status;
     Expert* experts;        // this layer's
     const char* far_x;      // on a peer: x in host memory, which `route` copies to `x`
@@ -120,6 +160,11 @@ struct Call {
     INLINE int expert(int token, int k) const {
         const size_t id = ids.load_integer(ids.at(token, k));
         return id < EXPERTS ? int(id) : -1;
+    }
+
+    // A wholly resident layer has no `route` to count its pairs.
+    INLINE void count_resident(size_t number, int pairs) const {
+        if (slots.first && blockIdx.x + threadIdx.x == 0) atomicAdd(&experts[number].pairs, pairs);
     }
 
     // Reports a bad id, and gives what stands for its row.

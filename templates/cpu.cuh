@@ -8,6 +8,7 @@ INLINE void request_cpu(const Call& call, const size_t* addresses) {
         cpu.ids[pair] = addresses[pair] == CPU_SLOT ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
     Tensor x = call.x;
     if (call.far_x) x.data = (char*)call.far_x;  // other blocks are still fetching it
+#pragma unroll 2
     for (int quad = threadIdx.x; quad < call.tokens * (HIDDEN / 4); quad += HELPER_THREADS) {
         float values[4];
         x.to_floats(x.load_quad_bits(x.at(quad / (HIDDEN / 4), quad % (HIDDEN / 4) * 4)), values);
@@ -19,6 +20,20 @@ INLINE void request_cpu(const Call& call, const size_t* addresses) {
     const unsigned request = ++*cpu.requests;
     __threadfence_system();
     *(volatile unsigned*)&cpu.mailbox->requested = request;
+}
+
+// In a prompt the CPU takes only the experts that cannot be streamed, a few tokens at a time. One block.
+KERNEL(HELPER_THREADS) ask_cpu(Call call) {
+    size_t* addresses = (size_t*)call.slots.numbers.data;
+    bool any = false;
+#pragma unroll 1
+    for (int pair = threadIdx.x; pair < call.tokens * TOP_K; pair += HELPER_THREADS) {
+        const int id = call.expert(pair / TOP_K, pair % TOP_K);
+        const bool for_cpu = id >= 0 && call.experts[id].only_cpu();
+        addresses[pair] = for_cpu ? CPU_SLOT : NO_SLOT;
+        any |= for_cpu;
+    }
+    if (__syncthreads_or(any)) request_cpu(call, addresses);
 }
 
 // Waits for a count that the CPU raises. It gives up well before Windows' 2 s watchdog would

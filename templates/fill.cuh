@@ -6,7 +6,7 @@ constexpr int FILL_SHARED_CHUNKS = TILE_ROWS * ((FILL_ROW_BYTES + LINE_BYTES) / 
 
 // No kernel writes the host's weights, so here a read-only load is safe. On an H200 it is 2% faster.
 INLINE uint4 load_once(const char* from) {
-#if __CUDA_ARCH__ >= 700
+#if ARCH >= 70
     uint4 chunk;
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w) : "l"(from));
@@ -60,22 +60,22 @@ template <class M> struct Pieces {
     }
 };
 
-// Any grid will do.
-template <class Layer> INLINE void fill(const Jobs* jobs) {
+// Does the jobs from `first` on, and at most `most` of them. Any grid will do.
+template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
     using Gate = Pieces<typename Layer::Gate>;
     using Up = Pieces<typename Layer::Up>;
     using Down = Pieces<typename Layer::Down>;
-    constexpr int PIECES = Gate::COUNT + Up::COUNT + Down::COUNT;
+    constexpr int UP_START = Layer::GATED ? Gate::COUNT : 0, DOWN_START = UP_START + Up::COUNT, PIECES = DOWN_START + Down::COUNT;
     __shared__ uint4 shared[FILL_SHARED_CHUNKS];
     let_next_kernel_start();
     wait_for_previous_kernel();
 
-    const int count = jobs->count;
+    const int count = min(jobs->count - first, most);
     for (int i = blockIdx.x; i < count * PIECES; i += gridDim.x) {
-        const Job job = jobs->list[i / PIECES];
+        const Job job = jobs->list[first + i / PIECES];
         const int piece = i % PIECES;
-        if (piece < Gate::COUNT) Gate::copy(piece, job.matrices[0], job.slot, shared);
-        else if (piece < Gate::COUNT + Up::COUNT) Up::copy(piece - Gate::COUNT, job.matrices[1], job.slot, shared);
-        else Down::copy(piece - Gate::COUNT - Up::COUNT, job.matrices[2], job.slot, shared);
+        if (piece < UP_START) Gate::copy(piece, job.matrices[0], job.slot, shared);
+        else if (piece < DOWN_START) Up::copy(piece - UP_START, job.matrices[1], job.slot, shared);
+        else Down::copy(piece - DOWN_START, job.matrices[2], job.slot, shared);
     }
 }

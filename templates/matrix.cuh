@@ -20,10 +20,10 @@ template <class Type, int OFFSET, int BYTE = 0> INLINE void load_block(unsigned*
 }
 
 // STRANDS threads share a row. Strand s sums blocks s, s + STRANDS and so on, and loads BATCH at a time.
-template <class Type_, int ROWS_, int COLUMNS, size_t OFFSET_, int STRANDS_, int BATCH> struct Matrix {
+template <class Type_, int ROWS_, int COLUMNS, size_t OFFSET_, int STRANDS_, int BATCH_> struct Matrix {
     using Type = Type_;
     static constexpr size_t OFFSET = OFFSET_;
-    static constexpr int ROWS = ROWS_, STRANDS = STRANDS_, PARTS = COLUMNS / PART;
+    static constexpr int ROWS = ROWS_, STRANDS = STRANDS_, BATCH = BATCH_, PARTS = COLUMNS / PART;
     static constexpr int ROW_BLOCKS = COLUMNS / Type::WEIGHTS, PANEL_BYTES = TILE_ROWS * Type::BYTES;
     static constexpr int BLOCK_WORDS = ceil_div(Type::BYTES, 4), BATCH_WORDS = BATCH * BLOCK_WORDS;
 

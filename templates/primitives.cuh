@@ -26,16 +26,26 @@ INLINE unsigned short bfloat_bits(float value) {
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// From sm_90 a decode kernel starts while the one before it runs, and waits here before it reads that one's
+INLINE unsigned pack_bfloats(float low, float high) {
+#if ARCH >= 80
+    unsigned bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return bfloat_bits(low) | unsigned(bfloat_bits(high)) << 16;
+#endif
+}
+
+// From sm_90 a kernel starts while the one before it runs, and waits here before it reads that one's
 // results. Read-only loads would be unsafe across the wait, so what a kernel writes is never read with one.
 INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if ARCH >= 90
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -66,7 +76,7 @@ template <int LANES> INLINE int lanes_sum(int value) {
     return value;
 }
 
-#if __CUDA_ARCH__ >= 800
+#if ARCH >= 80
 template <> INLINE unsigned lanes_max<WARP>(unsigned value) { return __reduce_max_sync(ALL_LANES, value); }
 template <> INLINE int lanes_sum<WARP>(int value) { return __reduce_add_sync(ALL_LANES, value); }
 #endif

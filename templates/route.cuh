@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
         return copy_bytes(call.x.data, call.far_x, bytes, (blockIdx.x - 1) * HELPER_THREADS + t, (gridDim.x - 1) * HELPER_THREADS);
     }
 
-    // Only this kernel writes these, and a gate_up has waited for its last launch before this one could start.
+    // Whatever wrote these last has ended: every layer has a later kernel that waits before it lets the next start.
     Expert own[THREAD_EXPERTS];
 #pragma unroll
     for (int i = 0, e = t; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) own[i] = load_expert(call.experts + min(e, EXPERTS - 1));

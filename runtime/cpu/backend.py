@@ -9,6 +9,7 @@ from strata_compile.formats.cache import Caches
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.backend import Call, Memory, Slot, Stage, Transfer, bad_id_error, stage_cards
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.pool import CpuPool
@@ -80,13 +81,13 @@ class CpuBackend:
         with np.errstate(all="ignore"):
             for k in range(self._model.top_k):
                 y += weights[:, k, None] * rows[:, k]
-        self._follow(call.layer.index, np.bincount(ids[valid], minlength=self._model.experts))
+        self._follow(call, np.bincount(ids[valid], minlength=self._model.experts))
         np.asarray(call.y)[...] = to_stored(y, call.y.dtype)
 
-    def _follow(self, layer: int, pairs: NDArray[np.int64]) -> None:
+    def _follow(self, call: Call, pairs: NDArray[np.int64]) -> None:
         """Counts what the cards would have done."""
-        caches = self._caches[layer]
-        outcome = caches.step(pairs > 0)
+        caches = self._caches[call.layer.index]
+        outcome = (caches.step if call.tokens <= WINDOW_TOKENS else caches.stream)(pairs > 0)
         missed = outcome.fetched | outcome.on_cpu
         shares = np.stack([caches.at_home, missed, outcome.on_cpu])
-        self._counts[layer] += np.concatenate([pairs * shares, outcome.fetched[None]])
+        self._counts[call.layer.index] += np.concatenate([pairs * shares, outcome.fetched[None]])

@@ -8,7 +8,8 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError
 from strata_compile.runtime.residency import needed_bytes, refit
 
-_TAKEN_BY_NOW = ("in use", "driver", "scratch", "hand-off", "spare slots", "margin")  # or counted apart
+# Or counted apart.
+_TAKEN_BY_NOW = ("in use", "driver", "scratch", "biases", "hand-off", "spare slots", "margin")
 
 
 def allocate_arenas(

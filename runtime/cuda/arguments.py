@@ -21,6 +21,14 @@ class Tensor(ctypes.Structure):
             view.address, view.strides[0] // storage_dtype(view.dtype).itemsize, _DTYPES.index(view.dtype)
         )
 
+    @property
+    def is_bfloat16(self) -> bool:
+        return bool(_DTYPES[self.dtype] == "bfloat16")
+
+    def from_row(self, row: int) -> "Tensor":
+        skipped = row * self.row_stride * storage_dtype(_DTYPES[self.dtype]).itemsize
+        return Tensor(self.data + skipped, self.row_stride, self.dtype)
+
 
 class Slots(ctypes.Structure):
     _fields_ = (("numbers", Tensor), ("first", c_uint64), ("step", c_uint64), ("count", c_uint64))
@@ -37,7 +45,11 @@ class Status(ctypes.Structure):
     _fields_ = (("bad_id", c_int32), ("cpu_late", c_int32))
 
 
-_ADDRESSES = ("inner", "rows", "status", "experts", "far_x", "far_rows", "is_far", "jobs", "first_spare")
+class Prompt(ctypes.Structure):
+    _fields_ = (
+        *((name, c_uint64) for name in ("tiles", "tiles_end", "tile_counts", "order", "gates")),
+        *((name, c_int32) for name in ("tile_pairs", "rounds", "lot")),
+    )
 
 
 class CallArguments(ctypes.Structure):
@@ -45,7 +57,9 @@ class CallArguments(ctypes.Structure):
         *((name, Tensor) for name in ("x", "ids", "weights", "y")),
         ("slots", Slots),
         ("cpu", Cpu),
-        *((name, c_uint64) for name in (*_ADDRESSES, "spare_bytes")),
+        ("prompt", Prompt),
+        *((name, c_uint64) for name in ("biases", "inputs", "inner", "rows", "status", "experts")),
+        *((name, c_uint64) for name in ("far_x", "far_rows", "is_far", "jobs", "first_spare", "spare_bytes")),
         *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
     )
 
@@ -61,6 +75,10 @@ EXPERT = np.dtype(
         *((name, np.uint32) for name in ("pairs", "missed_pairs", "cpu_pairs", "fetches")),
     ]
 )
+
+
+def fill_arguments(jobs: int, first: int = 0, most: int = 2**31 - 1) -> tuple[c_uint64, c_int32, c_int32]:
+    return c_uint64(jobs), c_int32(first), c_int32(most)
 
 
 def jobs_of(matrices: NDArray[np.uint64], slots: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.runtime.backend import (
@@ -54,7 +55,9 @@ class CudaBackend:
         cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
         with ExitStack() as stack:
             self._allocator = stack.enter_context(closing(Allocator(self.wait)))
-            self.runners = {card.gpu: _start(stack, artifact, cards[card.gpu]) for card in plan.cards}
+            self.runners = {
+                card.gpu: _start(stack, artifact, card, cards[card.gpu], weights) for card in plan.cards
+            }
             contexts = {gpu: runner.lane.context for gpu, runner in self.runners.items()}
             stages = [card.gpu for card in stage_cards(plan)]
             self._handoffs = [self._connect(*pair) for pair in pairwise(stages)]
@@ -223,11 +226,15 @@ class CudaBackend:
             self.wait()  # for all cards before any is freed, since they write to each other's memory
 
 
-def _start(stack: ExitStack, artifact: Artifact, card: VisibleCard) -> CardRunner:
-    target = next(target for target in artifact.targets if target.launches.arch == card.arch)
+def _start(
+    stack: ExitStack, artifact: Artifact, card: Card, seen: VisibleCard, weights: Weights
+) -> CardRunner:
+    target = next(target for target in artifact.targets if target.launches.arch == seen.arch)
     require_driver_for(target.launches.compiler)
     try:
-        return CardRunner(stack.enter_context(closing(Context(card))), artifact.manifest, target)
+        runner = CardRunner(stack.enter_context(closing(Context(seen))), artifact.manifest, target)
+        runner.load_biases(card, weights)
+        return runner
     except OutOfMemoryError as error:  # the plan cannot fit, as when there is no room for the spare slots
         raise InputError(str(error)) from error
 

@@ -1,18 +1,29 @@
 """One card at work: its scratch, and the kernels that a call launches there."""
 
 import ctypes
-from ctypes import c_uint64
 from dataclasses import asdict, replace
 
 from strata_compile.formats.artifact import Target
 from strata_compile.formats.cache import WHOLE_SHARE
+from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
-from strata_compile.formats.scratch import Scratch, handoff_bytes, scratch_for
+from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.scratch import WINDOW_TOKENS, Scratch, cpu_lot_tokens, handoff_bytes, scratch_for
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cpu.mailbox import Mailbox, mailbox_bytes
-from strata_compile.runtime.cuda.arguments import CPU_SLOT, CallArguments, Cpu, Slots, Status, Tensor
+from strata_compile.runtime.cuda.arguments import (
+    CPU_SLOT,
+    CallArguments,
+    Cpu,
+    Prompt,
+    Slots,
+    Status,
+    Tensor,
+    fill_arguments,
+)
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.prompts import Prompts
 from strata_compile.runtime.cuda.tables import CardLayer
 from strata_compile.runtime.view import View
 
@@ -31,10 +42,24 @@ class CardRunner:
         self.message = context.allocate(handoff_bytes(self._model, chunk_tokens)) if manifest.cards[1:] else 0
         self.status = Status.from_address(context.allocate_host(ctypes.sizeof(Status)))
         # Taken now, in case the experts leave nothing more to pin.
-        mailbox = context.allocate_host(mailbox_bytes(self._model, chunk_tokens))
-        self.mailbox = Mailbox(mailbox, self._model, chunk_tokens)
+        cpu_tokens = cpu_lot_tokens(self._model, chunk_tokens)
+        mailbox = context.allocate_host(mailbox_bytes(self._model, cpu_tokens))
+        self.mailbox = Mailbox(mailbox, self._model, cpu_tokens)
+        self._prompts = Prompts(self._model, self.launches, self.lane)
+        self._tiles_end = self.scratch.tiles + sizes["tiles"]
+        self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self._first_spare = self._spares = 0
+
+    def load_biases(self, card: Card, weights: Weights) -> None:
+        """Of every layer that the card may come to serve."""
+        for layer in self._model.layers:
+            if layer.form.biased and (
+                card.role == "peer" or card.first_layer <= layer.index < card.end_layer
+            ):
+                biases = weights.biases(layer.index)
+                self._biases[layer.index] = self.lane.context.allocate(biases.nbytes)
+                self.lane.upload(self._biases[layer.index], biases)
 
     def settle(self, card: Card, arena: int, layers: dict[int, CardLayer]) -> None:
         self.layers, self._first_spare, self._spares = layers, arena + card.arena_bytes, card.spare_slots
@@ -43,33 +68,44 @@ class CardRunner:
         return View.packed(address, shape, dtype, self.lane.context.card.ordinal, None)
 
     def run_alone(self, call: Call, lane: Lane) -> None:
-        """A layer whose experts are all at home here. If one `down` has them all, it sums them too."""
+        """A layer whose experts are all at home here."""
         layer, arguments = self.layers[call.layer.index], self.arguments(call)
         early = self.launches.dependent_launch
+        if call.tokens > WINDOW_TOKENS or self._rounds(arguments) > 1 or layer.uses_cpu:
+            self.write_rows(arguments, lane, early=early)
+            self.combine(arguments, lane, early=early)
+            return
         if layer.residents == self._model.experts:
             arguments.slots = Slots(arguments.ids, layer.first_slot, call.layer.slot_bytes, layer.residents)
-            self._decode(arguments, lane, fused=True)
-        elif self._rounds(arguments) == 1 and not layer.uses_cpu:
-            self._route(arguments, lane, early=early)
-            self._decode(arguments, lane, fused=True)
         else:
-            self.write_rows(arguments, lane, early=early)
+            self._route(arguments, lane, early=early)
+        self._gate_up(arguments, lane)
+        if call.tokens == 1 and layer.kernels.down:
+            lane.launch(layer.kernels.down, arguments, early=early)
+        else:
+            self._launch_by_pair(layer.kernels.window_down, arguments, lane)
             self.combine(arguments, lane, early=early)
 
     def write_rows(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
         """A row for each pair whose expert is at home here. `early` is for the first kernel."""
+        layer = self.layers[arguments.layer]
+        if arguments.tokens > WINDOW_TOKENS:
+            self._prompts.write_rows(layer, arguments, lane, early=early)
+            if layer.fetchable < layer.on_host:
+                self._ask_cpu(arguments, lane)
+            return
         for round_ in range(self._rounds(arguments)):
             arguments.round = round_
             self._route(arguments, lane, early=early)
-            self._decode(arguments, lane, fused=False)
+            self._gate_up(arguments, lane)
+            self._launch_by_pair(layer.kernels.window_down, arguments, lane)
             early, arguments.far_x = self.launches.dependent_launch, 0
         if arguments.cpu.mailbox:
-            lane.launch(
-                self.launches.collect, arguments, grid_yz=(self._model.top_k, arguments.tokens), early=early
-            )
+            self._launch_by_pair(self.launches.collect, arguments, lane)
 
     def combine(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
-        lane.launch(self.launches.combine, arguments, grid_yz=(1, arguments.tokens), early=early)
+        kernel = self.launches.combine_prompt if arguments.tokens > WINDOW_TOKENS else self.launches.combine
+        lane.launch(kernel, arguments, grid_yz=(1, arguments.tokens), early=early)
 
     def arguments(self, call: Call) -> CallArguments:
         layer, scratch = self.layers.get(call.layer.index), self.scratch
@@ -78,6 +114,9 @@ class CardRunner:
             *map(Tensor.of, (call.x, call.ids, call.weights, call.y)),
             Slots(addresses, 0, 1, CPU_SLOT),
             self._cpu(layer) if layer and layer.uses_cpu else Cpu(),
+            Prompt(scratch.tiles, self._tiles_end, scratch.tile_counts, scratch.order, scratch.gates),
+            biases=self._biases.get(call.layer.index, 0),
+            inputs=scratch.inputs,
             inner=scratch.inner,
             rows=scratch.rows,
             status=ctypes.addressof(self.status),
@@ -99,7 +138,7 @@ class CardRunner:
         """More than one if the call could miss more experts than victims and spare slots can take."""
         layer = self.layers[arguments.layer]
         most_used = min(layer.residents + layer.on_host, arguments.tokens * self._model.top_k)
-        most_queued = min(layer.on_host, most_used - layer.evictable) if layer.fetches else 0
+        most_queued = min(layer.on_host, most_used - layer.evictable) if layer.fetchable else 0
         return int(-(-most_queued // self._spares)) if most_queued > 0 else 1
 
     def _route(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
@@ -107,11 +146,28 @@ class CardRunner:
         lane.launch(
             replace(route, blocks=1 + _FETCH_BLOCKS) if arguments.far_x else route, arguments, early=early
         )
-        if layer.fetches:
-            lane.launch(layer.kernels.fill, c_uint64(self.scratch.jobs), early=self.launches.dependent_launch)
+        if layer.fetchable:
+            jobs = fill_arguments(self.scratch.jobs)
+            lane.launch(layer.kernels.fill, *jobs, early=self.launches.dependent_launch)
 
-    def _decode(self, arguments: CallArguments, lane: Lane, *, fused: bool) -> None:
+    def _gate_up(self, arguments: CallArguments, lane: Lane) -> None:
         kernels, early = self.layers[arguments.layer].kernels, self.launches.dependent_launch
-        down, pairs = (kernels.down, 1) if fused else (kernels.down_rows, self._model.top_k)
-        lane.launch(kernels.gate_up, arguments, grid_yz=(self._model.top_k, arguments.tokens), early=early)
-        lane.launch(down, arguments, grid_yz=(pairs, arguments.tokens), early=early)
+        if arguments.tokens == 1 and kernels.gate_up:
+            self._launch_by_pair(kernels.gate_up, arguments, lane)
+        else:
+            lane.launch(kernels.prepare, arguments, grid_yz=(1, arguments.tokens), early=early)
+            self._launch_by_pair(kernels.window_gate_up, arguments, lane)
+
+    def _ask_cpu(self, arguments: CallArguments, lane: Lane) -> None:
+        """For the pairs of a prompt whose experts are not pinned, as many tokens at a time as the mailbox takes."""
+        lot, most = CallArguments.from_buffer_copy(arguments), self.mailbox.chunk_tokens
+        for first in range(0, arguments.tokens, most):
+            lot.tokens = min(most, arguments.tokens - first)
+            lot.x, lot.ids = arguments.x.from_row(first), arguments.ids.from_row(first)
+            lot.rows = arguments.rows + first * self._model.top_k * self._model.hidden * 4
+            lane.launch(self.launches.ask_cpu, lot)
+            self._launch_by_pair(self.launches.collect, lot, lane)
+
+    def _launch_by_pair(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
+        grid_yz = self._model.top_k, arguments.tokens
+        lane.launch(kernel, arguments, grid_yz=grid_yz, early=self.launches.dependent_launch)

@@ -100,11 +100,12 @@ class Context:
         with self:
             return int(call(cu.cuMemGetInfo)[0])
 
-    def stream(self) -> int:
-        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+    def stream(self, *, urgent: bool = False) -> int:
+        """The blocks of an urgent stream's kernels start before others that are waiting."""
+        flags, priority = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value, -1 if urgent else 0
         if self._green is not None:
-            return int(self.make(cu.cuGreenCtxStreamCreate, cu.cuStreamDestroy, self._green, flags, 0))
-        return int(self.make(cu.cuStreamCreate, cu.cuStreamDestroy, flags))
+            return int(self.make(cu.cuGreenCtxStreamCreate, cu.cuStreamDestroy, self._green, flags, priority))
+        return int(self.make(cu.cuStreamCreateWithPriority, cu.cuStreamDestroy, flags, priority))
 
     def event(self) -> Any:
         return self.make(cu.cuEventCreate, cu.cuEventDestroy, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)

@@ -50,7 +50,7 @@ class PinnedWeights(Weights):
         in_file = self._weights.matrices(layer, expert)
         if (addresses := self._pinned.get((layer, expert))) is None:
             return in_file
-        places = zip(addresses.tolist(), in_file, strict=True)
+        places = zip(addresses.tolist()[-len(in_file) :], in_file, strict=True)
         return tuple(np.asarray(View.packed(at, matrix.shape, "uint8", None, None)) for at, matrix in places)
 
 

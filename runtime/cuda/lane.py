@@ -14,6 +14,9 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import call, check
 from strata_compile.runtime.view import View, storage_dtype
 
+_SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_KEEP_PRIORITIES = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.value
+
 
 @dataclass(frozen=True)
 class Lane:
@@ -30,6 +33,9 @@ class Lane:
             functions = {
                 each.name: call(cu.cuModuleGetFunction, module, each.name.encode()) for each in kernels
             }
+            for each in kernels:
+                if each.shared_bytes:
+                    call(cu.cuFuncSetAttribute, functions[each.name], _SHARED_BYTES, each.shared_bytes)
         return cls(context, context.stream(), context.event(), functions)
 
     def on(self, stream: int | None) -> "Lane":
@@ -48,7 +54,7 @@ class Lane:
         config = cu.CUlaunchConfig()
         config.gridDimX, (config.gridDimY, config.gridDimZ) = kernel.blocks, grid_yz
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.hStream = cu.CUstream(self.stream)
+        config.hStream, config.sharedMemBytes = cu.CUstream(self.stream), kernel.shared_bytes
         if early:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -92,7 +98,7 @@ class Lane:
                 if status == cu.CUresult.CUDA_SUCCESS:
                     self.context.own(graph, cu.cuGraphDestroy)
         check(status, "cuStreamEndCapture")
-        return self.context.make(cu.cuGraphInstantiate, cu.cuGraphExecDestroy, graph, 0)
+        return self.context.make(cu.cuGraphInstantiate, cu.cuGraphExecDestroy, graph, _KEEP_PRIORITIES)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """The array is pageable, so the driver has taken its bytes by the time this returns."""

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strata_compile.formats.manifest import Manifest
-from strata_compile.formats.scratch import message_bytes, scratch_for
+from strata_compile.formats.scratch import WINDOW_TOKENS, message_bytes, scratch_for
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cuda.arguments import CallArguments, Messages
 from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
-
-_WINDOW_TOKENS = 8  # up to here `send` writes where the peers read; more go by the links
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Peers:
         model, chunk_tokens = manifest.model, manifest.settings.chunk_tokens
         self._model, self._primary, self._peers = model, primary, list(peers.values())
         context = primary.lane.context
-        self._host_message = context.allocate_host(message_bytes(model, _WINDOW_TOKENS))
+        self._host_message = context.allocate_host(message_bytes(model, WINDOW_TOKENS))
         self._host_rows = context.allocate_host(scratch_for(model, chunk_tokens).rows)
 
         by_host = {gpu for gpu, peer in peers.items() if not peer.back.direct}
@@ -55,8 +53,8 @@ class Peers:
         primary.combine(arguments, lane, early=False)
 
     def _send(self, arguments: CallArguments, lane: Lane, peers: list[Peer]) -> list[int]:
-        """Gives the address at which each peer finds its message."""
-        window = arguments.tokens <= _WINDOW_TOKENS
+        """Gives the address of each peer's message. `send` puts a window there, and the links a prompt."""
+        window = arguments.tokens <= WINDOW_TOKENS
         messages = [self._host_message if window and not p.out.direct else p.runner.message for p in peers]
         targets = sorted(set(messages)) if window else [self._primary.message]
         launches, grid_yz = self._primary.launches, (1, arguments.tokens)

@@ -114,7 +114,7 @@ class FilePins:
             reached_bytes = sum(self._ends[start] - start for start in held)
             release()
             raise PinError(error, reached_bytes) from error
-        return Pinned(addresses.reshape(-1, 3), release)
+        return Pinned(_by_expert(addresses, self._weights), release)
 
     lend = keep
 
@@ -151,6 +151,12 @@ class FilePins:
             with self._context:
                 cu.cuMemHostUnregister(start)
             self._weights.forget(start, self._ends.pop(start) - start)
+
+
+def _by_expert(addresses: NDArray[np.uint64], weights: Weights) -> NDArray[np.uint64]:
+    """Gate, up and down. Where there is no gate, up stands in for it."""
+    gated = weights.model.layers[0].gate is not None
+    return addresses.reshape(-1, 3) if gated else addresses.reshape(-1, 2)[:, [0, 0, 1]]
 
 
 def _page_runs(starts: list[int], sizes: list[int]) -> list[list[int]]:
@@ -224,7 +230,7 @@ class CopiedPins:
             return addresses
 
         with ThreadPoolExecutor(_COPY_THREADS) as pool:
-            return np.array(list(pool.map(copy, keys, targets)), np.uint64).reshape(-1, 3)
+            return _by_expert(np.array(list(pool.map(copy, keys, targets)), np.uint64), self._weights)
 
 
 def batches(keys: Sequence[Key], slot_bytes: Mapping[int, int], most_bytes: int) -> Iterator[Sequence[Key]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from ctypes import c_uint64
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from strata_compile.formats.launch import LaunchTable, LayerKernels
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import Scratch
-from strata_compile.runtime.cuda.arguments import ELSEWHERE, EXPERT, NO_TURN, jobs_of
+from strata_compile.runtime.cuda.arguments import ELSEWHERE, EXPERT, NO_TURN, fill_arguments, jobs_of
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import Key, Pins, batches
 from strata_compile.runtime.view import View
@@ -30,7 +29,7 @@ class CardLayer:
     residents: int
     on_host: int
     evictable: int  # residents that are pinned too
-    fetches: bool
+    fetchable: int  # those on the host that are pinned
     uses_cpu: bool
 
 
@@ -51,7 +50,7 @@ def fill_slots(
                     loan.callback(lane.wait)
                     being_read.close()
                     lane.upload(jobs, jobs_of(pinned.addresses, np.fromiter(slots, np.uint64, len(keys))))
-                    lane.launch(launches.of_layer(held.layer).fill, c_uint64(jobs))
+                    lane.launch(launches.of_layer(held.layer).fill, *fill_arguments(jobs))
                     being_read.push(loan.pop_all())
 
 
@@ -83,7 +82,7 @@ def write_tables(
             residents=len(held.residents),
             on_host=len(held.on_host),
             evictable=sum((held.layer, expert) in pinned for expert in held.residents),
-            fetches=fetchable > 0,
+            fetchable=fetchable,
             uses_cpu=fetchable < len(held.on_host) or (fetchable > 0 and settings.cpu_share > 0),
         )
     lane.upload(scratch.experts, tables.view(np.uint8))

@@ -1,0 +1,95 @@
+// The product of 16 rows and 8 columns, 32 bytes deep, from shared memory. Lane 4g + t gets rows g and g + 8 of
+// columns 2t and 2t + 1. Where a card lacks the instruction, each lane works out those four by itself.
+//
+// The rows lie as in a slot, in two planes of 16 chunks. A column's two chunks are next to each other.
+
+template <bool INTEGERS> constexpr bool TENSOR_CORES = ARCH >= (INTEGERS ? 75 : 80);
+
+INLINE unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+
+template <bool INTEGERS, bool = TENSOR_CORES<INTEGERS>> struct Mma {
+    struct Rows {
+        unsigned words[4];
+
+        INLINE void load(const uint4* planes) {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                         : "r"(shared_address(planes + threadIdx.x % WARP)) : "memory");
+        }
+    };
+
+    struct Columns {
+        unsigned words[2];
+
+        INLINE void load(const uint4* first, int column_chunks) {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                         : "=r"(words[0]), "=r"(words[1])
+                         : "r"(shared_address(first + threadIdx.x % 8 * column_chunks + threadIdx.x / 8 % 2)) : "memory");
+        }
+    };
+
+    // Adds the products of int8 in COUNT planes, from plane FIRST on.
+    template <int FIRST, int COUNT> static INLINE void add(int (&d)[4], const Rows& rows, const Columns& columns) {
+        const unsigned *a = rows.words + 2 * FIRST, *b = columns.words + FIRST;
+        if constexpr (ARCH < 80) {
+#pragma unroll
+            for (int i = 0; i < 2 * COUNT; i++)
+                asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                    : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(a[i]), "r"(b[i / 2]));
+        } else if constexpr (COUNT == 1) {
+            asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b[0]));
+        } else {
+            asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+        }
+    }
+
+    // Adds the products of bfloat16.
+    static INLINE void add(float (&d)[4], const Rows& rows, const Columns& columns) {
+        const unsigned *a = rows.words, *b = columns.words;
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    }
+};
+
+template <bool INTEGERS> struct Mma<INTEGERS, false> {
+    struct Lines {
+        unsigned words[2][8];
+
+        INLINE void load(const uint4* first, int line_chunks, int plane_chunks) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const uint4 chunk = first[i / 2 * line_chunks + i % 2 * plane_chunks];
+                unsigned* to = words[i / 2] + i % 2 * 4;
+                to[0] = chunk.x, to[1] = chunk.y, to[2] = chunk.z, to[3] = chunk.w;
+            }
+        }
+    };
+
+    struct Rows : Lines {
+        INLINE void load(const uint4* planes) { Lines::load(planes + threadIdx.x % WARP / 4, 8, TILE_ROWS); }
+    };
+
+    struct Columns : Lines {
+        INLINE void load(const uint4* first, int column_chunks) { Lines::load(first + threadIdx.x % 4 * 2 * column_chunks, column_chunks, 1); }
+    };
+
+    template <int FIRST, int COUNT> static INLINE void add(int (&d)[4], const Rows& rows, const Columns& columns) {
+#pragma unroll
+        for (int j = 4 * FIRST; j < 4 * (FIRST + COUNT); j++)
+#pragma unroll
+            for (int i = 0; i < 4; i++) d[i] = __dp4a(int(rows.words[i / 2][j]), int(columns.words[i % 2][j]), d[i]);
+    }
+
+    static INLINE void add(float (&d)[4], const Rows& rows, const Columns& columns) {
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const unsigned a = rows.words[i / 2][j], b = columns.words[i % 2][j];
+                d[i] = fmaf(float_from_bits(a << 16), float_from_bits(b << 16), d[i]);
+                d[i] = fmaf(float_from_bits(a & 0xffff0000u), float_from_bits(b & 0xffff0000u), d[i]);
+            }
+    }
+};

@@ -1,0 +1,164 @@
+// A prompt's product: some rows of a matrix times the inputs of one tile. A warp has 32 rows and all the
+// *columns*, of which a pair has one, or one for each term of its floats.
+
+template <int WARPS_, int COLUMNS_, int STAGES_, int AHEAD_BYTES_, int SHARED_BYTES_> struct Tiling {
+    static constexpr int WARPS = WARPS_, THREADS = WARPS * WARP, COLUMNS = COLUMNS_;
+    static constexpr int STAGES = STAGES_;            // steps of input that shared memory holds
+    static constexpr int AHEAD_BYTES = AHEAD_BYTES_;  // of each tile of weights, prefetched
+    static constexpr int SHARED_BYTES = SHARED_BYTES_;
+};
+
+// An integer sum that starts from these bits is the float MAGIC + sum, with no conversion.
+constexpr int MAGIC_BITS = 0x4b400000;
+constexpr float MAGIC = 12582912;
+
+template <class M, class T> struct Product {
+    using Type = typename M::Type;
+    using S = Step<M>;
+    using Weights = StagedWeights<M, T>;
+    using Core = Mma<Type::QUANTISED>;
+    static constexpr int PART_CHUNKS = Type::QUANTISED ? 3 : 4, STEP_CHUNKS = S::PARTS * PART_CHUNKS;  // of a column
+    static constexpr int COLUMN_CHUNKS = STEP_CHUNKS + 1, STAGE_CHUNKS = T::COLUMNS * COLUMN_CHUNKS;   // odd, to spread the banks
+    static constexpr int COPY_LANES = Type::QUANTISED ? 4 : 8;                                         // share a column
+    static constexpr int RESULT_FLOATS = WARP + 4;                                                     // likewise
+    static_assert(T::SHARED_BYTES >= 16 * (T::STAGES * STAGE_CHUNKS + T::WARPS * Weights::CHUNKS), "no room for the steps");
+    static_assert(T::SHARED_BYTES >= 4 * T::WARPS * T::COLUMNS * RESULT_FLOATS, "no room for the results");
+
+    float sums[T::COLUMNS / 8][2][4] = {};
+
+    // Calls use(pair, row, values) with four rows of a pair at a time, and a whole warp at once; `pair` is -1 in
+    // lanes without one. ROW_PAIRS pairs share a row of `inputs`. The whole block must call it.
+    template <int ROW_PAIRS, class Use>
+    INLINE void run(const Call& call, const Tile& tile, const char* matrix, const char* inputs, int* pairs, unsigned* sources, Use use) {
+        extern __shared__ uint4 staging[];
+        const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, first_row = (blockIdx.x * T::WARPS + warp) * WARP;
+        const bool has_rows = M::ROWS % T::THREADS == 0 || first_row < M::ROWS;
+        const int terms = Type::QUANTISED ? 1 : input_terms(call), columns = tile.count * terms;
+        Weights weights(matrix, first_row + lane, staging + T::STAGES * STAGE_CHUNKS + warp * Weights::CHUNKS);
+        if (has_rows) weights.start();
+
+        __syncthreads();
+#pragma unroll 1
+        for (int c = threadIdx.x; c < columns; c += T::THREADS) {
+            const int pair = pairs[c] = __ldcg(call.prompt.order + tile.first + (c >> terms / 2));
+            sources[c] = unsigned(pair / ROW_PAIRS) * (INPUT_ROW_BYTES<M> / 16) + (c & terms / 2) * (INPUT_ROW_BYTES<M> / 32);
+        }
+        __syncthreads();
+
+        // Columns beyond the last keep what shared memory had, and their sums are never used.
+        const int copy_column = threadIdx.x / COPY_LANES, copy_lane = threadIdx.x % COPY_LANES;
+        const auto copy = [&](int step) {
+            if (step < S::COUNT) {
+                if (has_rows) weights.copy(step);
+                uint4* target = staging + (unsigned(step) % T::STAGES * STAGE_CHUNKS + copy_column * COLUMN_CHUNKS + copy_lane);
+#pragma unroll
+                for (int c = 0; c < T::COLUMNS; c += T::THREADS / COPY_LANES) {
+                    if (c + copy_column >= columns) break;
+                    const uint4* source = (const uint4*)inputs + (sources[c + copy_column] + step * STEP_CHUNKS + copy_lane);
+#pragma unroll
+                    for (int chunk = 0; chunk < STEP_CHUNKS; chunk += COPY_LANES)
+                        if (S::has(step, (chunk + copy_lane) / PART_CHUNKS)) copy_chunk(target + c * COLUMN_CHUNKS + chunk, source + chunk);
+                }
+            }
+            end_lot_of_copies();
+        };
+#pragma unroll 1
+        for (int step = 0; step < T::STAGES - 1; step++) copy(step);
+#pragma unroll 1
+        for (int step = 0; step < S::COUNT; step++) {
+            if (has_rows) weights.decode(step);
+            await_copies<T::STAGES - 2>();
+            __syncthreads();
+            copy(step + T::STAGES - 1);
+            if (has_rows) multiply(columns, step, weights.of(step), staging + unsigned(step) % T::STAGES * STAGE_CHUNKS);
+            __syncwarp();
+        }
+        __syncthreads();
+        if (!has_rows) return;
+
+        float* results = (float*)staging + warp * T::COLUMNS * RESULT_FLOATS;
+#pragma unroll
+        for (int n = 0; n < T::COLUMNS / 8; n++)
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                if (8 * n < columns) results[(8 * n + lane % 4 * 2 + i % 2) * RESULT_FLOATS + i / 2 * 8 + lane / 4] = sums[n][i / 4][i % 4];
+        __syncwarp();
+#pragma unroll 1
+        for (int first = 0; first < tile.count; first += 4) {
+            const int member = first + lane / 8, c = min(member, tile.count - 1) * terms;
+            const float4* from = (const float4*)(results + c * RESULT_FLOATS) + lane % 8;
+            const float4 quad = *from, rest = terms > 1 ? from[RESULT_FLOATS / 4] : float4{};
+            float values[4] = {quad.x, quad.y, quad.z, quad.w};
+            if (terms > 1) values[0] += rest.x, values[1] += rest.y, values[2] += rest.z, values[3] += rest.w;
+            use(member < tile.count ? pairs[c] : -1, first_row + lane % 8 * 4, values);
+        }
+    }
+
+    // There is code for 8 columns and for each multiple of 16, so that none has a branch inside.
+    template <int WIDTH = 8> INLINE void multiply(int columns, int step, const uint4* weights, const uint4* stage) {
+        if constexpr (WIDTH < T::COLUMNS)
+            if (columns > WIDTH) return multiply<WIDTH / 16 * 16 + 16>(columns, step, weights, stage);
+        constexpr int UNROLLED = !TENSOR_CORES<Type::QUANTISED> ? 1 : WIDTH == 8 || !Type::QUANTISED ? S::PARTS : 1;
+#pragma unroll UNROLLED
+        for (int p = 0; p < S::PARTS; p++) {
+            if (!S::has(step, p)) break;
+            if constexpr (Type::QUANTISED) add_integers<WIDTH>(weights + p * S::PART_CHUNKS, stage + p * PART_CHUNKS);
+            else add_floats<WIDTH>(weights + p * S::PART_CHUNKS, stage + p * PART_CHUNKS);
+        }
+    }
+
+    template <int WIDTH> INLINE void add_integers(const uint4* planes, const uint4* parts) {
+        constexpr int GROUPS = PART / Type::GROUP_WEIGHTS;
+        typename Core::Rows rows[2];
+        float scales[4][GROUPS], offsets[4][GROUPS], minimums[4][GROUPS];
+#pragma unroll
+        for (int r = 0; r < 4; r++) {
+            if (r < 2) rows[r].load(planes + r * S::TILE_CHUNKS);
+            const float4 quad = ((const float4*)planes + int(threadIdx.x % WARP / 4))[r / 2 * S::TILE_CHUNKS + 2 * TILE_ROWS + r % 2 * 8];
+            const float factors[4] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+            for (int g = 0; g < GROUPS; g++) scales[r][g] = factors[g], offsets[r][g] = -MAGIC * factors[g], minimums[r][g] = factors[GROUPS + g];
+        }
+#pragma unroll
+        for (int n = 0; n < WIDTH / 8; n++) {
+            typename Core::Columns columns;
+            columns.load(parts + 8 * n * COLUMN_CHUNKS, COLUMN_CHUNKS);
+            const float4* tails = (const float4*)parts + int(threadIdx.x % 4) * 2 * COLUMN_CHUNKS + 8 * n * COLUMN_CHUNKS + 2;  // Input's scale and sums
+            const float4 tail[2] = {tails[0], tails[COLUMN_CHUNKS]};
+#pragma unroll
+            for (int tile = 0; tile < 2; tile++)
+#pragma unroll
+                for (int g = 0; g < GROUPS; g++) {
+                    int products[4] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
+                    if (g == 0) Core::template add<0, 2 / GROUPS>(products, rows[tile], columns);
+                    else Core::template add<1, 1>(products, rows[tile], columns);
+#pragma unroll
+                    for (int i = 0; i < 4; i++) {
+                        const int r = 2 * tile + i / 2;
+                        float& sum = sums[n][tile][i];
+                        sum = fmaf(fmaf(__int_as_float(products[i]), scales[r][g], offsets[r][g]), tail[i % 2].x, sum);
+                        if (Type::HAS_MINIMUM) sum = fmaf(minimums[r][g], g ? tail[i % 2].z : tail[i % 2].y, sum);
+                    }
+                }
+        }
+    }
+
+    template <int WIDTH> INLINE void add_floats(const uint4* planes, const uint4* parts) {
+        constexpr int UNROLLED = TENSOR_CORES<false> ? 2 : 1;
+#pragma unroll UNROLLED
+        for (int half = 0; half < 2; half++)
+#pragma unroll UNROLLED
+            for (int term = 0; term < S::TERMS; term++) {
+                typename Core::Rows rows[2];
+#pragma unroll
+                for (int tile = 0; tile < 2; tile++) rows[tile].load(planes + tile * S::TILE_CHUNKS + (4 * term + 2 * half) * TILE_ROWS);
+#pragma unroll
+                for (int n = 0; n < WIDTH / 8; n++) {
+                    typename Core::Columns columns;
+                    columns.load(parts + 8 * n * COLUMN_CHUNKS + 2 * half, COLUMN_CHUNKS);
+#pragma unroll
+                    for (int tile = 0; tile < 2; tile++) Core::add(sums[n][tile], rows[tile], columns);
+                }
+            }
+    }
+};
