@@ -4,10 +4,34 @@ from contextlib import ExitStack
 
 import pytest
 
+from strata_compile.codegen import build
 from strata_compile.runtime.cuda.cards import visible_cards
+from support.uncompiled import uncompiled_if_supported
 
-# Tests of the interface. Those of the kernels' answers would only test their emulation.
-ALSO_ON_THE_STAND_IN = {"test_experts.py", "test_verify.py", "test_misses.py"}
+_HAS_GPU = bool(visible_cards())
+
+# There they test the runtime's Python, and the tests themselves. Only a GPU tests the kernels.
+ALSO_ON_THE_STAND_IN = {
+    "test_experts.py",
+    "test_verify.py",
+    "test_misses.py",
+    "test_forms.py",
+    "test_batches.py",
+    "test_kernels.py",
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "compiles: runs NVRTC even where there is no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Without a GPU only tests of compiling compile. This is a hook so as to cover fixtures of any scope."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not (_HAS_GPU or item.path.parent.name == "codegen" or item.get_closest_marker("compiles")):
+            patch.setattr(build, "compile_cached", uncompiled_if_supported)
+        return (yield)
 
 
 def pytest_generate_tests(metafunc):
@@ -19,7 +43,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    if not visible_cards():
+    if not _HAS_GPU:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
@@ -27,9 +51,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_kernel_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache."""
+    """Tests neither read nor fill the user's cache. The workers of xdist share one."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernel-cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "STRATA_CACHE_DIR", str(tmp_path_factory.mktemp("kernel-cache")))
+        patch.setitem(os.environ, "STRATA_CACHE_DIR", str(folder))
         yield
 
 

@@ -12,7 +12,7 @@ from strata_compile.runtime.cuda import connect, link_timing
 from support.command import run
 from support.stand_in.machines import devices_for, gpu
 from support.stand_in.memory import HOST
-from support.stand_in.modules import architecture_byte
+from support.uncompiled import uncompiled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -57,16 +57,7 @@ def test_peer_access_is_taken_when_forced_or_vouched_for(
 
 @pytest.mark.parametrize(("second", "expected"), [("sm_70", "peer"), ("sm_86", "host")])
 def test_two_v100s_take_peer_access_unasked(tiny, stand_in, monkeypatch, second, expected):
-    compile_cached = build.compile_cached
-
-    def relabelled(source, arch):
-        """NVRTC 13 has dropped sm_70."""
-        compiled = compile_cached(source.replace(arch, "sm_86"), "sm_86")
-        cubin = bytearray(compiled.cubin)
-        cubin[architecture_byte(cubin)] = int(arch.removeprefix("sm_"))
-        return replace(compiled, cubin=bytes(cubin))
-
-    monkeypatch.setattr(build, "compile_cached", relabelled)
+    monkeypatch.setattr(build, "compile_cached", uncompiled)  # NVRTC 13 has dropped sm_70
     gpus = gpu(arch="sm_70"), gpu(arch=second)
     stand_in(devices_for(*gpus), peer_access=True)
     assert transport(split(tiny, gpus)) == expected

@@ -16,6 +16,8 @@ from support.stand_in.streams import Capture, Event, Graph, GraphExec, Stream
 from support.stand_in.work import Work
 
 _PORTABLE, _DEVICE_MAP, _READ_ONLY = 1, 2, 8
+# What a block may ask for, from the CUDA programming guide's table of compute capabilities.
+_MOST_SHARED_KIB = {61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 class _Contexts(threading.local):
@@ -121,6 +123,7 @@ class Driver:
 
     def cuCtxSynchronize(self):
         self._wait([task for task in self.work.pending if task.device is self._current])
+        self.work.note_idle(self._current)
 
     # Memory. Freeing waits for its own context, and for no other.
 
@@ -202,13 +205,23 @@ class Driver:
         require(not self._captures, "a kernel is loaded during a capture")
         return self._own(module, Module).function(name.decode())
 
+    def cuFuncSetAttribute(self, function, attribute, value):
+        require(attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES"), f"the stand-in has no {attribute}")
+        if value > _MOST_SHARED_KIB[int(self._own(function.module, Module).device.arch[3:])] << 10:
+            raise StatusError("INVALID_VALUE")
+        function.allowed_shared_bytes = value
+
     def cuLaunchKernelEx(self, config, function, parameters, _extra):
         stream, device = self._stream(config.hStream), self._own(function.module, Module).device
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
-        require(min(grid) > 0, f"{function.role} is launched on a grid of {grid}")
+        require(min(grid) > 0 and max(grid[1:]) < 65536, f"{function.role} is launched on a grid of {grid}")
+        require(0 < config.blockDimX <= 1024, f"{function.role} is launched with {config.blockDimX} threads")
+        shared = config.sharedMemBytes
+        require(shared <= function.allowed_shared_bytes, f"{function.role} was not allowed its shared memory")
+        require(shared >= function.needed_shared_bytes, f"{function.role} overruns its shared memory")
         require(not config.numAttrs or int(device.arch[3:]) >= 90, f"{device.arch} has no dependent launch")
         access = Access(self.memory, device, "kernel", frozenset(device.enabled_peers))
-        kernel = function.bind(access, grid, parameters)
+        kernel = function.bind(access, self.work, grid, parameters)
 
         def run():
             self._alive(function.module, Module)
@@ -218,7 +231,7 @@ class Driver:
 
     # Streams, events and graphs
 
-    def cuStreamCreate(self, flags):
+    def cuStreamCreateWithPriority(self, flags, _priority):
         require(flags == cu.CUstream_flags.CU_STREAM_NON_BLOCKING, "the stand-in has no blocking streams")
         self._allocating()
         return self._keep(Stream(self._current, self.work))

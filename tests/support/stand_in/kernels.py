@@ -1,72 +1,95 @@
 """The kernels of templates/, in NumPy. A *pair* is one token with one of its routed experts."""
 
 import zlib
-from ctypes import c_uint64
+from ctypes import c_int32, c_uint64
 from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
 
+from strata_compile.formats.form import Form
 from strata_compile.formats.slot import Matrix, to_slot
 from strata_compile.runtime.cuda.arguments import EXPERT, CallArguments, Messages, Status
 from support.stand_in.arithmetic import (
+    decode,
+    encode,
     load_floats,
     load_ids,
     load_rows,
     load_stored,
-    multiply,
     store_floats,
+    store_inputs,
     store_rows,
 )
+from support.stand_in.errors import require
+from support.stand_in.expert import down_rows, load_prepared, prepared_inputs, write_inner
 from support.stand_in.memory import Access
-from support.stand_in.routing import collect, route
+from support.stand_in.prompts import group, prompt_down, prompt_gate_up
+from support.stand_in.routing import ask_cpu, collect, route
+from support.stand_in.work import Work
 
 _JOB = np.dtype([("matrices", np.uint64, 3), ("slot", np.uint64)])
+_WINDOW = 8
 
 
 @dataclass(frozen=True)
 class Launch:
     memory: Access
+    work: Work
     grid: tuple[int, int, int]
     hidden: int
     experts: int
     top_k: int
-    matrices: list[Matrix]  # gate, up and down, in a layer's own kernels
+    matrices: list[Matrix] | None = None  # gate if there is one, up and down, in a layer's own kernels
+    form: Form | None = None
+    tile_columns: int = 0  # in a prompt's
 
     @property
     def tokens(self):
         return self.grid[2]
 
 
-def fill(on, jobs):
+def fill(on, jobs, first, most):
+    on.work.claim(jobs.value, "the list of jobs", writes=False)
     (count,) = on.memory.read(jobs.value, 1, np.int32).tolist()
-    for sources, slot in on.memory.read(jobs.value + 8, count, _JOB):
-        raw = [on.memory.read(int(at), m.size_bytes) for at, m in zip(sources, on.matrices, strict=True)]
+    for sources, slot in on.memory.read(jobs.value + 8, count, _JOB)[first.value : first.value + most.value]:
+        places = zip(sources[-len(on.matrices) :], on.matrices, strict=True)
+        raw = [on.memory.read(int(at), matrix.size_bytes) for at, matrix in places]
+        on.work.claim(int(slot), "a slot", writes=True)
         on.memory.write(int(slot), to_slot(on.matrices, raw))
         on.memory.device.filled.append(zlib.crc32(raw[0]))
 
 
 def gate_up(on, call):
-    x = load_floats(on.memory, call.x, on.tokens, on.hidden)
-    for slot, pairs in _pairs_by_slot(on, call).items():
-        pairs = [pair for pair in pairs if pair % on.top_k < on.grid[1]]
-        if call.slots.first:
-            record = call.experts + (slot - call.slots.first) // call.slots.step * EXPERT.itemsize
-            expert = on.memory.read(record, 1, EXPERT)
-            expert["pairs"] += len(pairs)
-            on.memory.write(record, expert)
-        inputs = x[[pair // on.top_k for pair in pairs]]
-        gate, up = (multiply(on.memory, slot, matrix, inputs) for matrix in on.matrices[:2])
-        for pair, row in zip(pairs, gate / (1 + np.exp(-gate)) * up, strict=True):
-            on.memory.write(call.inner + pair * row.nbytes, row)
+    require(call.tokens == 1, "gate_up is given more than one token")
+    x = load_floats(on.memory, call.x, 1, on.hidden)
+    for slot, expert, pairs in _pairs_by_slot(on, call, on.grid[1]):
+        _count_resident(on, call, slot, pairs)
+        inputs = [
+            decode(matrix, encode(call, matrix, x.repeat(len(pairs), 0))) for matrix in on.matrices[:-1]
+        ]
+        write_inner(on, call, slot, expert, pairs, inputs)
 
 
 def down(on, call):
-    _sum_rows(on, call, _down_rows(on, call))
+    require(call.tokens == 1, "down is given more than one token")
+    _sum_rows(on, call, _down_rows(on, call, on.top_k))
 
 
-def down_rows(on, call):
-    store_rows(on, call.rows, _down_rows(on, call))
+def prepare(on, call):
+    x = load_floats(on.memory, call.x, on.tokens, on.hidden)
+    for address, matrix in dict(zip(prepared_inputs(on, call), on.matrices[:-1], strict=True)).items():
+        store_inputs(on, call, address, matrix, range(on.tokens), x)
+
+
+def window_gate_up(on, call):
+    for slot, expert, pairs in _pairs_by_slot(on, call, on.grid[1]):
+        _count_resident(on, call, slot, pairs)
+        write_inner(on, call, slot, expert, pairs, load_prepared(on, call, pairs))
+
+
+def window_down(on, call):
+    store_rows(on, call.rows, _down_rows(on, call, on.grid[1]))
 
 
 def combine(on, call):
@@ -89,22 +112,28 @@ def peer_store(on, target, source, size):
         on.memory.write(target.value, on.memory.read(source.value, size.value))
 
 
-def _pairs_by_slot(on, call):
+def _pairs_by_slot(on, call, ks):
+    """Each slot, its expert, and its pairs among the first `ks` of each token."""
+    require(call.tokens <= _WINDOW and not call.prompt.tile_pairs, "a prompt is given to a window's kernel")
     numbers, slots = load_stored(on.memory, call.slots.numbers, on.tokens, on.top_k), {}
     for pair, number in enumerate(numbers.view(f"u{numbers.itemsize}").ravel().tolist()):
-        if number < call.slots.count:
+        if number < call.slots.count and pair % on.top_k < ks:
             slots.setdefault(call.slots.first + number * call.slots.step, []).append(pair)
-    return slots
+    ids = load_ids(on, call, on.tokens).tolist()
+    return [(slot, ids[pairs[0]], pairs) for slot, pairs in slots.items()]
 
 
-def _down_rows(on, call):
-    matrix, rows = on.matrices[2], {}
-    for slot, pairs in _pairs_by_slot(on, call).items():
-        inner = [
-            on.memory.read(call.inner + p * matrix.columns * 4, matrix.columns, np.float32) for p in pairs
-        ]
-        rows |= zip(pairs, multiply(on.memory, slot, matrix, np.array(inner)), strict=True)
-    return rows
+def _count_resident(on, call, slot, pairs):
+    if call.slots.first:
+        record = call.experts + (slot - call.slots.first) // call.slots.step * EXPERT.itemsize
+        expert = on.memory.read(record, 1, EXPERT)
+        expert["pairs"] += len(pairs)
+        on.memory.write(record, expert)
+
+
+def _down_rows(on, call, ks):
+    each = (down_rows(on, call, *served) for served in _pairs_by_slot(on, call, ks))
+    return {pair: row for rows in each for pair, row in rows.items()}
 
 
 def _sum_rows(on, call, rows):
@@ -117,11 +146,14 @@ def _sum_rows(on, call, rows):
     store_floats(on.memory, call.y, y)
 
 
+_OF_A_CALL = (
+    *(route, ask_cpu, collect, combine, gate_up, down),
+    *(prepare, window_gate_up, window_down, group, prompt_gate_up, prompt_down),
+)
 KERNELS = {
-    "fill": (fill, [c_uint64]),
+    "fill": (fill, [c_uint64, c_int32, c_int32]),
     "send": (send, [CallArguments, Messages]),
     "peer_store": (peer_store, [c_uint64] * 3),
-    **{
-        each.__name__: (each, [CallArguments]) for each in (route, gate_up, down, down_rows, collect, combine)
-    },
+    "combine_prompt": (combine, [CallArguments]),
+    **{each.__name__: (each, [CallArguments]) for each in _OF_A_CALL},
 }

@@ -37,6 +37,7 @@ def route(on, call):
     served = np.flatnonzero((spare >= 0) & (spare < call.spares))
     slots[served] = [call.first_spare + n * call.spare_bytes for n in spare[served].tolist()]
     fetched = [*swapped_in, *served]
+    on.work.claim(call.jobs, "the list of jobs", writes=True)
     on.memory.write(call.jobs, jobs_of(experts["matrices"][fetched], slots[fetched]))
 
     for_cpu = (ids >= 0) & (experts["turn"][ids] == ON_CPU)
@@ -71,6 +72,15 @@ def _step(on, call, experts, pairs):
         experts[count] += (pairs * among).astype(np.uint32)
     experts["fetches"][misses[for_cpu:]] += 1
     return swapped_in
+
+
+def ask_cpu(on, call):
+    ids, experts = load_ids(on, call, call.tokens), on.memory.read(call.experts, on.experts, EXPERT)
+    only_cpu = (experts["turn"] != ELSEWHERE) & (experts["slot"] == 0) & (experts["matrices"][:, 0] == 0)
+    for_cpu = (ids >= 0) & only_cpu[ids]
+    on.memory.write(call.slots.numbers.data, np.where(for_cpu, np.uint64(CPU_SLOT), np.uint64(NO_SLOT)))
+    if for_cpu.any():
+        _request_cpu(on, call, np.where(for_cpu, ids, -1))
 
 
 def _request_cpu(on, call, ids):

@@ -18,6 +18,7 @@ class Task:
         self.device = device or stream.device  # whose context waits for it
         self.followers, self.awaited = [], 0
         self.done = False
+        self.bit = self.history = 0  # a set of tasks is an integer, and its history holds the task itself
 
 
 class Work:
@@ -26,9 +27,22 @@ class Work:
         self._ready = []
         self.pending = {}  # as an ordered set
         self.stuck = False
+        self._added, self._seen_done, self._running = 0, 0, None
+        self._done_on = defaultdict(int)
+        self._claims = {}  # by address: the last task that wrote, and those that have read since
+
+    def claim(self, address, what, *, writes):
+        """Refuses an access that nothing orders against another, even if they ran in a harmless order."""
+        task, (writer, readers) = self._running, self._claims.get(address, (0, 0))
+        unordered = (writer | readers if writes else writer) & ~task.history
+        require(not unordered, f"nothing orders a write to {what} against another use of it")
+        self._claims[address] = (task.bit, 0) if writes else (writer, readers | task.bit)
 
     def add(self, task):
+        task.bit, self._added = 1 << self._added, self._added + 1
+        task.history = task.bit | self._seen_done
         for earlier in task.after:
+            task.history |= earlier.history
             if not earlier.done:
                 earlier.followers.append(task)
                 task.awaited += 1
@@ -47,7 +61,7 @@ class Work:
         while left and self._ready:
             if self._random.random() < _CHANGE_OF_PACE:
                 pace.clear()
-            task = max(self._ready, key=lambda ready: pace[ready.stream])
+            task = self._running = max(self._ready, key=lambda ready: pace[ready.stream])
             self._ready.remove(task)
             try:
                 task.action()
@@ -59,13 +73,20 @@ class Work:
                 raise
             self._finish(task)
             left.discard(task)
+        for task in () if left else tasks:
+            self._seen_done |= task.history
         return not left
+
+    def note_idle(self, device):
+        """The host now knows that all the device's tasks are done, those that ran earlier too."""
+        self._seen_done |= self._done_on[device]
 
     def wait_for(self, tasks):
         require(self.run_until(tasks), "this wait would never end")
 
     def _finish(self, task):
         del self.pending[task]
+        self._done_on[task.device] |= task.history
         for follower in task.followers:
             follower.awaited -= 1
             if not follower.awaited:
