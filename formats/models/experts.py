@@ -19,8 +19,20 @@ _AGAIN = "The file is damaged or of an unknown layout; download or convert it ag
 
 
 @dataclass(frozen=True)
+class Stored:
+    """How the file holds a matrix that is not plain rows of blocks."""
+
+    size_bytes: int  # of one expert's part of the tensor, which may hold another matrix too
+    rows: int  # of that part, once it is the right way round
+    picks: range  # those that are this matrix's
+    transposed: bool = False
+    scales: "Stack | None" = None  # as the file has them, so transposed if the weights are
+    scale_block: tuple[int, int] = (1, 1)  # the rows and columns that share one
+
+
+@dataclass(frozen=True)
 class Stack:
-    """One matrix, such as "up", of every expert of a layer. Each is contiguous and row-major."""
+    """One matrix, such as "up", of every expert of a layer. Type and sizes are those after any conversion."""
 
     name: str  # of its tensor, or of the first of them
     type: str
@@ -29,11 +41,24 @@ class Stack:
     matrix_bytes: int
     files: Sequence[str]  # by expert
     offsets: Sequence[int]
+    stored: Stored | None = None  # None where each is contiguous and row-major
 
-    def halves(self) -> tuple[Self, Self]:
-        """The upper and the lower half of the rows."""
-        upper = replace(self, rows=self.rows // 2, matrix_bytes=self.matrix_bytes // 2)
-        return upper, replace(upper, offsets=[offset + upper.matrix_bytes for offset in self.offsets])
+    @property
+    def as_stored(self) -> Stored:
+        return self.stored or Stored(self.matrix_bytes, self.rows, range(self.rows))
+
+    def halves(self, interleaved: bool = False) -> tuple[Self, Self]:
+        """The upper and the lower half of the rows, or the even and the odd ones."""
+        half = replace(self, rows=self.rows // 2, matrix_bytes=self.matrix_bytes // 2)
+        if not (self.stored or interleaved):
+            return half, replace(half, offsets=[offset + half.matrix_bytes for offset in self.offsets])
+        stored, picks = self.as_stored, self.as_stored.picks
+        first, second = (
+            (picks[0::2], picks[1::2]) if interleaved else (picks[: half.rows], picks[half.rows :])
+        )
+        return replace(half, stored=replace(stored, picks=first)), replace(
+            half, stored=replace(stored, picks=second)
+        )
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.models.activation import config_form, formed_layers
 from strata_compile.formats.models.config_attention import config_attention
 from strata_compile.formats.models.dense import dense_parts
-from strata_compile.formats.models.experts import Checkpoint, check_layer_count, check_routing, expert_layers
+from strata_compile.formats.models.experts import Checkpoint, check_layer_count, check_routing
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.head import read_json
-from strata_compile.formats.models.safetensors_experts import expert_stacks, split_tensors, unreadable
+from strata_compile.formats.models.safetensors_experts import split_tensors, unreadable
 from strata_compile.formats.models.safetensors_header import read_safetensors_header
+from strata_compile.formats.models.safetensors_layouts import read_layers
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor, fingerprint
 
@@ -41,7 +42,7 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     experts, top_k = config.count(*_EXPERTS), config.count(*_TOP_K)
     check_routing(config.source, experts, top_k)
     widths = {config.count("hidden_size"), config.optional_count(*_LATENT)} - {0}
-    layers = expert_layers(source, expert_stacks(source, split, model_type, experts, widths), widths)
+    layers = read_layers(source, split, config, experts, widths)
     activation, formed = formed_layers(source, model_type, layers, partial(config_form, config, model_type))
 
     dense = [tensor for tensor in split.dense if not _STAYS_ON_HOST.search(tensor.name)]

@@ -1,7 +1,7 @@
 """Experts with random, valid weights, in a GGUF or in memory: for the demo, probe, tests and benchmarks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -147,10 +147,10 @@ def _writer(path: Path, model: Model) -> gguf.GGUFWriter:
     return writer
 
 
-def _stating(model: Model) -> tuple[str, dict[str, object]]:
+def _stating(model: Model) -> tuple[str, Mapping[str, object]]:
     """An architecture and its keys that give the model's forms."""
     limits = [0.0] * model.layers[0].index + [float(layer.form.up_limit or 0) for layer in model.layers]
-    candidates: list[tuple[str, dict[str, object]]] = [
+    candidates: list[tuple[str, Mapping[str, object]]] = [
         *((name, {}) for name in (_ARCHITECTURE, "gpt-oss", "gemma4", "smallthinker", "nemotron_h_moe")),
         *((name, {f"{name}.swiglu_clamp_exp": limits}) for name in ("deepseek4", "step35")),
         ("random", {"random.hidden_activation": "gelu"}),

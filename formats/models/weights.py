@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.model import align
+from strata_compile.formats.models.conversion import convert, to_singles
 from strata_compile.formats.models.experts import Checkpoint, Stack
-from strata_compile.formats.models.floats import to_singles
 
 
 class Weights:
     mapped = True  # whether the matrices are views of files
+    converted = False  # whether some are made anew by each call, which takes time and memory
 
     def __init__(self, checkpoint: Checkpoint, fetch: Callable[[str], Path]) -> None:
         """Maps the files that hold experts. `fetch` says where one lies on this machine."""
@@ -24,13 +25,19 @@ class Weights:
         self._stacks = {layer.index: layer.stacks for layer in checkpoint.layers}
         self._biases = {layer.index: layer.biases for layer in checkpoint.layers}
         stacks = [stack for layer in checkpoint.layers for stack in (*layer.stacks, *layer.biases)]
+        stacks += [stack.stored.scales for stack in stacks if stack.stored and stack.stored.scales]
+        self.converted = any(stack.stored for layer in checkpoint.layers for stack in layer.stacks)
+        self.mapped = not self.converted
         names = {name for stack in stacks for name in stack.files}
         self._files = {name: _map(fetch(name)) for name in sorted(names)}
 
     def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
-        """Read-only views of one expert's raw gate (if it has one), up and down."""
+        """One expert's raw gate (if it has one), up and down: read-only views, unless they are converted."""
         self._require(layer, expert)
-        return tuple(self._matrix(stack, expert) for stack in self._stacks[layer])
+        matrices = tuple(self._matrix(stack, expert) for stack in self._stacks[layer])
+        for source in (self._in_file(stack, expert) for stack in self._stacks[layer] if stack.stored):
+            self.forget(source.ctypes.data, len(source))
+        return matrices
 
     def biases(self, layer: int) -> NDArray[np.float32]:
         """[experts, bias_count]: gate's, up's and down's. Down's are added before the routing weight."""
@@ -66,8 +73,19 @@ class Weights:
             raise InputError(f"{self.model.source}: the model has no expert {expert} in layer {layer}.")
 
     def _matrix(self, stack: Stack, expert: int) -> NDArray[np.uint8]:
-        offset = stack.offsets[expert]
-        return self._files[stack.files[expert]][offset : offset + stack.matrix_bytes]
+        raw = self._in_file(stack, expert)
+        if not stack.stored:
+            return raw
+        return convert(
+            stack, raw, self._in_file(stack.stored.scales, expert) if stack.stored.scales else None
+        )
+
+    def _in_file(self, stack: Stack, expert: int) -> NDArray[np.uint8]:
+        offset, size_bytes = (
+            stack.offsets[expert],
+            stack.stored.size_bytes if stack.stored else stack.matrix_bytes,
+        )
+        return self._files[stack.files[expert]][offset : offset + size_bytes]
 
 
 def _map(path: Path) -> NDArray[np.uint8]:

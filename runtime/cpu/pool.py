@@ -1,7 +1,7 @@
 """Computes experts on the CPU, straight from the model file's mapping, for Python and for GPUs."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,26 +11,37 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import require_kernels
 from strata_compile.runtime.cpu import team, watcher
+from strata_compile.runtime.cpu.addresses import Addresses, Key
 from strata_compile.runtime.cpu.crew import Crew
 from strata_compile.runtime.cpu.host import chosen_path, default_threads
 from strata_compile.runtime.cpu.mailbox import Mailbox
 from strata_compile.runtime.cpu.native import link_system_calls
 from strata_compile.runtime.cpu.tables import Tables, build_tables
 
+_Open = tuple[Tables, Addresses, list[object]]
 _CLOSED = "The CPU pool is closed."
 
 
 class CpuPool:
-    def __init__(self, weights: Weights, threads: int | None = None) -> None:
-        """`threads` includes the one that brings a request. The pool keeps the weights mapped by itself."""
+    def __init__(
+        self, weights: Weights, threads: int | None = None, watched: Collection[Key] | None = None
+    ) -> None:
+        """`threads` includes the one that brings a request. The pool keeps the weights mapped by itself.
+
+        `watched` are the experts that mailboxes may ask for, by default all; any other may give NaN. Where
+        the weights are converted, `watch` converts those, and `compute` the ones that it is asked for.
+        """
         self.threads = default_threads() if threads is None else threads
         if self.threads < 1:
             raise InputError(f"The CPU pool needs at least one thread, not {threads}.")
         require_kernels(weights.model)
         self._model, self._watching = weights.model, False
         self._layers = {layer.index for layer in self._model.layers}
-        tables, memory = build_tables(weights, chosen_path())
-        self._open: tuple[Tables, list[object]] | None = tables, memory
+        self._watched, addresses = watched, Addresses(weights, self.threads)
+        if not weights.converted:
+            addresses.locate(watched)
+        tables, memory = build_tables(weights, addresses, chosen_path())
+        self._open: _Open | None = tables, addresses, memory
         _compile(tables, min(self._layers))
 
         crew = self._crew = Crew(self.threads)
@@ -47,9 +58,11 @@ class CpuPool:
 
         The row of an id of −1 is unspecified, and that of any other id out of range is NaN.
         """
-        tables, _memory = self._require_open()
+        tables, located, _memory = self._require_open()
         self._require_request(layer, x, ids)
         x, ids = np.ascontiguousarray(x), np.ascontiguousarray(ids)
+        if not located.complete:
+            located.locate((layer, expert) for expert in np.unique(ids).tolist())
         rows = np.empty((*ids.shape, self._model.hidden), np.float32)
         addresses = x.ctypes.data, ids.ctypes.data, rows.ctypes.data
         if not team.lead(self._crew.team, tables, int(layer), len(x), *addresses):
@@ -59,9 +72,10 @@ class CpuPool:
 
     def watch(self, mailboxes: Sequence[Mailbox]) -> None:
         """Starts the one thread that serves these, until the pool is closed."""
-        tables, _ = self._require_open()
+        tables, addresses, _ = self._require_open()
         if self._watching:
             raise StrataError("The CPU pool is already watching its mailboxes.")
+        addresses.locate(self._watched)
         self._watching = True
         self._crew.start("watcher", partial(watcher.watch, self._crew.team, tables, tuple(mailboxes)))
 
@@ -76,7 +90,7 @@ class CpuPool:
         self._finaliser()
         self._open = None
 
-    def _require_open(self) -> tuple[Tables, list[object]]:
+    def _require_open(self) -> _Open:
         self.check()
         if (held := self._open) is None:
             raise StrataError(_CLOSED)

@@ -1,7 +1,7 @@
 """What native code knows about a model, and its scratch: plain arrays of numbers and addresses."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from strata_compile.formats.form import Function
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import Matrix, slot_matrices
+from strata_compile.runtime.cpu.addresses import Addresses
 from strata_compile.runtime.cpu.compiler import load_kernels
 from strata_compile.runtime.cpu.generator import STRIP_ROWS, part_bytes
 from strata_compile.runtime.cpu.host import CpuPath
@@ -20,7 +21,6 @@ GATE, UP, DOWN = range(3)  # without a gate, GATE describes up as well
 SILU, GELU, GELU_TANH, RELU, RELU2 = range(5)  # in the order of `Function`
 PASS_TOKENS = 1024  # scratch is sized for so many, and a longer request takes several passes
 
-_Item = TypeVar("_Item")
 _MATRIX = np.dtype(
     [
         (name, np.int64)
@@ -49,7 +49,7 @@ class Tables(NamedTuple):
     top_k: int
     matrices: NDArray[Any]  # [layers, 3] of _MATRIX, all zero in a dense layer
     forms: NDArray[Any]  # [layers] of _FORM
-    weights: NDArray[np.int64]  # [layers, experts, 3]: addresses
+    weights: NDArray[np.int64]  # [layers, experts, 3]: addresses, or zeros
     prepared: NDArray[np.int64]  # [3]: where the prepared inputs go, by token or for down by place
 
     # The pass under way. Its pairs are sorted by expert, and a pair's *place* is its index in that order.
@@ -63,7 +63,7 @@ class Tables(NamedTuple):
     inputs: NDArray[np.int64]  # [3, places]: addresses of prepared inputs
 
 
-def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]:
+def build_tables(weights: Weights, addresses: Addresses, path: CpuPath) -> tuple[Tables, list[object]]:
     """The tables, and the owners of the memory that they point into."""
     model = weights.model
     matrices = np.zeros((model.layer_count, 3), _MATRIX)
@@ -72,7 +72,6 @@ def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]
     for layer in model.layers:
         matrices[layer.index] = _describe_all(slot_matrices(model, layer), biases.get(layer.index), path)
         forms[layer.index] = _form(layer)
-    addresses, mappings = _locate(weights)
 
     places = PASS_TOKENS * model.top_k
     sizes = matrices["input_bytes"].max(axis=0) * (PASS_TOKENS, PASS_TOKENS, places)
@@ -82,7 +81,7 @@ def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]
         model.top_k,
         matrices,
         forms,
-        addresses,
+        addresses.table,
         prepared=np.array([each.ctypes.data for each in scratch], np.int64),
         current=np.zeros(1, _PASS),
         tokens=np.zeros(PASS_TOKENS, np.int32),
@@ -93,7 +92,7 @@ def build_tables(weights: Weights, path: CpuPath) -> tuple[Tables, list[object]]
         pairs=np.zeros(places, np.int32),
         inputs=np.zeros((3, places), np.int64),
     )
-    return tables, [*mappings, *scratch, biases]
+    return tables, [addresses, *scratch, biases]
 
 
 def _form(layer: MoeLayer) -> tuple[float, ...]:
@@ -118,11 +117,7 @@ def _describe_all(
         place = (0, 0) if biases is None else (biases[0, first:].ctypes.data, biases.strides[0])
         described.append((*_describe(matrix, path), *place))
         first += matrix.rows
-    return _by_role(described)
-
-
-def _by_role(items: Sequence[_Item]) -> list[_Item]:
-    return [items[0], items[-2], items[-1]]
+    return [described[0], described[-2], described[-1]]
 
 
 def _describe(matrix: Matrix, path: CpuPath) -> tuple[int, ...]:
@@ -133,20 +128,3 @@ def _describe(matrix: Matrix, path: CpuPath) -> tuple[int, ...]:
     )
     sizes = matrix.size_bytes // strips, matrix.row_blocks, part, matrix.columns // PART_WEIGHTS * part
     return kernels.prepare, kernels.multiply, strips, *sizes
-
-
-def _locate(weights: Weights) -> tuple[NDArray[np.int64], list[object]]:
-    """Keeps each mapping once, not each of its many views."""
-    model = weights.model
-    addresses, owners = np.zeros((model.layer_count, model.experts, 3), np.int64), {}
-    for layer in model.layers:
-        views = [
-            view
-            for expert in range(model.experts)
-            for view in _by_role(weights.matrices(layer.index, expert))
-        ]
-        addresses[layer.index].flat = [view.ctypes.data for view in views]
-        for view in views:
-            owner = view if view.base is None else view.base
-            owners[id(owner)] = owner
-    return addresses, list(owners.values())

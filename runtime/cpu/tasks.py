@@ -29,7 +29,7 @@ def begin_pass(tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: 
     """Groups the pairs by expert, and returns how many tokens and experts have any."""
     current = tables.current[0]
     current["layer"], current["x"], current["rows"] = layer, x, rows
-    used_tokens = _count_pairs(tables, tokens, ids, rows)
+    used_tokens = _count_pairs(tables, layer, tokens, ids, rows)
     used, place = 0, 0
     for expert in range(len(tables.cursors)):
         count = tables.cursors[expert]
@@ -42,7 +42,7 @@ def begin_pass(tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: 
 
 
 @native
-def _count_pairs(tables: Tables, tokens: int, ids: int, rows: int) -> int:
+def _count_pairs(tables: Tables, layer: int, tokens: int, ids: int, rows: int) -> int:
     for expert in range(len(tables.cursors)):
         tables.cursors[expert] = 0
     used_tokens = 0
@@ -50,7 +50,7 @@ def _count_pairs(tables: Tables, tokens: int, ids: int, rows: int) -> int:
         used = False
         for pair in range(token * tables.top_k, (token + 1) * tables.top_k):
             expert = ints_at(ids)[pair]
-            if 0 <= expert < len(tables.cursors):
+            if 0 <= expert < len(tables.cursors) and tables.weights[layer, expert, DOWN]:
                 tables.cursors[expert] += 1
                 used = True
             elif expert != SKIPPED:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -14,6 +14,14 @@ HIDDEN, FFN, EXPERTS, TOP_K = 64, 32, 4, 2
 
 # An array of floats, or raw rows of bytes with their type.
 Tensors = dict[str, NDArray[Any] | tuple[NDArray[np.uint8], gguf.GGMLQuantizationType]]
+
+
+class Typed(NamedTuple):
+    """The bits of a safetensors type that NumPy lacks."""
+
+    type: str
+    array: NDArray[Any]
+
 
 _random = np.random.default_rng(0)
 
@@ -100,17 +108,30 @@ def hf_config(**changes: object) -> dict[str, object]:
     return {key: value for key, value in {**usual, **changes}.items() if value is not None}
 
 
-def write_safetensors(folder: Path, *shards: dict[str, NDArray[Any]], **config: object) -> Path:
+def write_safetensors(folder: Path, *shards: Mapping[str, NDArray[Any] | Typed], **config: object) -> Path:
     """One file, or several with an index."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(hf_config(**config)))
     if len(shards) == 1:
-        save_file(shards[0], folder / "model.safetensors")
+        _save(shards[0], folder / "model.safetensors")
         return folder
     files = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file(shard, folder / name)
+        _save(shard, folder / name)
         files |= dict.fromkeys(shard, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def _save(tensors: Mapping[str, NDArray[Any] | Typed], file: Path) -> None:
+    save_file({name: (t.array if isinstance(t, Typed) else t).copy() for name, t in tensors.items()}, file)
+    if types := {name: t.type for name, t in tensors.items() if isinstance(t, Typed)}:
+        content = file.read_bytes()
+        end = 8 + int.from_bytes(content[:8], "little")
+        table = json.loads(content[8:end])
+        for name, type_name in types.items():
+            table[name]["dtype"] = type_name
+        header = json.dumps(table).encode()
+        header += b" " * (-len(header) % 8)
+        file.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])

@@ -15,6 +15,7 @@ from support.checkpoints import (
     FFN,
     HIDDEN,
     TOP_K,
+    Typed,
     floats,
     hf_config,
     separate_experts,
@@ -131,13 +132,57 @@ def test_moving_and_resharding_change_only_the_source(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize("ffn", [24, HIDDEN // 2, HIDDEN])
-def test_transposed_is_refused_even_where_one_matrix_is_square(tmp_path: Path, ffn: int) -> None:
+def test_transposed_is_recognised_even_where_one_matrix_is_square(tmp_path: Path, ffn: int) -> None:
     tensors = {
         f"{STACKED}.gate_up_proj": floats(EXPERTS, HIDDEN, 2 * ffn),
         f"{STACKED}.down_proj": floats(EXPERTS, ffn, HIDDEN),
     }
-    with pytest.raises(InputError, match=r"are stored transposed(?s:.*)GGUF"):
-        read_model(str(write_safetensors(tmp_path, tensors)))
+    fused, down = (tensor[2].T for tensor in tensors.values())
+    expected = [part.tobytes() for part in (fused[:ffn], fused[ffn:], down)]
+    assert matrices_of(write_safetensors(tmp_path, tensors), 0, 2) == expected
+
+
+def test_separate_transposed_stacks_and_biases(tmp_path: Path) -> None:
+    up, down = floats(EXPERTS, HIDDEN, FFN), floats(EXPERTS, FFN, HIDDEN)
+    biases = {
+        f"{STACKED}.up_proj_bias": floats(EXPERTS, FFN),
+        f"{STACKED}.down_proj_bias": floats(EXPERTS, HIDDEN),
+    }
+    write_safetensors(
+        tmp_path, {f"{STACKED}.up_proj": up, f"{STACKED}.down_proj": down} | biases, hidden_act="relu2"
+    )
+    assert matrices_of(tmp_path, 0, 1) == [up[1].T.tobytes(), down[1].T.tobytes()]
+    assert np.array_equal(open_weights(str(tmp_path)).biases(0), np.hstack(list(biases.values())))
+
+
+def scaled(type_name: str, columns: int, scales: NDArray[Any]) -> dict[str, Any]:
+    codes = Typed(type_name, np.zeros((EXPERTS, 256, columns), np.uint8))
+    return {f"{STACKED}.gate_up_proj": codes, f"{STACKED}.gate_up_proj_scale_inv": scales}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "quantisation", "cause"),
+    [
+        (scaled("F8_E4M3", 192, floats(EXPERTS, 2, 2)), {}, "rows of 192 weights, not a multiple of 128"),
+        (scaled("F8_E4M3", 256, floats(EXPERTS, 3, 2)), {}, "3 × 2 scales for 256 × 256 weights"),
+        (scaled("F8_E4M3", 256, floats(EXPERTS, 256, 8)), {"weight_block_size": [1, 32]}, "128 wide"),
+        (scaled("F8_E4M3", 256, floats(EXPERTS, 2, 2)), {"weight_block_size": [0, 128]}, "weight_block_size"),
+        (
+            scaled("F8_E4M3", 256, floats(EXPERTS)),
+            {"quant_method": "compressed-tensors"},
+            "with compressed-t",
+        ),
+        (scaled("F8_E4M3", 256, floats(3, 2, 2)), {}, "a matrix for each of 4 experts"),
+        (scaled("F8_E5M2", 256, floats(EXPERTS, 2, 2)), {}, "of type F8_E5M2"),
+        (scaled("I8", 256, floats(EXPERTS, 256)), {}, "of type I8 with F16 scales"),
+        (scaled("U8", 128, np.zeros((EXPERTS, 256, 16), np.uint8)), {}, "MXFP4 has one for each 32"),
+    ],
+)
+def test_scales_that_the_blocks_do_not_allow(
+    tmp_path: Path, tensors: dict[str, Any], quantisation: dict[str, object], cause: str
+) -> None:
+    with pytest.raises(InputError, match=cause):
+        read_model(str(write_safetensors(tmp_path, tensors, quantization_config=quantisation)))
 
 
 def test_square_stacks_are_refused(tmp_path: Path) -> None:
@@ -149,10 +194,21 @@ def test_square_stacks_are_refused(tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        ({f"{STACKED}.down_proj_blocks": floats(4), f"{STACKED}.down_proj_bias": floats(4)}, "MXFP4"),
-        (separate_experts(0) | {f"{FIRST}.up_proj.weight_scale_inv": floats(1, 1)}, "FP8"),
+        ({f"{STACKED}.down_proj_scales": floats(4)}, "no one tensor of weights"),
+        ({f"{FIRST}.up_proj.weight_packed": floats(4)}, "compressed-tensors"),
+        ({f"{FIRST}.up_proj.weight_scale_2": floats(1)}, "scales of an unknown kind"),
+        (
+            {
+                f"{STACKED}.gate_up_proj": floats(EXPERTS, 8, 8),
+                f"{STACKED}.gate_up_proj_bias": floats(EXPERTS, 8),
+            },
+            "may have gate and up interleaved",
+        ),
         ({f"{FIRST}.up_proj.qweight": floats(4), f"{FIRST}.up_proj.scales": floats(4)}, "GPTQ or AWQ"),
-        (separate_experts(0) | {f"{FIRST}.up_proj.bias": floats(FFN)}, "have biases"),
+        (
+            separate_experts(0) | {f"{STACKED}.{e}.up_proj.bias": floats(FFN) for e in range(EXPERTS)},
+            "biases for only some",
+        ),
         ({name: tensor.view(np.int8) for name, tensor in separate_experts(0).items()}, "of type I8"),
         (separate_experts(0) | separate_experts(0, block="vision_mlp"), "several sets"),
         ({f"{STACKED}.w13_weight": floats(4)}, "unknown layout"),
@@ -167,7 +223,6 @@ def test_other_layouts_point_to_gguf(tmp_path: Path, tensors: dict[str, NDArray[
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "gpt_oss"}, "interleaved"),
         ({"num_experts_per_tok": None}, r"config\.json: num_experts_per_tok .* is missing"),
         ({"hidden_size": "wide"}, "hidden_size is wide"),
         ({"hidden_size": 128}, "takes 64 inputs"),

@@ -1,0 +1,72 @@
+"""From the layouts of the hub's checkpoints to rows of blocks. NumPy does the work, without the GIL."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.models.experts import Stack
+
+FP8_BLOCK_WEIGHTS = 128
+MXFP4_BLOCK_WEIGHTS = 32
+E8M0 = ("F8_E8M0", "U8")  # safetensors' types for a scale that is a bare exponent
+
+_BAND_ROWS = 64  # transposed at a time, so that what is read stays in the cache
+_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
+
+Bytes = NDArray[np.uint8]
+
+
+def convert(stack: Stack, raw: Bytes, raw_scales: Bytes | None) -> Bytes:
+    """One expert's matrix of a stack that is `stored` in another layout, as a new flat array."""
+    stored = stack.stored
+    assert stored
+    picks = slice(stored.picks.start, stored.picks.stop, stored.picks.step)
+    if stored.transposed:
+        element = f"u{len(raw) // (stored.rows * stack.columns)}"
+        rows = _transpose(raw.view(element).reshape(-1, stored.rows)[:, picks]).view(np.uint8)
+    else:
+        rows = raw.reshape(stored.rows, -1)[picks]
+    if stored.scales is None or raw_scales is None:
+        return rows.reshape(-1) if stored.transposed else rows.flatten()
+    if stack.type == "MXFP4":
+        return _mxfp4(rows, raw_scales.reshape(stored.rows, -1)[picks])
+    grid = to_singles(stored.scales.type, raw_scales).reshape(stored.scales.rows, -1)
+    grid = grid.T if stored.transposed else grid
+    tall, wide = stored.scale_block
+    by_row = grid[np.asarray(stored.picks) // tall]
+    return _fp8(rows, by_row.take(np.arange(0, stack.columns, FP8_BLOCK_WEIGHTS) // wide, axis=1))
+
+
+def to_singles(type_name: str, raw: Bytes) -> NDArray[np.float32]:
+    if type_name in E8M0:
+        return np.ldexp(np.where(raw == 255, np.float32(np.nan), np.float32(1)), raw.astype(np.int32) - 127)
+    if type_name == "BF16":
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return raw.view(np.float16 if type_name == "F16" else np.float32).astype(np.float32)
+
+
+def _transpose(source: NDArray[np.generic]) -> NDArray[np.generic]:
+    target = np.empty(source.shape[::-1], source.dtype)
+    for first in range(0, len(source), _BAND_ROWS):
+        target[:, first : first + _BAND_ROWS] = source[first : first + _BAND_ROWS].copy().T
+    return target
+
+
+def _mxfp4(rows: Bytes, scales: Bytes) -> Bytes:
+    """The hub's byte k holds weights 2k and 2k + 1 of a block. GGUF's holds k and k + 16, after the scale."""
+    words = rows.view(np.uint64)
+    early, late = words[:, 0::2], words[:, 1::2]
+    even = (early & _LOW_NIBBLES) | (late & _LOW_NIBBLES) << np.uint64(4)
+    odd = (early >> np.uint64(4) & _LOW_NIBBLES) | (late & ~_LOW_NIBBLES)
+    codes = odd.view(np.uint8).astype(np.uint16)
+    codes <<= 8
+    codes |= even.view(np.uint8)
+    blocks = np.empty(scales.shape, [("scale", np.uint8), ("codes", "V16")])
+    blocks["scale"], blocks["codes"] = scales, codes.view("V16")
+    return blocks.reshape(-1).view(np.uint8)
+
+
+def _fp8(rows: Bytes, scales: NDArray[np.float32]) -> Bytes:
+    blocks = np.empty((*scales.shape, FP8_BLOCK_WEIGHTS + scales.itemsize), np.uint8)
+    blocks[..., :FP8_BLOCK_WEIGHTS] = rows.reshape(*scales.shape, -1)
+    blocks[..., FP8_BLOCK_WEIGHTS:].view(np.float32)[..., 0] = scales
+    return blocks.reshape(-1)
