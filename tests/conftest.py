@@ -17,7 +17,6 @@ ALSO_ON_THE_STAND_IN = {
     "test_misses.py",
     "test_forms.py",
     "test_batches.py",
-    "test_kernels.py",
 }
 
 
@@ -40,6 +39,8 @@ def pytest_generate_tests(metafunc):
         if metafunc.definition.path.name in ALSO_ON_THE_STAND_IN:
             names.append("stand-in")
         metafunc.parametrize("backend", names, indirect=True, scope="module")
+    if "card" in metafunc.fixturenames:
+        metafunc.parametrize("card", [pytest.param("cuda", marks=pytest.mark.gpu), "stand-in"], indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -70,6 +71,16 @@ def backend(request):
 
     with installed(Driver(devices_like_the_card_at_hand(1))):
         yield "cuda"
+
+
+@pytest.fixture
+def card(request, stand_in):
+    """The cuda back end's name, on a GPU or on the stand-in. Not for a module that uses `backend`."""
+    from support.stand_in.machines import devices_like_the_card_at_hand
+
+    if request.param == "stand-in":
+        stand_in(devices_like_the_card_at_hand(1))
+    return "cuda"
 
 
 @pytest.fixture

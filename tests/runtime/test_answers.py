@@ -6,7 +6,8 @@ import pytest
 from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime import load
 from strata_compile.runtime.reference import accuracy
-from support.artifacts import GeneratedModel
+from support.artifacts import GeneratedModel, ModelInMemory
+from support.calls import in_calls_of
 
 
 def assert_right_in_any_place(generated, backend, x, ids, routing):
@@ -15,18 +16,26 @@ def assert_right_in_any_place(generated, backend, x, ids, routing):
         load(generated.artifact(0), backend=backend) as missed,
     ):
         for layer in held.layers:
-            y = held.forward(layer, x, ids, routing)
-            assert accuracy(y, generated.reference(layer, x, ids, routing)).faults == [], layer
-            np.testing.assert_array_equal(missed.forward(layer, x, ids, routing), y)
+            expected = generated.reference(layer, x, ids, routing)
+            for count in (1, 3, len(x)):
+                y = in_calls_of(count, held, layer, x, ids, routing)
+                assert accuracy(y, expected).faults == [], (layer, count)
+                np.testing.assert_array_equal(in_calls_of(count, missed, layer, x, ids, routing), y)
 
 
-def test_every_type_in_every_matrix(backend, tmp_path):
+def test_every_type_in_every_matrix_on_the_cpu():
+    """A GPU's turn is in test_kernels.py."""
     names = list(CODINGS)
     layers = [(name,) * 3 for name in names] + [
         tuple(names[i - n] for n in range(3)) for i in range(len(names))
     ]
-    generated = GeneratedModel(tmp_path, hidden=512, ffn=256, experts=5, top_k=2, layers=layers)
-    assert_right_in_any_place(generated, backend, *generated.tokens(9))
+    model = ModelInMemory(hidden=512, ffn=256, experts=5, top_k=2, layers=layers)
+    arrays = model.tokens(9)
+    with model.load("cpu") as held, model.load("cpu", 0) as missed:
+        for layer in held.layers:
+            y = held.forward(layer, *arrays)
+            assert accuracy(y, model.reference(layer, *arrays)).faults == [], layers[layer]
+            np.testing.assert_array_equal(missed.forward(layer, *arrays), y)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +52,7 @@ def test_odd_shapes(backend, tmp_path, hidden, ffn, top_k, layers):
     generated = GeneratedModel(
         tmp_path, hidden=hidden, ffn=ffn, experts=top_k + 1, top_k=top_k, layers=layers
     )
-    assert_right_in_any_place(generated, backend, *generated.tokens(3))
+    assert_right_in_any_place(generated, backend, *generated.tokens(9))
 
 
 @pytest.mark.gpu
@@ -58,7 +67,7 @@ def test_odd_shapes(backend, tmp_path, hidden, ffn, top_k, layers):
 )
 def test_the_largest_shapes(tmp_path, hidden, ffn, top_k, types):
     generated = GeneratedModel(tmp_path, hidden=hidden, ffn=ffn, experts=top_k, top_k=top_k, layers=[types])
-    x, ids, routing = generated.tokens(3)
+    x, ids, routing = generated.tokens(9)
     assert_right_in_any_place(generated, "cuda", x, ids % 2 * (top_k - 1), routing)  # two, to dequantise less
 
 

@@ -14,6 +14,7 @@ from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.formats.slot import slot_matrices, to_slot
 from strata_compile.runtime import InputError, StrataError, load
+from strata_compile.runtime.cuda.arguments import fill_arguments
 from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import require_driver_for
@@ -82,7 +83,7 @@ def test_fill_reads_sources_of_any_alignment(context, types):
     source[:] = np.random.default_rng(0).integers(0, 256, len(source))
     for skew in range(16):
         job.view(np.uint64)[:5] = [1, *(source_at + skew + matrix.offset for matrix in matrices), slot_at]
-        lane.launch(launches.kinds[0].fill, c_uint64(job_at))
+        lane.launch(launches.kinds[0].fill, *fill_arguments(job_at))
         lane.wait()
         expected = to_slot(matrices, [source[skew:][matrix.span] for matrix in matrices])
         np.testing.assert_array_equal(slot[:blob_bytes], expected)

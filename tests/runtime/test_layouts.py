@@ -10,7 +10,7 @@ import pytest
 from strata_compile.runtime import InputError, StrataError, load
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
-from support.artifacts import GeneratedModel
+from support.artifacts import SMALL, GeneratedModel, ModelInMemory
 from support.command import run
 from support.layouts import LAYOUTS, Chain, artifact_of, three_layers
 from support.stand_in.machines import devices_like_the_card_at_hand
@@ -64,6 +64,23 @@ def test_every_layout_gives_one_cards_bits(generated, cards, layout):
                 np.testing.assert_array_equal(
                     *(chain.run(*generated.tokens(tokens, seed)) for chain in chains)
                 )
+
+
+@pytest.mark.parametrize("layout", ["pair with misses", "three peers with misses", "three stages"])
+def test_a_prompt_of_several_chunks_has_one_cards_bits_and_the_policys_counts(cards, layout):
+    layers = [*SMALL["layers"], SMALL["layers"][0]]
+    model = ModelInMemory(**SMALL | {"layers": layers, "dense_layers": 0}, chunk_tokens=32)
+    (slot_limits, options), arrays = LAYOUTS[layout], model.tokens(70)
+    with (
+        model.load(cards) as one,
+        model.load(cards, *slot_limits, **options) as several,
+        model.load("cpu", *slot_limits, **options) as policy,
+    ):
+        expected, y, _ = (Chain(each, 70, "float32").run(*arrays) for each in (one, several, policy))
+        np.testing.assert_array_equal(y, expected)
+        assert np.isfinite(y).all()
+        assert several.usage() == policy.usage()
+        assert any(use.fetched_bytes for use in several.usage())
 
 
 @pytest.mark.gpu

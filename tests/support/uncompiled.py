@@ -1,4 +1,4 @@
-"""What takes the compiler's place where no cubin can run, since NVRTC needs seconds for each kind of layer."""
+"""What takes the compiler's place where no cubin can run, since NVRTC takes seconds a kind of layer."""
 
 import hashlib
 import re

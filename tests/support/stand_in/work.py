@@ -69,7 +69,9 @@ class Work:
                 self.stuck = True
                 continue
             except MisuseError:
-                self._finish(task)  # or the clean-up would report a second, false one
+                for each in list(self.pending):  # or the clean-up would report what only follows from it
+                    self._finish(each)
+                self._ready.clear()
                 raise
             self._finish(task)
             left.discard(task)
