@@ -44,6 +44,7 @@ def check_model(model: Model) -> None:
             f"layer {layer.index}'s matrices do not fit its blobs of {layer.blob_bytes} bytes",
         )
         _check_form(layer)
+    _require(len({layer.gate is None for layer in model.layers}) == 1, "only some layers have a gate")
 
 
 def check_manifest(manifest: Manifest) -> None:

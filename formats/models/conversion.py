@@ -10,6 +10,7 @@ MXFP4_BLOCK_WEIGHTS = 32
 E8M0 = ("F8_E8M0", "U8")  # safetensors' types for a scale that is a bare exponent
 
 _BAND_ROWS = 64  # transposed at a time, so that what is read stays in the cache
+_BAND_BYTES = 1 << 18  # of MXFP4 at a time, likewise
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 Bytes = NDArray[np.uint8]
@@ -53,15 +54,18 @@ def _transpose(source: NDArray[np.generic]) -> NDArray[np.generic]:
 
 def _mxfp4(rows: Bytes, scales: Bytes) -> Bytes:
     """The hub's byte k holds weights 2k and 2k + 1 of a block. GGUF's holds k and k + 16, after the scale."""
-    words = rows.view(np.uint64)
-    early, late = words[:, 0::2], words[:, 1::2]
-    even = (early & _LOW_NIBBLES) | (late & _LOW_NIBBLES) << np.uint64(4)
-    odd = (early >> np.uint64(4) & _LOW_NIBBLES) | (late & ~_LOW_NIBBLES)
-    codes = odd.view(np.uint8).astype(np.uint16)
-    codes <<= 8
-    codes |= even.view(np.uint8)
     blocks = np.empty(scales.shape, [("scale", np.uint8), ("codes", "V16")])
-    blocks["scale"], blocks["codes"] = scales, codes.view("V16")
+    blocks["scale"] = scales
+    step = -(-_BAND_BYTES // rows.shape[1])
+    for first in range(0, len(rows), step):
+        words = rows[first : first + step].view(np.uint64)
+        early, late = words[:, 0::2].copy(), words[:, 1::2].copy()
+        even = (early & _LOW_NIBBLES) | (late & _LOW_NIBBLES) << np.uint64(4)
+        odd = (early >> np.uint64(4) & _LOW_NIBBLES) | (late & ~_LOW_NIBBLES)
+        codes = odd.view(np.uint8).astype(np.uint16)
+        codes <<= 8
+        codes |= even.view(np.uint8)
+        blocks["codes"][first : first + step] = codes.view("V16")
     return blocks.reshape(-1).view(np.uint8)
 
 

@@ -97,6 +97,7 @@ def test_other_files_are_not_manifests(data):
         ("model.layers.0.form.alpha", 0, "alpha is 0"),
         ("model.layers.0.form.up_offset", float("inf"), "up_offset is inf"),
         ("model.layers.0.form", {"function": "relu", "alpha": 2}, "an alpha, which relu lacks"),
+        ("model.layers.0.gate", None, "only some layers have a gate"),
         ("model.hidden", 0, "hidden size is 0"),
         ("model.experts", 10**9, "a layer has 1000000000 experts"),
         ("model.top_k", 9, "top_k is 9"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from strata_compile.formats.models import conversion
 from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime import load
@@ -198,6 +199,12 @@ def test_the_cpu_converts_only_the_experts_that_it_needs_and_each_once(tmp_path)
         for _ in range(2):
             pool.compute(1, np.ones((2, HIDDEN), np.float32), np.array([[3, 0], [-1, 99]], np.int32))
         assert asked == [(1, 3), (1, 0)]
+
+
+def test_mxfp4_in_several_bands(tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "_BAND_BYTES", 5000)
+    written, weights = write(tmp_path, "gpt-oss")
+    np.testing.assert_array_equal(values_of(weights)[1], written.values[1])
 
 
 def as_torch(torch, tensor):

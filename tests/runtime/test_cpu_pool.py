@@ -161,6 +161,16 @@ def test_a_pool_that_has_gone_to_sleep_still_serves(weights, pool):
         np.testing.assert_array_equal(card.ask(number, 1, x, ids), pool.compute(1, x, ids))
 
 
+def test_an_expert_that_is_not_watched_gives_nan(weights, pool):
+    card, (x, ids) = Card(weights.model), request(1)
+    ids[0] = 4, 2, 4
+    with closing(CpuPool(weights, 1, watched=[(1, 4)])) as narrow:
+        narrow.watch([card.mailbox])
+        rows = card.ask(1, 1, x, ids)
+    assert np.isnan(rows[0, 1]).all()
+    np.testing.assert_array_equal(rows[0, ::2], pool.compute(1, x, ids)[0, ::2])
+
+
 def test_nothing_is_compiled_after_construction(weights, pool):
     card, entries = Card(weights.model), (team.lead, team.work, team.stop, watcher._serve)
     pool.watch([card.mailbox])

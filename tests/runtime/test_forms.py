@@ -75,15 +75,15 @@ def test_each_form_that_a_gguf_can_state(backend, tmp_path, name, slots):
             assert np.isfinite(y[1]).all()
 
 
-def test_forms_that_no_file_states(backend, small, tmp_path):
+@pytest.mark.parametrize("gate", ["Q8_0", None])
+def test_forms_that_no_file_states(backend, small, tmp_path, gate):
     gated = [
         Form("silu", 1.3, 1.2, 0.6, 1.1, -0.5, biased=True),
         Form("gelu", 1.0, 0.9, None, None, 0.25),
         Form("relu2", 1.0, None, 0.7, 1.0),
     ]
     gateless = [Form("silu", 2.0), Form("gelu_tanh", biased=True), Form("relu")]
-    layers = [("Q8_0",) * 3] * 3 + [(None, "F16", "Q8_0")] * 3
-    model = geometry(**SHAPE, layers=layers, form=gated + gateless)
+    model = geometry(**SHAPE, layers=[(gate, gate or "F16", "Q8_0")] * 3, form=gated if gate else gateless)
     build_artifact(plan(model, read_manifest(small.artifact()).machine), tmp_path / "artifact")
     with start(backend, read_artifact(tmp_path / "artifact"), weights := RandomWeights(model)) as experts:
         assert_right(experts, weights)

@@ -53,6 +53,20 @@ def assert_same_as_local(source: str, local: Path) -> None:
     assert all(map(np.array_equal, remote.matrices(1, 3), expected.matrices(1, 3)))
 
 
+def test_blocks_whose_scales_and_biases_lie_in_other_shards(hub: MockHub) -> None:
+    shards: list[dict[str, np.ndarray]] = [{}, {}, {}]
+    for name in ("gate_up_proj", "down_proj"):
+        stem, groups = f"model.layers.1.mlp.experts.{name}", 2 if name == "gate_up_proj" else 1
+        shards[0][f"{stem}_blocks"] = floats(4, 64, groups, 8).view(np.uint8)
+        shards[1][f"{stem}_scales"] = np.full((4, 64, groups), 120, np.uint8)
+        shards[2][f"{stem}_bias"] = floats(4, 64)
+    write_safetensors(hub.folder, *shards, model_type="gpt_oss")
+    assert read_model(f"hf:{REPO}").layers[0].up == "MXFP4"
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("*.safetensors"))
+    assert_same_as_local(f"hf:{REPO}", hub.folder)
+    assert np.array_equal(open_weights(f"hf:{REPO}").biases(1)[:, 64:], shards[2][f"{stem}_bias"])
+
+
 def test_planning_fetches_the_header_once_and_no_weights(hub: MockHub) -> None:
     writer = gguf_writer(hub.folder / "tiny.gguf")
     writer.add_token_list([f"token{number:07}" for number in range(5_000)])
