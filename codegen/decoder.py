@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from strata_compile.codegen.symbolic import books, cpp, word_cpp
+from strata_compile.codegen.symbolic import cpp, word_cpp
 from strata_compile.formats.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.symbols import Book, Symbol
 from strata_compile.formats.tracing import trace
@@ -28,8 +28,6 @@ class Decoder:
 def trace_decoder(coding: Coding) -> Decoder:
     size = coding.block_bytes
     block = trace(coding, ((byte - coding.lead_bytes) % size for byte in range(size)))  # as a slot keeps it
-    everything = (*block.codes, block.scale, block.minimum, *block.group_scales, *block.group_minimums)
-    used = sorted(frozenset().union(*map(books, everything)), key=lambda book: book.name)
     return Decoder(
         coding,
         _place(coding),
@@ -38,8 +36,8 @@ def trace_decoder(coding: Coding) -> Decoder:
         minimum=cpp(block.minimum) if block.minimum else None,
         group_scales=tuple(map(cpp, block.group_scales)),
         group_minimums=tuple(map(cpp, block.group_minimums)),
-        books=tuple(used),
-        book_bytes=sum(len(book.data) for book in used),
+        books=block.books,
+        book_bytes=sum(len(book.data) for book in block.books),
     )
 
 

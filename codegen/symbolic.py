@@ -1,6 +1,6 @@
 """Spells the expressions of a traced type in C++, over the 32-bit words `w` of a block and decoding.cuh."""
 
-from strata_compile.formats.symbols import Bits, Book, Formula, Lookup, Symbol, Term
+from strata_compile.formats.symbols import Bits, Formula, Lookup, Symbol, Term
 from strata_compile.formats.tracing import Negations, Picks
 
 _FUNCTIONS = {"half": "half_from_bits", "single": "float_from_bits", "ones": "count_ones"}
@@ -42,22 +42,6 @@ def word_cpp(value: Symbol | float) -> str:
             return f"{value:#x}u"
     assert isinstance(value, Formula), value
     return cpp(value)
-
-
-def books(value: Symbol | float | None) -> frozenset[Book]:
-    """Those that an expression looks into."""
-    match value:
-        case Lookup(book, index):
-            return books(index) | {book}
-        case Bits(terms):
-            return frozenset().union(*(books(term.word) for term in terms))
-        case Formula(operands=operands):
-            return frozenset().union(*map(books, operands))
-        case Picks(nibbles=nibbles):
-            return books(nibbles)
-        case Negations(sizes, signs):
-            return books(sizes) | books(signs)
-    return frozenset()
 
 
 def _picks(picks: Picks) -> str:

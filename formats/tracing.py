@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 
 from strata_compile.formats.coding import PART_WEIGHTS, Coding
-from strata_compile.formats.symbols import Bits, Formula, Lookup, Negated, Pick, Symbol, Term
+from strata_compile.formats.symbols import Bits, Book, Formula, Lookup, Negated, Pick, Symbol, Term
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Traced:
     minimum: Symbol | None
     group_scales: tuple[Symbol, ...]  # empty where the type has none
     group_minimums: tuple[Symbol, ...]
+
+    @property
+    def books(self) -> tuple[Book, ...]:
+        everything = (*self.codes, self.scale, self.minimum, *self.group_scales, *self.group_minimums)
+        return tuple(sorted(frozenset().union(*map(_books, everything)), key=lambda book: book.name))
 
 
 def trace(coding: Coding, positions: Iterable[int], *, alternate: bool = False) -> Traced:
@@ -71,6 +76,22 @@ def code_range(word: Symbol) -> tuple[int, int]:
     assert isinstance(word, Bits)
     largest = max(word.mask.to_bytes(4, "little"))
     return (0, largest) if largest < 128 else (-128, 127)
+
+
+def _books(value: Symbol | float | None) -> frozenset[Book]:
+    """Those that an expression looks into."""
+    match value:
+        case Lookup(book, index):
+            return _books(index) | {book}
+        case Bits(terms):
+            return frozenset().union(*(_books(term.word) for term in terms))
+        case Formula(operands=operands):
+            return frozenset().union(*map(_books, operands))
+        case Picks(nibbles=nibbles):
+            return _books(nibbles)
+        case Negations(sizes, signs):
+            return _books(sizes) | _books(signs)
+    return frozenset()
 
 
 def _two_words(codes: Sequence[Symbol]) -> list[Symbol]:

@@ -48,7 +48,7 @@ def random_blocks(type_name: str, count: int, size: float, rng: np.random.Genera
         blocks[:, 128:] = np.abs(scales / _E4M3_SIZE).astype(np.float32).view(np.uint8)
     elif type_name == "IQ1_M":  # its float16 is the top nibbles of four 16-bit words
         bits = (scales / _IQ1_M_SIZE).astype(np.float16).view(np.uint16)
-        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits >> np.arange(0, 16, 4, np.uint16) & 15) << 4
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (bits >> np.arange(0, 16, 4, dtype=np.uint16) & 15) << 4
     else:
         for at, factor in _FACTORS[type_name].items():
             blocks[:, at : at + 2] = (scales * factor).astype(np.float16).view(np.uint8)

@@ -1,27 +1,35 @@
 """Reads code books and tables for all lanes at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
 from strata_compile.formats.symbols import Book
-from strata_compile.runtime.cpu.vectors import I8, I32, Value, Vectors
+from strata_compile.runtime.cpu.vectors import I32, I64, Value, Vectors
+
+GATHER_LANES = 8  # at most. With sixteen, Skylake takes half as long again for a weight
 
 _SHUFFLES = {8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
 
 
 def gather(v: Vectors, book: Book, indices: Value) -> Value:
-    """A word for each lane."""
-    words = _constant(v, book.name, book.data)
-    if v.lanes == 16:
-        every = ir.VectorType(ir.IntType(1), 16)(1)
-        return v.call("llvm.x86.avx512.mask.gather.dpi.512", v.ints, v.ints(0), words, indices, every, I32(4))
+    """A word for each lane, by plain loads. On Skylake the gather instruction takes twice as long."""
+    b, words = v.ir, _constant(v, book)
+    with b.goto_block(b.function.entry_basic_block):
+        b.position_at_start(b.block)
+        stored = b.alloca(v.ints)
+    b.store(indices, stored)
+
+    def read(lane: int) -> Value:
+        # Atomic, so that LLVM leaves the index to a load, and does not extract it from the vector.
+        index = b.load_atomic(b.gep(b.bitcast(stored, I32.as_pointer()), [I32(lane)]), "monotonic", 4)
+        return b.load(b.gep(words, [I32(0), b.zext(index, I64)]))
+
     if v.path.has_avx2:
-        return v.call("llvm.x86.avx2.gather.d.d.256", v.ints, v.ints(0), words, indices, v.ints(-1), I8(4))
+        return _blend(v, map(read, range(v.lanes)))
     found = v.ints(ir.Undefined)
-    for lane in map(I32, range(v.lanes)):
-        word = v.load(I32, words, v.ir.shl(v.ir.extract_element(indices, lane), I32(2)))
-        found = v.ir.insert_element(found, word, lane)
+    for lane in range(v.lanes):
+        found = b.insert_element(found, read(lane), I32(lane))
     return found
 
 
@@ -42,13 +50,22 @@ def shuffle_bytes(v: Vectors, table: bytes, indices: Value) -> Value:
     return v.ir.call(_function(v, f"pick_{table.hex()}", compare_with_each), [indices])
 
 
-def _constant(v: Vectors, name: str, data: bytes) -> Value:
-    if name not in v.ir.module.globals:
-        kind = ir.ArrayType(I8, len(data))
-        stored = ir.GlobalVariable(v.ir.module, kind, name)
-        stored.initializer, stored.global_constant = kind(bytearray(data)), True
-        stored.linkage, stored.align = "private", 64
-    return v.ir.bitcast(v.ir.module.globals[name], I8.as_pointer())
+def _blend(v: Vectors, words: Iterator[Value]) -> Value:
+    """Eight in a vector. Left to itself, LLVM inserts them, which queues for the one port that shuffles."""
+    found = v.spread(next(words))
+    signature = ir.FunctionType(found.type, [found.type] * 2)
+    for lane, word in enumerate(words, 1):
+        instruction = f"vpblendd $${1 << lane}, $2, $1, $0"
+        found = v.ir.asm(signature, instruction, "=x,x,x", [found, v.spread(word)], side_effect=False)
+    return found
+
+
+def _constant(v: Vectors, book: Book) -> Value:
+    if book.name not in v.ir.module.globals:
+        kind = ir.ArrayType(I32, len(book.words))
+        stored = ir.GlobalVariable(v.ir.module, kind, book.name)
+        stored.initializer, stored.global_constant, stored.linkage = kind(book.words), True, "private"
+    return v.ir.module.globals[book.name]
 
 
 def _function(v: Vectors, name: str, body: Callable[[Vectors, Value], Value]) -> Value:

@@ -39,6 +39,7 @@ def load_kernels(coding: Coding, path: CpuPath) -> Kernels:
     with global_compiler_lock:  # numba uses the same LLVM
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
+        binding.initialize_native_asmparser()
         features = ",".join(f"+{feature}" for feature in path.features)
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
             features=features, jit=True

@@ -8,12 +8,14 @@ multiply(strip, ahead, row_blocks, inputs, count, sums)
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llvmlite import ir
 
 from strata_compile.formats.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.symbols import Symbol
 from strata_compile.formats.tracing import Traced
+from strata_compile.runtime.cpu.books import GATHER_LANES
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import Panel, lifted_range
 from strata_compile.runtime.cpu.vectors import F32, I8, I32, I64, LINE_BYTES, VOID, Value, Vectors
@@ -34,6 +36,8 @@ def part_bytes(coding: Coding) -> int:
 
 
 def generate(coding: Coding, block: Traced, path: CpuPath) -> str:
+    if block.books:
+        path = replace(path, lanes=min(path.lanes, GATHER_LANES))
     module = ir.Module(coding.name)
     for kernel in (_Prepare, _Multiply):
         function = ir.Function(module, ir.FunctionType(VOID, kernel.arguments), kernel.name)

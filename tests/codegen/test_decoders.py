@@ -43,3 +43,11 @@ def test_a_rendered_decoder_gives_ggufs_weights(library, coding):
 )
 def test_four_codes_cost_one_read_of_each_bit_field(name, fields):
     assert {word.count("w[") for word in trace_decoder(CODINGS[name]).codes} == {fields}
+
+
+def test_no_type_takes_more_than_9_kib_of_shared_memory():
+    sizes = {name: trace_decoder(coding).book_bytes for name, coding in CODINGS.items()}
+    assert max(sizes.values()) <= 9 * 1024
+    assert {name for name, size in sizes.items() if size} == {
+        name for name in CODINGS if "IQ1" < name < "IQ4"
+    }

@@ -14,7 +14,10 @@ from support.codings import sample_blocks
 
 COLUMNS = 512
 PATHS = host_paths()
-CASES = [(coding, path) for coding in CODINGS.values() for path in PATHS]
+# Paths differ in their width, dot product and primitives, and these types use all of them.
+ON_EVERY_PATH = ("F16", "BF16", "F8_BLOCK", "Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "IQ3_XXS")
+CASES = [(coding, PATHS[0]) for coding in CODINGS.values()]
+CASES += [(CODINGS[name], path) for name in ON_EVERY_PATH for path in PATHS[1:]]
 every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
 
 
@@ -66,6 +69,16 @@ def test_the_largest_products_do_not_saturate(name, path):
     for byte in (0x7F, 0x80, 0xFF):
         raw = np.full_like(random_strip(coding), byte)
         raw[:, factors] = random_strip(coding)[:, factors]
+        assert_matches_gguf(coding, path, raw, x)
+
+
+@every_path
+@pytest.mark.parametrize("name", ["Q5_0", "IQ4_NL", "MXFP4", "IQ3_XXS"])
+def test_tables_and_books_do_not_saturate(name, path):
+    coding, x = CODINGS[name], np.repeat(np.float32([[1], [-1]]), COLUMNS, axis=1)
+    for byte in (0x00, 0x77, 0xFF):
+        raw = random_strip(coding)
+        raw[:, 2:] = byte
         assert_matches_gguf(coding, path, raw, x)
 
 
