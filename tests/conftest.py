@@ -22,6 +22,9 @@ ALSO_ON_THE_STAND_IN = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "compiles: runs NVRTC even where there is no GPU")
+    if getattr(config.option, "numprocesses", None):  # the workers inherit these, and leave each other cores
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("STRATA_CPU_THREADS", "2")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,25 +6,29 @@ import sys
 
 import pytest
 
+from strata_compile.codegen import build, cache
 from strata_compile.runtime.cpu.pool import CpuPool
 from support.command import run
+from support.uncompiled import uncompiled
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_build_makes_a_cubin_for_each_architecture(small, tmp_path):
-    done = run("build", small.path, "--gpu", "RTX 4090", "--gpu", "rtx3090", "-o", tmp_path / "a", "--json")
+@pytest.mark.compiles
+def test_build_makes_a_cubin_for_each_architecture(tiny, tmp_path):
+    done = run("build", tiny.path, "--gpu", "RTX 4090", "--gpu", "rtx3090", "-o", tmp_path / "a", "--json")
     assert (done.status, json.loads(done.stdout)["architectures"]) == (0, ["sm_86", "sm_89"])
     files = contents(tmp_path / "a")
     assert files["sm_86.cubin"].startswith(b"\x7fELF")
     assert files["sm_86.cubin"] != files["sm_89.cubin"]
 
 
-def test_a_cold_build_from_a_manifest_gives_the_same_bytes(small, tmp_path, monkeypatch):
-    assert run("build", small.path, "--gpu", "RTX 3090", "-o", tmp_path / "direct").status == 0
-    assert run("plan", small.path, "--gpu", "RTX 3090", "-o", tmp_path / "plan.json").status == 0
+@pytest.mark.compiles
+def test_a_cold_build_from_a_manifest_gives_the_same_bytes(tiny, tmp_path, monkeypatch):
+    assert run("build", tiny.path, "--gpu", "RTX 3090", "-o", tmp_path / "direct").status == 0
+    assert run("plan", tiny.path, "--gpu", "RTX 3090", "-o", tmp_path / "plan.json").status == 0
     monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "another cache"))
     assert run("build", tmp_path / "plan.json", "-o", tmp_path / "later").status == 0
     assert contents(tmp_path / "later") == contents(tmp_path / "direct")
@@ -111,6 +115,8 @@ def test_a_deployment_imports_neither_planner_nor_jinja_nor_nvrtc(small, backend
 
 
 def test_a_warning_is_one_plain_line(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "compile_cached", cache.compile_cached)
+    monkeypatch.setattr(cache, "compile_source", uncompiled)
     (tmp_path / "file").touch()
     monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "file" / "cache"))
     done = run("build", small.path, "--gpu", "RTX 3090", "-o", tmp_path / "a")

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 
@@ -52,3 +54,14 @@ def test_the_arrays_follow_the_stated_rule(slots, share, static):
         ]
         assert found == [*literal.step(set(np.flatnonzero(routed[:-1]).tolist())), literal.resident]
         assert caches.resident.sum() == slots
+
+
+@pytest.mark.parametrize("share", [0, WHOLE_SHARE // 3, WHOLE_SHARE])
+def test_a_prompt_streams_its_pinned_misses_and_changes_nothing(share):
+    caches = one_cache(np.arange(6) < 2, np.arange(6) != 3, np.arange(6) * (ALWAYS // 8), share, False)
+    caches.step(np.array([np.arange(6) == 0]))
+    before = deepcopy(vars(caches))
+    outcome = caches.stream(np.array([[True, False, True, True, False, True]]))
+    found = [np.flatnonzero(flags).tolist() for flags in (outcome.fetched, outcome.on_cpu)]
+    assert found == ([[], [2, 3]] if share == WHOLE_SHARE else [[2], [3]])
+    np.testing.assert_equal(vars(caches), before)

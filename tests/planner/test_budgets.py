@@ -4,9 +4,10 @@ from dataclasses import replace
 import pytest
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.form import Form
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.model import Attention
-from strata_compile.formats.scratch import CHUNK_TOKENS, handoff_bytes, scratch_for
+from strata_compile.formats.scratch import handoff_bytes, scratch_for
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.options import Reserve
 from strata_compile.planner.plan import PlanOptions, plan
@@ -15,6 +16,7 @@ from support.plans import held, machine_of, toy_gpu, toy_model
 # 8 experts in each of three layers, with slots of 1, 2 and 1 KiB. A layer caches 1 MiB for 4,096 tokens.
 MODEL = replace(toy_model(dense_bytes=3 * GIB), attention=(Attention(128),) * 3)
 ALL_BYTES = 32 * 1024
+CHUNK_TOKENS = 4096  # the most, since its scratch is small
 SCRATCH_BYTES = scratch_for(MODEL, CHUNK_TOKENS).total_bytes
 FIXED_BYTES = 3 * GIB + SCRATCH_BYTES + (3 + 300 + 700) * MIB
 PAIR = machine_of(toy_gpu(), toy_gpu())
@@ -36,6 +38,22 @@ def test_a_stage_reserves_for_its_own_layers_only():
     stages = cards_of(PAIR, layer_split=(1,), context=8192)
     sizes = [(stage.reserves["dense weights"], stage.reserves["KV cache"]) for stage in stages]
     assert sizes == [(GIB, 2 * MIB), (2 * GIB, 4 * MIB)]
+
+
+def test_a_stage_keeps_its_own_layers_biases_and_a_peer_all():
+    model = replace(MODEL, layers=tuple(replace(each, form=Form(biased=True)) for each in MODEL.layers))
+    layer_bytes = 8 * (32 + 32 + 64) * 4
+    for options, layers in (({"layer_split": (1,)}, [1, 2]), ({"layout": "peer"}, [3, 3])):
+        cards = plan(model, PAIR, options=PlanOptions(**options)).cards
+        assert [card.reserves["biases"] for card in cards] == [n * layer_bytes for n in layers]
+        assert [card.budget_bytes + sum(card.reserves.values()) for card in cards] == [8 * GIB] * 2
+
+
+def test_a_small_card_gets_smaller_chunks_and_reserves_scratch_for_those():
+    model = replace(MODEL, hidden=8192, dense_bytes=0)
+    large, small = (plan(model, machine_of(toy_gpu(memory_bytes=n * GIB))) for n in (80, 4))
+    assert large.settings.chunk_tokens == CHUNK_TOKENS > small.settings.chunk_tokens
+    assert small.cards[0].reserves["scratch"] == scratch_for(model, small.settings.chunk_tokens).total_bytes
 
 
 def test_the_margins_can_be_set():

@@ -8,11 +8,16 @@ import pytest
 from strata_compile.runtime import InputError
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.view import storage_dtype, to_float32, to_stored
-from support.artifacts import SMALL, ModelInMemory
+from support.artifacts import SMALL, WIDE, ModelInMemory
 from support.calls import assert_right, in_calls_of
 
 CHUNK = 192
-PLACES = {"half": (12, {}), "static": (12, {"static": True}), "one miss": (23, {}), "none": (0, {})}
+PLACES = {
+    "half": (12, {}),
+    "static": (12, {"static": True}),
+    "one miss": (23, {}),
+    "none": (0, {"tiles": WIDE}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +36,15 @@ def experts(model, backend, held, request):
     if request.param == "resident":
         yield held
         return
-    with model.load(backend, 12) as loaded:
+    with model.load(backend, 12, tiles=WIDE) as loaded:
         yield loaded
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 8, 9, 15, 17, 63, 65, 129, CHUNK + 1, 2 * CHUNK + 5])
-def test_any_number_of_tokens_is_within_the_bound(model, held, count):
+def test_any_number_of_tokens_is_within_the_bound(model, experts, count):
     arrays = model.tokens(count * -(-8 // count), seed=count)  # a median needs several
-    for layer in held.layers:
-        assert_right(in_calls_of(count, held, layer, *arrays), model.reference(layer, *arrays))
+    for layer in experts.layers:
+        assert_right(in_calls_of(count, experts, layer, *arrays), model.reference(layer, *arrays))
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 8])

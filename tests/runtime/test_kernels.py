@@ -3,18 +3,26 @@
 A test compiles as few kinds of layer as it can, so that xdist can spread the compiles.
 """
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from strata_compile.codegen import build
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.models.synthetic import geometry
+from strata_compile.runtime.cuda.cards import visible_cards
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.reference import Reference
 from strata_compile.runtime.verify import random_tokens
 from strata_compile.runtime.view import to_float32, to_stored
-from support.artifacts import ModelInMemory
+from support.artifacts import NARROW, WIDE, ModelInMemory
 from support.calls import assert_right, in_calls_of
+from support.stand_in.machines import devices_for, gpu
+from support.uncompiled import uncompiled
 
 COUNTS = (1, 5, 20, 150)
 _EVEN, _ODD = list(CODINGS)[::2], list(CODINGS)[1::2]
@@ -59,12 +67,13 @@ def assert_floats_take_bfloat16_and_keep_tokens_apart(model, experts, x, ids, ro
             assert_right(y[2:], Reference(expected.exact[2:count], expected.rounded[2:count], False))
 
 
-def assert_right_hit_or_miss(model, card):
-    with model.load(card) as held, model.load(card, 0) as missed:
-        right_answers(model, held)
-        arrays = model.tokens(20)
-        for count in (4, 20):
-            np.testing.assert_array_equal(*(in_calls_of(count, each, 0, *arrays) for each in (held, missed)))
+def right_answers_hit_or_miss(model, card, spec=None):
+    """Neither the place of an expert nor the width of a tile changes a bit."""
+    with model.load(card, spec=spec, tiles=NARROW) as held:
+        y = right_answers(model, held)
+    with model.load(card, 0, spec=spec, tiles=WIDE) as missed:
+        np.testing.assert_array_equal(right_answers(model, missed), y)
+    return y
 
 
 def test_the_layers_cover_every_type():
@@ -73,14 +82,14 @@ def test_the_layers_cover_every_type():
 
 @pytest.mark.parametrize("types", EVERY_TYPE, ids="-".join)
 def test_every_type(card, types):
-    assert_right_hit_or_miss(one_layer(types), card)
+    right_answers_hit_or_miss(one_layer(types), card)
 
 
 @pytest.mark.parametrize(
     ("hidden", "ffn", "types"),
     [
         (640, 1408, "Q2_0 Q4_0 Q8_0"),
-        (1408, 640, "F8_BLOCK F8_BLOCK F16"),
+        (1408, 128, "F8_BLOCK F8_BLOCK F16"),
         (2880, 192, "MXFP4 MXFP4 Q2_0"),
         (192, 2880, "Q5_1 F16 MXFP4"),
         (2880, 96, "BF16 BF16 BF16"),
@@ -88,13 +97,13 @@ def test_every_type(card, types):
     ],
 )
 def test_sizes_that_leave_a_tail(card, hidden, ffn, types):
-    assert_right_hit_or_miss(one_layer(tuple(types.split()), hidden, ffn), card)
+    right_answers_hit_or_miss(one_layer(tuple(types.split()), hidden, ffn), card)
 
 
 def test_a_token_too_large_for_shared_memory_takes_the_windows_kernels(card):
     model = one_layer(("F16",) * 3, hidden=16384, ffn=32)
     assert model.target().launches.kinds[0].gate_up is None
-    assert_right_hit_or_miss(model, card)
+    right_answers_hit_or_miss(model, card)
 
 
 @pytest.mark.parametrize("types", ["Q4_K IQ2_XS Q6_K", "BF16 BF16 BF16", "F16 F8_BLOCK F32"])
@@ -103,8 +112,20 @@ def test_an_older_cards_code_on_this_one(card, older, types):
     model = one_layer(tuple(types.split()))
     if int(older[3:]) >= int(model.arch[3:]):
         pytest.skip("this card is no newer")
-    with model.load(card, 4, spec=replace(choose_spec(model.model, older), arch=model.arch)) as experts:
-        y = right_answers(model, experts)
+    y = right_answers_hit_or_miss(model, card, replace(choose_spec(model.model, older), arch=model.arch))
     if CODINGS[model.model.layers[0].up].quantised:
         with model.load(card) as experts:
             np.testing.assert_array_equal(y, right_answers(model, experts))
+
+
+@pytest.mark.parametrize("arch", ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120"])
+def test_every_types_kernels_are_allowed_their_shared_memory(stand_in, monkeypatch, arch):
+    monkeypatch.setattr(build, "compile_cached", uncompiled)
+    model = geometry(512, 256, 2, EVERY_TYPE)
+    target = build.build_target(choose_spec(model, arch))
+    stand_in(devices_for(gpu(arch=arch))).sources[target.cubin] = target.source
+    with closing(Context(visible_cards()[0])) as context:
+        functions = Lane.open(context, target.cubin, target.launches.kernels).functions.values()
+    prompts = [each for each in functions if each.role.startswith("prompt")]
+    assert len(prompts) >= 2 * len(EVERY_TYPE)
+    assert all(each.allowed_shared_bytes >= each.needed_shared_bytes > 0 for each in prompts)

@@ -1,14 +1,18 @@
-"""How a card streams a prompt's misses past its cache."""
+"""How a card streams a prompt's misses past its cache, and the memory that it takes."""
 
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import pytest
 
+from strata_compile.formats.form import Form
 from strata_compile.formats.machine import Host
 from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.residency import needed_bytes
 from support.artifacts import SMALL, ModelInMemory
 from support.calls import assert_right, in_calls_of
+from support.layouts import LAYOUTS
 from support.stand_in.errors import MisuseError
 from support.stand_in.machines import devices_like_the_card_at_hand
 
@@ -63,6 +67,7 @@ def test_the_stand_in_notices_the_loss_of_any_wait_between_fills_and_products(st
         with suppress(MisuseError), model.load("cuda", 0) as experts, monkeypatch.context() as patch:
             patch.setattr(Lane, "await_event", forgetful)
             experts.forward(0, *model.tokens(30))
+            driver.work.wait_for(list(driver.work.pending))  # a fill that nothing awaited may be left
         return len(waits)
 
     waits = run(None)
@@ -71,3 +76,21 @@ def test_the_stand_in_notices_the_loss_of_any_wait_between_fills_and_products(st
         run(lost)
         assert driver.misuses, lost
     driver.misuses.clear()
+
+
+@pytest.mark.parametrize("layout", ["one card", "pair with misses", "three stages"])
+def test_a_card_takes_the_memory_that_the_plan_counts_and_its_biases_serve(stand_in, layout):
+    driver, (slot_limits, options) = stand_in(devices_like_the_card_at_hand(3)), LAYOUTS[layout]
+    layers = [("Q4_0", "F16", "Q8_0"), (None, "Q8_0", "F16"), ("Q8_0",) * 3]
+    forms = [Form(biased=True), Form("relu2", biased=True), Form()]
+    model = ModelInMemory(
+        hidden=64, ffn=32, experts=12, top_k=3, layers=layers, form=forms, chunk_tokens=4096
+    )
+    with model.load("cuda", *slot_limits, **options) as experts:
+        for card, device in zip(model.plan(*slot_limits, **options).cards, driver.devices, strict=False):
+            counted = sum(card.reserves.get(name, 0) for name in ("scratch", "biases", "hand-off"))
+            taken = device.memory_bytes - driver.memory.free_bytes(device)
+            assert taken == counted + needed_bytes(model.model, card)
+        arrays = model.tokens(12)
+        for layer, count in product(experts.layers, (1, 4, 12)):
+            assert_right(in_calls_of(count, experts, layer, *arrays), model.reference(layer, *arrays))

@@ -20,6 +20,8 @@ from strata_compile.runtime.loading import start
 from strata_compile.runtime.reference import reference
 from strata_compile.runtime.verify import random_tokens
 
+NARROW, WIDE = 0, -1  # a prompt's tiles
+
 # Layers 1 and 2, of 12 experts, after a dense one. Models of one shape share their compiled kernels.
 SMALL = {
     "hidden": 512,
@@ -83,11 +85,15 @@ class ModelInMemory(_WithWeights):
         manifest = plan(self.model, machine_for(*slot_limits, host=host), options=options)
         return replace(manifest, settings=replace(manifest.settings, chunk_tokens=self._chunk_tokens))
 
-    def target(self, spec=None):
-        return build_target(spec or choose_spec(self.model, self.arch))
+    def target(self, spec=None, tiles=None):
+        """`tiles` leaves a prompt one choice. A large card would give a small model the narrowest always."""
+        target = build_target(spec or choose_spec(self.model, self.arch))
+        if tiles is None:
+            return target
+        kinds = tuple(replace(kind, prompts=(kind.prompts[tiles],)) for kind in target.launches.kinds)
+        return replace(target, launches=replace(target.launches, kinds=kinds))
 
-    def load(self, backend, *slot_limits, spec=None, **options):
-        targets = () if backend == "cpu" else (self.target(spec),)
-        return start(
-            backend, Artifact(self.plan(*slot_limits, **options), targets), self.weights, strict=True
-        )
+    def load(self, backend, *slot_limits, spec=None, tiles=None, **options):
+        targets = () if backend == "cpu" else (self.target(spec, tiles),)
+        artifact = Artifact(self.plan(*slot_limits, **options), targets)
+        return start(backend, artifact, self.weights, strict=True)

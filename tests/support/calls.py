@@ -14,5 +14,6 @@ def in_calls_of(count, experts, layer, *arrays):
 
 def assert_right(y, expected):
     """The stated bounds, and one on every token. An activation that rounds the other way costs under 1%."""
-    assert accuracy(y, expected).faults == [], len(y)
-    assert relative_errors(y, expected.rounded).max() < 0.02, len(y)
+    faults, worst = accuracy(y, expected).faults, relative_errors(y, expected.rounded).max()
+    assert not faults, f"{len(y)} tokens: {faults}"
+    assert worst < 0.02, f"one of {len(y)} tokens is off by {worst:.2g}"

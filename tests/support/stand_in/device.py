@@ -15,6 +15,7 @@ class Device:
     taken_bytes: int = 0  # by another program
     largest_allocation_bytes: int | None = None  # beyond it they fail, however much is shown free
     registers_files: bool = True  # as its attributes tell
+    multiprocessors: int = 16
     filled: list[int] = field(default_factory=list, init=False, repr=False)  # each expert's gate's CRC-32
     retained: int = field(default=0, init=False)
     enabled_peers: set["Device"] = field(default_factory=set, init=False, repr=False)

@@ -84,6 +84,7 @@ class Driver:
         known = {
             "COMPUTE_CAPABILITY_MAJOR": major,
             "COMPUTE_CAPABILITY_MINOR": minor,
+            "MULTIPROCESSOR_COUNT": device.multiprocessors,
             "READ_ONLY_HOST_REGISTER_SUPPORTED": int(device.registers_files),
             "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM": int(device.registers_files),
         }
@@ -210,6 +211,16 @@ class Driver:
         if value > _MOST_SHARED_KIB[int(self._own(function.module, Module).device.arch[3:])] << 10:
             raise StatusError("INVALID_VALUE")
         function.allowed_shared_bytes = value
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, _threads, _shared_bytes):
+        self._own(function.module, Module)
+        return 1
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
+        most_bytes = _MOST_SHARED_KIB[int(self._own(function.module, Module).device.arch[3:])] << 10
+        if shared_bytes > function.allowed_shared_bytes:
+            return 0
+        return min(1024 // threads, most_bytes // max(shared_bytes, 1))
 
     def cuLaunchKernelEx(self, config, function, parameters, _extra):
         stream, device = self._stream(config.hStream), self._own(function.module, Module).device

@@ -19,7 +19,6 @@ from support.stand_in.arithmetic import (
     load_stored,
     store_floats,
     store_inputs,
-    store_rows,
 )
 from support.stand_in.errors import require
 from support.stand_in.expert import down_rows, load_prepared, prepared_inputs, write_inner
@@ -73,7 +72,7 @@ def gate_up(on, call):
 
 def down(on, call):
     require(call.tokens == 1, "down is given more than one token")
-    _sum_rows(on, call, _down_rows(on, call, on.top_k))
+    _sum_rows(on, call, _down_rows(on, call))
 
 
 def prepare(on, call):
@@ -83,13 +82,15 @@ def prepare(on, call):
 
 
 def window_gate_up(on, call):
-    for slot, expert, pairs in _pairs_by_slot(on, call, on.grid[1]):
+    for slot, expert, pairs in _pairs_by_slot(on, call, on.top_k):
         _count_resident(on, call, slot, pairs)
         write_inner(on, call, slot, expert, pairs, load_prepared(on, call, pairs))
 
 
 def window_down(on, call):
-    store_rows(on, call.rows, _down_rows(on, call, on.grid[1]))
+    require(on.grid[1:] == (1, 1), "a window's blocks are not all along x")
+    for pair, row in _down_rows(on, call).items():
+        on.memory.write(call.rows + pair * row.nbytes, row)
 
 
 def combine(on, call):
@@ -115,11 +116,11 @@ def peer_store(on, target, source, size):
 def _pairs_by_slot(on, call, ks):
     """Each slot, its expert, and its pairs among the first `ks` of each token."""
     require(call.tokens <= _WINDOW and not call.prompt.tile_pairs, "a prompt is given to a window's kernel")
-    numbers, slots = load_stored(on.memory, call.slots.numbers, on.tokens, on.top_k), {}
+    numbers, slots = load_stored(on.memory, call.slots.numbers, call.tokens, on.top_k), {}
     for pair, number in enumerate(numbers.view(f"u{numbers.itemsize}").ravel().tolist()):
         if number < call.slots.count and pair % on.top_k < ks:
             slots.setdefault(call.slots.first + number * call.slots.step, []).append(pair)
-    ids = load_ids(on, call, on.tokens).tolist()
+    ids = load_ids(on, call, call.tokens).tolist()
     return [(slot, ids[pairs[0]], pairs) for slot, pairs in slots.items()]
 
 
@@ -131,8 +132,8 @@ def _count_resident(on, call, slot, pairs):
         on.memory.write(record, expert)
 
 
-def _down_rows(on, call, ks):
-    each = (down_rows(on, call, *served) for served in _pairs_by_slot(on, call, ks))
+def _down_rows(on, call):
+    each = (down_rows(on, call, *served) for served in _pairs_by_slot(on, call, on.top_k))
     return {pair: row for rows in each for pair, row in rows.items()}
 
 

@@ -1,8 +1,11 @@
 """Device and pinned memory, both really on the host, and who may touch which."""
 
+import atexit
 import mmap
+import tempfile
 from bisect import bisect_right, insort
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter
 
 import numpy as np
@@ -14,6 +17,7 @@ from support.stand_in.work import NeverEndsError
 
 POISON = 0xFB  # as a float it is huge, as an id negative, and as an address nowhere
 HOST = None  # as the far end of a link
+_LARGE_BYTES = 4 << 20  # each such mapping holds a file descriptor
 _ADDRESS = attrgetter("address")
 
 
@@ -35,6 +39,25 @@ def raw_bytes(address, size):
     return np.asarray(View(address, (size,), (1,), "uint8", None, None))
 
 
+def _poisoned(size):
+    """Most of the scratch is never touched, and a private mapping of a file costs nothing until it is."""
+    if size >= _LARGE_BYTES:
+        return mmap.mmap(_poison_file(size.bit_length()).fileno(), size, access=mmap.ACCESS_COPY)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    np.frombuffer(pages, np.uint8).fill(POISON)
+    return pages
+
+
+@cache
+def _poison_file(size_log2):
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    atexit.register(file.close)
+    for _ in range((1 << size_log2) // _LARGE_BYTES):
+        file.write(bytes([POISON]) * _LARGE_BYTES)
+    file.flush()
+    return file
+
+
 class Memory:
     def __init__(self):
         self._allocations = []
@@ -51,10 +74,9 @@ class Memory:
         return sum(each.size for each in self.live() if each.on_host)
 
     def allocate(self, device, size, *, on_host=False, portable=False):
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        array = np.frombuffer(pages, np.uint8)
-        array.fill(POISON)
-        return self.add(Allocation(array.ctypes.data, size, device, on_host, portable, pages))
+        pages = _poisoned(size)
+        address = np.frombuffer(pages, np.uint8).ctypes.data
+        return self.add(Allocation(address, size, device, on_host, portable, pages))
 
     def add(self, allocation):
         end = allocation.address + allocation.size
