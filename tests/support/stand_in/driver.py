@@ -212,10 +212,6 @@ class Driver:
             raise StatusError("INVALID_VALUE")
         function.allowed_shared_bytes = value
 
-    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, _threads, _shared_bytes):
-        self._own(function.module, Module)
-        return 1
-
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
         most_bytes = _MOST_SHARED_KIB[int(self._own(function.module, Module).device.arch[3:])] << 10
         if shared_bytes > function.allowed_shared_bytes:

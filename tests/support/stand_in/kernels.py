@@ -51,6 +51,7 @@ class Launch:
 def fill(on, jobs, first, most):
     on.work.claim(jobs.value, "the list of jobs", writes=False)
     (count,) = on.memory.read(jobs.value, 1, np.int32).tolist()
+    require(0 <= count <= on.experts, "fill reads a list of jobs that was never written")
     for sources, slot in on.memory.read(jobs.value + 8, count, _JOB)[first.value : first.value + most.value]:
         places = zip(sources[-len(on.matrices) :], on.matrices, strict=True)
         raw = [on.memory.read(int(at), matrix.size_bytes) for at, matrix in places]
