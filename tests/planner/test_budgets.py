@@ -18,6 +18,7 @@ MODEL = replace(toy_model(dense_bytes=3 * GIB), attention=(Attention(128),) * 3)
 ALL_BYTES = 32 * 1024
 CHUNK_TOKENS = 4096  # the most, since its scratch is small
 SCRATCH_BYTES = scratch_for(MODEL, CHUNK_TOKENS).total_bytes
+LEAST_SCRATCH_BYTES = scratch_for(MODEL, 64).total_bytes
 FIXED_BYTES = 3 * GIB + SCRATCH_BYTES + (3 + 300 + 700) * MIB
 PAIR = machine_of(toy_gpu(), toy_gpu())
 
@@ -84,14 +85,14 @@ def test_one_byte_less_brings_spare_slots_out_of_the_budget():
 
 
 def test_an_expert_budget_is_exact_with_spare_slots_on_top():
-    (card,) = cards_of(machine_of(toy_gpu(8192, memory_bytes=8192 + SCRATCH_BYTES + 4096)))
+    (card,) = cards_of(machine_of(toy_gpu(8192, memory_bytes=8192 + LEAST_SCRATCH_BYTES + 4096)))
     assert (card.budget_bytes, card.arena_bytes) == (8192, 8192)
-    assert card.reserves == {"scratch": SCRATCH_BYTES, "spare slots": 4096}
+    assert card.reserves == {"scratch": LEAST_SCRATCH_BYTES, "spare slots": 4096}
 
 
 def test_an_expert_budget_beyond_the_memory_is_refused():
     with pytest.raises(InputError, match=r"(?s)gpu0 \(Toy\) is 1 B short.*spare slots.*expert_budget"):
-        cards_of(machine_of(toy_gpu(8193, memory_bytes=8192 + SCRATCH_BYTES + 4096)))
+        cards_of(machine_of(toy_gpu(8193, memory_bytes=8192 + LEAST_SCRATCH_BYTES + 4096)))
 
 
 @pytest.mark.parametrize("policy", ["fastest", "capacity-aware"])

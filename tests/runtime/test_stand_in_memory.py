@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from strata_compile.formats.artifact import read_artifact
 from strata_compile.planner.options import Reserve
 from strata_compile.runtime import InputError, StrataError, load
 from strata_compile.runtime.cuda import connect, link
+from strata_compile.runtime.loading import start
 from support.command import run
 from support.stand_in.machines import devices_for, gpu
 
@@ -99,9 +101,14 @@ def test_a_card_that_is_just_large_enough_loses_nothing(tiny, stand_in):
 
 
 def test_an_arena_that_is_refused_though_memory_shows_free_is_retried_smaller(tiny, stand_in):
-    driver, artifact = stand_in(devices_for(gpu())), tiny.artifact_for(gpu())
+    driver, built = stand_in(devices_for(gpu())), read_artifact(tiny.artifact_for(gpu()))
+    settings = replace(built.manifest.settings, chunk_tokens=64)  # so that only the arena is too large
+    artifact = replace(built, manifest=replace(built.manifest, settings=settings))
     driver.devices[0].largest_allocation_bytes = 40 * tiny.model.largest_slot_bytes
-    with pytest.warns(UserWarning, match="not the 64 planned"), load(artifact) as experts:
+    with (
+        pytest.warns(UserWarning, match="not the 64 planned"),
+        start("cuda", artifact, tiny.weights) as experts,
+    ):
         assert 34 <= experts.residency[0].resident <= 38
         tiny.answers(experts)
 

@@ -1,6 +1,5 @@
 """How a card streams a prompt's misses past its cache, and the memory that it takes."""
 
-from contextlib import suppress
 from itertools import product
 
 import numpy as np
@@ -63,18 +62,17 @@ def test_the_stand_in_notices_the_loss_of_any_wait_between_fills_and_products(st
             if len(waits) != lost:
                 await_event(lane, event)
 
-        driver.misuses.clear()
-        with suppress(MisuseError), model.load("cuda", 0) as experts, monkeypatch.context() as patch:
+        with model.load("cuda", 0) as experts, monkeypatch.context() as patch:
             patch.setattr(Lane, "await_event", forgetful)
             experts.forward(0, *model.tokens(30))
             driver.work.wait_for(list(driver.work.pending))  # a fill that nothing awaited may be left
         return len(waits)
 
     waits = run(None)
-    assert (waits > 4, driver.misuses) == (True, [])
+    assert waits > 4
     for lost in range(1, waits + 1):
-        run(lost)
-        assert driver.misuses, lost
+        with pytest.raises(MisuseError):
+            run(lost)
     driver.misuses.clear()
 
 
