@@ -22,6 +22,7 @@ ALSO_ON_THE_STAND_IN = {
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "compiles: runs NVRTC even where there is no GPU")
+    config.addinivalue_line("markers", "alone: needs the GPU to itself, and is skipped under xdist")
     if getattr(config.option, "numprocesses", None):  # the workers inherit these, and leave each other cores
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         os.environ.setdefault("STRATA_CPU_THREADS", "2")
@@ -47,10 +48,11 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    if not _HAS_GPU:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no GPU"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not _HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="it needs the GPU to itself: run `-m alone` without -n"))
 
 
 @pytest.fixture(scope="session", autouse=True)

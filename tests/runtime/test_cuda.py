@@ -104,6 +104,7 @@ def test_peer_store_copies_any_bytes(context, small, skew, size):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_close_and_a_failed_load_free_everything(context, small, monkeypatch):
     def use():
         with load(small.artifact(12), backend="cuda") as experts:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
+from strata_compile.formats.artifact import read_artifact
 from strata_compile.runtime import InputError, StrataError, load
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
@@ -84,6 +85,7 @@ def test_a_prompt_of_several_chunks_has_one_cards_bits_and_the_policys_counts(ca
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_ten_thousand_replays_agree_in_every_layout(generated, monkeypatch):
     monkeypatch.setenv("STRATA_SHARE_CARD", GREEN)
     with ExitStack() as stack:
@@ -167,6 +169,7 @@ def test_forced_peer_access_fails_between_separate_contexts(generated, monkeypat
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_bench_times_every_transport_of_every_pair(generated, monkeypatch):
     monkeypatch.setenv("STRATA_SHARE_CARD", GREEN)
     links = json.loads(run("bench", artifact_of(generated, "split"), "--json").stdout)["links"]
@@ -175,6 +178,7 @@ def test_bench_times_every_transport_of_every_pair(generated, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_with_memory_taken_away_outputs_stay_and_the_report_is_true(tmp_path):
     layers = [("Q8_0",) * 3] * 2
     generated = GeneratedModel(tmp_path, hidden=2048, ffn=512, experts=48, top_k=4, layers=layers)
@@ -183,7 +187,8 @@ def test_with_memory_taken_away_outputs_stay_and_the_report_is_true(tmp_path):
         expected = experts.forward(1, *arguments)
 
     with closing(Context(visible_cards()[0])) as thief:
-        thief.allocate(thief.free_bytes() - (220 << 20))
+        scratch_bytes = read_artifact(artifact).manifest.cards[0].reserves["scratch"]
+        thief.allocate(thief.free_bytes() - scratch_bytes - (216 << 20))
         with pytest.raises(InputError, match="less memory than planned"):
             load(artifact, backend="cuda", strict=True)
         with pytest.warns(UserWarning, match="not the 96 planned"), load(artifact, backend="cuda") as experts:
