@@ -1,7 +1,7 @@
 import json
 from dataclasses import replace
 
-from strata_compile.formats.manifest_file import dump_manifest
+from strata_compile.formats.manifest_file import dump_manifest, read_manifest
 from strata_compile.formats.units import MIB
 from strata_compile.planner.plan import PlanOptions, plan
 from support.command import run
@@ -48,4 +48,5 @@ def test_a_quantisation_that_it_names_does_fit(tmp_path):
     run("plan", "qwen3.8-flash-next-iq3_s", *cards, "-o", tmp_path / "m.json")
     name = json.loads(run("explain", tmp_path / "m.json", "--json").stdout)["smaller_quant"]["name"]
     assert name in run("explain", tmp_path / "m.json").stdout
-    assert json.loads(run("plan", name, *cards, "--json").stdout)["miss_rate"] == 0
+    layout = read_manifest(tmp_path / "m.json").settings.layout  # another may be faster with a few misses
+    assert json.loads(run("plan", name, *cards, "--layout", layout, "--json").stdout)["miss_rate"] == 0

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata_compile.formats.manifest_file import dump_manifest, parse_manifest
+from strata_compile.formats.scratch import handoff_bytes, scratch_for
 from strata_compile.formats.units import MIB
 from strata_compile.planner.plan import PlanOptions, plan
 from support.plans import machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of
@@ -20,7 +21,8 @@ def inputs(draw):
     blob_bytes = draw(st.lists(st.integers(1, 5_000_000), min_size=2, max_size=4))
     experts = draw(st.integers(2, 10))
     model = toy_model(blob_bytes, experts=experts, first_layer=draw(st.integers(0, 2)), dense_bytes=0)
-    reserved_bytes = 302 * MIB + 2 * model.largest_slot_bytes  # so that every card can play every part
+    working_bytes = scratch_for(model, 4096).total_bytes + handoff_bytes(model, 4096)
+    reserved_bytes = 302 * MIB + working_bytes + 2 * model.largest_slot_bytes  # a card can play every part
     room = st.integers(0, (sum(blob_bytes) + 1000) * experts)
     limit = st.none() | st.integers(0, 30)
     traits = {"max_experts": limit, "gb_per_s": st.integers(100, 2000), "link_gb_per_s": st.integers(1, 50)}
