@@ -50,17 +50,21 @@ def wide(tmp_path_factory):
     ],
 )
 def test_misses_are_the_policys_and_answers_stay_right(wide, backend, slots, options):
-    batches = [1] * 40 + [3, 70, 1, 1, 9]
+    steps, with_prompts = [1] * 40 + [3, 8], [70, 1, 1, 9]
     with (
         load(wide.artifact(slots, **options), backend=backend) as experts,
         load(wide.artifact(slots, **options), backend="cpu") as policy,
         load(wide.artifact(), backend=backend) as resident,
     ):
-        y, expected = replay(wide, experts, batches), replay(wide, resident, batches)
-        replay(wide, policy, batches)
-        assert experts.usage() == policy.usage()
-        assert [(use.hits, use.misses) for use in resident.usage()] == [(5 * sum(batches), 0)] * 2
+        stepped = [replay(wide, each, steps) for each in (experts, resident, policy)]
+        # A prompt gives the CPU no share, so that is judged before one.
         cpu_misses, misses = np.sum([(use.cpu_misses, use.misses) for use in experts.usage()], axis=0)
+        later = [replay(wide, each, with_prompts) for each in (experts, resident, policy)]
+        assert experts.usage() == policy.usage()
+        assert [(use.hits, use.misses) for use in resident.usage()] == [
+            (5 * sum(steps + with_prompts), 0)
+        ] * 2
+    y, expected, _ = np.concatenate([stepped, later], axis=1)
     assert cpu_misses / misses == pytest.approx(options["cpu_share"], abs=0.2)
     if options["cpu_share"]:
         np.testing.assert_allclose(y, expected, atol=0.02 * np.abs(expected).max())
