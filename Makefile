@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 WORK := build/work
 PACKAGES := cli codegen formats planner runtime templates
 
-.PHONY: demo test lint test-real test-cu12 bench clean
+.PHONY: demo test lint test-real test-compile test-cu12 bench clean
 
 demo: .venv/installed
 	$(BIN)/strata-compile demo
@@ -22,12 +22,16 @@ lint: .venv/installed
 test-real: granite
 	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m "real_model or torch"
 
+test-compile: .venv/installed
+	$(BIN)/pytest -q -n auto -m exhaustive tests/codegen
+
 # The package as a user installs it for older cards, with CUDA 12's compiler.
 test-cu12:
 	rm -rf $(WORK)/cu12 build/lib
 	$(PYTHON) -m venv $(WORK)/cu12
-	$(WORK)/cu12/bin/pip install --quiet '.[cu12]'
+	$(WORK)/cu12/bin/pip install --quiet '.[cu12]' pytest
 	$(WORK)/cu12/bin/strata-compile build qwen3.8-flash-next-q2_0 --gpu P40 --gpu V100 -o $(WORK)/cu12/artifact
+	$(WORK)/cu12/bin/pytest -q -m exhaustive -k 'sm_61 or sm_70' tests/codegen/test_compile.py
 
 bench: granite $(WORK)/peer/lib/libggml.so
 	PATH="$(BIN):$$PATH" LD_LIBRARY_PATH="$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')/cu13/lib:$$LD_LIBRARY_PATH" \

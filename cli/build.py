@@ -22,6 +22,12 @@ def build(
         Path, typer.Option("--output", "-o", metavar="DIR", help="The artifact's folder.", show_default=False)
     ],
     given: inputs.Given,
+    tune: Annotated[
+        bool,
+        typer.Option(
+            "--tune", help="Time several configurations on this machine's cards, and keep the best."
+        ),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
@@ -32,7 +38,7 @@ def build(
     else:
         manifest = read_manifest(Path(model))
 
-    archs = compile_into(output, manifest)
+    archs = compile_into(output, manifest, tune=tune)
     if as_json:
         print_json({"artifact": str(output), "architectures": archs, **placement_summary(manifest)})
     else:
@@ -47,9 +53,16 @@ def _is_manifest(path: Path) -> bool:
     return path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json")
 
 
-def compile_into(folder: Path, manifest: Manifest) -> list[str]:
+def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> list[str]:
     """Builds the artifact, and gives its architectures."""
     from strata_compile.codegen.build import build_artifact
 
-    with stderr.status("Compiling the kernels"):
-        return [target.launches.arch for target in build_artifact(manifest, folder).targets]
+    if tune:
+        from strata_compile.cli.tune import tuner
+
+        with stderr.status("Tuning the kernels"):
+            artifact = build_artifact(manifest, folder, tuner(manifest))
+    else:
+        with stderr.status("Compiling the kernels"):
+            artifact = build_artifact(manifest, folder)
+    return [target.launches.arch for target in artifact.targets]

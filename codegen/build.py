@@ -1,5 +1,6 @@
 """From a manifest to an artifact."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +23,12 @@ from strata_compile.formats.model import align
 _PARALLEL_COMPILES = 2  # each takes some 200 MiB
 
 
-def build_artifact(manifest: Manifest, folder: Path) -> Artifact:
+def build_artifact(
+    manifest: Manifest, folder: Path, tune: Callable[[ModuleSpec], ModuleSpec] = lambda spec: spec
+) -> Artifact:
     """Compiles the model's kernels for each architecture in the machine, and writes the artifact."""
     require_replaceable(folder)
-    specs = [choose_spec(manifest.model, arch) for arch in architectures(manifest)]
+    specs = [tune(choose_spec(manifest.model, arch)) for arch in architectures(manifest)]
     with ThreadPoolExecutor(_PARALLEL_COMPILES) as pool:
         artifact = Artifact(manifest, tuple(pool.map(build_target, specs)))
     write_artifact(folder, artifact)

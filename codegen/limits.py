@@ -6,7 +6,7 @@ WARP = 32
 REGISTERS = 65536
 STATIC_SHARED_BYTES = 48 * 1024
 
-# KiB of shared memory in a multiprocessor. Those not listed, which are the GeForce cards since Ampere, have 100.
+# KiB of shared memory in a multiprocessor. The rest, which are GeForce cards since Ampere, have 100.
 _SHARED_KIB = {61: 96, 62: 64, 70: 96, 72: 96, 75: 64, 80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
 
 
@@ -25,10 +25,6 @@ class Limits:
 
     def has_tensor_cores(self, *, integers: bool) -> bool:
         return self.number >= (75 if integers else 80)
-
-    @property
-    def copies_in_background(self) -> bool:
-        return self.number >= 80
 
     @property
     def dependent_launch(self) -> bool:

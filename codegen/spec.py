@@ -18,6 +18,9 @@ _GROUP_THREADS = 1024
 _QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
 _MAX_STRANDS = _MAX_THREADS // (2 * WARP)
+# Of one block each. On an H200, IQ3_XXS at 2560 × 640 takes 13 µs with ten, and 17 with five of two blocks.
+_MAX_SINGLE_STRANDS = 10
+_MAX_SETS = 4
 _MIN_DOWN_ROWS = 8  # their chunks fill a 128-byte line
 _MAX_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _LARGE_MATRIX_WEIGHTS = 4 << 20
@@ -37,6 +40,10 @@ class Strands:
     count: int
     batch: int
 
+    @property
+    def batch_words(self) -> int:
+        return self.batch * align(self.matrix.coding.block_bytes, 4) // 4
+
     @classmethod
     def of(cls, matrix: Matrix, count: int, batch_bytes: int = _BATCH_BYTES) -> "Strands":
         coding = matrix.coding
@@ -55,6 +62,7 @@ class LayerSpec:
     up: Strands
     down: Strands
     down_rows: int  # outputs that one block of `down` makes
+    down_sets: int  # rows that a thread has in a window's down, so that short rows still fill a batch
     stage_inner: bool  # whether `down` copies its input to shared memory
     tilings: tuple[Tiling, ...]
 
@@ -109,7 +117,9 @@ class ModuleSpec:
             down=Kernel(f"down_{name}", hidden // kind.down_rows, down_threads) if x_fits else None,
             prepare=self._by_quads(f"prepare_{name}", _QUAD_THREADS),
             window_gate_up=Kernel(f"window_gate_up_{name}", ffn // WARP, gate_up_threads),
-            window_down=Kernel(f"window_down_{name}", hidden // WARP, WARP * kind.down.count),
+            window_down=Kernel(
+                f"window_down_{name}", hidden // WARP // kind.down_sets, WARP * kind.down.count
+            ),
             prompts=tuple(
                 PromptKernels(
                     tiling.columns,
@@ -164,7 +174,8 @@ def _layer_spec(
     name: str, layers: tuple[int, ...], form: Form, matrices: tuple[Matrix, ...], top_k: int, limits: Limits
 ) -> LayerSpec:
     *gate, up, down = matrices
-    up_strands = _balanced(min(matrix.row_blocks for matrix in (*gate, up)), _MAX_STRANDS)
+    row_blocks = min(matrix.row_blocks for matrix in (*gate, up))
+    up_strands = row_blocks if row_blocks <= _MAX_SINGLE_STRANDS else _balanced(row_blocks, _MAX_STRANDS)
     # On an H200 whole tiles are 7% faster at 2880 × 2880 and 7168 × 2048, and 6% slower at 2048 × 768.
     large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * top_k <= _MAX_THREADS
     down_rows = TILE_ROWS if large else _MIN_DOWN_ROWS
@@ -176,10 +187,21 @@ def _layer_spec(
         gate=Strands.of(gate[0], up_strands) if gate else None,
         up=Strands.of(up, up_strands),
         down=Strands.of(down, down_strands),
+        down_sets=down_sets(Strands.of(down, down_strands)),
         down_rows=down_rows,
         stage_inner=_shared_bytes([down], top_k) <= _INPUT_SHARED_BYTES - 1024 * form.biased,
         tilings=choose_tilings([matrix.coding for matrix in matrices], limits),
     )
+
+
+def down_sets(down: Strands, batch_bytes: int = _BATCH_BYTES) -> int:
+    most = min(batch_bytes // (4 * down.batch_words), down.count, _MAX_SETS)
+    return max(sets for sets in range(1, max(most, 1) + 1) if down.matrix.rows % (sets * WARP) == 0)
+
+
+def down_row_choices(down: Strands, top_k: int) -> list[int]:
+    """What `down_rows` may be, once the strands are fixed."""
+    return [rows for rows in (_MIN_DOWN_ROWS, TILE_ROWS) if rows * down.count * top_k <= _MAX_THREADS]
 
 
 def _balanced(items: int, most_shares: int) -> int:

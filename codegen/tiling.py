@@ -7,7 +7,8 @@ from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.formats.coding import Coding
 
-_OTHER_REGISTERS = 48  # addresses, fragments and factors
+# For addresses, fragments and factors. On an H200, fewer cost Q2_0 12% and Q4_K 4% at 2,048 tokens.
+_OTHER_REGISTERS = 72
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,6 @@ class Tiling:
     warps: int
     columns: int
     stages: int
-    ahead_bytes: int
 
     @property
     def threads(self) -> int:
@@ -42,27 +42,29 @@ class Tiling:
         )
         return max(fitting, default=0)
 
+    def fits(self, codings: Sequence[Coding], limits: Limits, blocks: int = 1) -> bool:
+        """Whether so many blocks of a layer's gate and up run together, and as many of its down."""
+        return min(self.blocks(each, limits) for each in (codings[:-1], codings[-1:])) >= blocks
+
     def _staging_bytes(self, coding: Coding) -> int:
         if coding.quantised:
-            return self.stages * self.columns * 208 + self.threads * 192
+            return (self.stages * self.columns + self.threads) * 192
         row_bytes = self.stages * 128 if coding.name == "BF16" else 256
-        return self.stages * self.columns * 144 + self.threads * row_bytes
+        return self.stages * self.columns * 128 + self.threads * row_bytes
 
 
 def choose_tilings(codings: Sequence[Coding], limits: Limits) -> tuple[Tiling, ...]:
     """A narrow one for few pairs an expert, where memory is the limit, and a wide one for many."""
-    stages = 3 if limits.copies_in_background else 2
-    narrow = Tiling(4, 16, stages, ahead_bytes=2048)
     if all(coding.name == "BF16" for coding in codings) and limits.has_tensor_cores(integers=False):
-        wide = Tiling(4, 128, stages, ahead_bytes=0)
+        narrow, wide = Tiling(4, 16, stages=3), Tiling(4, 128, stages=3)
     else:
-        wide = Tiling(4, 64, 2, ahead_bytes=0)
+        narrow, wide = Tiling(4, 16, stages=2), Tiling(4, 64, stages=2)
     return tuple(dict.fromkeys(_fit(tiling, codings, limits) for tiling in (narrow, wide)))
 
 
 def _fit(tiling: Tiling, codings: Sequence[Coding], limits: Limits) -> Tiling:
     """Gives up stages and then columns, until a second block can fill the first one's waits."""
-    while min(tiling.blocks(each, limits) for each in (codings[:-1], codings[-1:])) < 2:
+    while not tiling.fits(codings, limits, blocks=2):
         if tiling.stages > 2:
             tiling = replace(tiling, stages=2)
         elif tiling.columns > 32:

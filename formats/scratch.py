@@ -22,7 +22,7 @@ class Scratch:
     gates: int  # per pair of a prompt, gate's float32 result
     inner: int  # per pair, what gate and up hand to down
     rows: int  # per pair, down's float32 result
-    addresses: int  # per pair, its expert's slot
+    addresses: int  # per pair, its expert's slot and id
     order: int  # a prompt's pairs by expert,
     tiles: int  # the runs that they are cut into,
     tile_counts: int  # and how many of those each round has
@@ -48,7 +48,7 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         gates=align(pairs * max(ffn * 4 * bool(gate) for gate, _, _, ffn in kinds)),
         inner=align(pairs * max(_input_bytes({down}, ffn) for _, _, down, ffn in kinds)),
         rows=align(pairs * hidden * 4),
-        addresses=align(pairs * 8),
+        addresses=align(pairs * 12),
         order=align(pairs * 4),
         tiles=align(most_tiles(model, chunk_tokens, _LEAST_TILE_PAIRS) * _TILE_BYTES),
         tile_counts=align((2 + model.experts) * 4),

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from strata_compile.formats.manifest import Place
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.formats.slot import slot_matrices, to_slot
 from strata_compile.runtime.backend import Slot
 from strata_compile.runtime.experts import Experts
 from strata_compile.runtime.reference import Accuracy, accuracy, reference, relative_errors
 
-_TOKENS = 16
+_TOKENS = 2 * WINDOW_TOKENS + 1
 CPU_APART = 0.005  # between the GPU's result and the CPU's, where an int8 activation rounds the other way
 
 
@@ -48,15 +49,18 @@ def verify_layers(experts: Experts, weights: Weights) -> Iterator[LayerReport]:
 def check_outputs(
     experts: Experts, weights: Weights, layer: MoeLayer, among: NDArray[Any]
 ) -> tuple[Accuracy, list[str]]:
-    """Runs random tokens that are routed `among` some experts, together and then one at a time."""
+    """Runs random tokens that are routed `among` some experts: a prompt, a window and one alone."""
     x, ids, routing = random_tokens(weights.model, _TOKENS, among, np.random.default_rng(layer.index))
-    y = experts.forward(layer.index, x, ids, routing)
-    measured = accuracy(y, reference(weights, layer, x, ids, routing))
-    alone = experts.forward(layer.index, x[:1], ids[:1], routing[:1])
+    prompt, window, alone = (
+        experts.forward(layer.index, x[part], ids[part], routing[part])
+        for part in (slice(WINDOW_TOKENS, None), slice(WINDOW_TOKENS), slice(1))
+    )
+    expected = reference(weights, layer, x, ids, routing)
+    measured = accuracy(np.vstack([window, prompt]), expected)
     if any(use.cpu_misses for use in experts.usage() if use.layer == layer.index):  # whose bits differ
-        same = relative_errors(alone, y[:1]).max() <= CPU_APART
+        same = relative_errors(alone, window[:1]).max() <= CPU_APART
     else:
-        same = np.array_equal(alone, y[:1])
+        same = np.array_equal(alone, window[:1])
     return measured, measured.faults + (
         [] if same else ["a token alone gives another result than among others"]
     )

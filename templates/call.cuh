@@ -63,7 +63,8 @@ struct Tensor {
 };
 
 // Each pair's slot is at first + number * step, or nowhere if its number is `count` or more. In a wholly
-// resident layer the numbers are the caller's ids. Otherwise they are addresses, which `route` writes.
+// resident layer the numbers are the caller's ids. Otherwise they are addresses, which `route` writes, with
+// a copy of the ids after them, since a peer's lie in host memory.
 struct Slots {
     Tensor numbers;
     const char* first;
@@ -140,21 +141,24 @@ struct Prompt {
 struct Call {
     Tensor x, ids, weights, y;
     Slots slots;
-    Cpu cpu;
-    Prompt prompt;
+    char* inner;            // each pair's input to down
+    Expert* experts;        // this layer's
     const float* biases;    // this layer's, by expert
     char* inputs;           // in a window or a prompt, x as up takes it, and then as gate does if that differs
-    char* inner;            // each pair's input to down
     float* rows;            // each pair's output, unless `down` sums them
     Status* status;
-    Expert* experts;        // this layer's
+    int spares, round, tokens, layer;
     const char* far_x;      // on a peer: x in host memory, which `route` copies to `x`
     const float* far_rows;  // on the primary: rows that peers wrote to host memory,
     const bool* is_far;     // and for each of this layer's experts whether its row is there; or null
     Jobs* jobs;
     char* first_spare;
     size_t spare_bytes;
-    int spares, round, tokens, layer;
+    Cpu cpu;
+    Prompt prompt;
+
+    // Never true. Asked before a kernel's wait, it brings the fields up to `layer` into the constant cache.
+    INLINE bool is_empty() const { return !ids.data || !slots.step || !tokens; }
 
     // The pair's expert, or -1 for an id that is out of range.
     INLINE int expert(int token, int k) const {
@@ -162,9 +166,14 @@ struct Call {
         return id < EXPERTS ? int(id) : -1;
     }
 
+    INLINE int* routed_ids() const { return (int*)slots.numbers.data + 2 * tokens * TOP_K; }
+
+    // The same for a pair that has a slot, whose number is known.
+    INLINE int expert_in(size_t number, int pair) const { return slots.first ? int(number) : __ldcg(routed_ids() + pair); }
+
     // A wholly resident layer has no `route` to count its pairs.
-    INLINE void count_resident(size_t number, int pairs) const {
-        if (slots.first && blockIdx.x + threadIdx.x == 0) atomicAdd(&experts[number].pairs, pairs);
+    INLINE void count_resident(int expert) const {
+        if (slots.first) atomicAdd(&experts[expert].pairs, 1);
     }
 
     // Reports a bad id, and gives what stands for its row.

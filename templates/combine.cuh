@@ -1,4 +1,4 @@
-// Sums each token's rows, wherever they were made.
+// Sums each token's rows, wherever they were made. A kernel of the same call has waited for ids and weights.
 
 // The one place where experts are summed: in routing order, with each product and sum rounded.
 INLINE float add_expert(float total, float weight, float value) { return __fadd_rn(total, __fmul_rn(weight, value)); }
@@ -11,7 +11,6 @@ KERNEL(HELPER_THREADS) combine(Call call) {
     __shared__ bool is_far[FLAGS * HELPER_THREADS];
     const int t = threadIdx.x, token = blockIdx.z;
     let_next_kernel_start();
-    wait_for_previous_kernel();
 
     bool far[FLAGS];
     int ids[LOADS];
@@ -24,6 +23,7 @@ KERNEL(HELPER_THREADS) combine(Call call) {
     for (int i = 0; i < FLAGS; i++) is_far[i * HELPER_THREADS + t] = far[i];
     if (t < TOP_K) weights[t] = call.weights.to_float(weight_bits);
     __syncthreads();
+    wait_for_previous_kernel();
 
 #pragma unroll
     for (int i = 0; i < LOADS; i++) {
@@ -48,7 +48,6 @@ KERNEL(HELPER_THREADS) combine_prompt(Call call) {
     __shared__ float weights[TOP_K];
     const int t = threadIdx.x, token = blockIdx.z, first = 4 * (blockIdx.x * blockDim.x + t);
     let_next_kernel_start();
-    wait_for_previous_kernel();
 
     for (int k = t; k < TOP_K; k += blockDim.x) {
         const int id = call.expert(token, k);
@@ -56,6 +55,7 @@ KERNEL(HELPER_THREADS) combine_prompt(Call call) {
         rows[k] = (id >= 0 && call.is_far && call.is_far[id] ? call.far_rows : call.rows) + size_t(token * TOP_K + k) * HIDDEN;
     }
     __syncthreads();
+    wait_for_previous_kernel();
     if (first >= HIDDEN) return;
 
     float totals[4] = {};

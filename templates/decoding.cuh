@@ -49,6 +49,7 @@ INLINE float e4m3_from_byte(unsigned word, int byte) {
 }
 
 template <int WORDS> INLINE void copy_book(unsigned (&book)[WORDS], const unsigned (&stored)[WORDS], int thread, int threads) {
+#pragma unroll 2
     for (int i = thread; i < WORDS / 4; i += threads) ((uint4*)book)[i] = ((const uint4*)stored)[i];
 }
 

@@ -14,7 +14,6 @@ template <class Layer> INLINE void down(const Call& call) {
 
     // This kernel starts once gate_up has waited for all earlier work, so these loads can overlap gate_up.
     const size_t number = k < TOP_K ? call.slots.number(k) : NO_SLOT;
-    const int expert = Layer::BIASED && k < TOP_K ? call.expert(0, k) : 0;
     const unsigned weight_bits = t < TOP_K ? call.weights.load_bits(call.weights.at(0, t)) : 0;
     const bool has_slot = number < call.slots.count;
     const char* chunks = call.slots.address(number) + Down::start(row, strand);
@@ -23,7 +22,8 @@ template <class Layer> INLINE void down(const Call& call) {
     let_next_kernel_start();
     Down::Type::load_books(t, THREADS);
     float* shares = partial[t % ROWS];
-    if (Layer::BIASED && k < TOP_K && strand == 0) shares[k * SHARES + STRANDS] = Bias<Layer>(call, expert, DOWN, row).value;
+    if (Layer::BIASED && k < TOP_K && strand == 0)
+        shares[k * SHARES + STRANDS] = has_slot ? Bias<Layer>(call, call.expert_in(number, k), DOWN, row).value : 0;
     if (t < TOP_K) weights[t] = call.weights.to_float(weight_bits);
     const char* y_at = call.y.at(0, row);
     const Part* inner = (const Part*)call.inner;

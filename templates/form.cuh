@@ -34,7 +34,7 @@ template <class Layer> struct Bias {
 
     INLINE Bias(const Call& call, int expert, Role role, int row) {
         constexpr int FFN = Layer::Up::ROWS, SKIPPED = !Layer::GATED, COUNT = (2 - SKIPPED) * FFN + HIDDEN;
-        if (Layer::BIASED) value = __ldg(call.biases + max(expert, 0) * COUNT + max(role - SKIPPED, 0) * FFN + row);
+        if (Layer::BIASED) value = __ldg(call.biases + expert * COUNT + max(role - SKIPPED, 0) * FFN + row);
     }
 
     INLINE float added_to(float sum) const { return Layer::BIASED ? sum + value : sum; }

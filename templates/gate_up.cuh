@@ -7,24 +7,16 @@ template <class Layer> struct GateUpThread {
     using Gate = typename Layer::Gate;
     using Up = typename Layer::Up;
     static constexpr int STRANDS = Up::STRANDS, WARPS = (1 + Layer::GATED) * STRANDS, THREADS = WARPS * WARP;
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, row = blockIdx.x * WARP + lane, strand = warp % STRANDS;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, strand = warp % STRANDS;
     const bool is_up = warp >= STRANDS, as_gate = Layer::ONE_TYPE || !is_up;
-    const char* chunks;
-    unsigned w[larger(Gate::BATCH_WORDS, Up::BATCH_WORDS)];
-
-    INLINE void load(const char* slot) {
-        chunks = slot + (is_up ? Up::start(row, strand) : Gate::start(row, strand));
-        if (as_gate) Gate::load(w, chunks, row, strand);
-        else Up::load(w, chunks, row, strand);
-    }
 
     // Sums the strands of a pair's rows, and writes them as down's input. One whole warp calls it.
-    INLINE void finish(const Call& call, int pair, const float (&partial)[WARPS][WARP], const Bias<Layer> (&biases)[2]) const {
+    INLINE void finish(const Call& call, int pair, int part, const float (&partial)[WARPS][WARP], const Bias<Layer> (&biases)[2]) const {
         float gate = partial[0][lane], up = partial[WARPS - STRANDS][lane];
 #pragma unroll
         for (int s = 1; s < STRANDS; s++) gate += partial[s][lane], up += partial[WARPS - STRANDS + s][lane];
         const float value[1] = {activate<Layer>(biases[GATE].added_to(gate), biases[UP].added_to(up))};
-        write_input((Input<typename Layer::Down::Type>*)call.inner + pair * Layer::Down::PARTS + blockIdx.x, value, true);
+        write_input((Input<typename Layer::Down::Type>*)call.inner + pair * Layer::Down::PARTS + part, value, true);
     }
 };
 
@@ -42,23 +34,28 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     __shared__ Input<typename Up::Type> up_input[Layer::ONE_TYPE ? 1 : Up::PARTS];
     __shared__ float partial[Thread::WARPS][WARP];
 
-    const int k = blockIdx.y;
-    Thread own;
+    const Thread own;
+    const int k = blockIdx.y, row = blockIdx.x * WARP + own.lane, strand = own.strand;
     load_gate_up_books<Layer>();
+    if (call.is_empty()) return;
     wait_for_previous_kernel();
     let_next_kernel_start();
 
     // The input is asked for before the weights, or it would queue behind them.
     const size_t number = call.slots.number(k);
-    const int expert = Layer::BIASED ? call.expert(0, k) : 0;
+    const int expert = Layer::BIASED ? call.expert_in(number, k) : 0;
     uint4 x_bits[THREAD_QUADS];
 #pragma unroll
     for (int i = 0; i < THREAD_QUADS; i++)
         x_bits[i] = call.x.load_quad_bits(call.x.at(0, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
     if (number >= call.slots.count) return;
-    own.load(call.slots.address(number));
-    const Bias<Layer> biases[] = {{call, expert, GATE, own.row}, {call, expert, UP, own.row}};
-    call.count_resident(number, 1);
+
+    const char* chunks = call.slots.address(number) + (own.is_up ? Up::start(row, strand) : Gate::start(row, strand));
+    unsigned w[larger(Gate::BATCH_WORDS, Up::BATCH_WORDS)];
+    if (own.as_gate) Gate::load(w, chunks, row, strand);
+    else Up::load(w, chunks, row, strand);
+    const Bias<Layer> biases[] = {{call, expert, GATE, row}, {call, expert, UP, row}};
+    if (blockIdx.x + threadIdx.x == 0) call.count_resident(number);
 
     // Every block quantises the input for itself, while its weights are in flight.
 #pragma unroll
@@ -71,8 +68,7 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     }
     __syncthreads();
 
-    partial[own.warp][own.lane] = own.as_gate ? Gate::sum(own.w, own.chunks, own.row, own.strand, gate_input)
-                                              : Up::sum(own.w, own.chunks, own.row, own.strand, up_input);
+    partial[own.warp][own.lane] = own.as_gate ? Gate::sum(w, chunks, row, strand, gate_input) : Up::sum(w, chunks, row, strand, up_input);
     __syncthreads();
-    if (own.warp == 0) own.finish(call, k, partial, biases);
+    if (own.warp == 0) own.finish(call, k, blockIdx.x, partial, biases);
 }

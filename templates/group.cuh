@@ -8,14 +8,17 @@ constexpr int GROUP_THREADS = 1024, TURN_SHIFT = 20;
 template <class Visit> INLINE void for_each_pair(const Call& call, Visit visit) {
     constexpr int LOADS = 8;
     const int pairs = call.tokens * TOP_K;
+#pragma unroll 1
     for (int first = threadIdx.x; first < pairs; first += LOADS * GROUP_THREADS) {
         int ids[LOADS];
 #pragma unroll
-        for (int i = 0, pair = first; i < LOADS; i++, pair += GROUP_THREADS)
-            ids[i] = pair < pairs ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
+        for (int i = 0; i < LOADS; i++) {
+            const unsigned pair = min(first + i * GROUP_THREADS, pairs - 1);
+            ids[i] = call.expert(pair / TOP_K, pair % TOP_K);
+        }
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            if (ids[i] >= 0) visit(first + i * GROUP_THREADS, ids[i]);
+            if (ids[i] >= 0 && first + i * GROUP_THREADS < pairs) visit(first + i * GROUP_THREADS, ids[i]);
     }
 }
 
@@ -57,6 +60,7 @@ KERNEL(GROUP_THREADS) group(Call call) {
         } else {
             tiles = prompt.tiles + atomicAdd(&resident_tiles, count);
         }
+#pragma unroll 1
         for (int i = 0; i < count; i++) tiles[i] = {expert.where.slot, first + i * size, short(min(size, pairs - i * size)), short(e)};
     }
     __syncthreads();

@@ -1,7 +1,15 @@
 // The product of 16 rows and 8 columns, 32 bytes deep, from shared memory. Lane 4g + t gets rows g and g + 8 of
 // columns 2t and 2t + 1. Where a card lacks the instruction, each lane works out those four by itself.
 //
-// The rows lie as in a slot, in two planes of 16 chunks. A column's two chunks are next to each other.
+// The rows lie as in a slot, in two planes of 16 chunks.
+
+// A step of the columns: four Inputs or 64 bfloat16 each. Chunks change places within runs of LANES, so that eight
+// columns' lie in different banks. Padding would do that too, but makes the copies four times as slow.
+template <bool INTEGERS> struct InputStage {
+    static constexpr int PART_CHUNKS = INTEGERS ? 3 : 4, COLUMN_CHUNKS = INTEGERS ? 12 : 8, LANES = INTEGERS ? 4 : 8;
+
+    static INLINE int at(int column, int chunk) { return column * COLUMN_CHUNKS + (chunk ^ (column & 7) >> INTEGERS); }
+};
 
 template <bool INTEGERS> constexpr bool TENSOR_CORES = ARCH >= (INTEGERS ? 75 : 80);
 
@@ -21,10 +29,10 @@ template <bool INTEGERS, bool = TENSOR_CORES<INTEGERS>> struct Mma {
     struct Columns {
         unsigned words[2];
 
-        INLINE void load(const uint4* first, int column_chunks) {
+        INLINE void load(const uint4* stage, int chunk) {
             asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                          : "=r"(words[0]), "=r"(words[1])
-                         : "r"(shared_address(first + threadIdx.x % 8 * column_chunks + threadIdx.x / 8 % 2)) : "memory");
+                         : "r"(shared_address(stage + InputStage<INTEGERS>::at(threadIdx.x % 8, chunk + threadIdx.x / 8 % 2))) : "memory");
         }
     };
 
@@ -57,10 +65,10 @@ template <bool INTEGERS> struct Mma<INTEGERS, false> {
     struct Lines {
         unsigned words[2][8];
 
-        INLINE void load(const uint4* first, int line_chunks, int plane_chunks) {
+        template <class Place> INLINE void load(const uint4* chunks, Place place) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const uint4 chunk = first[i / 2 * line_chunks + i % 2 * plane_chunks];
+                const uint4 chunk = chunks[place(i / 2, i % 2)];
                 unsigned* to = words[i / 2] + i % 2 * 4;
                 to[0] = chunk.x, to[1] = chunk.y, to[2] = chunk.z, to[3] = chunk.w;
             }
@@ -68,11 +76,15 @@ template <bool INTEGERS> struct Mma<INTEGERS, false> {
     };
 
     struct Rows : Lines {
-        INLINE void load(const uint4* planes) { Lines::load(planes + threadIdx.x % WARP / 4, 8, TILE_ROWS); }
+        INLINE void load(const uint4* planes) {
+            Lines::load(planes + threadIdx.x % WARP / 4, [](int line, int plane) { return plane * TILE_ROWS + 8 * line; });
+        }
     };
 
     struct Columns : Lines {
-        INLINE void load(const uint4* first, int column_chunks) { Lines::load(first + threadIdx.x % 4 * 2 * column_chunks, column_chunks, 1); }
+        INLINE void load(const uint4* stage, int chunk) {
+            Lines::load(stage, [=](int line, int plane) { return InputStage<INTEGERS>::at(threadIdx.x % 4 * 2 + line, chunk + plane); });
+        }
     };
 
     template <int FIRST, int COUNT> static INLINE void add(int (&d)[4], const Rows& rows, const Columns& columns) {

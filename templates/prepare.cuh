@@ -35,6 +35,7 @@ template <class Layer> INLINE void prepare(const Call& call) {
     const int first = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
 
     // In a prompt this runs beside `group`, which has waited. One block waits in turn, to end after it.
+    if (call.is_empty()) return;
     if (!call.prompt.tile_pairs) wait_for_previous_kernel();
     let_next_kernel_start();
     float values[4];

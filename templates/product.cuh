@@ -1,11 +1,9 @@
 // A prompt's product: some rows of a matrix times the inputs of one tile. A warp has 32 rows and all the
 // *columns*, of which a pair has one, or one for each term of its floats.
 
-template <int WARPS_, int COLUMNS_, int STAGES_, int AHEAD_BYTES_, int SHARED_BYTES_> struct Tiling {
-    static constexpr int WARPS = WARPS_, THREADS = WARPS * WARP, COLUMNS = COLUMNS_;
-    static constexpr int STAGES = STAGES_;            // steps of input that shared memory holds
-    static constexpr int AHEAD_BYTES = AHEAD_BYTES_;  // of each tile of weights, prefetched
-    static constexpr int SHARED_BYTES = SHARED_BYTES_;
+template <int WARPS_, int COLUMNS_, int STAGES_, int SHARED_BYTES_> struct Tiling {
+    static constexpr int WARPS = WARPS_, THREADS = WARPS * WARP, COLUMNS = COLUMNS_, SHARED_BYTES = SHARED_BYTES_;
+    static constexpr int STAGES = STAGES_;  // steps of input that shared memory holds
 };
 
 // An integer sum that starts from these bits is the float MAGIC + sum, with no conversion.
@@ -17,10 +15,10 @@ template <class M, class T> struct Product {
     using S = Step<M>;
     using Weights = StagedWeights<M, T>;
     using Core = Mma<Type::QUANTISED>;
-    static constexpr int PART_CHUNKS = Type::QUANTISED ? 3 : 4, STEP_CHUNKS = S::PARTS * PART_CHUNKS;  // of a column
-    static constexpr int COLUMN_CHUNKS = STEP_CHUNKS + 1, STAGE_CHUNKS = T::COLUMNS * COLUMN_CHUNKS;   // odd, to spread the banks
-    static constexpr int COPY_LANES = Type::QUANTISED ? 4 : 8;                                         // share a column
-    static constexpr int RESULT_FLOATS = WARP + 4;                                                     // likewise
+    using Stage = InputStage<Type::QUANTISED>;
+    static constexpr int PART_CHUNKS = Stage::PART_CHUNKS, STEP_CHUNKS = Stage::COLUMN_CHUNKS, STAGE_CHUNKS = T::COLUMNS * STEP_CHUNKS;
+    static constexpr int COPY_LANES = Stage::LANES;
+    static constexpr int RESULT_FLOATS = WARP + 4;  // to spread the banks
     static_assert(T::SHARED_BYTES >= 16 * (T::STAGES * STAGE_CHUNKS + T::WARPS * Weights::CHUNKS), "no room for the steps");
     static_assert(T::SHARED_BYTES >= 4 * T::WARPS * T::COLUMNS * RESULT_FLOATS, "no room for the results");
 
@@ -50,14 +48,14 @@ template <class M, class T> struct Product {
         const auto copy = [&](int step) {
             if (step < S::COUNT) {
                 if (has_rows) weights.copy(step);
-                uint4* target = staging + (unsigned(step) % T::STAGES * STAGE_CHUNKS + copy_column * COLUMN_CHUNKS + copy_lane);
+                uint4* target = staging + (unsigned(step) % T::STAGES * STAGE_CHUNKS + Stage::at(copy_column, copy_lane));
 #pragma unroll
                 for (int c = 0; c < T::COLUMNS; c += T::THREADS / COPY_LANES) {
                     if (c + copy_column >= columns) break;
                     const uint4* source = (const uint4*)inputs + (sources[c + copy_column] + step * STEP_CHUNKS + copy_lane);
 #pragma unroll
                     for (int chunk = 0; chunk < STEP_CHUNKS; chunk += COPY_LANES)
-                        if (S::has(step, (chunk + copy_lane) / PART_CHUNKS)) copy_chunk(target + c * COLUMN_CHUNKS + chunk, source + chunk);
+                        if (S::has(step, (chunk + copy_lane) / PART_CHUNKS)) copy_chunk(target + c * STEP_CHUNKS + chunk, source + chunk);
                 }
             }
             end_lot_of_copies();
@@ -102,12 +100,12 @@ template <class M, class T> struct Product {
 #pragma unroll UNROLLED
         for (int p = 0; p < S::PARTS; p++) {
             if (!S::has(step, p)) break;
-            if constexpr (Type::QUANTISED) add_integers<WIDTH>(weights + p * S::PART_CHUNKS, stage + p * PART_CHUNKS);
-            else add_floats<WIDTH>(weights + p * S::PART_CHUNKS, stage + p * PART_CHUNKS);
+            if constexpr (Type::QUANTISED) add_integers<WIDTH>(weights + p * S::PART_CHUNKS, stage, p * PART_CHUNKS);
+            else add_floats<WIDTH>(weights + p * S::PART_CHUNKS, stage, p * PART_CHUNKS);
         }
     }
 
-    template <int WIDTH> INLINE void add_integers(const uint4* planes, const uint4* parts) {
+    template <int WIDTH> INLINE void add_integers(const uint4* planes, const uint4* stage, int chunk) {
         constexpr int GROUPS = PART / Type::GROUP_WEIGHTS;
         typename Core::Rows rows[2];
         float scales[4][GROUPS], offsets[4][GROUPS], minimums[4][GROUPS];
@@ -122,9 +120,9 @@ template <class M, class T> struct Product {
 #pragma unroll
         for (int n = 0; n < WIDTH / 8; n++) {
             typename Core::Columns columns;
-            columns.load(parts + 8 * n * COLUMN_CHUNKS, COLUMN_CHUNKS);
-            const float4* tails = (const float4*)parts + int(threadIdx.x % 4) * 2 * COLUMN_CHUNKS + 8 * n * COLUMN_CHUNKS + 2;  // Input's scale and sums
-            const float4 tail[2] = {tails[0], tails[COLUMN_CHUNKS]};
+            columns.load(stage + 8 * n * STEP_CHUNKS, chunk);
+            const float4* tails = (const float4*)stage + Stage::at(threadIdx.x % 4 * 2, chunk + 2) + 8 * n * STEP_CHUNKS;  // Input's scale and sums
+            const float4 tail[2] = {tails[0], tails[STEP_CHUNKS]};
 #pragma unroll
             for (int tile = 0; tile < 2; tile++)
 #pragma unroll
@@ -143,7 +141,7 @@ template <class M, class T> struct Product {
         }
     }
 
-    template <int WIDTH> INLINE void add_floats(const uint4* planes, const uint4* parts) {
+    template <int WIDTH> INLINE void add_floats(const uint4* planes, const uint4* stage, int chunk) {
         constexpr int UNROLLED = TENSOR_CORES<false> ? 2 : 1;
 #pragma unroll UNROLLED
         for (int half = 0; half < 2; half++)
@@ -155,7 +153,7 @@ template <class M, class T> struct Product {
 #pragma unroll
                 for (int n = 0; n < WIDTH / 8; n++) {
                     typename Core::Columns columns;
-                    columns.load(parts + 8 * n * COLUMN_CHUNKS + 2 * half, COLUMN_CHUNKS);
+                    columns.load(stage + 8 * n * STEP_CHUNKS, chunk + 2 * half);
 #pragma unroll
                     for (int tile = 0; tile < 2; tile++) Core::add(sums[n][tile], rows[tile], columns);
                 }

@@ -160,6 +160,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
         const int id = id_of(pair), turn = id < 0 ? NO_TURN : all.turn[id], spare = turn - call.round * call.spares;
         const char* slot = turn >= 0 && spare >= 0 && spare < call.spares ? call.first_spare + spare * call.spare_bytes : id < 0 ? nullptr : all.slot[id];
         addresses[pair] = turn == ON_CPU ? CPU_SLOT : slot ? size_t(slot) : NO_SLOT;
+        call.routed_ids()[pair] = id;
         for_cpu |= turn == ON_CPU;
     }
     if (call.cpu.mailbox && call.round == 0 && __syncthreads_or(for_cpu)) request_cpu(call, addresses);

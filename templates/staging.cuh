@@ -44,8 +44,6 @@ template <class M, class Tiling, bool = SAME<typename M::Type, BF16>> struct Sta
     using S = Step<M>;
     static constexpr int CHUNKS = S::WARP_CHUNKS, BLOCK_PARTS = Type::WEIGHTS / PART;
     static constexpr int BATCH = ceil_div(S::PARTS, BLOCK_PARTS), BATCH_STEPS = BATCH * BLOCK_PARTS / S::PARTS;
-    static constexpr int BATCH_BYTES = BATCH * M::PANEL_BYTES, TILE_BYTES = M::ROW_BLOCKS * M::PANEL_BYTES;
-    static constexpr int AHEAD_BYTES = ceil_div(Tiling::AHEAD_BYTES, BATCH_BYTES) * BATCH_BYTES;
     const int tile_row = threadIdx.x % TILE_ROWS;
     const char* panels;
     uint4* shared;
@@ -53,19 +51,13 @@ template <class M, class Tiling, bool = SAME<typename M::Type, BF16>> struct Sta
 
     INLINE StagedWeights(const char* matrix, int row, uint4* shared) : panels(S::panels(matrix, row)), shared(shared) {}
 
-    INLINE void start() {
-        load(0);
-        prefetch<AHEAD_BYTES>(BATCH_BYTES);
-    }
+    INLINE void start() { load(0); }
 
     INLINE void copy(int) {}
 
     INLINE void decode(int step) {
         decode_step(unsigned(step) % BATCH_STEPS);
-        const int next = unsigned(step) / BATCH_STEPS + 1;
-        if (unsigned(step) % BATCH_STEPS < BATCH_STEPS - 1 || step + 1 == S::COUNT) return;
-        load(next);
-        if (AHEAD_BYTES) prefetch<BATCH_BYTES>(next * BATCH_BYTES + AHEAD_BYTES);
+        if (unsigned(step + 1) % BATCH_STEPS == 0 && step + 1 < S::COUNT) load(unsigned(step + 1) / BATCH_STEPS);
     }
 
     INLINE const uint4* of(int) const { return shared; }
@@ -73,16 +65,9 @@ template <class M, class Tiling, bool = SAME<typename M::Type, BF16>> struct Sta
     template <int I = 0> INLINE void load(int batch) {
         if constexpr (I < BATCH) {
             if (M::ROW_BLOCKS % BATCH == 0 || batch * BATCH + I < M::ROW_BLOCKS)
-                load_block<Type, I * M::PANEL_BYTES>(w + I * M::BLOCK_WORDS, panels + batch * BATCH_BYTES + tile_row * 16, tile_row);
+                load_block<Type, I * M::PANEL_BYTES>(w + I * M::BLOCK_WORDS, panels + batch * BATCH * M::PANEL_BYTES + tile_row * 16, tile_row);
             load<I + 1>(batch);
         }
-    }
-
-    // Into L2. Registers hold too few bytes in flight to keep memory busy.
-    template <int BYTES> INLINE void prefetch(int first) const {
-#pragma unroll
-        for (int i = 0, at = tile_row * LINE_BYTES; i < ceil_div(BYTES, TILE_ROWS * LINE_BYTES); i++, at += TILE_ROWS * LINE_BYTES)
-            if (at < BYTES && first + at < TILE_BYTES) asm volatile("prefetch.global.L2 [%0];" :: "l"(panels + first + at));
     }
 
     template <int STEP = 0> INLINE void decode_step(int step) const {

@@ -1,147 +1,156 @@
-// A window of up to 8 tokens. The grid is (rows / 32, TOP_K, tokens), but of the pairs that share an expert only
-// the first has work: it reads the weights once, for all of them. Each pair gets the bits that it would alone.
+// A window of up to 8 tokens. An *item* is some rows of one expert, whose weights are read once for all its
+// members. The grid is as many blocks as the card runs at once, and they take the items in turn. Threads divide a
+// row as they do for one token, so each pair gets the bits that it would alone.
 
-constexpr int WINDOW = 8;
-
-// The pairs that this block serves. Each warp works them out for itself, and lane m keeps the m-th.
-struct Members {
-    size_t number;  // of their slot
-    int count = 0, own_pair = 0;
-
-    INLINE Members(const Call& call) {
-        constexpr int LOADS = ceil_div(WINDOW * TOP_K, WARP);
-        const int lane = threadIdx.x % WARP, first = blockIdx.z * TOP_K + blockIdx.y;
-        size_t numbers[LOADS];
-#pragma unroll
-        for (int i = 0, pair = lane; i < LOADS; i++, pair += WARP)
-            numbers[i] = pair < call.tokens * TOP_K ? call.slots.number(pair % TOP_K, pair / TOP_K) : NO_SLOT;
-        number = call.slots.number(blockIdx.y, blockIdx.z);
-        if (number >= call.slots.count) return;
-
-        int earlier = 0;
-#pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            earlier += __popc(__ballot_sync(ALL_LANES, numbers[i] == number && i * WARP + lane < first));
-            unsigned later = __ballot_sync(ALL_LANES, numbers[i] == number && i * WARP + lane >= first);
-#pragma unroll 1
-            for (; later; later &= later - 1)
-                if (count++ == lane) own_pair = i * WARP + __ffs(later) - 1;
-        }
-        count = earlier % WINDOW ? 0 : min(count, WINDOW);  // with repeated ids, every eighth pair leads
-    }
-
-    INLINE int pair(int member) const { return __shfl_sync(ALL_LANES, own_pair, member); }
-
-    // For a block without work. One always waits, so that the end of a kernel implies the end of the one before.
-    INLINE void leave() const {
-        if (blockIdx.x + blockIdx.y + blockIdx.z == 0) let_next_kernel_start(), wait_for_previous_kernel();
-    }
-};
-
-// Matrix::sum for every member. A warp fetches the input of its own blocks, one member ahead of its sums.
-template <class M> struct SharedStrand {
+// A lane has SETS rows, each 32 after the last. The block's THREADS threads may run this for different M.
+template <class M, int SETS, int THREADS> struct WindowStrand {
     using Part = Input<typename M::Type>;
     static constexpr int BLOCK_PARTS = M::Type::WEIGHTS / PART, BLOCK_CHUNKS = BLOCK_PARTS * sizeof(Part) / 16;
     static constexpr int CHUNKS = M::BATCH * BLOCK_CHUNKS, LOADS = ceil_div(CHUNKS, WARP), STRIDE = M::STRANDS * M::BATCH;
+    static constexpr int ITEM_ROWS = SETS * WARP, EXPERT_ITEMS = M::ROWS / ITEM_ROWS;
+    static constexpr int SET_BYTES = 2 * M::ROW_BLOCKS * M::PANEL_BYTES;
 
-    static INLINE void fetch(uint4 (&chunks)[LOADS], const char* inputs, int input_row, int first_block) {
+    // One batch of blocks for one member. Only repeated ids make more than WINDOW members, and a second *lot*.
+    struct Turn {
+        unsigned item;
+        int lot, pair, member = 0, block = 0;
+
+        INLINE void begin(const Members& members, unsigned items) { lot = item < items ? members.first[item / EXPERT_ITEMS] : NO_PAIR; }
+
+        INLINE void advance(const Members& members, unsigned items) {
+            pair = members.next[pair];
+            if (pair != NO_PAIR && ++member < WINDOW) return;
+            member = 0, block += STRIDE;
+            if (block >= M::ROW_BLOCKS) {
+                block = 0, lot = pair;
+                if (lot == NO_PAIR) item += gridDim.x, begin(members, items);
+            }
+            pair = lot;
+        }
+    };
+
+    static INLINE void synchronise() { asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory"); }
+
+    // The matrix lies `skew` bytes after M's. ROW_PAIRS pairs share a row of `inputs`. Member m's sums go to
+    // totals[(m * SETS + set) * THREADS], and once all threads' are there, finish(rank, first row, lot) is called.
+    template <int ROW_PAIRS, class Finish>
+    static INLINE void run(const Members& members, int experts, int strand, int skew, const char* inputs, uint4* staged, float* totals, Finish finish) {
+        const int lane = threadIdx.x % WARP;
+        const unsigned items = experts * EXPERT_ITEMS;
+        unsigned w[SETS][M::BATCH_WORDS];
+        uint4 fetched[LOADS];
+
+        // A warp fetches the input of its own blocks, a turn ahead.
+        const auto fetch = [&](const Turn& turn) {
 #pragma unroll
-        for (int i = 0, chunk = threadIdx.x % WARP; i < LOADS; i++, chunk += WARP) {
-            const int block = min(first_block + chunk / BLOCK_CHUNKS * M::STRANDS, M::ROW_BLOCKS - 1);
-            if (chunk < CHUNKS) chunks[i] = __ldcg((const uint4*)inputs + (input_row * M::ROW_BLOCKS + block) * BLOCK_CHUNKS + chunk % BLOCK_CHUNKS);
+            for (int i = 0, chunk = lane; i < LOADS; i++, chunk += WARP) {
+                const int block = turn.block + strand + chunk / BLOCK_CHUNKS * M::STRANDS;
+                if (turn.pair != NO_PAIR && chunk < CHUNKS && M::exists(block))
+                    fetched[i] = __ldcg((const uint4*)inputs + ((unsigned(turn.pair) / ROW_PAIRS * M::ROW_BLOCKS + block) * BLOCK_CHUNKS + chunk % BLOCK_CHUNKS));
+            }
+        };
+
+        // In one flat loop with one place that loads, weights are neither moved between registers, which would
+        // wait for them, nor decoded ahead for all members, which would take twice the registers.
+        Turn now = {0, NO_PAIR, NO_PAIR}, next = {blockIdx.x};
+        next.begin(members, items), next.pair = next.lot;
+#pragma unroll 1
+        for (;;) {
+            if (now.pair != NO_PAIR) {
+#pragma unroll
+                for (int i = 0; i < LOADS; i++)
+                    if (i * WARP + lane < CHUNKS) staged[i * WARP + lane] = fetched[i];
+                __syncwarp();
+                fetch(next);
+                add(w, now.block + strand, now.block, (const Part*)staged, totals + now.member * SETS * THREADS);
+                __syncwarp();
+            }
+            if (next.pair != NO_PAIR && next.member == 0) {
+                const char* chunks = members.slot[next.item / EXPERT_ITEMS] + skew + M::start(lane, strand) +
+                                     (next.item % EXPERT_ITEMS * SETS * SET_BYTES + next.block * M::PANEL_BYTES);
+#pragma unroll
+                for (int set = 0; set < SETS; set++) M::load(w[set], chunks + set * SET_BYTES, lane, next.block + strand);
+            }
+            if (now.pair == NO_PAIR) {
+                wait_for_previous_kernel();
+                fetch(next);
+            } else if (next.member + next.block == 0) {
+                synchronise();
+                finish(now.item / EXPERT_ITEMS, now.item % EXPERT_ITEMS * ITEM_ROWS, now.lot);
+                synchronise();
+            }
+            if (next.pair == NO_PAIR) return;
+            now = next;
+            next.advance(members, items);
         }
     }
 
-    // ROW_PAIRS pairs share a row of `inputs`. Member m's sum goes to totals[m * TOTALS_STEP].
-    template <int ROW_PAIRS, int TOTALS_STEP>
-    static INLINE void sum(unsigned* w, const char* chunks, int row, int strand, const Members& members, const char* inputs, uint4* staged, float* totals) {
-        const int own_row = members.own_pair / ROW_PAIRS;
-        uint4 fetched[LOADS];
-        fetch(fetched, inputs, __shfl_sync(ALL_LANES, own_row, 0), strand);
-#pragma unroll 1
-        for (int first = 0; first < M::ROW_BLOCKS; first += STRIDE) {
-            if (first) M::load(w, chunks + first * M::PANEL_BYTES, row, first + strand);
-#pragma unroll 1
-            for (int m = 0; m < members.count; m++) {
-                __syncwarp();
+    static INLINE void add(unsigned (&w)[SETS][M::BATCH_WORDS], int first_block, bool continues, const Part* input, float* totals) {
+        float sums[SETS];
 #pragma unroll
-                for (int i = 0, chunk = threadIdx.x % WARP; i < LOADS; i++, chunk += WARP)
-                    if (chunk < CHUNKS) staged[chunk] = fetched[i];
-                __syncwarp();
-                const bool last = m + 1 == members.count;
-                const int next_row = __shfl_sync(ALL_LANES, own_row, last ? 0 : m + 1);
-                if (!last || first + STRIDE < M::ROW_BLOCKS) fetch(fetched, inputs, next_row, first + strand + last * STRIDE);
-
-                // Never true, but it keeps the assembler from decoding once for all members, in twice the registers.
-                if (next_row < 0) M::load(w, chunks, row, strand);
-                float total = first ? totals[m * TOTALS_STEP] : 0;
+        for (int set = 0; set < SETS; set++) sums[set] = STRIDE < M::ROW_BLOCKS && continues ? totals[set * THREADS] : 0;
 #pragma unroll
-                for (int i = 0; i < M::BATCH; i++)
-                    if (M::exists(first + strand + i * M::STRANDS))
-                        total = add_block<typename M::Type>(total, w + i * M::BLOCK_WORDS, (const Part*)staged + i * BLOCK_PARTS);
-                totals[m * TOTALS_STEP] = total;
-            }
+        for (int i = 0; i < M::BATCH; i++) {
+            if (!M::exists(first_block + i * M::STRANDS)) break;
+#pragma unroll
+            for (int set = 0; set < SETS; set++) sums[set] = add_block<typename M::Type>(sums[set], w[set] + i * M::BLOCK_WORDS, input + i * BLOCK_PARTS);
         }
+#pragma unroll
+        for (int set = 0; set < SETS; set++) totals[set * THREADS] = sums[set];
     }
 };
 
 // `prepare` has waited for all earlier work, so only the inputs need this kernel's own wait.
 template <class Layer> INLINE void window_gate_up(const Call& call) {
-    using Gate = SharedStrand<typename Layer::Gate>;
-    using Up = SharedStrand<typename Layer::Up>;
     using Thread = GateUpThread<Layer>;
+    using Gate = WindowStrand<typename Layer::Gate, 1, Thread::THREADS>;
+    using Up = WindowStrand<typename Layer::Up, 1, Thread::THREADS>;
+    __shared__ Members members;
     __shared__ uint4 staged[Thread::WARPS][larger(Gate::CHUNKS, Up::CHUNKS)];
     __shared__ float partial[WINDOW][Thread::WARPS][WARP];
 
-    const int expert = Layer::BIASED ? call.expert(blockIdx.z, blockIdx.y) : 0;
-    const Members members(call);
-    if (!members.count) return members.leave();
-    Thread own;
-    own.load(call.slots.address(members.number));
+    const Thread own;
     let_next_kernel_start();
-    const Bias<Layer> biases[] = {{call, expert, GATE, own.row}, {call, expert, UP, own.row}};
-    call.count_resident(members.number, members.count);
     load_gate_up_books<Layer>();
-    if (Layer::Gate::Type::BOOK_BYTES || Layer::Up::Type::BOOK_BYTES) __syncthreads();
-    wait_for_previous_kernel();
+    const int experts = members.find<Thread::THREADS>(call);
 
-    float* totals = &partial[0][own.warp][own.lane];
-    if (own.as_gate)
-        Gate::template sum<TOP_K, Thread::THREADS>(own.w, own.chunks, own.row, own.strand, members, input_of<Layer>(call, GATE), staged[own.warp], totals);
-    else
-        Up::template sum<TOP_K, Thread::THREADS>(own.w, own.chunks, own.row, own.strand, members, input_of<Layer>(call, UP), staged[own.warp], totals);
-    __syncthreads();
-#pragma unroll 1
-    for (int m = own.warp; m < members.count; m += Thread::WARPS) own.finish(call, members.pair(m), partial[m], biases);
+    const auto finish = [&](int rank, int first_row, int lot) {
+        if (own.warp >= WINDOW) return;
+        const Bias<Layer> biases[] = {{call, members.expert[rank], GATE, first_row + own.lane}, {call, members.expert[rank], UP, first_row + own.lane}};
+        members.for_lot(lot, [&](int member, int pair) {
+            if (member % Thread::WARPS != own.warp) return;
+            own.finish(call, pair, first_row / PART, partial[member], biases);
+            if (first_row + own.lane == 0) call.count_resident(members.expert[rank]);
+        });
+    };
+    float* totals = &partial[0][0][0] + threadIdx.x;
+    const int skew = own.is_up ? Layer::Up::OFFSET - Layer::Gate::OFFSET : 0;
+    if (own.as_gate) Gate::template run<TOP_K>(members, experts, own.strand, skew, input_of<Layer>(call, GATE), staged[own.warp], totals, finish);
+    else Up::template run<TOP_K>(members, experts, own.strand, 0, input_of<Layer>(call, UP), staged[own.warp], totals, finish);
 }
 
 // Writes a row for each pair, and leaves the sum to `combine`. It also serves one token whose experts are apart.
 template <class Layer> INLINE void window_down(const Call& call) {
-    using Down = typename Layer::Down;
-    constexpr int STRANDS = Down::STRANDS, THREADS = STRANDS * WARP;
-    __shared__ uint4 staged[STRANDS][SharedStrand<Down>::CHUNKS];
-    __shared__ float partial[WINDOW][STRANDS][WARP];
+    constexpr int STRANDS = Layer::Down::STRANDS, THREADS = STRANDS * WARP, SETS = Layer::DOWN_SETS;
+    using Down = WindowStrand<typename Layer::Down, SETS, THREADS>;
+    __shared__ Members members;
+    __shared__ uint4 staged[STRANDS][Down::CHUNKS];
+    __shared__ float partial[WINDOW][SETS][STRANDS][WARP];
 
-    const int strand = threadIdx.x / WARP, lane = threadIdx.x % WARP, row = blockIdx.x * WARP + lane;
-    const int expert = Layer::BIASED ? call.expert(blockIdx.z, blockIdx.y) : 0;
-    const Members members(call);
-    if (!members.count) return members.leave();
-    const char* chunks = call.slots.address(members.number) + Down::start(row, strand);
-    unsigned w[Down::BATCH_WORDS];
-    Down::load(w, chunks, row, strand);
+    const int strand = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     let_next_kernel_start();
-    const Bias<Layer> bias(call, expert, DOWN, row);
-    Down::Type::load_books(threadIdx.x, THREADS);
-    if (Down::Type::BOOK_BYTES) __syncthreads();
-    wait_for_previous_kernel();
+    Layer::Down::Type::load_books(threadIdx.x, THREADS);
+    const int experts = members.find<THREADS>(call);
 
-    SharedStrand<Down>::template sum<1, THREADS>(w, chunks, row, strand, members, call.inner, staged[strand], &partial[0][strand][lane]);
-    __syncthreads();
-#pragma unroll 1
-    for (int m = strand; m < members.count; m += STRANDS) {
-        float value = partial[m][0][lane];
+    Down::template run<1>(members, experts, strand, 0, call.inner, staged[strand], &partial[0][0][0][0] + threadIdx.x, [&](int rank, int first_row, int lot) {
+        if (strand >= SETS) return;
+        const int row = first_row + threadIdx.x;
+        const Bias<Layer> bias(call, members.expert[rank], DOWN, row);
+        members.for_lot(lot, [&](int member, int pair) {
+            float value = partial[member][strand][0][lane];
 #pragma unroll
-        for (int s = 1; s < STRANDS; s++) value += partial[m][s][lane];
-        call.rows[members.pair(m) * HIDDEN + row] = bias.added_to(value);
-    }
+            for (int s = 1; s < STRANDS; s++) value += partial[member][strand][s][lane];
+            call.rows[pair * HIDDEN + row] = bias.added_to(value);
+        });
+    });
 }

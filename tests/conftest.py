@@ -17,6 +17,7 @@ ALSO_ON_THE_STAND_IN = {
     "test_misses.py",
     "test_forms.py",
     "test_batches.py",
+    "test_checkpoints.py",
 }
 
 

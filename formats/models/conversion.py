@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.models.experts import Stack
+from strata_compile.formats.models.experts import ExpertLayer, Stack
 
 FP8_BLOCK_WEIGHTS = 128
 MXFP4_BLOCK_WEIGHTS = 32
@@ -35,6 +35,14 @@ def convert(stack: Stack, raw: Bytes, raw_scales: Bytes | None) -> Bytes:
     tall, wide = stored.scale_block
     by_row = grid[np.asarray(stored.picks) // tall]
     return _fp8(rows, by_row.take(np.arange(0, stack.columns, FP8_BLOCK_WEIGHTS) // wide, axis=1))
+
+
+def padded(layer: ExpertLayer, matrices: tuple[Bytes, ...]) -> tuple[Bytes, ...]:
+    """With rows of zeros after gate's and up's, and columns of zeros after down's."""
+    by_row = [matrix.reshape(1, -1) for matrix in matrices[:-1]] + [matrices[-1].reshape(layer.down.rows, -1)]
+    return tuple(
+        np.pad(rows, ((0, 0), (0, rows.shape[1] // layer.up.rows * layer.padding))).ravel() for rows in by_row
+    )
 
 
 def to_singles(type_name: str, raw: Bytes) -> NDArray[np.float32]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from strata_compile.formats.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.tensor import Tensor
@@ -74,14 +75,20 @@ class ExpertLayer:
         return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
 
     @property
+    def padding(self) -> int:
+        """A float type has no blocks, so its FFN may have any size. Zeros bring that to whole parts."""
+        return -self.up.rows % PART_WEIGHTS if self.down.type in FLOATS else 0
+
+    @property
     def geometry(self) -> MoeLayer:
+        ffn = self.up.rows + self.padding
         return MoeLayer(
             index=self.index,
-            ffn=self.up.rows,
+            ffn=ffn,
             gate=self.gate.type if self.gate else None,
             up=self.up.type,
             down=self.down.type,
-            blob_bytes=sum(stack.matrix_bytes for stack in self.stacks),
+            blob_bytes=sum(stack.matrix_bytes for stack in self.stacks) * ffn // self.up.rows,
         )
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.model import align
-from strata_compile.formats.models.conversion import convert, to_singles
+from strata_compile.formats.models.conversion import convert, padded, to_singles
 from strata_compile.formats.models.experts import Checkpoint, Stack
 
 
@@ -27,6 +27,8 @@ class Weights:
         stacks = [stack for layer in checkpoint.layers for stack in (*layer.stacks, *layer.biases)]
         stacks += [stack.stored.scales for stack in stacks if stack.stored and stack.stored.scales]
         self.converted = any(stack.stored for layer in checkpoint.layers for stack in layer.stacks)
+        self._padded = {layer.index: layer for layer in checkpoint.layers if layer.padding}
+        self.converted |= bool(self._padded)
         self.mapped = not self.converted
         names = {name for stack in stacks for name in stack.files}
         self._files = {name: _map(fetch(name)) for name in sorted(names)}
@@ -37,7 +39,7 @@ class Weights:
         matrices = tuple(self._matrix(stack, expert) for stack in self._stacks[layer])
         for source in (self._in_file(stack, expert) for stack in self._stacks[layer] if stack.stored):
             self.forget(source.ctypes.data, len(source))
-        return matrices
+        return padded(self._padded[layer], matrices) if layer in self._padded else matrices
 
     def biases(self, layer: int) -> NDArray[np.float32]:
         """[experts, bias_count]: gate's, up's and down's. Down's are added before the routing weight."""
@@ -47,6 +49,8 @@ class Weights:
             to_singles(stack.type, np.stack([self._matrix(stack, expert) for expert in experts]))
             for stack in self._biases[layer]
         ]
+        if layer in self._padded:
+            parts[:-1] = [np.pad(part, ((0, 0), (0, self._padded[layer].padding))) for part in parts[:-1]]
         return np.hstack(parts) if parts else np.zeros((len(experts), 0), np.float32)
 
     def forget(self, address: int, size_bytes: int) -> None:

@@ -56,11 +56,11 @@ class CallArguments(ctypes.Structure):
     _fields_ = (
         *((name, Tensor) for name in ("x", "ids", "weights", "y")),
         ("slots", Slots),
+        *((name, c_uint64) for name in ("inner", "experts", "biases", "inputs", "rows", "status")),
+        *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
+        *((name, c_uint64) for name in ("far_x", "far_rows", "is_far", "jobs", "first_spare", "spare_bytes")),
         ("cpu", Cpu),
         ("prompt", Prompt),
-        *((name, c_uint64) for name in ("biases", "inputs", "inner", "rows", "status", "experts")),
-        *((name, c_uint64) for name in ("far_x", "far_rows", "is_far", "jobs", "first_spare", "spare_bytes")),
-        *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
     )
 
 

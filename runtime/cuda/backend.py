@@ -113,7 +113,8 @@ class CudaBackend:
         from strata_compile.runtime.cpu.pool import CpuPool
 
         source = PinnedWeights(weights, pinned) if isinstance(pins, CopiedPins) else weights
-        pool = stack.enter_context(closing(CpuPool(source, threads_beside_caller())))
+        absent = {(held.layer, e) for card in manifest.cards for held in card.layers for e in held.on_host}
+        pool = stack.enter_context(closing(CpuPool(source, threads_beside_caller(), absent | pinned.keys())))
         pool.watch(asking)
         return pool
 

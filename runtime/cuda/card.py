@@ -45,7 +45,8 @@ class CardRunner:
         cpu_tokens = cpu_lot_tokens(self._model, chunk_tokens)
         mailbox = context.allocate_host(mailbox_bytes(self._model, cpu_tokens))
         self.mailbox = Mailbox(mailbox, self._model, cpu_tokens)
-        self._prompts = Prompts(self._model, self.launches, self.lane)
+        self._capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
+        self._prompts = Prompts(self._model, self.launches, self.lane, self._capacity)
         self._tiles_end = self.scratch.tiles + sizes["tiles"]
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
@@ -83,7 +84,7 @@ class CardRunner:
         if call.tokens == 1 and layer.kernels.down:
             lane.launch(layer.kernels.down, arguments, early=early)
         else:
-            self._launch_by_pair(layer.kernels.window_down, arguments, lane)
+            self._launch_window(layer.kernels.window_down, arguments, lane)
             self.combine(arguments, lane, early=early)
 
     def write_rows(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
@@ -98,7 +99,7 @@ class CardRunner:
             arguments.round = round_
             self._route(arguments, lane, early=early)
             self._gate_up(arguments, lane)
-            self._launch_by_pair(layer.kernels.window_down, arguments, lane)
+            self._launch_window(layer.kernels.window_down, arguments, lane)
             early, arguments.far_x = self.launches.dependent_launch, 0
         if arguments.cpu.mailbox:
             self._launch_by_pair(self.launches.collect, arguments, lane)
@@ -113,8 +114,8 @@ class CardRunner:
         return CallArguments(
             *map(Tensor.of, (call.x, call.ids, call.weights, call.y)),
             Slots(addresses, 0, 1, CPU_SLOT),
-            self._cpu(layer) if layer and layer.uses_cpu else Cpu(),
-            Prompt(scratch.tiles, self._tiles_end, scratch.tile_counts, scratch.order, scratch.gates),
+            cpu=self._cpu(layer) if layer and layer.uses_cpu else Cpu(),
+            prompt=Prompt(scratch.tiles, self._tiles_end, scratch.tile_counts, scratch.order, scratch.gates),
             biases=self._biases.get(call.layer.index, 0),
             inputs=scratch.inputs,
             inner=scratch.inner,
@@ -156,10 +157,10 @@ class CardRunner:
             self._launch_by_pair(kernels.gate_up, arguments, lane)
         else:
             lane.launch(kernels.prepare, arguments, grid_yz=(1, arguments.tokens), early=early)
-            self._launch_by_pair(kernels.window_gate_up, arguments, lane)
+            self._launch_window(kernels.window_gate_up, arguments, lane)
 
     def _ask_cpu(self, arguments: CallArguments, lane: Lane) -> None:
-        """For the pairs of a prompt whose experts are not pinned, as many tokens at a time as the mailbox takes."""
+        """For a prompt's pairs whose experts are not pinned, a mailbox full of tokens at a time."""
         lot, most = CallArguments.from_buffer_copy(arguments), self.mailbox.chunk_tokens
         for first in range(0, arguments.tokens, most):
             lot.tokens = min(most, arguments.tokens - first)
@@ -171,3 +172,7 @@ class CardRunner:
     def _launch_by_pair(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
         grid_yz = self._model.top_k, arguments.tokens
         lane.launch(kernel, arguments, grid_yz=grid_yz, early=self.launches.dependent_launch)
+
+    def _launch_window(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
+        blocks = min(self._capacity[kernel.name], kernel.blocks * arguments.tokens * self._model.top_k)
+        lane.launch(replace(kernel, blocks=blocks), arguments, early=self.launches.dependent_launch)

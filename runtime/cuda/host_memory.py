@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.cuda.pins import Key, PinError, Pins
 from strata_compile.runtime.view import View
 
@@ -44,14 +45,19 @@ class PinnedWeights(Weights):
     """Gives pinned experts from where they are pinned, so that the CPU reads no second copy into RAM."""
 
     def __init__(self, weights: Weights, pinned: Mapping[Key, NDArray[np.uint64]]) -> None:
-        self.model, self._weights, self._pinned = weights.model, weights, pinned
+        self.model, self.converted = weights.model, weights.converted
+        self._weights, self._pinned = weights, pinned
+        self._matrices = {layer.index: slot_matrices(self.model, layer) for layer in self.model.layers}
 
     def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
-        in_file = self._weights.matrices(layer, expert)
         if (addresses := self._pinned.get((layer, expert))) is None:
-            return in_file
-        places = zip(addresses.tolist()[-len(in_file) :], in_file, strict=True)
-        return tuple(np.asarray(View.packed(at, matrix.shape, "uint8", None, None)) for at, matrix in places)
+            return self._weights.matrices(layer, expert)
+        matrices = self._matrices[layer]
+        places = zip(addresses.tolist()[-len(matrices) :], matrices, strict=True)
+        return tuple(np.asarray(View.packed(at, (m.size_bytes,), "uint8", None, None)) for at, m in places)
+
+    def biases(self, layer: int) -> NDArray[np.float32]:
+        return self._weights.biases(layer)
 
 
 def likeliest_misses(manifest: Manifest) -> list[Key]:

@@ -15,6 +15,7 @@ from strata_compile.runtime.cuda.driver import call, check
 from strata_compile.runtime.view import View, storage_dtype
 
 _SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MULTIPROCESSORS = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 _KEEP_PRIORITIES = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.value
 
 
@@ -63,6 +64,13 @@ class Lane:
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         with self.context:
             call(cu.cuLaunchKernelEx, config, self.functions[kernel.name], ctypes.addressof(pointers), 0)
+
+    def capacity(self, kernel: Kernel) -> int:
+        """How many of the kernel's blocks the card runs at once."""
+        function, shape = self.functions[kernel.name], (kernel.threads, kernel.shared_bytes)
+        with self.context:
+            blocks = call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, *shape)
+            return int(blocks * call(cu.cuDeviceGetAttribute, _MULTIPROCESSORS, self.context.device))
 
     def follow(self, other: "Lane") -> None:
         """What comes next here waits for all that has been put on `other` so far."""

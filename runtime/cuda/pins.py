@@ -97,7 +97,8 @@ class FilePins:
         self._holders: dict[int, int] = {}
 
     def keep(self, keys: Sequence[Key]) -> Pinned:
-        views = [matrix for key in keys for matrix in self._weights.matrices(*key)]
+        experts = [self._weights.matrices(*key) for key in keys]
+        views = [matrix for each in experts for matrix in each]
         addresses = np.array([view.ctypes.data for view in views], np.uint64)
         held: list[int] = []
 
@@ -114,7 +115,7 @@ class FilePins:
             reached_bytes = sum(self._ends[start] - start for start in held)
             release()
             raise PinError(error, reached_bytes) from error
-        return Pinned(_by_expert(addresses, self._weights), release)
+        return Pinned(_by_expert([[view.ctypes.data for view in each] for each in experts]), release)
 
     lend = keep
 
@@ -153,10 +154,9 @@ class FilePins:
             self._weights.forget(start, self._ends.pop(start) - start)
 
 
-def _by_expert(addresses: NDArray[np.uint64], weights: Weights) -> NDArray[np.uint64]:
+def _by_expert(addresses: Sequence[Sequence[int]]) -> NDArray[np.uint64]:
     """Gate, up and down. Where there is no gate, up stands in for it."""
-    gated = weights.model.layers[0].gate is not None
-    return addresses.reshape(-1, 3) if gated else addresses.reshape(-1, 2)[:, [0, 0, 1]]
+    return np.array([[each[0], *each[-2:]] for each in addresses], np.uint64).reshape(-1, 3)
 
 
 def _page_runs(starts: list[int], sizes: list[int]) -> list[list[int]]:
@@ -230,7 +230,7 @@ class CopiedPins:
             return addresses
 
         with ThreadPoolExecutor(_COPY_THREADS) as pool:
-            return _by_expert(np.array(list(pool.map(copy, keys, targets)), np.uint64), self._weights)
+            return _by_expert(list(pool.map(copy, keys, targets)))
 
 
 def batches(keys: Sequence[Key], slot_bytes: Mapping[int, int], most_bytes: int) -> Iterator[Sequence[Key]]:

@@ -1,5 +1,6 @@
 """A prompt on one card: its pairs are grouped by expert, and experts on the host stream past the cache."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cuda.bindings import driver as cu
@@ -16,9 +17,9 @@ _MOST_GRID_Y = 65535
 
 
 class Prompts:
-    def __init__(self, model: Model, launches: LaunchTable, lane: Lane) -> None:
+    def __init__(self, model: Model, launches: LaunchTable, lane: Lane, capacity: Mapping[str, int]) -> None:
         """Fills go on a lane of their own, which is urgent, or the products would keep them off the card."""
-        self._model, self._launches = model, launches
+        self._model, self._launches, self._capacity = model, launches, capacity
         self._filling = replace(lane, stream=lane.context.stream(urgent=True), event=lane.context.event())
         self._freed = [lane.context.event() for _ in range(_BUFFERS)]
 
@@ -55,10 +56,13 @@ class Prompts:
         self._filling.launch(layer.kernels.fill, *fill_arguments(arguments.jobs, round_ * lot, lot))
 
     def _choose(self, kernels: LayerKernels, arguments: CallArguments) -> tuple[PromptKernels, int]:
-        """The narrowest kernels whose tile holds the average expert's pairs with room to spare, and its size."""
+        """The kernels and their pairs a tile: the narrowest whose tiles have room to spare for an average
+        expert, or whose blocks the card runs all at once."""
         terms = 2 if kernels.has_floats and not arguments.x.is_bfloat16 else 1
         columns = arguments.tokens * self._model.top_k * terms / self._model.experts
-        chosen = next(
-            (each for each in kernels.prompts if columns <= 0.75 * each.columns), kernels.prompts[-1]
-        )
+        for chosen in kernels.prompts:
+            tiles = most_tiles(self._model, arguments.tokens, chosen.columns // terms)
+            at_once = tiles * chosen.gate_up.blocks <= self._capacity[chosen.gate_up.name]
+            if at_once or columns <= 0.75 * chosen.columns:
+                break
         return chosen, chosen.columns // terms

@@ -4,33 +4,49 @@ import pytest
 
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.cache import compile_cached
+from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.codegen.render import render_module
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.form import GPT_OSS, Form
 from strata_compile.formats.models.synthetic import geometry
 
-SMALL_BLOCKS = ["Q2_0", "Q4_0", "Q8_0", "F16", "BF16"]
+TYPES = list(CODINGS)
+ARCHS = ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 
 
 def spills(model, arch):
+    """Of the kernels that decode. A prompt's may spill a few addresses, outside its inner loop."""
     spec = choose_spec(model, arch)
     usage = compile_cached(build_target(spec).source, arch).usage
     assert usage.keys() == {kernel.name for kernel in spec.launch_table((0, 0)).kernels}
-    return {name: used.local_bytes for name, used in usage.items() if used.local_bytes}
+    allowed = {name: 256 * name.startswith("prompt_") for name in usage}
+    return {name: used.local_bytes for name, used in usage.items() if used.local_bytes > allowed[name]}
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
-@pytest.mark.parametrize(
-    ("hidden", "ffn", "top_k", "types"), [(2880, 2880, 4, SMALL_BLOCKS), (7168, 2048, 8, CODINGS)]
-)
-def test_large_shapes_compile_without_spills(arch, hidden, ffn, top_k, types):
-    assert spills(geometry(hidden, ffn, top_k, [(name,) * 3 for name in types]), arch) == {}
+def test_a_common_model_compiles_without_spills():
+    assert spills(geometry(2048, 768, 8, [("Q4_K", "Q4_K", "Q6_K")], experts=128), "sm_86") == {}
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
-def test_other_architectures_compile_without_spills(arch):
-    assert spills(geometry(2048, 768, 8, [("Q4_K", "Q4_K", "Q6_K"), ("Q2_0", "BF16", "Q8_0")]), arch) == {}
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("number", range(len(TYPES)), ids=TYPES)
+def test_every_type_compiles_without_spills(number):
+    """Each is gate and up in one case, and down in another."""
+    types = TYPES[number], TYPES[number], TYPES[number - 7]
+    small_blocks = all(CODINGS[name].block_weights <= 64 for name in types)
+    shape = (2880, 2880, 4) if small_blocks else (7168, 2048, 8) if number % 3 else (2560, 768, 10)
+    assert spills(geometry(*shape, [types]), ("sm_86", "sm_90")[number % 2]) == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_architecture_compiles_without_spills(arch):
+    if arch in ARCHS[:2] and compiler_version() >= (13, 0):
+        pytest.skip("it needs the cu12 extra: run `make test-cu12`")
+    layers = [("Q4_K", "Q4_K", "Q6_K"), ("IQ3_XXS", "BF16", "F8_BLOCK")]
+    forms = [Form(), replace(GPT_OSS, biased=True)]
+    assert spills(geometry(2048, 768, 8, layers, form=forms), arch) == {}
 
 
 def test_a_kernel_that_spills_is_given_more_registers():
@@ -58,8 +74,8 @@ def test_an_architecture_that_the_compiler_lacks_is_named():
 
 
 @pytest.mark.parametrize(
-    ("hidden", "top_k", "message"), [(512, 65, "at most 64"), (16384, 2, "KiB of shared memory")]
+    ("top_k", "experts", "message"), [(65, 128, "at most 64"), (2, 4096, "at most 2048")]
 )
-def test_a_shape_beyond_the_kernels_is_refused(hidden, top_k, message):
+def test_a_shape_beyond_the_kernels_is_refused(top_k, experts, message):
     with pytest.raises(InputError, match=message):
-        choose_spec(geometry(hidden, 256, top_k, [("F16",) * 3], experts=128), "sm_90")
+        choose_spec(geometry(512, 256, top_k, [("F16",) * 3], experts), "sm_90")

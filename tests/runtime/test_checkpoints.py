@@ -12,7 +12,7 @@ from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime import load
 from strata_compile.runtime.cpu.pool import CpuPool
 from strata_compile.runtime.dequantise import dequantise
-from strata_compile.runtime.reference import accuracy, reference
+from strata_compile.runtime.reference import accuracy, reference, relative_errors
 from strata_compile.runtime.verify import random_tokens
 from support.artifacts import build_for
 from support.checkpoints import EXPERTS, Typed, write_safetensors
@@ -180,12 +180,29 @@ def test_a_layout_gives_the_weights_that_were_written(tmp_path, name):
 @pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss-bf16", "fp8"])
 def test_a_layout_runs(backend, tmp_path, name):
     _, weights = write(tmp_path / "model", name)
-    for slots in (None, 0):
-        with load(build_for(tmp_path / "model", tmp_path / f"{slots}", slots), backend=backend) as experts:
+    for slots, share in ((None, 0), (0, 0), (2, 0.5), (2, 1)):
+        artifact = build_for(tmp_path / "model", tmp_path / f"{slots}-{share}", slots, cpu_share=share)
+        with load(artifact, backend=backend) as experts:
             for count in (1, 9):
                 inputs = random_tokens(weights.model, count, np.arange(EXPERTS), rng())
                 expected = reference(weights, weights.model.layers[0], *inputs)
                 assert accuracy(experts.forward(1, *inputs), expected).faults == []
+
+
+def test_floats_may_have_any_ffn_size(backend, tmp_path):
+    gate, up, down = (
+        rng().normal(0, 0.1, (EXPERTS, *shape)).astype(np.float16)[::step]
+        for shape, step in (((43, HIDDEN), 1), ((43, HIDDEN), -1), ((HIDDEN, 43), 1))
+    )
+    tensors = {f"{STEM}.gate_up_proj": np.hstack([gate, up]), f"{STEM}.down_proj": down}
+    model = write_safetensors(tmp_path / "model", tensors, hidden_size=HIDDEN)
+    with load(build_for(model, tmp_path / "artifact", 2), backend=backend) as experts:
+        x, ids, routing = random_tokens(open_weights(str(model)).model, 9, np.arange(EXPERTS), rng())
+        gated, lifted = (np.einsum("tkfh,th->tkf", each[ids].astype(float), x) for each in (gate, up))
+        expected = np.einsum("tkhf,tkf,tk->th", down[ids], gated / (1 + np.exp(-gated)) * lifted, routing)
+        for count in (1, 9):
+            y = experts.forward(1, x[:count], ids[:count], routing[:count])
+            assert relative_errors(y, expected[:count]).max() < 1e-4
 
 
 def test_the_cpu_converts_only_the_experts_that_it_needs_and_each_once(tmp_path):
