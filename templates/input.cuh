@@ -48,9 +48,12 @@ template <class Type, int N> INLINE void write_input(Input<Type>* part, const fl
 // total + one block of weights times its activations.
 template <class Type> INLINE float add_block(float total, const unsigned* w, const Input<Type>* input) {
     if constexpr (!Type::QUANTISED) {
-        const Input<Type> part = *input;
 #pragma unroll
-        for (int i = 0; i < PART; i++) total = fmaf(Type::weight(w, i), part.values[i], total);
+        for (int p = 0; p < Type::WEIGHTS / PART; p++) {
+            const Input<Type> part = input[p];
+#pragma unroll
+            for (int i = 0; i < PART; i++) total = fmaf(Type::weight(w, p * PART + i), part.values[i], total);
+        }
         return total;
     } else {
         constexpr int GROUPS = PART / Type::GROUP_WEIGHTS, GROUP_WORDS = Type::GROUP_WEIGHTS / 4;
