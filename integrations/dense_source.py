@@ -1,0 +1,24 @@
+"""What a model needs besides its routed experts, wherever it is read from."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+class DenseSource(Protocol):
+    def config(self) -> PreTrainedConfig:
+        """For `AutoModelForCausalLM.from_config`, and with no quantisation in it."""
+
+    def generation_config(self) -> GenerationConfig:
+        """With the tokens that end an answer."""
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """With the chat template, if the model has one."""
+
+    def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        """Swaps in the modules whose weights stay in the file. `model` is still on the meta device."""
+
+    def tensors(self, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
+        """One at a time, on the CPU, in any float type, and named as in `model.state_dict()`."""
