@@ -5,7 +5,18 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import build_cost, cards, cpu, eviction, misses, placement, real_weights, resident, traces
+from benchmarks import (
+    build_cost,
+    cards,
+    cpu,
+    eviction,
+    misses,
+    placement,
+    real_weights,
+    resident,
+    streaming,
+    traces,
+)
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.runtime.cpu.host import default_threads
 from strata_compile.runtime.cuda.cards import visible_cards
@@ -31,6 +42,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),
+    "streaming": (streaming.report, ()),
     "cpu": (lambda peer: cpu.report(peer, default_threads()), ("peer",)),
     "transports": (cards.transports, ()),
     "hop": (cards.hop, ()),

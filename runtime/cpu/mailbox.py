@@ -13,23 +13,23 @@ _IDS_AT = 256
 class Mailbox:
     address: int  # of `mailbox_bytes` of zeros, which must last until the pool is closed
     model: Model
-    chunk_tokens: int
+    most_tokens: int
 
     @property
     def ids_address(self) -> int:
-        """int32 [chunk_tokens, top_k]"""
+        """int32 [most_tokens, top_k]"""
         return self.address + _IDS_AT
 
     @property
     def x_address(self) -> int:
-        """float32 [chunk_tokens, hidden]"""
-        return self.ids_address + align(4 * self.chunk_tokens * self.model.top_k)
+        """float32 [most_tokens, hidden]"""
+        return self.ids_address + align(4 * self.most_tokens * self.model.top_k)
 
     @property
     def rows_address(self) -> int:
-        """float32 [chunk_tokens, top_k, hidden]"""
-        return self.x_address + align(4 * self.chunk_tokens * self.model.hidden)
+        """float32 [most_tokens, top_k, hidden]"""
+        return self.x_address + align(4 * self.most_tokens * self.model.hidden)
 
 
-def mailbox_bytes(model: Model, chunk_tokens: int) -> int:
-    return Mailbox(0, model, chunk_tokens).rows_address + align(4 * chunk_tokens * model.top_k * model.hidden)
+def mailbox_bytes(model: Model, most_tokens: int) -> int:
+    return Mailbox(0, model, most_tokens).rows_address + align(4 * most_tokens * model.top_k * model.hidden)

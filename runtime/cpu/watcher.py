@@ -15,12 +15,12 @@ from strata_compile.runtime.cpu.team import Team, lead, relax, stopped
 _HOT_US = 50_000
 _NAP_US = 200
 _DORMANT_US, _DORMANT_NAP_US = 5_000_000, 2000  # short naps cost a tenth of a core in a virtual machine
-_BOX = np.dtype([(name, np.int64) for name in ("address", "chunk_tokens", "x", "ids", "rows")])
+_BOX = np.dtype([(name, np.int64) for name in ("address", "most_tokens", "x", "ids", "rows")])
 
 
 def watch(team: Team, tables: Tables, mailboxes: Sequence[Mailbox]) -> None:
     """Returns when the team is stopped."""
-    boxes = [(m.address, m.chunk_tokens, m.x_address, m.ids_address, m.rows_address) for m in mailboxes]
+    boxes = [(m.address, m.most_tokens, m.x_address, m.ids_address, m.rows_address) for m in mailboxes]
     box, layer, tokens = _serve(team, tables, np.array(boxes, _BOX))
     if box >= 0:
         raise StrataError(f"mailbox {box} asked for {tokens} tokens of layer {layer}, which is out of range")
@@ -39,7 +39,7 @@ def _serve(team: Team, tables: Tables, boxes: NDArray[Any]) -> tuple[int, int, i
             layer: Any = np.int64(ints_at(box["address"] + LAYER_AT)[0])
             tokens: Any = np.int64(ints_at(box["address"] + TOKENS_AT)[0])
             known = 0 <= layer < len(tables.matrices) and tables.matrices[layer, GATE]["strips"] > 0
-            if not known or not 0 <= tokens <= box["chunk_tokens"]:
+            if not known or not 0 <= tokens <= box["most_tokens"]:
                 return index, layer, tokens
             if lead(team, tables, layer, tokens, box["x"], box["ids"], box["rows"]):
                 atomic_swap(box["address"] + SERVED_AT, requested)

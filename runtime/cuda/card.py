@@ -161,7 +161,7 @@ class CardRunner:
 
     def _ask_cpu(self, arguments: CallArguments, lane: Lane) -> None:
         """For a prompt's pairs whose experts are not pinned, a mailbox full of tokens at a time."""
-        lot, most = CallArguments.from_buffer_copy(arguments), self.mailbox.chunk_tokens
+        lot, most = CallArguments.from_buffer_copy(arguments), self.mailbox.most_tokens
         for first in range(0, arguments.tokens, most):
             lot.tokens = min(most, arguments.tokens - first)
             lot.x, lot.ids = arguments.x.from_row(first), arguments.ids.from_row(first)
