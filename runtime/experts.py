@@ -145,6 +145,11 @@ class Experts:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
+    def _raise_faults_so_far(self) -> None:
+        """As `check`, for the work that has finished, and so without a wait."""
+        with self._session.open() as backend:
+            backend.raise_faults()
+
     def _stage(self, layer: int) -> int:
         if not isinstance(layer, int | np.integer) or not 0 <= layer < len(self._stage_of):
             raise InputError(f"There is no layer {layer!r}. The model's are 0 to {len(self._stage_of) - 1}.")

@@ -1,0 +1,110 @@
+"""From an artifact to a transformers model and its tokenizer."""
+
+import gc
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from strata_compile.formats.artifact import read_artifact
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import Model
+from strata_compile.formats.units import format_size
+from strata_compile.integrations.dense_source import DenseSource
+from strata_compile.integrations.model import attach, dense_model
+from strata_compile.integrations.sources import open_dense
+from strata_compile.runtime import load
+from strata_compile.runtime.backend import stage_cards, stage_of_layers
+from strata_compile.runtime.loading import choose_backend, find_weights
+
+Source = str | os.PathLike[str]
+
+
+def load_model(
+    artifact: Source,
+    *,
+    backend: str | None = None,
+    model: Source | None = None,
+    dense: Source | None = None,
+    dtype: torch.dtype | None = None,
+    strict: bool = False,
+) -> PreTrainedModel:
+    """A causal language model whose routed experts run on the artifact. They are its `routed_experts`.
+
+    `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
+    routed experts, which by default come from one source. `dtype` is that of the dense weights.
+    """
+    plan = read_artifact(Path(artifact)).manifest
+    backend = choose_backend(backend)
+    devices = _devices(plan, backend)
+    source = _open(plan.model, model, dense)
+    find_weights(plan.model, model).close()  # the wrong weights are refused before the long part
+    if dtype is None:
+        dtype = default_dtype(source.config(), plan.model, devices)
+    if backend == "cuda":
+        gc.collect()  # a model that was dropped may still hold the cards
+    lm = dense_model(source, plan.model, devices, dtype)
+    if backend == "cuda":
+        torch.cuda.empty_cache()  # the experts are priced against what the driver calls free
+    attach(lm, load(artifact, backend=backend, model=model, strict=strict, held=["dense weights"]))
+    return lm
+
+
+def load_tokenizer(
+    artifact: Source, *, model: Source | None = None, dense: Source | None = None
+) -> PreTrainedTokenizerBase:
+    """The tokenizer that goes with `load_model`, with its chat template."""
+    return _open(read_artifact(Path(artifact)).manifest.model, model, dense).tokenizer()
+
+
+def default_dtype(config: PreTrainedConfig, model: Model, devices: Sequence[torch.device]) -> torch.dtype:
+    if devices[0].type == "cuda":
+        has_bfloat16 = all(torch.cuda.get_device_capability(device)[0] >= 8 for device in set(devices))
+        return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
+    wide_bytes = _dense_parameters(model) * torch.float32.itemsize
+    if wide_bytes <= psutil.virtual_memory().available // 2:  # the experts need the page cache
+        return torch.float32
+    warnings.warn(
+        f"In float32 the dense weights would take {format_size(wide_bytes)}, over half of the free memory. "
+        "They are loaded as bfloat16, which is slower on most CPUs. Name a dtype to choose.",
+        stacklevel=3,
+    )
+    return torch.bfloat16
+
+
+def _dense_parameters(model: Model) -> int:
+    if model.dense is None:
+        return model.dense_bytes // 2
+    return sum(part.parameters for part in (*model.dense.layers, model.dense.embedding, model.dense.head))
+
+
+def _open(planned: Model, model: Source | None, dense: Source | None) -> DenseSource:
+    if (named := model if dense is None else dense) is not None:
+        return open_dense(os.fspath(named))
+    if Path(planned.source).is_absolute() and not Path(planned.source).exists():
+        raise InputError(
+            f"The artifact's weights are no longer at {planned.source}.\n"
+            "Say where they are with --model, or with model= in Python."
+        )
+    return open_dense(planned.source)
+
+
+def _devices(plan: Manifest, backend: str) -> list[torch.device]:
+    """For each layer, what `Experts.device` will say once the experts are loaded."""
+    if backend == "cpu":
+        return [torch.device("cpu")] * plan.model.layer_count
+    from strata_compile.runtime.cuda.cards import match_cards, visible_cards
+
+    cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"torch {torch.__version__} cannot use this machine's cards.\n"
+            "Install a CUDA build of torch that suits the driver, or use the cpu back end."
+        )
+    stages = [torch.device("cuda", cards[card.gpu].ordinal) for card in stage_cards(plan)]
+    return [stages[stage] for stage in stage_of_layers(plan)]

@@ -1,0 +1,94 @@
+"""Builds a transformers model around loaded experts, without ever allocating one in torch."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.integrations import ops
+from strata_compile.integrations.anatomy import check_fit, decoder_layers, experts_modules
+from strata_compile.integrations.dense_source import DenseSource
+from strata_compile.integrations.dense_weights import compute_buffers, load_weights
+from strata_compile.integrations.stages import connect_stages, device_map
+from strata_compile.runtime import Experts
+
+_IMPLEMENTATION = "strata"
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def assemble(dense: DenseSource, experts: Experts, dtype: torch.dtype) -> PreTrainedModel:
+    """For a caller that has loaded the experts already, and left room for the dense weights."""
+    geometry = experts._model
+    devices = [_device(experts, layer) for layer in range(geometry.layer_count)]
+    lm = dense_model(dense, geometry, devices, dtype)
+    attach(lm, experts)
+    return lm
+
+
+def dense_model(
+    dense: DenseSource, geometry: Model, devices: Sequence[torch.device], dtype: torch.dtype
+) -> PreTrainedModel:
+    """All but the routed experts, with each layer on its device. It runs after `attach`."""
+    if dtype not in _DTYPES:
+        raise InputError(f"dtype must be {' or '.join(map(str, _DTYPES))}, not {dtype!r}.")
+    with torch.device("meta"):
+        lm: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            copy.deepcopy(dense.config()),
+            dtype=dtype,
+            experts_implementation=_IMPLEMENTATION,
+            trust_remote_code=False,
+        )
+    check_fit(lm, geometry)
+    compute_buffers(lm)
+    for module in experts_modules(lm).values():
+        for name, _ in list(module.named_parameters()):
+            delattr(module, name)
+    dense.replace_modules(lm, dtype)
+    places = device_map(lm, devices)
+    load_weights(lm, dense.tensors(lm), places, dtype)
+    if len(set(devices)) > 1:
+        lm.hf_device_map = {path: device.index for path, device in places.items()}  # type: ignore[assignment]
+    lm.generation_config = dense.generation_config()
+    return lm.requires_grad_(False).eval()
+
+
+def attach(lm: PreTrainedModel, experts: Experts) -> None:
+    key = ops.register(experts)
+    for layer, module in experts_modules(lm).items():
+        # Each keeps the experts alive, for a caller that holds only a part of the model.
+        vars(module).update(routed_experts=experts, strata_key=key, strata_layer=layer)
+    if experts.handoffs:
+        devices = [_device(experts, layer) for layer in range(len(decoder_layers(lm)[1]))]
+        connect_stages(lm, devices, key, [handoff.layer for handoff in experts.handoffs])
+    vars(lm).update(routed_experts=experts, generate=_checked(lm.generate, experts))
+
+
+def _forward(module: Any, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+    rows = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (x, top_k_index, top_k_weights))
+    return ops.routed_experts(*rows, module.strata_key, module.strata_layer).view(x.shape)
+
+
+ExpertsInterface.register(_IMPLEMENTATION, _forward)
+
+
+def _checked(generate: Any, experts: Experts) -> Any:
+    """A fault in a replayed graph gives NaN, from which `generate` would pick tokens without a word."""
+
+    @functools.wraps(generate)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        result = generate(*arguments, **options)
+        experts.check()
+        return result
+
+    return checked
+
+
+def _device(experts: Experts, layer: int) -> torch.device:
+    index = experts.device(layer)
+    return torch.device("cpu") if index is None else torch.device("cuda", index)
