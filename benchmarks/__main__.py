@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
 
 from benchmarks import (
@@ -39,6 +40,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "batches": (resident.batches, ("peer", "only", "tokens")),
     "types": (resident.types, ("peer", "only", "tokens")),
     "bf16": (resident.bf16, ("only", "tokens")),
+    "whole-model": (lambda: import_module("benchmarks.whole_model").report(), ()),  # it needs torch
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),

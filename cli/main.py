@@ -14,8 +14,10 @@ from strata_compile.cli.build import build
 from strata_compile.cli.demo import demo
 from strata_compile.cli.explain import explain
 from strata_compile.cli.export import export
+from strata_compile.cli.generate import generate
 from strata_compile.cli.plan import plan
 from strata_compile.cli.probe import probe
+from strata_compile.cli.profile import profile
 from strata_compile.cli.simulate import simulate
 from strata_compile.cli.verify import verify
 from strata_compile.formats.errors import InputError, StrataError
@@ -31,8 +33,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help and usage errors, in which brackets are only brackets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, probe, plan, build, verify, bench, explain, simulate, export):
+for command in (demo, probe, plan, build, verify, bench, explain, simulate, export, generate):
     app.command()(command)
+app.add_typer(profile)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,7 +1,8 @@
-"""Where the kernels find each expert's matrices. One that must be converted is converted once, and kept."""
+"""Where the kernels find each expert's matrices. A converted one is kept until its layer is released."""
 
 import copy
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import starmap
@@ -21,7 +22,8 @@ class Addresses:
         self._weights = copy.copy(weights)  # which stays open when the caller closes its own
         self._threads, self._lock = threads, threading.Lock()
         self._unlocated = {(layer.index, expert) for layer in model.layers for expert in range(model.experts)}
-        self._owners: dict[int, object] = {}
+        self._owners: defaultdict[int, dict[int, object]] = defaultdict(dict)  # by layer, then by identity
+        self._sizes_bytes = np.zeros((model.layer_count, 3), np.int64)
 
     @property
     def complete(self) -> bool:
@@ -38,6 +40,17 @@ class Addresses:
             for key, matrices in zip(new, found, strict=True):
                 for matrix in matrices:  # each mapping is kept once, not each of its many views
                     owner = matrix if matrix.base is None else matrix.base
-                    self._owners[id(owner)] = owner
+                    self._owners[key[0]][id(owner)] = owner
                 self.table[key] = [matrices[role].ctypes.data for role in (0, -2, -1)]
+                self._sizes_bytes[key[0]] = [matrices[role].nbytes for role in (0, -2, -1)]
                 self._unlocated.remove(key)
+
+    def release(self, layer: int) -> None:
+        """Frees what was converted for a layer, and takes its mapped pages out of this process."""
+        with self._lock:
+            for expert, addresses in enumerate(self.table[layer].tolist()):
+                for address, size_bytes in zip(addresses, self._sizes_bytes[layer].tolist(), strict=True):
+                    self._weights.forget(address, size_bytes)
+                self._unlocated.add((layer, expert))
+            self.table[layer] = 0
+            self._owners.pop(layer, None)

@@ -67,6 +67,10 @@ class CpuBackend:
             for cache, place in enumerate(places)
         }
 
+    def release(self, layer: int) -> None:
+        """For callers that go through a model larger than memory, a layer at a time."""
+        self._pool.release(layer)
+
     def close(self) -> None:
         self._pool.close()
 

@@ -70,6 +70,13 @@ class CpuPool:
             raise StrataError(self._crew.failure or _CLOSED)
         return rows
 
+    def release(self, layer: int) -> None:
+        """Gives up a layer's memory until `compute` next needs it. No request may be under way."""
+        _, addresses, _ = self._require_open()
+        if self._watching:
+            raise StrataError("The CPU pool cannot release a layer while it watches mailboxes.")
+        addresses.release(layer)
+
     def watch(self, mailboxes: Sequence[Mailbox]) -> None:
         """Starts the one thread that serves these, until the pool is closed."""
         tables, addresses, _ = self._require_open()

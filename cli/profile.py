@@ -1,0 +1,16 @@
+"""strata-compile profile"""
+
+import typer
+
+from strata_compile.cli.profile_merge import merge
+from strata_compile.cli.profile_record import record
+from strata_compile.cli.profile_show import show
+
+profile = typer.Typer(
+    name="profile",
+    help="Record, combine and compare profiles of which experts a workload uses.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+for command in (record, merge, show):
+    profile.command()(command)

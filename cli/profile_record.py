@@ -1,0 +1,89 @@
+"""strata-compile profile record"""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from strata_compile.cli.inputs import ModelArgument
+from strata_compile.cli.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.profile_output import check_profile_output
+from strata_compile.cli.with_torch import DenseOption, with_torch
+from strata_compile.formats.catalogue import find_gpu
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import read_file
+from strata_compile.formats.machine import Host, Machine
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import Model
+from strata_compile.formats.text_file import decode_text
+from strata_compile.planner.options import PlanOptions
+
+_CONTEXT_TOKENS = 2048
+_DTYPES = ("float32", "bfloat16")
+
+
+def record(
+    model: ModelArgument,
+    texts: Annotated[list[Path], typer.Option("--text", metavar="FILE...", help="Text like the workload's.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Write the trace here; gzipped if .gz.")
+    ],
+    more_texts: Annotated[list[Path] | None, typer.Argument(metavar="FILE", hidden=True)] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Record at most so many, shared among the files.")
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=2, metavar="TOKENS", help=f"Cut texts to this length (default {_CONTEXT_TOKENS})."),
+    ] = None,
+    pass_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The tokens that share one reading of the experts.")
+    ] = 16384,
+    dense: DenseOption = None,
+    dtype: Annotated[str, typer.Option(metavar="|".join(_DTYPES), help="Of the dense part.")] = _DTYPES[0],
+    as_json: JsonOption = False,
+) -> None:
+    """Run the model over texts on the CPU, and write the experts of every token. Needs no artifact."""
+    from strata_compile.formats.models.source import open_weights
+    from strata_compile.formats.profile_writing import write_trace
+
+    if dtype not in _DTYPES:
+        raise InputError(f"--dtype is {dtype!r}. Choose {' or '.join(_DTYPES)}.")
+    contents = [decode_text(read_file(path, "text"), str(path)) for path in (*texts, *(more_texts or ()))]
+    check_profile_output(output)
+    with with_torch(), ExitStack() as stack:
+        from strata_compile.integrations.recording import Recorder
+        from strata_compile.integrations.recording_texts import sequences_of
+        from strata_compile.integrations.sources import open_dense
+
+        weights = stack.enter_context(closing(open_weights(model)))
+        geometry = weights.model
+        with stderr.status("Loading the dense weights"):
+            source = open_dense(dense or model)
+            length = context or min(_CONTEXT_TOKENS, geometry.trained_context or _CONTEXT_TOKENS)
+            sequences = sequences_of(contents, source.tokenizer(), length, max_tokens)
+            recorder = Recorder(_plan_without_misses(geometry), weights, source, dtype)
+        tokens = sum(map(len, sequences))
+        note(f"Recording {tokens:,} tokens.")
+        with (
+            closing(recorder),
+            Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bar,
+        ):
+            task = bar.add_task("Recording", total=tokens * len(geometry.layers))
+            traces = list(recorder.record(sequences, pass_tokens, lambda done: bar.advance(task, done)))
+    write_trace(output, traces)
+    if as_json:
+        print_json({"output": str(output), "tokens": tokens, "sequences": len(sequences)})
+    else:
+        print(f"Wrote {output}: {tokens:,} tokens in {len(geometry.layers)} layers, top-{geometry.top_k}")
+
+
+def _plan_without_misses(model: Model) -> Manifest:
+    """The cpu back end follows a plan, though it holds no copies. A boundless card makes the simplest."""
+    from strata_compile.planner.plan import plan
+
+    card = replace(find_gpu("H200"), memory_bytes=1 << 50)
+    return plan(model, Machine(Host(), (card,)), options=PlanOptions(layout="single", static=True))

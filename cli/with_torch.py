@@ -1,0 +1,27 @@
+"""What the commands that run a whole model share: an option, and quiet libraries."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+DenseOption = Annotated[
+    str | None,
+    typer.Option("--dense", metavar="MODEL", help="Take all but the routed experts from this checkpoint."),
+]
+
+
+@contextmanager
+def with_torch() -> Iterator[None]:
+    """Within it, the libraries' advice and deprecations are not shown, since a user cannot act on them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(torch|transformers|huggingface_hub)\b")
+        warnings.simplefilter("ignore", FutureWarning)
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(logging.NOTSET)

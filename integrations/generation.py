@@ -1,0 +1,78 @@
+"""The token loop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.integrations.generation_sampling import Sampling, sample
+from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation_text import TextStream
+
+Ending = Literal["stop", "length"]
+_GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
+class Piece:
+    token: int
+    text: str  # what became certain with this token, which may be nothing
+    ending: Ending | None  # of the last piece
+
+
+class Generator:
+    """Answers one prompt at a time. Of the model's generation config, only the stop tokens count."""
+
+    def __init__(self, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stepper: Stepper) -> None:
+        self._lm, self._tokenizer, self._stepper = lm, tokenizer, stepper
+        ends = lm.generation_config.eos_token_id
+        self.stop_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling = _GREEDY,
+        stops: Sequence[str] = (),
+        *,
+        special: bool = False,
+    ) -> Iterator[Piece]:
+        """Up to `max_tokens` pieces, as far as the cache lasts. `special` shows special tokens too."""
+        self._check(prompt)
+        end = min(len(prompt) + max_tokens, self._stepper.capacity)
+        text = TextStream(self._tokenizer, stops, special)
+        self._stepper.reset()
+        logits = self._stepper.extend(prompt)
+        seen = torch.tensor([*prompt, *[0] * (end - len(prompt))], device=logits.device)
+        generator = sampling.generator(logits.device)
+        for length in range(len(prompt), end):
+            self._require_numbers(logits)
+            seen[length] = sample(logits, seen[:length], sampling, generator)
+            token = int(seen[length])
+            stop, full = token in self.stop_tokens, length + 1 == end
+            certain = text.add(None if stop else token, last=stop or full)
+            ending: Ending | None = "stop" if stop or text.stopped else "length" if full else None
+            yield Piece(token, certain, ending)
+            if ending:
+                return
+            logits = self._stepper.step(token)
+
+    def _check(self, prompt: Sequence[int]) -> None:
+        capacity, vocabulary = self._stepper.capacity, self._lm.config.get_text_config().vocab_size
+        if not 0 < len(prompt) < capacity:
+            raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {capacity - 1:,}.")
+        if not 0 <= min(prompt) <= max(prompt) < vocabulary:
+            raise InputError(f"The prompt has tokens that are not among the model's {vocabulary:,}.")
+
+    def _require_numbers(self, logits: torch.Tensor) -> None:
+        """A fault within a replay makes the result NaN, and `check` knows the cause."""
+        if logits.max().isfinite():
+            return
+        if experts := getattr(self._lm, "routed_experts", None):
+            experts.check()
+        raise StrataError(
+            "The model's logits are not numbers. Check the artifact with `strata-compile verify`."
+        )

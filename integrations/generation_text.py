@@ -1,0 +1,60 @@
+"""Text on its way into a model, and on its way out token by token."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from transformers import PreTrainedTokenizerBase
+
+from strata_compile.formats.errors import InputError
+
+
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase, prompt: str, *, system: str | None = None, raw: bool = False
+) -> list[int]:
+    """As a user's turn in the chat template, unless the model has none or `raw` is set."""
+    if raw or not tokenizer.chat_template:
+        if system is not None:
+            raise InputError("A system message needs the chat template, and this prompt has none.")
+        return tokenizer.encode(prompt, verbose=False)
+    turns = [("system", system), ("user", prompt)]
+    chat = [{"role": role, "content": content} for role, content in turns if content is not None]
+    try:
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InputError(f"The model's chat template refuses this prompt: {error}") from error
+    return tokenizer.encode(cast(str, text), add_special_tokens=False, verbose=False)
+
+
+class TextStream:
+    """Holds back part of a character, and what may become a stop string."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[str], special: bool) -> None:
+        self.stopped = False
+        self._tokenizer, self._stops, self._special = tokenizer, [stop for stop in stops if stop], special
+        # Decoding depends on the token before, so the ids start with some whose text is already out.
+        self._ids: list[int] = []
+        self._decoded, self._held = 0, ""
+
+    def add(self, token: int | None, *, last: bool = False) -> str:
+        """The text that is now certain. A stop string and what follows it never come out."""
+        if token is not None:
+            self._ids.append(token)
+        new = self._decode(self._ids)[len(self._decode(self._ids[: self._decoded])) :]
+        text = self._held + new
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        if last:
+            return text
+        if not new or new.endswith("\ufffd"):
+            return ""
+        del self._ids[: self._decoded]
+        self._decoded = len(self._ids)
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        certain = next(starts, len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _decode(self, ids: list[int]) -> str:
+        options = {"skip_special_tokens": not self._special, "clean_up_tokenization_spaces": False}
+        return cast(str, self._tokenizer.decode(ids, **options))

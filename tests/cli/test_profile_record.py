@@ -1,0 +1,63 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.profile import read_trace
+from strata_compile.formats.text_file import decode_text
+from support.command import run
+from support.sample_text import CODE, PROSE
+
+TEXT = "Ebbe – “und” Flut\nsind schön\n"  # noqa: RUF001
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(TEXT.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        TEXT.replace("\n", "\r").encode(),
+        gzip.compress(TEXT.encode()),
+        b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
+    ],
+)
+def test_text_is_read_however_it_was_saved(data):
+    assert decode_text(data, "a.txt") == TEXT
+
+
+def test_a_code_page_is_a_guess_and_says_so():
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert decode_text(TEXT.encode("cp1252"), "a.txt") == TEXT
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b" \r\n", b"PK\3\4\x14\0\0\0", b"%PDF-1.7\n", gzip.compress(b"cut")[:-3]]
+)
+def test_what_is_no_text_is_refused(data):
+    with pytest.raises(InputError, match=r"a\.txt"):
+        decode_text(data, "a.txt")
+
+
+@pytest.mark.torch
+def test_a_recording_is_the_routers_and_serves_plan_and_simulate(tmp_path):
+    torch = pytest.importorskip("torch")
+    from support.tiny_models import plain, save_tiny, tiny_tokenizer
+
+    model, output = save_tiny("mixtral", tmp_path / "model"), tmp_path / "trace.csv.gz"
+    (prose := tmp_path / "prose.txt").write_text(PROSE)
+    (code := tmp_path / "code.py").write_text(CODE, encoding="utf-16")
+    flags = "--text", prose, code, "--context", 20, "--max-tokens", 60, "-o", output, "--json"
+    outcome = run("profile", "record", model, *flags)
+    assert (outcome.status, outcome.stderr) == (0, "Recording 60 tokens.\n")
+    assert json.loads(outcome.stdout)["sequences"] == 4
+
+    last = torch.tensor([tiny_tokenizer().encode(CODE)[20:30]])
+    logits = plain(model)(last, output_router_logits=True).router_logits
+    recorded = [ids[50:] for ids in read_trace(output).trace.values()]
+    np.testing.assert_array_equal(recorded, torch.stack(logits).topk(2).indices)
+    assert run("plan", model, "--gpu", "H200", "--profile", output, "-o", tmp_path / "plan.json").status == 0
+    assert (
+        json.loads(run("simulate", tmp_path / "plan.json", "--trace", output, "--json").stdout)["tokens"]
+        == 60
+    )

@@ -1,0 +1,157 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+pytestmark = pytest.mark.torch
+
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
+from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
+from strata_compile.integrations import generation_step, load_model  # noqa: E402
+from strata_compile.integrations.generation import Generator  # noqa: E402
+from strata_compile.integrations.generation_sampling import Sampling  # noqa: E402
+from strata_compile.integrations.generation_step import Stepper  # noqa: E402
+from strata_compile.integrations.generation_text import TextStream, encode_prompt  # noqa: E402
+from support.artifacts import build_for  # noqa: E402
+from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
+
+PROMPT, OTHER_PROMPT = list(range(40, 53)), [70, 9, 200]  # longer and shorter than gpt-oss's window
+NEW, CHUNK = 10, 5
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    made = {}
+
+    def build(family):
+        if family not in made:
+            folder = tmp_path_factory.mktemp(family)
+            checkpoint = save_tiny(family, folder / "model", dtype=torch.float32)
+            made[family] = build_for(checkpoint, folder / "artifact"), plain(checkpoint)
+        return made[family]
+
+    return build
+
+
+def expected(reference, prompt, **options):
+    ids = torch.tensor([prompt])
+    options = {"do_sample": False, "attention_mask": torch.ones_like(ids), **options}
+    return reference.generate(ids, max_new_tokens=NEW, **options)[0, len(prompt) :].tolist()
+
+
+def tokens(generator, prompt, *arguments):
+    return [piece.token for piece in generator.generate(prompt, NEW, *arguments)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_equals_transformers_with_either_cache(family, built, tokenizer, backend):
+    artifact, reference = built(family)
+    answers = [expected(reference, prompt) for prompt in (PROMPT, OTHER_PROMPT)]
+    lm = load_model(artifact, backend=backend, dtype=torch.float32)
+    with lm.routed_experts:
+        for static in (False, True):
+            stepper = Stepper(lm, 32, CHUNK, static=static)
+            generator = Generator(lm, tokenizer, stepper)
+            assert [tokens(generator, prompt) for prompt in (PROMPT, OTHER_PROMPT)] == answers
+        if backend == "cuda":
+            assert stepper.captured != bool(stepper.uncaptured)
+            assert stepper.captured or family in {"gpt_oss", "qwen4_exp_text"}, stepper.uncaptured
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_a_step_can_be_replayed_without_its_python(family, built):
+    """A trace of torch's operators stands in for a CUDA graph: it too freezes whatever Python decided."""
+    artifact, reference = built(family)
+    lm = load_model(artifact, backend="cpu", dtype=torch.float32)
+    sequence = [*OTHER_PROMPT, *PROMPT]
+    with lm.routed_experts, torch.no_grad():
+        stepper = Stepper(lm, 32, static=True)
+        assert generation_step._obstacle(lm, stepper._cache) is None
+        stepper.extend(PROMPT)
+        stepper._replay = make_fx(lambda: stepper._forward(stepper._token))()
+        stepper.reset()
+        logits = [stepper.extend(sequence[:2]), *(stepper.step(token).clone() for token in sequence[2:])]
+        torch.testing.assert_close(
+            torch.stack(logits), reference(torch.tensor([sequence])).logits[0, 1:], atol=1e-3, rtol=1e-3
+        )
+
+
+@pytest.fixture(scope="module")
+def generator(built, tokenizer):
+    reference = built("mixtral")[1]
+    return Generator(reference, tokenizer, Stepper(reference, 32))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7},
+        {"temperature": 1.5, "top_k": 5},
+        {"temperature": 1.0, "top_p": 0.3, "repetition_penalty": 2.0},
+        {"temperature": 2.0, "min_p": 0.5},
+    ],
+)
+def test_sampling_equals_transformers(options, built, generator):
+    torch.manual_seed(5)
+    answer = expected(built("mixtral")[1], PROMPT, do_sample=True, **{"top_k": 0, **options})
+    assert tokens(generator, PROMPT, Sampling(seed=5, **options)) == answer
+    assert tokens(generator, PROMPT, Sampling(seed=6, **options)) != answer
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 0}, {"min_p": 2}, {"seed": -1}]
+)
+def test_sampling_out_of_range_is_refused(options):
+    with pytest.raises(InputError, match=next(iter(options)).replace("_", "-")):
+        Sampling(**options)
+
+
+def test_an_answer_ends_at_a_stop_token_and_at_the_end_of_the_cache(generator, tokenizer, monkeypatch):
+    pieces = list(generator.generate(PROMPT, 1000))
+    assert [piece.ending for piece in pieces] == [None] * (31 - len(PROMPT)) + ["length"]
+    answer = [piece.token for piece in pieces]
+    assert "".join(piece.text for piece in pieces) == tokenizer.decode(answer, skip_special_tokens=True)
+    monkeypatch.setattr(generator, "stop_tokens", {answer[4]})
+    *before, last = generator.generate(PROMPT, 1000)
+    assert (len(before), last.ending) == (answer.index(answer[4]), "stop")
+    assert "".join(piece.text for piece in [*before, last]) == tokenizer.decode(answer[: len(before)])
+
+
+@pytest.mark.parametrize("prompt", [[], [1] * 32, [384]])
+def test_a_prompt_that_cannot_run_is_refused(generator, prompt):
+    with pytest.raises(InputError, match="The prompt has"):
+        tokens(generator, prompt)
+
+
+def test_logits_that_are_not_numbers_are_an_error(built, generator):
+    hook = built("mixtral")[1].lm_head.register_forward_hook(lambda *call: call[-1] * torch.nan)
+    with hook, pytest.raises(StrataError, match="not numbers"):
+        tokens(generator, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "shown"),
+    [
+        ("naïve 潮汐 🌊👩‍🚀 .", [], "naïve 潮汐 🌊👩‍🚀 ."),
+        ("the tide, the tides 潮汐 turn", ["des 潮", "turn"], "the tide, the ti"),
+        ("no aaab", ["aab"], "no a"),
+        ("the tide", ["tides", ""], "the tide"),
+    ],
+)
+def test_text_comes_in_whole_characters_up_to_a_stop_string(tokenizer, text, stops, shown):
+    stream, ids, pieces = TextStream(tokenizer, stops, special=False), tokenizer.encode(text), []
+    while ids and not stream.stopped:
+        pieces.append(stream.add(ids.pop(0), last=not ids))
+    assert ("".join(pieces), stream.stopped) == (shown, shown != text)
+    assert any(pieces[:-1])
+
+
+def test_the_chat_template_is_the_default(tokenizer):
+    chat = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
+    assert tokenizer.decode(encode_prompt(tokenizer, "U", system="S")) == chat
+    assert tokenizer.decode(encode_prompt(tokenizer, "U", raw=True)) == "U"
