@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 WORK := build/work
-PACKAGES := cli codegen formats planner runtime templates
+PACKAGES := cli codegen formats integrations planner runtime templates
 
 .PHONY: demo test lint test-real test-compile test-cu12 bench clean
 
@@ -10,9 +10,9 @@ demo: .venv/installed
 	$(BIN)/strata-compile demo
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -m "not real_model and not exhaustive and not torch"
 
-lint: .venv/installed
+lint: .venv/installed .venv/torch-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict

@@ -106,5 +106,10 @@ def _devices(plan: Manifest, backend: str) -> list[torch.device]:
             f"torch {torch.__version__} cannot use this machine's cards.\n"
             "Install a CUDA build of torch that suits the driver, or use the cpu back end."
         )
-    stages = [torch.device("cuda", cards[card.gpu].ordinal) for card in stage_cards(plan)]
-    return [stages[stage] for stage in stage_of_layers(plan)]
+    stages = [cards[card.gpu] for card in stage_cards(plan)]
+    if any(card.share and card.share.index and card.share.sms is None for card in stages):
+        raise InputError(
+            "With STRATA_SHARE_CARD=all,... a stage is a context that torch cannot reach.\n"
+            "Give each share a number of multiprocessors, such as 100,32."
+        )
+    return [torch.device("cuda", stages[stage].ordinal) for stage in stage_of_layers(plan)]
