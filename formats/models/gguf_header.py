@@ -21,7 +21,7 @@ _DEFAULT_ALIGNMENT = 32
 
 @dataclass(frozen=True)
 class GgufHeader:
-    metadata: dict[str, object]  # arrays of strings and very long arrays are None
+    metadata: dict[str, object]  # without `vocabulary`, arrays of strings and very long arrays are None
     tensors: tuple[Tensor, ...]
 
 
@@ -33,9 +33,9 @@ class _Entry:
     offset: int  # from the end of the header
 
 
-def read_gguf_header(folder: Folder, name: str) -> GgufHeader:
+def read_gguf_header(folder: Folder, name: str, *, vocabulary: bool = False) -> GgufHeader:
     head = Head(folder, name)
-    parser = _Parser(head)
+    parser = _Parser(head, vocabulary)
     tensor_count, key_count = parser.preamble()
     metadata = {parser.string(): parser.value() for _ in range(key_count)}
     entries = sorted((parser.entry() for _ in range(tensor_count)), key=lambda entry: entry.offset)
@@ -71,8 +71,9 @@ def _type_and_size(head: Head, entry: _Entry, room_bytes: int) -> tuple[str, int
 
 
 class _Parser:
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, vocabulary: bool) -> None:
         self._head = head
+        self._vocabulary = vocabulary
         self.position = 0
 
     def preamble(self) -> tuple[int, int]:
@@ -105,9 +106,12 @@ class _Parser:
         if kind != _ARRAY:
             return self._numbers(kind, 1)[0]
         kind, count = self._integers("<IQ")
+        if kind == _STRING and self._vocabulary:
+            self._head.check_end(self.position + 8 * count)
+            return [self.string() for _ in range(count)]
         if kind == _STRING:
             self._skip_strings(count)
-        elif count > _LONGEST_KEPT_ARRAY:
+        elif count > _LONGEST_KEPT_ARRAY and not self._vocabulary:
             self._take(count * struct.calcsize(self._code(kind)))
         else:
             return self._numbers(kind, count)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import PurePosixPath
 
 from strata_compile.formats.errors import InputError
@@ -46,7 +47,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     """`name` may be any shard."""
     shards = shards_of(name)
     source = folder.source(shards[0])
-    header = _join(folder, shards)
+    header = join_shards(folder, shards)
     settings = Settings(source, header.metadata)
     architecture = _architecture(settings, header)
 
@@ -92,9 +93,9 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     return Checkpoint(model, layers)
 
 
-def _join(folder: Folder, shards: list[str]) -> GgufHeader:
+def join_shards(folder: Folder, shards: list[str], *, vocabulary: bool = False) -> GgufHeader:
     """The first shard's metadata with the tensors of all."""
-    headers = read_shards(folder, shards, read_gguf_header)
+    headers = read_shards(folder, shards, partial(read_gguf_header, vocabulary=vocabulary))
     for position, (name, header) in enumerate(zip(shards, headers, strict=True)):
         settings = Settings(folder.source(name), header.metadata)
         number, count = settings.optional_count("split.no"), settings.optional_count("split.count") or 1
@@ -113,6 +114,15 @@ def _join(folder: Folder, shards: list[str]) -> GgufHeader:
         if count > 1:
             raise InputError(f"{first.source}: tensor {name[:60]!r} appears {count} times.\n{advice}")
     return GgufHeader(headers[0].metadata, tensors)
+
+
+def dense_tensors(header: GgufHeader, layer_count: int) -> list[Tensor]:
+    """All but the routed experts with their biases and scales, and the draft layers."""
+    return [
+        tensor
+        for tensor in header.tensors
+        if _block(tensor)[0] < layer_count and f"{_block(tensor)[1].partition('.')[0]}.weight" not in _ROLES
+    ]
 
 
 def _architecture(settings: Settings, header: GgufHeader) -> str:

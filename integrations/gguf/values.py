@@ -1,0 +1,88 @@
+"""A dense tensor's values as floats: all of them, a band at a time, or only some rows."""
+
+import math
+import mmap
+import sys
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.models.tensor import Tensor
+from strata_compile.formats.quant import TYPES_BY_NAME
+from strata_compile.integrations.gguf.file import GgufFile
+from strata_compile.runtime.dequantise import dequantise
+
+BAND_WEIGHTS = 1 << 21  # a multiple of every block
+SCALE = ".scale"  # FP8 and NVFP4 tensors have one beside their .weight
+
+
+def check_type(file: GgufFile, tensor: Tensor) -> None:
+    try:
+        _floats(tensor.type, np.zeros(TYPES_BY_NAME[tensor.type].block_bytes, np.uint8))
+    except (KeyError, NotImplementedError):
+        raise file.unusable(f"tensor {tensor.name} is {tensor.type}, which cannot be dequantised") from None
+
+
+def read_values(file: GgufFile, tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Reads rather than maps, so that nothing but the result stays in this process's memory."""
+    quant, scale, path = TYPES_BY_NAME[tensor.type], _scale(file, tensor), file.fetch(tensor.file)
+    values = torch.empty(math.prod(tensor.shape), dtype=dtype, device="cpu")
+    try:
+        with path.open("rb") as stream:
+            stream.seek(tensor.offset)
+            for band in values.split(BAND_WEIGHTS):
+                raw = np.empty(quant.size_bytes(len(band)), np.uint8)
+                if stream.readinto(raw.data) < len(raw):
+                    raise InputError(
+                        f"{path}: the file ends within {tensor.name}.\nDownload or copy it again."
+                    )
+                band.copy_(_floats(tensor.type, raw).mul_(scale))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the file: {error.strerror}.") from error
+    return values.view(tensor.shape)
+
+
+class MappedRows:
+    """A matrix that stays in its file."""
+
+    def __init__(self, file: GgufFile, tensor: Tensor) -> None:
+        check_type(file, tensor)
+        self.tensor, self._scale = tensor, _scale(file, tensor)
+        path = file.fetch(tensor.file)
+        try:
+            with path.open("rb") as stream:
+                mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise StrataError(f"{path}: cannot map the file into memory: {error.strerror}.") from error
+        if sys.platform != "win32":  # else each row would bring in its neighbours too
+            mapping.madvise(mmap.MADV_RANDOM)
+        raw = np.frombuffer(mapping, np.uint8, tensor.size_bytes, tensor.offset)
+        self._raw = raw.reshape(tensor.shape[0], -1)
+
+    def gather(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        """[*rows.shape, columns] in float32."""
+        count, columns = self.tensor.shape
+        if not rows.size:
+            return torch.empty(*rows.shape, columns, dtype=torch.float32, device="cpu")
+        if rows.min() < 0 or rows.max() >= count:
+            raise InputError(f"{self.tensor.name} has {count:,} rows, not {rows.min():,} to {rows.max():,}.")
+        values = _floats(self.tensor.type, self._raw[rows.ravel()].ravel())
+        return values.mul_(self._scale).view(*rows.shape, columns)
+
+
+def _scale(file: GgufFile, tensor: Tensor) -> float:
+    stem, _, suffix = tensor.name.rpartition(".")
+    if suffix != "weight" or (scale := file.tensors.get(stem + SCALE)) is None:
+        return 1.0
+    if math.prod(scale.shape) != 1:
+        raise file.unusable(f"tensor {scale.name} has shape {scale.shape}, and should be one number")
+    check_type(file, scale)
+    return read_values(file, scale, torch.float32).item()
+
+
+def _floats(type_name: str, raw: NDArray[np.uint8]) -> torch.Tensor:
+    if type_name == "F8_E4M3":
+        return torch.from_numpy(raw).view(torch.float8_e4m3fn).float()
+    return torch.from_numpy(dequantise(type_name, raw))
