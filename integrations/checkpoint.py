@@ -34,8 +34,9 @@ from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.safetensors_experts import split_tensors
 from strata_compile.formats.models.safetensors_model import _STAYS_ON_HOST, _config, _tensors
 from strata_compile.formats.models.tensor import Tensor
+from strata_compile.integrations.checkpoint_table import ShardedRows
 from strata_compile.integrations.checkpoint_tensors import TensorReader
-from strata_compile.integrations.host_table import HostTable
+from strata_compile.integrations.gguf.mapped_embedding import MappedEmbedding
 
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|[^/]*\.(model|tiktoken)")
 _BESIDE_VOCABULARY = re.compile(
@@ -98,10 +99,11 @@ class DenseCheckpoint:
                 path = target.rpartition(".")[0]
                 if type(table := model.get_submodule(path)) is torch.nn.Embedding:
                     shards = [self._reader.mapped(tensor) for tensor, _, _ in parts]
-                    model.set_submodule(path, HostTable(path, shards, table.weight.shape, dtype))
+                    rows = ShardedRows(target, shards, table.weight.shape)
+                    model.set_submodule(path, MappedEmbedding(rows, dtype))
 
     def tensors(self, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
-        mapped = {path for path, module in model.named_modules() if isinstance(module, HostTable)}
+        mapped = {path for path, module in model.named_modules() if isinstance(module, MappedEmbedding)}
         for target, parts in self._groups(model).items():
             if target.rpartition(".")[0] in mapped:
                 continue

@@ -10,7 +10,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
-from strata_compile.integrations.host_table import Shard
+from strata_compile.integrations.checkpoint_table import Shard
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -48,7 +48,7 @@ class TensorReader:
             return values.mul_(scales.reshape(()))
         scales = scales.reshape(len(scales), -1)
         tall, wide = self._spans(tensor, scales)
-        for band, row in zip(values.split(tall), scales, strict=True):
+        for band, row in zip(torch.split(values, tall), scales, strict=True):
             band.mul_(row.repeat_interleave(wide)[: band.shape[1]])
         return values
 
@@ -58,7 +58,8 @@ class TensorReader:
             raise self._unreadable(tensor, f"is {tensor.type} {list(tensor.shape)}, not a table of floats")
         dtype = self._dtype(tensor)
         shape = tensor.shape[0], tensor.shape[1] * dtype.itemsize
-        return Shard(np.memmap(self._folder.fetch(tensor.file), np.uint8, "r", tensor.offset, shape), dtype)
+        rows = np.memmap(self._folder.fetch(tensor.file), np.uint8, "r", tensor.offset, shape)
+        return Shard(tensor, rows, dtype)
 
     def _spans(self, tensor: Tensor, scales: torch.Tensor) -> list[int]:
         """The rows and the columns that share a scale."""

@@ -91,7 +91,7 @@ def _left_on_meta(lm: PreTrainedModel) -> list[str]:
         f"{path}.{name}"
         for path, module in lm.named_modules()
         for name, value in (vars(module) | module._parameters | module._buffers).items()
-        if isinstance(value, torch.Tensor) and value.is_meta and value.numel()
+        if isinstance(value, torch.Tensor) and value.is_meta
     ]
 
 

@@ -55,7 +55,8 @@ def dense_model(
     if len(set(devices)) > 1:
         lm.hf_device_map = {path: device.index for path, device in places.items()}  # type: ignore[assignment]
     lm.generation_config = dense.generation_config()
-    return lm.requires_grad_(False).eval()
+    lm.requires_grad_(False).train(False)
+    return lm
 
 
 def attach(lm: PreTrainedModel, experts: Experts) -> None:

@@ -8,6 +8,7 @@ from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX
 from strata_compile.formats.models.source import _locate
 from strata_compile.integrations.checkpoint import DenseCheckpoint
 from strata_compile.integrations.dense_source import DenseSource
+from strata_compile.integrations.gguf import open_gguf
 
 _ADVICE = "Name the model's checkpoint with --dense, or with dense= in Python."
 
@@ -24,6 +25,4 @@ def open_dense(source: str) -> DenseSource:
     name = name or _only_model(folder)
     if name.endswith((".safetensors", INDEX_SUFFIX)):
         return DenseCheckpoint(folder, _entry(folder, name))
-    from strata_compile.integrations.gguf import open_gguf
-
     return open_gguf(source)

@@ -1,9 +1,17 @@
+import os
+import sys
 from importlib.util import find_spec
 
 import pytest
 
 # All but test_extra.py import torch.
 collect_ignore_glob = [] if find_spec("torch") and find_spec("transformers") else ["test_[!e]*.py"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _leave_other_workers_their_cores():
+    if "PYTEST_XDIST_WORKER" in os.environ and (torch := sys.modules.get("torch")):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Layouts, generation, compilation and capture."""
 
+import gc
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -72,7 +74,7 @@ def test_other_kinds_of_cache_across_a_split(loaded, tmp_path, backend, family):
 def test_generate_compiles_one_whole_graph(loaded, tmp_path, backend):
     """On a card that is transformers' default: inductor, and a CUDA graph."""
     checkpoint = save_tiny("qwen3_moe", tmp_path / "model", num_hidden_layers=2)
-    artifact = build_for(checkpoint, tmp_path / "artifact", EXPERTS)
+    artifact = build_for(checkpoint, tmp_path / "artifact", EXPERTS, cpu_share=0)
     lm = load_model(artifact, backend=backend, dtype=torch.float32)
     quick = {"backend": "aot_eager", "mode": None} if backend == "cpu" else {}
     config = CompileConfig(fullgraph=True, **quick)
@@ -132,6 +134,7 @@ def test_weights_and_cache_stay_within_the_reserves(backend, family, plan, tmp_p
     cards = read_artifact(artifact).manifest.cards
     reserved = {name: sum(card.reserves[name] for card in cards) for name in ("dense weights", "KV cache")}
     if backend == "cuda":
+        gc.collect()
         torch.cuda.init()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
