@@ -19,6 +19,7 @@ from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.synthetic import RandomWeights
 from strata_compile.planner.plan import plan
+from strata_compile.runtime import Experts
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.loading import start
 from strata_compile.runtime.timing import LayerGraph
@@ -63,7 +64,7 @@ def _tune_kind(spec: ModuleSpec, kind: LayerSpec, gpu: Gpu) -> LayerSpec:
     # A tiling is timed where an average expert half fills the narrow one, or overflows the wide one.
     columns = [tiling.columns * (0.5 if tiling is kind.tilings[0] else 1.5) for tiling in kind.tilings]
     prompts = [round(each * model.experts / model.top_k) for each in columns]
-    us = _time(manifest, targets, [1, _WINDOW_TOKENS, *prompts])
+    us = _time(manifest, targets, prompts)
     costs = np.column_stack([us[:, 0] + us[:, 1] / _WINDOW_TOKENS, us[:, 2:]])
     gains = 1 - costs / costs[0]
     best = [int(column.argmax()) if column.max() >= _LEAST_GAIN else 0 for column in gains.T]
@@ -82,23 +83,32 @@ def _sample(model: Model, kind: LayerSpec) -> Model:
     return replace(bare, experts=experts, layer_count=len(layers), layers=layers)
 
 
-def _time(manifest: Manifest, targets: Sequence[Target], token_counts: Sequence[int]) -> NDArray[np.float64]:
-    """[targets, token counts] in microseconds. Each target must give the first one's bits."""
-    model, weights = manifest.model, RandomWeights(manifest.model)
-    us = np.zeros((len(targets), len(token_counts)))
+def _time(manifest: Manifest, targets: Sequence[Target], prompts: Sequence[int]) -> NDArray[np.float64]:
+    """Microseconds by target: for one token, for a window, and for each tiling alone on its own prompt."""
+    weights, rows = RandomWeights(manifest.model), []
     expected: dict[int, NDArray[np.float32]] = {}
-    for row, target in enumerate(targets):
-        with start("cuda", Artifact(manifest, (target,)), weights, strict=True) as experts:
-            for column, tokens in enumerate(token_counts):
-                rng, everyone = np.random.default_rng(tokens), np.arange(model.experts)
-                layers = [call % len(model.layers) for call in range(max(_REPLAY_TOKENS // tokens, 2))]
-                x, _, routing = random_tokens(model, tokens, everyone, rng)
-                ids = random_tokens(model, len(layers) * tokens, everyone, rng)[1]
-                graph = LayerGraph(experts, layers, x, routing)
-                graph.run(ids)
-                if not np.array_equal(results := graph.results(), expected.setdefault(tokens, results)):
-                    raise StrataError(
-                        f"Two configurations disagree at {tokens} tokens. Build without --tune."
-                    )
-                us[row, column] = np.median([graph.run(ids) for _ in range(_REPLAYS)])
-    return us
+    for target in targets:
+        (kind,), row = target.launches.kinds, []
+        for tiling, tokens in enumerate(prompts):
+            launches = replace(target.launches, kinds=(replace(kind, prompts=kind.prompts[tiling:][:1]),))
+            artifact = Artifact(manifest, (replace(target, launches=launches),))
+            with start("cuda", artifact, weights, strict=True) as experts:
+                for count in [tokens] if tiling else [1, _WINDOW_TOKENS, tokens]:
+                    us, results = _run(experts, manifest.model, count)
+                    if not np.array_equal(results, expected.setdefault(count, results)):
+                        raise StrataError(
+                            f"Two configurations disagree at {count} tokens. Build without --tune."
+                        )
+                    row.append(us)
+        rows.append(row)
+    return np.array(rows)
+
+
+def _run(experts: Experts, model: Model, tokens: int) -> tuple[float, NDArray[np.float32]]:
+    """In bfloat16, as a model would call it."""
+    rng, everyone = np.random.default_rng(tokens), np.arange(model.experts)
+    layers = [call % len(model.layers) for call in range(max(_REPLAY_TOKENS // tokens, 2))]
+    x, _, routing = random_tokens(model, tokens, everyone, rng)
+    ids = random_tokens(model, len(layers) * tokens, everyone, rng)[1]
+    graph = LayerGraph(experts, layers, x, routing, "bfloat16")
+    return float(np.median([graph.run(ids) for _ in range(_REPLAYS)])), graph.results()

@@ -27,6 +27,10 @@ class Limits:
         return self.number >= (75 if integers else 80)
 
     @property
+    def has_warpgroups(self) -> bool:
+        return self.number == 90
+
+    @property
     def dependent_launch(self) -> bool:
         return self.number >= 90
 

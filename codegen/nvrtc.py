@@ -71,8 +71,9 @@ def compiler_flags(arch: str) -> tuple[str, ...]:
             f"it takes {', '.join(names)}.\n"
             "For sm_61 and sm_70, install strata-compile's cu12 extra."
         )
+    target = "sm_90a" if arch == "sm_90" else arch  # with the instructions that only these cards have
     # With contraction off, a product is fused into a sum only where the source says so.
-    flags = (f"--gpu-architecture={arch}", "--std=c++17", "--fmad=false", "--ptxas-options=-v")
+    flags = (f"--gpu-architecture={target}", "--std=c++17", "--fmad=false", "--ptxas-options=-v")
     # The driver's own cache would start CUDA, and a hit in it leaves the assembler's report out.
     return (*flags, "--no-cache") if version >= (12, 9) else flags
 
@@ -84,8 +85,9 @@ def compile_source(source: str, arch: str) -> Compiled:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            errors = "\n".join(line for line in log.splitlines() if "error" in line) or log
             raise StrataError(
-                f"NVRTC could not compile the kernels for {arch} ({status.name}):\n{log[:2000]}"
+                f"NVRTC could not compile the kernels for {arch} ({status.name}):\n{errors[:2000]}"
             )
         return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:

@@ -23,6 +23,7 @@ _MAX_SINGLE_STRANDS = 10
 _MAX_SETS = 4
 _MIN_DOWN_ROWS = 8  # their chunks fill a 128-byte line
 _MAX_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
+_MAX_SLOT_BYTES = 2**31 - 1
 _LARGE_MATRIX_WEIGHTS = 4 << 20
 _BATCH_BYTES = 160  # of weights that a thread has in flight
 _BATCH_WEIGHTS = 512  # so that a window's warps have room for a batch's input
@@ -158,6 +159,10 @@ def choose_spec(model: Model, arch: str) -> ModuleSpec:
         raise InputError(
             f"{model.source}: it has {model.experts} experts a layer, and the kernels take at most "
             f"{_MAX_EXPERTS}."
+        )
+    if model.largest_slot_bytes > _MAX_SLOT_BYTES:
+        raise InputError(
+            f"{model.source}: it has experts of 2 GiB or more, which the kernels cannot address."
         )
     alike: dict[tuple[tuple[Matrix, ...], Form], list[int]] = {}
     for layer in model.layers:

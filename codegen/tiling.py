@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.formats.coding import Coding
+from strata_compile.formats.model import align
 
 # For addresses, fragments and factors. On an H200, fewer cost Q2_0 12% and Q4_K 4% at 2,048 tokens.
 _OTHER_REGISTERS = 72
@@ -30,8 +31,8 @@ class Tiling:
 
     def blocks(self, codings: Sequence[Coding], limits: Limits) -> int:
         """How many fit a multiprocessor, by shared memory and by registers. 0 if not even one does."""
-        shared = self.shared_bytes(codings) + 8 * self.columns
-        shared += sum(trace_decoder(coding).book_bytes for coding in set(codings))
+        static = 8 * self.columns + sum(trace_decoder(coding).book_bytes for coding in set(codings))
+        shared = align(static, 1024) + self.shared_bytes(codings)
         registers = self.columns + max(map(_weight_registers, codings)) + _OTHER_REGISTERS
         if not all(limits.has_tensor_cores(integers=coding.quantised) for coding in codings):
             registers += 48
@@ -44,6 +45,9 @@ class Tiling:
 
     def fits(self, codings: Sequence[Coding], limits: Limits, blocks: int = 1) -> bool:
         """Whether so many blocks of a layer's gate and up run together, and as many of its down."""
+        as_warpgroups = limits.has_warpgroups and not all(coding.quantised for coding in codings)
+        if self.warps % (4 if as_warpgroups else 2):
+            return False
         return min(self.blocks(each, limits) for each in (codings[:-1], codings[-1:])) >= blocks
 
     def _staging_bytes(self, coding: Coding) -> int:
@@ -77,8 +81,8 @@ def _fit(tiling: Tiling, codings: Sequence[Coding], limits: Limits) -> Tiling:
 
 
 def _weight_registers(coding: Coding) -> int:
-    """Those that hold a lane's blocks until they are decoded."""
-    step_weights = 128 if coding.quantised else 64
-    return (
-        0 if coding.name == "BF16" else -(-step_weights // coding.block_weights) * -(-coding.block_bytes // 4)
-    )
+    """Those that hold a lane's blocks until they are decoded, and a float's second term."""
+    if coding.name == "BF16":
+        return 0
+    blocks = -(-(128 if coding.quantised else 64) // coding.block_weights)
+    return blocks * align(coding.block_bytes, 4) // 4 + (0 if coding.quantised else 32)

@@ -3,15 +3,15 @@
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
+from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model, align
 
 WINDOW_TOKENS = 8  # a call of more is a prompt
-_LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
-_SCRATCH_SHARE = 1 / 32  # of the smallest card's memory
-_CPU_LOT_PRODUCTS, _MOST_CPU_LOT_TOKENS = 1 << 33, 256
+LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
+_SHARE_OF_LARGEST, _SHARE_OF_SMALLEST = 1 / 32, 1 / 8  # of the cards' memory, for scratch
+_REQUEST_PRODUCTS, _MOST_REQUEST_TOKENS = 1 << 33, 256
 _JOB_BYTES, _EXPERT_BYTES, _TILE_BYTES, _LEAST_TILE_PAIRS = 32, 64, 16, 8  # as in templates/call.cuh
-_FLOATS = ("F32", "F16", "BF16", "F8_BLOCK")
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
 
 def choose_chunk_tokens(model: Model, machine: Machine) -> int:
     """Each chunk of a prompt reads every expert and streams those on the host, so larger is faster."""
-    room_bytes = min(gpu.memory_bytes for gpu in machine.gpus) * _SCRATCH_SHARE
+    sizes = [gpu.memory_bytes for gpu in machine.gpus]
+    room_bytes = min(max(sizes) * _SHARE_OF_LARGEST, min(sizes) * _SHARE_OF_SMALLEST)
     tokens = _MOST_CHUNK_TOKENS
-    while tokens > _LEAST_CHUNK_TOKENS and scratch_for(model, tokens).total_bytes > room_bytes:
+    while tokens > LEAST_CHUNK_TOKENS and scratch_for(model, tokens).total_bytes > room_bytes:
         tokens //= 2
     return tokens
 
@@ -77,10 +78,15 @@ def most_tiles(model: Model, tokens: int, tile_pairs: int) -> int:
     return min(pairs, pairs // tile_pairs + model.experts)
 
 
-def cpu_lot_tokens(model: Model, chunk_tokens: int) -> int:
+def request_tokens(model: Model, chunk_tokens: int) -> int:
     """The most that a card asks the CPU for at once: work that a slow one does well within the deadline."""
     products = model.top_k * model.hidden * max(layer.ffn for layer in model.layers) * 3
-    return min(max(_CPU_LOT_PRODUCTS // products, WINDOW_TOKENS), _MOST_CPU_LOT_TOKENS, chunk_tokens)
+    return min(max(_REQUEST_PRODUCTS // products, WINDOW_TOKENS), _MOST_REQUEST_TOKENS, chunk_tokens)
+
+
+def spare_slots(model: Model) -> int:
+    """For a card with experts on the host: a token's experts, and at least one for each of two buffers."""
+    return min(max(model.top_k, 2), model.experts)
 
 
 def bias_bytes(model: Model, layers: Collection[int]) -> int:
@@ -100,4 +106,5 @@ def handoff_bytes(model: Model, chunk_tokens: int) -> int:
 
 def _input_bytes(types: Collection[str], columns: int) -> int:
     """Of a row of activations in the form of each of these types, as `Input` in templates/input.cuh."""
-    return sum(columns * 4 if name in _FLOATS else columns * 3 // 2 for name in types)
+    floats = [name in CODINGS and not CODINGS[name].quantised for name in types]
+    return sum(columns * 4 if is_float else columns * 3 // 2 for is_float in floats)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
-from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for
+from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for, spare_slots
 from strata_compile.formats.units import MIB, format_size
 from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
@@ -54,7 +54,7 @@ def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> C
         reserves=reserves,
         budget_bytes=budget_bytes,
         slot_limit=min((limit for limit in limits if limit is not None), default=None),
-        spare_slots=problem.model.top_k if fetches else 0,
+        spare_slots=spare_slots(problem.model) if fetches else 0,
         arena_bytes=0,
         layers=(),
     )
@@ -124,7 +124,7 @@ def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[
         "scratch": scratch_for(model, problem.chunk_tokens).total_bytes,
         "biases": bias_bytes(model, range(model.layer_count) if seat.role == "peer" else seat.layers),
         "hand-off": 0 if alone else handoff_bytes(model, problem.chunk_tokens),
-        "spare slots": model.top_k * model.largest_slot_bytes if fetches else 0,
+        "spare slots": spare_slots(model) * model.largest_slot_bytes if fetches else 0,
     }
     for reserve in options.reserves:
         if reserve.name in _OWN_NAMES:

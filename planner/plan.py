@@ -1,6 +1,7 @@
 """From a model, a machine and profiles to a manifest."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from strata_compile.formats.errors import InputError
@@ -8,6 +9,7 @@ from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest, Settings
 from strata_compile.formats.model import Model
 from strata_compile.formats.profile import Profile
+from strata_compile.formats.scratch import LEAST_CHUNK_TOKENS, choose_chunk_tokens
 from strata_compile.planner.bound import lower_bound_us
 from strata_compile.planner.budgets import empty_card, shortfall
 from strata_compile.planner.cpu_share import best_cpu_share, first_cpu_share
@@ -36,7 +38,18 @@ def plan(
     """Places the experts by the chosen policy, and records how that compares with what else was possible."""
     check_inputs(model, machine, options)
     profiles = profiles or ()
-    problem = Problem(model, machine, options, workload_of(model, profiles))
+    problem = Problem(
+        model, machine, options, workload_of(model, profiles), choose_chunk_tokens(model, machine)
+    )
+    while problem.chunk_tokens > LEAST_CHUNK_TOKENS:
+        with suppress(InputError):  # it may fit with less scratch
+            return _solve(problem, profiles)
+        problem = replace(problem, chunk_tokens=max(problem.chunk_tokens // 8, LEAST_CHUNK_TOKENS))
+    return _solve(problem, profiles)
+
+
+def _solve(problem: Problem, profiles: Sequence[Profile]) -> Manifest:
+    model, machine, options = problem.model, problem.machine, problem.options
     if options.cpu_share is None:
         problem = problem.with_cpu_share(first_cpu_share(problem))
     policy = options.policy or POLICIES[0]

@@ -9,7 +9,6 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Layout
 from strata_compile.formats.model import Model
-from strata_compile.formats.scratch import choose_chunk_tokens
 from strata_compile.planner.arrays import Ints
 from strata_compile.planner.cost import CostModel
 from strata_compile.planner.options import PlanOptions
@@ -24,6 +23,7 @@ class Problem:
     machine: Machine
     options: PlanOptions
     workload: Workload
+    chunk_tokens: int
 
     @property
     def costs(self) -> CostModel:
@@ -36,10 +36,6 @@ class Problem:
 
     def with_cpu_share(self, cpu_share: float) -> "Problem":
         return replace(self, options=replace(self.options, cpu_share=cpu_share))
-
-    @cached_property
-    def chunk_tokens(self) -> int:
-        return choose_chunk_tokens(self.model, self.machine)
 
     @cached_property
     def slot_bytes(self) -> Ints:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -32,10 +33,10 @@ class Call:
         """Of nearly one size, so that the end of a prompt is a prompt too."""
         if self.tokens <= size:
             return [self] if self.tokens else []
-        size = -(-self.tokens // -(-self.tokens // size))
+        count = -(-self.tokens // size)
         return [
-            Call(self.layer, *(view.rows(at, at + size) for view in (self.x, self.ids, self.weights, self.y)))
-            for at in range(0, self.tokens, size)
+            Call(self.layer, *(view.rows(*span) for view in (self.x, self.ids, self.weights, self.y)))
+            for span in pairwise(n * self.tokens // count for n in range(count + 1))
         ]
 
 

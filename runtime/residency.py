@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Place
 from strata_compile.formats.model import Model
+from strata_compile.formats.scratch import spare_slots
 from strata_compile.formats.units import format_size
 
 
@@ -36,7 +37,7 @@ def refit(plan: Manifest, room: Mapping[int, int]) -> Manifest:
     if not short:
         return plan
     cards = [
-        replace(card, spare_slots=max(card.spare_slots, model.top_k)) if card.gpu in short else card
+        replace(card, spare_slots=max(card.spare_slots, spare_slots(model))) if card.gpu in short else card
         for card in plan.cards
     ]
     spaces = {card.gpu: _Space(plan, card, room[card.gpu]) for card in cards}

@@ -50,7 +50,7 @@ struct Members {
     }
 
     // Calls visit(member, pair) for the first WINDOW from `pair` on.
-    template <class Visit> INLINE void for_lot(int pair, Visit visit) const {
+    template <class Visit> INLINE void for_party(int pair, Visit visit) const {
 #pragma unroll 1
         for (int member = 0; member < WINDOW && pair != NO_PAIR; member++, pair = next[pair]) visit(member, pair);
     }

@@ -11,7 +11,6 @@ template <class A> constexpr bool SAME<A, A> = true;
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
-__device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 INLINE float not_a_number() { return float_from_bits(0x7fc00000u); }
 

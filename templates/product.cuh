@@ -19,6 +19,9 @@ template <class M, class T> struct Product {
     static constexpr int PART_CHUNKS = Stage::PART_CHUNKS, STEP_CHUNKS = Stage::COLUMN_CHUNKS, STAGE_CHUNKS = T::COLUMNS * STEP_CHUNKS;
     static constexpr int COPY_LANES = Stage::LANES;
     static constexpr int RESULT_FLOATS = WARP + 4;  // to spread the banks
+    static constexpr bool AS_WARPGROUPS = WARPGROUPS && !Type::QUANTISED;
+    static constexpr int PIECE = AS_WARPGROUPS && T::COLUMNS % 64 == 0 ? 64 : 16;
+    static_assert(T::WARPS % (AS_WARPGROUPS ? 4 : 2) == 0, "a pass of the copies must be whole eights of columns");
     static_assert(T::SHARED_BYTES >= 16 * (T::STAGES * STAGE_CHUNKS + T::WARPS * Weights::CHUNKS), "no room for the steps");
     static_assert(T::SHARED_BYTES >= 4 * T::WARPS * T::COLUMNS * RESULT_FLOATS, "no room for the results");
 
@@ -28,7 +31,7 @@ template <class M, class T> struct Product {
     // lanes without one. ROW_PAIRS pairs share a row of `inputs`. The whole block must call it.
     template <int ROW_PAIRS, class Use>
     INLINE void run(const Call& call, const Tile& tile, const char* matrix, const char* inputs, int* pairs, unsigned* sources, Use use) {
-        extern __shared__ uint4 staging[];
+        extern __shared__ __align__(1024) uint4 staging[];
         const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, first_row = (blockIdx.x * T::WARPS + warp) * WARP;
         const bool has_rows = M::ROWS % T::THREADS == 0 || first_row < M::ROWS;
         const int terms = Type::QUANTISED ? 1 : input_terms(call), columns = tile.count * terms;
@@ -58,7 +61,7 @@ template <class M, class T> struct Product {
                         if (S::has(step, (chunk + copy_lane) / PART_CHUNKS)) copy_chunk(target + c * STEP_CHUNKS + chunk, source + chunk);
                 }
             }
-            end_lot_of_copies();
+            commit_copies();
         };
 #pragma unroll 1
         for (int step = 0; step < T::STAGES - 1; step++) copy(step);
@@ -66,9 +69,11 @@ template <class M, class T> struct Product {
         for (int step = 0; step < S::COUNT; step++) {
             if (has_rows) weights.decode(step);
             await_copies<T::STAGES - 2>();
+            if constexpr (AS_WARPGROUPS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
             __syncthreads();
-            copy(step + T::STAGES - 1);
-            if (has_rows) multiply(columns, step, weights.of(step), staging + unsigned(step) % T::STAGES * STAGE_CHUNKS);
+            const auto copy_ahead = [&] { copy(step + T::STAGES - 1); };
+            if (!AS_WARPGROUPS) copy_ahead();
+            if (has_rows || AS_WARPGROUPS) multiply(columns, step, weights.of(step), staging + unsigned(step) % T::STAGES * STAGE_CHUNKS, copy_ahead);
             __syncwarp();
         }
         __syncthreads();
@@ -92,10 +97,22 @@ template <class M, class T> struct Product {
         }
     }
 
-    // There is code for 8 columns and for each multiple of 16, so that none has a branch inside.
-    template <int WIDTH = 8> INLINE void multiply(int columns, int step, const uint4* weights, const uint4* stage) {
+    // There is code for each multiple of PIECE columns, and for 8, so that none has a branch inside.
+    template <int WIDTH = AS_WARPGROUPS ? PIECE : 8, class Meanwhile>
+    INLINE void multiply(int columns, int step, const uint4* weights, const uint4* stage, Meanwhile meanwhile) {
         if constexpr (WIDTH < T::COLUMNS)
-            if (columns > WIDTH) return multiply<WIDTH / 16 * 16 + 16>(columns, step, weights, stage);
+            if (columns > WIDTH) return multiply<WIDTH / PIECE * PIECE + PIECE>(columns, step, weights, stage, meanwhile);
+#if ARCH == 90
+        if constexpr (AS_WARPGROUPS) {
+            typename Core::Rows rows[2 * S::PARTS][S::TERMS][2];
+#pragma unroll
+            for (int i = 0; i < 4 * S::PARTS * S::TERMS; i++) {
+                const int slice = i / 2 / S::TERMS, term = i / 2 % S::TERMS;
+                rows[slice][term][i % 2].load(weights + slice / 2 * S::PART_CHUNKS + float_planes(i % 2, term, slice % 2));
+            }
+            return multiply_as_warpgroup<WIDTH, PIECE>(sums, rows, S::has(step, 1) ? 4 : 2, stage, meanwhile);
+        }
+#endif
         constexpr int UNROLLED = !TENSOR_CORES<Type::QUANTISED> ? 1 : WIDTH == 8 || !Type::QUANTISED ? S::PARTS : 1;
 #pragma unroll UNROLLED
         for (int p = 0; p < S::PARTS; p++) {
@@ -141,6 +158,8 @@ template <class M, class T> struct Product {
         }
     }
 
+    static INLINE int float_planes(int tile, int term, int half) { return tile * S::TILE_CHUNKS + (4 * term + 2 * half) * TILE_ROWS; }
+
     template <int WIDTH> INLINE void add_floats(const uint4* planes, const uint4* stage, int chunk) {
         constexpr int UNROLLED = TENSOR_CORES<false> ? 2 : 1;
 #pragma unroll UNROLLED
@@ -149,7 +168,7 @@ template <class M, class T> struct Product {
             for (int term = 0; term < S::TERMS; term++) {
                 typename Core::Rows rows[2];
 #pragma unroll
-                for (int tile = 0; tile < 2; tile++) rows[tile].load(planes + tile * S::TILE_CHUNKS + (4 * term + 2 * half) * TILE_ROWS);
+                for (int tile = 0; tile < 2; tile++) rows[tile].load(planes + float_planes(tile, term, half));
 #pragma unroll
                 for (int n = 0; n < WIDTH / 8; n++) {
                     typename Core::Columns columns;

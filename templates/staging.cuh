@@ -11,15 +11,16 @@ INLINE void copy_chunk(uint4* target, const void* source) {
 #endif
 }
 
-INLINE void end_lot_of_copies() {
+INLINE void commit_copies() {
 #if ARCH >= 80
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-template <int LOTS_LEFT> INLINE void await_copies() {
+// All but those of the last few commits.
+template <int LEFT> INLINE void await_copies() {
 #if ARCH >= 80
-    asm volatile("cp.async.wait_group %0;" :: "n"(LOTS_LEFT) : "memory");
+    asm volatile("cp.async.wait_group %0;" :: "n"(LEFT) : "memory");
 #endif
 }
 

@@ -1,5 +1,5 @@
 // A window of up to 8 tokens. An *item* is some rows of one expert, whose weights are read once for all its
-// members. The grid is as many blocks as the card runs at once, and they take the items in turn. Threads divide a
+// members. The grid is about as many blocks as the card runs at once, and they take the items in turn. Threads divide a
 // row as they do for one token, so each pair gets the bits that it would alone.
 
 // A lane has SETS rows, each 32 after the last. The block's THREADS threads may run this for different M.
@@ -10,29 +10,29 @@ template <class M, int SETS, int THREADS> struct WindowStrand {
     static constexpr int ITEM_ROWS = SETS * WARP, EXPERT_ITEMS = M::ROWS / ITEM_ROWS;
     static constexpr int SET_BYTES = 2 * M::ROW_BLOCKS * M::PANEL_BYTES;
 
-    // One batch of blocks for one member. Only repeated ids make more than WINDOW members, and a second *lot*.
+    // One batch of blocks for one member. Only repeated ids make more than WINDOW members, and a second *party*.
     struct Turn {
         unsigned item;
-        int lot, pair, member = 0, block = 0;
+        int party, pair, member = 0, block = 0;
 
-        INLINE void begin(const Members& members, unsigned items) { lot = item < items ? members.first[item / EXPERT_ITEMS] : NO_PAIR; }
+        INLINE void begin(const Members& members, unsigned items) { party = item < items ? members.first[item / EXPERT_ITEMS] : NO_PAIR; }
 
         INLINE void advance(const Members& members, unsigned items) {
             pair = members.next[pair];
             if (pair != NO_PAIR && ++member < WINDOW) return;
             member = 0, block += STRIDE;
             if (block >= M::ROW_BLOCKS) {
-                block = 0, lot = pair;
-                if (lot == NO_PAIR) item += gridDim.x, begin(members, items);
+                block = 0, party = pair;
+                if (party == NO_PAIR) item += gridDim.x, begin(members, items);
             }
-            pair = lot;
+            pair = party;
         }
     };
 
     static INLINE void synchronise() { asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory"); }
 
     // The matrix lies `skew` bytes after M's. ROW_PAIRS pairs share a row of `inputs`. Member m's sums go to
-    // totals[(m * SETS + set) * THREADS], and once all threads' are there, finish(rank, first row, lot) is called.
+    // totals[(m * SETS + set) * THREADS], and once all threads' are there, finish(rank, first row, party) is called.
     template <int ROW_PAIRS, class Finish>
     static INLINE void run(const Members& members, int experts, int strand, int skew, const char* inputs, uint4* staged, float* totals, Finish finish) {
         const int lane = threadIdx.x % WARP;
@@ -53,7 +53,7 @@ template <class M, int SETS, int THREADS> struct WindowStrand {
         // In one flat loop with one place that loads, weights are neither moved between registers, which would
         // wait for them, nor decoded ahead for all members, which would take twice the registers.
         Turn now = {0, NO_PAIR, NO_PAIR}, next = {blockIdx.x};
-        next.begin(members, items), next.pair = next.lot;
+        next.begin(members, items), next.pair = next.party;
 #pragma unroll 1
         for (;;) {
             if (now.pair != NO_PAIR) {
@@ -76,7 +76,7 @@ template <class M, int SETS, int THREADS> struct WindowStrand {
                 fetch(next);
             } else if (next.member + next.block == 0) {
                 synchronise();
-                finish(now.item / EXPERT_ITEMS, now.item % EXPERT_ITEMS * ITEM_ROWS, now.lot);
+                finish(now.item / EXPERT_ITEMS, now.item % EXPERT_ITEMS * ITEM_ROWS, now.party);
                 synchronise();
             }
             if (next.pair == NO_PAIR) return;
@@ -114,10 +114,10 @@ template <class Layer> INLINE void window_gate_up(const Call& call) {
     load_gate_up_books<Layer>();
     const int experts = members.find<Thread::THREADS>(call);
 
-    const auto finish = [&](int rank, int first_row, int lot) {
+    const auto finish = [&](int rank, int first_row, int party) {
         if (own.warp >= WINDOW) return;
         const Bias<Layer> biases[] = {{call, members.expert[rank], GATE, first_row + own.lane}, {call, members.expert[rank], UP, first_row + own.lane}};
-        members.for_lot(lot, [&](int member, int pair) {
+        members.for_party(party, [&](int member, int pair) {
             if (member % Thread::WARPS != own.warp) return;
             own.finish(call, pair, first_row / PART, partial[member], biases);
             if (first_row + own.lane == 0) call.count_resident(members.expert[rank]);
@@ -142,11 +142,11 @@ template <class Layer> INLINE void window_down(const Call& call) {
     Layer::Down::Type::load_books(threadIdx.x, THREADS);
     const int experts = members.find<THREADS>(call);
 
-    Down::template run<1>(members, experts, strand, 0, call.inner, staged[strand], &partial[0][0][0][0] + threadIdx.x, [&](int rank, int first_row, int lot) {
+    Down::template run<1>(members, experts, strand, 0, call.inner, staged[strand], &partial[0][0][0][0] + threadIdx.x, [&](int rank, int first_row, int party) {
         if (strand >= SETS) return;
         const int row = first_row + threadIdx.x;
         const Bias<Layer> bias(call, members.expert[rank], DOWN, row);
-        members.for_lot(lot, [&](int member, int pair) {
+        members.for_party(party, [&](int member, int pair) {
             float value = partial[member][strand][0][lane];
 #pragma unroll
             for (int s = 1; s < STRANDS; s++) value += partial[member][strand][s][lane];

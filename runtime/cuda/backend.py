@@ -66,13 +66,15 @@ class CudaBackend:
                 for gpu, runner in self.runners.items()
                 if gpu not in stages
             }
+            self._peers = Peers(plan, self.runners[stages[0]], peers) if peers else None
             self.manifest, arenas = allocate_arenas(stack, plan, contexts, held)
             if strict:
                 require_as_planned(plan, self.manifest)
             self._pool = self._place_experts(stack, weights, arenas)
 
             self._stage_runners, self._stage_of = [self.runners[gpu] for gpu in stages], stage_of_layers(plan)
-            self._peers = Peers(self.manifest, self._stage_runners[0], peers) if peers else None
+            if self._peers:
+                self._peers.settle(self.manifest)
             direct = [False, *(link.direct for link in self._handoffs)]
             self.stages = tuple(
                 Stage(

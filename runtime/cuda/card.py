@@ -8,7 +8,7 @@ from strata_compile.formats.cache import WHOLE_SHARE
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
-from strata_compile.formats.scratch import WINDOW_TOKENS, Scratch, cpu_lot_tokens, handoff_bytes, scratch_for
+from strata_compile.formats.scratch import WINDOW_TOKENS, Scratch, handoff_bytes, request_tokens, scratch_for
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cpu.mailbox import Mailbox, mailbox_bytes
 from strata_compile.runtime.cuda.arguments import (
@@ -28,6 +28,7 @@ from strata_compile.runtime.cuda.tables import CardLayer
 from strata_compile.runtime.view import View
 
 _FETCH_BLOCKS = 8  # that `route` adds to fetch x from host memory
+_DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes up for that, by up to 5%
 
 
 class CardRunner:
@@ -42,7 +43,7 @@ class CardRunner:
         self.message = context.allocate(handoff_bytes(self._model, chunk_tokens)) if manifest.cards[1:] else 0
         self.status = Status.from_address(context.allocate_host(ctypes.sizeof(Status)))
         # Taken now, in case the experts leave nothing more to pin.
-        cpu_tokens = cpu_lot_tokens(self._model, chunk_tokens)
+        cpu_tokens = request_tokens(self._model, chunk_tokens)
         mailbox = context.allocate_host(mailbox_bytes(self._model, cpu_tokens))
         self.mailbox = Mailbox(mailbox, self._model, cpu_tokens)
         self._capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
@@ -84,7 +85,7 @@ class CardRunner:
         if call.tokens == 1 and layer.kernels.down:
             lane.launch(layer.kernels.down, arguments, early=early)
         else:
-            self._launch_window(layer.kernels.window_down, arguments, lane)
+            self._launch_window(layer.kernels.window_down, arguments, lane, waves=_DOWN_WAVES)
             self.combine(arguments, lane, early=early)
 
     def write_rows(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
@@ -99,7 +100,7 @@ class CardRunner:
             arguments.round = round_
             self._route(arguments, lane, early=early)
             self._gate_up(arguments, lane)
-            self._launch_window(layer.kernels.window_down, arguments, lane)
+            self._launch_window(layer.kernels.window_down, arguments, lane, waves=_DOWN_WAVES)
             early, arguments.far_x = self.launches.dependent_launch, 0
         if arguments.cpu.mailbox:
             self._launch_by_pair(self.launches.collect, arguments, lane)
@@ -157,22 +158,24 @@ class CardRunner:
             self._launch_by_pair(kernels.gate_up, arguments, lane)
         else:
             lane.launch(kernels.prepare, arguments, grid_yz=(1, arguments.tokens), early=early)
-            self._launch_window(kernels.window_gate_up, arguments, lane)
+            self._launch_window(kernels.window_gate_up, arguments, lane, waves=1)
 
     def _ask_cpu(self, arguments: CallArguments, lane: Lane) -> None:
         """For a prompt's pairs whose experts are not pinned, a mailbox full of tokens at a time."""
-        lot, most = CallArguments.from_buffer_copy(arguments), self.mailbox.most_tokens
+        request, most = CallArguments.from_buffer_copy(arguments), self.mailbox.most_tokens
         for first in range(0, arguments.tokens, most):
-            lot.tokens = min(most, arguments.tokens - first)
-            lot.x, lot.ids = arguments.x.from_row(first), arguments.ids.from_row(first)
-            lot.rows = arguments.rows + first * self._model.top_k * self._model.hidden * 4
-            lane.launch(self.launches.ask_cpu, lot)
-            self._launch_by_pair(self.launches.collect, lot, lane)
+            request.tokens = min(most, arguments.tokens - first)
+            request.x, request.ids = arguments.x.from_row(first), arguments.ids.from_row(first)
+            request.rows = arguments.rows + first * self._model.top_k * self._model.hidden * 4
+            lane.launch(self.launches.ask_cpu, request)
+            self._launch_by_pair(self.launches.collect, request, lane)
 
     def _launch_by_pair(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
         grid_yz = self._model.top_k, arguments.tokens
         lane.launch(kernel, arguments, grid_yz=grid_yz, early=self.launches.dependent_launch)
 
-    def _launch_window(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
-        blocks = min(self._capacity[kernel.name], kernel.blocks * arguments.tokens * self._model.top_k)
+    def _launch_window(self, kernel: Kernel, arguments: CallArguments, lane: Lane, waves: int) -> None:
+        blocks = min(
+            waves * self._capacity[kernel.name], kernel.blocks * arguments.tokens * self._model.top_k
+        )
         lane.launch(replace(kernel, blocks=blocks), arguments, early=self.launches.dependent_launch)

@@ -23,17 +23,20 @@ class Peer:
 
 class Peers:
     def __init__(self, manifest: Manifest, primary: CardRunner, peers: Mapping[int, Peer]) -> None:
-        """`peers` is by position in the machine."""
+        """`peers` is by position in the machine. Buffers are pinned now, before the experts are."""
         model, chunk_tokens = manifest.model, manifest.settings.chunk_tokens
         self._model, self._primary, self._peers = model, primary, list(peers.values())
         context = primary.lane.context
         self._host_message = context.allocate_host(message_bytes(model, WINDOW_TOKENS))
-        self._host_rows = context.allocate_host(scratch_for(model, chunk_tokens).rows)
+        self._by_host = {gpu for gpu, peer in peers.items() if not peer.back.direct}
+        self._host_rows = context.allocate_host(scratch_for(model, chunk_tokens).rows) if self._by_host else 0
+        self._flags = primary.message + message_bytes(model, chunk_tokens)
+        self._is_far = {layer.index: self._flags + n * model.experts for n, layer in enumerate(model.layers)}
 
-        by_host = {gpu for gpu, peer in peers.items() if not peer.back.direct}
-        flags = primary.message + message_bytes(model, chunk_tokens)
-        primary.lane.upload(flags, np.array([place.home in by_host for place in manifest.places()]))
-        self._is_far = {layer.index: flags + n * model.experts for n, layer in enumerate(model.layers)}
+    def settle(self, manifest: Manifest) -> None:
+        """Once it is known where the experts really are."""
+        is_far = np.array([place.home in self._by_host for place in manifest.places()])
+        self._primary.lane.upload(self._flags, is_far)
 
     def run(self, call: Call, lane: Lane) -> None:
         """Events order the cards, so the host never waits, and a capture of `lane` takes in the peers."""
@@ -43,7 +46,8 @@ class Peers:
             primary.run_alone(call, lane)
             return
         arguments = primary.arguments(call)
-        arguments.far_rows, arguments.is_far = self._host_rows, self._is_far[call.layer.index]
+        if self._by_host:
+            arguments.far_rows, arguments.is_far = self._host_rows, self._is_far[call.layer.index]
         for peer, message in zip(peers, self._send(arguments, lane, peers), strict=True):
             self._serve(peer, call, message)
         if call.layer.index in primary.layers:

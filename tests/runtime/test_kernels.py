@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from strata_compile.codegen import build
+from strata_compile.codegen.candidates import candidates
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.models.synthetic import geometry
@@ -116,6 +117,19 @@ def test_an_older_cards_code_on_this_one(card, older, types):
     if CODINGS[model.model.layers[0].up].quantised:
         with model.load(card) as experts:
             np.testing.assert_array_equal(y, right_answers(model, experts))
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("arch", "name"), [("sm_75", "F16"), ("sm_86", "BF16"), ("sm_90", "BF16"), ("sm_90", "Q4_K")]
+)
+def test_each_candidate_of_tuning(card, arch, name, number):
+    model = one_layer((name,) * 3)
+    if arch != model.arch and not int(arch[3:]) < min(int(model.arch[3:]), 90):
+        pytest.skip("this card cannot run that code")
+    spec = choose_spec(model.model, arch)
+    kind = candidates(spec.kinds[0], 2, spec.limits)[: number + 1][-1]
+    right_answers_hit_or_miss(model, card, replace(spec, arch=model.arch, kinds=(kind,)))
 
 
 @pytest.mark.parametrize("arch", ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120"])
