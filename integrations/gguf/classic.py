@@ -36,7 +36,7 @@ def _granite_settings(file: GgufFile) -> dict[str, Any]:
 
 def _pairs_to_halves(tensor: torch.Tensor, heads: int) -> torch.Tensor:
     """llama.cpp rotates neighbouring rows of a head together, and transformers a row from each half."""
-    return tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(tensor, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
 GRANITE = Architecture(

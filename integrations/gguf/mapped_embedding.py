@@ -1,6 +1,7 @@
 """An embedding whose table stays in its file, mapped and quantised."""
 
 import itertools
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,6 +12,10 @@ from strata_compile.integrations.gguf.values import MappedRows
 # An operator takes tensors and numbers, so a table goes by a number.
 _TABLES: WeakValueDictionary[int, MappedRows] = WeakValueDictionary()
 _NUMBERS = itertools.count()
+# Makes torch.compile keep an operator out of the CUDA graphs that it captures. Early versions lack the tag.
+_UNCAPTURED: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 
 
 class MappedEmbedding(torch.nn.Module):
@@ -33,8 +38,7 @@ class MappedEmbedding(torch.nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}, {self._rows.tensor.type}"
 
 
-# The tag makes torch.compile keep the operator out of the CUDA graphs that it captures.
-@torch.library.custom_op("strata_compile::gather_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+@torch.library.custom_op("strata::gather_rows", mutates_args=(), **_UNCAPTURED)
 def _gather(ids: torch.Tensor, table: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
     rows = _TABLES[table]
     if ids.is_cuda and torch.cuda.is_current_stream_capturing():

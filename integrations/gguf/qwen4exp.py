@@ -141,7 +141,7 @@ def _minus_one(tensor: torch.Tensor, _config: PreTrainedConfig) -> torch.Tensor:
 def _group_heads(tensor: torch.Tensor, config: PreTrainedConfig, dim: int = 0) -> torch.Tensor:
     """llama.cpp deals value heads out to key heads in turn, and transformers keeps those of one together."""
     key_heads = config.linear_num_key_heads
-    turns = tensor.unflatten(dim, (config.linear_num_value_heads // key_heads, key_heads, -1))
+    turns = torch.unflatten(tensor, dim, (config.linear_num_value_heads // key_heads, key_heads, -1))
     return turns.transpose(dim, dim + 1).flatten(dim, dim + 2)
 
 

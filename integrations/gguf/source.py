@@ -1,6 +1,7 @@
 """A GGUF as the source of a model's dense part."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import transformers
@@ -55,7 +56,7 @@ class _GgufSource:
         file = self._file
         check_tensors(file, self._architecture)
         ids = special_ids(file.keys)
-        settings = {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}
+        settings: dict[str, Any] = {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}
         settings |= self._architecture.settings(file)
         if (tokens := len(file.keys.get("tokenizer.ggml.tokens", list))) > settings["vocab_size"]:
             raise file.unusable(f"it has {tokens:,} tokens, but embeddings for {settings['vocab_size']:,}")

@@ -71,7 +71,7 @@ def build_tokenizer(keys: Keys) -> PreTrainedTokenizerBase:
     # An id may stand on an ordinary token, or on padding. Naming it would make the tokenizer cut text there.
     added = backend.get_added_tokens_decoder()
     named = {f"{role}_token": tokens[token] for role, token in ids.items() if token in added}
-    return TokenizersBackend(
+    return TokenizersBackend(  # type: ignore[no-untyped-call, unused-ignore]
         tokenizer_object=backend,
         chat_template=_chat_template(keys),
         clean_up_tokenization_spaces=False,

@@ -32,7 +32,7 @@ def read_values(file: GgufFile, tensor: Tensor, dtype: torch.dtype) -> torch.Ten
     try:
         with path.open("rb") as stream:
             stream.seek(tensor.offset)
-            for band in values.split(BAND_WEIGHTS):
+            for band in torch.split(values, BAND_WEIGHTS):
                 raw = np.empty(quant.size_bytes(len(band)), np.uint8)
                 if stream.readinto(raw.data) < len(raw):
                     raise InputError(
