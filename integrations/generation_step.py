@@ -34,14 +34,12 @@ class Stepper:
         self._cache_name = (
             "cache" if "cache" in inspect.signature(lm.forward).parameters else "past_key_values"
         )
-        self._cache = _static_cache(lm, capacity)
-        on_card = lm.device.type == "cuda"
-        if on_card:
-            self.uncaptured = _obstacle(lm, self._cache)
-        self._static = on_card and not self.uncaptured if static is None else static
-        self._to_capture = self._static and on_card and not self.uncaptured
-        if not self._static:
-            self._cache = DynamicCache(config=lm.config)
+        if lm.device.type == "cuda":
+            self.uncaptured = _obstacle(lm)
+        capturable = lm.device.type == "cuda" and not self.uncaptured
+        self._static = capturable if static is None else static
+        self._to_capture = capturable and self._static
+        self._cache = _static_cache(lm, capacity) if self._static else DynamicCache(config=lm.config)
 
     @property
     def captured(self) -> bool:
@@ -73,7 +71,7 @@ class Stepper:
         self._to_capture = False
         logits, waited = _rehearse(lambda: self._forward(self._token))
         if waited:
-            self.uncaptured = "the model waits for the host within a step, as for an embedding table there"
+            self.uncaptured = "a step needs the host, for an embedding table there or in transformers' code"
         else:
             self._replay = _capture(lambda: self._forward(self._token), self._token.device)
         return logits
@@ -104,10 +102,13 @@ def _static_cache(lm: PreTrainedModel, capacity: int) -> Cache:
     return cache
 
 
-def _obstacle(lm: PreTrainedModel, cache: Cache) -> str | None:
+def _obstacle(lm: PreTrainedModel) -> str | None:
     experts = getattr(lm, "routed_experts", None)
     if experts is not None and experts.handoffs:
         return "the plan splits the layers among cards"
+    if not lm._can_compile_fullgraph:
+        return "transformers has no static form of this architecture"
+    cache = _static_cache(lm, 1)
     if not cache.is_compileable or any(isinstance(layer, StaticSlidingWindowLayer) for layer in cache.layers):
         return "transformers keeps part of this architecture's cache on the host"
     return None

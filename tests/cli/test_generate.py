@@ -113,3 +113,14 @@ def test_without_torch_the_extra_is_named(small, tmp_path):
         result = subprocess.run([*hidden, *arguments], capture_output=True, text=True, check=False)
         assert result.returncode == 1
         assert "strata-compile[torch]" in result.stderr
+
+
+@pytest.mark.torch
+def test_ctrl_c_keeps_the_answer_so_far(built, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("strata_compile.integrations.generation_step.Stepper.step", interrupt)
+    outcome = generate(built, "--raw", "--prompt", QUESTION)
+    assert (outcome.status, outcome.stderr.strip()) == (1, "error: interrupted.")
+    assert built[1](QUESTION).startswith(outcome.stdout)

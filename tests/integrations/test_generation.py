@@ -71,7 +71,7 @@ def test_a_step_can_be_replayed_without_its_python(family, built):
     sequence = [*OTHER_PROMPT, *PROMPT]
     with lm.routed_experts, torch.no_grad():
         stepper = Stepper(lm, 32, static=True)
-        assert generation_step._obstacle(lm, stepper._cache) is None
+        assert generation_step._obstacle(lm) is None
         stepper.extend(PROMPT)
         stepper._replay = make_fx(lambda: stepper._forward(stepper._token))()
         stepper.reset()
