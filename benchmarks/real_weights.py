@@ -16,7 +16,7 @@ from strata_compile.runtime import Experts, load
 from strata_compile.runtime.probe import probe_machine
 from strata_compile.runtime.reference import accuracy, reference
 
-_SANITIZED_TOKENS = (1, 4)  # one fused round, and several rounds with combine
+_SANITIZED_TOKENS = (1, 4, 20)  # each kind of kernel
 
 
 def report(source: str, activations: Path) -> list[str]:
@@ -32,13 +32,13 @@ def report(source: str, activations: Path) -> list[str]:
         with load(whole, backend="cuda") as resident, load(half, backend="cuda") as missing:
             for layer in model.layers:
                 arrays = _arguments(recorded, layer.index)
-                y = resident.forward(layer.index, *arrays)
-                errors.append(accuracy(y, reference(weights, layer, *arrays)))
-                if errors[-1].faults:
-                    raise RuntimeError(f"layer {layer.index}: {errors[-1].faults}")
-                np.testing.assert_array_equal(missing.forward(layer.index, *arrays), y)
-                for experts in (resident, missing):
-                    np.testing.assert_array_equal(_replay_in_torch(experts, layer.index, arrays), y)
+                expected = reference(weights, layer, *arrays)
+                for run in (_as_prompt, _replay_in_torch):
+                    y = run(resident, layer.index, arrays)
+                    errors.append(accuracy(y, expected))
+                    if errors[-1].faults:
+                        raise RuntimeError(f"layer {layer.index}: {errors[-1].faults}")
+                    np.testing.assert_array_equal(run(missing, layer.index, arrays), y)
         sanitized = [_sanitize(tool, activations, whole, half) for tool in ("memcheck", "racecheck")]
 
     types = sorted({str(name) for layer in model.layers for name in (layer.gate, layer.up, layer.down)})
@@ -47,13 +47,17 @@ def report(source: str, activations: Path) -> list[str]:
         f"- largest median error in a layer: {max(error.median for error in errors):.2g}",
         f"- worst token: {max(error.worst for error in errors):.2g}",
         f"- largest median against int8 activations: {max(e.median_against_rounded for e in errors):.2g}",
-        "- the same bits with half of the experts on the host, and a token at a time in a torch CUDA graph",
+        "- both as a prompt and a token at a time in a torch CUDA graph, and the same bits with half on the host",
         *sanitized,
     ]
 
 
 def _arguments(recorded: Any, layer: int) -> list[Any]:
     return [recorded[f"{name}{layer}"] for name in ("x", "ids", "weights")]
+
+
+def _as_prompt(experts: Experts, layer: int, arrays: list[Any]) -> Any:
+    return experts.forward(layer, *arrays)
 
 
 def _replay_in_torch(experts: Experts, layer: int, arrays: list[Any]) -> Any:

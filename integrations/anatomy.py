@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, __version__
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
-from strata_compile.formats.models.safetensors_model import _TOP_K
+from strata_compile.formats.models.safetensors_model import TOP_K_KEYS
 
 _IN_LAYER = re.compile(r"(.*?)\.(\d+)\.")
 _EXPERT_PARAMETER = re.compile(r"(gate_up|up|down)_proj(_bias)?")
@@ -33,7 +33,7 @@ def check_fit(lm: PreTrainedModel, geometry: Model) -> None:
             raise _unsupported(lm, f"compute more than their three matrices ({', '.join(extra) or 'a norm'})")
     first = next(iter(modules.values()))
     down = first.get_parameter("down_proj").shape
-    top_k = next((value for key in _TOP_K if (value := getattr(lm.config, key, None))), geometry.top_k)
+    top_k = next((value for key in TOP_K_KEYS if (value := getattr(lm.config, key, None))), geometry.top_k)
     facts = {
         "number of layers": (len(decoder_layers(lm)[1]), geometry.layer_count),
         "layers with experts": (list(modules), [layer.index for layer in geometry.layers]),

@@ -32,7 +32,7 @@ from transformers.core_model_loading import (
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.safetensors_experts import split_tensors
-from strata_compile.formats.models.safetensors_model import _STAYS_ON_HOST, _config, _tensors
+from strata_compile.formats.models.safetensors_model import STAYS_ON_HOST, read_config, read_tensors
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.integrations.checkpoint_table import ShardedRows
 from strata_compile.integrations.checkpoint_tensors import TensorReader
@@ -52,9 +52,9 @@ class DenseCheckpoint:
 
     def __init__(self, folder: Folder, entry: str) -> None:
         self._folder, self._source = folder, folder.source()
-        self._settings = _config(folder)
+        self._settings = read_config(folder)
         layer_count = self._settings.count("num_hidden_layers", "num_layers")
-        self._split = split_tensors(self._source, _tensors(folder, entry), layer_count)
+        self._split = split_tensors(self._source, read_tensors(folder, entry), layer_count)
         self._reader = TensorReader(folder, self._split.dense, self._settings.section("quantization_config"))
 
     def config(self) -> PreTrainedConfig:
@@ -95,7 +95,7 @@ class DenseCheckpoint:
 
     def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         for target, parts in self._groups(model).items():
-            if _STAYS_ON_HOST.search(target) and target in model.state_dict():
+            if STAYS_ON_HOST.search(target) and target in model.state_dict():
                 path = target.rpartition(".")[0]
                 if type(table := model.get_submodule(path)) is torch.nn.Embedding:
                     shards = [self._reader.mapped(tensor) for tensor, _, _ in parts]

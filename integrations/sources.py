@@ -2,10 +2,10 @@
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.builtin import find_builtin
-from strata_compile.formats.models.contents import _entry, _only_model
+from strata_compile.formats.models.contents import entry_file, only_model
 from strata_compile.formats.models.pack import pack_layout
 from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX
-from strata_compile.formats.models.source import _locate
+from strata_compile.formats.models.source import locate
 from strata_compile.integrations.checkpoint import DenseCheckpoint
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.gguf import open_gguf
@@ -19,10 +19,10 @@ def open_dense(source: str) -> DenseSource:
             f"{source} is a built-in description of a model, and has no dense weights.\n{_ADVICE}\n"
             "If you name the real weights with --model or model=, they may serve for both."
         )
-    folder, name = _locate(source)
+    folder, name = locate(source)
     if pack_layout(folder, name):
         raise InputError(f"{source} is a Strata pack, whose dense weights cannot be loaded.\n{_ADVICE}")
-    name = name or _only_model(folder)
+    name = name or only_model(folder)
     if name.endswith((".safetensors", INDEX_SUFFIX)):
-        return DenseCheckpoint(folder, _entry(folder, name))
+        return DenseCheckpoint(folder, entry_file(folder, name))
     return open_gguf(source)

@@ -15,14 +15,14 @@ _MOST_LISTED = 30
 
 def read_checkpoint(folder: Folder, name: str | None) -> Checkpoint:
     """The model that file `name` is part of, or else the one model in the folder."""
-    name = name or _only_model(folder)
+    name = name or only_model(folder)
     if not name.endswith((".safetensors", INDEX_SUFFIX)):
         return read_gguf(folder, name)
-    entry = _entry(folder, name)
+    entry = entry_file(folder, name)
     return read_safetensors(folder, entry, folder.source("" if _models(folder) == [entry] else entry))
 
 
-def _only_model(folder: Folder) -> str:
+def only_model(folder: Folder) -> str:
     models = _models(folder)
     if len(models) == 1:
         return models[0]
@@ -49,12 +49,12 @@ def _models(folder: Folder) -> list[str]:
         if name.lower().endswith(".gguf") and not _COMPANION.search(name)
     }
     others = {
-        _entry(folder, name) for name in folder.names if name.endswith(".safetensors") and "/" not in name
+        entry_file(folder, name) for name in folder.names if name.endswith(".safetensors") and "/" not in name
     }
     return sorted(ggufs | others)
 
 
-def _entry(folder: Folder, name: str) -> str:
+def entry_file(folder: Folder, name: str) -> str:
     """The file that stands for a safetensors file's whole set: its index, or else its first shard."""
     first = shards_of(name)[0]
     stem, is_shard, _ = first.rpartition("-00001-of-")

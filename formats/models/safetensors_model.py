@@ -21,31 +21,38 @@ INDEX_SUFFIX = ".safetensors.index.json"
 
 _CONFIG = "config.json"
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
 _LATENT = ("moe_latent_size", "routed_expert_hidden_size")
 _PACKAGING_KEYS = ("_name_or_path", "transformers_version")
 # What GGUF calls per_layer_token_embd.
-_STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding|engram\.embed\.")
+STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding|engram\.embed\.")
 
 
 def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     """`name` is an index, a single file or any shard."""
-    config = _config(folder)
+    config = read_config(folder)
     model_type = config.text("model_type") or "unknown"
-    tensors = _tensors(folder, name)
+    tensors = read_tensors(folder, name)
 
     layer_count = config.count("num_hidden_layers", "num_layers")
     check_layer_count(config.source, layer_count)
     split = split_tensors(source, tensors, layer_count)
     if not split.matrices:
         raise _no_experts(source, config, model_type)
-    experts, top_k = config.count(*_EXPERTS), config.count(*_TOP_K)
+    experts, top_k = config.count(*_EXPERTS), config.count(*TOP_K_KEYS)
     check_routing(config.source, experts, top_k)
     widths = {config.count("hidden_size"), config.optional_count(*_LATENT)} - {0}
     layers = read_layers(source, split, config, experts, widths)
     activation, formed = formed_layers(source, model_type, layers, partial(config_form, config, model_type))
 
-    dense = [tensor for tensor in split.dense if not _STAYS_ON_HOST.search(tensor.name)]
+    dense = [tensor for tensor in split.dense if not STAYS_ON_HOST.search(tensor.name)]
     identity = {key: value for key, value in config.values.items() if key not in _PACKAGING_KEYS}
     model = Model(
         name=_stated_name(config) or folder.title,
@@ -66,7 +73,7 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     return Checkpoint(model, layers)
 
 
-def _config(folder: Folder) -> Settings:
+def read_config(folder: Folder) -> Settings:
     """The language model's settings, which a multimodal model nests."""
     if _CONFIG not in folder.names:
         raise InputError(
@@ -80,7 +87,7 @@ def _config(folder: Folder) -> Settings:
     return Settings(folder.source(_CONFIG), values | kept)
 
 
-def _tensors(folder: Folder, name: str) -> list[Tensor]:
+def read_tensors(folder: Folder, name: str) -> list[Tensor]:
     shards = _indexed_shards(folder, name) if name.endswith(INDEX_SUFFIX) else shards_of(name)
     return [tensor for tensors in read_shards(folder, shards, read_safetensors_header) for tensor in tensors]
 

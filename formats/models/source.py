@@ -16,7 +16,7 @@ def read_model(source: str) -> Model:
     """The model's geometry, from its headers alone."""
     if model := find_builtin(source):
         return model
-    folder, name = _locate(source)
+    folder, name = locate(source)
     layout = pack_layout(folder, name)
     return read_pack(folder, layout) if layout else read_checkpoint(folder, name).model
 
@@ -28,7 +28,7 @@ def open_weights(source: str) -> Weights:
             f"{model.source} is a built-in description of a model, and has no weights.\n"
             "Pass the real file with --model, or with model= in Python."
         )
-    folder, name = _locate(source)
+    folder, name = locate(source)
     if layout := pack_layout(folder, name):
         raise InputError(
             f"{read_pack(folder, layout).source} describes a Strata pack, whose weights cannot be loaded.\n"
@@ -37,7 +37,7 @@ def open_weights(source: str) -> Weights:
     return Weights(read_checkpoint(folder, name), folder.fetch)
 
 
-def _locate(source: str) -> tuple[Folder, str | None]:
+def locate(source: str) -> tuple[Folder, str | None]:
     """The folder, and the file within it if the source names one."""
     if source.startswith("hf:"):
         # Importing huggingface_hub takes longer than planning a local model does.

@@ -18,7 +18,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.contents import read_checkpoint
 from strata_compile.formats.models.folder import shards_of
 from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
-from strata_compile.formats.models.source import _locate
+from strata_compile.formats.models.source import locate
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.gguf.architecture import Architecture
 from strata_compile.integrations.gguf.classic import GPT_OSS, GRANITE, QWEN3
@@ -32,7 +32,7 @@ _ARCHITECTURES = {"granitemoe": GRANITE, "qwen3moe": QWEN3, "gpt-oss": GPT_OSS, 
 
 def open_gguf(source: str) -> DenseSource:
     """`source` is any shard, here or on the hub. Only headers are read until tensors are asked for."""
-    folder, name = _locate(source)
+    folder, name = locate(source)
     checkpoint = read_checkpoint(folder, name)
     model, shard = checkpoint.model, checkpoint.layers[0].stacks[0].files[0]
     if shard.endswith(".safetensors"):

@@ -109,9 +109,9 @@ def test_a_prompt_fetches_each_missing_expert_once_a_chunk(model, backend, slots
     assert (unused.hits, unused.misses) == (0, 0)
 
 
-def test_with_one_expert_a_token_one_spare_slot_streams_them_all(backend):
+def test_with_one_expert_a_token_two_spare_slots_stream_them_all(backend):
     model = ModelInMemory(hidden=64, ffn=32, experts=7, top_k=1, layers=[("Q8_0",) * 3])
-    assert model.plan(0).cards[0].spare_slots == 1
+    assert model.plan(0).cards[0].spare_slots == 2
     arrays = model.tokens(40)
     with model.load(backend) as held, model.load(backend, 2) as some, model.load(backend, 0) as none:
         for count in (8, 10, 40):
