@@ -47,7 +47,7 @@ def report(source: str, activations: Path) -> list[str]:
         f"- largest median error in a layer: {max(error.median for error in errors):.2g}",
         f"- worst token: {max(error.worst for error in errors):.2g}",
         f"- largest median against int8 activations: {max(e.median_against_rounded for e in errors):.2g}",
-        "- as a prompt and a token at a time in a torch CUDA graph, with the same bits if half are on the host",
+        "- as a prompt and a token at a time in a torch CUDA graph, and the same bits with half on the host",
         *sanitized,
     ]
 

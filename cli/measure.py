@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from strata_compile.cli.output import note
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
-from strata_compile.formats.artifact import Artifact, architectures
+from strata_compile.formats.artifact import Artifact, Target, architectures
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.manifest import Manifest
@@ -69,6 +71,8 @@ def measure(machine: Machine) -> Machine:
 
 def _measure_card(gpu: Gpu) -> Gpu:
     """Each rate and its latency are the line through two points."""
+    with ThreadPoolExecutor() as pool:  # which fills the cache
+        list(pool.map(partial(_target, arch=gpu.arch), (_SMALL, _LARGE, _FEW)))
     with _load(_SMALL, [gpu]) as small, _load(_LARGE, [gpu]) as large:
         small_us, large_us = _layer_us(small), _layer_us(large)
     blob_bytes = _SMALL.layers[0].blob_bytes
@@ -102,7 +106,7 @@ def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:
     with ExitStack() as stack:
         lanes, launches = {}, {}
         for position, gpu in gpus.items():
-            target = build_target(choose_spec(_FEW, gpu.arch))
+            target = _target(_FEW, gpu.arch)
             context = stack.enter_context(closing(Context(cards[str(gpu.uuid)])))
             launches[position] = target.launches
             lanes[position] = Lane.open(context, target.cubin, target.launches.kernels)
@@ -125,9 +129,15 @@ def _predicted_us(model: Model, gpus: Sequence[Gpu]) -> float:
     return _plan(model, gpus).prediction.times.expert_us
 
 
+def _target(model: Model, arch: str) -> Target:
+    """Without the kernels for prompts, which take longest to compile."""
+    spec = choose_spec(model, arch)
+    return build_target(replace(spec, kinds=tuple(replace(kind, tilings=()) for kind in spec.kinds)))
+
+
 def _load(model: Model, gpus: Sequence[Gpu]) -> Experts:
     manifest = _plan(model, gpus)
-    targets = tuple(build_target(choose_spec(model, arch)) for arch in architectures(manifest))
+    targets = tuple(_target(model, arch) for arch in architectures(manifest))
     return start("cuda", Artifact(manifest, targets), RandomWeights(model), strict=True)
 
 

@@ -35,6 +35,12 @@ def merge(
     shares = _shares([*weights, *map(str, stray)] if weights else ["1"] * len(files), len(files))
     check_profile_output(output)
     profiles = [read_profile(file) for file in files]
+    if output.exists() and any(
+        each.trace and output.samefile(file) for file, each in zip(files, profiles, strict=True)
+    ):
+        raise InputError(
+            f"{output} is one of the traces, and the merged counts would lose its tokens. Name another."
+        )
     merged = merge(profiles, shares)
     if len({ids.shape[1] for each in profiles if each.trace for ids in each.trace.values()}) > 1:
         warnings.warn("The traces differ in experts a token. Are they of one model?", stacklevel=1)

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from strata_compile.formats.errors import StrataError
+
 DenseOption = Annotated[
     str | None,
     typer.Option("--dense", metavar="MODEL", help="Take all but the routed experts from this checkpoint."),
@@ -23,5 +25,12 @@ def with_torch() -> Iterator[None]:
         logging.disable(logging.WARNING)
         try:
             yield
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch is not imported here
+                raise
+            raise StrataError(
+                "torch ran out of memory on a card.\n"
+                "Close what else is using it, or build again with a larger --vram-reserve-mib."
+            ) from error
         finally:
             logging.disable(logging.NOTSET)

@@ -20,7 +20,7 @@ from strata_compile.integrations.model import attach, dense_model
 from strata_compile.integrations.sources import open_dense
 from strata_compile.runtime import load
 from strata_compile.runtime.backend import stage_cards, stage_of_layers
-from strata_compile.runtime.loading import choose_backend, find_weights
+from strata_compile.runtime.loading import choose_backend, find_weights, require_in_place
 
 Source = str | os.PathLike[str]
 
@@ -71,7 +71,7 @@ def default_dtype(config: PreTrainedConfig, model: Model, devices: Sequence[torc
         return torch.float32
     warnings.warn(
         f"In float32 the dense weights would take {format_size(wide_bytes)}, over half of the free memory. "
-        "They are loaded as bfloat16, which is slower on most CPUs. Name a dtype to choose.",
+        "They are loaded as bfloat16, which is slower on most CPUs.",
         stacklevel=3,
     )
     return torch.bfloat16
@@ -86,11 +86,7 @@ def _dense_parameters(model: Model) -> int:
 def _open(planned: Model, model: Source | None, dense: Source | None) -> DenseSource:
     if (named := model if dense is None else dense) is not None:
         return open_dense(os.fspath(named))
-    if Path(planned.source).is_absolute() and not Path(planned.source).exists():
-        raise InputError(
-            f"The artifact's weights are no longer at {planned.source}.\n"
-            "Say where they are with --model, or with model= in Python."
-        )
+    require_in_place(planned)
     return open_dense(planned.source)
 
 

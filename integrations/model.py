@@ -13,6 +13,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.integrations import ops
 from strata_compile.integrations.anatomy import check_fit, decoder_layers, experts_modules
+from strata_compile.integrations.attention import bound_attention
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.dense_weights import compute_buffers, load_weights
 from strata_compile.integrations.stages import connect_stages, device_map
@@ -45,6 +46,7 @@ def dense_model(
             trust_remote_code=False,
         )
     check_fit(lm, geometry)
+    bound_attention(lm)
     compute_buffers(lm)
     for module in experts_modules(lm).values():
         for name, _ in list(module.named_parameters()):

@@ -8,7 +8,7 @@ from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
 from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for, spare_slots
 from strata_compile.formats.units import MIB, format_size
-from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
+from strata_compile.planner.dense import activation_bytes, dense_bytes, kv_cache_bytes
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
@@ -17,6 +17,7 @@ _OWN_NAMES = (
     "in use",
     "dense weights",
     "KV cache",
+    "activations",
     "scratch",
     "biases",
     "hand-off",
@@ -107,9 +108,13 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
         return f'Lower expert_budget to "{(gpu.expert_budget_bytes - short_bytes) // MIB} MiB" or less.'
     layers = range(card.first_layer, card.end_layer)
     contexts = range(1, problem.options.context_tokens)
-    cache_bytes = card.reserves.get("KV cache", 0) - short_bytes
+
+    def for_context(tokens: int) -> int:
+        return kv_cache_bytes(problem.model, layers, tokens) + _activation_bytes(problem, layers, tokens)
+
+    room_bytes = for_context(problem.options.context_tokens) - short_bytes
     remedies = []
-    if context := bisect_right(contexts, cache_bytes, key=lambda n: kv_cache_bytes(problem.model, layers, n)):
+    if context := bisect_right(contexts, room_bytes, key=for_context):
         remedies.append(f"--context {context}")
     if (margin_bytes := card.reserves["margin"] - short_bytes) >= 0:
         remedies.append(f"--{'peer' if card.role == 'peer' else 'vram'}-reserve-mib {margin_bytes // MIB}")
@@ -138,11 +143,16 @@ def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[
             "in use": problem.machine.gpus[seat.gpu].in_use_bytes,
             "dense weights": dense_bytes(model, seat.layers),
             "KV cache": kv_cache_bytes(model, seat.layers, options.context_tokens),
+            "activations": _activation_bytes(problem, seat.layers, options.context_tokens),
             **reserves,
             "driver": _DRIVER_BYTES,
             "margin": _margin_mib(problem, seat) * MIB,
         }
     return {name: size for name, size in reserves.items() if size or name == "margin"}
+
+
+def _activation_bytes(problem: Problem, layers: range, context: int) -> int:
+    return activation_bytes(problem.model, problem.chunk_tokens, context) if layers else 0
 
 
 def _margin_mib(problem: Problem, seat: Seat) -> int:

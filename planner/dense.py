@@ -40,6 +40,15 @@ def kv_cache_bytes(model: Model, layers: range, context: int) -> int:
     return sum(_memory_bytes(model.attention[layer], context) for layer in layers)
 
 
+def activation_bytes(model: Model, chunk_tokens: int, context: int) -> int:
+    """What torch holds during a chunk of a prompt: a layer's intermediates, its keys and values repeated for
+    each head, and the masks. The factors cover gpt-oss, Qwen3, GLM-4.5 and DeepSeek V3."""
+    if model.dense is None or not model.dense_bytes:
+        return 0
+    tokens = min(chunk_tokens, context)
+    return model.hidden * (40 * tokens + 16 * context) + 4 * tokens * context
+
+
 def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:
     """Sentences on what the sizes above take for granted. None where the model's files tell all."""
     sentences = []

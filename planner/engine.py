@@ -12,7 +12,15 @@ from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Floats, Ints
 
 # Another engine has its own figures for these. The other reserves belong to the machine or the user.
-_RUNTIME_RESERVES = ("dense weights", "KV cache", "scratch", "hand-off", "spare slots")
+_RUNTIME_RESERVES = (
+    "dense weights",
+    "KV cache",
+    "activations",
+    "scratch",
+    "biases",
+    "hand-off",
+    "spare slots",
+)
 
 
 def room_bytes(manifest: Manifest, card: Card, engine_bytes: int) -> int:

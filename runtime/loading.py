@@ -72,11 +72,8 @@ def choose_backend(name: str | None) -> str:
 def find_weights(planned: Model, moved_to: str | os.PathLike[str] | None) -> Weights:
     """The weights that the artifact was built for, and no others."""
     require_kernels(planned)
-    if moved_to is None and Path(planned.source).is_absolute() and not Path(planned.source).exists():
-        raise InputError(
-            f"The artifact's weights are no longer at {planned.source}.\n"
-            "Say where they are with --model, or with load(model=...)."
-        )
+    if moved_to is None:
+        require_in_place(planned)
     weights = open_weights(planned.source if moved_to is None else os.fspath(moved_to))
     if difference := _difference(planned, weights.model):
         weights.close()
@@ -85,6 +82,14 @@ def find_weights(planned: Model, moved_to: str | os.PathLike[str] | None) -> Wei
             f"Use {planned.name}, or build an artifact for this one."
         )
     return weights
+
+
+def require_in_place(planned: Model) -> None:
+    if Path(planned.source).is_absolute() and not Path(planned.source).exists():
+        raise InputError(
+            f"The artifact's weights are no longer at {planned.source}.\n"
+            "Say where they are with --model, or with model= in Python."
+        )
 
 
 def _difference(planned: Model, found: Model) -> str | None:

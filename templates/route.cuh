@@ -124,6 +124,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
     __shared__ Routing all;
     const int t = threadIdx.x, pairs = call.tokens * TOP_K;
     let_next_kernel_start();
+    if (call.is_empty()) return;
     if (blockIdx.x) {
         wait_for_previous_kernel();
         const size_t bytes = call.x.at(call.tokens, 0) - call.x.data;

@@ -105,3 +105,9 @@ def test_only_a_profile_is_overwritten(tmp_path):
             assert (outcome.status, str(output) in outcome.stderr, notes.read_text()) == (2, True, "mine")
     for _ in range(2):
         assert run("profile", "merge", file, "-o", tmp_path / "out.json.gz").status == 0
+
+
+def test_a_merge_does_not_replace_one_of_its_traces(tmp_path):
+    path = trace(tmp_path / "a.csv", [(0, 1, 2)])
+    before, outcome = path.read_bytes(), run("profile", "merge", path, path, "-o", path)
+    assert (outcome.status, path.read_bytes()) == (2, before)
