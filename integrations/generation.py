@@ -41,11 +41,24 @@ class Generator:
         special: bool = False,
     ) -> Iterator[Piece]:
         """Up to `max_tokens` pieces, as far as the cache lasts. `special` shows special tokens too."""
-        self._check(prompt)
-        end = min(len(prompt) + max_tokens, self._stepper.capacity)
-        text = TextStream(self._tokenizer, stops, special)
+        self.check(prompt)
         self._stepper.reset()
         logits = self._stepper.extend(prompt)
+        yield from self.decode(prompt, logits, max_tokens, sampling, stops, special=special)
+
+    def decode(
+        self,
+        prompt: Sequence[int],
+        logits: torch.Tensor,
+        max_tokens: int,
+        sampling: Sampling = _GREEDY,
+        stops: Sequence[str] = (),
+        *,
+        special: bool = False,
+    ) -> Iterator[Piece]:
+        """As `generate`, once the stepper holds the prompt and has given its `logits`."""
+        end = min(len(prompt) + max_tokens, self._stepper.capacity)
+        text = TextStream(self._tokenizer, stops, special)
         seen = torch.tensor([*prompt, *[0] * (end - len(prompt))], device=logits.device)
         generator = sampling.generator(logits.device)
         for length in range(len(prompt), end):
@@ -60,7 +73,8 @@ class Generator:
                 return
             logits = self._stepper.step(token)
 
-    def _check(self, prompt: Sequence[int]) -> None:
+    def check(self, prompt: Sequence[int]) -> None:
+        """Refuses a prompt that cannot run. Any thread may ask."""
         capacity, vocabulary = self._stepper.capacity, self._lm.config.get_text_config().vocab_size
         if not 0 < len(prompt) < capacity:
             raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {capacity - 1:,}.")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from transformers import (
@@ -52,7 +53,7 @@ def sample(
     logits: torch.Tensor, seen: torch.Tensor, sampling: Sampling, generator: torch.Generator
 ) -> torch.Tensor:
     """From float32 logits [vocabulary] and the sequence so far [tokens] to one id, on the same device."""
-    scores, ids = logits[None], seen[None]
+    scores, ids = logits[None], cast(torch.LongTensor, seen[None])
     if sampling.repetition_penalty != 1:
         scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(ids, scores)
     if sampling.temperature < _COLDEST:

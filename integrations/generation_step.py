@@ -10,6 +10,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel, StaticCache
 from transformers.cache_utils import StaticSlidingWindowLayer
 
 from strata_compile.formats.errors import InputError
+from strata_compile.integrations.generation_rewind import rewind
 from strata_compile.integrations.generation_window import WindowLayer
 
 Replay = Callable[[], torch.Tensor]
@@ -27,7 +28,7 @@ class Stepper:
         """`capacity` is in tokens. By default the cache is `static` only where a step may be captured."""
         self.capacity, self.length = capacity, 0
         self.uncaptured: str | None = None
-        self._lm, self._chunk_tokens = lm, chunk_tokens
+        self._lm, self.chunk_tokens = lm, chunk_tokens
         self._token = torch.zeros((1, 1), dtype=torch.long, device=lm.device)
         self._replay: Replay | None = None
         # transformers is renaming this argument.
@@ -49,14 +50,21 @@ class Stepper:
         """Forgets the sequence, and keeps the graph."""
         self.length = 0
         if self._static:
-            self._cache.reset()
+            self._cache.reset()  # type: ignore[no-untyped-call]
         else:
             self._cache = DynamicCache(config=self._lm.config)
+
+    def keep(self, tokens: int) -> None:
+        """Forgets all but the first `tokens`, or everything where the cache cannot go back. See `length`."""
+        if tokens and (tokens == self.length or rewind(self._lm, self._cache, self.length, tokens)):
+            self.length = tokens
+        else:
+            self.reset()
 
     def extend(self, ids: Sequence[int]) -> torch.Tensor:
         """Appends at least one token, and gives the logits [vocabulary] after the last."""
         self._claim(len(ids))
-        for chunk in torch.tensor([ids], device=self._token.device).split(self._chunk_tokens, dim=1):
+        for chunk in torch.split(torch.tensor([ids], device=self._token.device), self.chunk_tokens, dim=1):
             logits = self._forward(chunk)
         return logits
 
@@ -132,7 +140,7 @@ def _capture(step: Replay, device: torch.device) -> Replay:
     # Relaxed, since the collector may free one of the runtime's buffers meanwhile.
     with (
         torch.cuda.device(device),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="relaxed"),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="relaxed"),  # type: ignore[no-untyped-call]
     ):
         logits = step()
 

@@ -1,6 +1,6 @@
 """Text on its way into a model, and on its way out token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from transformers import PreTrainedTokenizerBase
@@ -15,14 +15,20 @@ def encode_prompt(
     if raw or not tokenizer.chat_template:
         if system is not None:
             raise InputError("A system message needs the chat template, and this prompt has none.")
-        return tokenizer.encode(prompt, verbose=False)
+        return list(tokenizer.encode(prompt, verbose=False))
     turns = [("system", system), ("user", prompt)]
     chat = [{"role": role, "content": content} for role, content in turns if content is not None]
+    return encode_chat(tokenizer, chat)
+
+
+def encode_chat(tokenizer: PreTrainedTokenizerBase, chat: Sequence[Mapping[str, str]]) -> list[int]:
+    """The turns in the chat template, up to where the assistant's next one begins."""
+    turns = [dict(turn) for turn in chat]
     try:
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # a template is a program, and may raise anything
         raise InputError(f"The model's chat template refuses this prompt: {error}") from error
-    return tokenizer.encode(cast(str, text), add_special_tokens=False, verbose=False)
+    return list(tokenizer.encode(cast(str, text), add_special_tokens=False, verbose=False))
 
 
 class TextStream:

@@ -6,7 +6,7 @@ import torch
 from transformers.cache_utils import StaticLayer
 
 
-class WindowLayer(StaticLayer):
+class WindowLayer(StaticLayer):  # type: ignore[no-untyped-call]
     """The latest `max_cache_len` tokens. transformers' own counts them in Python, which a replay skips."""
 
     is_sliding = True

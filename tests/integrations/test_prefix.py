@@ -1,0 +1,101 @@
+import pytest
+import torch
+
+from strata_compile.integrations import load_model
+from strata_compile.integrations.generation_prefix import PrefixCache
+from strata_compile.integrations.generation_step import Stepper
+from support.artifacts import build_for
+from support.tiny_models import plain, save_tiny
+
+pytestmark = pytest.mark.torch
+
+CHUNK, CAPACITY, STEPS = 10, 64, [5, 6, 7]  # a whole chunk takes the experts' prompt kernels
+TEXT = list(range(40, 90))
+# Each prompt, and how much of it the one before leaves to reuse.
+CONVERSATION = [
+    (TEXT[:13], 0),
+    ([*TEXT[:13], *STEPS, *TEXT[16:35]], 10),  # the answer comes back in the next prompt
+    (TEXT[:35], 10),
+    (TEXT[:35], 30),
+    (TEXT[:30], 20),
+    (TEXT[:31], 30),
+    ([9, *TEXT[1:31]], 0),
+]
+
+
+def load(folder, family, backend, dtype=None, **settings):
+    checkpoint = save_tiny(family, folder / "model", dtype=torch.float32, **settings)
+    artifact = build_for(checkpoint, folder / "artifact", 16, cpu_share=0.0)
+    return load_model(artifact, backend=backend, dtype=dtype)
+
+
+def started(lm, static):
+    stepper = Stepper(lm, CAPACITY, CHUNK, static=static)
+    prefix = PrefixCache(stepper)
+    prefix.warm_up()
+    return stepper, prefix
+
+
+def logits(stepper, first):
+    return torch.stack([first, *(stepper.step(token).clone() for token in STEPS)])
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("family", "settings", "reuses"),
+    [
+        ("qwen3_moe", {}, [reused for _, reused in CONVERSATION]),
+        ("deepseek_v3", {}, [reused for _, reused in CONVERSATION]),
+        ("gpt_oss", {"sliding_window": 36}, [0, 10, 0, 0, 0, 30, 0]),  # 35 tokens and 3 steps slide it
+        ("qwen4_exp_text", {}, [0] * len(CONVERSATION)),
+    ],
+    ids=["full", "latent", "window", "recurrent"],
+)
+def test_reuse_changes_no_bit(family, settings, reuses, static, backend, tmp_path):
+    lm = load(tmp_path, family, backend, **settings)
+    with lm.routed_experts:
+        (stepper, prefix), (alone, _) = started(lm, static), started(lm, static)
+        computed = []
+        for (prompt, _), reused in zip(CONVERSATION, reuses, strict=True):
+            computed.clear()
+            with lm.get_input_embeddings().register_forward_pre_hook(
+                lambda _, x: computed.append(x[0].numel())
+            ):
+                first = prefix.read(prompt)
+            assert (prefix.reused_tokens, sum(computed)) == (reused, len(prompt) - reused)
+            found = logits(stepper, first)
+            alone.reset()
+            assert torch.equal(found, logits(alone, alone.extend(prompt)))
+        if backend == "cuda" and static and family == "qwen3_moe":
+            assert stepper.captured
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_an_abandoned_prompt_keeps_its_chunks(static, backend, tmp_path):
+    lm = load(tmp_path, "qwen3_moe", backend, torch.float32)
+    with lm.routed_experts, torch.no_grad():
+        stepper, prefix = started(lm, static)
+        assert prefix.read(TEXT, lambda: stepper.length < 2 * CHUNK) is None
+        found = logits(stepper, prefix.read(TEXT)).cpu()
+        assert prefix.reused_tokens == 2 * CHUNK
+        wanted = plain(tmp_path / "model")(torch.tensor([TEXT + STEPS])).logits[0, -len(found) :]
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_a_spoilt_answer_does_not_reach_the_next_prompt(tiny_qwen):
+    lm = plain(tiny_qwen)
+    stepper, prefix = started(lm, static=True)
+    wanted = prefix.read(TEXT[:15])
+    with lm.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * torch.nan):
+        assert stepper.step(5).isnan().all()
+    assert torch.equal(prefix.read(TEXT[:15]), wanted)
+    assert prefix.reused_tokens == CHUNK
+
+
+def test_positions_that_depend_on_the_longest_sequence_are_not_reused(tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
+    lm = plain(save_tiny("qwen3_moe", tmp_path, max_position_embeddings=16, rope_parameters=rope))
+    _, prefix = started(lm, static=False)
+    wanted = prefix.read(TEXT[:25])
+    prefix.read(TEXT)
+    assert torch.equal(prefix.read(TEXT[:25]), wanted)
