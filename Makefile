@@ -48,7 +48,7 @@ clean:
 	touch $@
 
 .venv/torch-installed: pyproject.toml | .venv/installed
-	$(BIN)/pip install --quiet torch==2.13.0 'transformers>=5.17' sentencepiece
+	$(BIN)/pip install --quiet torch==2.13.0 'transformers>=5.17' sentencepiece fastapi prometheus-client uvicorn httpx openai
 	touch $@
 
 .PHONY: granite

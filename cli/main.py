@@ -18,6 +18,7 @@ from strata_compile.cli.generate import generate
 from strata_compile.cli.plan import plan
 from strata_compile.cli.probe import probe
 from strata_compile.cli.profile import profile
+from strata_compile.cli.serve import serve
 from strata_compile.cli.simulate import simulate
 from strata_compile.cli.verify import verify
 from strata_compile.formats.errors import InputError, StrataError
@@ -33,7 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help and usage errors, in which brackets are only brackets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, probe, plan, build, verify, bench, explain, simulate, export, generate):
+for command in (demo, probe, plan, build, verify, bench, explain, simulate, export, generate, serve):
     app.command()(command)
 app.add_typer(profile)
 

@@ -1,0 +1,102 @@
+"""strata-compile serve"""
+
+import errno
+import ipaddress
+import os
+import re
+import socket
+import warnings
+from typing import Annotated
+
+import typer
+
+from strata_compile.cli.loaded import ArtifactArgument, BackendOption, ModelOption
+from strata_compile.cli.output import note, stderr
+from strata_compile.cli.with_torch import DenseOption, with_torch
+from strata_compile.formats.errors import InputError
+
+_KEY_VARIABLE = "STRATA_API_KEY"
+_CHUNK_TOKENS = 512  # the plan's own can be the whole context, which would leave nothing to reuse
+
+
+def serve(
+    folder: ArtifactArgument,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help=f"Clients must send it. By default {_KEY_VARIABLE}.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=0, metavar="N", help="How many requests may wait.")] = 16,
+    chunk_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help=f"Prompts are run and reused in such chunks. By default {_CHUNK_TOKENS}."
+        ),
+    ] = None,
+    backend: BackendOption = None,
+    model: ModelOption = None,
+    dense: DenseOption = None,
+) -> None:
+    """Serve the whole model to chat clients, by OpenAI's API."""
+    from strata_compile.formats.artifact import read_artifact
+
+    manifest = read_artifact(folder).manifest
+    api_key = _api_key(api_key)
+    chunk_tokens = _chunk_tokens(chunk_tokens, manifest.settings.chunk_tokens)
+    with _listen(host, port) as listener, with_torch():
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            warnings.warn(
+                f"Anyone who can reach {address} can use the model. Set {_KEY_VARIABLE} or give --api-key.",
+                stacklevel=1,
+            )
+        with stderr.status("Loading the model"):
+            from strata_compile.integrations import load_model, load_tokenizer
+            from strata_compile.integrations.generation_step import Stepper
+            from strata_compile.integrations.serving.app import make_app
+            from strata_compile.integrations.serving.server import Server
+            from strata_compile.integrations.serving.worker import Worker
+
+            tokenizer = load_tokenizer(folder, model=model, dense=dense)
+            lm = load_model(folder, backend=backend, model=model, dense=dense)
+        with vars(lm)["routed_experts"] as experts:
+            if experts.backend == "cuda" and manifest.settings.cpu_share:
+                note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")
+            stepper = Stepper(lm, manifest.settings.context, chunk_tokens)
+            with Worker(lm, tokenizer, stepper) as worker:
+                if stepper.uncaptured:
+                    note(f"Decoding runs without a CUDA graph, which is slower: {stepper.uncaptured}.")
+                name = manifest.model.name
+                app = make_app(worker, tokenizer, name=name, queue=queue, api_key=api_key)
+                url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+                Server(app, worker, lambda: note(f"Serving {name} at {url}. Ctrl-C stops it.")).run(
+                    [listener]
+                )
+
+
+def _api_key(flag: str | None) -> str | None:
+    """An empty one is an error, since it is most often a shell variable that was never set."""
+    key, source = (os.environ.get(_KEY_VARIABLE), _KEY_VARIABLE) if flag is None else (flag, "--api-key")
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise InputError(f"{source} must be one or more ASCII characters, without spaces.")
+    return key
+
+
+def _chunk_tokens(flag: int | None, planned: int) -> int:
+    if flag is not None and flag > planned:
+        raise InputError(f"--chunk-tokens is {flag:,}, but the plan has room for at most {planned:,}.")
+    return flag or min(_CHUNK_TOKENS, planned)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise InputError(f"Port {port} of {host} is in use. Give another with --port.") from error
+        raise InputError(
+            f"Cannot listen on {host!r}, port {port}: {error}\nCheck --host and --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token leaves at once
+    return listener

@@ -1,0 +1,80 @@
+"""The routes, and who may use them."""
+
+import hmac
+import time
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from transformers import PreTrainedTokenizerBase
+
+from strata_compile.integrations.serving.completions import Completions
+from strata_compile.integrations.serving.errors import ApiError, as_api_error
+from strata_compile.integrations.serving.requests import ChatRequest, TextRequest
+from strata_compile.integrations.serving.worker import Worker
+
+
+def make_app(
+    worker: Worker, tokenizer: PreTrainedTokenizerBase, *, name: str, queue: int, api_key: str | None
+) -> FastAPI:
+    """`queue` is how many requests may wait while one is answered."""
+    completions = Completions(worker, tokenizer, name, queue)
+    model = {
+        "id": name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "strata-compile",
+        "max_model_len": worker.context,
+    }
+
+    async def authorise(request: Request) -> None:
+        if api_key is not None and not _is_key(request.headers.get("authorization", ""), api_key):
+            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+
+    app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+    guarded = APIRouter(dependencies=[Depends(authorise)])
+
+    @guarded.post("/v1/chat/completions")
+    async def complete_chat() -> Response:
+        return completions.response(ChatRequest)
+
+    @guarded.post("/v1/completions")
+    async def complete_text() -> Response:
+        return completions.response(TextRequest)
+
+    @guarded.get("/v1/models")
+    async def list_models() -> dict[str, object]:
+        return {"object": "list", "data": [model]}
+
+    @guarded.get("/v1/models/{wanted:path}")
+    async def show_model(wanted: str) -> dict[str, object]:
+        if wanted != name:
+            raise ApiError(404, "model_not_found", f"The only model here is {name}.", param="model")
+        return model
+
+    @guarded.get("/metrics")
+    async def show_metrics() -> Response:
+        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def show_health() -> dict[str, str]:
+        if worker.broken:  # the cause may name files, and this route needs no key
+            raise ApiError(503, "model_failed", "The model no longer runs. The server's stderr says why.")
+        return {"status": "ok"}
+
+    app.include_router(guarded)
+    return app
+
+
+def _is_key(header: str, api_key: str) -> bool:
+    scheme, _, given = header.partition(" ")
+    same = hmac.compare_digest(given.strip().encode(), api_key.encode())
+    return same and scheme.lower() == "bearer"
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
+        error = ApiError(error.status_code, "unknown_url", message, headers=error.headers)
+    return as_api_error(error).response()

@@ -1,0 +1,126 @@
+"""The life of one request for a completion, from its body to its last byte or its client's leaving."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+
+from fastapi import Request as HttpRequest
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+from transformers import PreTrainedTokenizerBase
+
+from strata_compile.integrations.serving.errors import ApiError, as_api_error
+from strata_compile.integrations.serving.metrics import Outcome
+from strata_compile.integrations.serving.replies import Reply
+from strata_compile.integrations.serving.requests import ChatRequest, Request
+from strata_compile.integrations.serving.worker import Job, Worker
+
+_LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**20, 32
+
+
+class Completions:
+    def __init__(self, worker: Worker, tokenizer: PreTrainedTokenizerBase, model: str, queue: int) -> None:
+        self._worker, self._model, self._queue = worker, model, queue
+        self._body_bytes = max(_LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN * worker.context)
+        self._admitted = 0
+        # A long text must not stall the loop, and a tokenizer is not safe to share among threads.
+        self._tokenizer, self._encoder = copy.deepcopy(tokenizer), ThreadPoolExecutor(1, "tokenizer")
+
+    def response(self, kind: type[Request]) -> Response:
+        return _Deferred(lambda scope, receive, send: self._exchange(kind, scope, receive, send))
+
+    async def _exchange(self, kind: type[Request], scope: Scope, receive: Receive, send: Send) -> None:
+        outcome: Outcome
+        try:
+            request = kind.parse(await self._body(HttpRequest(scope, receive)))
+            outcome = await _while_connected(self._admit(request, scope, receive, send), receive)
+        except ClientDisconnect:
+            outcome = "abandoned"
+        except Exception as error:
+            refusal = as_api_error(error)
+            outcome = "failed" if refusal.status >= 500 else "refused"
+            await refusal.response()(scope, receive, send)
+        self._worker.metrics.count_request(outcome)
+
+    async def _body(self, http: HttpRequest) -> bytes:
+        # A web page may send other types to any address, loopback included, without the browser asking.
+        if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(415, "unsupported_media_type", "Send the header Content-Type: application/json.")
+        self._require_size(int(http.headers.get("content-length", 0)))
+        body = bytearray()
+        async for part in http.stream():
+            body += part
+            self._require_size(len(body))
+        return bytes(body)
+
+    def _require_size(self, size_bytes: int) -> None:
+        if size_bytes > self._body_bytes:
+            raise ApiError(
+                413, "body_too_large", f"The body is over the limit of {self._body_bytes:,} bytes."
+            )
+
+    async def _admit(self, request: Request, scope: Scope, receive: Receive, send: Send) -> Outcome:
+        if self._admitted > self._queue:
+            message = f"The model is busy, and the queue of {self._queue:,} is full. Try again shortly."
+            raise ApiError(429, "queue_full", message, headers={"Retry-After": "1"})
+        self._admitted += 1
+        try:
+            job = await self._job(request)
+            self._worker.submit(job)
+            try:
+                return await self._answer(request, job, scope, receive, send)
+            finally:
+                self._worker.withdraw(job)
+        finally:
+            self._admitted -= 1
+
+    async def _job(self, request: Request) -> Job:
+        prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, self._tokenizer))
+        context = self._worker.context
+        if len(prompt) >= context:
+            message = (
+                f"The prompt has {len(prompt):,} tokens, which leaves no room to answer in the context of "
+                f"{context:,}. Shorten it, or build the artifact again with a larger --context."
+            )
+            raise ApiError(400, "context_length_exceeded", message, param=request.prompt_name)
+        return Job(prompt, request.limit() or context, request.sampling(), request.stop)
+
+    async def _answer(
+        self, request: Request, job: Job, scope: Scope, receive: Receive, send: Send
+    ) -> Outcome:
+        reply = Reply(self._model, job, chat=isinstance(request, ChatRequest))
+        first = await job.next_piece()  # before the headers, so that a failure in the prompt has a status
+        if not request.stream:
+            await JSONResponse(await reply.whole(first))(scope, receive, send)
+            return "finished"
+        events = reply.events(first, request.stream_options.include_usage)
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
+        return "failed" if reply.failed else "finished"
+
+
+class _Deferred(Response):
+    """Gives its function the connection. A plain handler never learns that its client has left."""
+
+    def __init__(self, exchange: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._exchange = exchange
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._exchange(scope, receive, send)
+
+
+async def _while_connected(work: Coroutine[None, None, Outcome], receive: Receive) -> Outcome:
+    async def until_disconnected() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(until_disconnected())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else "abandoned"
+    finally:
+        working.cancel()
+        watching.cancel()

@@ -1,0 +1,181 @@
+"""The one thread that runs the model, and the queue before it."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Self
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from strata_compile.integrations.generation import Generator, Piece
+from strata_compile.integrations.generation_prefix import PrefixCache
+from strata_compile.integrations.generation_sampling import Sampling
+from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.serving.errors import ApiError, failure
+from strata_compile.integrations.serving.metrics import Metrics
+from strata_compile.runtime import Experts
+
+_log = logging.getLogger(__name__)
+
+
+class Job:
+    """A request on its way from the event loop to the worker, and its pieces on the way back."""
+
+    def __init__(self, prompt: list[int], max_tokens: int, sampling: Sampling, stops: Sequence[str]) -> None:
+        self.prompt, self.max_tokens, self.sampling, self.stops = prompt, max_tokens, sampling, stops
+        self.wanted = True
+        self.reused_tokens = 0
+        self._loop = asyncio.get_running_loop()
+        self._results: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+
+    def deliver(self, result: Piece | ApiError) -> None:
+        """It never waits, so a slow reader does not hold the model."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+
+    async def next_piece(self) -> Piece:
+        result = await self._results.get()
+        if isinstance(result, ApiError):
+            raise result
+        return result
+
+
+class Worker:
+    """Answers jobs in the order of their arrival, within a `with` block."""
+
+    def __init__(self, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stepper: Stepper) -> None:
+        self.metrics = Metrics()
+        self.context = stepper.capacity
+        self.broken: str | None = None  # why the model has not run since a failure
+        self._experts: Experts = vars(lm)["routed_experts"]
+        self._generator, self._prefix = Generator(lm, tokenizer, stepper), PrefixCache(stepper)
+        self._waiting: deque[Job] = deque()
+        self._running: Job | None = None
+        self._stopping = False
+        self._changed = threading.Condition()
+        self._ready: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+        self.metrics.waiting.set_function(lambda: len(self._waiting))
+        self.metrics.running.set_function(lambda: self._running is not None)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        try:
+            self._ready.result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.stop()
+        self._thread.join()
+
+    def submit(self, job: Job) -> None:
+        self._generator.check(job.prompt)
+        with self._changed:
+            if self._stopping:
+                raise _stopped()
+            self._waiting.append(job)
+            self._changed.notify()
+
+    def withdraw(self, job: Job) -> None:
+        """Work on it ends with the chunk or the token in hand."""
+        with self._changed:
+            job.wanted = False
+            if job in self._waiting:
+                self._waiting.remove(job)
+
+    def stop(self) -> None:
+        """Fails every job, and takes no more."""
+        with self._changed:
+            self._stopping = True
+            for job in filter(None, [self._running, *self._waiting]):
+                self.withdraw(job)
+                job.deliver(_stopped())
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            self._warm_up()
+        except Exception as error:
+            self._ready.set_exception(error)
+            return
+        self._ready.set_result(None)
+        while job := self._take():
+            result = self._attempt(job)
+            self._running = None
+            if result:  # only now, so that a client finds its request in the metrics
+                job.deliver(result)
+            del job, result  # or they would last through the wait
+
+    def _take(self) -> Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._stopping)
+            self._running = None if self._stopping else self._waiting.popleft()
+            return self._running
+
+    def _attempt(self, job: Job) -> Piece | ApiError | None:
+        try:
+            last = self._answer(job)
+            self._experts.check()  # also of an abandoned job, whose fault would otherwise fail the next
+        except Exception as error:
+            failed = failure(error)
+        else:
+            self.broken = None
+            return last
+        _log.error("error: a request failed: %s", str(failed))
+        self._recover()
+        return failed
+
+    def _answer(self, job: Job) -> Piece | None:
+        """Delivers all pieces but the last, which it returns if the job gets so far."""
+        start = time.perf_counter()
+        logits = self._prefix.read(job.prompt, lambda: job.wanted)
+        if logits is None:
+            return None
+        job.reused_tokens = self._prefix.reused_tokens
+        pieces = self._generator.decode(job.prompt, logits, job.max_tokens, job.sampling, job.stops)
+        piece = next(pieces)
+        self.metrics.prompt_seconds.inc(time.perf_counter() - start)
+        self.metrics.prompt_tokens.inc(len(job.prompt))
+        self.metrics.cached_tokens.inc(job.reused_tokens)
+        self.metrics.completion_tokens.inc()
+        hits, misses = self._hits_and_misses()
+        while job.wanted and not piece.ending:
+            job.deliver(piece)
+            start = time.perf_counter()
+            piece = next(pieces)
+            self.metrics.decode_seconds.inc(time.perf_counter() - start)
+            self.metrics.completion_tokens.inc()
+        all_hits, all_misses = self._hits_and_misses()
+        self.metrics.count_experts(all_hits - hits, all_misses - misses)
+        return piece if piece.ending else None
+
+    def _recover(self) -> None:
+        """Starts afresh, and learns whether the fault was the request's alone. A lost card stays lost."""
+        with suppress(Exception):
+            self._experts.check()  # what else the failed request left
+        try:
+            self._warm_up()
+        except Exception as error:
+            self.broken = str(failure(error))
+        else:
+            self.broken = None
+
+    def _warm_up(self) -> None:
+        self._prefix.warm_up()
+        self._experts.check()
+
+    def _hits_and_misses(self) -> tuple[int, int]:
+        usage = self._experts.usage()
+        return sum(each.hits for each in usage), sum(each.misses for each in usage)
+
+
+def _stopped() -> ApiError:
+    return ApiError(503, "shutting_down", "The server is shutting down.")

@@ -1,0 +1,109 @@
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from strata_compile.cli import serve
+from support.artifacts import build_for
+from support.command import run
+
+MAIN = "from strata_compile.cli.main import main; main()"
+
+
+@pytest.fixture
+def artifact(small, monkeypatch):
+    """Its model has nothing but experts, so whatever else is refused was found before loading."""
+    monkeypatch.delenv("STRATA_API_KEY", raising=False)
+    return small.artifact(8)
+
+
+def test_a_busy_port_is_refused(artifact):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        outcome = run("serve", artifact, "--port", port)
+    assert outcome.status == 2
+    assert outcome.stderr == f"error: Port {port} of 127.0.0.1 is in use. Give another with --port.\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--api-key", ""], "--api-key must be"),
+        (["--api-key", "clé"], "--api-key must be"),
+        (["--chunk-tokens", 10**6], "the plan has room for"),
+        (["--host", "a" * 64], "Cannot listen on"),  # too long for a name, so nothing is looked up
+    ],
+)
+def test_bad_flags_are_refused(artifact, flags, cause):
+    outcome = run("serve", artifact, "--port", 0, *flags)
+    assert outcome.status == 2 and cause in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "flags", "warns"),
+    [
+        ("0.0.0.0", [], True),
+        ("0.0.0.0", ["--api-key", "k"], False),
+        ("127.0.0.1", [], False),
+        ("::1", [], False),
+    ],
+)
+def test_an_open_address_without_a_key_gets_a_warning(artifact, monkeypatch, address, flags, warns):
+    class Unbound(socket.socket):
+        def getsockname(self):
+            return address, 8000
+
+    monkeypatch.setattr(serve, "_listen", lambda *_: Unbound())
+    monkeypatch.setitem(sys.modules, "strata_compile.integrations", None)  # it need go no further
+    assert (
+        "warning: Anyone who can reach" in run("serve", artifact, "--host", address, *flags).stderr
+    ) == warns
+
+
+@pytest.mark.torch
+def test_without_fastapi_the_error_names_the_extra(artifact, monkeypatch):
+    pytest.importorskip("transformers")
+    for name in [name for name in sys.modules if name.startswith("strata_compile.integrations.serving")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    outcome = run("serve", artifact, "--port", 0)
+    assert outcome.status == 1 and "pip install 'strata-compile[serve]'" in outcome.stderr
+
+
+@pytest.mark.torch
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_it_answers_as_generate_does_until_ctrl_c(tmp_path):
+    torch, openai, *_ = map(
+        pytest.importorskip, ("torch", "openai", "fastapi", "uvicorn", "prometheus_client")
+    )
+    from support.tiny_models import save_tiny
+
+    folder = build_for(
+        save_tiny("qwen3_moe", tmp_path / "model", dtype=torch.float32), tmp_path / "artifact", 16
+    )
+    wanted = run("generate", folder, "--backend", "cpu", "--max-tokens", 8, "--prompt", "Why?").stdout
+    command = [sys.executable, "-c", MAIN, "serve", folder, "--backend", "cpu", "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env={**os.environ, "STRATA_API_KEY": "k"}, **pipes) as server:
+        try:
+            line = server.stderr.readline()
+            found = re.fullmatch(r"Serving .* at (http://127\.0\.0\.1:\d+/v1)\. Ctrl-C stops it\.\n", line)
+            assert found, line
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            with openai.OpenAI(base_url=found[1], api_key="k", max_retries=0, http_client=direct) as client:
+                with pytest.raises(openai.AuthenticationError):
+                    client.with_options(api_key="other").models.list()
+                asked = {"model": "any", "messages": [{"role": "user", "content": "Why?"}], "temperature": 0}
+                answer = client.chat.completions.create(max_tokens=8, **asked)
+                assert answer.choices[0].message.content + "\n" == wanted
+                stream = client.chat.completions.create(stream=True, **asked)
+                server.send_signal(signal.SIGINT)
+                with pytest.raises(openai.APIError, match="shutting down"):
+                    list(stream)
+            assert (server.communicate(timeout=120), server.returncode) == (("", ""), 0)
+        finally:
+            server.kill()

@@ -1,0 +1,413 @@
+"""OpenAI's own client, against a server on loopback."""
+
+import gc
+import json
+import random
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+
+import psutil
+import pytest
+
+for _name in ("fastapi", "uvicorn", "prometheus_client"):
+    pytest.importorskip(_name)
+openai, httpx = pytest.importorskip("openai"), pytest.importorskip("httpx")
+# The client calls /v1/completions deprecated.
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")]
+
+import torch  # noqa: E402
+from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
+
+from strata_compile.integrations import load_model  # noqa: E402
+from strata_compile.integrations.generation import Generator  # noqa: E402
+from strata_compile.integrations.generation_step import Stepper  # noqa: E402
+from strata_compile.integrations.serving.app import make_app  # noqa: E402
+from strata_compile.integrations.serving.server import Server  # noqa: E402
+from strata_compile.integrations.serving.worker import Job, Worker  # noqa: E402
+from support.artifacts import build_for  # noqa: E402
+from support.sample_text import TEXT  # noqa: E402
+from support.tiny_models import TOP_K, plain, save_tiny, tiny_tokenizer  # noqa: E402
+
+KEY, CONTEXT, CHUNK, LAYERS, PATIENCE = "a-key", 128, 16, 2, 120
+HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+QUESTION = "Why are there tides?"
+CHAT = [{"role": "user", "content": QUESTION}]
+CHAT_TEXT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
+
+
+class Model:
+    def __init__(self, folder):
+        checkpoint = save_tiny("qwen3_moe", folder / "model", dtype=torch.float32, num_hidden_layers=LAYERS)
+        self.lm = load_model(build_for(checkpoint, folder / "artifact", 8), backend="cpu")
+        self.reference, self.tokenizer = plain(checkpoint), tiny_tokenizer()
+
+    def expected(self, text, tokens=8, **options):
+        """What transformers alone answers."""
+        ids = torch.tensor([self.tokenizer.encode(text)])
+        new = self.reference.generate(ids, max_new_tokens=tokens, **options)[0, ids.shape[1] :]
+        return self.tokenizer.decode(new, skip_special_tokens=True)
+
+    def before_each_pass(self, action):
+        return self.lm.register_forward_pre_hook(lambda *_: action())
+
+    @contextmanager
+    def held(self, at):
+        """Lets `at` - 1 passes through, and holds the next until `release` is set."""
+        gate = Gate(at)
+        with self.before_each_pass(gate.enter):
+            try:
+                yield gate
+            finally:
+                gate.release.set()
+
+
+class Gate:
+    def __init__(self, at):
+        self.at, self.passes, self.release = at, 0, threading.Event()
+
+    def enter(self):
+        self.passes += 1
+        if self.passes == self.at:
+            assert self.release.wait(PATIENCE)
+
+
+class Served:
+    def __init__(self, server, port):
+        self.server, self.port = server, port
+        url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=url, headers=HEADERS, timeout=PATIENCE, trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE, http_client=direct
+        )
+
+    def chat(self, messages=CHAT, **options):
+        options = {"model": "any", "temperature": 0, "max_tokens": 8, **options}
+        return self.client.chat.completions.create(messages=messages, **options)
+
+    def text(self, prompt=QUESTION, **options):
+        options = {"model": "any", "temperature": 0, "max_tokens": 8, **options}
+        return self.client.completions.create(prompt=prompt, **options)
+
+    def asking(self, **body):
+        """A connection whose request is under way. Closing it is leaving."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection.request("POST", "/v1/completions", json.dumps({"temperature": 0, **body}), HEADERS)
+        return closing(connection)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return next(each.value for each in samples if (each.name, each.labels) == (f"strata_{name}", labels))
+
+    def count(self, outcome):
+        return self.metric("requests_total", outcome=outcome)
+
+    def wait_until_idle(self):
+        until(lambda: not self.metric("requests_waiting") and not self.metric("requests_running"))
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextmanager
+def serving(model, queue=16):
+    stepper, ready = Stepper(model.lm, CONTEXT, CHUNK), threading.Event()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        Worker(model.lm, model.tokenizer, stepper) as worker,
+    ):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        app = make_app(worker, model.tokenizer, name="org/tiny", queue=queue, api_key=KEY)
+        served = Served(Server(app, worker, ready.set), listener.getsockname()[1])
+        thread = threading.Thread(target=served.server.run, args=([listener],))
+        thread.start()
+        try:
+            assert ready.wait(PATIENCE)
+            with served.http, served.client:
+                yield served
+        finally:
+            served.server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the clients need a core
+    model = Model(tmp_path_factory.mktemp("serving"))
+    with model.lm.routed_experts:
+        yield model
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def served(model):
+    with serving(model) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def shared(model):
+    """For tests that do not depend on what it has seen."""
+    with serving(model) as served:
+        yield served
+
+
+def test_a_chat_gets_the_answer_of_transformers_and_reuses_its_prefix(model, served):
+    wanted, length = model.expected(CHAT_TEXT), len(model.tokenizer.encode(CHAT_TEXT))
+    whole = served.chat()
+    type(whole).model_validate(whole.to_dict())
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (wanted, "length")
+    assert whole.usage.to_dict() == {
+        "prompt_tokens": length,
+        "completion_tokens": 8,
+        "total_tokens": length + 8,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
+    *chunks, last = served.chat(stream=True, stream_options={"include_usage": True})
+    for chunk in [*chunks, last]:
+        type(chunk).model_validate(chunk.to_dict())
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == wanted
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (last.choices, last.usage.total_tokens) == ([], length + 8)
+    assert last.usage.prompt_tokens_details.cached_tokens == (length - 1) // CHUNK * CHUNK > 0
+
+
+def test_a_conversation_in_the_forms_that_clients_send(model, shared):
+    earlier = shared.chat().choices[0].message
+    parts = [{"type": "text", "text": "And"}, {"type": "text", "text": "then?"}]
+    messages = [{"role": "developer", "content": "S"}, *CHAT, earlier, {"role": "user", "content": parts}]
+    text = f"<|im_start|>system\nS<|im_end|>\n{CHAT_TEXT}{earlier.content}<|im_end|>\n"
+    text += "<|im_start|>user\nAnd\nthen?<|im_end|>\n<|im_start|>assistant\n"
+    idle = {"n": 1, "tools": [], "logprobs": False, "presence_penalty": 0.0, "user": "me", "seed": None}
+    answer = shared.chat(messages, max_tokens=None, max_completion_tokens=5, **idle)
+    assert answer.choices[0].message.content == model.expected(text, 5)
+    assert answer.usage.prompt_tokens == len(model.tokenizer.encode(text))
+
+
+def test_a_completion_of_text_or_tokens(model, shared):
+    wanted, ids = model.expected(QUESTION), model.tokenizer.encode(QUESTION)
+    assert [shared.text(prompt).choices[0].text for prompt in (QUESTION, [QUESTION], ids, [ids])] == [
+        wanted
+    ] * 4
+    assert "".join(chunk.choices[0].text for chunk in shared.text(stream=True)) == wanted
+    assert shared.text(max_tokens=None).choices[0].text == model.expected(QUESTION, 16)
+    events = shared.http.post("/v1/completions", json={"prompt": QUESTION, "stream": True})
+    assert events.headers["content-type"].startswith("text/event-stream")
+    assert events.text.endswith("\n\ndata: [DONE]\n\n")
+
+
+def test_an_answer_ends_at_a_stop_string_and_at_the_end_of_the_context(model, shared):
+    wanted = model.expected(QUESTION, 16)
+    stop = next(wanted[at : at + 2] for at in range(3, len(wanted)) if wanted[at : at + 2].isascii())
+    choice = shared.text(max_tokens=16, stop=stop).choices[0]
+    assert (choice.text, choice.finish_reason) == (wanted.partition(stop)[0], "stop")
+    chunks = shared.text(max_tokens=16, stop=["never", stop], stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
+    full = shared.text([7] * (CONTEXT - 2), max_tokens=10**30)
+    assert (full.usage.total_tokens, full.choices[0].finish_reason) == (CONTEXT, "length")
+
+
+def test_sampling_with_a_seed_equals_transformers(model, shared):
+    options = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "min_p": 0.05, "repetition_penalty": 1.5}
+    torch.manual_seed(5)
+    wanted = model.expected(QUESTION, do_sample=True, **options)
+    same, other = (shared.text(seed=seed, extra_body=options).choices[0].text for seed in (5, -5))
+    assert same == wanted != other
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"n": 2}, "n"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"logprobs": True}, "logprobs"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"logit_bias": {"5": 10}}, "logit_bias"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"temperature": -1}, "temperature"),
+        ({"repetition_penalty": 1e-300}, "repetition_penalty"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"stop": [5]}, "stop[0]"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": "5"}]}, "messages[0].role"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_by_name(shared, body, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        shared.chat(extra_body=body)
+    assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
+    assert f"`{param}`" in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ("", "has 0 tokens"),
+        ([999], "not among"),
+        (["one", "two"], "several prompts"),
+        ([7] * CONTEXT, f"{CONTEXT} tokens, which leaves no room"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_cannot_run_is_refused(shared, prompt, cause, stream):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        shared.text(prompt, stream=stream)
+
+
+def test_a_bad_body_is_refused(shared):
+    def refusal(content, **options):
+        response = shared.http.post("/v1/completions", content=content, **options)
+        return response.status_code, response.json()["error"]["code"]
+
+    for body in (b"", b"{", b"[]", b"\xff", rb'{"prompt": "\ud800"}', b'{"prompt": "a", "top_p": NaN}'):
+        assert refusal(body) == (400, "invalid_value")
+    large = json.dumps({"prompt": "a" * 2**20}).encode()
+    assert refusal(large) == refusal(iter([large[:1000], large[1000:]])) == (413, "body_too_large")
+    assert refusal(b'{"prompt": "a"}', headers={"Content-Type": "text/plain"})[0] == 415
+
+
+def test_all_but_health_needs_the_key(shared):
+    assert [each.id for each in shared.client.models.list()] == [shared.client.models.retrieve("org/tiny").id]
+    with pytest.raises(openai.NotFoundError, match="org/tiny"):
+        shared.client.models.retrieve("other")
+    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
+        shared.client.embeddings.create(model="any", input="a")
+    with pytest.raises(openai.AuthenticationError):
+        shared.client.with_options(api_key=KEY[:-1]).chat.completions.create(model="any", messages=CHAT)
+    for header in (b"", KEY.encode(), "Bearer é".encode()):
+        paths = ("/v1/models", "/metrics", "/health")
+        statuses = [shared.http.get(path, headers={"Authorization": header}).status_code for path in paths]
+        assert statuses == [401, 401, 200]
+
+
+def test_the_metrics_count_tokens_and_the_hits_of_decoding(served):
+    for _ in range(2):
+        served.text(list(range(40, 60)))
+    names = ("prompt_tokens", "cached_tokens", "completion_tokens", "expert_hits", "expert_misses")
+    *tokens, hits, misses = (served.metric(f"{name}_total") for name in names)
+    assert (tokens, hits + misses, served.count("finished")) == ([40, CHUNK, 16], 2 * 7 * LAYERS * TOP_K, 2)
+    assert 0 < served.metric("expert_hit_rate") == hits / (hits + misses) < 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("at", [2, 6], ids=["in the prompt", "decoding"])
+def test_work_stops_when_the_client_leaves(model, served, at, stream):
+    with model.held(at) as gate:
+        with served.asking(prompt=list(range(40, 40 + 4 * CHUNK)), max_tokens=50, stream=stream):
+            until(lambda: gate.passes == at)
+        until(lambda: served.count("abandoned"))
+        gate.release.set()
+        served.wait_until_idle()
+        assert gate.passes == at
+    assert served.text().choices[0].text == model.expected(QUESTION)
+
+
+def test_the_queue_has_a_limit_and_a_client_that_leaves_frees_its_place(model):
+    one = {"prompt": QUESTION, "max_tokens": 1}
+    with serving(model, queue=1) as served, model.held(1) as gate, served.asking(**one) as first:
+        until(lambda: gate.passes)
+        with served.asking(**one):
+            until(lambda: served.metric("requests_waiting"))
+            with pytest.raises(openai.RateLimitError) as refusal:
+                served.text()
+            assert refusal.value.response.headers["retry-after"] == "1"
+        until(lambda: not served.metric("requests_waiting"))
+        with served.asking(**one) as last:
+            until(lambda: served.metric("requests_waiting"))
+            gate.release.set()
+            assert (first.getresponse().status, last.getresponse().status, gate.passes) == (200, 200, 2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("at", [2, 5], ids=["in the prompt", "decoding"])
+def test_a_fault_ends_only_its_request(model, served, at, stream, caplog):
+    passes = iter(range(1, 1000))
+
+    def fail_once(*_):
+        if next(passes) == at:
+            raise RuntimeError("out of memory")
+
+    # In the last layer, so that the layers' caches are left with different lengths.
+    hook = model.lm.model.layers[-1].register_forward_pre_hook(fail_once)
+    with hook, pytest.raises(openai.APIError, match="out of memory"):
+        list(served.chat(stream=stream))
+    assert "out of memory" in caplog.text
+    assert served.chat().choices[0].message.content == model.expected(CHAT_TEXT)
+    assert (served.count("failed"), served.http.get("/health").status_code) == (1, 200)
+
+
+def test_health_fails_while_the_model_does_not_run(model, served):
+    with model.before_each_pass(lambda: 1 / 0), pytest.raises(openai.InternalServerError):
+        served.text()
+    assert served.http.get("/health").status_code == 503
+    served.text()
+    assert served.http.get("/health").json() == {"status": "ok"}
+
+
+def test_stopping_tells_the_clients_without_finishing_their_answers(model, served):
+    with model.held(1) as gate, served.asking(prompt="a") as running, served.asking(prompt="b") as waiting:
+        until(lambda: gate.passes and served.metric("requests_waiting"))
+        served.server.should_exit = True
+        assert (running.getresponse().status, waiting.getresponse().status) == (503, 503)
+
+
+def test_200_requests_from_8_clients_some_leaving(model, served):
+    """Prompts share prefixes of every length, and each answer is that of a cache that has seen no other."""
+    ids, choose = model.tokenizer.encode(TEXT)[:100], random.Random(0)
+    prompts = [[*ids[: choose.randrange(5, 90)], *choose.sample(range(3, 384), 3)] for _ in range(20)]
+    alone = [
+        "".join(
+            piece.text
+            for piece in Generator(model.lm, model.tokenizer, Stepper(model.lm, CONTEXT, CHUNK)).generate(
+                each, 6
+            )
+        )
+        for each in prompts
+    ]
+    assert len(set(alone)) == len(prompts)
+
+    def ask(number):
+        which = random.Random(number).randrange(len(prompts))
+        prompt = prompts[which]
+        if number % 10 == 3:
+            with served.text(prompt, max_tokens=CONTEXT, stream=True) as stream:
+                next(stream)
+        elif number % 10 == 7:
+            with served.asking(prompt=prompt, max_tokens=CONTEXT):
+                time.sleep(number / 2000)
+        elif number % 2:
+            chunks = served.text(prompt, max_tokens=6, stream=True)
+            assert "".join(chunk.choices[0].text for chunk in chunks) == alone[which]
+        else:
+            assert served.text(prompt, max_tokens=6).choices[0].text == alone[which]
+
+    def memory(asked):
+        until(lambda: served.count("finished") + served.count("abandoned") == asked)
+        served.wait_until_idle()
+        gc.collect()
+        kinds = [type(each) for each in gc.get_objects()]
+        return kinds.count(torch.Tensor), kinds.count(Job), psutil.Process().memory_info().rss
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(ask, range(48)))
+        tensors, _, resident_bytes = memory(48)
+        list(clients.map(ask, range(48, 200)))
+        tensors_after, jobs_after, resident_bytes_after = memory(200)
+    assert tensors_after <= tensors and jobs_after == 0
+    assert resident_bytes_after - resident_bytes < 8 * 2**20
+    assert served.count("abandoned") > 0 and served.metric("cached_tokens_total") > 0
