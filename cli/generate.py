@@ -75,7 +75,7 @@ def generate(
                     f"Shorten it, or build again with --context {len(ids) + max_tokens}."
                 )
             lm = load_model(folder, backend=backend, model=model, dense=dense)
-        with lm.routed_experts as experts:
+        with vars(lm)["routed_experts"] as experts:
             stepper = Stepper(lm, min(len(ids) + max_tokens, settings.context), settings.chunk_tokens)
             pieces = Generator(lm, tokenizer, stepper).generate(
                 ids, max_tokens, sampling, stops or (), special=special

@@ -3,11 +3,11 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel, StaticCache
-from transformers.cache_utils import StaticSlidingWindowLayer
+from transformers.cache_utils import LinearAttentionCacheLayerMixin, StaticSlidingWindowLayer
 
 from strata_compile.formats.errors import InputError
 from strata_compile.integrations.generation_rewind import rewind
@@ -26,9 +26,13 @@ class Stepper:
         self, lm: PreTrainedModel, capacity: int, chunk_tokens: int = 512, *, static: bool | None = None
     ) -> None:
         """`capacity` is in tokens. By default the cache is `static` only where a step may be captured."""
+        if not cast(Any, lm)._supports_default_dynamic_cache():
+            raise InputError(
+                f"{lm.config.model_type} has a cache of its own, which only `load_model` can run."
+            )
         self.capacity, self.length = capacity, 0
         self.uncaptured: str | None = None
-        self._lm, self.chunk_tokens = lm, chunk_tokens
+        self._lm, self.chunk_tokens = lm, chunk_tokens if _takes_chunks(lm) else capacity
         self._token = torch.zeros((1, 1), dtype=torch.long, device=lm.device)
         self._replay: Replay | None = None
         # transformers is renaming this argument.
@@ -98,6 +102,13 @@ class Stepper:
             )
         logits: torch.Tensor = output.logits[0, -1].float()
         return logits
+
+
+def _takes_chunks(lm: PreTrainedModel) -> bool:
+    """Some recurrent layers, Jamba's among them, start afresh whenever they are given several tokens."""
+    layers = DynamicCache(config=lm.config).layers
+    recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
+    return not recurrent or lm.config.model_type.startswith("qwen4_exp")
 
 
 def _static_cache(lm: PreTrainedModel, capacity: int) -> Cache:

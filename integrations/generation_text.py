@@ -31,19 +31,43 @@ def encode_chat(tokenizer: PreTrainedTokenizerBase, chat: Sequence[Mapping[str, 
     return list(tokenizer.encode(cast(str, text), add_special_tokens=False, verbose=False))
 
 
+class _Channels:
+    """gpt-oss writes messages, each after a header that names a channel. Only "final" is the answer."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        marks = tokenizer.get_added_vocab()
+        self._tokenizer, self._message = tokenizer, marks.get("<|message|>")
+        self._openers = {marks.get("<|start|>"), marks.get("<|channel|>")}
+        self._header: list[int] | None = None
+        self._in_answer = True
+
+    def is_answer(self, token: int) -> bool:
+        if self._message is not None and token in self._openers:
+            self._header, self._in_answer = [], False
+        elif self._header is not None and token == self._message:
+            self._header, self._in_answer = (
+                None,
+                cast(str, self._tokenizer.decode(self._header)).startswith("final"),
+            )
+        elif self._header is not None:
+            self._header.append(token)
+        return self._in_answer
+
+
 class TextStream:
     """Holds back part of a character, and what may become a stop string."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[str], special: bool) -> None:
         self.stopped = False
         self._tokenizer, self._stops, self._special = tokenizer, [stop for stop in stops if stop], special
+        self._channels = _Channels(tokenizer)
         # Decoding depends on the token before, so the ids start with some whose text is already out.
         self._ids: list[int] = []
         self._decoded, self._held = 0, ""
 
     def add(self, token: int | None, *, last: bool = False) -> str:
         """The text that is now certain. A stop string and what follows it never come out."""
-        if token is not None:
+        if token is not None and (self._special or self._channels.is_answer(token)):
             self._ids.append(token)
         new = self._decode(self._ids)[len(self._decode(self._ids[: self._decoded])) :]
         text = self._held + new

@@ -155,3 +155,31 @@ def test_the_chat_template_is_the_default(tokenizer):
     chat = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
     assert tokenizer.decode(encode_prompt(tokenizer, "U", system="S")) == chat
     assert tokenizer.decode(encode_prompt(tokenizer, "U", raw=True)) == "U"
+
+
+def test_a_family_with_a_cache_of_its_own_is_refused(tmp_path):
+    with pytest.raises(InputError, match="minimax has a cache of its own"):
+        Stepper(plain(save_tiny("minimax", tmp_path / "model", num_local_experts=8, head_dim=32)), 64)
+
+
+def test_a_recurrent_family_keeps_its_state_through_a_long_prompt(tmp_path):
+    settings = {"num_experts": 8, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+    lm, ids = plain(save_tiny("jamba", tmp_path / "model", **settings)), list(range(3, 44))
+    with torch.no_grad():
+        expected = lm(torch.tensor([ids])).logits[0, -2:]
+    stepper = Stepper(lm, 64, chunk_tokens=16)
+    for _ in range(2):
+        stepper.reset()
+        found = torch.stack([stepper.extend(ids[:-1]), stepper.step(ids[-1])])
+        assert (found - expected).norm() / expected.norm() < 1e-3
+
+
+def test_only_the_final_channel_is_the_answer():
+    tokenizer, marks = tiny_tokenizer(), ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+    tokenizer.add_special_tokens({"additional_special_tokens": marks})
+    reply = (
+        "<|channel|>analysis<|message|>Add them.<|end|><|start|>assistant<|channel|>final<|message|>It is 4"
+    )
+    for special, stops, expected in ((False, ["them"], "It is 4"), (True, [], reply)):
+        stream = TextStream(tokenizer, stops, special)
+        assert "".join(map(stream.add, tokenizer.encode(reply, add_special_tokens=False))) == expected
