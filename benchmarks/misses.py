@@ -39,7 +39,7 @@ from strata_compile.runtime.timing import LayerGraph
 from strata_compile.runtime.verify import CPU_APART, random_tokens
 
 TRACED = {
-    "gpt-oss-20b": geometry(2880, 2880, 4, [("MXFP4",) * 3] * 24, 32),
+    "gpt-oss-20b": geometry(2880, 2880, 4, [("Q4_0",) * 3] * 24, 32),  # 6% more bytes than its MXFP4
     "deepseek-v2-lite": geometry(2048, 1408, 6, [("Q4_K", "Q4_K", "Q8_0")] * 26, 64, dense_layers=1),
 }
 TOKENS = 150  # from the start of each trace
