@@ -118,8 +118,13 @@ class _DensePart:
     def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         """No weights lie in a file."""
 
-    def tensors(self, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, each) for name, each in self._lm.state_dict().items() if ".experts." not in name)
+    def tensors(
+        self, model: PreTrainedModel, unread: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        state = self._lm.state_dict()
+        return (
+            (name, state[name]) for name in state if ".experts." not in name and not name.startswith(unread)
+        )
 
 
 class _Side:

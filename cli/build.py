@@ -1,11 +1,13 @@
 """strata-compile build"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from strata_compile.cli import inputs
+from strata_compile.cli.cluster import ClusterOption, build_for_cluster
 from strata_compile.cli.output import JsonOption, note, print_json, stderr
 from strata_compile.cli.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
@@ -28,12 +30,16 @@ def build(
             "--tune", help="Time several configurations on this machine's cards, and keep the best."
         ),
     ] = False,
+    cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
     if not _is_manifest(Path(model)):
+        if cluster is not None:
+            build_for_cluster(model, cluster, given, output, partial(compile_into, tune=tune), as_json)
+            return
         manifest = inputs.plan_from_inputs(model, **given)
-    elif given:
+    elif given or cluster:
         raise InputError(f"{model} is a finished plan, so it takes no inputs. Drop them, or name the model.")
     else:
         manifest = read_manifest(Path(model))

@@ -107,7 +107,10 @@ def export(
     """Write a plan as CSV, or as the files and flags of another engine."""
     if to not in _FORMATS:
         raise InputError(f"There is no export format {to!r}. Choose from: {', '.join(_FORMATS)}.")
-    result = _FORMATS[to](read_manifest(manifest), output)
+    plan = read_manifest(manifest)
+    if plan.part is not None and len(plan.part.hosts) > 1:
+        raise InputError(f"{manifest} is one host's part of a cluster's plan. Export a plan for one machine.")
+    result = _FORMATS[to](plan, output)
     for file in result.files:  # all of them first, so that a refusal leaves nothing half done
         check_output(file.path, file.kind)
     for file in result.files:

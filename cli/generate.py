@@ -3,13 +3,15 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 from strata_compile.cli.loaded import ArtifactArgument, BackendOption, ModelOption
 from strata_compile.cli.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.ranks import follow, own_artifact, shared_part
 from strata_compile.cli.with_torch import DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
@@ -52,14 +54,20 @@ def generate(
 
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Give one of them.")
-    settings = read_artifact(folder).manifest.settings
+    folder = own_artifact(folder)
+    plan = read_artifact(folder).manifest
+    settings, part = plan.settings, shared_part(plan)
+    if part and part.rank:
+        follow(folder, backend, model, dense)
+        return
     text = _prompt(prompt, prompt_file)
     system = system and _unicode(system, "--system")
     if temperature is None:
         temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
-    with with_torch():
+    with with_torch(), ExitStack() as stack:
         with stderr.status("Loading the model"):
             from strata_compile.integrations import load_model, load_tokenizer
+            from strata_compile.integrations.cluster_step import joined
             from strata_compile.integrations.generation import Generator
             from strata_compile.integrations.generation_sampling import Sampling
             from strata_compile.integrations.generation_step import Stepper
@@ -74,9 +82,13 @@ def generate(
                     f"{settings.context:,} that {folder} was planned for.\n"
                     f"Shorten it, or build again with --context {len(ids) + max_tokens}."
                 )
-            lm = load_model(folder, backend=backend, model=model, dense=dense)
+            if part:
+                leader = stack.enter_context(joined(folder, backend=backend, model=model, dense=dense))
+                lm, stepper = leader.lm, cast(Stepper, leader)
+            else:
+                lm = load_model(folder, backend=backend, model=model, dense=dense)
+                stepper = Stepper(lm, min(len(ids) + max_tokens, settings.context), settings.chunk_tokens)
         with vars(lm)["routed_experts"] as experts:
-            stepper = Stepper(lm, min(len(ids) + max_tokens, settings.context), settings.chunk_tokens)
             pieces = Generator(lm, tokenizer, stepper).generate(
                 ids, max_tokens, sampling, stops or (), special=special
             )

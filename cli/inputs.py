@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -109,26 +109,26 @@ def plan_from_inputs(
     from strata_compile.formats.profile import read_profile
     from strata_compile.planner.plan import plan
 
-    flags = PlanOptions(
-        policy=policy,
-        layout=layout,
-        static=bool(static),
-        context=context,
-        cpu_share=cpu_share,
-        peer_device=peer_device,
-        peer_slots=peer_slots,
-        peer_reserve_mib=peer_reserve_mib,
-        vram_reserve_mib=vram_reserve_mib,
-        layer_split=None if layer_split is None else _layer_split(layer_split),
-        reserves=tuple(map(_reserve, reserves or ())),
-    )
-    options = with_environment(flags, os.environ, has_profile=bool(profiles))
+    options = plan_options(locals())
     # A mistake in what was typed shows before the model's headers are fetched or the driver is asked.
     described = _described_machine(machine, gpus)
     geometry = read_model(model)
     read = [read_profile(path, geometry.experts) for path in profiles or ()]
     target = described or _this_machine()
-    return plan(geometry, _emptied(target) if ignore_in_use else target, read, options)
+    return plan(geometry, emptied(target) if ignore_in_use else target, read, options)
+
+
+def plan_options(given: Given) -> PlanOptions:
+    named: Given = {field.name: given.get(field.name) for field in fields(PlanOptions)}
+    layer_split = given.get("layer_split")
+    parsed: Given = {
+        "static": bool(given.get("static")),
+        "layer_split": None if layer_split is None else _layer_split(layer_split),
+        "reserves": tuple(map(_reserve, given.get("reserves") or ())),
+    }
+    return with_environment(
+        PlanOptions(**named | parsed), os.environ, has_profile=bool(given.get("profiles"))
+    )
 
 
 def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
@@ -174,7 +174,7 @@ def _described_machine(file: Path | None, gpus: list[str] | None) -> Machine | N
     return Machine(Host(), tuple(find_gpu(name) for name in gpus)) if gpus else None
 
 
-def _emptied(machine: Machine) -> Machine:
+def emptied(machine: Machine) -> Machine:
     return replace(machine, gpus=tuple(replace(gpu, in_use_bytes=0) for gpu in machine.gpus))
 
 

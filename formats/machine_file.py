@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from strata_compile.formats.catalogue import describe_unknown, look_up
+from strata_compile.formats.cluster import Network
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.machine import Gpu, Host, Machine, System
@@ -110,6 +111,10 @@ _GPU_KEYS = {
     "measured": _Key("measured", _flag, bool, may_be_zero=True),
     "peer_access": _Key("peer_access", _positions, list),
 }
+_NETWORK_KEYS = {
+    "bandwidth": _Key("bandwidth_bytes_per_s", parse_rate),
+    "latency": _Key("latency_us", _microseconds, may_be_zero=True),
+}
 _CATALOGUE_KEYS = ("arch", "memory", "bandwidth", "link")
 
 
@@ -157,14 +162,14 @@ def _unzipped(data: bytes) -> bytes:
 
 def _either_kind(data: bytes) -> Machine:
     try:
-        return _machine(tomllib.loads(_decode(data)))
+        return machine_of_tables(tomllib.loads(decode_toml(data)))
     except tomllib.TOMLDecodeError:
         if (output := parse_output(data)) is None:
             raise
     return machine_of(output)
 
 
-def _decode(data: bytes) -> str:
+def decode_toml(data: bytes) -> str:
     """Windows editors add byte-order marks, and PowerShell redirects into UTF-16."""
     utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments and labels can hold other than ASCII, so a legacy code page does no harm.
@@ -172,8 +177,8 @@ def _decode(data: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
 
 
-def _machine(document: dict[str, Any]) -> Machine:
-    _refuse_unknown_keys(document, ("host", "gpu"), "the top level")
+def machine_of_tables(document: dict[str, Any]) -> Machine:
+    refuse_unknown_keys(document, ("host", "gpu"), "the top level")
     tables = document.get("gpu", [])
     if not isinstance(tables, list):
         tables = [tables]  # [gpu] for [[gpu]], which is unambiguous with one card
@@ -187,6 +192,14 @@ def _machine(document: dict[str, Any]) -> Machine:
         if not set(gpu.peer_access) <= set(range(len(gpus))) - {position}:
             raise InputError(f"peer_access of gpu{position} must list other cards of this file, from 0.")
     return Machine(Host(**_fields(document.get("host", {}), _HOST_KEYS, "[host]")), gpus)
+
+
+def network_of_table(table: object) -> Network:
+    """A cluster file's [network], whose figures are spelt as a machine's are."""
+    fields = _fields(table, _NETWORK_KEYS, "[network]")
+    if len(fields) < len(_NETWORK_KEYS):
+        raise InputError('[network] needs two lines such as bandwidth = "1.25 GB/s" and latency = "100 us".')
+    return Network(**fields)
 
 
 def _gpu(table: Any, where: str) -> Gpu:
@@ -206,7 +219,7 @@ def _gpu(table: Any, where: str) -> Gpu:
 def _fields(table: object, keys: Mapping[str, _Key], where: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table with keys among {', '.join(keys)}.")
-    _refuse_unknown_keys(table, keys, where)
+    refuse_unknown_keys(table, keys, where)
     fields = {}
     for name, value in table.items():
         key = keys[name]
@@ -219,7 +232,7 @@ def _fields(table: object, keys: Mapping[str, _Key], where: str) -> dict[str, An
     return fields
 
 
-def _refuse_unknown_keys(given: Collection[str], known: Collection[str], where: str) -> None:
+def refuse_unknown_keys(given: Collection[str], known: Collection[str], where: str) -> None:
     for name in given:
         if name not in known:
             near = difflib.get_close_matches(name.lower(), known, n=1)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from strata_compile.formats.cluster import Part
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model, MoeLayer
 
@@ -130,6 +131,7 @@ class Manifest:
     prediction: Prediction
     cards: tuple[Card, ...]  # those that the plan uses: the primary first, or the stages in running order
     heat: tuple[tuple[int, ...], ...]  # [MoE layers][experts], uses per HEAT_TOKENS; () without a profile
+    part: Part | None = None  # where the machine is one host of a cluster
 
     def places(self) -> Iterator[Place]:
         """Every expert's place, by layer and then by id."""

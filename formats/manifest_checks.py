@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
+from strata_compile.formats.cluster import HOST_NAME, Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import LARGEST, Form
 from strata_compile.formats.machine import Machine
@@ -65,6 +66,18 @@ def check_manifest(manifest: Manifest) -> None:
     for card in manifest.cards:
         _check_arena(card, model)
     _check_homes(manifest)
+    if manifest.part is not None:
+        _check_part(manifest.part, model)
+
+
+def _check_part(part: Part, model: Model) -> None:
+    _require(all(re.fullmatch(HOST_NAME, host) for host in part.hosts), "a host's name is not valid")
+    _require(0 <= part.rank < len(part.hosts), f"the rank is {part.rank} with {len(part.hosts)} hosts")
+    _require(
+        part.first_layer >= part.rank and (part.first_layer > 0) == (part.rank > 0),
+        f"rank {part.rank} cannot start at layer {part.first_layer}",
+    )
+    _require(len(part.layers) == model.layer_count, f"the part is not {model.layer_count} layers long")
 
 
 def _check_form(layer: MoeLayer) -> None:

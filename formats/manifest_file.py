@@ -27,6 +27,8 @@ def dump_manifest(manifest: Manifest) -> bytes:
         "cards": [_card_document(card) for card in manifest.cards],
         "heat": manifest.heat,
     }
+    if manifest.part is not None:
+        document["part"] = asdict(manifest.part)
     return f"{_lay_out(document)}\n".encode()
 
 

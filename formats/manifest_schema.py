@@ -4,6 +4,7 @@ import json
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
+from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import parse_ranges
 from strata_compile.formats.machine import Machine
@@ -46,6 +47,7 @@ class _Manifest(_Strict):
     prediction: Prediction
     cards: tuple[_Card, ...]
     heat: tuple[tuple[NonNegativeInt, ...], ...]
+    part: Part | None = None
 
 
 def validate_manifest(body: dict[str, object]) -> Manifest:
@@ -58,7 +60,13 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
     check_model(document.model)  # first, since it bounds what the ranges may expand to
     cards = tuple(_card(card, document.model.experts) for card in document.cards)
     manifest = Manifest(
-        document.model, document.machine, document.settings, document.prediction, cards, document.heat
+        document.model,
+        document.machine,
+        document.settings,
+        document.prediction,
+        cards,
+        document.heat,
+        document.part,
     )
     check_manifest(manifest)
     return manifest

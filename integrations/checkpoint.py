@@ -102,10 +102,12 @@ class DenseCheckpoint:
                     rows = ShardedRows(target, shards, table.weight.shape)
                     model.set_submodule(path, MappedEmbedding(rows, dtype))
 
-    def tensors(self, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(
+        self, model: PreTrainedModel, unread: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         mapped = {path for path, module in model.named_modules() if isinstance(module, MappedEmbedding)}
         for target, parts in self._groups(model).items():
-            if target.rpartition(".")[0] in mapped:
+            if target.rpartition(".")[0] in mapped or target.startswith(unread):
                 continue
             if (converter := copy.deepcopy(parts[0][1])) is None:
                 yield from ((target, self._reader.read(tensor)) for tensor, _, _ in parts)

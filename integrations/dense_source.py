@@ -20,5 +20,10 @@ class DenseSource(Protocol):
     def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         """Swaps in the modules whose weights stay in the file. `model` is still on the meta device."""
 
-    def tensors(self, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
-        """One at a time, on the CPU, in any float type, and named as in `model.state_dict()`."""
+    def tensors(
+        self, model: PreTrainedModel, unread: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """One at a time, on the CPU, in any float type, and named as in `model.state_dict()`.
+
+        Those whose names start with one of `unread` are left out.
+        """

@@ -54,6 +54,13 @@ def load_weights(
         raise StrataError(f"{lm.config.model_type} makes {_some(left)} in a way that cannot be loaded.")
 
 
+def leave_out(lm: PreTrainedModel, prefixes: tuple[str, ...], places: Mapping[str, torch.device]) -> None:
+    """The tensors whose names start so keep their shapes, and take the memory of one number."""
+    for name, tensor in lm.state_dict().items():
+        if name.startswith(prefixes):
+            _put(lm, name, tensor.new_zeros((), device=_place(places, name)).expand(tensor.shape))
+
+
 def _tie(lm: PreTrainedModel, wanted: dict[str, torch.Tensor], places: Mapping[str, torch.device]) -> None:
     """A tied pair shares one tensor on one device, and is two on two. Files may hold either, or both."""
     for pair in lm.all_tied_weights_keys.items():

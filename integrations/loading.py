@@ -14,7 +14,9 @@ from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
+from strata_compile.formats.models.source import read_model
 from strata_compile.formats.units import format_size
+from strata_compile.integrations.cluster_part import for_all_layers
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.model import attach, dense_model
 from strata_compile.integrations.sources import open_dense
@@ -39,19 +41,42 @@ def load_model(
     `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
     routed experts, which by default come from one source. `dtype` is that of the dense weights.
     """
+    part = read_artifact(Path(artifact)).manifest.part
+    if part is not None and len(part.hosts) > 1:
+        raise InputError(
+            f"{artifact} has only layers {part.layers[0]} to {part.layers[-1]}, as host {part.host} of a "
+            "cluster.\nRun `strata-compile generate` under torchrun, or build for one machine."
+        )
+    return load_part(artifact, backend=backend, model=model, dense=dense, dtype=dtype, strict=strict)
+
+
+def load_part(
+    artifact: Source,
+    *,
+    backend: str | None,
+    model: Source | None,
+    dense: Source | None,
+    dtype: torch.dtype | None = None,
+    strict: bool = False,
+) -> PreTrainedModel:
+    """The layers that the artifact is for: all of them, or one host's."""
     plan = read_artifact(Path(artifact)).manifest
     backend = choose_backend(backend)
     devices = _devices(plan, backend)
     source = _open(plan.model, model, dense)
-    find_weights(plan.model, model).close()  # the wrong weights are refused before the long part
+    find_weights(plan.model, model, plan.part).close()  # the wrong weights are refused before the long part
+    whole, layers = plan.model, None
+    if plan.part is not None:
+        whole, layers = read_model(os.fspath(model or plan.model.source)), plan.part.layers
+        devices = for_all_layers(devices, layers, whole.layer_count)
     if dtype is None:
         dtype = default_dtype(source.config(), plan.model, devices)
     if backend == "cuda":
         gc.collect()  # a model that was dropped may still hold the cards
-    lm = dense_model(source, plan.model, devices, dtype)
+    lm = dense_model(source, whole, devices, dtype, layers)
     if backend == "cuda":
         torch.cuda.empty_cache()  # the experts are priced against what the driver calls free
-    attach(lm, load(artifact, backend=backend, model=model, strict=strict, held=["dense weights"]))
+    attach(lm, load(artifact, backend=backend, model=model, strict=strict, held=["dense weights"]), layers)
     return lm
 
 

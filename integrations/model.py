@@ -14,8 +14,9 @@ from strata_compile.formats.model import Model
 from strata_compile.integrations import ops
 from strata_compile.integrations.anatomy import check_fit, decoder_layers, experts_modules
 from strata_compile.integrations.attention import bound_attention
+from strata_compile.integrations.cluster_part import bypass_others, for_all_layers, unread_modules
 from strata_compile.integrations.dense_source import DenseSource
-from strata_compile.integrations.dense_weights import compute_buffers, load_weights
+from strata_compile.integrations.dense_weights import compute_buffers, leave_out, load_weights
 from strata_compile.integrations.stages import connect_stages, device_map
 from strata_compile.runtime import Experts
 
@@ -33,9 +34,16 @@ def assemble(dense: DenseSource, experts: Experts, dtype: torch.dtype) -> PreTra
 
 
 def dense_model(
-    dense: DenseSource, geometry: Model, devices: Sequence[torch.device], dtype: torch.dtype
+    dense: DenseSource,
+    geometry: Model,
+    devices: Sequence[torch.device],
+    dtype: torch.dtype,
+    layers: range | None = None,
 ) -> PreTrainedModel:
-    """All but the routed experts, with each layer on its device. It runs after `attach`."""
+    """All but the routed experts, with each layer on its device. It runs after `attach`.
+
+    With `layers`, it is one host's part of the model.
+    """
     if dtype not in _DTYPES:
         raise InputError(f"dtype must be {' or '.join(map(str, _DTYPES))}, not {dtype!r}.")
     with torch.device("meta"):
@@ -53,7 +61,10 @@ def dense_model(
             delattr(module, name)
     dense.replace_modules(lm, dtype)
     places = device_map(lm, devices)
-    load_weights(lm, dense.tensors(lm), places, dtype)
+    layers = layers or range(geometry.layer_count)
+    leave_out(lm, unread := unread_modules(lm, layers), places)
+    load_weights(lm, dense.tensors(lm, unread), places, dtype)
+    bypass_others(lm, layers, places)
     if len(set(devices)) > 1:
         lm.hf_device_map = {path: device.index for path, device in places.items()}  # type: ignore[assignment]
     lm.generation_config = dense.generation_config()
@@ -61,14 +72,16 @@ def dense_model(
     return lm
 
 
-def attach(lm: PreTrainedModel, experts: Experts) -> None:
+def attach(lm: PreTrainedModel, experts: Experts, layers: range | None = None) -> None:
+    count = len(decoder_layers(lm)[1])
+    layers = layers or range(count)
     key = ops.register(experts)
     for layer, module in experts_modules(lm).items():
         # Each keeps the experts alive, for a caller that holds only a part of the model.
-        vars(module).update(routed_experts=experts, strata_key=key, strata_layer=layer)
+        vars(module).update(routed_experts=experts, strata_key=key, strata_layer=layer - layers.start)
     if experts.handoffs:
-        devices = [_device(experts, layer) for layer in range(len(decoder_layers(lm)[1]))]
-        connect_stages(lm, devices, key, [handoff.layer for handoff in experts.handoffs])
+        devices = for_all_layers([_device(experts, layer) for layer in range(len(layers))], layers, count)
+        connect_stages(lm, devices, key, [layers.start + handoff.layer for handoff in experts.handoffs])
     vars(lm).update(routed_experts=experts, generate=_checked(lm.generate, experts))
 
 

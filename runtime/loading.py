@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from strata_compile.formats.artifact import Artifact, read_artifact
+from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.builtin import find_builtin
@@ -42,7 +43,7 @@ def load(
             f"held is {held!r}. Give a list of the plan's reserves, from: {', '.join(reserves)}."
         )
     name = choose_backend(backend)
-    with closing(find_weights(built.manifest.model, model)) as weights:
+    with closing(find_weights(built.manifest.model, model, built.manifest.part)) as weights:
         return start(name, built, weights, strict=strict, held=held)
 
 
@@ -53,7 +54,7 @@ def load_with_weights(
     """For those who check the experts against the weights."""
     name = choose_backend(backend)
     with (
-        closing(find_weights(artifact.manifest.model, model)) as weights,
+        closing(find_weights(artifact.manifest.model, model, artifact.manifest.part)) as weights,
         start(name, artifact, weights) as experts,
     ):
         yield experts, weights
@@ -69,12 +70,16 @@ def choose_backend(name: str | None) -> str:
     return name
 
 
-def find_weights(planned: Model, moved_to: str | os.PathLike[str] | None) -> Weights:
+def find_weights(
+    planned: Model, moved_to: str | os.PathLike[str] | None, part: Part | None = None
+) -> Weights:
     """The weights that the artifact was built for, and no others."""
     require_kernels(planned)
     if moved_to is None:
         require_in_place(planned)
     weights = open_weights(planned.source if moved_to is None else os.fspath(moved_to))
+    if part is not None and part.end_layer <= weights.model.layer_count:
+        weights.narrow(part.layers)
     if difference := _difference(planned, weights.model):
         weights.close()
         raise InputError(

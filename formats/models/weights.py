@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.cluster import model_part
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.model import align
 from strata_compile.formats.models.conversion import convert, padded, to_singles
@@ -32,6 +33,16 @@ class Weights:
         self.mapped = not self.converted
         names = {name for stack in stacks for name in stack.files}
         self._files = {name: _map(fetch(name)) for name in sorted(names)}
+
+    def narrow(self, layers: range) -> None:
+        """From now on these are the weights of `model_part`."""
+
+        def renumbered(by_layer: dict[int, Any]) -> dict[int, Any]:
+            return {layer - layers.start: value for layer, value in by_layer.items() if layer in layers}
+
+        self.model = model_part(self.model, layers)
+        self._stacks, self._biases = renumbered(self._stacks), renumbered(self._biases)
+        self._padded = renumbered(self._padded)
 
     def matrices(self, layer: int, expert: int) -> tuple[NDArray[np.uint8], ...]:
         """One expert's raw gate (if it has one), up and down: read-only views, unless they are converted."""

@@ -80,5 +80,7 @@ class _GgufSource:
     def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self._architecture.replace_modules(self._file, model, dtype)
 
-    def tensors(self, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
-        return model_tensors(self._file, self._architecture, model)
+    def tensors(
+        self, model: PreTrainedModel, unread: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return model_tensors(self._file, self._architecture, model, unread)

@@ -33,7 +33,7 @@ def check_tensors(file: GgufFile, architecture: Architecture) -> None:
 
 
 def model_tensors(
-    file: GgufFile, architecture: Architecture, model: PreTrainedModel
+    file: GgufFile, architecture: Architecture, model: PreTrainedModel, unread: tuple[str, ...]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Checks all names and shapes before it reads the first."""
     wanted, constants = model.state_dict(), architecture.constants(file)
@@ -50,8 +50,10 @@ def model_tensors(
         parts.sort(key=lambda part: entries.index(part.entry))
         _check_shape(file, parts, tuple(wanted[name].shape))
 
-    yield from constants.items()
+    yield from ((name, value) for name, value in constants.items() if not name.startswith(unread))
     for name, parts in groups.items():
+        if name.startswith(unread):
+            continue
         # Norms and the like are rounded only after the arithmetic that restores them.
         is_small = wanted[name].numel() <= BAND_WEIGHTS
         dtype = torch.float32 if is_small else wanted[name].dtype

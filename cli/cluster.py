@@ -1,0 +1,93 @@
+"""What `plan` and `build` do with --cluster."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from strata_compile.cli import inputs
+from strata_compile.cli.output import note, print_json, stderr, stdout
+from strata_compile.cli.placement import placement_summary, show_placement
+from strata_compile.cli.times import format_us
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
+
+if TYPE_CHECKING:
+    from strata_compile.planner.cluster import ClusterPlan
+
+ClusterOption = Annotated[
+    Path | None,
+    typer.Option("--cluster", metavar="FILE", help="A cluster.toml: split the layers among its hosts."),
+]
+
+
+def plan_for_cluster(model: str, file: Path, given: inputs.Given) -> "ClusterPlan":
+    from strata_compile.formats.cluster_file import read_cluster
+    from strata_compile.formats.models.source import read_model
+    from strata_compile.formats.profile import read_profile
+    from strata_compile.planner.cluster import plan_cluster
+
+    if given.get("machine") or given.get("gpus"):
+        raise InputError("--cluster describes the machines, so it takes neither --machine nor --gpu.")
+    options, cluster = inputs.plan_options(given), read_cluster(file)
+    if given.get("ignore_in_use"):
+        cluster = replace(cluster, hosts={name: inputs.emptied(host) for name, host in cluster.hosts.items()})
+    geometry = read_model(model)
+    profiles = [read_profile(path, geometry.experts) for path in given.get("profiles", ())]
+    with stderr.status("Splitting the layers among the hosts"):
+        return plan_cluster(geometry, cluster, profiles, options)
+
+
+def build_for_cluster(
+    model: str,
+    file: Path,
+    given: inputs.Given,
+    folder: Path,
+    compile_into: Callable[[Path, Manifest], object],
+    as_json: bool,
+) -> None:
+    from strata_compile.formats.cluster_folder import replaceable_hosts
+
+    earlier = replaceable_hosts(folder)
+    plan = plan_for_cluster(model, file, given)
+    for name, manifest in plan.manifests.items():
+        compile_into(folder / name, manifest)
+    for path in earlier:
+        if not any(path.samefile(folder / name) for name in plan.manifests):
+            shutil.rmtree(path)
+    show_cluster(plan, as_json)
+    if not as_json:
+        note(f"Wrote {', '.join(str(folder / name) for name in plan.manifests)}")
+
+
+def show_cluster(plan: "ClusterPlan", as_json: bool) -> None:
+    parts = [(manifest.part, manifest) for manifest in plan.manifests.values() if manifest.part]
+    if as_json:
+        hosts = [
+            {
+                "name": part.host,
+                "rank": part.rank,
+                "first_layer": part.first_layer,
+                "end_layer": part.end_layer,
+            }
+            | placement_summary(manifest)
+            for part, manifest in parts
+        ]
+        times = {"token_us": plan.token_us, "network_us": plan.network_us}
+        print_json({"hosts": hosts, **times, "left_out": plan.left_out})
+        return
+    for part, manifest in parts:
+        stdout.print(Text(f"Host {part.host}, rank {part.rank}", "bold"))
+        show_placement(manifest)
+        stdout.print()
+    split = ", ".join(f"{part.layers[0]}-{part.layers[-1]} on {part.host}" for part, _ in parts)
+    stdout.print(f"Layers {split}")
+    stdout.print(
+        f"Predicted: {format_us(plan.token_us)} a token, {format_us(plan.network_us)} on the network"
+    )
+    for name, reason in plan.left_out.items():
+        stdout.print(f"Host {name} is left out: {reason}.")

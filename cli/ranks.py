@@ -1,0 +1,50 @@
+"""What a process that torchrun has started is to run."""
+
+import os
+from pathlib import Path
+
+from strata_compile.cli.with_torch import with_torch
+from strata_compile.formats.cluster import Part
+from strata_compile.formats.cluster_folder import host_artifacts
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
+
+
+def own_artifact(folder: Path) -> Path:
+    """In a cluster's folder that of this process's rank, and otherwise `folder` itself."""
+    parts = host_artifacts(folder)
+    for path, part in parts.items():
+        _check_world(part)
+        if len(parts) == 1 or str(part.rank) == os.environ.get("RANK", "0"):
+            return path
+    if parts:
+        raise InputError(f"{folder} has no artifact for rank {os.environ.get('RANK', '0')}. Copy it there.")
+    return folder
+
+
+def shared_part(plan: Manifest) -> Part | None:
+    """None where one host has all the layers."""
+    if plan.part is None:
+        return None
+    _check_world(plan.part)
+    return plan.part if len(plan.part.hosts) > 1 else None
+
+
+def follow(artifact: Path, backend: str | None, model: str | None, dense: str | None) -> None:
+    """Runs a later host's layers for as long as rank 0 sends tokens."""
+    with with_torch():
+        from strata_compile.integrations.cluster_step import joined
+
+        with joined(artifact, backend=backend, model=model, dense=dense) as stepper:
+            stepper.follow()
+
+
+def _check_world(part: Part) -> None:
+    size, hosts = os.environ.get("WORLD_SIZE"), len(part.hosts)
+    if (size or "1") != str(hosts):
+        found = f"the world size is {size}" if size else "this process runs alone"
+        raise InputError(
+            f"The plan needs a process on each of its hosts ({', '.join(part.hosts)}), but {found}.\n"
+            f"Start each with: torchrun --nnodes {hosts} --nproc-per-node 1 --node-rank RANK "
+            "--master-addr ADDRESS --no-python strata-compile generate ..."
+        )
