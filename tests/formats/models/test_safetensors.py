@@ -67,7 +67,7 @@ def test_a_tensor_per_expert_across_shards(tmp_path: Path, names: tuple[str, str
             assert matrices_of(tmp_path, layer, expert) == expected
 
 
-@pytest.mark.parametrize("ffn", [24, HIDDEN // 2, HIDDEN])
+@pytest.mark.parametrize("ffn", [96, HIDDEN // 2, HIDDEN])
 @pytest.mark.parametrize(
     "names",
     [
@@ -131,7 +131,7 @@ def test_moving_and_resharding_change_only_the_source(tmp_path: Path) -> None:
     assert one.fingerprint != other.fingerprint
 
 
-@pytest.mark.parametrize("ffn", [24, HIDDEN // 2, HIDDEN])
+@pytest.mark.parametrize("ffn", [96, HIDDEN // 2, HIDDEN])
 def test_transposed_is_recognised_even_where_one_matrix_is_square(tmp_path: Path, ffn: int) -> None:
     tensors = {
         f"{STACKED}.gate_up_proj": floats(EXPERTS, HIDDEN, 2 * ffn),
