@@ -45,10 +45,8 @@ class _Channels:
         if self._message is not None and token in self._openers:
             self._header, self._in_answer = [], False
         elif self._header is not None and token == self._message:
-            self._header, self._in_answer = (
-                None,
-                cast(str, self._tokenizer.decode(self._header)).startswith("final"),
-            )
+            self._in_answer = cast(str, self._tokenizer.decode(self._header)).startswith("final")
+            self._header = None
         elif self._header is not None:
             self._header.append(token)
         return self._in_answer
