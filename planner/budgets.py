@@ -13,8 +13,8 @@ from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, 
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 
-_OWN_NAMES = (
-    "in use",
+# What this runtime and torch take. The other reserves belong to the machine or the user.
+RUNTIME_RESERVES = (
     "dense weights",
     "KV cache",
     "activations",
@@ -22,9 +22,8 @@ _OWN_NAMES = (
     "biases",
     "hand-off",
     "spare slots",
-    "driver",
-    "margin",
 )
+_OWN_NAMES = ("in use", *RUNTIME_RESERVES, "driver", "margin")
 _DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
 
 

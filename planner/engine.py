@@ -10,17 +10,7 @@ from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Floats, Ints
-
-# Another engine has its own figures for these. The other reserves belong to the machine or the user.
-_RUNTIME_RESERVES = (
-    "dense weights",
-    "KV cache",
-    "activations",
-    "scratch",
-    "biases",
-    "hand-off",
-    "spare slots",
-)
+from strata_compile.planner.budgets import RUNTIME_RESERVES
 
 
 def room_bytes(manifest: Manifest, card: Card, engine_bytes: int) -> int:
@@ -28,7 +18,7 @@ def room_bytes(manifest: Manifest, card: Card, engine_bytes: int) -> int:
     gpu = manifest.machine.gpus[card.gpu]
     if gpu.expert_budget_bytes is not None:
         return gpu.expert_budget_bytes
-    kept_bytes = sum(size for name, size in card.reserves.items() if name not in _RUNTIME_RESERVES)
+    kept_bytes = sum(size for name, size in card.reserves.items() if name not in RUNTIME_RESERVES)
     return gpu.memory_bytes - kept_bytes - engine_bytes
 
 

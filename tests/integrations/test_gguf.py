@@ -1,4 +1,3 @@
-import threading
 import tracemalloc
 from enum import IntEnum
 from pathlib import Path
@@ -6,7 +5,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants
 
 torch = pytest.importorskip("torch")
 
@@ -18,7 +16,7 @@ from strata_compile.integrations.gguf import open_gguf, source  # noqa: E402
 from strata_compile.integrations.gguf.mapped_embedding import MappedEmbedding  # noqa: E402
 from strata_compile.integrations.gguf.values import BAND_WEIGHTS, MappedRows  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
-from support.hub import REPO, MockHub  # noqa: E402
+from support.hub import REPO, serving  # noqa: E402
 from support.sample_text import TEXT  # noqa: E402
 from support.tiny_gguf import TinyGguf  # noqa: E402
 from support.tiny_models import HIDDEN, VOCABULARY, save_tiny  # noqa: E402
@@ -68,21 +66,8 @@ def test_any_shard_or_the_folder_will_do(made, tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    (tmp_path / "served").mkdir()
-    with MockHub(tmp_path / "served") as server:
-        settings = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(tmp_path / "served", tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_from_the_hub_the_tokenizer_needs_only_headers(made, hub):

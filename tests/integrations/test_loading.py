@@ -3,14 +3,12 @@
 import gc
 import json
 import shutil
-import threading
 import weakref
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,7 +17,7 @@ from strata_compile.integrations.model import assemble
 from strata_compile.integrations.sources import open_dense
 from strata_compile.runtime import InputError, load
 from support.artifacts import build_for
-from support.hub import COMMIT, REPO, MockHub
+from support.hub import COMMIT, REPO, serving
 from support.tiny_models import HIDDEN, plain, save_tiny, tiny_tokenizer
 from support.whole_models import BOUNDS, random_ids, worst_error
 
@@ -126,23 +124,9 @@ def test_dense_names_a_checkpoint_whose_experts_are_not_needed(artifact, copied)
 
 
 def test_the_hub_is_asked_for_the_manifests_revision(tiny_qwen, tmp_path, monkeypatch):
-    with MockHub(tiny_qwen) as hub:
-        settings = {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            artifact = build_for(f"hf:{REPO}", tmp_path / "artifact")
-            lm, tokenizer = load_model(artifact, backend="cpu"), load_tokenizer(artifact)
-        finally:
-            hub.shutdown()
+    with serving(tiny_qwen, tmp_path, monkeypatch):
+        artifact = build_for(f"hf:{REPO}", tmp_path / "artifact")
+        lm, tokenizer = load_model(artifact, backend="cpu"), load_tokenizer(artifact)
     assert COMMIT in tokenizer.name_or_path and tokenizer.chat_template
     assert matches(lm, tiny_qwen)
 

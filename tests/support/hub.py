@@ -3,11 +3,14 @@
 import hashlib
 import json
 import re
+import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 REPO = "org/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -79,3 +82,25 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             with suppress(ConnectionError):  # a reader hangs up once it has the header
                 self.wfile.write(body)
+
+
+@contextmanager
+def serving(folder, caches, monkeypatch):
+    """With empty caches. huggingface_hub reads its environment once, hence the patches."""
+    folder.mkdir(exist_ok=True)
+    with MockHub(folder) as server:
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(caches / "hub"),
+            "HF_ASSETS_CACHE": str(caches / "assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

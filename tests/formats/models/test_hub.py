@@ -1,5 +1,4 @@
 import json
-import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from support.checkpoints import (
     write_safetensors,
     write_split_gguf,
 )
-from support.hub import COMMIT, REPO, MockHub
+from support.hub import COMMIT, REPO, MockHub, serving
 
 GRANITE = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 LARGE = floats(1024, 1024)
@@ -28,23 +27,9 @@ LARGE = floats(1024, 1024)
 
 @pytest.fixture
 def hub(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[MockHub]:
-    """An empty repository and empty caches. huggingface_hub reads its environment once, hence the patches."""
-    (tmp_path / "tiny").mkdir()
-    with MockHub(tmp_path / "tiny") as server:
-        settings = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+    with serving(tmp_path / "tiny", tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def assert_same_as_local(source: str, local: Path) -> None:
