@@ -4,13 +4,13 @@ BIN := $(CURDIR)/.venv/bin
 WORK := build/work
 PACKAGES := cli codegen formats integrations planner runtime templates
 
-.PHONY: demo test lint test-real test-compile test-cu12 bench clean
+.PHONY: demo test lint test-real test-exhaustive test-cu12 bench clean
 
 demo: .venv/installed
 	$(BIN)/strata-compile demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -m "not real_model and not exhaustive and not torch"
+	$(BIN)/pytest -q -n auto -m "not real_model and not exhaustive and not torch"
 
 lint: .venv/installed .venv/torch-installed
 	$(BIN)/ruff check .
@@ -22,8 +22,8 @@ lint: .venv/installed .venv/torch-installed
 test-real: granite
 	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m "real_model or torch"
 
-test-compile: .venv/installed
-	$(BIN)/pytest -q -n auto -m exhaustive tests/codegen
+test-exhaustive: .venv/installed
+	$(BIN)/pytest -q -n auto -m exhaustive
 
 # The package as a user installs it for older cards, with CUDA 12's compiler.
 test-cu12:

@@ -45,7 +45,10 @@ def pytest_generate_tests(metafunc):
             names.append("stand-in")
         metafunc.parametrize("backend", names, indirect=True, scope="module")
     if "card" in metafunc.fixturenames:
-        metafunc.parametrize("card", [pytest.param("cuda", marks=pytest.mark.gpu), "stand-in"], indirect=True)
+        # On the stand-in, the tests of the kernels' variants show little and take minutes.
+        marks = [pytest.mark.exhaustive] * (metafunc.definition.path.name == "test_kernels.py")
+        cards = [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("stand-in", marks=marks)]
+        metafunc.parametrize("card", cards, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
