@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/strata-compile demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto -m "not real_model and not exhaustive and not torch"
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not real_model and not exhaustive and not torch"
 
 lint: .venv/installed .venv/torch-installed
 	$(BIN)/ruff check .

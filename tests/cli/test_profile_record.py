@@ -18,7 +18,7 @@ TEXT = "Ebbe – “und” Flut\nsind schön\n"  # noqa: RUF001
     [
         *(TEXT.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
         TEXT.replace("\n", "\r").encode(),
-        gzip.compress(TEXT.encode()),
+        gzip.compress(TEXT.encode(), mtime=0),
         b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
     ],
 )
@@ -32,7 +32,7 @@ def test_a_code_page_is_a_guess_and_says_so():
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b" \r\n", b"PK\3\4\x14\0\0\0", b"%PDF-1.7\n", gzip.compress(b"cut")[:-3]]
+    "data", [b"", b" \r\n", b"PK\3\4\x14\0\0\0", b"%PDF-1.7\n", gzip.compress(b"cut", mtime=0)[:-3]]
 )
 def test_what_is_no_text_is_refused(data):
     with pytest.raises(InputError, match=r"a\.txt"):
