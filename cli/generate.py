@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,7 +19,7 @@ from strata_compile.formats.text_file import decode_text
 
 if TYPE_CHECKING:
     from strata_compile.integrations.generation import Piece
-    from strata_compile.integrations.generation_step import Stepper
+    from strata_compile.integrations.generation_step import Steps
     from strata_compile.runtime import Experts
 
 
@@ -82,9 +82,10 @@ def generate(
                     f"{settings.context:,} that {folder} was planned for.\n"
                     f"Shorten it, or build again with --context {len(ids) + max_tokens}."
                 )
+            stepper: Steps
             if part:
                 leader = stack.enter_context(joined(folder, backend=backend, model=model, dense=dense))
-                lm, stepper = leader.lm, cast(Stepper, leader)
+                lm, stepper = leader.lm, leader
             else:
                 lm = load_model(folder, backend=backend, model=model, dense=dense)
                 stepper = Stepper(lm, min(len(ids) + max_tokens, settings.context), settings.chunk_tokens)
@@ -124,7 +125,7 @@ def _unicode(argument: str, flag: str) -> str:
 class _Answer:
     """The pieces, and how they came about. The first comes from the prompt, and each other from a step."""
 
-    def __init__(self, prompt_tokens: int, experts: "Experts", stepper: "Stepper") -> None:
+    def __init__(self, prompt_tokens: int, experts: "Experts", stepper: "Steps") -> None:
         self.pieces: list[Piece] = []
         self._prompt_tokens, self._experts, self._stepper = prompt_tokens, experts, stepper
         self._seconds: list[float] = []

@@ -4,7 +4,6 @@ For each chunk, its position and tokens go down the ranks first. The hidden stat
 finishes its layers, and the last host sends the logits to rank 0.
 """
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -18,13 +17,14 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.integrations.anatomy import decoder_layers
 from strata_compile.integrations.cluster_part import unsplittable
 from strata_compile.integrations.cluster_ranks import Ranks
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation_pass import last_logits, longest_chunk
+from strata_compile.integrations.generation_step import Then, just_logits
 from strata_compile.integrations.loading import load_part
 from strata_compile.integrations.stages import Arguments
 
 
 class ClusterStepper:
-    """Rank 0 uses it as a `Stepper`, and the others call `follow`."""
+    """Rank 0 uses it for its `Steps`, and the others call `follow`."""
 
     captured = False
 
@@ -32,12 +32,8 @@ class ClusterStepper:
         self.lm, self.capacity, self.length = lm, capacity, 0
         self.uncaptured = "the plan splits the layers among hosts" if lm.device.type == "cuda" else None
         self._ranks, self._layers = ranks, ranks.part.layers
-        # A `Stepper` knows which models take no chunks, and refuses those with a cache of their own.
-        self._chunk_tokens = Stepper(lm, capacity, chunk_tokens, static=False).chunk_tokens
+        self._chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
         self._is_last = ranks.part.rank == len(ranks.part.hosts) - 1
-        self._cache_name = (
-            "cache" if "cache" in inspect.signature(lm.forward).parameters else "past_key_values"
-        )
         self._cache = self._new_cache()
         layers = decoder_layers(lm)[1]
         if self._layers.start:
@@ -58,10 +54,10 @@ class ClusterStepper:
             self._run(self.length, chunk)
             self.length += len(chunk)
             logits = self._ranks.receive((vocabulary,), torch.float32)
-        return logits
+        return logits.to(self.lm.device)
 
-    def step(self, token: int) -> torch.Tensor:
-        return self.extend([token])
+    def step(self, token: int, then: Then = just_logits) -> torch.Tensor:
+        return then(self.extend([token]))
 
     def follow(self) -> None:
         """Until rank 0 has finished."""
@@ -82,17 +78,11 @@ class ClusterStepper:
         if not position:
             self._cache = self._new_cache()
         device = self.lm.device
-        with torch.no_grad():
-            output = self.lm(
-                input_ids=ids[None].to(device),
-                position_ids=torch.arange(position, position + len(ids), device=device)[None],
-                use_cache=True,
-                logits_to_keep=1,
-                **{self._cache_name: self._cache},
-            )
+        positions = torch.arange(position, position + len(ids), device=device)
+        logits = last_logits(self.lm, ids[None].to(device), self._cache, position_ids=positions[None])
         vars(self.lm)["routed_experts"].check()  # rank 0 would see only NaN
         if self._is_last:
-            self._ranks.send(output.logits[0, -1].float())
+            self._ranks.send(logits)
 
     def _receive(self, _layer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         blank = args[0] if args else kwargs["hidden_states"]

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NoReturn
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.integrations.generation_sampling import Sampling, sample
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation_sampling import NO_TOKEN, Sampler, Sampling
+from strata_compile.integrations.generation_step import Steps
 from strata_compile.integrations.generation_text import TextStream
 
 Ending = Literal["stop", "length"]
@@ -26,10 +26,21 @@ class Piece:
 class Generator:
     """Answers one prompt at a time. Of the model's generation config, only the stop tokens count."""
 
-    def __init__(self, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stepper: Stepper) -> None:
+    def __init__(self, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stepper: Steps) -> None:
         self._lm, self._tokenizer, self._stepper = lm, tokenizer, stepper
+        self._vocabulary = lm.config.get_text_config().vocab_size
+        self._sampler = Sampler(self._vocabulary, stepper.capacity, lm.device)
         ends = lm.generation_config.eos_token_id
         self.stop_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+
+    def warm_up(self) -> None:
+        """Allocates the cache and captures the steps, so that the first answer runs as all others do."""
+        prompt = [0] * min(2, self._stepper.capacity)
+        for sampling in (_GREEDY, Sampling(temperature=1)):
+            self._stepper.reset()
+            self._stepper.extend(prompt)
+            for _ in range(min(2, self._stepper.capacity - len(prompt))):
+                self._stepper.step(0, self._sampler.start(prompt, sampling))
 
     def generate(
         self,
@@ -59,32 +70,29 @@ class Generator:
         """As `generate`, once the stepper holds the prompt and has given its `logits`."""
         end = min(len(prompt) + max_tokens, self._stepper.capacity)
         text = TextStream(self._tokenizer, stops, special)
-        seen = torch.tensor([*prompt, *[0] * (end - len(prompt))], device=logits.device)
-        generator = sampling.generator(logits.device)
+        choose = self._sampler.start(prompt, sampling)
+        chosen = choose(logits)
         for length in range(len(prompt), end):
-            self._require_numbers(logits)
-            seen[length] = sample(logits, seen[:length], sampling, generator)
-            token = int(seen[length])
+            if (token := int(chosen)) == NO_TOKEN:
+                self._raise_cause()
             stop, full = token in self.stop_tokens, length + 1 == end
             certain = text.add(None if stop else token, last=stop or full)
             ending: Ending | None = "stop" if stop or text.stopped else "length" if full else None
             yield Piece(token, certain, ending)
             if ending:
                 return
-            logits = self._stepper.step(token)
+            chosen = self._stepper.step(token, choose)
 
     def check(self, prompt: Sequence[int]) -> None:
         """Refuses a prompt that cannot run. Any thread may ask."""
-        capacity, vocabulary = self._stepper.capacity, self._lm.config.get_text_config().vocab_size
+        capacity, vocabulary = self._stepper.capacity, self._vocabulary
         if not 0 < len(prompt) < capacity:
             raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {capacity - 1:,}.")
         if not 0 <= min(prompt) <= max(prompt) < vocabulary:
             raise InputError(f"The prompt has tokens that are not among the model's {vocabulary:,}.")
 
-    def _require_numbers(self, logits: torch.Tensor) -> None:
+    def _raise_cause(self) -> NoReturn:
         """A fault within a replay makes the result NaN, and `check` knows the cause."""
-        if logits.max().isfinite():
-            return
         if experts := getattr(self._lm, "routed_experts", None):
             experts.check()
         raise StrataError(

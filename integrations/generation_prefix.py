@@ -19,14 +19,6 @@ class PrefixCache:
         self._stepper = stepper
         self._chunks: list[Sequence[int]] = []
 
-    def warm_up(self) -> None:
-        """Allocates the cache and captures the step, so that the first prompt runs as all others do."""
-        self.forget()
-        self._stepper.reset()
-        self._stepper.extend([0] * min(2, self._stepper.capacity))
-        for _ in range(min(2, self._stepper.capacity - self._stepper.length)):
-            self._stepper.step(0)
-
     def forget(self) -> None:
         """Call it after any failure, which may have left the cache half written."""
         self._chunks.clear()

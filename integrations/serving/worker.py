@@ -169,7 +169,8 @@ class Worker:
             self.broken = None
 
     def _warm_up(self) -> None:
-        self._prefix.warm_up()
+        self._prefix.forget()
+        self._generator.warm_up()
         self._experts.check()
 
     def _hits_and_misses(self) -> tuple[int, int]:

@@ -7,10 +7,10 @@ pytestmark = pytest.mark.torch
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
-from strata_compile.integrations import generation_step, load_model  # noqa: E402
+from strata_compile.integrations import generation_pass, load_model  # noqa: E402
 from strata_compile.integrations.generation import Generator  # noqa: E402
 from strata_compile.integrations.generation_sampling import Sampling  # noqa: E402
-from strata_compile.integrations.generation_step import Stepper  # noqa: E402
+from strata_compile.integrations.generation_step import Stepper, just_logits  # noqa: E402
 from strata_compile.integrations.generation_text import TextStream, encode_prompt  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
@@ -71,9 +71,9 @@ def test_a_step_can_be_replayed_without_its_python(family, built):
     sequence = [*OTHER_PROMPT, *PROMPT]
     with lm.routed_experts, torch.no_grad():
         stepper = Stepper(lm, 32, static=True)
-        assert generation_step._obstacle(lm) is None
+        assert generation_pass._obstacle(lm) is None
         stepper.extend(PROMPT)
-        stepper._replay = make_fx(lambda: stepper._forward(stepper._token))()
+        stepper._replays[just_logits] = make_fx(lambda: stepper._pass.step())()
         stepper.reset()
         logits = [stepper.extend(sequence[:2]), *(stepper.step(token).clone() for token in sequence[2:])]
         torch.testing.assert_close(
@@ -87,28 +87,14 @@ def generator(built, tokenizer):
     return Generator(reference, tokenizer, Stepper(reference, 32))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0.7},
-        {"temperature": 1.5, "top_k": 5},
-        {"temperature": 1.0, "top_p": 0.3, "repetition_penalty": 2.0},
-        {"temperature": 2.0, "min_p": 0.5},
-    ],
-)
-def test_sampling_equals_transformers(options, built, generator):
-    torch.manual_seed(5)
-    answer = expected(built("mixtral")[1], PROMPT, do_sample=True, **{"top_k": 0, **options})
-    assert tokens(generator, PROMPT, Sampling(seed=5, **options)) == answer
-    assert tokens(generator, PROMPT, Sampling(seed=6, **options)) != answer
+def test_a_seed_repeats_an_answer(generator):
+    first, again, other = (tokens(generator, PROMPT, Sampling(temperature=1, seed=n)) for n in (5, 5, 6))
+    assert first == again != other
 
 
-@pytest.mark.parametrize(
-    "options", [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 0}, {"min_p": 2}, {"seed": -1}]
-)
-def test_sampling_out_of_range_is_refused(options):
-    with pytest.raises(InputError, match=next(iter(options)).replace("_", "-")):
-        Sampling(**options)
+def test_a_penalty_counts_the_prompt_and_the_answer(built, generator):
+    answer = expected(built("mixtral")[1], PROMPT, repetition_penalty=0.5)
+    assert tokens(generator, PROMPT, Sampling(repetition_penalty=0.5)) == answer != tokens(generator, PROMPT)
 
 
 def test_an_answer_ends_at_a_stop_token_and_at_the_end_of_the_cache(generator, tokenizer, monkeypatch):

@@ -31,9 +31,9 @@ def load(folder, family, backend, dtype=None, **settings):
 
 def started(lm, static):
     stepper = Stepper(lm, CAPACITY, CHUNK, static=static)
-    prefix = PrefixCache(stepper)
-    prefix.warm_up()
-    return stepper, prefix
+    stepper.extend([0, 0])
+    logits(stepper, stepper.step(0).clone())
+    return stepper, PrefixCache(stepper)
 
 
 def logits(stepper, first):
