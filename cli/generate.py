@@ -44,6 +44,9 @@ def generate(
     repetition_penalty: Annotated[float, typer.Option(metavar="F", help="Above 1, repeat less.")] = 1.0,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
     special: Annotated[bool, typer.Option("--special", help="Print special tokens too.")] = False,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Compile a dense part that has no kernels. It takes a while.")
+    ] = False,
     backend: BackendOption = None,
     model: ModelOption = None,
     dense: DenseOption = None,
@@ -88,7 +91,8 @@ def generate(
                 lm, stepper = leader.lm, leader
             else:
                 lm = load_model(folder, backend=backend, model=model, dense=dense)
-                stepper = Stepper(lm, min(len(ids) + max_tokens, settings.context), settings.chunk_tokens)
+                capacity = min(len(ids) + max_tokens, settings.context)
+                stepper = Stepper(lm, capacity, settings.chunk_tokens, compiled=compiled)
         with vars(lm)["routed_experts"] as experts:
             pieces = Generator(lm, tokenizer, stepper).generate(
                 ids, max_tokens, sampling, stops or (), special=special
@@ -145,8 +149,8 @@ class _Answer:
         all_hits, all_misses = self._hits_and_misses()
         if routed := all_hits + all_misses - hits - misses:
             self._hit_rate = (all_hits - hits) / routed
-        if self._stepper.uncaptured:
-            note(f"Decoding ran without a CUDA graph, which is slower: {self._stepper.uncaptured}.")
+        if self._stepper.remark:
+            note(self._stepper.remark)
 
     def document(self) -> dict[str, object]:
         return {

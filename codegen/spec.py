@@ -9,11 +9,19 @@ from strata_compile.codegen.tiling import Tiling, choose_tilings
 from strata_compile.formats.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import Form
-from strata_compile.formats.launch import Kernel, LaunchTable, LayerKernels, PromptKernels
+from strata_compile.formats.launch import (
+    PROJECTED_ROWS,
+    SLICES,
+    WIDEST_HEAD,
+    Kernel,
+    LaunchTable,
+    LayerKernels,
+    PromptKernels,
+)
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.slot import TILE_ROWS, Matrix, require_kernels, slot_matrices
 
-_HELPER_THREADS = 256  # in fill, route, combine and peer store
+_HELPER_THREADS = 256  # in fill, route, combine, peer store and attention
 _GROUP_THREADS = 1024
 _QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
@@ -98,8 +106,22 @@ class ModuleSpec:
             collect=Kernel("collect", 1, self.helper_threads),
             peer_store=Kernel("peer_store", 128, self.helper_threads),
             send=self._by_quads("send", self.helper_threads),
+            embed=Kernel("dense_embed", -(-self.model.hidden // self.helper_threads), self.helper_threads),
+            project=Kernel("dense_project", 1, _MAX_THREADS),
+            attend=Kernel("dense_attend", SLICES, self.helper_threads),
+            merge=Kernel("dense_merge", 1, self.helper_threads),
+            choose=Kernel("dense_choose", 1, self.helper_threads),
             kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
         )
+
+    @property
+    def dense_constants(self) -> dict[str, int]:
+        return {
+            "PROJECT_THREADS": _MAX_THREADS,
+            "PROJECTED_ROWS": PROJECTED_ROWS,
+            "WIDEST_HEAD": WIDEST_HEAD,
+            "SLICES": SLICES,
+        }
 
     def layer_kernels(self, kind: LayerSpec) -> LayerKernels:
         hidden, ffn, name = self.model.hidden, kind.up.matrix.rows, kind.name

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+# Of the dense kernels.
+PROJECTED_ROWS = 8  # that a block makes
+WIDEST_HEAD = 128
+SLICES = 64  # the most that attention cuts a cache into
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -46,6 +51,11 @@ class LaunchTable:
     collect: Kernel
     send: Kernel
     peer_store: Kernel
+    embed: Kernel  # this and the next four run one token's dense part
+    project: Kernel
+    attend: Kernel
+    merge: Kernel
+    choose: Kernel
     kinds: tuple[LayerKernels, ...]
 
     def of_layer(self, layer: int) -> LayerKernels:

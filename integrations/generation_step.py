@@ -7,6 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from strata_compile.formats.errors import InputError
+from strata_compile.integrations.fused.step import FusedPass
+from strata_compile.integrations.fused.weights import why_unfused
 from strata_compile.integrations.generation_graph import Step, capture, rehearse
 from strata_compile.integrations.generation_pass import TransformersPass, longest_chunk
 
@@ -21,10 +23,12 @@ class Steps(Protocol):
     """What generating needs of a `Stepper`."""
 
     capacity: int
-    uncaptured: str | None
 
     @property
     def captured(self) -> bool: ...
+
+    @property
+    def remark(self) -> str | None: ...
 
     def reset(self) -> None: ...
 
@@ -60,15 +64,36 @@ class Stepper:
     """
 
     def __init__(
-        self, lm: PreTrainedModel, capacity: int, chunk_tokens: int = 512, *, static: bool | None = None
+        self,
+        lm: PreTrainedModel,
+        capacity: int,
+        chunk_tokens: int = 512,
+        *,
+        compiled: bool = False,
+        static: bool | None = None,
     ) -> None:
-        """`capacity` is in tokens. `static` is for `TransformersPass`."""
+        """`capacity` is in tokens. On a card, the step is fused where it can be, and else `compiled` on
+        request. Giving `static` asks for transformers' own code, with that kind of cache."""
         self.capacity, self.length = capacity, 0
         self.chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
         self._device = lm.device
-        self._pass: Pass = TransformersPass(lm, capacity, static=static)
+        on_card = static is None and lm.device.type == "cuda"
+        unfused = why_unfused(lm) if on_card else None
+        self._pass: Pass
+        if on_card and not unfused:
+            self._pass = FusedPass(lm, capacity)
+        else:
+            self._pass = TransformersPass(lm, capacity, static=static)
+        self._plain = None if compiled else unfused
         self.uncaptured = self._pass.obstacle
         self._replays: dict[Then, Step] = {}
+
+    @property
+    def remark(self) -> str | None:
+        """Why decoding is slower than it might be."""
+        if self.uncaptured:
+            return f"Decoding runs without a CUDA graph, which is slower: {self.uncaptured}."
+        return self._plain and f"The dense part runs unfused, which is slower: {self._plain}. Try --compile."
 
     @property
     def captured(self) -> bool:

@@ -1,9 +1,10 @@
 """A loaded artifact: the one interface to both back ends."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -22,6 +23,10 @@ from strata_compile.runtime.residency import Residency, compare
 from strata_compile.runtime.session import Graph, Session
 from strata_compile.runtime.usage import Usage, summarise, uses_by_layer
 from strata_compile.runtime.view import FLOAT_DTYPES, ID_DTYPES, View
+
+if TYPE_CHECKING:
+    from strata_compile.runtime.cuda.backend import CudaBackend
+    from strata_compile.runtime.cuda.dense import DenseKernels
 
 
 class Experts:
@@ -149,6 +154,12 @@ class Experts:
         """As `check`, for the work that has finished, and so without a wait."""
         with self._session.open() as backend:
             backend.raise_faults()
+
+    @contextmanager
+    def _dense_kernels(self, layer: int, stream: int) -> Iterator["DenseKernels"]:
+        """Of the layer's card. Only the cuda back end has them."""
+        with self._session.open() as backend:
+            yield cast("CudaBackend", backend).dense_kernels(self._stage(layer), stream)
 
     def _stage(self, layer: int) -> int:
         if not isinstance(layer, int | np.integer) or not 0 <= layer < len(self._stage_of):

@@ -30,6 +30,7 @@ from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
 from strata_compile.runtime.cuda.connect import connect, forced_peer_access, prefers_peer_access
 from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.dense import DenseKernels
 from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
 from strata_compile.runtime.cuda.host_memory import PinnedWeights, pin_experts
 from strata_compile.runtime.cuda.lane import Lane
@@ -144,6 +145,10 @@ class CudaBackend:
                 np.asarray(chunk.y)[...] = lane.download(on_card.y)
             else:
                 launch(chunk, lane)
+
+    def dense_kernels(self, stage: int, stream: int) -> DenseKernels:
+        runner = self._stage_runners[stage]
+        return DenseKernels(runner.lane.on(stream), runner.launches)
 
     def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None:
         link, source = self._handoffs[transfer.stage - 1], transfer.source

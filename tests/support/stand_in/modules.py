@@ -31,6 +31,8 @@ class Module(Handle):
     def function(self, name):
         if f"\0{name}\0".encode() not in self._cubin:
             raise StatusError("NOT_FOUND")
+        if name.startswith("dense_"):  # only torch's CUDA tensors reach these, so they are never launched
+            return Function(self, name, self._sizes)
         role = max((role for role in KERNELS if name.startswith(role)), key=len)
         if role == name:
             return Function(self, role, self._sizes)
