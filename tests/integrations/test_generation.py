@@ -59,11 +59,15 @@ def test_it_equals_transformers_with_either_cache(family, built, tokenizer, back
             generator = Generator(lm, tokenizer, stepper)
             assert [tokens(generator, prompt) for prompt in (PROMPT, OTHER_PROMPT)] == answers
         if backend == "cuda":
-            assert stepper.captured != bool(stepper.uncaptured)
-            assert stepper.captured or family in {"gpt_oss", "qwen4_exp_text"}, stepper.uncaptured
+            assert stepper.captured, stepper.uncaptured
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def host_values(trace):
+    """What `torch.tensor` made, which on a card is a copy that waits."""
+    return [node for node in trace.graph.nodes if "lift_fresh" in str(node.target)]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen4_exp_text"])
 def test_a_step_can_be_replayed_without_its_python(family, built):
     """A trace of torch's operators stands in for a CUDA graph: it too freezes whatever Python decided."""
     artifact, reference = built(family)
@@ -73,7 +77,11 @@ def test_a_step_can_be_replayed_without_its_python(family, built):
         stepper = Stepper(lm, 32, static=True)
         assert generation_pass._obstacle(lm) is None
         stepper.extend(PROMPT)
-        stepper._replays[just_logits] = make_fx(lambda: stepper._pass.step())()
+        replay = stepper._replays[just_logits] = make_fx(lambda: stepper._pass.step())()
+        traced = {str(node.target).split(".")[1] for node in replay.graph.nodes if "." in str(node.target)}
+        assert "routed_experts" in traced
+        assert not traced & {"_local_scalar_dense", "nonzero", "gather_rows"}
+        assert not host_values(replay)
         stepper.reset()
         logits = [stepper.extend(sequence[:2]), *(stepper.step(token).clone() for token in sequence[2:])]
         torch.testing.assert_close(
