@@ -5,7 +5,7 @@ Both sides have the same weights, a static cache and a step that is one replay o
 
 import copy
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -115,7 +115,9 @@ class _DensePart:
     def generation_config(self) -> GenerationConfig:
         return GenerationConfig()
 
-    def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def replace_modules(
+        self, model: PreTrainedModel, dtype: torch.dtype, packed_types: Collection[str] = ()
+    ) -> None:
         """No weights lie in a file."""
 
     def tensors(

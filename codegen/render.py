@@ -9,11 +9,13 @@ from strata_compile import templates
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.spec import ModuleSpec
 from strata_compile.formats.coding import Coding
+from strata_compile.formats.codings import CODINGS
 
 
 def render_module(spec: ModuleSpec) -> str:
     """All kernels of one model for one architecture, as a source that includes nothing."""
     codings = {strands.matrix.coding for kind in spec.kinds for strands in kind.strands}
+    codings |= {CODINGS[name] for name in spec.model.packed_types}
     template = _environment().get_template("module.cu.j2")
     decoders = render_decoders(codings)
     return template.render(spec=spec, model=spec.model, registers=spec.register_caps(), decoders=decoders)

@@ -10,12 +10,14 @@ from strata_compile.formats.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import Form
 from strata_compile.formats.launch import (
+    PACKED_BATCH_WEIGHTS,
     PROJECTED_ROWS,
     SLICES,
     WIDEST_HEAD,
     Kernel,
     LaunchTable,
     LayerKernels,
+    PackedKernels,
     PromptKernels,
 )
 from strata_compile.formats.model import Model, align
@@ -23,6 +25,7 @@ from strata_compile.formats.slot import TILE_ROWS, Matrix, require_kernels, slot
 
 _HELPER_THREADS = 256  # in fill, route, combine, peer store and attention
 _GROUP_THREADS = 1024
+_PACKED_THREADS = 256
 _QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
 _MAX_THREADS = 512  # leaves 128 registers each, which hold the largest block
 _MAX_STRANDS = _MAX_THREADS // (2 * WARP)
@@ -111,7 +114,21 @@ class ModuleSpec:
             attend=Kernel("dense_attend", SLICES, self.helper_threads),
             merge=Kernel("dense_merge", 1, self.helper_threads),
             choose=Kernel("dense_choose", 1, self.helper_threads),
+            packed=self.packed_kernels,
             kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
+        )
+
+    @property
+    def packed_kernels(self) -> tuple[PackedKernels, ...]:
+        return tuple(
+            PackedKernels(
+                name,
+                *(
+                    Kernel(f"dense_{role}_{name.lower()}", 1, _PACKED_THREADS)
+                    for role in ("project", "unpack")
+                ),
+            )
+            for name in self.model.packed_types
         )
 
     @property
@@ -119,6 +136,8 @@ class ModuleSpec:
         return {
             "PROJECT_THREADS": _MAX_THREADS,
             "PROJECTED_ROWS": PROJECTED_ROWS,
+            "PACKED_THREADS": _PACKED_THREADS,
+            "PACKED_BATCH_WEIGHTS": PACKED_BATCH_WEIGHTS,
             "WIDEST_HEAD": WIDEST_HEAD,
             "SLICES": SLICES,
         }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 # Of the dense kernels.
 PROJECTED_ROWS = 8  # that a block makes
+PACKED_BATCH_WEIGHTS = 128  # that a thread has in flight, or else one block
 WIDEST_HEAD = 128
 SLICES = 64  # the most that attention cuts a cache into
 
@@ -37,6 +38,15 @@ class LayerKernels:
 
 
 @dataclass(frozen=True)
+class PackedKernels:
+    """For dense matrices of one quantised type."""
+
+    type: str
+    project: Kernel
+    unpack: Kernel
+
+
+@dataclass(frozen=True)
 class LaunchTable:
     """The kernels of one architecture's cubin."""
 
@@ -56,6 +66,7 @@ class LaunchTable:
     attend: Kernel
     merge: Kernel
     choose: Kernel
+    packed: tuple[PackedKernels, ...]
     kinds: tuple[LayerKernels, ...]
 
     def of_layer(self, layer: int) -> LayerKernels:
@@ -63,5 +74,6 @@ class LaunchTable:
 
     @property
     def kernels(self) -> list[Kernel]:
-        tables = (self, *self.kinds, *(prompt for kind in self.kinds for prompt in kind.prompts))
+        prompts = (prompt for kind in self.kinds for prompt in kind.prompts)
+        tables = (self, *self.packed, *self.kinds, *prompts)
         return [each for table in tables for each in vars(table).values() if isinstance(each, Kernel)]

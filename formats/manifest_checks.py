@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from strata_compile.formats.cluster import HOST_NAME, Part
+from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import LARGEST, Form
 from strata_compile.formats.machine import Machine
@@ -16,6 +17,7 @@ from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
 from strata_compile.formats.quant import TYPES_BY_NAME
 
+_QUANTISED = {name for name, coding in CODINGS.items() if coding.quantised}
 _MAX_EXPERTS = 2**16  # profiles hold ids in 16 bits
 _MAX_CHUNK_TOKENS = 2**16 - 1  # tokens are a grid's last dimension, which can be no larger
 
@@ -32,6 +34,10 @@ def check_model(model: Model) -> None:
     _require(
         len(model.attention) in (0, model.layer_count),
         f"the attention is not given for each of {model.layer_count} layers",
+    )
+    _require(
+        list(model.packed_types) == sorted(_QUANTISED.intersection(model.packed_types)),
+        "packed_types must be quantised types that have kernels, in alphabetical order",
     )
     _require(len(model.layers) > 0, "the model has no layers")
     _require(

@@ -40,6 +40,7 @@ class DenseWeights:
 
     file_bytes: int
     parameters: int
+    saved_bytes: int = 0  # by the matrices that are packed, against 16 bits a weight
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Model:
     dense: DenseParts | None = None  # None where only `dense_bytes` is known
     attention: tuple[Attention, ...] = ()  # one for each of the `layer_count` layers; empty where unknown
     trained_context: int | None = None  # in tokens
+    packed_types: tuple[str, ...] = ()  # of the dense matrices that stay quantised on a card
 
     def bias_count(self, layer: MoeLayer) -> int:
         """Of one expert: gate's if it has one, then up's, then down's."""

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -93,7 +93,9 @@ class DenseCheckpoint:
             )
         return tokenizer
 
-    def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def replace_modules(
+        self, model: PreTrainedModel, dtype: torch.dtype, packed_types: Collection[str] = ()
+    ) -> None:
         for target, parts in self._groups(model).items():
             if STAYS_ON_HOST.search(target) and target in model.state_dict():
                 path = target.rpartition(".")[0]

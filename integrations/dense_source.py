@@ -1,6 +1,6 @@
 """What a model needs besides its routed experts, wherever it is read from."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 import torch
@@ -17,8 +17,13 @@ class DenseSource(Protocol):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """With the chat template, if the model has one."""
 
-    def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        """Swaps in the modules whose weights stay in the file. `model` is still on the meta device."""
+    def replace_modules(
+        self, model: PreTrainedModel, dtype: torch.dtype, packed_types: Collection[str] = ()
+    ) -> None:
+        """Swaps in the modules whose weights stay in the file, or stay quantised in one of `packed_types`.
+
+        `model` is still on the meta device.
+        """
 
     def tensors(
         self, model: PreTrainedModel, unread: tuple[str, ...] = ()

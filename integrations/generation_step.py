@@ -83,7 +83,7 @@ class Stepper:
         if on_card and not unfused:
             self._pass = FusedPass(lm, capacity)
         else:
-            self._pass = TransformersPass(lm, capacity, static=static)
+            self._pass = TransformersPass(lm, capacity, static=static, compiled=compiled and on_card)
         self._plain = None if compiled else unfused
         self.uncaptured = self._pass.obstacle
         self._replays: dict[Then, Step] = {}

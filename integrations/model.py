@@ -17,6 +17,7 @@ from strata_compile.integrations.attention import bound_attention
 from strata_compile.integrations.cluster_part import bypass_others, for_all_layers, unread_modules
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.dense_weights import compute_buffers, leave_out, load_weights
+from strata_compile.integrations.packed import PackedLinear
 from strata_compile.integrations.stages import connect_stages, device_map
 from strata_compile.runtime import Experts
 
@@ -59,7 +60,8 @@ def dense_model(
     for module in experts_modules(lm).values():
         for name, _ in list(module.named_parameters()):
             delattr(module, name)
-    dense.replace_modules(lm, dtype)
+    packs = devices[0].type == "cuda" and dtype != torch.float32
+    dense.replace_modules(lm, dtype, geometry.packed_types if packs else ())
     places = device_map(lm, devices)
     layers = layers or range(geometry.layer_count)
     leave_out(lm, unread := unread_modules(lm, layers), places)
@@ -79,6 +81,9 @@ def attach(lm: PreTrainedModel, experts: Experts, layers: range | None = None) -
     for layer, module in experts_modules(lm).items():
         # Each keeps the experts alive, for a caller that holds only a part of the model.
         vars(module).update(routed_experts=experts, strata_key=key, strata_layer=layer - layers.start)
+    for module in lm.modules():
+        if isinstance(module, PackedLinear):
+            vars(module).update(routed_experts=experts, strata_key=key)
     if experts.handoffs:
         devices = for_all_layers([_device(experts, layer) for layer in range(len(layers))], layers, count)
         connect_stages(lm, devices, key, [layers.start + handoff.layer for handoff in experts.handoffs])

@@ -6,7 +6,7 @@
 from strata_compile.formats.model import Attention, DenseWeights, Model
 from strata_compile.formats.units import format_size
 
-_WEIGHT_BYTES = 2  # torch dequantises dense weights to 16 bits
+_WEIGHT_BYTES = 2  # dense weights that are not packed are loaded at 16 bits
 _CACHE_VALUE_BYTES = 2
 _STATE_VALUE_BYTES = 4  # recurrent states accumulate, so engines keep them in float32
 
@@ -72,7 +72,7 @@ def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:
 
 
 def _loaded_bytes(weights: DenseWeights) -> int:
-    return max(weights.file_bytes, weights.parameters * _WEIGHT_BYTES)
+    return max(weights.file_bytes, weights.parameters * _WEIGHT_BYTES - weights.saved_bytes)
 
 
 def _assumed_attention(model: Model) -> Attention:

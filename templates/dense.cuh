@@ -1,5 +1,5 @@
 // One token's dense part: its embedding, products with 16-bit matrices, and the router's choice. Activations are
-// float32. runtime/cuda/dense.py mirrors the arguments, here and in attention.cuh.
+// float32. runtime/cuda/dense.py mirrors the arguments, here and in attention.cuh and packed.cuh.
 
 // What a token carries from layer to layer, and from card to card. Its hidden state is the sum of the two vectors.
 struct Carried {
@@ -60,51 +60,68 @@ KERNEL(HELPER_THREADS) dense_embed(Embedding step) {
 struct Linear {
     const char* weights;
     const float* bias;  // or null
-    int rows;           // a multiple of PROJECTED_ROWS, except in the last
+    int rows;           // whole blocks' worth, except in the last
 };
 
 // y = scale × (W norm(x + x_addend) + bias), where W is up to three matrices, one above the other.
 struct Projection {
     Linear linears[3];
     const float4 *x, *x_addend, *norm;  // the last two may be null
-    float4* normed;                     // if not null, it gets the matrices' input
+    float4* normed;                     // if not null, it gets the matrices' input, unless they are packed
     float* y;
     const float* y_addend;  // if not null, the result is added to y + y_addend
     int columns;
     float scale, epsilon;
     int bfloat;
+
+    INLINE float4 input(int quad) const { return x_addend ? x[quad] + x_addend[quad] : x[quad]; }
+    INLINE float norm_factor(float squares) const { return norm ? rsqrtf(__fdividef(squares, columns) + epsilon) : 1; }
+};
+
+// The rows that a block makes. Its first threads finish one each.
+struct Rows {
+    Linear linear;
+    int first, y_row;
+    bool has_row;
+
+    INLINE Rows(const Projection& p, int count) : linear(p.linears[0]), first(blockIdx.x * count), y_row(first + threadIdx.x) {
+#pragma unroll
+        for (int next = 1; next < 3; next++)
+            if (first >= linear.rows) first -= linear.rows, linear = p.linears[next];
+        has_row = threadIdx.x < min(count, linear.rows - first);
+    }
+
+    INLINE float bias() const { return has_row && linear.bias ? __ldg(linear.bias + first + threadIdx.x) : 0; }
+    INLINE float before(const Projection& p) const { return has_row && p.y_addend ? p.y[y_row] + p.y_addend[y_row] : 0; }
+
+    INLINE void store(const Projection& p, float value, float before) const {
+        if (has_row) p.y[y_row] = fmaf(p.scale, value, before);
+    }
 };
 
 // A block makes a few rows, and a thread takes eight columns of them at a time. So x never passes through shared
 // memory, and the norm's divisor, which is summed beside the products, is applied at the end.
 template <bool BFLOAT> INLINE void project(const Projection& p, float (&partial)[PROJECT_THREADS / WARP][PROJECTED_ROWS + 1]) {
-    const int t = threadIdx.x, chunks = p.columns / 8, y_row = blockIdx.x * PROJECTED_ROWS;
-    Linear linear = p.linears[0];
-    int row = y_row;
-#pragma unroll
-    for (int next = 1; next < 3; next++)
-        if (row >= linear.rows) row -= linear.rows, linear = p.linears[next];
-
-    const auto input = [&](int quad) { return p.x_addend ? p.x[quad] + p.x_addend[quad] : p.x[quad]; };
-    const bool has_row = t < PROJECTED_ROWS && row + t < linear.rows;
+    const int t = threadIdx.x, chunks = p.columns / 8;
+    const Rows rows(p, PROJECTED_ROWS);
     float bias = 0, before = 0;
 #pragma unroll 1
     for (int first = 0; first < chunks; first += blockDim.x) {
         const int chunk = min(first + t, chunks - 1);
         uint4 w[PROJECTED_ROWS];
-        const char* from = linear.weights + (size_t(row) * chunks + chunk) * 16;
+        const char* from = rows.linear.weights + (size_t(rows.first) * chunks + chunk) * 16;
 #pragma unroll
         for (int r = 0; r < PROJECTED_ROWS; r++) {
             load_weights<16, 0>(&w[r].x, from);
-            if (row + r + 1 < linear.rows) from += chunks * 16;
+            if (rows.first + r + 1 < rows.linear.rows) from += chunks * 16;
         }
         float4 low = {1, 1, 1, 1}, high = low;
         if (p.norm) low = __ldg(p.norm + 2 * chunk), high = __ldg(p.norm + 2 * chunk + 1);
         if (first == 0) {
-            if (has_row && linear.bias) bias = __ldg(linear.bias + row + t);
+            bias = rows.bias();
             wait_for_previous_kernel();
             let_next_kernel_start();
-            if (has_row && p.y_addend) before = p.y[y_row + t] + p.y_addend[y_row + t];
+            before = rows.before(p);
         }
 
         // Sums go to shared memory at once, which leaves the registers to the weights. The last is of x's squares.
@@ -112,7 +129,7 @@ template <bool BFLOAT> INLINE void project(const Projection& p, float (&partial)
             const float sum = warp_sum(first + t < chunks ? term : 0);
             if (t % WARP == 0) partial[t / WARP][r] = first ? partial[t / WARP][r] + sum : sum;
         };
-        const float4 x_low = input(2 * chunk), x_high = input(2 * chunk + 1);
+        const float4 x_low = p.input(2 * chunk), x_high = p.input(2 * chunk + 1);
         add(PROJECTED_ROWS, squares_of(x_low) + squares_of(x_high));
         low = low * x_low, high = high * x_high;
 #pragma unroll
@@ -121,14 +138,14 @@ template <bool BFLOAT> INLINE void project(const Projection& p, float (&partial)
     __syncthreads();
 
     const bool writes_input = p.normed && blockIdx.x == 0;
-    if (!has_row && !writes_input) return;
+    if (!rows.has_row && !writes_input) return;
     float sum = 0, squares = 0;
     for (int warp = 0; warp < blockDim.x / WARP; warp++)
         sum += partial[warp][t % PROJECTED_ROWS], squares += partial[warp][PROJECTED_ROWS];
-    const float factor = p.norm ? rsqrtf(__fdividef(squares, p.columns) + p.epsilon) : 1;
-    if (has_row) p.y[y_row + t] = fmaf(p.scale, fmaf(factor, sum, bias), before);
+    const float factor = p.norm_factor(squares);
+    rows.store(p, fmaf(factor, sum, bias), before);
     if (writes_input)
-        for (int quad = t; quad < 2 * chunks; quad += blockDim.x) p.normed[quad] = input(quad) * p.norm[quad] * factor;
+        for (int quad = t; quad < 2 * chunks; quad += blockDim.x) p.normed[quad] = p.input(quad) * p.norm[quad] * factor;
 }
 
 KERNEL(PROJECT_THREADS) dense_project(Projection p) {

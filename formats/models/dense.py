@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from strata_compile.formats.model import DenseParts, DenseWeights
 from strata_compile.formats.models.tensor import Tensor
@@ -14,7 +14,9 @@ _EMBEDDING = re.compile(
 _OUTPUT = re.compile(r"(output|head|(\w+\.)*lm_head)\.weight")
 
 
-def dense_parts(tensors: Iterable[Tensor], layer_prefix: str, layer_count: int) -> DenseParts:
+def dense_parts(
+    tensors: Iterable[Tensor], layer_prefix: str, layer_count: int, packed: Container[Tensor] = ()
+) -> DenseParts:
     """`layer_prefix` is what precedes a layer's number in a name, such as "blk." or "model.layers."."""
     in_layer = re.compile(re.escape(layer_prefix) + r"(\d{1,9})\.")
     trunk = re.escape(layer_prefix.removesuffix("layers."))
@@ -31,16 +33,17 @@ def dense_parts(tensors: Iterable[Tensor], layer_prefix: str, layer_count: int) 
             groups["other"].append(tensor)
     has_output = any(_OUTPUT.fullmatch(tensor.name) for tensor in groups["head"])
     return DenseParts(
-        layers=tuple(_weights(groups[layer]) for layer in range(layer_count)),
-        embedding=_weights(groups["embedding"]),
-        head=_weights(groups["head"]),
-        other=_weights(groups["other"]),
+        layers=tuple(_weights(groups[layer], packed) for layer in range(layer_count)),
+        embedding=_weights(groups["embedding"], packed),
+        head=_weights(groups["head"], packed),
+        other=_weights(groups["other"], packed),
         tied=bool(groups["embedding"]) and not has_output,
     )
 
 
-def _weights(tensors: list[Tensor]) -> DenseWeights:
+def _weights(tensors: list[Tensor], packed: Container[Tensor]) -> DenseWeights:
     return DenseWeights(
         file_bytes=sum(tensor.size_bytes for tensor in tensors),
         parameters=sum(math.prod(tensor.shape) for tensor in tensors),
+        saved_bytes=sum(2 * math.prod(each.shape) - each.size_bytes for each in tensors if each in packed),
     )

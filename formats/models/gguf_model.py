@@ -24,6 +24,7 @@ from strata_compile.formats.models.experts import (
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.gguf_attention import gguf_attention
 from strata_compile.formats.models.gguf_header import GgufHeader, read_gguf_header
+from strata_compile.formats.models.packed import is_packed
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor, fingerprint
 
@@ -73,6 +74,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     if activation != "other":
         others = [tensor for tensor in others if _block(tensor)[1] not in _BIASES]
     dense = [tensor for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)]
+    packed = {tensor for tensor in dense if is_packed(architecture, tensor)}
     identity = {key: value for key, value in header.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
     model = Model(
         name=_name(settings, shards[0]),
@@ -86,9 +88,10 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         layer_count=layer_count,
         dense_bytes=sum(tensor.size_bytes for tensor in dense),
         layers=formed,
-        dense=dense_parts(dense, "blk.", layer_count),
+        dense=dense_parts(dense, "blk.", layer_count, packed),
         attention=gguf_attention(settings, architecture, layer_count),
         trained_context=settings.hint(f"{architecture}.context_length") or None,
+        packed_types=tuple(sorted({tensor.type for tensor in packed})),
     )
     return Checkpoint(model, layers)
 

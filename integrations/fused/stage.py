@@ -1,6 +1,7 @@
 """One card's part of a step: its activations, and the kernels' arguments for each layer."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 
@@ -40,11 +41,14 @@ class Stage:
         views = [ops._view(each) for each in (self._normed, self._ids, self._routing, self._from_experts)]
         with self._experts._dense_kernels(self._layers.start, self._stream) as kernels:
             for index in self._layers:
-                layer, follows_hand_off = self._weights.layers[index], 0 < index == self._layers.start
-                qkv = self._of_hidden_state(layer.qkv, layer.attention_norm, self._qkv)
-                kernels.project(qkv, first=follows_hand_off)
+                layer, first = self._weights.layers[index], 0 < index == self._layers.start
+                y = self._qkv.view(-1)
+                for type_name, alike in groupby(layer.qkv, lambda matrix: matrix.packed_type):
+                    qkv = self._of_hidden_state(matrices := list(alike), layer.attention_norm, y)
+                    kernels.project(qkv, type_name, first=first)
+                    y, first = y[sum(len(matrix.weights) for matrix in matrices) :], False
                 kernels.attend(self._attention(layer, rings[index]))
-                kernels.project(self._output(layer))
+                kernels.project(self._output(layer), layer.output.packed_type)
                 kernels.project(self._router(layer))
                 kernels.choose(self._choice())
                 self._experts.forward(index, *views[:3], out=views[3], stream=self._stream)
@@ -53,7 +57,7 @@ class Stage:
         head = self._of_hidden_state([self._weights.head], self._weights.final_norm, logits)
         head.scale = self._weights.logit_scale
         with self._experts._dense_kernels(self._layers.start, self._stream) as kernels:
-            kernels.project(head)
+            kernels.project(head, self._weights.head.packed_type)
 
     @property
     def _stream(self) -> int:
@@ -62,7 +66,7 @@ class Stage:
     def _projection(self, matrices: Sequence[Matrix], **tensors: torch.Tensor) -> dense.Projection:
         return dense.Projection(
             tuple(dense.Linear(_at(each.weights), _at(each.bias), len(each.weights)) for each in matrices),
-            columns=matrices[0].weights.shape[1],
+            columns=matrices[0].columns,
             scale=1,
             epsilon=self._weights.epsilon,
             bfloat=self._bfloat,

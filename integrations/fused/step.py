@@ -84,5 +84,5 @@ class FusedPass:
 
 def _ring(weights: DenseWeights, layer: Layer, capacity: int) -> RingLayer:
     shape = 1, weights.kv_heads, min(layer.window_tokens or capacity, capacity), weights.width
-    like = layer.output.weights
-    return RingLayer(like.new_zeros(shape), like.new_zeros(shape), is_sliding=layer.window_tokens is not None)
+    keys = torch.zeros(shape, dtype=weights.embedding.dtype, device=layer.output.weights.device)
+    return RingLayer(keys, keys.clone(), is_sliding=layer.window_tokens is not None)

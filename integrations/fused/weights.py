@@ -7,6 +7,7 @@ import torch
 
 from strata_compile.formats.launch import WIDEST_HEAD
 from strata_compile.integrations.anatomy import experts_modules
+from strata_compile.integrations.packed import PackedLinear
 
 # A layer of these is an RMS norm and rotary attention, then an RMS norm and softmax-routed experts.
 _ROUTERS = {
@@ -24,6 +25,8 @@ class Matrix:
 
     weights: torch.Tensor
     bias: torch.Tensor | None
+    columns: int
+    packed_type: str | None
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,10 @@ def _layer(lm: Any, layer: Any) -> Layer:
 
 
 def _matrix(module: Any) -> Matrix:
-    return Matrix(module.weight, _vector(getattr(module, "bias", None)))
+    bias = _vector(getattr(module, "bias", None))
+    if isinstance(module, PackedLinear):
+        return Matrix(module.weight, bias, module.in_features, module.type_name)
+    return Matrix(module.weight, bias, module.weight.shape[1], None)
 
 
 def _vector(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,6 +1,6 @@
 """A GGUF as the source of a model's dense part."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from strata_compile.integrations.gguf.architecture import Architecture
 from strata_compile.integrations.gguf.classic import GPT_OSS, GRANITE, QWEN3
 from strata_compile.integrations.gguf.file import NAME_A_CHECKPOINT, GgufFile, Keys
 from strata_compile.integrations.gguf.qwen4exp import QWEN4EXP
-from strata_compile.integrations.gguf.tensors import check_tensors, model_tensors
+from strata_compile.integrations.gguf.tensors import check_tensors, model_tensors, pack_linears
 from strata_compile.integrations.gguf.tokenizer import build_generation_config, build_tokenizer, special_ids
 
 _ARCHITECTURES = {"granitemoe": GRANITE, "qwen3moe": QWEN3, "gpt-oss": GPT_OSS, "qwen4exp": QWEN4EXP}
@@ -77,8 +77,11 @@ class _GgufSource:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return build_tokenizer(self._file.keys)
 
-    def replace_modules(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def replace_modules(
+        self, model: PreTrainedModel, dtype: torch.dtype, packed_types: Collection[str] = ()
+    ) -> None:
         self._architecture.replace_modules(self._file, model, dtype)
+        pack_linears(self._file, self._architecture, model, packed_types)
 
     def tensors(
         self, model: PreTrainedModel, unread: tuple[str, ...] = ()

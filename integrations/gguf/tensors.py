@@ -3,16 +3,20 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
+from strata_compile.formats.models.packed import is_packed
 from strata_compile.formats.models.tensor import Tensor
+from strata_compile.formats.slot import TILE_ROWS
 from strata_compile.integrations.gguf.architecture import Architecture
 from strata_compile.integrations.gguf.file import GgufFile
-from strata_compile.integrations.gguf.values import BAND_WEIGHTS, SCALE, check_type, read_values
+from strata_compile.integrations.gguf.values import BAND_WEIGHTS, SCALE, check_type, read_rows, read_values
+from strata_compile.integrations.packed import PackedLinear
 
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
 _ACTIVATION_SCALE = ".input_scale"  # only guides how an input is quantised, and these inputs are not
@@ -32,6 +36,26 @@ def check_tensors(file: GgufFile, architecture: Architecture) -> None:
         check_type(file, tensor)
 
 
+def pack_linears(
+    file: GgufFile, architecture: Architecture, model: PreTrainedModel, types: Collection[str]
+) -> None:
+    """A misshapen tensor is left as it is, for `model_tensors` to refuse."""
+    wanted = model.state_dict()
+    for tensor in _loaded(file, architecture):
+        is_scaled = tensor.name.removesuffix(".weight") + SCALE in file.tensors
+        if tensor.type not in types or is_scaled or not is_packed(file.model.architecture, tensor):
+            continue
+        for part in _cut(file, _parts(file, architecture, tensor), wanted):
+            path, shape = part.target.removesuffix(".weight"), part.tensor.shape
+            linear = model.get_submodule(path)
+            if (
+                isinstance(linear, torch.nn.Linear)
+                and linear.weight.shape == shape
+                and not shape[0] % TILE_ROWS
+            ):
+                model.set_submodule(path, PackedLinear(linear, tensor.type))
+
+
 def model_tensors(
     file: GgufFile, architecture: Architecture, model: PreTrainedModel, unread: tuple[str, ...]
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -45,14 +69,21 @@ def model_tensors(
     for name in sorted(wanted.keys() - groups.keys() - constants.keys() - tied):
         if ".experts." not in name:
             raise file.unusable(f"it has no tensor for the model's {name}")
+    packed = {
+        f"{path}.weight": each for path, each in model.named_modules() if isinstance(each, PackedLinear)
+    }
     entries = [*architecture.layer_names, *architecture.outer_names]
     for name, parts in groups.items():
         parts.sort(key=lambda part: entries.index(part.entry))
-        _check_shape(file, parts, tuple(wanted[name].shape))
+        linear = packed.get(name)
+        _check_shape(file, parts, (linear.out_features, linear.in_features) if linear else wanted[name].shape)
 
     yield from ((name, value) for name, value in constants.items() if not name.startswith(unread))
     for name, parts in groups.items():
         if name.startswith(unread):
+            continue
+        if name in packed:  # what the converter did to these only moved whole rows
+            yield name, packed[name].pack(_restore(file, architecture, model, parts, torch.uint8))
             continue
         # Norms and the like are rounded only after the arithmetic that restores them.
         is_small = wanted[name].numel() <= BAND_WEIGHTS
@@ -63,7 +94,8 @@ def model_tensors(
 def _restore(
     file: GgufFile, architecture: Architecture, model: PreTrainedModel, parts: list[_Part], dtype: torch.dtype
 ) -> torch.Tensor:
-    pieces = [read_values(file, part.tensor, dtype) for part in parts]
+    read = read_rows if dtype == torch.uint8 else partial(read_values, dtype=dtype)
+    pieces = [read(file, part.tensor) for part in parts]
     values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
     undo = architecture.undo.get(parts[0].entry)
     return undo(values, model.config) if undo else values
@@ -114,7 +146,7 @@ def _cut(file: GgufFile, parts: list[_Part], wanted: Mapping[str, torch.Tensor])
 
 def _check_shape(file: GgufFile, parts: list[_Part], wanted: tuple[int, ...]) -> None:
     """Sizes of 1 do not count: the converter and llama-quantize drop some."""
-    shapes = [part.tensor.shape for part in parts]
+    shapes, wanted = [part.tensor.shape for part in parts], tuple(wanted)
     if len(parts) == 1:
         fits = [size for size in shapes[0] if size != 1] == [size for size in wanted if size != 1]
     else:

@@ -3,6 +3,7 @@
 import math
 import mmap
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,19 +30,29 @@ def read_values(file: GgufFile, tensor: Tensor, dtype: torch.dtype) -> torch.Ten
     """Reads rather than maps, so that nothing but the result stays in this process's memory."""
     quant, scale, path = TYPES_BY_NAME[tensor.type], _scale(file, tensor), file.fetch(tensor.file)
     values = torch.empty(math.prod(tensor.shape), dtype=dtype, device="cpu")
+    for start in range(0, len(values), BAND_WEIGHTS):
+        band = values[start : start + BAND_WEIGHTS]
+        raw = _read(path, tensor, quant.size_bytes(start), quant.size_bytes(len(band)))
+        band.copy_(_floats(tensor.type, raw).mul_(scale))
+    return values.view(tensor.shape)
+
+
+def read_rows(file: GgufFile, tensor: Tensor) -> torch.Tensor:
+    """A matrix's bytes, by row."""
+    raw = _read(file.fetch(tensor.file), tensor, 0, tensor.size_bytes)
+    return torch.from_numpy(raw).view(tensor.shape[0], -1)
+
+
+def _read(path: Path, tensor: Tensor, start: int, size_bytes: int) -> NDArray[np.uint8]:
+    raw = np.empty(size_bytes, np.uint8)
     try:
         with path.open("rb") as stream:
-            stream.seek(tensor.offset)
-            for band in torch.split(values, BAND_WEIGHTS):
-                raw = np.empty(quant.size_bytes(len(band)), np.uint8)
-                if stream.readinto(raw.data) < len(raw):
-                    raise InputError(
-                        f"{path}: the file ends within {tensor.name}.\nDownload or copy it again."
-                    )
-                band.copy_(_floats(tensor.type, raw).mul_(scale))
+            stream.seek(tensor.offset + start)
+            if stream.readinto(raw.data) < size_bytes:
+                raise InputError(f"{path}: the file ends within {tensor.name}.\nDownload or copy it again.")
     except OSError as error:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from error
-    return values.view(tensor.shape)
+    return raw
 
 
 class MappedRows:

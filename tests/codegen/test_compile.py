@@ -36,7 +36,10 @@ def test_every_type_compiles_without_spills(number):
     types = TYPES[number], TYPES[number], TYPES[number - 7]
     small_blocks = all(CODINGS[name].block_weights <= 64 for name in types)
     shape = (2880, 2880, 4) if small_blocks else (7168, 2048, 8) if number % 3 else (2560, 768, 10)
-    assert spills(geometry(*shape, [types]), ("sm_86", "sm_90")[number % 2]) == {}
+    packed = types[:1] if CODINGS[types[0]].quantised else ()
+    assert (
+        spills(replace(geometry(*shape, [types]), packed_types=packed), ("sm_86", "sm_90")[number % 2]) == {}
+    )
 
 
 @pytest.mark.exhaustive
@@ -46,7 +49,7 @@ def test_every_architecture_compiles_without_spills(arch):
         pytest.skip("it needs the cu12 extra: run `make test-cu12`")
     layers = [("Q4_K", "Q4_K", "Q6_K"), ("IQ3_XXS", "BF16", "F8_BLOCK")]
     forms = [Form(), replace(GPT_OSS, biased=True)]
-    assert spills(geometry(2048, 768, 8, layers, form=forms), arch) == {}
+    assert spills(replace(geometry(2048, 768, 8, layers, form=forms), packed_types=("Q5_0",)), arch) == {}
 
 
 def test_a_kernel_that_spills_is_given_more_registers():

@@ -1,0 +1,23 @@
+"""Which of a GGUF's dense matrices are *packed*: kept quantised on a card, in the layout of a slot."""
+
+import re
+
+from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.models.tensor import Tensor
+from strata_compile.formats.slot import TILE_ROWS
+
+_ARCHITECTURES = ("granitemoe", "qwen3moe", "gpt-oss")
+_NAME = re.compile(r"(blk\.\d+\.attn_(q|k|v|qkv|output)|output)\.weight")
+_MOST_COLUMNS = 16384  # their activations take half of a block's shared memory
+
+
+def is_packed(architecture: str, tensor: Tensor) -> bool:
+    return (
+        architecture in _ARCHITECTURES
+        and _NAME.fullmatch(tensor.name) is not None
+        and tensor.type in CODINGS
+        and CODINGS[tensor.type].quantised
+        and len(tensor.shape) == 2
+        and tensor.shape[0] % TILE_ROWS == 0
+        and tensor.shape[1] <= _MOST_COLUMNS
+    )

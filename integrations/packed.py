@@ -1,0 +1,85 @@
+"""A linear layer whose matrix stays quantised on the card."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.slot import TILE_ROWS, Matrix, to_slot
+from strata_compile.integrations import ops
+from strata_compile.runtime.cuda import dense
+
+_BAND_WEIGHTS = 1 << 24  # that a prompt unpacks at a time
+
+
+class PackedLinear(torch.nn.Module):
+    """`weight` is bytes, [rows, a row's share of them], as `pack` gives them. It runs once it has a key."""
+
+    strata_key: int
+
+    def __init__(self, replaced: torch.nn.Linear, type_name: str) -> None:
+        super().__init__()
+        self.type_name = type_name
+        self.in_features, self.out_features = replaced.in_features, replaced.out_features
+        row_bytes = Matrix(CODINGS[type_name], 1, self.in_features, 0).size_bytes
+        blank = torch.empty(self.out_features, row_bytes, dtype=torch.uint8, device="meta")
+        self.weight, self.bias = torch.nn.Parameter(blank, requires_grad=False), replaced.bias
+
+    def pack(self, rows: torch.Tensor) -> torch.Tensor:
+        """From the bytes as a GGUF holds them."""
+        matrix = Matrix(CODINGS[self.type_name], self.out_features, self.in_features, 0)
+        return torch.from_numpy(to_slot([matrix], [rows.numpy()])).view(rows.shape)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = packed_linear(x, self.weight, self.type_name, self.strata_key)
+        return y if self.bias is None else y + self.bias
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, type={self.type_name}"
+
+
+@torch.library.custom_op("strata::packed_linear", mutates_args=())
+def packed_linear(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
+    """One token is multiplied as it is, in int8. For more, the matrix is unpacked for torch."""
+    if x.dtype not in (torch.float16, torch.bfloat16) or x.device != weight.device:
+        raise InputError(
+            f"A packed matrix takes 16-bit tensors on {weight.device}, not {x.dtype} on {x.device}."
+        )
+    if x.numel() == x.shape[-1]:
+        return _project(x.to(torch.float32, copy=True).contiguous(), weight, type_name, key).to(x.dtype)
+    band_rows = max(_BAND_WEIGHTS // x.shape[-1] // TILE_ROWS, 1) * TILE_ROWS
+    products = [x @ _unpack(band, type_name, key, x).T for band in weight.split(band_rows)]  # type: ignore[no-untyped-call]
+    return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+
+
+@packed_linear.register_fake
+def _(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _project(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
+    y, linears = x.new_empty((*x.shape[:-1], len(weight))), (dense.Linear(weight.data_ptr(), 0, len(weight)),)
+    with _kernels(key, x.device) as kernels:
+        projection = dense.Projection(linears, x=x.data_ptr(), y=y.data_ptr(), columns=x.shape[-1], scale=1)
+        kernels.project(projection, type_name, first=True)
+    return y
+
+
+def _unpack(weight: torch.Tensor, type_name: str, key: int, like: torch.Tensor) -> torch.Tensor:
+    matrix = like.new_empty((len(weight), like.shape[-1]))
+    unpacking = dense.Unpacking(
+        weight.data_ptr(), matrix.data_ptr(), *matrix.shape, like.dtype == torch.bfloat16
+    )
+    with _kernels(key, like.device) as kernels:
+        kernels.unpack(unpacking, type_name)
+    return matrix
+
+
+@contextmanager
+def _kernels(key: int, device: torch.device) -> Iterator[dense.DenseKernels]:
+    experts = ops._find(key)
+    layer = next(layer for layer in experts.layers if experts.device(layer) == device.index)
+    with ops._stream(device) as stream, experts._dense_kernels(layer, stream or 0) as kernels:
+        yield kernels
