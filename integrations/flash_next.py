@@ -30,7 +30,8 @@ class FlashNext:
     def __init__(self, lm: PreTrainedModel, capacity: int, *, compiled: bool) -> None:
         self._lm, self._length = alias(lm), 0
         self._step_parts = tuple(map(region, _PARTS)) if compiled else _PARTS
-        self._token, self._position = torch.zeros((2, 1), dtype=torch.long, device=lm.device)
+        self._token = torch.zeros(1, dtype=torch.long, device=lm.device)
+        self._position = torch.zeros_like(self._token)
         experts, layers = getattr(lm, "routed_experts", None), self._lm.model.layers
         self._handoffs = {each.layer: n for n, each in enumerate(experts.handoffs)} if experts else {}
         self._states = [
@@ -43,8 +44,7 @@ class FlashNext:
         self._ngrams = {number: Ngrams(ple.ple_embedding) for number, ple in tables.items()}
         self._ngram_states = {number: parts.convolution_state(ple.conv1d) for number, ple in tables.items()}
         self._rows = {
-            number: ple.key_proj.weight.new_zeros(1, ple.key_proj.in_features)
-            for number, ple in tables.items()
+            number: ple.conv1d.weight.new_zeros(1, ple.key_proj.in_features) for number, ple in tables.items()
         }
 
     def reset(self) -> None:

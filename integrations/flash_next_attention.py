@@ -27,7 +27,7 @@ class AttentionState(NamedTuple):
 
 
 def attention_state(module: Any, capacity: int) -> AttentionState:
-    indexer, zeros = module.indexer, module.o_proj.weight.new_zeros
+    indexer, zeros = module.indexer, module.k_norm.weight.new_zeros
     size, width = indexer.compress_ratio, indexer.index_head_dim
     blocks = capacity // size + 1  # the last token too has an unfinished block, if an empty one
     shape = module.config.num_key_value_heads, blocks * size, module.head_dim

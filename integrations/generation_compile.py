@@ -6,13 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 from transformers import Cache, PreTrainedModel
-from transformers.cache_utils import StaticLayer
+from transformers.cache_utils import LinearAttentionLayer, StaticLayer
 
 from strata_compile.formats.errors import StrataError
 from strata_compile.integrations.anatomy import decoder_layers
 from strata_compile.integrations.generation_window import WindowLayer
 
 _BACKEND = "inductor"
+_CACHE_LAYERS = {StaticLayer, WindowLayer, LinearAttentionLayer}
 _MOST_GRAPHS = 256  # of one function; torch's own 8 would not last a process through a few models
 
 
@@ -40,13 +41,15 @@ def uncompilable(lm: PreTrainedModel, cause: str) -> StrataError:
 def compile_layers(lm: PreTrainedModel, cache: Cache) -> None:
     """Changes an alias, whose layers then use this cache alone."""
     layers, run = decoder_layers(lm)[1], region(_run_layer)
-    if len(layers) != len(cache.layers) or {type(each) for each in cache.layers} - {StaticLayer, WindowLayer}:
-        raise uncompilable(lm, "its cache holds more than each layer's keys and values")
+    if len(layers) != len(cache.layers) or {type(each) for each in cache.layers} - _CACHE_LAYERS:
+        raise uncompilable(lm, "its cache holds more than each layer's keys and values, or its recurrence")
     for layer, held in zip(layers, cache.layers, strict=True):
+        recurrent = type(held) is LinearAttentionLayer  # these reach into the cache's list of layers
         for module in layer.modules():
             if "layer_idx" in vars(module):
-                vars(module)["layer_idx"] = _NoNumber()
-        vars(layer)["forward"] = partial(_enter, run, layer, _LayerCache(held))
+                vars(module)["layer_idx"] = 0 if recurrent else _NoNumber()
+        own = Cache(layers=[held]) if recurrent else _LayerCache(held)
+        vars(layer)["forward"] = partial(_enter, run, layer, own)
 
 
 class _NoNumber:
@@ -64,7 +67,7 @@ class _LayerCache:
         return self._held.update(keys, values)
 
 
-def _enter(run: Callable[..., Any], layer: Any, own: _LayerCache, *args: Any, **kwargs: Any) -> Any:
+def _enter(run: Callable[..., Any], layer: Any, own: object, *args: Any, **kwargs: Any) -> Any:
     def narrowed(value: object) -> object:
         return own if isinstance(value, Cache) else value
 
