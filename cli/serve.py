@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import warnings
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -16,7 +17,6 @@ from strata_compile.cli.with_torch import DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 
 _KEY_VARIABLE = "STRATA_API_KEY"
-_CHUNK_TOKENS = 512  # the plan's own can be the whole context, which would leave nothing to reuse
 
 
 def serve(
@@ -27,12 +27,10 @@ def serve(
         str | None, typer.Option(metavar="KEY", help=f"Clients must send it. By default {_KEY_VARIABLE}.")
     ] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="N", help="How many requests may wait.")] = 16,
-    chunk_tokens: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help=f"Prompts are run and reused in such chunks. By default {_CHUNK_TOKENS}."
-        ),
-    ] = None,
+    compiled: Annotated[
+        bool,
+        typer.Option("--compile/--no-compile", help="On a card, compile a dense part that has no kernels."),
+    ] = True,
     backend: BackendOption = None,
     model: ModelOption = None,
     dense: DenseOption = None,
@@ -42,7 +40,6 @@ def serve(
 
     manifest = read_artifact(folder).manifest
     api_key = _api_key(api_key)
-    chunk_tokens = _chunk_tokens(chunk_tokens, manifest.settings.chunk_tokens)
     with _listen(host, port) as listener, with_torch():
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -59,19 +56,18 @@ def serve(
 
             tokenizer = load_tokenizer(folder, model=model, dense=dense)
             lm = load_model(folder, backend=backend, model=model, dense=dense)
-        with vars(lm)["routed_experts"] as experts:
-            if experts.backend == "cuda" and manifest.settings.cpu_share:
+        settings, name = manifest.settings, manifest.model.name
+        with vars(lm)["routed_experts"] as experts, ExitStack() as stack:
+            if experts.backend == "cuda" and settings.cpu_share:
                 note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")
-            stepper = Stepper(lm, manifest.settings.context, chunk_tokens)
-            with Worker(lm, tokenizer, stepper) as worker:
-                if stepper.uncaptured:
-                    note(f"Decoding runs without a CUDA graph, which is slower: {stepper.uncaptured}.")
-                name = manifest.model.name
-                app = make_app(worker, tokenizer, name=name, queue=queue, api_key=api_key)
-                url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-                Server(app, worker, lambda: note(f"Serving {name} at {url}. Ctrl-C stops it.")).run(
-                    [listener]
-                )
+            with stderr.status("Warming up"):
+                stepper = Stepper(lm, settings.context, settings.chunk_tokens, compiled=compiled)
+                worker = stack.enter_context(Worker(lm, tokenizer, stepper))
+            if stepper.remark:
+                note(stepper.remark)
+            app = make_app(worker, tokenizer, name=name, queue=queue, api_key=api_key)
+            url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+            Server(app, worker, lambda: note(f"Serving {name} at {url}. Ctrl-C stops it.")).run([listener])
 
 
 def _api_key(flag: str | None) -> str | None:
@@ -80,12 +76,6 @@ def _api_key(flag: str | None) -> str | None:
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise InputError(f"{source} must be one or more ASCII characters, without spaces.")
     return key
-
-
-def _chunk_tokens(flag: int | None, planned: int) -> int:
-    if flag is not None and flag > planned:
-        raise InputError(f"--chunk-tokens is {flag:,}, but the plan has room for at most {planned:,}.")
-    return flag or min(_CHUNK_TOKENS, planned)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -24,7 +24,7 @@ class Completions:
     def __init__(self, worker: Worker, tokenizer: PreTrainedTokenizerBase, model: str, queue: int) -> None:
         self._worker, self._model, self._queue = worker, model, queue
         self._body_bytes = max(_LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN * worker.context)
-        self._admitted = 0
+        self._encoding = 0
         # A long text must not stall the loop, and a tokenizer is not safe to share among threads.
         self._tokenizer, self._encoder = copy.deepcopy(tokenizer), ThreadPoolExecutor(1, "tokenizer")
 
@@ -62,19 +62,20 @@ class Completions:
             )
 
     async def _admit(self, request: Request, scope: Scope, receive: Receive, send: Send) -> Outcome:
-        if self._admitted > self._queue:
+        # A client that is slow to read a finished answer holds no place.
+        if self._encoding + self._worker.open_jobs() > self._queue:
             message = f"The model is busy, and the queue of {self._queue:,} is full. Try again shortly."
             raise ApiError(429, "queue_full", message, headers={"Retry-After": "1"})
-        self._admitted += 1
+        self._encoding += 1
         try:
             job = await self._job(request)
-            self._worker.submit(job)
-            try:
-                return await self._answer(request, job, scope, receive, send)
-            finally:
-                self._worker.withdraw(job)
         finally:
-            self._admitted -= 1
+            self._encoding -= 1
+        self._worker.submit(job)
+        try:
+            return await self._answer(request, job, scope, receive, send)
+        finally:
+            self._worker.withdraw(job)
 
     async def _job(self, request: Request) -> Job:
         prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, self._tokenizer))

@@ -13,7 +13,7 @@ from typing import Self
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from strata_compile.integrations.generation import Generator, Piece
-from strata_compile.integrations.generation_prefix import PrefixCache
+from strata_compile.integrations.generation_prefix import PrefixCache, least_chunk
 from strata_compile.integrations.generation_sampling import Sampling
 from strata_compile.integrations.generation_step import Stepper
 from strata_compile.integrations.serving.errors import ApiError, failure
@@ -48,12 +48,19 @@ class Job:
 class Worker:
     """Answers jobs in the order of their arrival, within a `with` block."""
 
-    def __init__(self, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stepper: Stepper) -> None:
+    def __init__(
+        self,
+        lm: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        stepper: Stepper,
+        least_chunk_tokens: int = 512,
+    ) -> None:
         self.metrics = Metrics()
         self.context = stepper.capacity
         self.broken: str | None = None  # why the model has not run since a failure
         self._experts: Experts = vars(lm)["routed_experts"]
-        self._generator, self._prefix = Generator(lm, tokenizer, stepper), PrefixCache(stepper)
+        self._generator = Generator(lm, tokenizer, stepper)
+        self._prefix = PrefixCache(stepper, least_chunk(lm, least_chunk_tokens))
         self._waiting: deque[Job] = deque()
         self._running: Job | None = None
         self._stopping = False
@@ -75,6 +82,11 @@ class Worker:
     def __exit__(self, *_exception: object) -> None:
         self.stop()
         self._thread.join()
+
+    def open_jobs(self) -> int:
+        """Those that wait for the model or have it, and are still wanted."""
+        with self._changed:
+            return sum(job.wanted for job in filter(None, [self._running, *self._waiting]))
 
     def submit(self, job: Job) -> None:
         self._generator.check(job.prompt)

@@ -34,7 +34,6 @@ def test_a_busy_port_is_refused(artifact):
     [
         (["--api-key", ""], "--api-key must be"),
         (["--api-key", "clé"], "--api-key must be"),
-        (["--chunk-tokens", 10**6], "the plan has room for"),
         (["--host", "a" * 64], "Cannot listen on"),  # too long for a name, so nothing is looked up
     ],
 )

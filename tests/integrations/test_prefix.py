@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from strata_compile.integrations import load_model
-from strata_compile.integrations.generation_prefix import PrefixCache
+from strata_compile.integrations.generation_prefix import PrefixCache, least_chunk
 from strata_compile.integrations.generation_step import Stepper
 from support.artifacts import build_for
 from support.tiny_models import plain, save_tiny
@@ -68,6 +68,48 @@ def test_reuse_changes_no_bit(family, settings, reuses, static, backend, tmp_pat
             assert torch.equal(found, logits(alone, alone.extend(prompt)))
         if backend == "cuda" and static and family == "qwen3_moe":
             assert stepper.captured
+
+
+def test_a_prompt_runs_in_few_chunks_and_reuses_those_that_lead_both(backend, tmp_path):
+    lm = load(tmp_path, "qwen3_moe", backend, torch.bfloat16, num_hidden_layers=2)
+    text, computed = list(range(40, 140)), []
+    turns = [
+        (3, [3]),
+        (19, [16, 3]),
+        (23, [4, 3]),
+        (27, [8, 3]),
+        (24, [8]),
+        (39, [32, 4, 3]),
+        (40, [40]),
+        (93, [40, 8, 4, 1]),
+        (94, [2]),
+    ]
+    with lm.routed_experts:
+        stepper, alone = Stepper(lm, 128, 40), Stepper(lm, 128, 40)
+        prefix = PrefixCache(stepper, least_chunk(lm, 4))
+        for length, chunks in turns:
+            computed.clear()
+            with lm.model.embed_tokens.register_forward_pre_hook(lambda _, x: computed.append(x[0].numel())):
+                first = prefix.read(text[:length])
+            assert (computed, prefix.reused_tokens) == (chunks, length - sum(chunks))
+            found = logits(stepper, first)
+            assert torch.equal(found, logits(alone, PrefixCache(alone, 4).read(text[:length])))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt_oss", {"sliding_window": 16}),
+        ("qwen4_exp_text", {}),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
+    ],
+)
+def test_a_prompt_is_not_cut_where_nothing_could_be_reused(family, settings, tmp_path):
+    lm = plain(save_tiny(family, tmp_path, **settings))
+    stepper = Stepper(lm, CAPACITY, CAPACITY)
+    whole = stepper.extend(TEXT)
+    assert least_chunk(lm, 16) is None
+    assert torch.equal(PrefixCache(stepper, least_chunk(lm, 16)).read(TEXT), whole)
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])

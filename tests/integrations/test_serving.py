@@ -1,5 +1,6 @@
 """OpenAI's own client, against a server on loopback."""
 
+import asyncio
 import gc
 import json
 import random
@@ -24,6 +25,8 @@ from prometheus_client.parser import text_string_to_metric_families  # noqa: E40
 
 from strata_compile.integrations import load_model  # noqa: E402
 from strata_compile.integrations.generation import Generator  # noqa: E402
+from strata_compile.integrations.generation_prefix import PrefixCache  # noqa: E402
+from strata_compile.integrations.generation_sampling import Sampling  # noqa: E402
 from strata_compile.integrations.generation_step import Stepper  # noqa: E402
 from strata_compile.integrations.serving.app import make_app  # noqa: E402
 from strata_compile.integrations.serving.server import Server  # noqa: E402
@@ -40,9 +43,13 @@ CHAT_TEXT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
 
 
 class Model:
-    def __init__(self, folder):
-        checkpoint = save_tiny("qwen3_moe", folder / "model", dtype=torch.float32, num_hidden_layers=LAYERS)
-        self.lm = load_model(build_for(checkpoint, folder / "artifact", 8), backend="cpu")
+    """Half of its experts are resident."""
+
+    def __init__(self, folder, backend="cpu", dtype=torch.float32, **settings):
+        checkpoint = save_tiny(
+            "qwen3_moe", folder / "model", dtype=dtype, num_hidden_layers=LAYERS, **settings
+        )
+        self.lm = load_model(build_for(checkpoint, folder / "artifact", 8, cpu_share=0.0), backend=backend)
         self.reference, self.tokenizer = plain(checkpoint), tiny_tokenizer()
 
     def expected(self, text, tokens=8, **options):
@@ -119,11 +126,11 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, queue=16):
-    stepper, ready = Stepper(model.lm, CONTEXT, CHUNK), threading.Event()
+def serving(model, queue=16, stepper=None):
+    stepper, ready = stepper or Stepper(model.lm, CONTEXT, CHUNK), threading.Event()
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        Worker(model.lm, model.tokenizer, stepper) as worker,
+        Worker(model.lm, model.tokenizer, stepper, CHUNK) as worker,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = make_app(worker, model.tokenizer, name="org/tiny", queue=queue, api_key=KEY)
@@ -218,12 +225,16 @@ def test_an_answer_ends_at_a_stop_string_and_at_the_end_of_the_context(model, sh
     assert (full.usage.total_tokens, full.choices[0].finish_reason) == (CONTEXT, "length")
 
 
-def test_sampling_with_a_seed_equals_transformers(model, shared):
+def test_the_options_of_sampling_reach_the_sampler(model, shared):
     options = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "min_p": 0.05, "repetition_penalty": 1.5}
-    torch.manual_seed(5)
-    wanted = model.expected(QUESTION, do_sample=True, **options)
+    generator = Generator(model.lm, model.tokenizer, Stepper(model.lm, CONTEXT, CHUNK))
+    pieces = generator.generate(model.tokenizer.encode(QUESTION), 8, Sampling(**options, seed=5))
+    wanted = "".join(piece.text for piece in pieces)
     same, other = (shared.text(seed=seed, extra_body=options).choices[0].text for seed in (5, -5))
     assert same == wanted != other
+    likeliest = model.expected(QUESTION, repetition_penalty=1.5)
+    for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
+        assert shared.text(extra_body=options | narrow).choices[0].text == likeliest
 
 
 @pytest.mark.parametrize(
@@ -333,6 +344,29 @@ def test_the_queue_has_a_limit_and_a_client_that_leaves_frees_its_place(model):
             assert (first.getresponse().status, last.getresponse().status, gate.passes) == (200, 200, 2)
 
 
+def test_a_client_that_stops_reading_holds_no_place_once_its_answer_is_made(model):
+    body = json.dumps({"prompt": QUESTION, "temperature": 0, "stream": True}).encode()
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    scope["headers"] = [(name.lower().encode(), value.encode()) for name, value in HEADERS.items()]
+
+    async def beside_a_stalled_client(served):
+        inbox, answered = asyncio.Queue(), asyncio.Event()
+        inbox.put_nowait({"type": "http.request", "body": body})
+
+        async def full_socket(_message):
+            answered.set()
+            await asyncio.Future()
+
+        stalled = asyncio.create_task(served.server.config.app(scope, inbox.get, full_socket))
+        await asyncio.wait_for(answered.wait(), PATIENCE)
+        served.wait_until_idle()
+        assert served.text().choices[0].text == model.expected(QUESTION)
+        assert not stalled.done()
+
+    with serving(model, queue=0) as served:
+        asyncio.run(beside_a_stalled_client(served))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("at", [2, 5], ids=["in the prompt", "decoding"])
 def test_a_fault_ends_only_its_request(model, served, at, stream, caplog):
@@ -366,19 +400,36 @@ def test_stopping_tells_the_clients_without_finishing_their_answers(model, serve
         assert (running.getresponse().status, waiting.getresponse().status) == (503, 503)
 
 
-def test_200_requests_from_8_clients_some_leaving(model, served):
+def test_200_requests_from_8_clients_some_leaving(model):
+    assert_200_requests(model, lambda: ())
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_200_requests_on_a_card(tmp_path):
+    def card_bytes():
+        free, total = torch.cuda.mem_get_info()
+        # torch's tensors, and all that lies outside its pool, such as the runtime's memory and graphs.
+        return torch.cuda.memory_allocated(), total - free - torch.cuda.memory_reserved()
+
+    model = Model(tmp_path, "cuda", torch.bfloat16, head_dim=64)
+    with model.lm.routed_experts:
+        stepper = assert_200_requests(model, card_bytes)
+        assert (stepper.captured, stepper.remark) == (True, None)
+
+
+def assert_200_requests(model, card_bytes):
     """Prompts share prefixes of every length, and each answer is that of a cache that has seen no other."""
     ids, choose = model.tokenizer.encode(TEXT)[:100], random.Random(0)
     prompts = [[*ids[: choose.randrange(5, 90)], *choose.sample(range(3, 384), 3)] for _ in range(20)]
-    alone = [
-        "".join(
-            piece.text
-            for piece in Generator(model.lm, model.tokenizer, Stepper(model.lm, CONTEXT, CHUNK)).generate(
-                each, 6
-            )
-        )
-        for each in prompts
-    ]
+
+    def answer_alone(prompt):
+        stepper = Stepper(model.lm, CONTEXT, 4 * CHUNK)
+        logits = PrefixCache(stepper, CHUNK).read(prompt)
+        pieces = Generator(model.lm, model.tokenizer, stepper).decode(prompt, logits, 6)
+        return "".join(piece.text for piece in pieces)
+
+    alone = list(map(answer_alone, prompts))
     assert len(set(alone)) == len(prompts)
 
     def ask(number):
@@ -401,13 +452,17 @@ def test_200_requests_from_8_clients_some_leaving(model, served):
         served.wait_until_idle()
         gc.collect()
         kinds = [type(each) for each in gc.get_objects()]
-        return kinds.count(torch.Tensor), kinds.count(Job), psutil.Process().memory_info().rss
+        assert Job not in kinds
+        return psutil.Process().memory_info().rss, kinds.count(torch.Tensor), *card_bytes()
 
-    with ThreadPoolExecutor(8) as clients:
+    stepper = Stepper(model.lm, CONTEXT, 4 * CHUNK)
+    with serving(model, stepper=stepper) as served, ThreadPoolExecutor(8) as clients:
         list(clients.map(ask, range(48)))
-        tensors, _, resident_bytes = memory(48)
+        before = memory(48)
         list(clients.map(ask, range(48, 200)))
-        tensors_after, jobs_after, resident_bytes_after = memory(200)
-    assert tensors_after <= tensors and jobs_after == 0
-    assert resident_bytes_after - resident_bytes < 8 * 2**20
-    assert served.count("abandoned") > 0 and served.metric("cached_tokens_total") > 0
+        after = memory(200)
+        resident_bytes, *others = (late - early for early, late in zip(before, after, strict=True))
+        assert resident_bytes < 8 * 2**20 and max(others) <= 0, (before, after)
+        assert served.count("abandoned") > 0 and served.metric("cached_tokens_total") > 0
+        assert 0 < served.metric("expert_hit_rate") < 1
+    return stepper
