@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, PreTrainedModel
 
 from strata_compile.formats.artifact import read_artifact
@@ -22,6 +23,9 @@ from strata_compile.integrations.generation_step import Then, just_logits
 from strata_compile.integrations.loading import load_part
 from strata_compile.integrations.stages import Arguments
 
+# Not cuDNN's, which makes a plan for every new length, and here each token brings one.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 class ClusterStepper:
     """Rank 0 uses it for its `Steps`, and the others call `follow`."""
@@ -30,7 +34,7 @@ class ClusterStepper:
 
     def __init__(self, lm: PreTrainedModel, ranks: Ranks, capacity: int, chunk_tokens: int) -> None:
         self.lm, self.capacity, self.length = lm, capacity, 0
-        self.uncaptured = "the plan splits the layers among hosts" if lm.device.type == "cuda" else None
+        self.remark = "A cluster decodes without a CUDA graph." if lm.device.type == "cuda" else None
         self._ranks, self._layers = ranks, ranks.part.layers
         self._chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
         self._is_last = ranks.part.rank == len(ranks.part.hosts) - 1
@@ -116,7 +120,7 @@ def joined(
         raise InputError(f"{artifact} is for one machine. Build with --cluster.")
     with closing(Ranks(plan.part, plan.model.fingerprint)) as ranks:
         lm = load_part(artifact, backend=backend, model=model, dense=dense)
-        with vars(lm)["routed_experts"]:
+        with vars(lm)["routed_experts"], sdpa_kernel(ATTENTION):
             stepper = ClusterStepper(lm, ranks, plan.settings.context, plan.settings.chunk_tokens)
             ranks.start(lm.device)
             yield stepper

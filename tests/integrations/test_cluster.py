@@ -1,4 +1,4 @@
-"""Ranks on loopback, with gloo and the cpu back end."""
+"""Ranks on loopback, with gloo and the cpu back end unless a test says otherwise."""
 
 import json
 import os
@@ -11,19 +11,21 @@ from queue import Queue
 
 import pytest
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest_file import read_manifest
 from strata_compile.integrations import load_model
 from strata_compile.integrations.cluster_ranks import check_agreement
-from strata_compile.integrations.cluster_step import ClusterStepper
+from strata_compile.integrations.cluster_step import ATTENTION, ClusterStepper
+from strata_compile.integrations.generation import Generator
 from strata_compile.integrations.generation_step import Stepper
 from strata_compile.integrations.loading import load_part
 from support.artifacts import build_for
 from support.clusters import write_cluster
 from support.command import run
 from support.tiny_gguf import TinyGguf
-from support.tiny_models import FAMILIES, save_tiny
+from support.tiny_models import FAMILIES, save_tiny, tiny_tokenizer
 
 pytestmark = [pytest.mark.torch, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback")]
 
@@ -99,6 +101,37 @@ def test_two_ranks_under_torchrun_give_the_tokens_of_one_process(tiny_qwen, pair
     assert result.returncode == 0, result.stderr.decode()
     assert json.loads(result.stdout)["tokens"] == alone["tokens"]
     assert len(set(alone["tokens"])) > 4
+
+
+@pytest.mark.parametrize(
+    ("back_end", "transport", "slot_limits"),
+    [
+        pytest.param("cpu", "gloo", {"a": 16, "b": 8, "c": 8}, id="three on the cpu"),
+        pytest.param("cuda", "gloo", {"a": 16, "b": 16}, id="gloo", marks=pytest.mark.gpu),
+        pytest.param("cuda", "nccl", {"a": 16, "b": 16}, id="nccl", marks=pytest.mark.gpu),
+    ],
+)
+def test_ranks_give_the_tokens_of_one_process(back_end, transport, slot_limits, tiny_qwen, start, tmp_path):
+    folder, prompt = build(tiny_qwen, tmp_path / "parts", "--cpu-share", 0, **slot_limits), ASK[-1]
+    command = [*MAIN, "generate", folder, "--backend", back_end, "--raw", "--prompt", prompt]
+    command += ["--max-tokens", "24", "--json"]
+    # NCCL lets ranks share a card only if it takes them for different machines.
+    commands = [["env", f"NCCL_HOSTID={host}", *command] for host in slot_limits]
+    nccl = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG_FILE": "/dev/stderr"}
+    ours = {"STRATA_CLUSTER_TRANSPORT": transport, "STRATA_CLUSTER_STEP_SECONDS": "30"}
+    first, *others = start(*commands, **nccl, **ours)
+
+    lm = load_model(build_for(tiny_qwen, tmp_path / "one", cpu_share=0.0), backend=back_end)
+    with lm.routed_experts, sdpa_kernel(ATTENTION):
+        tokenizer, unfused = tiny_tokenizer(), Stepper(lm, 64, static=False)  # as a cluster runs
+        pieces = Generator(lm, tokenizer, unfused).generate(tokenizer.encode(prompt), 24)
+        alone = [piece.token for piece in pieces]
+
+    answer, errors = first.communicate(timeout=PATIENCE_SECONDS)
+    endings = [(first.returncode, errors.decode()), *map(ending, others)]
+    assert not any(status for status, _ in endings), endings
+    assert json.loads(answer)["tokens"] == alone
+    assert len(set(alone)) > 4
 
 
 def test_a_killed_rank_ends_the_other_without_the_deadline(pair, start):
