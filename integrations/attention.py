@@ -1,14 +1,21 @@
-"""Attention for the families that have no fused one, whose scores for a long prompt would fill a card."""
+"""Which attention a prompt gets. Without a fused one, a long prompt's scores would fill a card."""
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
 _IMPLEMENTATION = "strata_blocks"
 _MOST_SCORES = 1 << 24  # at once; with their copies they take some 200 MiB
+
+
+def for_any_length() -> AbstractContextManager[object]:
+    """Leaves cuDNN's attention out, which makes a plan for every new length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def bound_attention(lm: PreTrainedModel) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, PreTrainedModel
 
 from strata_compile.formats.artifact import read_artifact
@@ -22,9 +21,6 @@ from strata_compile.integrations.generation_pass import last_logits, longest_chu
 from strata_compile.integrations.generation_step import Then, just_logits
 from strata_compile.integrations.loading import load_part
 from strata_compile.integrations.stages import Arguments
-
-# Not cuDNN's, which makes a plan for every new length, and here each token brings one.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class ClusterStepper:
@@ -120,7 +116,7 @@ def joined(
         raise InputError(f"{artifact} is for one machine. Build with --cluster.")
     with closing(Ranks(plan.part, plan.model.fingerprint)) as ranks:
         lm = load_part(artifact, backend=backend, model=model, dense=dense)
-        with vars(lm)["routed_experts"], sdpa_kernel(ATTENTION):
+        with vars(lm)["routed_experts"]:
             stepper = ClusterStepper(lm, ranks, plan.settings.context, plan.settings.chunk_tokens)
             ranks.start(lm.device)
             yield stepper

@@ -3,14 +3,12 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from strata_compile.integrations.attention import for_any_length
 from strata_compile.integrations.generation_attention import attend_once
 
 _MOST_PAIRS = 1 << 24  # of queries and keys in one mask
-# Not cuDNN's, which makes a plan for every new length.
-_PROMPT_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Positions(NamedTuple):
@@ -114,7 +112,7 @@ def _attend_prompt(
     # With the kv heads as the batch, a group's heads share their keys without a copy.
     grouped = query.transpose(0, 1).unflatten(0, (len(state.keys), -1))
     keys, values = (each[:, None, :end].expand(-1, grouped.shape[1], -1, -1) for each in state[:2])
-    with sdpa_kernel(_PROMPT_KERNELS):
+    with for_any_length():
         result = scaled_dot_product_attention(
             grouped, keys, values, seen, is_causal=seen is None, scale=module.scaling
         )

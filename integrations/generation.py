@@ -69,7 +69,7 @@ class Generator:
     ) -> Iterator[Piece]:
         """As `generate`, once the stepper holds the prompt and has given its `logits`."""
         end = min(len(prompt) + max_tokens, self._stepper.capacity)
-        text = TextStream(self._tokenizer, stops, special)
+        text = TextStream(self._tokenizer, stops, special, prompt)
         choose = self._sampler.start(prompt, sampling)
         chosen = choose(logits)
         for length in range(len(prompt), end):

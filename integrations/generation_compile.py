@@ -35,7 +35,8 @@ def compile_now(lm: PreTrainedModel, step: Callable[[], object]) -> None:
 
 
 def uncompilable(lm: PreTrainedModel, cause: str) -> StrataError:
-    return StrataError(f"Cannot compile the step of {lm.config.model_type}: {cause}.\nLeave out --compile.")
+    advice = "Leave out --compile, or give `serve` --no-compile."
+    return StrataError(f"Cannot compile the step of {lm.config.model_type}: {cause}.\n{advice}")
 
 
 def compile_layers(lm: PreTrainedModel, cache: Cache) -> None:

@@ -9,6 +9,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin, StaticSlidingWindowLayer
 
 from strata_compile.formats.errors import InputError
+from strata_compile.integrations.attention import for_any_length
 from strata_compile.integrations.flash_next import FlashNext, is_flash_next
 from strata_compile.integrations.generation_alias import alias
 from strata_compile.integrations.generation_attention import adapt_attention
@@ -26,7 +27,7 @@ class TransformersPass:
         self._vocabulary = lm.config.get_text_config().vocab_size
         on_card = lm.device.type == "cuda"
         self.obstacle = _obstacle(lm) if on_card else None
-        if compiled and (cause := "its cache is not static" if static is False else _not_static(lm)):
+        if compiled and (cause := "its cache is not static" if static is False else why_not_static(lm)):
             raise uncompilable(lm, cause)
         if static is None:
             static = compiled or is_flash_next(lm) or (on_card and not self.obstacle)
@@ -104,7 +105,7 @@ def last_logits(lm: PreTrainedModel, ids: torch.Tensor, cache: Cache, **options:
     """From ids [1, tokens] to float32 logits [vocabulary]."""
     # transformers is renaming this argument.
     name = "cache" if "cache" in inspect.signature(lm.forward).parameters else "past_key_values"
-    with torch.no_grad():
+    with torch.no_grad(), for_any_length():
         output = lm(input_ids=ids, use_cache=True, logits_to_keep=1, **{name: cache}, **options)
     logits: torch.Tensor = output.logits[0, -1].float()
     return logits
@@ -123,10 +124,10 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
     experts = getattr(lm, "routed_experts", None)
     if experts is not None and experts.handoffs:
         return "the plan splits the layers among cards"
-    return _not_static(lm)
+    return why_not_static(lm)
 
 
-def _not_static(lm: PreTrainedModel) -> str | None:
+def why_not_static(lm: PreTrainedModel) -> str | None:
     if is_flash_next(lm):
         return None
     if not lm._can_compile_fullgraph:

@@ -10,7 +10,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.integrations.fused.step import FusedPass
 from strata_compile.integrations.fused.weights import why_unfused
 from strata_compile.integrations.generation_graph import Step, capture, rehearse
-from strata_compile.integrations.generation_pass import TransformersPass, longest_chunk
+from strata_compile.integrations.generation_pass import TransformersPass, longest_chunk, why_not_static
 
 Then = Callable[[torch.Tensor], torch.Tensor]  # what a step makes of its logits, without waiting for the card
 
@@ -83,7 +83,9 @@ class Stepper:
         if on_card and not unfused:
             self._pass = FusedPass(lm, capacity)
         else:
-            self._pass = TransformersPass(lm, capacity, static=static, compiled=compiled and on_card)
+            # A family that cannot be compiled has no graph either, which `remark` tells.
+            compiles = compiled and on_card and not why_not_static(lm)
+            self._pass = TransformersPass(lm, capacity, static=static, compiled=compiles)
         self._plain = None if compiled else unfused
         self.uncaptured = self._pass.obstacle
         self._replays: dict[Then, Step] = {}

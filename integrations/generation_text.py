@@ -7,6 +7,8 @@ from transformers import PreTrainedTokenizerBase
 
 from strata_compile.formats.errors import InputError
 
+_MOST_CHARACTER_BYTES = 4
+
 
 def encode_prompt(
     tokenizer: PreTrainedTokenizerBase, prompt: str, *, system: str | None = None, raw: bool = False
@@ -55,13 +57,20 @@ class _Channels:
 class TextStream:
     """Holds back part of a character, and what may become a stop string."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[str], special: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        stops: Sequence[str],
+        special: bool,
+        prompt: Sequence[int] = (),
+    ) -> None:
         self.stopped = False
         self._tokenizer, self._stops, self._special = tokenizer, [stop for stop in stops if stop], special
         self._channels = _Channels(tokenizer)
         # Decoding depends on the token before, so the ids start with some whose text is already out.
-        self._ids: list[int] = []
-        self._decoded, self._held = 0, ""
+        ends = (list(prompt[-count:]) for count in range(1, _MOST_CHARACTER_BYTES + 1))
+        self._ids = next((end for end in ends if "\ufffd" not in self._decode(end)), [])
+        self._decoded, self._held = len(self._ids), ""
 
     def add(self, token: int | None, *, last: bool = False) -> str:
         """The text that is now certain. A stop string and what follows it never come out."""

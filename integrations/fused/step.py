@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Cache, PreTrainedModel
 
 from strata_compile.formats.errors import InputError
@@ -13,9 +12,6 @@ from strata_compile.integrations.fused.stage import Stage
 from strata_compile.integrations.fused.weights import DenseWeights, Layer, dense_weights
 from strata_compile.integrations.generation_pass import last_logits
 from strata_compile.runtime import Experts
-
-# Not cuDNN's, which makes a plan for every new length.
-_PROMPT_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class FusedPass:
@@ -46,8 +42,7 @@ class FusedPass:
         return possible
 
     def extend(self, ids: torch.Tensor) -> torch.Tensor:
-        with sdpa_kernel(_PROMPT_ATTENTION):
-            return last_logits(self._lm, ids, self._cache)
+        return last_logits(self._lm, ids, self._cache)
 
     def prepare(self, token: int, position: int) -> None:
         if not 0 <= token < len(self._logits):

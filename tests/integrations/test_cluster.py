@@ -11,13 +11,12 @@ from queue import Queue
 
 import pytest
 import torch
-from torch.nn.attention import sdpa_kernel
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest_file import read_manifest
 from strata_compile.integrations import load_model
 from strata_compile.integrations.cluster_ranks import check_agreement
-from strata_compile.integrations.cluster_step import ATTENTION, ClusterStepper
+from strata_compile.integrations.cluster_step import ClusterStepper
 from strata_compile.integrations.generation import Generator
 from strata_compile.integrations.generation_step import Stepper
 from strata_compile.integrations.loading import load_part
@@ -122,7 +121,7 @@ def test_ranks_give_the_tokens_of_one_process(back_end, transport, slot_limits, 
     first, *others = start(*commands, **nccl, **ours)
 
     lm = load_model(build_for(tiny_qwen, tmp_path / "one", cpu_share=0.0), backend=back_end)
-    with lm.routed_experts, sdpa_kernel(ATTENTION):
+    with lm.routed_experts:
         tokenizer, unfused = tiny_tokenizer(), Stepper(lm, 64, static=False)  # as a cluster runs
         pieces = Generator(lm, tokenizer, unfused).generate(tokenizer.encode(prompt), 24)
         alone = [piece.token for piece in pieces]

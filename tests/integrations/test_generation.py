@@ -4,7 +4,9 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
 
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from transformers import PreTrainedTokenizerFast  # noqa: E402
 
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
 from strata_compile.integrations import generation_pass, load_model  # noqa: E402
@@ -143,6 +145,18 @@ def test_text_comes_in_whole_characters_up_to_a_stop_string(tokenizer, text, sto
         pieces.append(stream.add(ids.pop(0), last=not ids))
     assert ("".join(pieces), stream.stopped) == (shown, shown != text)
     assert any(pieces[:-1])
+
+
+@pytest.mark.parametrize("prompt", ["a tide", "a 潮"])
+def test_a_continuation_keeps_its_first_space(prompt):
+    pieces = ["<unk>", "▁a", "▁tide", "▁turns", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    spaced = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
+    spaced.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(left=1)]
+    spaced.decoder = decoders.Sequence(steps)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=spaced)
+    stream = TextStream(tokenizer, [], False, tokenizer.encode(prompt))
+    assert "".join(map(stream.add, tokenizer.encode("turns 汐"))) == " turns 汐"
 
 
 def test_the_chat_template_is_the_default(tokenizer):
