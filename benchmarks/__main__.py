@@ -27,6 +27,10 @@ def _real_weights(granite: list[str], activations: Path) -> list[str]:
     return [line for source in granite for line in real_weights.report(source, activations)]
 
 
+def _versus(name: str) -> Callable[..., Iterable[str]]:
+    return lambda *options: getattr(import_module("benchmarks.versus.report"), name)(*options)
+
+
 def _token_counts(text: str) -> list[int]:
     words = text.split(",")
     if not all(word.isdecimal() and int(word) for word in words):
@@ -41,6 +45,9 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "types": (resident.types, ("peer", "only", "tokens")),
     "bf16": (resident.bf16, ("only", "tokens")),
     "whole-model": (lambda: import_module("benchmarks.whole_model").report(), ()),  # it needs torch
+    "qwen3": (_versus("qwen3"), ("peer",)),
+    "flash-next": (_versus("flash_next"), ("peer",)),
+    "split": (_versus("split"), ()),
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),

@@ -1,0 +1,74 @@
+// A flat C interface to llama.cpp for benchmarks/versus/llama.py, which then needs no copy of its structures.
+#include <string>
+#include <vector>
+
+#include "ggml-cpu.h"
+#include "llama.h"
+
+struct Session {
+    llama_context* context;
+    llama_batch_ext* batch;
+    ggml_threadpool* threads;
+};
+
+extern "C" {
+
+// The experts of the first `host_layers` stay on the host, as with --n-cpu-moe, and are pinned there.
+llama_model* driver_load(const char* path, int host_layers, ggml_log_callback log) {
+    llama_log_set(log, nullptr);
+    llama_backend_init();
+    std::vector<std::string> patterns;
+    for (int layer = 0; layer < host_layers; ++layer)
+        patterns.push_back("^blk\\." + std::to_string(layer) + "\\.ffn_[a-z_]+_exps");
+    std::vector<llama_model_tensor_buft_override> overrides;
+    for (const std::string& pattern : patterns) overrides.push_back({pattern.c_str(), ggml_backend_cpu_buffer_type()});
+    overrides.push_back({nullptr, nullptr});
+
+    llama_model_params options = llama_model_default_params();
+    options.n_gpu_layers = -1;
+    options.split_mode = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) ? LLAMA_SPLIT_MODE_NONE : options.split_mode;
+    options.load_mode = LLAMA_LOAD_MODE_NONE;
+    options.tensor_buft_overrides = overrides.data();
+    options.progress_callback = [](float, void*) { return true; };
+    return llama_model_load_from_file(path, options);
+}
+
+bool driver_has_card() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU); }
+
+Session* driver_open(llama_model* model, int capacity, int micro_batch, int threads, size_t cache_bytes, float cpu_share) {
+    llama_context_params options = llama_context_default_params();
+    options.n_ctx = options.n_batch = capacity;
+    options.n_ubatch = micro_batch;
+    options.n_outputs_max = 1;  // or it would keep room on the card for every token's logits
+    options.n_threads = options.n_threads_batch = threads;
+    options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    options.moe_cache_size = cache_bytes;
+    options.moe_cache_cpu_share = cpu_share;
+    llama_context* context = llama_init_from_model(model, options);
+    if (!context) return nullptr;
+    ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
+    auto* session = new Session{context, llama_batch_ext_init(context), ggml_threadpool_new(&pool)};
+    llama_attach_threadpool(context, session->threads, nullptr);
+    return session;
+}
+
+// The logits after the last token, or null. Position 0 starts a new sequence.
+const float* driver_feed(Session* session, const llama_token* tokens, int count, llama_pos position) {
+    if (position == 0) llama_memory_clear(llama_get_memory(session->context), false);
+    llama_batch_ext_clear(session->batch);
+    for (int at = 0; at < count; ++at, ++position) {
+        if (llama_batch_ext_add_token(session->batch, 0, tokens[at]) != at) return nullptr;
+        llama_batch_ext_set_pos(session->batch, at, &position);
+    }
+    llama_batch_ext_set_output_logits(session->batch, count - 1, true);
+    if (llama_process(session->context, LLAMA_PROCESS_TYPE_DECODE, session->batch)) return nullptr;
+    return llama_get_logits_ith(session->context, -1);
+}
+
+void driver_close(Session* session) {
+    llama_batch_ext_free(session->batch);
+    llama_free(session->context);
+    ggml_threadpool_free(session->threads);
+    delete session;
+}
+}

@@ -1,0 +1,207 @@
+"""The tensors and metadata of Qwen3-30B-A3B and of Qwen3.8-Flash-Next.
+
+Embeddings have a size of 1. All layers' attention together adds about `_DRIFT` to that, and so do their
+experts: enough for a fault in either to show in the logits, while the token still decides the routing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.versus import routing
+from benchmarks.versus.file import Recipe, Tensor
+
+_DRIFT = 0.4
+# Of a block's result, were its last matrix to keep sizes.
+_ATTENDED_SIZE, _EXPERTS_SIZE = 0.6, 0.3
+_SHARPNESS = 1.5  # of queries and of keys, so that attention is no mere mean
+_FULL_INTERVAL, _NGRAM_LAYER, _NGRAM_HEADS, _KERNEL, _STREAMS, _LOW_RANK = 4, 1, 16, 4, 4, 320
+_STATE, _INDEX_HEADS = 128, 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocabulary: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    width: int  # of a head
+    experts: int
+    top_k: int
+    ffn: int
+
+    def last(self, size: float) -> float:
+        """The gain of a block's last matrix, given the size of its input."""
+        return float(_DRIFT / size / self.layers**0.5)
+
+
+QWEN3 = Shape(151_936, 2048, 48, 32, 4, 128, 128, 8, 768)
+FLASH_NEXT = Shape(248_320, 2560, 48, 24, 2, 256, 512, 10, 640)
+TINY = Shape(8192, 1024, 4, 4, 2, 64, 32, 4, 256)
+
+
+def qwen3(shape: Shape = QWEN3) -> Recipe:
+    """With the types that llama-quantize gives for Q4_K_M."""
+    tensors = [*_ends(shape, "Q4_K", "Q6_K"), _vector("output_norm.weight", shape.hidden)]
+    for layer in range(shape.layers):
+        eighth, at = shape.layers // 8, f"blk.{layer}."
+        wide = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
+        mixed = "Q6_K" if wide else "Q4_K"
+        tensors += [_signs(f"{at}{name}_norm.weight", shape.hidden) for name in ("attn", "ffn")]
+        tensors += [*_attention(shape, at, "Q4_K", mixed, gated=False), *_experts(shape, at, "Q4_K", mixed)]
+    keys = _keys(shape) | {".rope.freq_base": 1e6, ".feed_forward_length": 3 * shape.hidden}
+    return Recipe(_title(shape, QWEN3, "Qwen3-30B-A3B in Q4_K_M"), "qwen3moe", keys, tensors)
+
+
+def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
+    rows, hidden, wide = shape.vocabulary, shape.hidden, _STREAMS * shape.hidden  # rows for each n-gram head
+    value_heads = 2 * shape.heads
+    key_heads = value_heads // 3 if value_heads % 3 == 0 else value_heads // 2
+    tensors = [*_ends(shape, "Q8_0", "Q8_0"), *_mixer(shape, "output_hc", "down", _LOW_RANK)]
+    tensors += [
+        Tensor("per_layer_token_embd.weight", "IQ4_NL", (_NGRAM_HEADS * rows, hidden // _NGRAM_HEADS), 1.0)
+    ]
+    full = [(layer + 1) % _FULL_INTERVAL == 0 for layer in range(shape.layers)]
+    for layer in range(shape.layers):
+        at = f"blk.{layer}."
+        for block in ("attn", "ffn"):
+            tensors += _mixer(shape, f"{at}hc_{block}", "down_inject", _LOW_RANK + _STREAMS)
+        if full[layer]:
+            tensors += _attention(shape, at, "Q8_0", "Q8_0", gated=True)
+            for part, heads in (("q", _INDEX_HEADS), ("k", 1)):
+                tensors += [
+                    _matrix(f"{at}indexer.{part}_proj", "BF16", heads * _STATE, hidden),
+                    _vector(f"{at}indexer.{part}_norm.weight", _STATE),
+                ]
+        else:
+            tensors += _linear_attention(shape, at, key_heads, value_heads)
+        if layer == _NGRAM_LAYER:
+            tensors += [
+                _matrix(f"{at}ple_key", "Q8_0", wide, hidden),
+                _matrix(f"{at}ple_value", "Q8_0", hidden, hidden, gain=_DRIFT),
+                _matrix(f"{at}ple_conv1d", "F32", wide, _KERNEL, gain=_DRIFT / 2),
+                *(_vector(f"{at}ple_norm_{part}.weight", wide) for part in ("key", "query", "conv")),
+            ]
+        tensors += [
+            *_experts(shape, at, "Q2_0", "Q2_0"),
+            Tensor(f"{at}ffn_gate_inp_shexp.weight", "F32", (hidden,), hidden**-0.5),
+            *(_matrix(f"{at}ffn_{part}_shexp", "Q8_0", shape.ffn, hidden) for part in ("gate", "up")),
+            _matrix(f"{at}ffn_down_shexp", "Q8_0", hidden, shape.ffn, gain=shape.last(1)),
+        ]
+    pairs = shape.width // 8
+    keys = _keys(shape) | {
+        ".rope.freq_base": 1e7,
+        ".rope.dimension_count": 2 * pairs,
+        ".rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+        ".expert_shared_feed_forward_length": shape.ffn,
+        ".full_attention_interval": _FULL_INTERVAL,
+        ".ssm.conv_kernel": _KERNEL,
+        ".ssm.state_size": _STATE,
+        ".ssm.group_count": key_heads,
+        ".ssm.time_step_rank": value_heads,
+        ".ssm.inner_size": value_heads * _STATE,
+        ".hyper_connection.count": _STREAMS,
+        ".hyper_connection.low_rank": _LOW_RANK,
+        ".attention.indexer.head_count": _INDEX_HEADS,
+        ".attention.indexer.key_length": _STATE,
+        ".attention.indexer.top_k": 2048,
+        ".attention.compress_ratios": [4 * each for each in full],
+        ".embedding_length_per_layer_input": hidden // _NGRAM_HEADS,
+        ".ple.layers": [_NGRAM_LAYER],
+        ".ple.ngram_size": 3,
+        ".ple.heads_per_ngram": _NGRAM_HEADS // 2,
+        ".ple.conv_kernel": _KERNEL,
+        ".ple.eos_token_id": 0,
+        ".ple.layer_multipliers": np.random.default_rng(0).integers(1 << 40, size=3) | 1,
+        ".ple.head_offsets": np.arange(_NGRAM_HEADS) * rows,
+        ".ple.head_vocab_sizes": rows - np.arange(_NGRAM_HEADS),
+    }
+    title = (
+        f"{_title(shape, FLASH_NEXT, 'Qwen3.8-Flash-Next')} with Q2_0 experts, a Q8_0 dense part, and an "
+        f"n-gram table cut from 320 million rows to {_NGRAM_HEADS * rows:,}"
+    )
+    return Recipe(title, "qwen4exp", keys, tensors)
+
+
+def _title(shape: Shape, real: Shape, name: str) -> str:
+    return name if shape == real else f"A miniature of {name}"
+
+
+def _keys(shape: Shape) -> dict[str, Any]:
+    return {
+        ".block_count": shape.layers,
+        ".context_length": 40_960,
+        ".vocab_size": shape.vocabulary,
+        ".embedding_length": shape.hidden,
+        ".expert_count": shape.experts,
+        ".expert_used_count": shape.top_k,
+        ".expert_feed_forward_length": shape.ffn,
+        ".attention.head_count": shape.heads,
+        ".attention.head_count_kv": shape.kv_heads,
+        ".attention.key_length": shape.width,
+        ".attention.value_length": shape.width,
+        ".attention.layer_norm_rms_epsilon": 1e-6,
+        "tokenizer.ggml.model": "none",
+        "tokenizer.ggml.tokens": ["<end>"],
+        "tokenizer.ggml.token_type": [3],
+        "tokenizer.ggml.eos_token_id": 0,
+    }
+
+
+def _matrix(name: str, type_name: str, *shape: int, gain: float = 1.0) -> Tensor:
+    return Tensor(f"{name}.weight", type_name, shape, gain * shape[-1] ** -0.5)
+
+
+def _vector(name: str, length: int, size: float = 1.0) -> Tensor:
+    return Tensor(name, "F32", (length,), lambda rng: (size * rng.uniform(0.8, 1.2, length)).astype("f4"))
+
+
+def _signs(name: str, length: int) -> Tensor:
+    """Random Q4_K weights share an offset in groups of 32. Unless the norm breaks up the embedding's, a
+    product with it is three times as large as it should be."""
+    return Tensor(name, "F32", (length,), lambda rng: rng.choice(np.float32([-1.1, -0.9, 0.9, 1.1]), length))
+
+
+def _ends(shape: Shape, embedding: str, head: str) -> Iterator[Tensor]:
+    sizes = shape.vocabulary, shape.hidden
+    yield Tensor("token_embd.weight", embedding, sizes, partial(routing.embeddings, embedding, *sizes))
+    yield _matrix("output", head, *sizes)
+
+
+def _attention(shape: Shape, at: str, usual: str, of_values: str, *, gated: bool) -> Iterator[Tensor]:
+    queries, keys = shape.heads * shape.width, shape.kv_heads * shape.width
+    yield _matrix(f"{at}attn_q", usual, queries * (1 + gated), shape.hidden)
+    yield _matrix(f"{at}attn_k", usual, keys, shape.hidden)
+    yield _matrix(f"{at}attn_v", of_values, keys, shape.hidden)
+    yield _matrix(f"{at}attn_output", usual, shape.hidden, queries, gain=shape.last(_ATTENDED_SIZE))
+    yield from (_vector(f"{at}attn_{part}_norm.weight", shape.width, _SHARPNESS) for part in "qk")
+
+
+def _linear_attention(shape: Shape, at: str, key_heads: int, value_heads: int) -> Iterator[Tensor]:
+    values, mixed = value_heads * _STATE, (2 * key_heads + value_heads) * _STATE
+    yield _matrix(f"{at}attn_qkv_gate", "Q8_0", mixed + values, shape.hidden)
+    yield _matrix(f"{at}ssm_beta_alpha", "Q8_0", 2 * value_heads, shape.hidden)
+    yield _matrix(f"{at}ssm_conv1d", "F32", mixed, _KERNEL)
+    yield _vector(f"{at}ssm_dt.bias", value_heads, -2.0)
+    yield _vector(f"{at}ssm_a", value_heads, -1.0)
+    yield _vector(f"{at}ssm_norm.weight", _STATE)
+    yield _matrix(f"{at}ssm_out", "Q8_0", shape.hidden, values, gain=shape.last(_ATTENDED_SIZE))
+
+
+def _mixer(shape: Shape, stem: str, down: str, rows: int) -> Iterator[Tensor]:
+    """Its gates let half through, which the norm makes up for."""
+    wide = _STREAMS * shape.hidden
+    yield _vector(f"{stem}_norm.weight", wide, 2.0)
+    yield _matrix(f"{stem}_{down}", "Q8_0", rows, wide)
+    yield _matrix(f"{stem}_up", "Q8_0", wide, _LOW_RANK)
+
+
+def _experts(shape: Shape, at: str, gate_up: str, down: str) -> Iterator[Tensor]:
+    count, hidden = shape.experts, shape.hidden
+    yield Tensor(f"{at}ffn_gate_inp.weight", "F32", (count, hidden), partial(routing.router, count, hidden))
+    yield from (_matrix(f"{at}ffn_{part}_exps", gate_up, count, shape.ffn, hidden) for part in ("gate", "up"))
+    yield _matrix(f"{at}ffn_down_exps", down, count, hidden, shape.ffn, gain=shape.last(_EXPERTS_SIZE))

@@ -1,0 +1,79 @@
+"""Embeddings, routers and token sequences that together give skew and reuse as in real traces.
+
+An embedding has four parts. All tokens share the first, which makes some experts popular everywhere. The
+second goes with a subject, which lasts for a whole sequence, and the third with a topic, which lasts for some
+tokens. The rest is the token's own. A router is random, and weighs the parts by `_SHARES`.
+"""
+
+from collections import OrderedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.models.random_blocks import random_blocks
+from strata_compile.formats.quant import TYPES_BY_NAME
+from strata_compile.runtime.dequantise import dequantise
+
+_SUBJECTS, _TOPICS, _TOPIC_TOKENS = 8, 64, 8
+_PART_COLUMNS = 256
+_SHARES = (0.08, 0.10, 0.17, 0.65)  # of the variance of a router's logits
+# The last expert chosen then weighs little, so that a tie that rounding flips hardly moves the result.
+_LOGIT_SIZE = 2.5
+
+
+def embeddings(type_name: str, vocabulary: int, hidden: int, rng: np.random.Generator) -> NDArray[np.uint8]:
+    def parts(count: int) -> NDArray[np.uint8]:
+        blocks = count * _PART_COLUMNS // TYPES_BY_NAME[type_name].block_weights
+        return random_blocks(type_name, blocks, 1.0, rng).reshape(count, -1)
+
+    def typical_parts(count: int) -> NDArray[np.uint8]:
+        """Blocks differ in size, and one that many tokens share must not be an outlier."""
+        drawn = parts(count * 16)
+        sizes = dequantise(type_name, drawn.ravel()).reshape(count * 16, -1).std(axis=1)
+        return drawn[np.argsort(np.abs(sizes - 1))[:count]]
+
+    topic = np.arange(vocabulary) // _words(vocabulary) % (_SUBJECTS * _TOPICS)
+    shared = (
+        typical_parts(1)[topic * 0],
+        typical_parts(_SUBJECTS)[topic // _TOPICS],
+        typical_parts(_SUBJECTS * _TOPICS)[topic],
+    )
+    own = parts(vocabulary * (hidden // _PART_COLUMNS - len(shared))).reshape(vocabulary, -1)
+    return np.hstack([*shared, own])
+
+
+def router(experts: int, hidden: int, rng: np.random.Generator) -> NDArray[np.float32]:
+    widths = np.array([_PART_COLUMNS] * 3 + [hidden - 3 * _PART_COLUMNS])
+    gains = np.repeat(_LOGIT_SIZE * np.sqrt(_SHARES / widths), widths).astype(np.float32)
+    return rng.standard_normal((experts, hidden), np.float32) * gains
+
+
+def sequence(vocabulary: int, subject: int, tokens: int) -> list[int]:
+    rng, words = np.random.default_rng(subject), _words(vocabulary)
+    topics = rng.integers(_TOPICS, size=tokens + 1)[np.cumsum(rng.random(tokens) < 1 / _TOPIC_TOKENS)]
+    return ((subject * _TOPICS + topics) * words + rng.integers(words, size=tokens)).tolist()
+
+
+def miss_rates(ids: NDArray[np.integer], others: NDArray[np.integer], experts: int) -> tuple[float, float]:
+    """With half of each layer resident: fixed as the hottest of `others`, and by LRU from there on.
+
+    Both are [layers, tokens, top_k].
+    """
+    fixed = lru = 0
+    for layer, seen in zip(ids, others, strict=True):
+        hottest = np.argsort(np.bincount(seen.ravel(), minlength=experts), kind="stable")[experts // 2 :]
+        fixed += np.isin(layer, hottest, invert=True).sum()
+        held = OrderedDict.fromkeys(hottest.tolist())
+        for used in layer.tolist():
+            for expert in used:
+                held[expert] = None
+                held.move_to_end(expert)
+            while len(held) > len(hottest):
+                held.popitem(last=False)
+                lru += 1
+    return float(fixed / ids.size), lru / ids.size
+
+
+def _words(vocabulary: int) -> int:
+    """Of a topic."""
+    return vocabulary // (_SUBJECTS * _TOPICS)
