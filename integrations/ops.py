@@ -26,12 +26,12 @@ def register(experts: Experts) -> int:
 
 
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, key: int, layer: int) -> torch.Tensor:
-    experts, y = _find(key), x.new_empty(x.shape)
+    experts, y = find(key), x.new_empty(x.shape)
     if layer == experts.layers[0]:
         experts._raise_faults_so_far()
-    arguments = [_view(_packed(tensor)) for tensor in (x, ids, weights)]
-    with _stream(x.device) as stream:
-        experts.forward(layer, *arguments, out=_view(y), stream=stream)
+    arguments = [view_of(contiguous(tensor)) for tensor in (x, ids, weights)]
+    with current_stream(x.device) as stream:
+        experts.forward(layer, *arguments, out=view_of(y), stream=stream)
     return y
 
 
@@ -59,9 +59,9 @@ def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, place: torch.Te
 @torch.library.custom_op("strata::hand_off", mutates_args=())
 def hand_off(x: torch.Tensor, key: int, number: int, device: torch.device) -> torch.Tensor:
     """A copy of `x` on `device`, by `experts.handoffs[number]`."""
-    source, target = _view(_packed(x)), x.new_empty(x.shape, device=device)
-    with _stream(x.device) as stream, _stream(device) as target_stream:
-        _find(key).handoffs[number].send(source, _view(target), stream=stream, target_stream=target_stream)
+    source, target = view_of(contiguous(x)), x.new_empty(x.shape, device=device)
+    with current_stream(x.device) as stream, current_stream(device) as target_stream:
+        find(key).handoffs[number].send(source, view_of(target), stream=stream, target_stream=target_stream)
     return target
 
 
@@ -70,26 +70,26 @@ def _(x: torch.Tensor, key: int, number: int, device: torch.device) -> torch.Ten
     return x.new_empty(x.shape, device=device)
 
 
-def _find(key: int) -> Experts:
+def find(key: int) -> Experts:
     if (experts := _LOADED.get(key)) is None:
         raise StrataError("The model that this graph was compiled from is gone. Load and compile it again.")
     return experts
 
 
-def _packed(tensor: torch.Tensor) -> torch.Tensor:
+def contiguous(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _view(tensor: torch.Tensor) -> View:
+def view_of(tensor: torch.Tensor) -> View:
     """Of a contiguous tensor. DLPack would cost more than the layer's kernels do."""
     dtype, device = str(tensor.dtype).removeprefix("torch."), tensor.device.index if tensor.is_cuda else None
     return View.packed(tensor.data_ptr(), tuple(tensor.shape), dtype, device, tensor)
 
 
 @contextmanager
-def _stream(device: torch.device) -> Iterator[int | None]:
+def current_stream(device: torch.device) -> Iterator[int | None]:
     """The handle of torch's current stream."""
     if device.type != "cuda":
         yield None

@@ -11,6 +11,8 @@ from strata_compile.formats.slot import TILE_ROWS, Matrix, to_slot
 from strata_compile.integrations import ops
 from strata_compile.runtime.cuda import dense
 
+Grid = tuple[int, int]
+
 _BAND_WEIGHTS = 1 << 24  # that a prompt unpacks at a time
 
 
@@ -19,9 +21,10 @@ class PackedLinear(torch.nn.Module):
 
     strata_key: int
 
-    def __init__(self, replaced: torch.nn.Linear, type_name: str) -> None:
+    def __init__(self, replaced: torch.nn.Linear, type_name: str, grid: Grid | None = None) -> None:
+        """An input that is a `grid` of runs of values is transposed first, to meet the matrix's columns."""
         super().__init__()
-        self.type_name = type_name
+        self.type_name, self.grid = type_name, grid
         self.in_features, self.out_features = replaced.in_features, replaced.out_features
         row_bytes = Matrix(CODINGS[type_name], 1, self.in_features, 0).size_bytes
         blank = torch.empty(self.out_features, row_bytes, dtype=torch.uint8, device="meta")
@@ -33,7 +36,15 @@ class PackedLinear(torch.nn.Module):
         return torch.from_numpy(to_slot([matrix], [rows.numpy()])).view(rows.shape)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = packed_linear(x, self.weight, self.type_name, self.strata_key)
+        if x.dtype not in (torch.float16, torch.bfloat16) or x.device != self.weight.device:
+            raise InputError(
+                f"A packed matrix takes 16-bit tensors on {self.weight.device}, not {x.dtype} on {x.device}."
+            )
+        if self.grid:
+            x = torch.unflatten(x, -1, (*self.grid, -1)).transpose(-3, -2).flatten(-3)
+        # The conversions stand outside the operator, where the compiler can fuse them with their neighbours.
+        wide = x.float() if x.numel() == x.shape[-1] else x
+        y: torch.Tensor = packed_linear(wide, self.weight, self.type_name, self.strata_key).to(x.dtype)
         return y if self.bias is None else y + self.bias
 
     def extra_repr(self) -> str:
@@ -42,13 +53,9 @@ class PackedLinear(torch.nn.Module):
 
 @torch.library.custom_op("strata::packed_linear", mutates_args=())
 def packed_linear(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
-    """One token is multiplied as it is, in int8. For more, the matrix is unpacked for torch."""
-    if x.dtype not in (torch.float16, torch.bfloat16) or x.device != weight.device:
-        raise InputError(
-            f"A packed matrix takes 16-bit tensors on {weight.device}, not {x.dtype} on {x.device}."
-        )
-    if x.numel() == x.shape[-1]:
-        return _project(x.to(torch.float32, copy=True).contiguous(), weight, type_name, key).to(x.dtype)
+    """One token comes in float32, and is multiplied in int8. For more, the matrix is unpacked for torch."""
+    if x.dtype == torch.float32:
+        return _project(ops.contiguous(x), weight, type_name, key)
     band_rows = max(_BAND_WEIGHTS // x.shape[-1] // TILE_ROWS, 1) * TILE_ROWS
     products = [x @ _unpack(band, type_name, key, x).T for band in weight.split(band_rows)]  # type: ignore[no-untyped-call]
     return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
@@ -79,7 +86,7 @@ def _unpack(weight: torch.Tensor, type_name: str, key: int, like: torch.Tensor) 
 
 @contextmanager
 def _kernels(key: int, device: torch.device) -> Iterator[dense.DenseKernels]:
-    experts = ops._find(key)
+    experts = ops.find(key)
     layer = next(layer for layer in experts.layers if experts.device(layer) == device.index)
-    with ops._stream(device) as stream, experts._dense_kernels(layer, stream or 0) as kernels:
+    with ops.current_stream(device) as stream, experts._dense_kernels(layer, stream or 0) as kernels:
         yield kernels

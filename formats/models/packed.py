@@ -6,8 +6,9 @@ from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.slot import TILE_ROWS
 
-_ARCHITECTURES = ("granitemoe", "qwen3moe", "gpt-oss")
-_NAME = re.compile(r"(blk\.\d+\.attn_(q|k|v|qkv|output)|output)\.weight")
+_ARCHITECTURES = ("granitemoe", "qwen3moe", "gpt-oss", "qwen4exp")
+_IN_A_LAYER = "attn_(q|k|v|qkv|gate|qkv_gate|output)|ssm_out|ffn_(gate|up|down)_shexp"
+_NAME = re.compile(rf"(blk\.\d+\.({_IN_A_LAYER})|output)\.weight")
 _MOST_COLUMNS = 16384  # their activations take half of a block's shared memory
 
 

@@ -38,7 +38,7 @@ class Stage:
 
     def run_layers(self, rings: Sequence[RingLayer]) -> None:
         """`rings` are those of all the model's layers."""
-        views = [ops._view(each) for each in (self._normed, self._ids, self._routing, self._from_experts)]
+        views = [ops.view_of(each) for each in (self._normed, self._ids, self._routing, self._from_experts)]
         with self._experts._dense_kernels(self._layers.start, self._stream) as kernels:
             for index in self._layers:
                 layer, first = self._weights.layers[index], 0 < index == self._layers.start

@@ -56,7 +56,7 @@ class FusedPass:
         for number, (stage, stream) in enumerate(zip(self._stages, streams, strict=True)):
             stream.wait_stream(callers)
             if number:
-                source, target = ops._view(self._stages[number - 1].carried), ops._view(stage.carried)
+                source, target = ops.view_of(self._stages[number - 1].carried), ops.view_of(stage.carried)
                 self._experts.handoffs[number - 1].send(
                     source, target, stream=streams[number - 1].cuda_stream, target_stream=stream.cuda_stream
                 )

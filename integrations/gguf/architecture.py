@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from strata_compile.integrations.gguf.file import GgufFile, Keys
+from strata_compile.integrations.packed import Grid
 
 Undo = Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor]
 
@@ -22,6 +23,8 @@ class Architecture:
     layer_names: Mapping[str, str]
     outer_names: Mapping[str, str]
     undo: Mapping[str, Undo] = field(default_factory=dict)  # of the converter's rewrites
+    # Where it transposed a grid of a matrix's columns, which a packed matrix cannot undo: its shape before.
+    column_grids: Mapping[str, Callable[[PreTrainedConfig], Grid]] = field(default_factory=dict)
     merged: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # tensors that hold several, by rows
     mapped: tuple[str, ...] = ()  # tensors that stay in the file
     replace_modules: Callable[[GgufFile, PreTrainedModel, torch.dtype], None] = lambda *_: None

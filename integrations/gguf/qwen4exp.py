@@ -17,6 +17,7 @@ from strata_compile.integrations.gguf.architecture import (
 from strata_compile.integrations.gguf.file import NAME_A_CHECKPOINT, GgufFile
 from strata_compile.integrations.gguf.mapped_embedding import MappedEmbedding
 from strata_compile.integrations.gguf.values import MappedRows
+from strata_compile.integrations.packed import Grid
 
 _TABLE = "per_layer_token_embd"
 _RATIOS = ".attention.compress_ratios"
@@ -139,10 +140,13 @@ def _minus_one(tensor: torch.Tensor, _config: PreTrainedConfig) -> torch.Tensor:
     return tensor - 1
 
 
+def _value_heads(config: PreTrainedConfig) -> Grid:
+    return config.linear_num_key_heads, config.linear_num_value_heads // config.linear_num_key_heads
+
+
 def _group_heads(tensor: torch.Tensor, config: PreTrainedConfig, dim: int = 0) -> torch.Tensor:
     """llama.cpp deals value heads out to key heads in turn, and transformers keeps those of one together."""
-    key_heads = config.linear_num_key_heads
-    turns = torch.unflatten(tensor, dim, (config.linear_num_value_heads // key_heads, key_heads, -1))
+    turns = torch.unflatten(tensor, dim, (*reversed(_value_heads(config)), -1))
     return turns.transpose(dim, dim + 1).flatten(dim, dim + 2)
 
 
@@ -197,6 +201,7 @@ QWEN4EXP = Architecture(
         "ssm_a": lambda tensor, config: _group_heads(torch.log(-tensor), config),
         "ssm_out": lambda tensor, config: _group_heads(tensor, config, dim=1),
     },
+    column_grids={"ssm_out": _value_heads},
     merged={
         "attn_qkv_gate": ("attn_qkv", "attn_gate"),
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),

@@ -53,7 +53,10 @@ def pack_linears(
                 and linear.weight.shape == shape
                 and not shape[0] % TILE_ROWS
             ):
-                model.set_submodule(path, PackedLinear(linear, tensor.type))
+                grid = architecture.column_grids.get(part.entry)
+                model.set_submodule(
+                    path, PackedLinear(linear, tensor.type, grid(model.config) if grid else None)
+                )
 
 
 def model_tensors(
@@ -82,7 +85,7 @@ def model_tensors(
     for name, parts in groups.items():
         if name.startswith(unread):
             continue
-        if name in packed:  # what the converter did to these only moved whole rows
+        if name in packed:
             yield name, packed[name].pack(_restore(file, architecture, model, parts, torch.uint8))
             continue
         # Norms and the like are rounded only after the arithmetic that restores them.
@@ -98,7 +101,8 @@ def _restore(
     pieces = [read(file, part.tensor) for part in parts]
     values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
     undo = architecture.undo.get(parts[0].entry)
-    return undo(values, model.config) if undo else values
+    keeps_columns = dtype == torch.uint8 and parts[0].entry in architecture.column_grids
+    return undo(values, model.config) if undo and not keeps_columns else values
 
 
 def _loaded(file: GgufFile, architecture: Architecture) -> Iterator[Tensor]:

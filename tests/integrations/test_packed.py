@@ -6,11 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.versus import models
+from benchmarks.versus.file import RandomFile
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.source import read_model
-from strata_compile.integrations import load_model, ops
+from strata_compile.integrations import load_model, ops, packed
 from strata_compile.integrations.generation_step import Stepper
 from strata_compile.integrations.gguf import open_gguf
 from strata_compile.integrations.packed import PackedLinear
@@ -46,6 +48,15 @@ def mixed(tmp_path_factory):
     return made.write(tmp_path_factory.mktemp("mixed"))[0]
 
 
+@pytest.fixture(scope="module")
+def flash_next(tmp_path_factory):
+    """Its value heads are 2 × 3, and every token uses every expert, so that no rounding flips a router."""
+    shape = replace(models.TINY, vocabulary=512, heads=3, kv_heads=1, experts=4, top_k=4)
+    file = RandomFile(models.flash_next(shape), tmp_path_factory.mktemp("flash-next"))
+    file.fill()
+    return str(file.path)
+
+
 def on_meta(path, packed_types):
     source = open_gguf(path)
     with torch.device("meta"):
@@ -54,15 +65,36 @@ def on_meta(path, packed_types):
     return source, lm
 
 
-def test_the_plan_reserves_what_is_loaded(mixed):
-    model = read_model(mixed)
-    source, lm = on_meta(mixed, model.packed_types)
-    assert model.packed_types == ("Q4_0", "Q5_1", "Q8_0")
-    assert sum(isinstance(module, PackedLinear) for module in lm.modules()) == len(MIX) - 1
+@pytest.mark.parametrize(
+    ("file", "types", "count"),
+    [("mixed", ("Q4_0", "Q5_1", "Q8_0"), len(MIX) - 1), ("flash_next", ("Q8_0",), 3 * 3 + 4 + 4 * 3 + 1)],
+)
+def test_the_plan_reserves_what_is_loaded(file, types, count, request):
+    model = read_model(path := request.getfixturevalue(file))
+    source, lm = on_meta(path, model.packed_types)
+    assert model.packed_types == types
+    assert sum(isinstance(module, PackedLinear) for module in lm.modules()) == count
     found = {name: tensor.shape for name, tensor in source.tensors(lm)}
     wanted = {name: tensor for name, tensor in lm.state_dict().items() if ".experts." not in name}
     assert found == {name: tensor.shape for name, tensor in wanted.items()}
-    assert dense_bytes(model, range(2)) == sum(tensor.nbytes for tensor in wanted.values())
+    held_bytes = sum(tensor.nbytes for tensor in wanted.values() if tensor.dtype != torch.int64)
+    assert dense_bytes(model, range(model.layer_count)) == held_bytes
+
+
+def test_flash_nexts_heads_meet_their_rows_and_columns(flash_next, monkeypatch):
+    def unpack(weight, type_name, _key, like):
+        return torch.from_numpy(dequantise(type_name, weight.numpy().ravel())).view(len(weight), -1).to(like)
+
+    monkeypatch.setattr(PackedLinear, "pack", lambda _, rows: rows)
+    monkeypatch.setattr(packed, "_unpack", unpack)
+    source, lm = on_meta(flash_next, ("Q8_0",))
+    raw, floats = dict(source.tensors(lm)), dict(source.tensors(on_meta(flash_next, ())[1]))
+    for path, linear in lm.named_modules():
+        if isinstance(linear, PackedLinear):
+            linear.weight = torch.nn.Parameter(raw[f"{path}.weight"], requires_grad=False)
+            linear.strata_key, matrix = 0, floats[f"{path}.weight"].bfloat16()
+            x = torch.randn(2, linear.in_features).bfloat16()
+            torch.testing.assert_close(linear(x), x @ matrix.T, rtol=0.02, atol=0.02, msg=path)
 
 
 @pytest.mark.real_model
@@ -71,10 +103,10 @@ def test_granites_rows_are_put_back_in_order_before_they_are_packed(monkeypatch)
     monkeypatch.setattr(PackedLinear, "pack", lambda _, rows: rows)
     unread = tuple(f"model.{name}" for name in ("embed", *(f"layers.{n}." for n in range(1, 24))))
     source, lm = on_meta(path, read_model(path).packed_types)
-    packed, floats = dict(source.tensors(lm, unread)), dict(source.tensors(on_meta(path, ())[1], unread))
+    raw, floats = dict(source.tensors(lm, unread)), dict(source.tensors(on_meta(path, ())[1], unread))
     for role in "qkvo":
         name = f"model.layers.0.self_attn.{role}_proj"
-        values = dequantise(lm.get_submodule(name).type_name, packed[f"{name}.weight"].numpy().ravel())
+        values = dequantise(lm.get_submodule(name).type_name, raw[f"{name}.weight"].numpy().ravel())
         assert torch.equal(torch.from_numpy(values).ravel(), floats[f"{name}.weight"].ravel())
 
 
@@ -91,8 +123,8 @@ def test_every_type_multiplies_as_gguf_dequantises_it(types):
                 raw = random_blocks(name, rows * columns // block, 0.02, rng)
                 matrix = torch.from_numpy(dequantise(name, raw.ravel())).view(rows, columns).cuda()
                 linear = PackedLinear(torch.nn.Linear(columns, rows, bias=False, device="meta"), name)
-                packed = linear.pack(torch.from_numpy(raw).view(rows, -1)).cuda()
-                linear.weight, linear.strata_key = torch.nn.Parameter(packed, requires_grad=False), key
+                slot = linear.pack(torch.from_numpy(raw).view(rows, -1)).cuda()
+                linear.weight, linear.strata_key = torch.nn.Parameter(slot, requires_grad=False), key
                 for dtype, unit in ((torch.float16, 2**-10), (torch.bfloat16, 2**-7)):
                     unpacked = linear(torch.eye(columns, dtype=dtype, device="cuda")).T.float()
                     torch.testing.assert_close(unpacked, matrix, rtol=unit, atol=1e-7)
@@ -121,3 +153,18 @@ def test_a_packed_model_equals_the_dequantised_one(mixed, tmp_path):
                 (steps - wanted[10:]).norm(dim=1) / wanted[10:].norm(dim=1)
             ).max() < 0.03  # int8 activations
             assert stepper.captured
+
+
+@pytest.mark.gpu
+def test_a_packed_flash_next_equals_the_dequantised_one(flash_next, tmp_path):
+    artifact, ids = build_for(flash_next, tmp_path / "artifact"), list(range(100, 130))
+    exact = load_model(artifact, backend="cpu", dtype=torch.float32)
+    lm = load_model(artifact, backend="cuda", dtype=torch.float16)
+    with exact.routed_experts, lm.routed_experts, torch.no_grad():
+        wanted, stepper = exact(torch.tensor([ids])).logits[0, 9:], Stepper(lm, 64)
+        assert isinstance(lm.model.layers[0].linear_attn.out_proj, PackedLinear)
+        found = torch.stack(
+            [stepper.extend(ids[:10]).cpu(), *(stepper.step(each).cpu() for each in ids[10:])]
+        )
+        assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.03  # int8 activations
+        assert stepper.captured
