@@ -17,7 +17,7 @@ from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
-from strata_compile.formats.profile import profile_of_trace, read_trace
+from strata_compile.formats.profiles.profile import profile_of_trace, read_trace
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import Experts

@@ -14,7 +14,7 @@ from numba import njit
 from benchmarks.placement import MODELS
 from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile, read_trace
+from strata_compile.formats.profiles.profile import Profile, read_trace
 from strata_compile.planner.plan import PlanOptions, plan
 from strata_compile.planner.simulate import simulate
 

@@ -23,7 +23,7 @@ from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.source import open_weights, read_model
 from strata_compile.formats.models.synthetic import geometry, write_random_gguf
-from strata_compile.formats.profile import Profile, profile_of_trace, read_trace
+from strata_compile.formats.profiles.profile import Profile, profile_of_trace, read_trace
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import Experts, load

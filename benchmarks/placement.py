@@ -17,13 +17,13 @@ from timeit import repeat
 
 import numpy as np
 
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import dump_manifest
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.source import read_model
-from strata_compile.formats.profile import Profile, profile_of_trace, read_trace
+from strata_compile.formats.profiles.profile import Profile, profile_of_trace, read_trace
 from strata_compile.planner.plan import PlanOptions, plan
 
 _GB = 10**9

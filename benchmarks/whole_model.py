@@ -23,7 +23,7 @@ from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.formats.models.weights import Weights
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.model import assemble
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan

@@ -17,7 +17,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 
 if TYPE_CHECKING:
-    from strata_compile.planner.cluster import ClusterPlan
+    from strata_compile.planner.cluster.split import ClusterPlan
 
 ClusterOption = Annotated[
     Path | None,
@@ -26,10 +26,10 @@ ClusterOption = Annotated[
 
 
 def plan_for_cluster(model: str, file: Path, given: inputs.Given) -> "ClusterPlan":
-    from strata_compile.formats.cluster_file import read_cluster
+    from strata_compile.formats.machines.cluster_file import read_cluster
     from strata_compile.formats.models.source import read_model
-    from strata_compile.formats.profile import read_profile
-    from strata_compile.planner.cluster import plan_cluster
+    from strata_compile.formats.profiles.profile import read_profile
+    from strata_compile.planner.cluster.split import plan_cluster
 
     if given.get("machine") or given.get("gpus"):
         raise InputError("--cluster describes the machines, so it takes neither --machine nor --gpu.")

@@ -9,9 +9,9 @@ from strata_compile.cli.inputs import plan_from_inputs
 from strata_compile.cli.output import note, stdout
 from strata_compile.cli.placement import show_placement
 from strata_compile.cli.verify import verify
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Host, Machine
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.manifest import Manifest
 
 _MODEL = "qwen3.8-flash-next-q2_0"

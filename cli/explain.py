@@ -75,7 +75,7 @@ def explain(
 
 def _write_page(html: Path, manifest: Manifest, trace: Path | None) -> None:
     from strata_compile.cli.page import render_page
-    from strata_compile.formats.profile import read_profile
+    from strata_compile.formats.profiles.profile import read_profile
 
     tokens = None if trace is None else read_profile(trace, manifest.model.experts)
     write_file(html, render_page(manifest, tokens, _HIT_RATE_LABELS[manifest.prediction.basis]))

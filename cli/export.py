@@ -11,12 +11,12 @@ import typer
 from strata_compile.cli.inputs import ManifestArgument
 from strata_compile.cli.output import JsonOption, note, print_json
 from strata_compile.cli.overwrite import Kind, check_output
-from strata_compile.formats.command_line import join_arguments
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.exports.command_line import join_arguments
+from strata_compile.formats.exports.placement_csv import dump_placement_csv
 from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import read_manifest
-from strata_compile.formats.placement_csv import dump_placement_csv
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def _csv(manifest: Manifest, output: Path | None) -> _Export:
 
 
 def _strata(manifest: Manifest, output: Path | None) -> _Export:
-    from strata_compile.formats.strata_files import dump_strata_config, dump_strp
-    from strata_compile.planner.for_strata import plan_for_strata
+    from strata_compile.formats.exports.strata_files import dump_strata_config, dump_strp
+    from strata_compile.planner.engines.strata import plan_for_strata
 
     folder = output or Path("strata-export")
     if folder.exists() and not folder.is_dir():
@@ -61,7 +61,7 @@ def _strata(manifest: Manifest, output: Path | None) -> _Export:
 
 
 def _llama_cpp(manifest: Manifest, output: Path | None) -> _Export:
-    from strata_compile.planner.for_llama_cpp import plan_for_llama_cpp
+    from strata_compile.planner.engines.llama_cpp import plan_for_llama_cpp
 
     plan, system = plan_for_llama_cpp(manifest), manifest.machine.host.system
     line, notes = f"{join_arguments(plan.flags, system)}\n", list(plan.notes)
@@ -74,8 +74,8 @@ def _llama_cpp(manifest: Manifest, output: Path | None) -> _Export:
 
 
 def _ktransformers(manifest: Manifest, output: Path | None) -> _Export:
-    from strata_compile.formats.ktransformers_file import dump_logical_count
-    from strata_compile.planner.for_ktransformers import plan_for_ktransformers
+    from strata_compile.formats.exports.ktransformers_file import dump_logical_count
+    from strata_compile.planner.engines.ktransformers import plan_for_ktransformers
 
     path = output or Path("planned-experts.pt")
     if path.suffix != ".pt":

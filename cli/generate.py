@@ -18,8 +18,8 @@ from strata_compile.formats.files import read_file
 from strata_compile.formats.text_file import decode_text
 
 if TYPE_CHECKING:
-    from strata_compile.integrations.generation import Piece
-    from strata_compile.integrations.generation_step import Steps
+    from strata_compile.integrations.generation.generator import Piece
+    from strata_compile.integrations.generation.stepper import Steps
     from strata_compile.runtime import Experts
 
 
@@ -70,11 +70,11 @@ def generate(
     with with_torch(), ExitStack() as stack:
         with stderr.status("Loading the model"):
             from strata_compile.integrations import load_model, load_tokenizer
-            from strata_compile.integrations.cluster_step import joined
-            from strata_compile.integrations.generation import Generator
-            from strata_compile.integrations.generation_sampling import Sampling
-            from strata_compile.integrations.generation_step import Stepper
-            from strata_compile.integrations.generation_text import encode_prompt
+            from strata_compile.integrations.cluster.step import joined
+            from strata_compile.integrations.generation.generator import Generator
+            from strata_compile.integrations.generation.sampling import Sampling
+            from strata_compile.integrations.generation.stepper import Stepper
+            from strata_compile.integrations.generation.text import encode_prompt
 
             sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
             tokenizer = load_tokenizer(folder, model=model, dense=dense)

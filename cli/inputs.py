@@ -14,10 +14,10 @@ from typing import Annotated, Any
 
 import typer
 
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host, Machine
-from strata_compile.formats.machine_file import read_machine
+from strata_compile.formats.machines.catalogue import find_gpu
+from strata_compile.formats.machines.machine_file import read_machine
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.units import parse_size
 from strata_compile.planner.environment import with_environment
@@ -106,7 +106,7 @@ def plan_from_inputs(
     ] = None,
 ) -> Manifest:
     from strata_compile.formats.models.source import read_model
-    from strata_compile.formats.profile import read_profile
+    from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.plan import plan
 
     options = plan_options(locals())

@@ -8,7 +8,7 @@ import jinja2
 from strata_compile.cli.expert_map import HEAT_STEPS, owners_of
 from strata_compile.cli.times import format_us
 from strata_compile.formats.manifest import Card, Manifest
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import format_size
 from strata_compile.planner.outlook import outlook
 

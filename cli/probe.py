@@ -9,7 +9,7 @@ import typer
 from strata_compile.cli.output import JsonOption, note, print_json, stderr
 from strata_compile.cli.overwrite import check_output
 from strata_compile.formats.files import write_file
-from strata_compile.formats.machine_file import dump_machine
+from strata_compile.formats.machines.machine_file import dump_machine
 
 
 def probe(

@@ -25,8 +25,8 @@ def merge(
     as_json: JsonOption = False,
 ) -> None:
     """Combine profiles into one of a mixed workload, whatever the length of each."""
-    from strata_compile.formats.profile import read_profile
-    from strata_compile.formats.profile_writing import write_counts
+    from strata_compile.formats.profiles.profile import read_profile
+    from strata_compile.formats.profiles.writing import write_counts
     from strata_compile.planner.mixture import merge
 
     # In `--weight 3 1`, the parser takes the 1 for a file.

@@ -8,7 +8,7 @@ from strata_compile.formats.errors import InputError
 
 def check_profile_output(path: Path) -> None:
     """Call it before any long work."""
-    from strata_compile.formats.profile_writing import is_written_here
+    from strata_compile.formats.profiles.writing import is_written_here
 
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")

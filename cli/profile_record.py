@@ -12,10 +12,10 @@ from strata_compile.cli.inputs import ModelArgument
 from strata_compile.cli.output import JsonOption, note, print_json, stderr
 from strata_compile.cli.profile_output import check_profile_output
 from strata_compile.cli.with_torch import DenseOption, with_torch
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.machine import Host, Machine
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.text_file import decode_text
@@ -48,7 +48,7 @@ def record(
 ) -> None:
     """Run the model over texts on the CPU, and write the experts of every token. Needs no artifact."""
     from strata_compile.formats.models.source import open_weights
-    from strata_compile.formats.profile_writing import write_trace
+    from strata_compile.formats.profiles.writing import write_trace
 
     if dtype not in _DTYPES:
         raise InputError(f"--dtype is {dtype!r}. Choose {' or '.join(_DTYPES)}.")

@@ -12,7 +12,7 @@ from strata_compile.cli.output import JsonOption, print_json, stdout
 from strata_compile.formats.errors import InputError
 
 if TYPE_CHECKING:
-    from strata_compile.formats.profile import Profile
+    from strata_compile.formats.profiles.profile import Profile
 
 _PERCENTS = (10, 25, 50)
 _RESIDENT = 0.5
@@ -33,7 +33,7 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Say how skewed each profile is, and how well each predicts the others."""
-    from strata_compile.formats.profile import read_profile
+    from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.mixture import hottest_share, used_layers
 
     profiles = [read_profile(file) for file in files]

@@ -33,7 +33,7 @@ def shared_part(plan: Manifest) -> Part | None:
 def follow(artifact: Path, backend: str | None, model: str | None, dense: str | None) -> None:
     """Runs a later host's layers for as long as rank 0 sends tokens."""
     with with_torch():
-        from strata_compile.integrations.cluster_step import joined
+        from strata_compile.integrations.cluster.step import joined
 
         with joined(artifact, backend=backend, model=model, dense=dense) as stepper:
             stepper.follow()

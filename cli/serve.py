@@ -49,7 +49,7 @@ def serve(
             )
         with stderr.status("Loading the model"):
             from strata_compile.integrations import load_model, load_tokenizer
-            from strata_compile.integrations.generation_step import Stepper
+            from strata_compile.integrations.generation.stepper import Stepper
             from strata_compile.integrations.serving.app import make_app
             from strata_compile.integrations.serving.server import Server
             from strata_compile.integrations.serving.worker import Worker

@@ -22,7 +22,7 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Replay a trace against a plan: misses, load per card and time per token. Needs no GPU."""
-    from strata_compile.formats.profile import read_trace
+    from strata_compile.formats.profiles.profile import read_trace
     from strata_compile.planner.simulate import simulate
 
     manifest = read_manifest(path)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from strata_compile.codegen.symbolic import cpp, word_cpp
-from strata_compile.formats.coding import PART_WEIGHTS, Coding
-from strata_compile.formats.symbols import Book, Symbol
-from strata_compile.formats.tracing import trace
+from strata_compile.formats.codings.coding import PART_WEIGHTS, Coding
+from strata_compile.formats.codings.symbols import Book, Symbol
+from strata_compile.formats.codings.tracing import trace
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jinja2
 from strata_compile import templates
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.spec import ModuleSpec
-from strata_compile.formats.coding import Coding
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.codings.coding import Coding
 
 
 def render_module(spec: ModuleSpec) -> str:

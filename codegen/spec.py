@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.limits import STATIC_SHARED_BYTES, WARP, Limits, most_registers
 from strata_compile.codegen.tiling import Tiling, choose_tilings
-from strata_compile.formats.coding import PART_WEIGHTS, Coding
+from strata_compile.formats.codings.coding import PART_WEIGHTS, Coding
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import Form
 from strata_compile.formats.launch import (

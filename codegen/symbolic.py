@@ -1,7 +1,7 @@
 """Spells the expressions of a traced type in C++, over the 32-bit words `w` of a block and decoding.cuh."""
 
-from strata_compile.formats.symbols import Bits, Formula, Lookup, Symbol, Term
-from strata_compile.formats.tracing import Negations, Picks
+from strata_compile.formats.codings.symbols import Bits, Formula, Lookup, Symbol, Term
+from strata_compile.formats.codings.tracing import Negations, Picks
 
 _FUNCTIONS = {"half": "half_from_bits", "single": "float_from_bits", "ones": "count_ones"}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.limits import WARP, Limits, most_registers
-from strata_compile.formats.coding import Coding
+from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.model import align
 
 # For addresses, fragments and factors. On an H200, fewer cost Q2_0 12% and Q4_K 4% at 2,048 tokens.

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.coding import Coding
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model, MoeLayer
 

@@ -16,7 +16,7 @@ from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.source import read_model
 from strata_compile.formats.units import format_size
-from strata_compile.integrations.cluster_part import for_all_layers
+from strata_compile.integrations.cluster.part import for_all_layers
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.model import attach, dense_model
 from strata_compile.integrations.sources import open_dense

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
-from strata_compile.formats.trace import Trace
+from strata_compile.formats.profiles.trace import Trace
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.model import assemble
 from strata_compile.runtime import Experts

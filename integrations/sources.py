@@ -6,7 +6,7 @@ from strata_compile.formats.models.contents import entry_file, only_model
 from strata_compile.formats.models.pack import pack_layout
 from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX
 from strata_compile.formats.models.source import locate
-from strata_compile.integrations.checkpoint import DenseCheckpoint
+from strata_compile.integrations.checkpoint.source import DenseCheckpoint
 from strata_compile.integrations.dense_source import DenseSource
 from strata_compile.integrations.gguf import open_gguf
 

@@ -8,7 +8,7 @@ import numpy as np
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.manifest import Alternative, LeftOut
 from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import exact_rate, format_size
 from strata_compile.planner.budgets import empty_card, host_needs
 from strata_compile.planner.cost import HOST_BYTES_PER_S

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata_compile.formats.counts import Counts
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.counts import Counts
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.ranking import rank
 

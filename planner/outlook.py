@@ -7,7 +7,7 @@ import numpy as np
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import HEAT_TOKENS, Manifest
 from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CostModel
 from strata_compile.planner.placement import Placement, placement_of

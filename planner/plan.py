@@ -8,7 +8,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest, Settings
 from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.scratch import LEAST_CHUNK_TOKENS, choose_chunk_tokens
 from strata_compile.planner.bound import lower_bound_us
 from strata_compile.planner.budgets import empty_card, shortfall

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Alternative, HeldOut, Prediction, Times
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.assumptions import assumptions, left_out, warnings
 from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.draft import Drafter

@@ -8,7 +8,7 @@ import numpy as np
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.manifest import Manifest, Times, Wait
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CAUSES, CostModel, LayerTimes
 from strata_compile.planner.line_up import tokens_between, traced_layers, untraced_layers

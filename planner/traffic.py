@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata_compile.formats.cache import WHOLE_SHARE, Caches
+from strata_compile.formats.eviction import WHOLE_SHARE, Caches
 from strata_compile.planner.arrays import Ints
 from strata_compile.planner.placement import Placement
 from strata_compile.planner.tokens import count_uses

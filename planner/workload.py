@@ -7,7 +7,7 @@ import numpy as np
 
 from strata_compile.formats.manifest import HEAT_TOKENS, Basis
 from strata_compile.formats.model import Model
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints, capped_shares
 from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
 from strata_compile.planner.ranking import Ranking, rank

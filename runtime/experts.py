@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from strata_compile.formats.counts import dump_counts
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.profiles.counts import dump_counts
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Backend, Call, stage_cards, stage_of_layers
 from strata_compile.runtime.buffer import Buffer

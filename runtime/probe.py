@@ -8,9 +8,9 @@ from typing import Any
 
 import psutil
 
-from strata_compile.formats.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.machine import Gpu, Host, Machine, System
+from strata_compile.formats.machines.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.model import align
 from strata_compile.formats.units import MIB
 

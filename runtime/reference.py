@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.form import Form, Function
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights

@@ -92,7 +92,7 @@ enum Turn { NO_TURN = -1, ON_CPU = -2, ELSEWHERE = -3 };  // the last for good: 
 // What a card knows about one expert of one layer.
 struct alignas(16) Expert {
     Job where;              // no matrices unless it is pinned, and no slot unless it is resident
-    int fast, slow, prior;  // rates of use, as in formats/cache.py
+    int fast, slow, prior;  // rates of use, as in formats/eviction.py
     int turn;               // in the call under way: its place in the queue for spare slots, or one of Turn
     unsigned pairs, missed_pairs, cpu_pairs, fetches;
 

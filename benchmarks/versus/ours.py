@@ -15,8 +15,8 @@ from benchmarks.versus.side import Decode, Logits, Side, Work
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.integrations import load_model
 from strata_compile.integrations.anatomy import experts_modules
-from strata_compile.integrations.generation_sampling import Sampler, Sampling
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation.sampling import Sampler, Sampling
+from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.runtime.timing import LayerGraph
 from strata_compile.runtime.verify import random_tokens
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.tensor import Tensor

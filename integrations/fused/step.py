@@ -10,7 +10,7 @@ from strata_compile.integrations import ops
 from strata_compile.integrations.fused.ring import RingLayer
 from strata_compile.integrations.fused.stage import Stage
 from strata_compile.integrations.fused.weights import DenseWeights, Layer, dense_weights
-from strata_compile.integrations.generation_pass import last_logits
+from strata_compile.integrations.generation.transformers_pass import last_logits
 from strata_compile.runtime import Experts
 
 

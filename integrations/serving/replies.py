@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 
-from strata_compile.integrations.generation import Ending, Piece
+from strata_compile.integrations.generation.generator import Ending, Piece
 from strata_compile.integrations.serving.errors import ApiError
 from strata_compile.integrations.serving.worker import Job
 

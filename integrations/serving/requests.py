@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from transformers import PreTrainedTokenizerBase
 
-from strata_compile.integrations.generation_sampling import Sampling
-from strata_compile.integrations.generation_text import encode_chat, encode_prompt
+from strata_compile.integrations.generation.sampling import Sampling
+from strata_compile.integrations.generation.text import encode_chat, encode_prompt
 from strata_compile.integrations.serving.errors import ApiError
 
 _Stop = Annotated[str, Field(max_length=256)]  # every token is checked against each

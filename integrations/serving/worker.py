@@ -12,10 +12,10 @@ from typing import Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from strata_compile.integrations.generation import Generator, Piece
-from strata_compile.integrations.generation_prefix import PrefixCache, least_chunk
-from strata_compile.integrations.generation_sampling import Sampling
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation.generator import Generator, Piece
+from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
+from strata_compile.integrations.generation.sampling import Sampling
+from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.serving.errors import ApiError, failure
 from strata_compile.integrations.serving.metrics import Metrics
 from strata_compile.runtime import Experts

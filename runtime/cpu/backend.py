@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.cache import Caches
+from strata_compile.formats.eviction import Caches
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from strata_compile.formats.symbols import Book
+from strata_compile.formats.codings.symbols import Book
 from strata_compile.runtime.cpu.vectors import I32, I64, Value, Vectors
 
 GATHER_LANES = 8  # at most. With sixteen, Skylake takes half as long again for a weight

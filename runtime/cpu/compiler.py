@@ -13,8 +13,8 @@ from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 from platformdirs import user_cache_path
 
-from strata_compile.formats import symbols, tracing
-from strata_compile.formats.coding import Coding
+from strata_compile.formats.codings import symbols, tracing
+from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import write_file
 from strata_compile.runtime.cpu.generator import generate

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from llvmlite import ir
 
-from strata_compile.formats.coding import PART_WEIGHTS, Coding
-from strata_compile.formats.symbols import Symbol
-from strata_compile.formats.tracing import Traced
+from strata_compile.formats.codings.coding import PART_WEIGHTS, Coding
+from strata_compile.formats.codings.symbols import Symbol
+from strata_compile.formats.codings.tracing import Traced
 from strata_compile.runtime.cpu.books import GATHER_LANES
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import Panel, lifted_range

@@ -9,10 +9,10 @@ from functools import reduce
 
 from llvmlite import ir
 
-from strata_compile.formats.coding import Coding
+from strata_compile.formats.codings.coding import Coding
+from strata_compile.formats.codings.symbols import Bits, Formula, Lookup, Symbol, Term
+from strata_compile.formats.codings.tracing import Negations, Picks, Traced, code_range, trace
 from strata_compile.formats.slot import CHUNK_BYTES
-from strata_compile.formats.symbols import Bits, Formula, Lookup, Symbol, Term
-from strata_compile.formats.tracing import Negations, Picks, Traced, code_range, trace
 from strata_compile.runtime.cpu.books import gather, shuffle_bytes
 from strata_compile.runtime.cpu.vectors import I32, LINE_BYTES, Value, Vectors
 

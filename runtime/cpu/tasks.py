@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strata_compile.formats.coding import PART_WEIGHTS
+from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.runtime.cpu.activation import activate
 from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS
 from strata_compile.runtime.cpu.native import (

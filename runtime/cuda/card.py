@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import asdict, replace
 
 from strata_compile.formats.artifact import Target
-from strata_compile.formats.cache import WHOLE_SHARE
+from strata_compile.formats.eviction import WHOLE_SHARE
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.cache import Caches
+from strata_compile.formats.eviction import Caches
 from strata_compile.formats.launch import LaunchTable, LayerKernels
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest
 from strata_compile.formats.model import Model

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata_compile.formats.command_line import join_arguments
+from strata_compile.formats.exports.command_line import join_arguments
 from strata_compile.formats.manifest_file import dump_manifest
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.plan import PlanOptions, plan

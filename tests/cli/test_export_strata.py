@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.manifest_file import dump_manifest
-from strata_compile.formats.profile import read_profile
+from strata_compile.formats.profiles.profile import read_profile
 from strata_compile.planner.plan import PlanOptions, plan
 from support.command import run
 from support.plans import machine_of, skewed_tokens, toy_gpu, toy_model, trace_of

@@ -120,7 +120,7 @@ def test_ctrl_c_keeps_the_answer_so_far(built, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("strata_compile.integrations.generation_step.Stepper.step", interrupt)
+    monkeypatch.setattr("strata_compile.integrations.generation.stepper.Stepper.step", interrupt)
     outcome = generate(built, "--raw", "--prompt", QUESTION)
     assert (outcome.status, outcome.stderr.strip()) == (1, "error: interrupted.")
     assert built[1](QUESTION).startswith(outcome.stdout)

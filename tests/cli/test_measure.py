@@ -8,7 +8,7 @@ import pytest
 
 from strata_compile.cli import measure as measuring
 from strata_compile.cli.measure import measure
-from strata_compile.formats.machine_file import read_machine
+from strata_compile.formats.machines.machine_file import read_machine
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.runtime.cuda import connect, link_timing
 from strata_compile.runtime.timing import LayerGraph

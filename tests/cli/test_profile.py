@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.manifest_file import read_manifest
-from strata_compile.formats.profile import read_profile
+from strata_compile.formats.profiles.profile import read_profile
 from support.command import run
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profile import read_trace
+from strata_compile.formats.profiles.profile import read_trace
 from strata_compile.formats.text_file import decode_text
 from support.command import run
 from support.sample_text import CODE, PROSE

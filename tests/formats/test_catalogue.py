@@ -3,9 +3,9 @@ from importlib.resources import files
 
 import pytest
 
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.units import GIB
 
 

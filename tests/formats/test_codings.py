@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from strata_compile.formats.coding import Coding, lookup, negated, pick
+from strata_compile.formats.codings.coding import Coding, lookup, negated, pick
+from strata_compile.formats.codings.tracing import trace
 from strata_compile.formats.quant import TYPES_BY_ID, TYPES_BY_NAME
-from strata_compile.formats.tracing import trace
 from strata_compile.runtime.dequantise import dequantise
 from support.codings import ALL_CODINGS, sample_blocks
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_compile.formats.counts import dump_counts
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profile import parse_profile
+from strata_compile.formats.profiles.counts import dump_counts
+from strata_compile.formats.profiles.profile import parse_profile
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profile import parse_profile, read_profile
+from strata_compile.formats.profiles.profile import parse_profile, read_profile
 from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Host, Machine
-from strata_compile.formats.machine_file import dump_machine, parse_machine, read_machine
+from strata_compile.formats.machines.catalogue import find_gpu
+from strata_compile.formats.machines.machine_file import dump_machine, parse_machine, read_machine
 from strata_compile.formats.units import GIB
 
 TEXT = """\

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.machine_file import parse_machine, read_machine
+from strata_compile.formats.machines.machine_file import parse_machine, read_machine
 from strata_compile.formats.units import MIB
 from support.command import run
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profile import parse_profile, read_profile
+from strata_compile.formats.profiles.profile import parse_profile, read_profile
 from support.plans import strp
 
 GOOD = strp(2, 300, [(1, 299), (0, 0), (1, 299)])

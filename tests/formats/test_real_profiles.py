@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_compile.formats.profile import read_profile
+from strata_compile.formats.profiles.profile import read_profile
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 

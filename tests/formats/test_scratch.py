@@ -4,9 +4,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.form import Form
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.formats.scratch import (
     bias_bytes,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profile import parse_profile, read_profile, read_trace
+from strata_compile.formats.profiles.profile import parse_profile, read_profile, read_trace
 from support.plans import strp
 
 REAL_TRACE = Path(__file__).parents[3] / "shared" / "data" / "traces" / "gpt-oss-20b" / "cs.csv.gz"

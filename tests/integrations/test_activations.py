@@ -13,7 +13,7 @@ from transformers.integrations.moe import ExpertsInterface
 from strata_compile.formats.model import DenseParts, DenseWeights
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.integrations import attention, load_model
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.planner.dense import activation_bytes
 from support.artifacts import build_for
 from support.tiny_models import plain, save_tiny

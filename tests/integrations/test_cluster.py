@@ -15,10 +15,10 @@ import torch
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest_file import read_manifest
 from strata_compile.integrations import load_model
-from strata_compile.integrations.cluster_ranks import check_agreement
-from strata_compile.integrations.cluster_step import ClusterStepper
-from strata_compile.integrations.generation import Generator
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.cluster.ranks import check_agreement
+from strata_compile.integrations.cluster.step import ClusterStepper
+from strata_compile.integrations.generation.generator import Generator
+from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.loading import load_part
 from support.artifacts import build_for
 from support.clusters import write_cluster
@@ -35,7 +35,7 @@ PATIENCE_SECONDS = 300
 JOIN_AND_HANG = """
 import pathlib, signal, sys, torch
 from strata_compile.formats.manifest_file import read_manifest
-from strata_compile.integrations.cluster_ranks import Ranks
+from strata_compile.integrations.cluster.ranks import Ranks
 
 plan = read_manifest(pathlib.Path(sys.argv[1]))
 ranks = Ranks(plan.part, plan.model.fingerprint)

@@ -7,11 +7,11 @@ from strata_compile.integrations import load_model
 from strata_compile.integrations.fused.ring import RingLayer
 from strata_compile.integrations.fused.step import FusedPass
 from strata_compile.integrations.fused.weights import dense_weights, why_unfused
-from strata_compile.integrations.generation import Generator
-from strata_compile.integrations.generation_pass import last_logits
-from strata_compile.integrations.generation_prefix import PrefixCache
-from strata_compile.integrations.generation_sampling import Sampling
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation.generator import Generator
+from strata_compile.integrations.generation.prefix import PrefixCache
+from strata_compile.integrations.generation.sampling import Sampling
+from strata_compile.integrations.generation.stepper import Stepper
+from strata_compile.integrations.generation.transformers_pass import last_logits
 from support.artifacts import build_for
 from support.tiny_models import EXPERTS, VOCABULARY, plain, save_tiny, tiny_tokenizer
 

@@ -9,11 +9,12 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from transformers import PreTrainedTokenizerFast  # noqa: E402
 
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
-from strata_compile.integrations import generation_pass, load_model  # noqa: E402
-from strata_compile.integrations.generation import Generator  # noqa: E402
-from strata_compile.integrations.generation_sampling import Sampling  # noqa: E402
-from strata_compile.integrations.generation_step import Stepper, just_logits  # noqa: E402
-from strata_compile.integrations.generation_text import TextStream, encode_prompt  # noqa: E402
+from strata_compile.integrations import load_model  # noqa: E402
+from strata_compile.integrations.generation import transformers_pass  # noqa: E402
+from strata_compile.integrations.generation.generator import Generator  # noqa: E402
+from strata_compile.integrations.generation.sampling import Sampling  # noqa: E402
+from strata_compile.integrations.generation.stepper import Stepper, just_logits  # noqa: E402
+from strata_compile.integrations.generation.text import TextStream, encode_prompt  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
 
@@ -77,7 +78,7 @@ def test_a_step_can_be_replayed_without_its_python(family, built):
     sequence = [*OTHER_PROMPT, *PROMPT]
     with lm.routed_experts, torch.no_grad():
         stepper = Stepper(lm, 32, static=True)
-        assert generation_pass._obstacle(lm) is None
+        assert transformers_pass._obstacle(lm) is None
         stepper.extend(PROMPT)
         replay = stepper._replays[just_logits] = make_fx(lambda: stepper._pass.step())()
         traced = {str(node.target).split(".")[1] for node in replay.graph.nodes if "." in str(node.target)}

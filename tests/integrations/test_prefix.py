@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from strata_compile.integrations import load_model
-from strata_compile.integrations.generation_prefix import PrefixCache, least_chunk
-from strata_compile.integrations.generation_step import Stepper
+from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
+from strata_compile.integrations.generation.stepper import Stepper
 from support.artifacts import build_for
 from support.tiny_models import plain, save_tiny
 

@@ -3,8 +3,8 @@ import torch
 import transformers
 
 from strata_compile.formats.errors import InputError
-from strata_compile.integrations.generation_graph import capture, rehearse
-from strata_compile.integrations.generation_sampling import NO_TOKEN, Sampler, Sampling
+from strata_compile.integrations.generation.graph import capture, rehearse
+from strata_compile.integrations.generation.sampling import NO_TOKEN, Sampler, Sampling
 
 pytestmark = pytest.mark.torch
 

@@ -24,10 +24,10 @@ import torch  # noqa: E402
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
 from strata_compile.integrations import load_model  # noqa: E402
-from strata_compile.integrations.generation import Generator  # noqa: E402
-from strata_compile.integrations.generation_prefix import PrefixCache  # noqa: E402
-from strata_compile.integrations.generation_sampling import Sampling  # noqa: E402
-from strata_compile.integrations.generation_step import Stepper  # noqa: E402
+from strata_compile.integrations.generation.generator import Generator  # noqa: E402
+from strata_compile.integrations.generation.prefix import PrefixCache  # noqa: E402
+from strata_compile.integrations.generation.sampling import Sampling  # noqa: E402
+from strata_compile.integrations.generation.stepper import Stepper  # noqa: E402
 from strata_compile.integrations.serving.app import make_app  # noqa: E402
 from strata_compile.integrations.serving.server import Server  # noqa: E402
 from strata_compile.integrations.serving.worker import Job, Worker  # noqa: E402

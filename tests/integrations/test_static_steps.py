@@ -11,9 +11,11 @@ pytestmark = pytest.mark.torch
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
-from strata_compile.integrations import flash_next_attention, generation_compile, load_model  # noqa: E402
-from strata_compile.integrations.generation_pass import TransformersPass  # noqa: E402
-from strata_compile.integrations.generation_step import Stepper, just_logits  # noqa: E402
+from strata_compile.integrations import load_model  # noqa: E402
+from strata_compile.integrations.flash_next import attention  # noqa: E402
+from strata_compile.integrations.generation import compiling  # noqa: E402
+from strata_compile.integrations.generation.stepper import Stepper, just_logits  # noqa: E402
+from strata_compile.integrations.generation.transformers_pass import TransformersPass  # noqa: E402
 from strata_compile.integrations.gguf import qwen4exp  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.tiny_models import plain, save_tiny  # noqa: E402
@@ -79,7 +81,7 @@ def worst(found, backend):
 def test_flash_next_equals_transformers_past_the_indexers_budget(built, backend, monkeypatch):
     artifact, expected = built(FLASH_NEXT)
     lm = load_model(artifact, backend=backend, dtype=torch.float32)
-    monkeypatch.setattr(flash_next_attention, "_MOST_PAIRS", 300)
+    monkeypatch.setattr(attention, "_MOST_PAIRS", 300)
     with lm.routed_experts:
         for chunk, prompt in ((7, 1), (7, 29), (64, 30)):
             stepper = stepper_for(lm, chunk)
@@ -104,7 +106,7 @@ def test_flash_next_chooses_blocks_in_a_replay(built):
 def test_layers_of_one_kind_share_a_graph(family, kinds, built, monkeypatch):
     artifact, expected = built(family)
     lm, graphs = load_model(artifact, backend="cpu", dtype=torch.float32), []
-    monkeypatch.setattr(generation_compile, "_BACKEND", lambda graph, _inputs: graphs.append(graph) or graph)
+    monkeypatch.setattr(compiling, "_BACKEND", lambda graph, _inputs: graphs.append(graph) or graph)
     with lm.routed_experts:
         stepper = stepper_for(lm, compiled=True)
         assert len(graphs) == kinds
@@ -143,7 +145,7 @@ def test_a_compiler_that_fails_is_an_error(built, monkeypatch):
     def missing(_graph, _inputs):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(generation_compile, "_BACKEND", missing)
+    monkeypatch.setattr(compiling, "_BACKEND", missing)
     lm = load_model(built(FLASH_NEXT)[0], backend="cpu", dtype=torch.float32)
     with lm.routed_experts, pytest.raises(StrataError, match=r"find C compiler.\nLeave out --compile"):
         TransformersPass(lm, 8, compiled=True)

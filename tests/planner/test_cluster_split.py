@@ -9,7 +9,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.model import DenseParts, DenseWeights
 from strata_compile.formats.units import MIB
-from strata_compile.planner.cluster import plan_cluster
+from strata_compile.planner.cluster.split import plan_cluster
 from strata_compile.planner.dense import dense_bytes
 from strata_compile.planner.options import PlanOptions, Reserve
 from strata_compile.planner.plan import plan

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_compile.formats.catalogue import find_gpu
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.plan import PlanOptions, plan
 from support.plans import held, machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of

@@ -5,7 +5,7 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import HEAT_TOKENS
-from strata_compile.formats.profile import parse_profile, profile_of_trace
+from strata_compile.formats.profiles.profile import parse_profile, profile_of_trace
 from strata_compile.planner.plan import PlanOptions, plan
 from strata_compile.planner.tokens import draw_tokens
 from strata_compile.planner.workload import workload_of

@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
-from strata_compile.formats.catalogue import find_gpu
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.formats.slot import slot_matrices, to_slot
 from strata_compile.runtime import InputError, StrataError, load

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_compile.formats.profile import read_profile
+from strata_compile.formats.profiles.profile import read_profile
 from strata_compile.runtime import InputError, load
 from strata_compile.runtime.reference import accuracy
 from support.artifacts import GeneratedModel

@@ -13,7 +13,7 @@ import pytest
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.models import weights
-from strata_compile.formats.profile import Profile
+from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import StrataError, load

@@ -9,8 +9,8 @@ import numpy as np
 from strata_compile.codegen.build import build_artifact, build_target
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.machine import Host, Machine
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.models.source import open_weights, read_model
 from strata_compile.formats.models.synthetic import RandomWeights, geometry, write_random_gguf
 from strata_compile.planner.options import PlanOptions

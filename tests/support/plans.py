@@ -9,7 +9,7 @@ import numpy as np
 from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import Model, MoeLayer
-from strata_compile.formats.profile import Profile, parse_profile, profile_of_trace
+from strata_compile.formats.profiles.profile import Profile, parse_profile, profile_of_trace
 from strata_compile.formats.units import GIB
 
 Pairs = Sequence[tuple[int, int]]

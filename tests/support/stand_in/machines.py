@@ -6,8 +6,8 @@ from itertools import count
 import numpy as np
 
 from strata_compile.codegen.build import build_artifact
-from strata_compile.formats.catalogue import find_gpu
 from strata_compile.formats.machine import Host, Machine
+from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime.cuda.cards import visible_cards

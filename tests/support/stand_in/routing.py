@@ -1,10 +1,10 @@
-"""templates/route.cuh and cpu.cuh. The policy is written out again, so that formats/cache.py can judge it."""
+"""templates/route.cuh and cpu.cuh. The policy is written again, so that formats/eviction.py can judge it."""
 
 import time
 
 import numpy as np
 
-from strata_compile.formats.cache import ALWAYS, WHOLE_SHARE
+from strata_compile.formats.eviction import ALWAYS, WHOLE_SHARE
 from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT, TOKENS_AT
 from strata_compile.runtime.cuda.arguments import (
     CPU_SLOT,

@@ -1,0 +1,58 @@
+"""Counts of how often each expert was routed to, whichever file they come from."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.profiles.trace_rows import MAX_PAIRS
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    uses: NDArray[np.float64]  # [layers, experts]
+    named_layers: tuple[int, ...] | None = None  # None if the file has a row for every layer
+    states_experts: bool = True  # if not, the model may have more than the file names
+
+
+def dump_counts(uses: Mapping[int, NDArray[np.int64]]) -> bytes:
+    lines = [json.dumps({"layer": layer, "heat": row.tolist()}) for layer, row in uses.items()]
+    return ('{"layers": [\n' + ",\n".join(lines) + "\n]}\n").encode()
+
+
+def checked(uses: NDArray[np.float64], origin: Path) -> NDArray[np.float64]:
+    if not (np.isfinite(uses) & (uses >= 0)).all() or not uses.any():
+        raise bad_counts(origin, "they must be numbers from 0 up, and not all zero")
+    return uses
+
+
+def counts_of_pairs(
+    layer: NDArray[np.int64], expert: NDArray[np.int64], count: NDArray[np.float64], origin: Path
+) -> Counts:
+    """From a count for each (layer, expert). Those of a pair that repeats add up."""
+    checked(count, origin)
+    layers, experts = int(layer.max()) + 1, int(expert.max()) + 1
+    if layers * experts > MAX_PAIRS:
+        raise bad_counts(origin, f"no model has {layers:,} layers of {experts:,} experts")
+    uses = np.zeros((layers, experts))
+    np.add.at(uses, (layer, expert), count)
+    return Counts(uses, tuple(np.unique(layer).tolist()), states_experts=False)
+
+
+def counts_of_steps(logical_count: NDArray[np.float64], origin: Path) -> Counts:
+    """From SGLang's [steps, layers, experts] or [layers, experts]."""
+    if logical_count.ndim not in (2, 3):
+        raise bad_counts(
+            origin,
+            f"logical_count has the shape {list(logical_count.shape)}, "
+            "not [steps, layers, experts] or [layers, experts]",
+        )
+    return Counts(checked(logical_count, origin).reshape(-1, *logical_count.shape[-2:]).sum(axis=0))
+
+
+def bad_counts(origin: Path, fault: str) -> InputError:
+    return InputError(f"{origin}: cannot use these counts: {fault}.\nSave the profile again.")

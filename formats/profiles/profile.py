@@ -1,0 +1,97 @@
+"""Profiles: which experts a workload uses most, from ranks, counts or a trace."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.profiles.counts import Counts
+from strata_compile.formats.profiles.profile_file import Contents, parse_contents, read_contents
+from strata_compile.formats.profiles.ranks import Ranks
+from strata_compile.formats.profiles.trace import Trace, by_layer
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Ranks, and as much more as the file tells. Layers keep the file's numbers.
+
+    Where a file states no shape, `layers` and `experts` are one more than the highest numbers that it names,
+    so the model may have more of either.
+    """
+
+    origin: str  # what messages call it
+    layers: int  # either the model's MoE layers or all of its layers
+    experts: int
+    pairs: NDArray[np.int64]  # [ranks, 2] of (layer, expert), hottest first; a pair may repeat
+    counts: NDArray[np.float64] | None = None  # [layers, experts]: how often each was routed to
+    trace: Trace | None = None  # by rising layer, ids [tokens, top_k] in token order; −1 is no expert
+    named_layers: tuple[int, ...] | None = None  # rising; None where the file states how many there are
+    states_experts: bool = True
+
+    @property
+    def tokens(self) -> int:
+        """The length of the trace, which is the same in every layer; zero without one."""
+        return len(next(iter(self.trace.values()))) if self.trace else 0
+
+
+def read_profile(path: Path, experts: int | None = None) -> Profile:
+    """The profile or trace in a file, whatever its name.
+
+    Give the model's `experts` where it is known: a Strata trace's ids beyond it are skipped, as the engine
+    skips them. No other format depends on it.
+    """
+    return _profile_of(read_contents(path, "profile", experts), path)
+
+
+def read_trace(path: Path, experts: int | None = None) -> Profile:
+    """As `read_profile`, but the result's `trace` is never None."""
+    profile = _profile_of(read_contents(path, "trace", experts), path)
+    if profile.trace is None:
+        raise InputError(
+            f"{path}: this profile only ranks or counts the experts, and has no tokens to replay.\n"
+            "Give a trace: a CSV of seq,pos,layer,e0,e1,… or the routing that Strata, llama.cpp or vLLM "
+            "records."
+        )
+    return profile
+
+
+def parse_profile(data: bytes, origin: Path, experts: int | None = None) -> Profile:
+    return _profile_of(parse_contents(data, origin, experts), origin)
+
+
+def profile_of_trace(origin: str, trace: Trace, shape: tuple[int, int] | None = None) -> Profile:
+    """The trace with its counts and ranks. `shape` is the layers and experts that its file states."""
+    uses = np.zeros(shape or (max(trace) + 1, max(int(ids.max(initial=-1)) for ids in trace.values()) + 1))
+    for layer, ids in trace.items():
+        uses[layer] = np.bincount(ids[ids >= 0], minlength=uses.shape[1])
+    counts = Counts(uses) if shape else Counts(uses, tuple(trace), states_experts=False)
+    return replace(_profile_of_counts(origin, counts), trace=trace)
+
+
+def _profile_of(contents: Contents, origin: Path) -> Profile:
+    if isinstance(contents, Ranks):
+        return _profile_of_ranks(str(origin), contents)
+    if isinstance(contents, Counts):
+        return _profile_of_counts(str(origin), contents)
+    return profile_of_trace(str(origin), by_layer(contents, origin), contents.shape)
+
+
+def _profile_of_ranks(origin: str, ranks: Ranks) -> Profile:
+    if ranks.shape:
+        return Profile(origin, *ranks.shape, ranks.pairs)
+    layers, experts = (ranks.pairs.max(axis=0) + 1).tolist()
+    named = tuple(np.unique(ranks.pairs[:, 0]).tolist())
+    return Profile(origin, layers, experts, ranks.pairs, named_layers=named, states_experts=False)
+
+
+def _profile_of_counts(origin: str, counts: Counts) -> Profile:
+    """Ties go expert by expert, so that they spread over the layers."""
+    uses = counts.uses
+    layers, experts = uses.shape
+    expert, layer = np.nonzero(uses.T)
+    pairs = np.stack([layer, expert], axis=1)[np.argsort(-uses[layer, expert], kind="stable")].astype(
+        np.int64
+    )
+    return Profile(origin, layers, experts, pairs, uses, None, counts.named_layers, counts.states_experts)

@@ -1,0 +1,105 @@
+"""Profiles as JSON: heat by layer, SGLang's counts, counts by pair, rankings by layer, or vLLM's answer."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strata_compile.formats.profiles.counts import (
+    Counts,
+    bad_counts,
+    checked,
+    counts_of_pairs,
+    counts_of_steps,
+)
+from strata_compile.formats.profiles.ranks import Ranks
+from strata_compile.formats.profiles.trace_rows import MAX_EXPERTS, TraceRows
+from strata_compile.formats.profiles.trace_vllm import parse_base64
+
+_PAIR_KEY = re.compile(r"\s*(\d{1,4})\s*,\s*(\d{1,5})\s*")
+_LAYER_KEY = re.compile(r"layer_(\d{1,4})")
+_NOT_NUMBERS = (TypeError, ValueError, OverflowError)
+_HEAT = 'it needs "layers", each with a "heat" list of numbers, all of one length'
+
+
+def parse_json(data: bytes, origin: Path) -> Counts | Ranks | TraceRows | None:
+    """None if the data does not open as a JSON object. Keys that no format names are ignored."""
+    encoding = json.detect_encoding(data)
+    if not data[:4096].decode(encoding, errors="replace").lstrip("\ufeff \t\r\n").startswith("{"):
+        return None
+    try:
+        document = json.loads(data.decode(encoding).lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise bad_counts(origin, f"it is not valid JSON ({error})") from error
+    if "logical_count" in document:
+        return _logical_count(document["logical_count"], origin)
+    if routed := _routed_experts(document):
+        return parse_base64(" ".join(routed).encode(errors="replace"), origin)
+    if pairs := _matching(_PAIR_KEY, document):
+        return _by_pair(pairs, origin)
+    if rankings := _matching(_LAYER_KEY, document):
+        return _rankings(rankings, origin)
+    if "layers" in document:
+        return _heat(document["layers"], origin)
+    raise bad_counts(
+        origin, 'it needs "layers", "logical_count", "routed_experts", or keys such as "3,17" or "layer_3"'
+    )
+
+
+def _matching(pattern: re.Pattern[str], document: dict[str, Any]) -> list[tuple[list[int], Any]]:
+    """The numbers in each key that matches, with its value."""
+    matches = ((pattern.fullmatch(key), value) for key, value in document.items())
+    return [([int(number) for number in match.groups()], value) for match, value in matches if match]
+
+
+def _routed_experts(document: dict[str, Any]) -> list[str]:
+    choices = document.get("choices")
+    holders = [document, *(choices if isinstance(choices, list) else ())]
+    found = (holder.get("routed_experts") for holder in holders if isinstance(holder, dict))
+    return [text for text in found if isinstance(text, str)]
+
+
+def _logical_count(lists: Any, origin: Path) -> Counts:
+    try:
+        logical_count = np.array(lists, np.float64)
+    except _NOT_NUMBERS as error:
+        raise bad_counts(origin, "logical_count must be lists of numbers, all of one length") from error
+    return counts_of_steps(logical_count, origin)
+
+
+def _by_pair(pairs: list[tuple[list[int], Any]], origin: Path) -> Counts:
+    try:
+        count = np.array([float(value) for _, value in pairs])
+    except _NOT_NUMBERS as error:
+        raise bad_counts(origin, 'each key such as "3,17" needs a number') from error
+    layer, expert = np.array([pair for pair, _ in pairs]).T
+    return counts_of_pairs(layer, expert, count, origin)
+
+
+def _rankings(rankings: list[tuple[list[int], Any]], origin: Path) -> Ranks:
+    """Every layer's hottest comes first, then every layer's second, since layers cannot be compared."""
+    for (layer,), ids in rankings:
+        if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < MAX_EXPERTS for id_ in ids):
+            raise bad_counts(origin, f"layer_{layer} must be a list of expert ids, hottest first")
+        if len(set(ids)) < len(ids):
+            raise bad_counts(origin, f"layer_{layer} repeats a number, so it is no ranking of expert ids")
+    ranked = sorted((rank, layer, id_) for (layer,), ids in rankings for rank, id_ in enumerate(ids))
+    if not ranked:
+        raise bad_counts(origin, "every layer's ranking is empty")
+    return Ranks(np.array(ranked)[:, 1:])
+
+
+def _heat(layers: Any, origin: Path) -> Counts:
+    """The listed layers, by rising number."""
+    try:
+        rows = {int(layer.get("layer", position)): layer["heat"] for position, layer in enumerate(layers)}
+        uses = np.array([rows[number] for number in sorted(rows)], np.float64)
+    except (KeyError, AttributeError, *_NOT_NUMBERS) as error:
+        raise bad_counts(origin, _HEAT) from error
+    if len(rows) < len(layers):
+        raise bad_counts(origin, "it lists a layer twice")
+    if uses.ndim != 2:
+        raise bad_counts(origin, _HEAT)
+    return Counts(checked(uses, origin))

@@ -1,0 +1,1 @@
+"""A safetensors checkpoint as the source of a model's dense part."""

@@ -1,0 +1,1 @@
+"""Flash-Next's step, in a form that a CUDA graph can hold."""

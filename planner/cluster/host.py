@@ -1,0 +1,109 @@
+"""One host of a cluster: its plans for ranges of layers, and what they suggest of the other ranges."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from strata_compile.formats.cluster import model_part
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import Model
+from strata_compile.formats.profiles.profile import Profile
+from strata_compile.formats.units import format_size
+from strata_compile.planner.arrays import Floats
+from strata_compile.planner.budgets import host_needs
+from strata_compile.planner.cluster.estimate import estimate_us
+from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
+from strata_compile.planner.line_up import counts_of, ranks_of, traced_layers
+from strata_compile.planner.placement import placement_of
+from strata_compile.planner.plan import plan
+from strata_compile.planner.problem import Problem
+from strata_compile.planner.relaxation import Relaxation
+
+_BENEFIT = 0.98  # of the doubt: a guess that comes this near to the best plan is worth planning
+
+
+class HostPlans:
+    """`problem` is that of the whole model on this host."""
+
+    def __init__(self, problem: Problem, profiles: Sequence[Profile], relaxation: Relaxation) -> None:
+        self.plans: dict[range, Manifest] = {}
+        self.refusals: dict[range, str] = {}
+        self._problem, self._profiles = problem, profiles
+        self._estimate_us = estimate_us(problem, relaxation)
+        self._unfit = np.zeros(self._estimate_us.shape, bool)
+        self._loads = _loads(problem)
+
+    def try_layers(self, layers: range) -> None:
+        try:
+            self.plans[layers] = self._plan(layers)
+        except InputError as error:
+            self.refusals[layers] = str(error)
+            self._unfit |= (self._loads >= self._loads[:, [[layers.start]], [[layers.stop]]]).all(axis=0)
+
+    def times_us(self, *, guessing: bool) -> Floats:
+        """[first layer, end layer]. A guess is corrected by the plan that is nearest to it in length."""
+        table = np.full(self._estimate_us.shape, np.inf)
+        if guessing:
+            table = np.where(self._unfit, np.inf, self._estimate_us * _BENEFIT)
+            if self.plans:
+                first, end = np.indices(table.shape)
+                apart = [abs(end - first - len(r)) + abs(first - r.start) / len(table) for r in self.plans]
+                factors = [_token_us(p) / self._estimate_us[r.start, r.stop] for r, p in self.plans.items()]
+                table *= np.array(factors)[np.argmin(apart, axis=0)]
+        for layers, manifest in self.plans.items():
+            table[layers.start, layers.stop] = _token_us(manifest)
+        return table
+
+    def _plan(self, layers: range) -> Manifest:
+        whole, machine, options = self._problem.model, self._problem.machine, self._problem.options
+        manifest = plan(
+            model_part(whole, layers),
+            machine,
+            [_profile_part(profile, whole, layers) for profile in self._profiles],
+            replace(options, reserves=()) if layers.start else options,  # those go with layer 0
+        )
+        planned = replace(self._problem, model=manifest.model).with_cpu_share(manifest.settings.cpu_share)
+        for need in host_needs(planned, placement_of(manifest)):
+            if need.name == "RAM" and need.size_bytes > need.budget_bytes:
+                raise InputError(
+                    f"its experts would take {format_size(need.size_bytes)} of RAM, "
+                    f"and it has {format_size(need.budget_bytes)}."
+                )
+        return manifest
+
+
+def _token_us(manifest: Manifest) -> float:
+    return manifest.prediction.times.token_us
+
+
+def _loads(problem: Problem) -> Floats:
+    """[experts or the rest, first layer, end layer] in bytes. No range fits if a lighter one does not."""
+    model, options = problem.model, problem.options
+    each = np.zeros((2, model.layer_count + 1))
+    each[0, [layer.index + 1 for layer in model.layers]] = problem.slot_bytes * model.experts
+    for layer in range(model.layer_count):
+        one = range(layer, layer + 1)
+        each[1, layer + 1] = dense_bytes(model, one) + kv_cache_bytes(model, one, options.context_tokens)
+    each[1, 1] += sum(reserve.size_bytes for reserve in options.reserves)
+    before = each.cumsum(axis=1)
+    return np.asarray(before[:, None, :] - before[:, :, None])
+
+
+def _profile_part(profile: Profile, model: Model, layers: range) -> Profile:
+    """For `model_part`, by MoE layer."""
+    if len(layers) == model.layer_count:
+        return profile
+    first, end = np.searchsorted(
+        [layer.index for layer in model.layers], [layers.start, layers.stop]
+    ).tolist()
+    pairs, counts, trace = ranks_of(profile, model), counts_of(profile, model), traced_layers(profile, model)
+    return Profile(
+        profile.origin,
+        end - first,
+        model.experts,
+        pairs[(first <= pairs[:, 0]) & (pairs[:, 0] < end)] - [first, 0],
+        None if counts is None else counts[first:end],
+        None if trace is None else dict(enumerate(trace[first:end])),
+    )

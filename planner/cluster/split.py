@@ -1,0 +1,160 @@
+"""Splits a model's layers among a cluster's hosts.
+
+Planning every range on every host would take too long. So the split that looks best is planned, its plans
+correct the guesses, and this repeats until the split that looks best is one whose times are all known.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from strata_compile.formats.cluster import Cluster, Network, Part
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.manifest_file import dump_manifest
+from strata_compile.formats.model import Model
+from strata_compile.formats.profiles.profile import Profile
+from strata_compile.formats.scratch import choose_chunk_tokens
+from strata_compile.planner.arrays import Floats
+from strata_compile.planner.cluster.host import HostPlans
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.problem import Problem, check_inputs
+from strata_compile.planner.relaxation import Relaxation
+from strata_compile.planner.workload import workload_of
+
+_VALUE_BYTES = 4
+_USUAL_VOCABULARY = 2**17  # where the model's files do not tell
+_ROUNDS = 12  # splits that fit, planned in the search
+_ROUNDS_FOR_A_REASON = 2
+
+_Split = dict[str, range]  # by host, in running order
+
+
+@dataclass(frozen=True)
+class ClusterPlan:
+    manifests: dict[str, Manifest]  # by host, in running order; each has its `part`
+    network_us: float  # per token
+    left_out: dict[str, str]  # the reason, by host
+
+    @property
+    def token_us(self) -> float:
+        return round(self.network_us + sum(m.prediction.times.token_us for m in self.manifests.values()), 3)
+
+
+def plan_cluster(
+    model: Model, cluster: Cluster, profiles: Sequence[Profile], options: PlanOptions
+) -> ClusterPlan:
+    """The hosts run in the order listed, and `options` hold for each."""
+    _check_options(options)
+    search = _Search(model, cluster, profiles, options)
+    search.explore(_ROUNDS)
+    if (split := search.best(guessing=False)) is None:
+        raise search.why_nothing_fits()
+    for name in cluster.hosts:
+        if name not in split:
+            search.explore(_ROUNDS_FOR_A_REASON, name)
+    split = search.best(guessing=False) or split
+    manifests = {name: search.hosts[name].plans[layers] for name, layers in split.items()}
+    build = hashlib.sha256(repr(split).encode() + b"".join(map(dump_manifest, manifests.values())))
+    for rank, (name, layers) in enumerate(split.items()):
+        part = Part(build.hexdigest()[:16], tuple(split), rank, layers.start, layers.stop)
+        manifests[name] = replace(manifests[name], part=part)
+    left_out = {name: search.why_left_out(name, split) for name in cluster.hosts if name not in split}
+    return ClusterPlan(manifests, round(search.network_us(split), 3), left_out)
+
+
+def _check_options(options: PlanOptions) -> None:
+    flags = {
+        "--layer-split": options.layer_split is not None,
+        "--peer-device": options.peer_device is not None,
+        "--reserve with @N": any(reserve.gpu is not None for reserve in options.reserves),
+    }
+    for flag, given in flags.items():
+        if given:
+            raise InputError(f"{flag} is about one machine's cards, and a cluster has several. Drop it.")
+
+
+class _Search:
+    def __init__(
+        self, model: Model, cluster: Cluster, profiles: Sequence[Profile], options: PlanOptions
+    ) -> None:
+        self.hosts: dict[str, HostPlans] = {}
+        self._model, self._network_us = model, _network_us(model, cluster.network)
+        for name, machine in cluster.hosts.items():
+            try:
+                check_inputs(model, machine, options)
+            except InputError as error:
+                raise InputError(f"Host {name}: {error}") from error
+        workload = workload_of(model, profiles)
+        for name, machine in cluster.hosts.items():
+            problem = Problem(model, machine, options, workload, choose_chunk_tokens(model, machine))
+            self.hosts[name] = HostPlans(problem, profiles, Relaxation(problem))
+
+    def explore(self, rounds: int, required: str | None = None) -> None:
+        while rounds and (split := self.best(required, guessing=True)):
+            if not (new := [name for name, layers in split.items() if layers not in self.hosts[name].plans]):
+                return
+            for name in sorted(new, key=lambda name: -len(split[name])):
+                self.hosts[name].try_layers(split[name])
+                if split[name] in self.hosts[name].refusals:
+                    break
+            else:
+                rounds -= 1
+
+    def best(self, required: str | None = None, *, guessing: bool) -> _Split | None:
+        """By dynamic programming over the hosts. Ties go to fewer and earlier hosts."""
+        reach_us = np.append(0, np.full(self._model.layer_count, np.inf))  # for the layers before each
+        firsts = {}
+        for name, host in self.hosts.items():
+            ways_us = (reach_us[:, None] + host.times_us(guessing=guessing) + self._network_us).round(6)
+            joins = (ways_us.min(axis=0) < reach_us) | (name == required)
+            firsts[name] = np.where(joins, ways_us.argmin(axis=0), np.arange(len(reach_us)))
+            reach_us = np.where(joins, ways_us.min(axis=0), reach_us)
+        if reach_us[-1] == np.inf:
+            return None
+        split: _Split = {}
+        end = self._model.layer_count
+        for name in reversed(self.hosts):
+            if (first := int(firsts[name][end])) < end:
+                split, end = {name: range(first, end)} | split, first
+        return split
+
+    def network_us(self, split: _Split) -> float:
+        return sum(float(self._network_us[layers.start, layers.stop]) for layers in split.values())
+
+    def why_left_out(self, name: str, chosen: _Split) -> str:
+        if (split := self.best(name, guessing=False)) is None:
+            return f"no split with it fits{self._refusal(name)}".rstrip(".")
+        if (loss_us := self._token_us(split) - self._token_us(chosen)) < 0.05:
+            return "the best plan found with it is no faster"
+        return f"the best plan found with it is {loss_us:,.1f} µs a token slower"
+
+    def why_nothing_fits(self) -> InputError:
+        hosts = "".join(f"\n{name}{self._refusal(name)}" for name in self.hosts if self.hosts[name].refusals)
+        return InputError(f"No split of {self._model.name} fits the cluster's hosts.{hosts}")
+
+    def _refusal(self, name: str) -> str:
+        """Of the fewest layers that the host could not take."""
+        if not (refusals := self.hosts[name].refusals):
+            return ""
+        layers = min(refusals, key=len)
+        return f": with layers {layers[0]}-{layers[-1]}, {refusals[layers].splitlines()[0]}"
+
+    def _token_us(self, split: _Split) -> float:
+        plans = (self.hosts[name].plans[layers] for name, layers in split.items())
+        return self.network_us(split) + sum(manifest.prediction.times.token_us for manifest in plans)
+
+
+def _network_us(model: Model, network: Network) -> Floats:
+    """[first layer, end layer]. A later host receives a hidden state, and the last returns the logits."""
+
+    def message_us(values: int) -> float:
+        return network.latency_us + values * _VALUE_BYTES * 1e6 / network.bandwidth_bytes_per_s
+
+    vocabulary = model.dense.embedding.parameters // model.hidden if model.dense else 0
+    table = np.zeros((model.layer_count + 1,) * 2)
+    table[1:] += message_us(model.hidden)
+    table[1:, -1] += message_us(vocabulary or _USUAL_VOCABULARY)
+    return table

@@ -1,0 +1,88 @@
+"""llama.cpp's flags for the best plan that it can follow."""
+
+from dataclasses import dataclass
+
+from strata_compile.formats.manifest import Manifest
+from strata_compile.planner.engines.room import too_small
+from strata_compile.planner.engines.whole_layers import (
+    LayerPlan,
+    all_cached,
+    best_whole_layers,
+    stage_room_bytes,
+    tensor_split,
+)
+
+_EVERY_LAYER = "999"  # older builds do not know "all"
+_CACHE_GAIN = 0.9  # its hit rate is an estimate, so a cache has to win clearly
+
+
+@dataclass(frozen=True)
+class LlamaCppPlan:
+    flags: tuple[str, ...]
+    flags_without_cache: tuple[str, ...] | None  # for older builds; None if `flags` uses no cache
+    notes: tuple[str, ...]
+
+
+def plan_for_llama_cpp(manifest: Manifest) -> LlamaCppPlan:
+    whole = best_whole_layers(manifest)
+    if whole is None:
+        card = manifest.cards[0]
+        short_bytes = -stage_room_bytes(manifest, card, range(manifest.model.layer_count))
+        raise too_small(manifest, card, "llama.cpp", short_bytes)
+    cached = all_cached(manifest) if _host_layers(manifest, whole) else None
+    if cached is not None and cached.cost_us < _CACHE_GAIN * whole.cost_us:
+        return LlamaCppPlan(_flags(manifest, cached), _flags(manifest, whole), _notes(manifest, cached))
+    return LlamaCppPlan(_flags(manifest, whole), None, _notes(manifest, whole))
+
+
+def _flags(manifest: Manifest, plan: LayerPlan) -> tuple[str, ...]:
+    flags = ["-m", manifest.model.source] if _is_local_gguf(manifest) else []
+    if manifest.settings.context:  # to llama.cpp, zero means the longest that the model allows
+        flags += ["-c", str(manifest.settings.context)]
+    flags += ["-ngl", _EVERY_LAYER]
+    if len(manifest.machine.gpus) > 1:
+        flags += ["-dev", ",".join(f"CUDA{stage.card.gpu}" for stage in plan.stages)]
+    if len(plan.stages) > 1:
+        flags += ["-ts", ",".join(map(str, tensor_split(plan.stages)))]
+    flags += _expert_flags(manifest, plan)
+    if plan.cache_mib:
+        flags += ["--moe-cache-mib", str(plan.cache_mib)]
+    return tuple(flags)
+
+
+def _expert_flags(manifest: Manifest, plan: LayerPlan) -> list[str]:
+    on_host = _host_layers(manifest, plan)
+    # A draft layer, which -ts counts and the manifest does not, would shift the split, so name the cards.
+    places = {f"CUDA{stage.card.gpu}": stage.resident for stage in plan.stages[1:] if stage.resident}
+    if on_host:
+        if not places and on_host == tuple(layer.index for layer in manifest.model.layers[: len(on_host)]):
+            return ["--n-cpu-moe", str(on_host[-1] + 1)]
+        places["CPU"] = on_host
+    rules = [rf"blk\.({'|'.join(map(str, layers))})\.ffn_.*_exps={place}" for place, layers in places.items()]
+    return ["-ot", ",".join(rules)] if rules else []
+
+
+def _host_layers(manifest: Manifest, plan: LayerPlan) -> tuple[int, ...]:
+    resident = {layer for stage in plan.stages for layer in stage.resident}
+    return tuple(layer.index for layer in manifest.model.layers if layer.index not in resident)
+
+
+def _is_local_gguf(manifest: Manifest) -> bool:
+    return manifest.model.source.lower().endswith(".gguf") and not manifest.model.source.startswith("hf:")
+
+
+def _notes(manifest: Manifest, plan: LayerPlan) -> tuple[str, ...]:
+    notes = [
+        f"gpu{stage.card.gpu} runs layers {stage.layers[0]} to {stage.layers[-1]}, and "
+        + ("caches their experts." if plan.cache_mib else f"holds the experts of {len(stage.resident)}.")
+        for stage in plan.stages
+    ]
+    if plan.cache_mib:
+        notes.append("The cache starts empty: llama.cpp cannot be told which experts are hot.")
+    elif on_host := _host_layers(manifest, plan):
+        notes.append(f"llama.cpp places whole layers, and the CPU computes the experts of {len(on_host)}.")
+    if len(manifest.machine.gpus) > 1:
+        notes.append("Set CUDA_DEVICE_ORDER=PCI_BUS_ID, so that the cards are numbered as by nvidia-smi.")
+    if not _is_local_gguf(manifest):
+        notes.append(f"Add -m with a GGUF of {manifest.model.name} in the planned types.")
+    return tuple(notes)

@@ -1,0 +1,67 @@
+from copy import deepcopy
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.eviction import ALWAYS, WHOLE_SHARE, Caches
+
+
+def one_cache(resident, pinned, prior, share, static):
+    """The last expert is at home on another card."""
+    flags = [np.array([row]) for row in ([True] * (len(prior) - 1) + [False], resident, pinned)]
+    rates = np.array([prior]), np.zeros((1, len(prior)), np.int64), np.array([prior])
+    return Caches(*flags, *rates, np.zeros(1, np.int64), share, static)
+
+
+class Literal:
+    """The module's docstring, an expert at a time."""
+
+    def __init__(self, resident, pinned, prior, share, static):
+        self.resident, self.pinned = (set(np.flatnonzero(flags).tolist()) for flags in (resident, pinned))
+        self.prior, self.fast, self.slow = list(prior), [0] * len(prior), list(prior)
+        self.share, self.static, self.credit = share, static, 0
+
+    def step(self, used):
+        for e in range(len(self.prior)):
+            self.fast[e] += ((e in used) * ALWAYS - self.fast[e]) // 8
+            self.slow[e] += ((e in used) * ALWAYS - self.slow[e]) // 128
+        rising = sorted(
+            range(len(self.prior)), key=lambda e: (self.fast[e] + 2 * self.slow[e] + self.prior[e] // 8, e)
+        )
+        missed = used - self.resident
+        queue = [e for e in rising if e in missed & self.pinned]
+        for_cpu, self.credit = divmod(self.credit + self.share * len(queue), WHOLE_SHARE)
+        fetched = queue[for_cpu:]
+        victims = [] if self.static else [e for e in rising if e in (self.resident & self.pinned) - used]
+        for newcomer, victim in zip(reversed(fetched), victims, strict=False):
+            self.resident ^= {newcomer, victim}
+        return set(fetched), missed - set(fetched)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("share", [0, WHOLE_SHARE // 3, WHOLE_SHARE])
+@pytest.mark.parametrize("slots", [0, 2, 7])
+def test_the_arrays_follow_the_stated_rule(slots, share, static):
+    rng = np.random.default_rng(slots)
+    start = np.arange(13) < slots, rng.random(13) < 0.8, rng.integers(0, 3, 13) * (ALWAYS // 4), share, static
+    caches, literal = one_cache(*start), Literal(*start)
+    for _ in range(300):
+        routed = rng.random(13) < rng.choice([0.1, 0.3, 0.9])
+        outcome = caches.step(routed[None])
+        found = [
+            set(np.flatnonzero(flags).tolist())
+            for flags in (outcome.fetched, outcome.on_cpu, caches.resident)
+        ]
+        assert found == [*literal.step(set(np.flatnonzero(routed[:-1]).tolist())), literal.resident]
+        assert caches.resident.sum() == slots
+
+
+@pytest.mark.parametrize("share", [0, WHOLE_SHARE // 3, WHOLE_SHARE])
+def test_a_prompt_streams_its_pinned_misses_and_changes_nothing(share):
+    caches = one_cache(np.arange(6) < 2, np.arange(6) != 3, np.arange(6) * (ALWAYS // 8), share, False)
+    caches.step(np.array([np.arange(6) == 0]))
+    before = deepcopy(vars(caches))
+    outcome = caches.stream(np.array([[True, False, True, True, False, True]]))
+    found = [np.flatnonzero(flags).tolist() for flags in (outcome.fetched, outcome.on_cpu)]
+    assert found == ([[], [2, 3]] if share == WHOLE_SHARE else [[2], [3]])
+    np.testing.assert_equal(vars(caches), before)
