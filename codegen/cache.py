@@ -2,24 +2,19 @@
 
 import hashlib
 import io
-import os
 import warnings
 import zipfile
 import zlib
-from pathlib import Path
-
-from platformdirs import user_cache_path
 
 from strata_compile.codegen.nvrtc import Compiled, compile_source, compiler_flags, compiler_version
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.files import write_file
+from strata_compile.formats.files import cache_folder, write_file
 
 
 def compile_cached(source: str, arch: str) -> Compiled:
     """An entry is one zip file, so it appears by one rename and its own checksums show any damage."""
     key = hashlib.sha256(repr((compiler_version(), compiler_flags(arch), source)).encode()).hexdigest()
-    folder = os.environ.get("STRATA_CACHE_DIR") or user_cache_path("strata-compile", appauthor=False)
-    entry = Path(folder) / f"{arch}-{key}.zip"
+    entry = cache_folder() / f"{arch}-{key}.zip"
     try:
         with zipfile.ZipFile(entry) as archive:
             return Compiled(archive.read("kernels.cubin"), archive.read("kernels.log").decode())

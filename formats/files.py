@@ -4,15 +4,34 @@ import os
 import secrets
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.limits import MOST_FILE_BYTES
+
+_PIECE_BYTES = 1 << 20
 
 
-def read_file(path: Path, what: str) -> bytes:
+def read_file(path: Path, what: str, most_bytes: int = MOST_FILE_BYTES) -> bytes:
     """The file's bytes. `what` says what it was meant to be, such as "profile"."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            size_bytes = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            pieces: list[bytes] = []
+            read_bytes = 0
+            while max(size_bytes, read_bytes) <= most_bytes:
+                if not (piece := file.read(max(size_bytes - read_bytes, _PIECE_BYTES))):
+                    return b"".join(pieces)
+                pieces.append(piece)
+                read_bytes += len(piece)
     except OSError as error:
         raise InputError(f"{path}: cannot read the {what}: {error.strerror}.") from error
+    raise InputError(f"{path} is larger than {most_bytes >> 20:,} MiB, the limit for the {what}.")
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept. It may not exist, or not be writable."""
+    return Path(os.environ.get("STRATA_CACHE_DIR") or user_cache_path("strata-compile", appauthor=False))
 
 
 def sibling_of(path: Path) -> Path:
