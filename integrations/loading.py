@@ -22,7 +22,8 @@ from strata_compile.integrations.model import attach, dense_model
 from strata_compile.integrations.sources import open_dense
 from strata_compile.runtime import load
 from strata_compile.runtime.backend import stage_cards, stage_of_layers
-from strata_compile.runtime.loading import choose_backend, find_weights, require_in_place
+from strata_compile.runtime.loading import choose_backend
+from strata_compile.runtime.planned_weights import find_weights, require_in_place
 
 Source = str | os.PathLike[str]
 
