@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.misses import TRACED
-from strata_compile.cli.measure import measure
+from strata_compile.cli.measuring.measure import measure
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact

@@ -16,7 +16,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from benchmarks.ggml import Ggml, PeerGraph
-from strata_compile.cli.measure import measure
+from strata_compile.cli.measuring.measure import measure
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest

@@ -1,1 +1,1 @@
-"""The strata-compile command: a short module per subcommand."""
+"""The strata-compile command: a short module per subcommand, with their shared parts in folders."""

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from strata_compile.cli.loaded import ArtifactArgument, BackendOption, ModelOption, loaded
-from strata_compile.cli.output import JsonOption, print_json, stderr
+from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption, loaded
+from strata_compile.cli.common.output import JsonOption, print_json, stderr
 
 if TYPE_CHECKING:
     from strata_compile.runtime.cuda.link_timing import PairTiming

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli import inputs
 from strata_compile.cli.cluster import ClusterOption, build_for_cluster
-from strata_compile.cli.output import JsonOption, note, print_json, stderr
-from strata_compile.cli.placement import placement_summary, show_placement
+from strata_compile.cli.common import inputs
+from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.reports.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
@@ -64,7 +64,7 @@ def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> lis
     from strata_compile.codegen.build import build_artifact
 
     if tune:
-        from strata_compile.cli.tune import tuner
+        from strata_compile.cli.measuring.tune import tuner
 
         with stderr.status("Tuning the kernels"):
             artifact = build_artifact(manifest, folder, tuner(manifest))

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from strata_compile.cli import inputs
-from strata_compile.cli.output import note, print_json, stderr, stdout
-from strata_compile.cli.placement import placement_summary, show_placement
-from strata_compile.cli.times import format_us
+from strata_compile.cli.common import inputs
+from strata_compile.cli.common.output import note, print_json, stderr, stdout
+from strata_compile.cli.reports.placement import placement_summary, show_placement
+from strata_compile.cli.reports.times import format_us
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 

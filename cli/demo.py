@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.cli.build import compile_into
-from strata_compile.cli.inputs import plan_from_inputs
-from strata_compile.cli.output import note, stdout
-from strata_compile.cli.placement import show_placement
+from strata_compile.cli.common.inputs import plan_from_inputs
+from strata_compile.cli.common.output import note, stdout
+from strata_compile.cli.reports.placement import show_placement
 from strata_compile.cli.verify import verify
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Gpu, Host, Machine

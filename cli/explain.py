@@ -9,11 +9,11 @@ import typer
 from rich import box
 from rich.table import Table
 
-from strata_compile.cli.inputs import ManifestArgument
-from strata_compile.cli.output import JsonOption, note, print_json, stdout
-from strata_compile.cli.overwrite import check_output
-from strata_compile.cli.placement import placement_summary, show_notes, show_table
-from strata_compile.cli.times import format_us, show_times
+from strata_compile.cli.common.inputs import ManifestArgument
+from strata_compile.cli.common.output import JsonOption, note, print_json, stdout
+from strata_compile.cli.common.overwrite import check_output
+from strata_compile.cli.reports.placement import placement_summary, show_notes, show_table
+from strata_compile.cli.reports.times import format_us, show_times
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Basis, Manifest, Prediction
@@ -74,7 +74,7 @@ def explain(
 
 
 def _write_page(html: Path, manifest: Manifest, trace: Path | None) -> None:
-    from strata_compile.cli.page import render_page
+    from strata_compile.cli.reports.page import render_page
     from strata_compile.formats.profiles.profile import read_profile
 
     tokens = None if trace is None else read_profile(trace, manifest.model.experts)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli.inputs import ManifestArgument
-from strata_compile.cli.output import JsonOption, note, print_json
-from strata_compile.cli.overwrite import Kind, check_output
+from strata_compile.cli.common.inputs import ManifestArgument
+from strata_compile.cli.common.output import JsonOption, note, print_json
+from strata_compile.cli.common.overwrite import Kind, check_output
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.exports.command_line import join_arguments
 from strata_compile.formats.exports.placement_csv import dump_placement_csv

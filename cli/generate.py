@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strata_compile.cli.loaded import ArtifactArgument, BackendOption, ModelOption
-from strata_compile.cli.output import JsonOption, note, print_json, stderr
-from strata_compile.cli.ranks import follow, own_artifact, shared_part
-from strata_compile.cli.with_torch import DenseOption, with_torch
+from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
+from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.ranks import follow, own_artifact, shared_part
+from strata_compile.cli.common.with_torch import DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.text_file import decode_text

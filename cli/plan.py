@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli import inputs
 from strata_compile.cli.cluster import ClusterOption, plan_for_cluster, show_cluster
-from strata_compile.cli.output import JsonOption, note, print_json
-from strata_compile.cli.overwrite import check_output
-from strata_compile.cli.placement import placement_summary, show_placement
+from strata_compile.cli.common import inputs
+from strata_compile.cli.common.output import JsonOption, note, print_json
+from strata_compile.cli.common.overwrite import check_output
+from strata_compile.cli.reports.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest_file import dump_manifest

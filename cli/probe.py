@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli.output import JsonOption, note, print_json, stderr
-from strata_compile.cli.overwrite import check_output
+from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.overwrite import check_output
 from strata_compile.formats.files import write_file
 from strata_compile.formats.machines.machine_file import dump_machine
 
@@ -19,7 +19,7 @@ def probe(
     as_json: JsonOption = False,
 ) -> None:
     """Measure this machine's cards, and describe them and its memory as a machine.toml."""
-    from strata_compile.cli.measure import measure
+    from strata_compile.cli.measuring.measure import measure
     from strata_compile.runtime.probe import probe_machine
 
     check_output(output, "machine file")

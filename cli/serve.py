@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli.loaded import ArtifactArgument, BackendOption, ModelOption
-from strata_compile.cli.output import note, stderr
-from strata_compile.cli.with_torch import DenseOption, with_torch
+from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
+from strata_compile.cli.common.output import note, stderr
+from strata_compile.cli.common.with_torch import DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 
 _KEY_VARIABLE = "STRATA_API_KEY"

@@ -8,9 +8,9 @@ import typer
 from rich import box
 from rich.table import Table
 
-from strata_compile.cli.inputs import ManifestArgument
-from strata_compile.cli.output import JsonOption, print_json, stdout
-from strata_compile.cli.times import format_us, show_times, times_summary
+from strata_compile.cli.common.inputs import ManifestArgument
+from strata_compile.cli.common.output import JsonOption, print_json, stdout
+from strata_compile.cli.reports.times import format_us, show_times, times_summary
 from strata_compile.formats.manifest_file import read_manifest
 
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from rich.progress import track
 
-from strata_compile.cli.loaded import ArtifactArgument, BackendOption, ModelOption, loaded
-from strata_compile.cli.output import JsonOption, print_json, stderr
+from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption, loaded
+from strata_compile.cli.common.output import JsonOption, print_json, stderr
 from strata_compile.formats.errors import StrataError
 
 _FAULTS_SHOWN = 5

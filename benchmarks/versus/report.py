@@ -9,7 +9,7 @@ from benchmarks.versus.file import Recipe
 from benchmarks.versus.setting import Setting
 from benchmarks.versus.side import Work
 from benchmarks.versus.split import Split
-from strata_compile.cli.measure import measure
+from strata_compile.cli.measuring.measure import measure
 from strata_compile.runtime.probe import probe_machine
 
 

@@ -50,7 +50,7 @@ def test_a_failure_is_a_message_and_a_status(monkeypatch, error, status, message
     def fail(*arguments, **given):
         raise error
 
-    monkeypatch.setattr("strata_compile.cli.inputs.plan_from_inputs", fail)
+    monkeypatch.setattr("strata_compile.cli.common.inputs.plan_from_inputs", fail)
     outcome = run(*PLAN)
     assert (outcome.status, outcome.stdout) == (status, "")
     assert message in outcome.stderr

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata_compile.cli import measure as measuring
-from strata_compile.cli.measure import measure
+from strata_compile.cli.measuring import measure as measuring
+from strata_compile.cli.measuring.measure import measure
 from strata_compile.formats.machines.machine_file import read_machine
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.runtime.cuda import connect, link_timing

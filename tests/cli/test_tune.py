@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata_compile.cli import tune
+from strata_compile.cli.measuring import tune
 from strata_compile.codegen.candidates import candidates
 from strata_compile.codegen.render import render_module
 from strata_compile.codegen.spec import choose_spec

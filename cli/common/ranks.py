@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from strata_compile.cli.with_torch import with_torch
+from strata_compile.cli.common.with_torch import with_torch
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.cluster_folder import host_artifacts
 from strata_compile.formats.errors import InputError

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strata_compile.cli.output import stderr
+from strata_compile.cli.common.output import stderr
 
 if TYPE_CHECKING:
     from strata_compile.formats.models.weights import Weights

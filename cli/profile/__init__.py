@@ -2,9 +2,9 @@
 
 import typer
 
-from strata_compile.cli.profile_merge import merge
-from strata_compile.cli.profile_record import record
-from strata_compile.cli.profile_show import show
+from strata_compile.cli.profile.merge import merge
+from strata_compile.cli.profile.record import record
+from strata_compile.cli.profile.show import show
 
 profile = typer.Typer(
     name="profile",

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli.output import JsonOption, print_json
-from strata_compile.cli.profile_output import check_profile_output
+from strata_compile.cli.common.output import JsonOption, print_json
+from strata_compile.cli.profile.output import check_profile_output
 from strata_compile.formats.errors import InputError
 
 _NUMBER = re.compile(r"[\d.]+%?")

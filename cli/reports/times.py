@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from strata_compile.cli.output import stdout
+from strata_compile.cli.common.output import stdout
 from strata_compile.formats.manifest import Cause, Times, Wait
 
 _CAUSES: dict[Cause, str] = {

@@ -10,7 +10,7 @@ from itertools import permutations
 
 import numpy as np
 
-from strata_compile.cli.output import note
+from strata_compile.cli.common.output import note
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact, Target, architectures

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from strata_compile.cli.output import note
+from strata_compile.cli.common.output import note
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.candidates import candidates
 from strata_compile.codegen.spec import LayerSpec, ModuleSpec

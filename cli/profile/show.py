@@ -8,7 +8,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from strata_compile.cli.output import JsonOption, print_json, stdout
+from strata_compile.cli.common.output import JsonOption, print_json, stdout
 from strata_compile.formats.errors import InputError
 
 if TYPE_CHECKING:

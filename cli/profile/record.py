@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from strata_compile.cli.inputs import ModelArgument
-from strata_compile.cli.output import JsonOption, note, print_json, stderr
-from strata_compile.cli.profile_output import check_profile_output
-from strata_compile.cli.with_torch import DenseOption, with_torch
+from strata_compile.cli.common.inputs import ModelArgument
+from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.with_torch import DenseOption, with_torch
+from strata_compile.cli.profile.output import check_profile_output
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.machine import Host, Machine

@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 import jinja2
 
-from strata_compile.cli.expert_map import HEAT_STEPS, owners_of
-from strata_compile.cli.times import format_us
+from strata_compile.cli.reports.expert_map import HEAT_STEPS, owners_of
+from strata_compile.cli.reports.times import format_us
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import format_size
@@ -19,7 +19,7 @@ def render_page(manifest: Manifest, trace: Profile | None, hit_rate_label: str) 
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"size": format_size, "us": format_us, "percent": "{:.1%}".format}
-    template = files("strata_compile.cli").joinpath("page.html.j2").read_text(encoding="utf-8")
+    template = files("strata_compile.cli.reports").joinpath("page.html.j2").read_text(encoding="utf-8")
     page = environment.from_string(template).render(
         model=manifest.model,
         gpus=manifest.machine.gpus,

@@ -6,8 +6,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from strata_compile.cli.output import stdout
-from strata_compile.cli.times import format_us, times_summary
+from strata_compile.cli.common.output import stdout
+from strata_compile.cli.reports.times import format_us, times_summary
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.units import format_size
 

@@ -1,0 +1,1 @@
+"""What several commands share: their arguments, loading, and where they write."""

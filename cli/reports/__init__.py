@@ -1,0 +1,1 @@
+"""A plan as people read it: in the terminal, and as a page."""
