@@ -7,3 +7,38 @@ MOST_TOP_K = 256
 MOST_CARDS = 64  # that a machine lists
 MOST_NESTING = 64  # of JSON, TOML and XML
 MOST_FILE_BYTES = 256 << 20  # of one that is read whole, unless its kind has a limit of its own
+MOST_MANIFEST_BYTES = 16 << 20
+MOST_MANIFEST_RECORDS = 1 << 15  # objects and lists
+MOST_MANIFEST_VALUES = 1 << 17  # besides its heat
+MOST_TABLE_BYTES = 1 << 20  # of an artifact's index, and of each launch table
+MOST_CODE_BYTES = 128 << 20  # of an artifact's sources and cubins together
+
+# Gzip, and the text of prompts and recordings
+MOST_ZIPPED_BYTES = 256 << 20
+MOST_GZIP_RATIO = 200  # past the first 16 MiB; real traces shrink about fourfold
+MOST_GZIP_MEMBERS = 1 << 17
+MOST_TEXT_BYTES = 64 << 20
+
+# Profiles and traces
+MOST_PROFILE_BYTES = 1 << 30  # once unzipped; through a pipe, MOST_FILE_BYTES
+MOST_ENCODED_PROFILE_BYTES = 64 << 20  # of JSON or base64
+MOST_PROFILE_VALUES = 1 << 21  # of JSON, counted by its commas, colons and opening brackets
+MOST_PT_BYTES = 256 << 20  # of a .pt file, and of its tensor
+MOST_PT_RECORDS = 1 << 12
+MOST_PICKLE_BYTES = 256 << 10
+MOST_CSV_LINE = 1 << 20  # in characters
+MOST_CSV_COLUMNS = 1 << 12
+MOST_JOINED_FILES = 1 << 13  # CSVs or arrays in one file
+MOST_TRACE_IDS = 1 << 28  # layers × tokens × top-k
+MOST_COUNT = 1 << 53  # of an expert's uses; float64 is exact up to here
+
+# Machines and clusters
+MOST_MACHINE_BYTES = 4 << 20  # nvidia-smi's XML takes up to 62 kB a card
+MOST_TOML_BYTES = 256 << 10
+MOST_SMI_LINES = 1 << 13  # outside XML
+MOST_SMI_LOGS = 128  # runs of nvidia-smi whose XML is joined in one file
+MOST_VALUE_CHARACTERS = 256
+MOST_HOSTS = 64
+MOST_AMOUNT = 1 << 50  # of a size in bytes or a rate in bytes a second, so that sums stay within 64 bits
+LEAST_BYTES_PER_S = 100_000
+MOST_WHOLE_NUMBER = 10**9  # of max_experts, and of the planner's flags
