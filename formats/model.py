@@ -64,10 +64,18 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """A few of one tensor's bytes, which tell apart models whose headers are the same."""
+
+    tensor: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     source: str  # an absolute path, hf:ORG/NAME[/FILE]@COMMIT, or a built-in name
-    fingerprint: str  # of the headers, so that it costs no read of the weights
+    fingerprint: str  # of the headers
     architecture: str
     activation: Activation
     hidden: int
@@ -80,6 +88,7 @@ class Model:
     attention: tuple[Attention, ...] = ()  # one for each of the `layer_count` layers; empty where unknown
     trained_context: int | None = None  # in tokens
     packed_types: tuple[str, ...] = ()  # of the dense matrices that stay quantised on a card
+    samples: tuple[Sample, ...] = ()
 
     def bias_count(self, layer: MoeLayer) -> int:
         """Of one expert: gate's if it has one, then up's, then down's."""

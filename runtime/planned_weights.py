@@ -1,15 +1,17 @@
 """Finding the weights that an artifact was built for, and refusing others."""
 
 import os
+import warnings
 from pathlib import Path
 
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
-from strata_compile.formats.models.builtin import find_builtin
+from strata_compile.formats.models.identity import ZEROS
 from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import require_kernels
+from strata_compile.formats.units import format_size
 
 
 def find_weights(
@@ -22,12 +24,14 @@ def find_weights(
     weights = open_weights(planned.source if moved_to is None else os.fspath(moved_to))
     if part is not None and part.end_layer <= weights.model.layer_count:
         weights.narrow(part.layers)
-    if difference := _difference(planned, weights.model):
+    try:
+        _require_same(planned, weights.model)
+        if part is None:  # a host may have holes where the other hosts' layers are
+            _require_complete(planned, weights.model)
+    except InputError:
         weights.close()
-        raise InputError(
-            f"{weights.model.source} is not the model that the artifact was built for: {difference}.\n"
-            f"Use {planned.name}, or build an artifact for this one."
-        )
+        raise
+    _warn_of_dense_weights(planned, weights.model)
     return weights
 
 
@@ -39,12 +43,57 @@ def require_in_place(planned: Model) -> None:
         )
 
 
+def _require_same(planned: Model, found: Model) -> None:
+    if difference := _difference(planned, found):
+        raise InputError(
+            f"{found.source} is not the model that the artifact was built for: {difference}.\n"
+            f"Use the {planned.name} that it was built from, or build an artifact for this one."
+        )
+
+
 def _difference(planned: Model, found: Model) -> str | None:
     for name in ("hidden", "experts", "top_k", "activation"):
         if getattr(planned, name) != getattr(found, name):
             return f"its {name} is {getattr(found, name)}, not {getattr(planned, name)}"
     if planned.layers != found.layers:
         return "its layers have other numbers, sizes, types or functions"
-    if planned.fingerprint != found.fingerprint and not find_builtin(planned.source):
-        return "its other tensors differ"
+    if planned.fingerprint != found.fingerprint and not _is_description(planned):
+        return "its metadata or its other tensors differ"
+    if changed := [name for name, digest in _changed_samples(planned, found).items() if digest != ZEROS]:
+        return f"it has the same shape, but other weights in {changed[0]}, as a fine-tune would"
     return None
+
+
+def _require_complete(planned: Model, found: Model) -> None:
+    if holes := [name for name, digest in _changed_samples(planned, found).items() if digest == ZEROS]:
+        raise InputError(
+            f"{found.source} has zeros in {holes[0]}, where the model that the artifact was built for has "
+            "weights.\nLet its download or copy finish, or make it again."
+        )
+
+
+def _changed_samples(planned: Model, found: Model) -> dict[str, str]:
+    """The digests that `found` has instead, by tensor. A plan from a hole says nothing of what fills it."""
+    known = {sample.tensor: sample.digest for sample in planned.samples if sample.digest != ZEROS}
+    return {s.tensor: s.digest for s in found.samples if known.get(s.tensor, s.digest) != s.digest}
+
+
+def _is_description(model: Model) -> bool:
+    """A built-in name or a pack, which stands for any file with such experts."""
+    return model.dense is None
+
+
+def _warn_of_dense_weights(planned: Model, found: Model) -> None:
+    """A description has no kernels for packed matrices, so all of the file's dense weights take 16 bits."""
+    if not _is_description(planned) or (parts := found.dense) is None:
+        return
+    loaded_bytes = 2 * sum(part.parameters for part in (*parts.layers, parts.embedding, parts.head))
+    if loaded_bytes > planned.dense_bytes:
+        warnings.warn(
+            "The artifact was built without the model's file. It reserves "
+            f"{format_size(planned.dense_bytes)} for dense weights and has no kernels to keep them "
+            f"quantised, but at 16 bits those of {found.source} take {format_size(loaded_bytes)}. The whole "
+            "model will be slower than planned, and a long prompt may run out of memory. "
+            "Build from that file instead.",
+            stacklevel=1,  # one place, so that it shows once although a whole model's load comes here twice
+        )

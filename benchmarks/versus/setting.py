@@ -28,6 +28,8 @@ class Setting(ExitStack):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._numbers = itertools.count()
         file = RandomFile(recipe, self._folder)
+        # Read before any weight is written, all samples are zeros, which a load does not compare. Artifacts
+        # can thus be built while the file fills.
         self.path, self.model = file.path, read_model(str(file.path))
         self.least_bytes = self.model.largest_slot_bytes * self.model.top_k * len(self.model.layers)
         self._filled = self.enter_context(ThreadPoolExecutor(1)).submit(file.fill)

@@ -98,6 +98,7 @@ class Checkpoint:
 
     model: Model
     layers: tuple[ExpertLayer, ...]
+    tensors: Sequence[Tensor]  # all but those of draft layers
 
 
 def unstack(source: str, tensor: Tensor, experts: int) -> Stack:

@@ -6,8 +6,8 @@ The types of each layer and the size of the dense weights are figures from the S
 
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.gguf_attention import gguf_attention
+from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.models.settings import Settings
-from strata_compile.formats.models.tensor import fingerprint
 from strata_compile.formats.quant import TYPES_BY_NAME
 
 _ARCHITECTURE = "qwen4exp"

@@ -9,13 +9,22 @@ from typing import Protocol, TypeVar
 
 from strata_compile.formats.errors import InputError
 
+READERS = 8  # threads at a time, because the hub answers slowly
 _T = TypeVar("_T")
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf|\.safetensors)")
 
 
-class Folder(Protocol):
-    """File names are relative to the folder, with "/" between their parts."""
+class Starts(Protocol):
+    """All that it takes to read a header. Names are relative to a folder, with "/" between their parts."""
 
+    def source(self, name: str = "") -> str:
+        """The canonical source of a file, or of the folder itself."""
+
+    def start(self, name: str, length: int) -> tuple[bytes, int]:
+        """At least the first `length` bytes of a file, or all of a shorter one; and the file's size."""
+
+
+class Folder(Starts, Protocol):
     @property
     def title(self) -> str:
         """What to call a model whose files do not name it."""
@@ -23,11 +32,8 @@ class Folder(Protocol):
     @property
     def names(self) -> frozenset[str]: ...
 
-    def source(self, name: str = "") -> str:
-        """The canonical source of a file, or of the folder itself."""
-
-    def start(self, name: str, length: int) -> tuple[bytes, int]:
-        """At least the first `length` bytes of a file, or all of a shorter one; and the file's size."""
+    def piece(self, name: str, offset: int, length: int) -> bytes | None:
+        """Those bytes of a file; None if only a download of it could give them."""
 
     def fetch(self, name: str) -> Path:
         """Where the whole file lies on this machine, after a download if it needs one."""
@@ -53,16 +59,20 @@ class LocalFolder:
         return str(self._path / name)
 
     def start(self, name: str, length: int) -> tuple[bytes, int]:
-        return read_start(self._path / name, length)
+        return read_piece(self._path / name, 0, length)
+
+    def piece(self, name: str, offset: int, length: int) -> bytes:
+        return read_piece(self._path / name, offset, length)[0]
 
     def fetch(self, name: str) -> Path:
         return self._path / name
 
 
-def read_start(path: Path, length: int) -> tuple[bytes, int]:
-    """Up to `length` bytes from the start of a file, and its size."""
+def read_piece(path: Path, offset: int, length: int) -> tuple[bytes, int]:
+    """Up to `length` bytes of a file, and its size."""
     try:
         with path.open("rb") as file:
+            file.seek(offset)
             return file.read(length), os.fstat(file.fileno()).st_size
     except OSError as error:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from error
@@ -78,7 +88,7 @@ def shards_of(name: str) -> list[str]:
 
 
 def read_shards(folder: Folder, names: Iterable[str], read: Callable[[Folder, str], _T]) -> list[_T]:
-    """Applies `read` to every shard, several at a time because the hub answers slowly."""
+    """Applies `read` to every shard, once all are known to be there."""
     names = list(names)
     if missing := [name for name in names if name not in folder.names]:
         others = f", as are {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -86,5 +96,5 @@ def read_shards(folder: Folder, names: Iterable[str], read: Callable[[Folder, st
             f"{folder.source(missing[0])}: this shard is missing{others}.\n"
             f"All {len(names)} files of the model must lie in one folder."
         )
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(READERS) as pool:
         return list(pool.map(lambda name: read(folder, name), names))

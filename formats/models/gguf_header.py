@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import align
-from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.folder import Starts
 from strata_compile.formats.models.head import Head
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.quant import TYPES_BY_ID
@@ -33,7 +33,7 @@ class _Entry:
     offset: int  # from the end of the header
 
 
-def read_gguf_header(folder: Folder, name: str, *, vocabulary: bool = False) -> GgufHeader:
+def read_gguf_header(folder: Starts, name: str, *, vocabulary: bool = False) -> GgufHeader:
     head = Head(folder, name)
     parser = _Parser(head, vocabulary)
     tensor_count, key_count = parser.preamble()

@@ -24,9 +24,10 @@ from strata_compile.formats.models.experts import (
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.gguf_attention import gguf_attention
 from strata_compile.formats.models.gguf_header import GgufHeader, read_gguf_header
+from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.models.packed import is_packed
 from strata_compile.formats.models.settings import Settings
-from strata_compile.formats.models.tensor import Tensor, fingerprint
+from strata_compile.formats.models.tensor import Tensor
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _ROLES: dict[str, Role] = {
@@ -93,7 +94,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         trained_context=settings.hint(f"{architecture}.context_length") or None,
         packed_types=tuple(sorted({tensor.type for tensor in packed})),
     )
-    return Checkpoint(model, layers)
+    return Checkpoint(model, layers, tensors)
 
 
 def join_shards(folder: Folder, shards: list[str], *, vocabulary: bool = False) -> GgufHeader:

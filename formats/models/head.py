@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.folder import Starts
 
 # The largest real headers are some 20 MB. The limit keeps a damaged length from pulling in the weights.
 MAX_HEADER_BYTES = 100 << 20
@@ -15,7 +15,7 @@ _LFS_POINTER = b"version https://git-lfs"
 class Head:
     """`data` is what has been read so far, and `size` is that of the whole file."""
 
-    def __init__(self, folder: Folder, name: str) -> None:
+    def __init__(self, folder: Starts, name: str) -> None:
         self._folder = folder
         self._name = name
         self.source = folder.source(name)
@@ -63,6 +63,6 @@ class Head:
         )
 
 
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
+def read_json(folder: Starts, name: str) -> dict[str, Any]:
     head = Head(folder, name)
     return head.json_object(0, head.size)

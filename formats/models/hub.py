@@ -1,11 +1,13 @@
-"""`hf:ORG/NAME[/FILE][@REV]` as a folder: headers by range requests, whole files only on demand."""
+"""`hf:ORG/NAME[/FILE][@REV]` as a folder: parts of files by range requests, whole ones on demand."""
 
 import difflib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
@@ -15,7 +17,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
 )
 
 from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.formats.models.folder import read_start
+from strata_compile.formats.models.folder import read_piece
 from strata_compile.formats.models.hub_cache import HubCache
 
 _SOURCE = re.compile(r"hf:(?://)?([\w.-]+/[\w.-]+)(?:/([^@]*))?(?:@([\w./+-]+))?")
@@ -41,13 +43,28 @@ class HubFolder:
     def start(self, name: str, length: int) -> tuple[bytes, int]:
         cache, path = HubCache(self.repo), self.prefix + name
         if whole := cache.whole_file(self.commit, path):
-            return read_start(whole, length)
+            return read_piece(whole, 0, length)
         data, size = cache.load_start(self.commit, path)
         if size is None or len(data) < min(length, size):
             with _explained(self.source(name)):
                 data, size = _extend(hf_hub_url(self.repo, path, revision=self.commit), data, length)
             cache.save_start(self.commit, path, data, size)
         return data, size
+
+    def piece(self, name: str, offset: int, length: int) -> bytes | None:
+        cache, path = HubCache(self.repo), self.prefix + name
+        if whole := cache.whole_file(self.commit, path):
+            return read_piece(whole, offset, length)[0]
+        if len(saved := cache.load_piece(self.commit, path, offset)) == length:
+            return saved
+        url = hf_hub_url(self.repo, path, revision=self.commit)
+        with _explained(self.source(name)), _request(url, offset, offset + length) as response:
+            hf_raise_for_status(response)
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                return None
+            data = _body(response, length)
+        cache.save_piece(self.commit, path, offset, data)
+        return data
 
     def fetch(self, name: str) -> Path:
         with _explained(self.source(name)):
@@ -98,24 +115,31 @@ def _list(source: str, repo: str, revision: str) -> tuple[str, set[str]]:
 
 def _extend(url: str, known: bytes, length: int) -> tuple[bytes, int]:
     """A file's first `length` bytes, of which `known` need no second request; and its size."""
-    # With compression, ranges and sizes would be those of the compressed bytes.
-    headers = build_hf_headers() | {
-        "Range": f"bytes={len(known)}-{length - 1}",
-        "Accept-Encoding": "identity",
-    }
-    with http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_S, max_retries=2) as response:
-        if response.status_code == 416 and not known:  # an empty file has no range to give
+    with _request(url, len(known), length) as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and not known:  # it is empty
             return b"", 0
         hf_raise_for_status(response)
-        if response.status_code == 206:
-            data, size = bytearray(known), int(response.headers["Content-Range"].rpartition("/")[2])
-        else:  # some mirrors ignore ranges, and send the whole file unless we hang up
-            data, size = bytearray(), int(response.headers["Content-Length"])
-        for chunk in response.iter_bytes():
-            data += chunk
-            if len(data) > length:
-                break
-    return bytes(data[:length]), size
+        if response.status_code == HTTPStatus.PARTIAL_CONTENT:
+            size = int(response.headers["Content-Range"].rpartition("/")[2])
+            return known + _body(response, length - len(known)), size
+        return _body(response, length), int(response.headers["Content-Length"])
+
+
+def _request(url: str, start: int, end: int) -> AbstractContextManager[Any]:
+    # With compression, ranges and sizes would be those of the compressed bytes.
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    return http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_S, max_retries=2)
+
+
+def _body(response: Any, most_bytes: int) -> bytes:
+    """Some mirrors ignore ranges, and send the whole file unless we hang up."""
+    data = bytearray()
+    for chunk in response.iter_bytes():
+        data += chunk
+        if len(data) > most_bytes:
+            break
+    del data[most_bytes:]
+    return bytes(data)
 
 
 @contextmanager

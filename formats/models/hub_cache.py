@@ -1,6 +1,6 @@
-"""What this machine already has of a hub repository: whole files, and the headers of others.
+"""What this machine already has of a hub repository: whole files, and the headers and samples of others.
 
-Whole files are huggingface_hub's. Headers are kept among its assets, so that a model still opens offline
+Whole files are huggingface_hub's. The rest is kept among its assets, so that a model still opens offline
 although its shards without experts were never downloaded.
 """
 
@@ -55,6 +55,16 @@ class HubCache:
     def save_start(self, commit: str, path: str, data: bytes, size: int) -> None:
         _save(self._start_file(commit, path), size.to_bytes(_SIZE_BYTES, "little") + data)
 
+    def load_piece(self, commit: str, path: str, offset: int) -> bytes:
+        """Empty if none was saved."""
+        try:
+            return self._piece_file(commit, path, offset).read_bytes()
+        except OSError:
+            return b""
+
+    def save_piece(self, commit: str, path: str, offset: int, data: bytes) -> None:
+        _save(self._piece_file(commit, path, offset), data)
+
     @property
     def _theirs(self) -> Path:
         return Path(constants.HF_HUB_CACHE, f"models--{self.repo.replace('/', '--')}")
@@ -65,6 +75,9 @@ class HubCache:
 
     def _start_file(self, commit: str, path: str) -> Path:
         return self._ours / commit / (quote(path, safe="") + _SUFFIX)
+
+    def _piece_file(self, commit: str, path: str, offset: int) -> Path:
+        return self._start_file(commit, path).with_suffix(f".{offset}")
 
 
 def _save(file: Path, data: bytes) -> None:

@@ -7,7 +7,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.builtin import BUILTINS
 from strata_compile.formats.models.folder import Folder
-from strata_compile.formats.models.tensor import fingerprint
+from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.quant import TYPES_BY_ID
 
 _LAYOUT = "native_experts.txt"

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +50,12 @@ class Split:
     matrices: dict[int, dict[Role, dict[Part, Group]]]  # by layer
     dense: list[Tensor]
     layer_prefix: str  # what precedes a layer's number in a name
+
+    def expert_tensors(self) -> Iterator[Tensor]:
+        for by_role in self.matrices.values():
+            for parts in by_role.values():
+                for group in parts.values():
+                    yield from group.values()
 
 
 def unreadable(source: str, cause: str) -> InputError:

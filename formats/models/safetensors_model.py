@@ -11,11 +11,12 @@ from strata_compile.formats.models.dense import dense_parts
 from strata_compile.formats.models.experts import Checkpoint, check_layer_count, check_routing
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.head import read_json
+from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.models.safetensors_experts import split_tensors, unreadable
 from strata_compile.formats.models.safetensors_header import read_safetensors_header
 from strata_compile.formats.models.safetensors_layouts import read_layers
 from strata_compile.formats.models.settings import Settings
-from strata_compile.formats.models.tensor import Tensor, fingerprint
+from strata_compile.formats.models.tensor import Tensor
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -70,7 +71,7 @@ def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
         attention=config_attention(config, layer_count),
         trained_context=config.hint("max_position_embeddings", "model_max_length") or None,
     )
-    return Checkpoint(model, layers)
+    return Checkpoint(model, layers, [*split.expert_tensors(), *split.dense])
 
 
 def read_config(folder: Folder) -> Settings:

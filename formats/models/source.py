@@ -1,24 +1,27 @@
 """From what a user types as MODEL to the model's geometry or its weights."""
 
 import difflib
+from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.builtin import BUILTINS, find_builtin, near_builtins
 from strata_compile.formats.models.contents import read_checkpoint
+from strata_compile.formats.models.experts import Checkpoint
 from strata_compile.formats.models.folder import Folder, LocalFolder
+from strata_compile.formats.models.identity import read_samples
 from strata_compile.formats.models.pack import pack_layout, read_pack
 from strata_compile.formats.models.weights import Weights
 
 
 def read_model(source: str) -> Model:
-    """The model's geometry, from its headers alone."""
+    """The model's geometry, from its headers and a few samples of its weights."""
     if model := find_builtin(source):
         return model
     folder, name = locate(source)
     layout = pack_layout(folder, name)
-    return read_pack(folder, layout) if layout else read_checkpoint(folder, name).model
+    return read_pack(folder, layout) if layout else _sampled(folder, name).model
 
 
 def open_weights(source: str) -> Weights:
@@ -34,7 +37,13 @@ def open_weights(source: str) -> Weights:
             f"{read_pack(folder, layout).source} describes a Strata pack, whose weights cannot be loaded.\n"
             "Pass the GGUF that it was made from with --model, or with model= in Python."
         )
-    return Weights(read_checkpoint(folder, name), folder.fetch)
+    return Weights(_sampled(folder, name), folder.fetch)
+
+
+def _sampled(folder: Folder, name: str | None) -> Checkpoint:
+    checkpoint = read_checkpoint(folder, name)
+    samples = read_samples(folder, checkpoint.tensors)
+    return replace(checkpoint, model=replace(checkpoint.model, samples=samples))
 
 
 def locate(source: str) -> tuple[Folder, str | None]:

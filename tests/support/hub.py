@@ -26,6 +26,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folder = folder
         self.served_bytes: Counter[str] = Counter()
+        self.requests = 0
         self.token: str | None = None  # when set, the repository is gated
         self.honours_ranges = True
         self.hangs_up = False
@@ -37,6 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if self.server.hangs_up:
             return
+        self.server.requests += 1
         path = unquote(urlsplit(self.path).path)
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if match is None or match[1] != REPO:

@@ -191,9 +191,10 @@ class TestSplit:
         assert [model.source for model in models] == [str(shards[0])]
         assert_same_bytes(shards[1], shards)
 
-    def test_splitting_changes_only_the_source(self, shards: list[Path], path: Path) -> None:
-        write_gguf(path, {"output.weight": floats(4, HIDDEN)} | gguf_layer(0) | gguf_layer(1))
-        assert read_model(str(path)) == replace(read_model(str(shards[0])), source=str(path))
+    def test_splitting_changes_only_the_source(self, tmp_path: Path, path: Path) -> None:
+        tensors = {"output.weight": floats(4, HIDDEN)} | gguf_layer(0) | gguf_layer(1)
+        split = read_model(str(write_split_gguf(tmp_path, tensors)[0]))
+        assert read_model(str(write_gguf(path, tensors))) == replace(split, source=str(path))
 
     @pytest.mark.parametrize("number", [0, 3])
     def test_missing_shard_is_named(self, shards: list[Path], number: int) -> None:

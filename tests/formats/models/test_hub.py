@@ -52,7 +52,7 @@ def test_blocks_whose_scales_and_biases_lie_in_other_shards(hub: MockHub) -> Non
     assert np.array_equal(open_weights(f"hf:{REPO}").biases(1)[:, 64:], shards[2][f"{stem}_bias"])
 
 
-def test_planning_fetches_the_header_once_and_no_weights(hub: MockHub) -> None:
+def test_planning_fetches_the_header_and_the_samples_once(hub: MockHub) -> None:
     writer = gguf_writer(hub.folder / "tiny.gguf")
     writer.add_token_list([f"token{number:07}" for number in range(5_000)])
     finish(writer, {"output.weight": LARGE} | gguf_layer(1))
@@ -108,7 +108,19 @@ def test_several_ggufs_are_listed_and_each_can_be_named(hub: MockHub) -> None:
 def test_server_that_ignores_ranges(hub: MockHub) -> None:
     hub.honours_ranges = False
     write_gguf(hub.folder / "tiny.gguf", {"output.weight": LARGE} | gguf_layer(1))
-    assert_same_as_local(f"hf:{REPO}", hub.folder)
+    model = read_model(f"hf:{REPO}")
+    assert model == replace(read_model(str(hub.folder)), source=model.source, samples=())
+    open_weights(model.source)
+    assert_same_as_local(model.source, hub.folder)
+
+
+def test_samples_take_few_requests_and_then_none(hub: MockHub) -> None:
+    others = {f"blk.0.kind{number}.weight": floats(64, 64) for number in range(50)}
+    local = read_model(str(write_gguf(hub.folder / "tiny.gguf", others | gguf_layer(1))))
+    assert read_model(f"hf:{REPO}").samples == local.samples
+    assert (len(local.samples), hub.requests) == (16, 18)  # with the list of files, and the header
+    hub.hangs_up = True
+    assert read_model(f"hf:{REPO}").samples == local.samples
 
 
 def test_gated_repository_needs_its_token(hub: MockHub, monkeypatch: pytest.MonkeyPatch) -> None:
