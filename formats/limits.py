@@ -35,10 +35,11 @@ MOST_COUNT = 1 << 53  # of an expert's uses; float64 is exact up to here
 # Machines and clusters
 MOST_MACHINE_BYTES = 4 << 20  # nvidia-smi's XML takes up to 62 kB a card
 MOST_TOML_BYTES = 256 << 10
-MOST_SMI_LINES = 1 << 13  # outside XML
+MOST_SMI_LINES, MOST_SMI_CHARACTERS = 1 << 13, 1 << 19  # outside XML
 MOST_SMI_LOGS = 128  # runs of nvidia-smi whose XML is joined in one file
 MOST_VALUE_CHARACTERS = 256
 MOST_HOSTS = 64
 MOST_AMOUNT = 1 << 50  # of a size in bytes or a rate in bytes a second, so that sums stay within 64 bits
 LEAST_BYTES_PER_S = 100_000
+MOST_LATENCY_US = 10**7
 MOST_WHOLE_NUMBER = 10**9  # of max_experts, and of the planner's flags
