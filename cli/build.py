@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from strata_compile.cli.reports.placement import placement_summary, show_placeme
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
+
+if TYPE_CHECKING:
+    from strata_compile.formats.artifact import Artifact
 
 
 @inputs.with_inputs
@@ -36,7 +39,7 @@ def build(
     """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
     if not _is_manifest(Path(model)):
         if cluster is not None:
-            build_for_cluster(model, cluster, given, output, partial(compile_into, tune=tune), as_json)
+            build_for_cluster(model, cluster, given, output, partial(_compiled, tune=tune), as_json)
             return
         manifest = inputs.plan_from_inputs(model, **given)
     elif given or cluster:
@@ -61,14 +64,20 @@ def _is_manifest(path: Path) -> bool:
 
 def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> list[str]:
     """Builds the artifact, and gives its architectures."""
-    from strata_compile.codegen.build import build_artifact
+    from strata_compile.formats.artifact import require_replaceable, write_artifact
 
-    if tune:
-        from strata_compile.cli.measuring.tune import tuner
-
-        with stderr.status("Tuning the kernels"):
-            artifact = build_artifact(manifest, folder, tuner(manifest))
-    else:
-        with stderr.status("Compiling the kernels"):
-            artifact = build_artifact(manifest, folder)
+    require_replaceable(folder)
+    write_artifact(folder, artifact := _compiled(manifest, tune=tune))
     return [target.launches.arch for target in artifact.targets]
+
+
+def _compiled(manifest: Manifest, *, tune: bool) -> "Artifact":
+    from strata_compile.codegen.build import compile_artifact
+
+    if not tune:
+        with stderr.status("Compiling the kernels"):
+            return compile_artifact(manifest)
+    from strata_compile.cli.tune import tuner
+
+    with stderr.status("Tuning the kernels"):
+        return compile_artifact(manifest, tuner(manifest))

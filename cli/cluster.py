@@ -1,6 +1,5 @@
 """What `plan` and `build` do with --cluster."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 
 if TYPE_CHECKING:
+    from strata_compile.formats.artifact import Artifact
     from strata_compile.planner.cluster.split import ClusterPlan
 
 ClusterOption = Annotated[
@@ -47,18 +47,14 @@ def build_for_cluster(
     file: Path,
     given: inputs.Given,
     folder: Path,
-    compile_into: Callable[[Path, Manifest], object],
+    compiled: Callable[[Manifest], "Artifact"],
     as_json: bool,
 ) -> None:
-    from strata_compile.formats.cluster_folder import replaceable_hosts
+    from strata_compile.formats.cluster_folder import require_replaceable_hosts, write_hosts
 
-    earlier = replaceable_hosts(folder)
+    require_replaceable_hosts(folder)
     plan = plan_for_cluster(model, file, given)
-    for name, manifest in plan.manifests.items():
-        compile_into(folder / name, manifest)
-    for path in earlier:
-        if not any(path.samefile(folder / name) for name in plan.manifests):
-            shutil.rmtree(path)
+    write_hosts(folder, {name: compiled(manifest) for name, manifest in plan.manifests.items()})
     show_cluster(plan, as_json)
     if not as_json:
         note(f"Wrote {', '.join(str(folder / name) for name in plan.manifests)}")

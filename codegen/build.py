@@ -23,16 +23,19 @@ from strata_compile.formats.model import align
 _PARALLEL_COMPILES = 2  # each takes some 200 MiB
 
 
-def build_artifact(
-    manifest: Manifest, folder: Path, tune: Callable[[ModuleSpec], ModuleSpec] = lambda spec: spec
-) -> Artifact:
-    """Compiles the model's kernels for each architecture in the machine, and writes the artifact."""
+def build_artifact(manifest: Manifest, folder: Path) -> Artifact:
     require_replaceable(folder)
-    specs = [tune(choose_spec(manifest.model, arch)) for arch in architectures(manifest)]
-    with ThreadPoolExecutor(_PARALLEL_COMPILES) as pool:
-        artifact = Artifact(manifest, tuple(pool.map(build_target, specs)))
+    artifact = compile_artifact(manifest)
     write_artifact(folder, artifact)
     return artifact
+
+
+def compile_artifact(manifest: Manifest, tune: Callable[[ModuleSpec], ModuleSpec] | None = None) -> Artifact:
+    """Compiles the model's kernels for each architecture in the machine."""
+    specs = [choose_spec(manifest.model, arch) for arch in architectures(manifest)]
+    specs = [tune(spec) for spec in specs] if tune else specs
+    with ThreadPoolExecutor(_PARALLEL_COMPILES) as pool:
+        return Artifact(manifest, tuple(pool.map(build_target, specs)))
 
 
 def build_target(spec: ModuleSpec) -> Target:

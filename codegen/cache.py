@@ -4,7 +4,7 @@ import hashlib
 import io
 import warnings
 import zipfile
-import zlib
+from contextlib import suppress
 
 from strata_compile.codegen.nvrtc import Compiled, compile_source, compiler_flags, compiler_version
 from strata_compile.formats.errors import StrataError
@@ -15,11 +15,10 @@ def compile_cached(source: str, arch: str) -> Compiled:
     """An entry is one zip file, so it appears by one rename and its own checksums show any damage."""
     key = hashlib.sha256(repr((compiler_version(), compiler_flags(arch), source)).encode()).hexdigest()
     entry = cache_folder() / f"{arch}-{key}.zip"
-    try:
-        with zipfile.ZipFile(entry) as archive:
+    # Absent or damaged, it is a miss. zipfile has a dozen exceptions for damage, and no common base.
+    with suppress(Exception), zipfile.ZipFile(entry) as archive:
+        if archive.read("kernels.cu") == source.encode():
             return Compiled(archive.read("kernels.cubin"), archive.read("kernels.log").decode())
-    except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        pass  # absent or damaged: a miss
 
     compiled = compile_source(source, arch)
     data = io.BytesIO()

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import shutil
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,15 +10,20 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.formats.files import read_file, sibling_of, write_file
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import read_file
+from strata_compile.formats.folders import replace_folder, standing
 from strata_compile.formats.launch import LaunchTable
+from strata_compile.formats.limits import MOST_CODE_BYTES, MOST_MANIFEST_BYTES, MOST_TABLE_BYTES
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import MANIFEST_NAME, dump_manifest, parse_manifest
+from strata_compile.formats.nesting import check_nesting
 
-_FORMAT = "strata-artifact"
+_FORMAT = "strata-compile artifact"
 _VERSION = 1
 _INDEX = "artifact.json"
+_MOST_RECORDS = 1 << 13  # in a table, where each that is wrong costs the validator some 20 errors
+_LISTED_NAME = re.compile(r"manifest\.json|sm_[0-9]+\.(cu|cubin|launch\.json)")
 _REBUILD = "Build it again with `strata-compile build`."
 
 _T = TypeVar("_T")
@@ -51,69 +56,98 @@ class _Index(_Stamp):
 
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
-    """The folder appears by one rename, in place of an earlier artifact if there is one."""
+    """In place of an earlier artifact, if there is one."""
+    files = artifact_files(artifact)
+    require_replaceable(folder)
+    replace_folder(folder, files)
+
+
+def artifact_files(artifact: Artifact) -> dict[str, bytes]:
     files = {MANIFEST_NAME: dump_manifest(artifact.manifest)}
     for target in artifact.targets:
         names = _target_files(target.launches.arch)
         files |= zip(names, (_dump(target.launches), target.source.encode(), target.cubin), strict=True)
-    files[_INDEX] = _dump(_Index(_FORMAT, _VERSION, {name: _sha256(data) for name, data in files.items()}))
-
-    require_replaceable(folder)
-    final = folder.resolve()
-    draft, earlier = sibling_of(final), sibling_of(final)
-    try:
-        for name, data in files.items():
-            write_file(draft / name, data)
-        if final.exists():
-            final.rename(earlier)
-        draft.rename(final)
-    except OSError as error:
-        raise StrataError(f"{folder}: cannot write the artifact: {error.strerror}.") from error
-    finally:
-        if earlier.exists() and not final.exists():
-            earlier.rename(final)
-        shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(earlier, ignore_errors=True)
+    checksums = {name: _sha256(data) for name, data in files.items()}
+    return files | {_INDEX: _dump(_Index(_FORMAT, _VERSION, checksums))}
 
 
 def require_replaceable(folder: Path) -> None:
     """Refuses a path where an artifact would take the place of anything that is not an artifact's own."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file. Name a new folder for the artifact.")
-    if folder.resolve() == Path.cwd().resolve():
-        raise InputError(f"{folder} is the current folder, which cannot be replaced. Name a new one.")
-    own = {_INDEX, *_read_index(folder).sha256} if (folder / _INDEX).is_file() else set()
-    if others := sorted(entry.name for entry in folder.iterdir() if entry.name not in own):
-        raise InputError(
-            f"{folder} holds {others[0]}, which is no part of an artifact, so it is left alone.\n"
-            "Name a new or an empty folder."
-        )
+    entries = entries_to_replace(folder)
+    own = {_INDEX, *_read_index(folder).sha256} if folder / _INDEX in entries else set()
+    for entry in entries:
+        if entry.name not in own or entry.is_dir():
+            raise InputError(
+                f"{folder} holds {entry.name}, which is no part of an artifact, so it is left alone.\n"
+                "Name a new or an empty folder."
+            )
+
+
+def entries_to_replace(folder: Path) -> list[Path]:
+    try:
+        if folder.is_file():
+            raise InputError(f"{folder} is a file. Name a new folder for the artifact.")
+        if folder.resolve() == Path.cwd().resolve():
+            raise InputError(f"{folder} is the current folder, which cannot be replaced. Name a new one.")
+        return sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+    except (OSError, RuntimeError) as error:  # the second is a loop of links
+        raise InputError(f"{folder} cannot be a folder: {getattr(error, 'strerror', error)}.") from error
 
 
 def read_artifact(folder: Path) -> Artifact:
     """Reads every file, and refuses one whose checksum is wrong."""
-    if not (folder / _INDEX).is_file():
-        found = f"it has no {_INDEX}" if folder.is_dir() else "there is no such folder"
-        raise InputError(f"{folder} is not an artifact: {found}.\nMake one with `strata-compile build`.")
-    checksums = _read_index(folder).sha256
+    index = _read_index(standing(folder))
+    while True:
+        try:
+            return _read_listed(standing(folder), index)
+        except InputError:
+            earlier, index = index, _read_index(standing(folder))
+            if index == earlier:  # else a build has just replaced it
+                raise
 
-    def checked(name: str) -> bytes:
-        data = read_file(folder / name, "artifact's file")
-        if _sha256(data) != checksums.get(name):
+
+def _read_listed(folder: Path, index: _Index) -> Artifact:
+    def checked(name: str, most_bytes: int) -> bytes:
+        data = _read_inside(folder, name, most_bytes)
+        if _sha256(data) != index.sha256.get(name):
+            fault = _manifest_fault(data) if name == MANIFEST_NAME else ""
             raise InputError(
-                f"{folder / name} has changed since the build: its checksum is wrong.\n{_REBUILD}"
+                f"{folder / name} has changed since the build: its checksum is wrong.\n{fault}{_REBUILD}"
             )
         return data
 
-    manifest = parse_manifest(checked(MANIFEST_NAME), folder / MANIFEST_NAME)
-    targets = []
+    manifest = parse_manifest(checked(MANIFEST_NAME, MOST_MANIFEST_BYTES), folder / MANIFEST_NAME)
+    targets, code_bytes = [], 0
     for arch in architectures(manifest):
-        table, source, cubin = _target_files(arch)
-        launches = _parse(LaunchTable, checked(table), folder / table)
-        targets.append(Target(launches, checked(source).decode(), checked(cubin)))
+        table, *code = _target_files(arch)
+        launches = _parse(LaunchTable, checked(table, MOST_TABLE_BYTES), folder / table)
+        if fault := launches.misfit(manifest.model, arch):
+            raise InputError(f"{folder / table} does not fit the manifest: {fault}.\n{_REBUILD}")
+        source, cubin = (checked(name, MOST_CODE_BYTES) for name in code)
+        if (code_bytes := code_bytes + len(source) + len(cubin)) > MOST_CODE_BYTES:
+            raise InputError(f"{folder} holds more than {MOST_CODE_BYTES >> 20} MiB of code, the limit.")
+        targets.append(Target(launches, source.decode(errors="replace"), cubin))
     return Artifact(manifest, tuple(targets))
+
+
+def _read_inside(folder: Path, name: str, most_bytes: int) -> bytes:
+    path = folder / name
+    if path.is_symlink() and path.exists() and path.resolve().parent != folder.resolve():
+        raise InputError(f"{path} is a link that leaves the artifact.\nCopy the files themselves.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not an ordinary file.\n{_REBUILD}")
+    return read_file(path, "artifact's file", most_bytes)
+
+
+def _manifest_fault(data: bytes) -> str:
+    """A line on what else is wrong with an edited manifest, if anything is."""
+    try:
+        parse_manifest(data, Path(MANIFEST_NAME))
+    except InputError as error:
+        return str(error).partition("\n")[0] + "\n"
+    return ""
 
 
 def architectures(manifest: Manifest) -> Sequence[str]:
@@ -127,25 +161,40 @@ def _target_files(arch: str) -> tuple[str, str, str]:
 
 def _read_index(folder: Path) -> _Index:
     path = folder / _INDEX
-    data = read_file(path, "artifact's index")
+    try:
+        if not path.exists():
+            found = f"it has no {_INDEX}" if folder.is_dir() else "there is no such folder"
+            raise InputError(f"{folder} is not an artifact: {found}.\nMake one with `strata-compile build`.")
+    except OSError as error:
+        raise InputError(f"{folder}: cannot read the artifact: {error.strerror}.") from error
+    data = _read_inside(folder, _INDEX, MOST_TABLE_BYTES)
     stamp = _parse(_Stamp, data, path)
     if stamp.format != _FORMAT:
-        raise InputError(f'{path} is not an artifact\'s index: its format is "{stamp.format}".')
+        raise InputError(f"{path} is not an artifact's index: its format is {stamp.format[:40]!r}.")
     if stamp.version != _VERSION:
         raise InputError(
             f"{path} has format version {stamp.version}, and this release reads version {_VERSION}.\n"
             "Upgrade strata-compile."
         )
-    return _parse(_Index, data, path)
+    index = _parse(_Index, data, path)
+    if stray := [name for name in index.sha256 if not _LISTED_NAME.fullmatch(name)]:
+        raise _damaged(path, f"it lists {stray[0][:80]!r}, a path that is not one of the artifact's own")
+    return index
 
 
 def _parse(kind: type[_T], data: bytes, path: Path) -> _T:
+    check_nesting(data, path)
+    if data.count(b"{") > _MOST_RECORDS:
+        raise _damaged(path, f"it has more than {_MOST_RECORDS:,} records, the limit")
     try:
-        return TypeAdapter(kind).validate_json(data)
+        return TypeAdapter(kind).validate_json(data, strict=True)
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = " ".join([*map(str, first["loc"]), first["msg"]])
-        raise InputError(f"{path} is damaged: {cause}.\nRemove the folder. {_REBUILD}") from error
+        first = error.errors(include_url=False, include_input=False)[0]
+        raise _damaged(path, " ".join([*map(str, first["loc"]), first["msg"]])[:200]) from error
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}.\nRemove the folder. {_REBUILD}")
 
 
 def _dump(record: Any) -> bytes:

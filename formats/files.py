@@ -9,6 +9,7 @@ from platformdirs import user_cache_path
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.limits import MOST_FILE_BYTES
 
+DRAFT_SUFFIX = ".tmp"
 _PIECE_BYTES = 1 << 20
 
 
@@ -36,7 +37,7 @@ def cache_folder() -> Path:
 
 def sibling_of(path: Path) -> Path:
     """An unused name beside `path`, from which one rename reaches it."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+    return path.with_name(f".{path.name}.{secrets.token_hex(6)}{DRAFT_SUFFIX}")
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -52,14 +53,19 @@ def write_file(path: Path, data: bytes) -> None:
         raise StrataError(f"{path}: cannot write the file: {error.strerror}.") from error
 
 
+def write_through(path: Path, data: bytes) -> None:
+    """The bytes are on the disk when it returns, so that no later rename can overtake them."""
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _replace(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = sibling_of(path)
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        write_through(draft, data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -17,13 +17,13 @@ def format_ranges(ids: Sequence[int]) -> str:
 def parse_ranges(text: str, experts: int) -> tuple[int, ...]:
     """The ids, which must rise and stay below `experts`."""
     ids: list[int] = []
-    for part in text.split(","):
+    for part in text.split(",", experts):
         match = _RANGE.fullmatch(part.strip())
         if match is None:
-            raise InputError(f"{part!r} is neither an expert id nor a range such as 0-5")
+            raise InputError(f"{part[:20]!r} is neither an expert id nor a range such as 0-5")
         first, last = int(match[1]), int(match[2] or match[1])
         if last < first or (ids and first <= ids[-1]):
-            raise InputError(f"expert ids must rise, and do not at {part!r}")
+            raise InputError(f"expert ids must rise, and do not at {part.strip()!r}")
         if last >= experts:
             raise InputError(f"expert {last} is out of range, as a layer has {experts}")
         ids.extend(range(first, last + 1))

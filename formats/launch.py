@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from strata_compile.formats.model import Model
+
 # Of the dense kernels.
 PROJECTED_ROWS = 8  # that a block makes
 PACKED_BATCH_WEIGHTS = 128  # that a thread has in flight, or else one block
 WIDEST_HEAD = 128
 SLICES = 64  # the most that attention cuts a cache into
+
+_MOST_THREADS, _MOST_BLOCKS = 1024, 2**31 - 1  # as CUDA has them
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,11 @@ class Kernel:
     blocks: int  # along x; the runtime adds routed experts and tokens along y and z
     threads: int
     shared_bytes: int = 0  # dynamic
+
+    @property
+    def launchable(self) -> bool:
+        sizes_fit = all(0 <= size <= _MOST_BLOCKS for size in (self.blocks, self.shared_bytes))
+        return sizes_fit and 0 < self.threads <= _MOST_THREADS and self.name.isidentifier()
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,23 @@ class LaunchTable:
 
     def of_layer(self, layer: int) -> LayerKernels:
         return next(kind for kind in self.kinds if layer in kind.layers)
+
+    def misfit(self, model: Model, arch: str) -> str | None:
+        """Why the runtime could not go by this table, as a clause."""
+        if self.arch != arch:
+            return f"it is for {self.arch[:20]!r}, not {arch}"
+        if sorted(layer for kind in self.kinds for layer in kind.layers) != [m.index for m in model.layers]:
+            return "its layers are not the model's"
+        if tuple(each.type for each in self.packed) != model.packed_types:
+            return "its packed types are not the model's"
+        for kind in self.kinds:
+            narrowest = min((prompt.columns for prompt in kind.prompts), default=0)
+            if narrowest <= 0 or (kind.gate_up is None) != (kind.down is None):
+                return "a layer lacks some of its kernels"
+        wrong = (
+            f"{kernel.name[:80]!r} cannot be launched" for kernel in self.kernels if not kernel.launchable
+        )
+        return next(wrong, None)
 
     @property
     def kernels(self) -> list[Kernel]:

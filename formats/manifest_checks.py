@@ -3,7 +3,6 @@
 An error's message is a clause, for the caller to frame with the file's name.
 """
 
-import math
 import re
 from collections.abc import Iterable
 from itertools import pairwise
@@ -12,21 +11,30 @@ from strata_compile.formats.cluster import HOST_NAME, Part
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import LARGEST, Form
+from strata_compile.formats.limits import MOST_CARDS, MOST_EXPERTS, MOST_LAYERS, MOST_PAIRS, MOST_TOP_K
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
 from strata_compile.formats.quant import TYPES_BY_NAME
 
 _QUANTISED = {name for name, coding in CODINGS.items() if coding.quantised}
-_MAX_EXPERTS = 2**16  # profiles hold ids in 16 bits
-_MAX_CHUNK_TOKENS = 2**16 - 1  # tokens are a grid's last dimension, which can be no larger
+_MOST_CHUNK_TOKENS = 2**16 - 1  # tokens are a grid's last dimension, which can be no larger
 
 
 def check_model(model: Model) -> None:
     _require(model.hidden > 0, f"the hidden size is {model.hidden}")
-    _require(model.dense_bytes >= 0, f"the dense weights take {model.dense_bytes} bytes")
-    _require(0 < model.experts <= _MAX_EXPERTS, f"a layer has {model.experts} experts")
-    _require(0 < model.top_k <= model.experts, f"top_k is {model.top_k} with {model.experts} experts")
+    _require(
+        model.layer_count <= MOST_LAYERS, f"{model.layer_count} layers are over the limit of {MOST_LAYERS:,}"
+    )
+    _require(0 < model.experts <= MOST_EXPERTS, f"a layer has {model.experts} experts")
+    _require(
+        model.experts * len(model.layers) <= MOST_PAIRS,
+        f"the layers have over {MOST_PAIRS:,} experts, the limit",
+    )
+    _require(
+        0 < model.top_k <= min(model.experts, MOST_TOP_K),
+        f"top_k is {model.top_k} with {model.experts} experts",
+    )
     _require(
         model.dense is None or len(model.dense.layers) == model.layer_count,
         f"the dense weights are not given for each of {model.layer_count} layers",
@@ -57,8 +65,8 @@ def check_model(model: Model) -> None:
 def check_manifest(manifest: Manifest) -> None:
     """All but the model, which must have passed `check_model`."""
     settings, model = manifest.settings, manifest.model
-    _require(0 < settings.chunk_tokens <= _MAX_CHUNK_TOKENS, f"chunk_tokens is {settings.chunk_tokens}")
-    _require(settings.context >= 0, f"the context is {settings.context}")
+    _require(0 < settings.chunk_tokens <= _MOST_CHUNK_TOKENS, f"chunk_tokens is {settings.chunk_tokens}")
+    _require(len(manifest.machine.gpus) <= MOST_CARDS, f"the machine has over {MOST_CARDS} cards, the limit")
     _require(0 <= settings.cpu_share <= 1, "the CPU's share is not between 0 and 1")
     _check_prediction(manifest)
     _require(
@@ -71,6 +79,8 @@ def check_manifest(manifest: Manifest) -> None:
     _check_dense_layers(manifest)
     for card in manifest.cards:
         _check_arena(card, model)
+        memory_bytes = manifest.machine.gpus[card.gpu].memory_bytes
+        _require(card.arena_bytes <= memory_bytes, f"gpu{card.gpu}'s arena overflows the card's memory")
     _check_homes(manifest)
     if manifest.part is not None:
         _check_part(manifest.part, model)
@@ -110,24 +120,24 @@ def _known_bytes(layer: MoeLayer, hidden: int) -> int:
 def _check_prediction(manifest: Manifest) -> None:
     prediction = manifest.prediction
     _require(0 <= prediction.miss_rate <= 1, "the miss rate is not between 0 and 1")
-    _require(0 <= prediction.times.token_us < math.inf, "the predicted time must be zero or more")
-    for idle in prediction.left_out:
-        _require(0 <= idle.gpu < len(manifest.machine.gpus), f"the machine has no gpu{idle.gpu} to leave out")
+    _require(prediction.times.token_us >= 0, "the predicted time must be zero or more")
+    named = [each.gpu for each in (*prediction.left_out, *prediction.times.waits) if each.gpu is not None]
+    for gpu in [*named, *(gpu for other in prediction.alternatives for gpu in other.gpus)]:
+        _require(gpu < len(manifest.machine.gpus), f"the prediction names gpu{gpu}, which the machine lacks")
 
 
 def _check_gpu(machine: Machine, position: int) -> None:
     gpu = machine.gpus[position]
     _require(
         re.fullmatch(r"sm_[0-9]{2,3}", gpu.arch) is not None,
-        f"gpu{position} has the architecture {gpu.arch!r}",
+        f"gpu{position} has the architecture {gpu.arch[:20]!r}",
     )
     _require(
         min(gpu.memory_bytes, gpu.bandwidth_bytes_per_s, gpu.link_bytes_per_s) > 0,
         f"gpu{position}'s memory, bandwidth and link must be more than zero",
     )
     _require(
-        all(0 <= us < math.inf for us in (gpu.layer_us, gpu.hop_us, gpu.miss_us)),
-        f"gpu{position}'s latencies must be zero or more",
+        min(gpu.layer_us, gpu.hop_us, gpu.miss_us) >= 0, f"gpu{position}'s latencies must be zero or more"
     )
     _require(
         set(gpu.peer_access) <= set(range(len(machine.gpus))) - {position},

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
+from strata_compile.formats.folders import standing
 from strata_compile.formats.form import Form
 from strata_compile.formats.id_ranges import format_ranges
+from strata_compile.formats.limits import MOST_MANIFEST_BYTES, MOST_MANIFEST_RECORDS
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model
+from strata_compile.formats.nesting import check_nesting
 
 MANIFEST_NAME = "manifest.json"
 _FORMAT = "strata-compile manifest"
@@ -34,8 +37,9 @@ def dump_manifest(manifest: Manifest) -> bytes:
 
 def read_manifest(path: Path) -> Manifest:
     """From a manifest file, or from a folder that holds one, such as an artifact."""
+    path = standing(path)
     file = path / MANIFEST_NAME if path.is_dir() else path
-    return parse_manifest(read_file(file, "manifest"), file)
+    return parse_manifest(read_file(file, "manifest", MOST_MANIFEST_BYTES), file)
 
 
 def parse_manifest(data: bytes, origin: Path) -> Manifest:
@@ -56,15 +60,21 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
     """The document without its format and version, which decide whether the rest can be read."""
     advice = "Make one with `strata-compile plan`."
     try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        text = data.decode(json.detect_encoding(data))
+        if text.count("{") + text.count("[") > MOST_MANIFEST_RECORDS:
+            raise InputError(
+                f"{origin} has more than {MOST_MANIFEST_RECORDS:,} objects and lists, a manifest's limit."
+            )
+        check_nesting(text.encode(), origin)
+        document = json.loads(text)
+    except ValueError as error:
         raise InputError(f"{origin} is not a manifest: it is not JSON ({error}).\n{advice}") from error
     if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
         raise InputError(f'{origin} is not a manifest: its "format" is not "{_FORMAT}".\n{advice}')
     version = document.pop("version", None)
     if type(version) is not int or version != _VERSION:
         raise InputError(
-            f"{origin}: the manifest has version {version!r}, and this strata-compile reads version "
+            f"{origin}: the manifest has version {version!r:.40}, and this strata-compile reads version "
             f"{_VERSION}.\nUpgrade strata-compile, or plan again."
         )
     return document

@@ -1,18 +1,25 @@
 """The keys and types of manifest.json, and its way back into a `Manifest`."""
 
 import json
+from collections.abc import Iterator
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, NonNegativeInt, ValidationError
 
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import parse_ranges
+from strata_compile.formats.limits import MOST_MANIFEST_VALUES
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Role, Settings
 from strata_compile.formats.manifest_checks import check_manifest, check_model
 from strata_compile.formats.model import Model
 
 _FAULTS_SHOWN = 3
+_MOST_HEAT = 2**31 - 1
+_MOST_NUMBER = 2**60  # so that a few can be added in 64 bits
+
+_HeatRow = Annotated[tuple[Annotated[int, Field(ge=0, le=_MOST_HEAT)], ...], FailFast()]
 
 
 class _Strict(BaseModel):
@@ -46,19 +53,20 @@ class _Manifest(_Strict):
     settings: Settings
     prediction: Prediction
     cards: tuple[_Card, ...]
-    heat: tuple[tuple[NonNegativeInt, ...], ...]
+    heat: Annotated[tuple[_HeatRow, ...], FailFast()]
     part: Part | None = None
 
 
 def validate_manifest(body: dict[str, object]) -> Manifest:
     """The manifest that `body` spells. An error's message is a clause, for the caller to frame."""
+    _check_values(body)
     try:
         # Strict pydantic turns objects into dataclasses and arrays into tuples only from JSON text.
         document = _Manifest.model_validate_json(json.dumps(body))
     except ValidationError as error:
         raise InputError(_describe(error)) from error
     check_model(document.model)  # first, since it bounds what the ranges may expand to
-    cards = tuple(_card(card, document.model.experts) for card in document.cards)
+    cards = tuple(_cards(document))
     manifest = Manifest(
         document.model,
         document.machine,
@@ -72,23 +80,50 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
     return manifest
 
 
-def _card(card: _Card, experts: int) -> Card:
-    layers = []
-    for held in card.layers:
-        try:
-            ids = [parse_ranges(text, experts) if text else () for text in (held.residents, held.on_host)]
-        except InputError as error:
-            raise InputError(f"layer {held.layer} on gpu{card.gpu}: {error}") from error
-        layers.append(LayerSlots(held.layer, held.offset, *ids))
-    return Card(**card.model_dump(exclude={"layers"}), layers=tuple(layers))
+def _check_values(body: dict[str, object]) -> None:
+    """What holds for all of them. The heat, which is the bulk, is left to the schema."""
+    waiting = [(key, value) for key, value in body.items() if key != "heat"]
+    count = len(waiting)
+    while waiting:
+        where, value = waiting.pop()
+        if (count := count + (len(value) if isinstance(value, dict | list) else 0)) > MOST_MANIFEST_VALUES:
+            raise InputError(f"it has more than {MOST_MANIFEST_VALUES:,} values, the limit")
+        if isinstance(value, dict | list):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            waiting += [(f"{where:.80}.{key!s:.40}", item) for key, item in items]
+        elif _out_of_range(value) and ".form." not in where:  # forms have bounds of their own
+            raise InputError(f"{where} is {value!s:.24}, which is out of range")
+
+
+def _out_of_range(value: object) -> bool:
+    if isinstance(value, int):
+        return not 0 <= value <= _MOST_NUMBER
+    return isinstance(value, float) and not abs(value) <= _MOST_NUMBER
+
+
+def _cards(document: _Manifest) -> Iterator[Card]:
+    experts = document.model.experts
+    # Twice what is right, so that a slip gets the exact message, and ranges still cannot fill the memory.
+    ids_left = 2 * experts * len(document.model.layers)
+    for card in document.cards:
+        layers = []
+        for held in card.layers:
+            try:
+                ids = [parse_ranges(text, experts) if text else () for text in (held.residents, held.on_host)]
+            except InputError as error:
+                raise InputError(f"layer {held.layer} on gpu{card.gpu}: {error}") from error
+            if (ids_left := ids_left - sum(map(len, ids))) < 0:
+                raise InputError("the cards list more experts than the model has")
+            layers.append(LayerSlots(held.layer, held.offset, *ids))
+        yield Card(**card.model_dump(exclude={"layers"}), layers=tuple(layers))
 
 
 def _describe(error: ValidationError) -> str:
     faults = []
-    for fault in error.errors()[:_FAULTS_SHOWN]:
+    for fault in error.errors(include_url=False, include_input=False)[:_FAULTS_SHOWN]:
         unknown = fault["type"] in ("extra_forbidden", "unexpected_keyword_argument")
         message = "unknown key" if unknown else fault["msg"][0].lower() + fault["msg"][1:]
-        faults.append(f"{'.'.join(map(str, fault['loc']))}: {message}")
+        faults.append(f"{'.'.join(map(str, fault['loc'])):.120}: {message}")
     if error.error_count() > _FAULTS_SHOWN:
         faults.append(f"and {error.error_count() - _FAULTS_SHOWN} more")
     return "; ".join(faults)

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from strata_compile.codegen import cache
@@ -37,6 +39,19 @@ def test_a_damaged_entry_is_a_miss(compiles, tmp_path, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert cache.compile_cached(SOURCE, "sm_90").cubin == good
     assert len(compiles) == 2
+
+
+def test_no_changed_byte_gives_other_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path))
+    good = cache.Compiled(b"code", "log")
+    monkeypatch.setattr(cache, "compile_source", lambda *_: good)
+    cache.compile_cached("source", "sm_90")
+    monkeypatch.setattr(cache, "write_file", lambda *_: None)
+    (entry,) = tmp_path.iterdir()
+    data = entry.read_bytes()
+    for at, value in product(range(len(data)), (0, 8, 12, 14, 255)):  # some are methods of compression
+        entry.write_bytes(data[:at] + bytes([value]) + data[at + 1 :])
+        assert cache.compile_cached("source", "sm_90") == good
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
+import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
+from strata_compile.formats import artifact as artifact_file
 from strata_compile.formats.artifact import read_artifact, write_artifact
-from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.errors import InputError
+from strata_compile.runtime import load
+from support.json_mutants import json_mutants
 
 
 @pytest.fixture
@@ -27,14 +30,14 @@ def test_a_changed_or_missing_file_is_named(folder, pattern):
     (path,) = folder.glob(pattern)
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(InputError, match=f"{path.name} has changed"):
-        read_artifact(folder)
+        load(folder, backend="cpu")
     path.unlink()
     with pytest.raises(InputError, match=f"{path.name}: cannot read"):
         read_artifact(folder)
 
 
 def test_a_newer_version_asks_for_an_upgrade(folder):
-    (folder / "artifact.json").write_text(json.dumps({"format": "strata-artifact", "version": 2}))
+    (folder / "artifact.json").write_text(json.dumps({"format": "strata-compile artifact", "version": 2}))
     with pytest.raises(InputError, match=r"version 2.*\nUpgrade"):
         read_artifact(folder)
 
@@ -59,17 +62,107 @@ def test_a_folder_with_other_files_is_left_alone(small, folder):
     assert contents(folder) == before
 
 
-def test_a_failed_rename_leaves_the_earlier_artifact(small, folder, monkeypatch):
-    before, artifact, rename, renames = contents(folder), read_artifact(small.artifact(12)), Path.rename, []
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("artifact.json", '{"format": "other", "version": 1}', "not an artifact's index"),
+        ("manifest.json", "{}", r"holds manifest\.json"),
+        ("artifact.json/notes.txt", "mine", "not an ordinary file"),
+    ],
+)
+def test_another_programs_folder_is_left_alone(small, tmp_path, name, text, message):
+    (path := tmp_path / "theirs" / name).parent.mkdir(parents=True)
+    path.write_text(text)
+    with pytest.raises(InputError, match=message):
+        write_artifact(tmp_path / "theirs", read_artifact(small.artifact()))
+    assert path.read_text() == text
 
-    def fail_the_second(path, target):
-        renames.append(path)
-        if len(renames) == 2:
-            raise OSError(28, "No space left on device")
-        return rename(path, target)
 
-    monkeypatch.setattr(Path, "rename", fail_the_second)
-    with pytest.raises(StrataError, match="No space left"):
-        write_artifact(folder, artifact)
-    assert contents(folder) == before
-    assert [path.name for path in folder.parent.iterdir()] == ["artifact"]
+def rewrite(folder, name, data):
+    """With a checksum to match."""
+    (folder / name).write_bytes(data)
+    index = json.loads((folder / "artifact.json").read_bytes())
+    index["sha256"][name] = hashlib.sha256(data).hexdigest()
+    (folder / "artifact.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize("checksum", ["stale", "mended"])
+@pytest.mark.parametrize(
+    ("offset", "message"), [(0, "overlaps the layer before"), (2**40, "beyond the arena")]
+)
+def test_a_manifest_edited_to_overlap_or_overflow_is_refused(folder, checksum, offset, message):
+    manifest, index = (
+        json.loads((folder / "manifest.json").read_bytes()),
+        (folder / "artifact.json").read_bytes(),
+    )
+    manifest["cards"][0]["layers"][1]["offset"] = offset
+    rewrite(folder, "manifest.json", json.dumps(manifest).encode())
+    if checksum == "stale":
+        (folder / "artifact.json").write_bytes(index)
+    with pytest.raises(InputError, match=message):
+        load(folder, backend="cpu")
+
+
+@pytest.mark.parametrize("name", ["../outside.cubin", "sub/../../outside.cubin"])
+def test_a_listed_path_that_leaves_the_artifact_is_refused(folder, name):
+    (folder / "sub").mkdir()
+    rewrite(folder, name, b"code")
+    with pytest.raises(InputError, match="not one of the artifact's own"):
+        load(folder, backend="cpu")
+
+
+def test_a_link_that_leaves_the_artifact_is_refused_and_one_to_it_is_not(folder, tmp_path):
+    (tmp_path / "link").symlink_to(folder)
+    assert read_artifact(tmp_path / "link") == read_artifact(folder)
+    (cubin,) = folder.glob("*.cubin")
+    cubin.symlink_to(cubin.rename(tmp_path / "outside.cubin"))
+    with pytest.raises(InputError, match="link that leaves the artifact"):
+        load(folder, backend="cpu")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda table: table.update(arch="sm_61"), "it is for 'sm_61'"),
+        (lambda table: table["kinds"].pop(), "its layers are not the model's"),
+        (lambda table: table["kinds"][0].update(prompts=[]), "lacks some of its kernels"),
+        (lambda table: table["route"].update(threads=0), "cannot be launched"),
+        (lambda table: table.update(kinds=[{}] * 9000), "more than 8,192 records"),
+        (lambda table: table.update(arch=" " * 2**20), "larger than 1 MiB"),
+    ],
+)
+def test_a_launch_table_must_fit_the_manifest(folder, edit, message):
+    (path,) = folder.glob("*.launch.json")
+    edit(table := json.loads(path.read_bytes()))
+    rewrite(folder, path.name, json.dumps(table).encode())
+    with pytest.raises(InputError, match=message):
+        read_artifact(folder)
+
+
+@pytest.mark.parametrize("pattern", ["artifact.json", "*.launch.json"])
+def test_any_edit_gives_an_artifact_or_a_clear_error(folder, pattern):
+    (path,), refused = folder.glob(pattern), 0
+    for mutant in json_mutants(path.read_bytes(), 120):
+        path.write_bytes(mutant) if pattern == path.name else rewrite(folder, path.name, mutant)
+        try:
+            artifact = read_artifact(folder)
+        except InputError as error:
+            assert str(folder) in str(error) and len(str(error)) < 800
+            refused += 1
+            continue
+        assert all(
+            artifact.targets[0].launches.of_layer(layer.index) for layer in artifact.manifest.model.layers
+        )
+    assert refused > 60
+
+
+def test_a_reader_that_a_build_overtakes_gets_the_new_artifact(small, folder, monkeypatch):
+    new, parse = read_artifact(small.artifact(12)), artifact_file._read_listed
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        write_artifact(folder, new)
+        return parse(*arguments)
+
+    monkeypatch.setattr(artifact_file, "_read_listed", overtaken)
+    assert read_artifact(folder) == new

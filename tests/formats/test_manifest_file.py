@@ -11,6 +11,7 @@ from strata_compile.formats.form import GPT_OSS, Form
 from strata_compile.formats.id_ranges import format_ranges, parse_ranges
 from strata_compile.formats.manifest_file import dump_manifest, parse_manifest, read_manifest
 from strata_compile.planner.plan import PlanOptions, plan
+from support.json_mutants import json_mutants
 from support.plans import machine_of, profile_of, toy_gpu, toy_model
 
 # Layers 1 to 3 have 1 KiB slots. The primary holds experts 0 to 2 of each and the peer, layer 1's expert 3.
@@ -104,7 +105,7 @@ def test_other_files_are_not_manifests(data):
         ("model.layers", [], "no layers"),
         ("model.layers.1.index", 1, "layers must rise"),
         ("model.layer_count", 3, "layers must rise"),
-        ("model.layers.0.ffn", -1, "FFN size of -1"),
+        ("model.layers.0.ffn", 0, "FFN size of 0"),
         ("model.layers.0.up", "F16", "layer 1's matrices do not fit"),
         ("machine.gpus.0.arch", "ampere", "architecture 'ampere'"),
         ("machine.gpus.0.memory_bytes", 0, "more than zero"),
@@ -115,7 +116,7 @@ def test_other_files_are_not_manifests(data):
         ("model.attention", [{}], "attention is not given for each of 4 layers"),
         ("model.dense", ONE_DENSE_LAYER, "dense weights are not given for each of 4 layers"),
         ("settings.layout", "single", "layout is single with 2"),
-        ("prediction.miss_rate", float("nan"), "miss rate"),
+        ("prediction.miss_rate", 1.5, "miss rate"),
         ("cards", [], "must be the primary"),
         ("cards.1.role", "primary", "must be the primary"),
         ("cards.1.gpu", 0, "listed twice"),
@@ -126,7 +127,7 @@ def test_other_files_are_not_manifests(data):
         ("cards.0.arena_bytes", 8192, "layer 3 on gpu0 ends beyond the arena"),
         ("cards.0.layers.0.layer", 0, "not one of the model's MoE layers"),
         ("cards.0.layers.1.layer", 1, "layers on gpu0 must rise"),
-        ("cards.0.layers.0.offset", -256, "greater than or equal to 0"),
+        ("cards.0.layers.0.offset", -256, "offset is -256, which is out of range"),
         ("cards.0.layers.1.offset", 3073, "not aligned to 256"),
         ("cards.0.layers.1.offset", 2816, "layer 2 on gpu0 overlaps"),
         ("cards.0.layers.0.residents", "0,2,2", "layer 1 on gpu0: expert ids must rise"),
@@ -141,11 +142,18 @@ def test_other_files_are_not_manifests(data):
         ("cards.1.end_layer", 1, "gpu1 is a peer"),
         ("cards.0.end_layer", 3, "layer 3 is not one that gpu0 runs"),
         ("settings.cpu_share", 1.5, "CPU's share"),
-        ("machine.gpus.0.hop_us", -1, "latencies must be zero or more"),
+        ("machine.gpus.0.hop_us", -1.0, "latencies must be zero or more"),
         ("machine.gpus.0.peer_access", [0], "peer_access must name other cards"),
-        ("prediction.left_out", [{"gpu": 2, "reason": ""}], "no gpu2 to leave out"),
+        ("prediction.left_out", [{"gpu": 2, "reason": ""}], "names gpu2, which the machine lacks"),
+        ("prediction.bound_us", float("nan"), "bound_us is nan, which is out of range"),
+        ("cards.0.arena_bytes", 2**64, "arena_bytes is 18446744073709551616, which is out of range"),
+        ("machine.gpus.0.memory_bytes", 1024, "arena overflows the card's memory"),
+        ("model.layer_count", 1025, "1025 layers are over the limit"),
+        ("prediction.warnings", [0] * 200_000, "more than 131,072 values"),
+        ("heat", [[2**31]], "heat.0.0: input should be less than"),
         ("heat", [[1, 2]], "heat is not 3 layers × 8 experts"),
     ],
+    ids=lambda each: str(each)[:40],
 )
 def test_a_fault_is_named_with_its_file(where, value, message):
     with pytest.raises(InputError, match=f"^m.json: .*{message}"):
@@ -170,3 +178,42 @@ def test_a_split_reads_back_with_a_line_of_heat_for_each_layer():
 def test_stages_must_cover_the_model_in_order(where, value, message):
     with pytest.raises(InputError, match=message):
         parse_manifest(edited(where, value, dump_manifest(SPLIT)), Path("m.json"))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"[" * 65, "nested more than 64 levels"),
+        (b"[" + b"{}," * 40_000, "more than 32,768 objects and lists"),
+        (DATA + b" " * 2**24, "larger than 16 MiB"),
+        (
+            edited("cards.0.layers", json.loads(DATA)["cards"][0]["layers"] * 9),
+            "more experts than the model has",
+        ),
+    ],
+    ids=["deep", "wide", "long", "ranges"],
+)
+def test_limits(data, message, tmp_path):
+    (tmp_path / "m.json").write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        read_manifest(tmp_path / "m.json")
+
+
+def test_brackets_in_a_name_are_no_nesting():
+    name = '\\"[{' * 100 + "\\"
+    assert parse_manifest(edited("model.name", name), Path("m.json")).model.name == name
+
+
+@pytest.mark.parametrize("data", [DATA, dump_manifest(SPLIT)], ids=["peer", "split"])
+def test_any_edit_gives_a_manifest_or_a_clear_error(data):
+    accepted = 0
+    for mutant in json_mutants(data, 700):
+        try:
+            manifest = parse_manifest(mutant, Path("m.json"))
+        except InputError as error:
+            assert str(error).startswith("m.json") and len(str(error)) < 800
+            continue
+        accepted += 1
+        assert parse_manifest(dump_manifest(manifest), Path("m.json")) == manifest
+        assert len(list(manifest.places())) == len(manifest.model.layers) * manifest.model.experts
+    assert 10 < accepted < 350
