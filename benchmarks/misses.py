@@ -33,6 +33,7 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import choose_pins
 from strata_compile.runtime.cuda.tables import fill_slots
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.probe import probe_machine
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.timing import LayerGraph
@@ -190,7 +191,7 @@ def _start_up(model: Model, machine: Machine, link: float) -> list[str]:
     start = time.perf_counter()
     with load(folder, backend="cuda", strict=True) as experts:
         from_cache = size / (time.perf_counter() - start)
-        backend: Any = experts._session.backend
+        backend: Any = session_of(experts).backend
         runner, card = backend.runners[0], backend.manifest.cards[0]
         pins = choose_pins([runner.lane.context], open_weights(model.source))
         pinned = pins.keep([(place.layer.index, place.expert) for place in backend.manifest.places()])

@@ -20,6 +20,7 @@ from strata_compile.integrations.dense_weights import compute_buffers, leave_out
 from strata_compile.integrations.packed import PackedLinear
 from strata_compile.integrations.stages import connect_stages, device_map
 from strata_compile.runtime import Experts
+from strata_compile.runtime.experts import session_of
 
 _IMPLEMENTATION = "strata"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,7 +28,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def assemble(dense: DenseSource, experts: Experts, dtype: torch.dtype) -> PreTrainedModel:
     """For a caller that has loaded the experts already, and left room for the dense weights."""
-    geometry = experts._model
+    geometry = session_of(experts).model
     devices = [_device(experts, layer) for layer in range(geometry.layer_count)]
     lm = dense_model(dense, geometry, devices, dtype)
     attach(lm, experts)

@@ -10,6 +10,7 @@ import torch
 from strata_compile.formats.errors import StrataError
 from strata_compile.runtime import Experts
 from strata_compile.runtime.cuda.shares import requested_shares
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.view import View
 
 # An operator takes no objects. Keys are never used twice, so no compiled graph can meet other experts.
@@ -28,7 +29,7 @@ def register(experts: Experts) -> int:
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, key: int, layer: int) -> torch.Tensor:
     experts, y = find(key), x.new_empty(x.shape)
     if layer == experts.layers[0]:
-        experts._raise_faults_so_far()
+        session_of(experts).raise_faults()
     arguments = [view_of(contiguous(tensor)) for tensor in (x, ids, weights)]
     with current_stream(x.device) as stream:
         experts.forward(layer, *arguments, out=view_of(y), stream=stream)

@@ -10,6 +10,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.slot import TILE_ROWS, Matrix, to_slot
 from strata_compile.integrations import ops
 from strata_compile.runtime.cuda import dense
+from strata_compile.runtime.experts import session_of
 
 Grid = tuple[int, int]
 
@@ -88,5 +89,8 @@ def _unpack(weight: torch.Tensor, type_name: str, key: int, like: torch.Tensor) 
 def _kernels(key: int, device: torch.device) -> Iterator[dense.DenseKernels]:
     experts = ops.find(key)
     layer = next(layer for layer in experts.layers if experts.device(layer) == device.index)
-    with ops.current_stream(device) as stream, experts._dense_kernels(layer, stream or 0) as kernels:
+    with (
+        ops.current_stream(device) as stream,
+        session_of(experts).dense_kernels(layer, stream or 0) as kernels,
+    ):
         yield kernels

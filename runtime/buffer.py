@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Memory
-from strata_compile.runtime.view import View, to_float32, to_stored
+from strata_compile.runtime.view import DTYPES, to_float32, to_stored
 
 
 class Buffer:
@@ -27,21 +27,15 @@ class Buffer:
 
     def write(self, values: ArrayLike) -> None:
         """Replaces the contents, once the work that is under way has finished."""
-        array = np.asarray(values)
-        if array.shape != self.shape:
-            raise InputError(f"The buffer's shape is {list(self.shape)}, not {list(array.shape)}.")
-        stored = to_stored(array, self.dtype)
-        if self.dtype.startswith("int") and not np.array_equal(stored, array):
-            raise InputError(f"The buffer holds {self.dtype}, and these values do not fit that.")
+        stored, _ = stored_values(values, self.dtype)
+        if stored.shape != self.shape:
+            raise InputError(f"The buffer's shape is {list(self.shape)}, not {list(stored.shape)}.")
         self._memory.write(stored)
 
     def read(self) -> NDArray[Any]:
         """A copy, once the work that is under way has finished. bfloat16 comes as float32."""
         stored = self._memory.read()
         return to_float32(stored, self.dtype) if self.dtype == "bfloat16" else stored
-
-    def _row(self, n: int) -> View:
-        return self._memory.view.rows(n, n + 1)
 
     def __dlpack__(self, *, stream: int | None = None, copy: bool | None = None, **_options: Any) -> object:
         if copy:
@@ -52,3 +46,21 @@ class Buffer:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._memory.view)
+
+
+def stored_values(values: ArrayLike, dtype: DTypeLike | None) -> tuple[NDArray[Any], str]:
+    """As a buffer of that type would hold them, and the type's name. By default it is their own."""
+    try:
+        array = np.asarray(values)
+        name = dtype if isinstance(dtype, str) else np.dtype(array.dtype if dtype is None else dtype).name
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"A buffer takes what NumPy can make an array of, and a dtype: {error}") from error
+    if name not in DTYPES:
+        raise InputError(f"A buffer holds {', '.join(DTYPES)}, not {name}.")
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise InputError(f"A buffer takes real numbers, not {array.dtype.name}.")
+    with np.errstate(invalid="ignore"):
+        stored = to_stored(array, name)
+    if name.startswith("int") and not np.array_equal(stored, array):
+        raise InputError(f"The buffer holds {name}, and these values do not fit that.")
+    return stored, name

@@ -46,21 +46,21 @@ def import_view(name: str, source: Any, stream: int) -> View:
         return source
     if isinstance(source, np.ndarray):
         return View.of_array(source)
-    if not hasattr(source, "__dlpack__"):
+    if not (hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__")):
         raise InputError(f"{name} must be a NumPy array or a DLPack tensor, not {type(source).__name__}.")
-    device_type, device_id = source.__dlpack_device__()
-    if device_type not in (_CPU, _CUDA, _CUDA_HOST):
-        raise InputError(
-            f"{name} is on DLPack device type {int(device_type)}, which is neither CUDA nor host."
-        )
     try:
+        device_type, device_id = source.__dlpack_device__()
+        if device_type not in (_CPU, _CUDA, _CUDA_HOST):
+            raise BufferError(f"its device type is {int(device_type)}, which is neither CUDA nor host.")
         capsule = source.__dlpack__(stream=stream) if device_type == _CUDA else source.__dlpack__()
-    except (BufferError, RuntimeError) as error:
+        tensor = _tensor_in(capsule)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be shared through DLPack: {error}") from error
 
     # The capsule is not consumed, so it releases the tensor when the view that owns it goes.
-    tensor = _tensor_in(capsule)
     dtype = f"{_TYPE_CODES.get(tensor.type_code, 'an unknown type of ')}{tensor.type_bits}"
+    if tensor.type_lanes != 1:
+        dtype = f"vectors of {tensor.type_lanes} {dtype}"
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
         steps = tensor.strides[: tensor.ndim]

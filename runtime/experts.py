@@ -1,10 +1,9 @@
 """A loaded artifact: the one interface to both back ends."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,19 +13,15 @@ from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.profiles.counts import dump_counts
 from strata_compile.runtime import dlpack
-from strata_compile.runtime.backend import Backend, Call, stage_cards, stage_of_layers
-from strata_compile.runtime.buffer import Buffer
+from strata_compile.runtime.backend import Backend, Call, stage_cards
+from strata_compile.runtime.buffer import Buffer, stored_values
 from strata_compile.runtime.checks import check_call, check_x, stream_handle
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.handoff import Handoff
 from strata_compile.runtime.residency import Residency, compare
 from strata_compile.runtime.session import Graph, Session
 from strata_compile.runtime.usage import Usage, summarise, uses_by_layer
-from strata_compile.runtime.view import FLOAT_DTYPES, ID_DTYPES, View
-
-if TYPE_CHECKING:
-    from strata_compile.runtime.cuda.backend import CudaBackend
-    from strata_compile.runtime.cuda.dense import DenseKernels
+from strata_compile.runtime.view import View
 
 
 class Experts:
@@ -39,7 +34,6 @@ class Experts:
         self._session = Session(backend)
         self._model = plan.model
         self._layers = {layer.index: layer for layer in plan.model.layers}
-        self._stage_of = stage_of_layers(plan)
         self._residency = compare(plan, backend.manifest)
         stages = enumerate(stage_cards(plan))
         self._handoffs = tuple(Handoff(self._session, n, card.first_layer) for n, card in stages if n)
@@ -78,7 +72,7 @@ class Experts:
 
     def device(self, layer: int) -> int | None:
         """The CUDA device on which a layer's tensors belong, a dense one's too. None on the CPU."""
-        return self._session.backend.stages[self._stage(layer)].device
+        return self._session.backend.stages[self._session.stage_of(layer)].device
 
     def forward(
         self, layer: int, x: Any, ids: Any, weights: Any, *, out: Any = None, stream: Any = None
@@ -100,7 +94,7 @@ class Experts:
             if not self._session.record(call):
                 backend.run(call, handle)
             if not deferred:
-                backend.wait(self._stage_of[layer], handle)
+                backend.wait(self._session.stage_of(layer), handle)
                 backend.raise_faults()
             return dlpack.like(x, result) if isinstance(result, Buffer) and out is None else result
 
@@ -108,18 +102,13 @@ class Experts:
         """Inside the `with` block, `forward` and `send` run nothing: their calls go into the graph."""
         return self._session.capture()
 
-    def buffer(
-        self, values: ArrayLike, dtype: DTypeLike | None = None, *, layer: int | None = None
-    ) -> Buffer:
-        """A copy of `values` where `layer` runs, by default the first. `dtype` may also be "bfloat16"."""
-        array = np.asarray(values)
-        name = dtype if isinstance(dtype, str) else np.dtype(dtype or array.dtype).name
-        if name not in FLOAT_DTYPES + ID_DTYPES:
-            raise InputError(f"A buffer holds {', '.join(FLOAT_DTYPES + ID_DTYPES)}, not {name}.")
+    def buffer(self, values: ArrayLike, dtype: DTypeLike | None = None, *, layer: int = 0) -> Buffer:
+        """A copy of `values` where `layer` runs. `dtype` may also be "bfloat16"."""
+        stored, name = stored_values(values, dtype)
         with self._session.open() as backend:
-            buffer = Buffer(backend.allocate(self._stage(layer or 0), array.shape, name))
-        buffer.write(array)
-        return buffer
+            memory = backend.allocate(self._session.stage_of(layer), stored.shape, name)
+            memory.write(stored)
+        return Buffer(memory)
 
     def check(self) -> None:
         """Waits for all work on the cards, and raises what went wrong in it since the last check."""
@@ -150,27 +139,11 @@ class Experts:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _raise_faults_so_far(self) -> None:
-        """As `check`, for the work that has finished, and so without a wait."""
-        with self._session.open() as backend:
-            backend.raise_faults()
-
-    @contextmanager
-    def _dense_kernels(self, layer: int, stream: int) -> Iterator["DenseKernels"]:
-        """Of the layer's card. Only the cuda back end has them."""
-        with self._session.open() as backend:
-            yield cast("CudaBackend", backend).dense_kernels(self._stage(layer), stream)
-
-    def _stage(self, layer: int) -> int:
-        if not isinstance(layer, int | np.integer) or not 0 <= layer < len(self._stage_of):
-            raise InputError(f"There is no layer {layer!r}. The model's are 0 to {len(self._stage_of) - 1}.")
-        return self._stage_of[layer]
-
     def _call(
         self, layer: int, x: Any, ids: Any, weights: Any, out: Any, stream: int | None
     ) -> tuple[Call, Any]:
         """The checked call, and the tensor that it writes."""
-        stage = self._session.backend.stages[self._stage(layer)]
+        stage = self._session.backend.stages[self._session.stage_of(layer)]
         if layer not in self._layers:
             raise InputError(
                 f"Layer {layer} has no experts. The model has {len(self._layers)} layers with experts, "
@@ -191,4 +164,9 @@ class Experts:
     def _result_like(self, x: View, layer: int) -> Buffer:
         if x.device is None:
             return Buffer(HostMemory.allocate(x.shape, x.dtype))
-        return Buffer(self._session.backend.allocate(self._stage_of[layer], x.shape, x.dtype))
+        return Buffer(self._session.backend.allocate(self._session.stage_of(layer), x.shape, x.dtype))
+
+
+def session_of(experts: Experts) -> Session:
+    """The one way for the project's other modules to what the public surface does not offer."""
+    return experts._session

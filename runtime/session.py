@@ -1,16 +1,21 @@
-"""What a loaded artifact's public objects share: the back end, a lock, and the capture under way."""
+"""What a loaded artifact's public objects share, and what the other packages may use beyond those."""
 
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.runtime import dlpack
-from strata_compile.runtime.backend import Backend, Call, Stage, Transfer
-from strata_compile.runtime.checks import stream_handle
+from strata_compile.runtime.backend import Backend, Call, Stage, Transfer, stage_of_layers
+from strata_compile.runtime.checks import is_integer, stream_handle
+from strata_compile.runtime.gate import Gate
 from strata_compile.runtime.view import View
+
+if TYPE_CHECKING:
+    from strata_compile.runtime.cuda.backend import CudaBackend
+    from strata_compile.runtime.cuda.dense import DenseKernels
 
 
 class Graph:
@@ -20,36 +25,54 @@ class Graph:
         self._session = session
         self._start: Callable[[int | None], None] | None = None
 
-    def replay(self, stream: Any = None) -> None:
+    def replay(self, *, stream: Any = None) -> None:
         """Starts the calls on what their tensors hold now, and does not wait for them."""
         with self._session.open():
             if self._start is None:
                 raise StrataError("The graph cannot be replayed: its capture has not ended, or it failed.")
+            if self._session.recording:
+                raise InputError("Inside `capture`, a graph cannot be replayed. Repeat its calls instead.")
             self._start(stream_handle(stream))
 
 
 class Session:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._recorded: list[Call | Transfer] | None = None
-        self._lock = threading.RLock()
-        self._release = weakref.finalize(self, backend.close)
+    """`session_of(experts)` gives it. It is no part of the public surface."""
 
-    @property
-    def recording(self) -> bool:
-        return self._recorded is not None
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.model = backend, backend.manifest.model
+        self._stage_of = stage_of_layers(backend.manifest)
+        self._recorded: dict[int, list[Call | Transfer]] = {}  # by the thread that is capturing
+        self._gate = Gate(backend.close)
+        weakref.finalize(self, self._gate.close)
 
     @contextmanager
     def open(self) -> Iterator[Backend]:
-        """The back end, for this thread alone."""
-        with self._lock:
-            if not self._release.alive:
-                raise StrataError("The experts are closed. Load the artifact again.")
+        """The back end, for this thread alone. Ctrl-C waits meanwhile."""
+        with self._gate.turn():
             yield self.backend
 
+    def require_open(self) -> None:
+        """For the owner of a framework's graph, whose replay would not notice."""
+        self._gate.require_open()
+
     def close(self) -> None:
-        with self._lock:
-            self._release()
+        self._gate.close()
+
+    def stage_of(self, layer: int) -> int:
+        if not is_integer(layer) or not 0 <= layer < len(self._stage_of):
+            raise InputError(f"There is no layer {layer!r}. The model's are 0 to {len(self._stage_of) - 1}.")
+        return self._stage_of[layer]
+
+    def raise_faults(self) -> None:
+        """As `Experts.check`, for the work that has finished, and so without a wait."""
+        with self.open() as backend:
+            backend.raise_faults()
+
+    @contextmanager
+    def dense_kernels(self, layer: int, stream: int) -> Iterator["DenseKernels"]:
+        """Of the layer's card. Only the cuda back end has them."""
+        with self.open() as backend:
+            yield cast("CudaBackend", backend).dense_kernels(self.stage_of(layer), stream)
 
     def view(self, name: str, tensor: Any, stage: Stage, stream: int | None) -> View:
         """Unless the caller names a stream, the stage's own is made to wait for the tensor's producer."""
@@ -59,22 +82,31 @@ class Session:
         with stage.current():  # torch exports only from the current device
             return dlpack.import_view(name, tensor, stage.stream if ordered else dlpack.NO_ORDERING)
 
+    @property
+    def recording(self) -> bool:
+        """Whether this thread is inside `capture`."""
+        return threading.get_ident() in self._recorded
+
     def record(self, step: Call | Transfer) -> bool:
         """Whether the step went into a graph, and so is not to be run now."""
-        if self._recorded is not None:
-            self._recorded.append(step)
+        if self.recording:
+            self._recorded[threading.get_ident()].append(step)
         return self.recording
 
     @contextmanager
     def capture(self) -> Iterator[Graph]:
-        with self.open():
-            if self.recording:
-                raise InputError("`capture` is already under way, and cannot be nested.")
-            graph = Graph(self)
-            self._recorded = []
-            try:
-                yield graph
-                with self.open() as backend:
-                    graph._start = backend.capture(self._recorded)
-            finally:
-                self._recorded = None
+        """The caller's block holds no lock, so it may wait for other threads, whose calls run as ever."""
+        self.require_open()
+        if self.recording:
+            raise InputError("`capture` is already under way, and cannot be nested.")
+        graph, thread = Graph(self), threading.get_ident()
+        steps: list[Call | Transfer] = []
+        try:
+            self._recorded[thread] = steps
+            yield graph
+            with self.open() as backend:
+                del self._recorded[thread]  # here, since Ctrl-C could cut the clean-up below short
+                graph._start = backend.capture(steps)
+        except BaseException:
+            self._recorded.pop(thread, None)
+            raise

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.models.weights import Weights
 from strata_compile.runtime.buffer import Buffer
-from strata_compile.runtime.experts import Experts
+from strata_compile.runtime.dlpack import NO_ORDERING, import_view
+from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.verify import CPU_APART, check_outputs, random_tokens, sample_experts
 from strata_compile.runtime.view import View
@@ -58,7 +59,7 @@ class LayerGraph:
             return [experts.buffer(values, held_as, layer=first) for first in firsts]
 
         def of_call(buffer: Buffer, n: int) -> View:
-            return replace(buffer._row(n * len(x)), shape=(len(x), buffer.shape[1]))
+            return import_view("buffer", buffer, NO_ORDERING).rows(n * len(x), (n + 1) * len(x))
 
         xs, routings, rows = on_each_stage(x, dtype), on_each_stage(routing), len(layers) * len(x)
         self._ids = on_each_stage(np.zeros((rows, experts.top_k), np.int32))
@@ -78,10 +79,11 @@ class LayerGraph:
         """
         for buffer in self._ids:
             buffer.write(ids)
-        start = time.perf_counter()
-        self._graph.replay()
-        self._experts.check()
-        return (time.perf_counter() - start) * 1e6 / len(self._stages)
+        with session_of(self._experts).open():  # once, so that guarding against Ctrl-C is not timed
+            start = time.perf_counter()
+            self._graph.replay()
+            self._experts.check()
+            return (time.perf_counter() - start) * 1e6 / len(self._stages)
 
     def results(self) -> NDArray[np.float32]:
         """[calls * tokens, hidden], from the last run."""
@@ -91,7 +93,7 @@ class LayerGraph:
 
 def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     """The median over replays with uniform routing. An artifact that computes wrongly is not timed."""
-    manifest = experts._session.backend.manifest
+    manifest = session_of(experts).backend.manifest
     model, rng = manifest.model, np.random.default_rng(0)
     x, _, routing = random_tokens(model, 1, np.arange(model.experts), rng)
     graph = LayerGraph(experts, experts.layers, x, routing)
@@ -141,7 +143,7 @@ def time_links(experts: Experts) -> dict[tuple[int, int], "PairTiming"]:
         return {}
     from strata_compile.runtime.cuda.link_timing import time_pair
 
-    with experts._session.open() as backend:
+    with session_of(experts).open() as backend:
         runners = cast("CudaBackend", backend).runners
         return {
             (ours, theirs): time_pair(runners[ours].lane, runners[theirs].lane, runners[ours].launches)

@@ -14,7 +14,7 @@ from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.formats.slot import slot_matrices, to_slot
 from strata_compile.runtime.backend import Slot
-from strata_compile.runtime.experts import Experts
+from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.reference import Accuracy, accuracy, reference, relative_errors
 
 _TOKENS = 2 * WINDOW_TOKENS + 1
@@ -31,7 +31,7 @@ class LayerReport:
 
 def verify_layers(experts: Experts, weights: Weights) -> Iterator[LayerReport]:
     """Slots are checked before the outputs, and those that the outputs' misses have refilled after them."""
-    backend = experts._session.backend
+    backend = session_of(experts).backend
     for layer, places in groupby(backend.manifest.places(), key=lambda place: place.layer):
         before = backend.slots(layer)
         faults = _slot_faults(weights, layer, before)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 ID_DTYPES = ("int32", "int64")
+DTYPES = FLOAT_DTYPES + ID_DTYPES  # in the order of `Dtype` in templates/call.cuh
 
 
 def storage_dtype(dtype: str) -> np.dtype[Any]:
@@ -63,6 +64,23 @@ class View:
         packed = View.packed(self.address, self.shape, self.dtype, None, None).strides
         steps = zip(self.shape, self.strides, packed, strict=True)
         return 0 in self.shape or all(size == 1 or ours == theirs for size, ours, theirs in steps)
+
+    def overlaps(self, other: "View") -> bool:
+        """Whether they share a byte. Columns of one tensor that lie side by side do not."""
+        if self.device != other.device or 0 in self.shape or 0 in other.shape:
+            return False
+        (start, end), (other_start, other_end) = self._bounds(), other._bounds()
+        near = start < other_end and other_start < end
+        return near and bool(np.shares_memory(np.asarray(self), np.asarray(other)))  # which reads no data
+
+    def _bounds(self) -> tuple[int, int]:
+        start, end = self.address, self.address + storage_dtype(self.dtype).itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride
+            else:
+                end += (size - 1) * stride
+        return start, end
 
     def rows(self, start: int, stop: int) -> "View":
         count = min(stop, self.shape[0]) - start

@@ -10,6 +10,7 @@ from strata_compile.integrations.fused.ring import RingLayer
 from strata_compile.integrations.fused.weights import DenseWeights, Layer, Matrix
 from strata_compile.runtime import Experts
 from strata_compile.runtime.cuda import dense
+from strata_compile.runtime.experts import session_of
 
 
 class Stage:
@@ -33,13 +34,13 @@ class Stage:
 
     def embed(self, token_and_position: torch.Tensor) -> None:
         places = map(_at, (token_and_position, self._weights.embedding, self.carried))
-        with self._experts._dense_kernels(self._layers.start, self._stream) as kernels:
+        with session_of(self._experts).dense_kernels(self._layers.start, self._stream) as kernels:
             kernels.embed(dense.Embedding(*places, self._weights.embedding_scale, self._bfloat))
 
     def run_layers(self, rings: Sequence[RingLayer]) -> None:
         """`rings` are those of all the model's layers."""
         views = [ops.view_of(each) for each in (self._normed, self._ids, self._routing, self._from_experts)]
-        with self._experts._dense_kernels(self._layers.start, self._stream) as kernels:
+        with session_of(self._experts).dense_kernels(self._layers.start, self._stream) as kernels:
             for index in self._layers:
                 layer, first = self._weights.layers[index], 0 < index == self._layers.start
                 y = self._qkv.view(-1)
@@ -56,7 +57,7 @@ class Stage:
     def write_logits(self, logits: torch.Tensor) -> None:
         head = self._of_hidden_state([self._weights.head], self._weights.final_norm, logits)
         head.scale = self._weights.logit_scale
-        with self._experts._dense_kernels(self._layers.start, self._stream) as kernels:
+        with session_of(self._experts).dense_kernels(self._layers.start, self._stream) as kernels:
             kernels.project(head, self._weights.head.packed_type)
 
     @property

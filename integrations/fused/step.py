@@ -12,6 +12,7 @@ from strata_compile.integrations.fused.stage import Stage
 from strata_compile.integrations.fused.weights import DenseWeights, Layer, dense_weights
 from strata_compile.integrations.generation.transformers_pass import last_logits
 from strata_compile.runtime import Experts
+from strata_compile.runtime.experts import session_of
 
 
 class FusedPass:
@@ -47,8 +48,8 @@ class FusedPass:
     def prepare(self, token: int, position: int) -> None:
         if not 0 <= token < len(self._logits):
             raise InputError(f"Token {token:,} is not among the model's {len(self._logits):,}.")
-        with self._experts._session.open():  # a replay would not notice that they are closed
-            self._input.fill_(position << 32 | token)
+        session_of(self._experts).require_open()
+        self._input.fill_(position << 32 | token)
         self._set_length(position + 1)
 
     def step(self) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """A token through the model by transformers' own modules, which serve every family."""
 
 import inspect
-from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -16,6 +15,7 @@ from strata_compile.integrations.generation.attention import adapt_attention
 from strata_compile.integrations.generation.compiling import compile_layers, compile_now, uncompilable
 from strata_compile.integrations.generation.rewind import rewind
 from strata_compile.integrations.generation.static import filled_part, static_cache
+from strata_compile.runtime.experts import session_of
 
 
 class TransformersPass:
@@ -55,9 +55,9 @@ class TransformersPass:
     def prepare(self, token: int, position: int) -> None:
         if not 0 <= token < self._vocabulary:
             raise InputError(f"Token {token:,} is not among the model's {self._vocabulary:,}.")
-        # A replay would not notice that the experts are closed.
-        with self._experts._session.open() if self._experts else nullcontext():
-            self._model.prepare(token, position)
+        if self._experts:
+            session_of(self._experts).require_open()
+        self._model.prepare(token, position)
 
     def step(self) -> torch.Tensor:
         return self._model.step()

@@ -6,10 +6,9 @@ from ctypes import c_int32, c_uint64
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.runtime.view import View, storage_dtype
+from strata_compile.runtime.view import DTYPES, View, storage_dtype
 
 NO_SLOT, CPU_SLOT = 2**64 - 1, 2**64 - 2
-_DTYPES = ("float32", "float16", "bfloat16", "int32", "int64")
 
 
 class Tensor(ctypes.Structure):
@@ -18,15 +17,15 @@ class Tensor(ctypes.Structure):
     @classmethod
     def of(cls, view: View) -> "Tensor":
         return cls(
-            view.address, view.strides[0] // storage_dtype(view.dtype).itemsize, _DTYPES.index(view.dtype)
+            view.address, view.strides[0] // storage_dtype(view.dtype).itemsize, DTYPES.index(view.dtype)
         )
 
     @property
     def is_bfloat16(self) -> bool:
-        return bool(_DTYPES[self.dtype] == "bfloat16")
+        return bool(DTYPES[self.dtype] == "bfloat16")
 
     def from_row(self, row: int) -> "Tensor":
-        skipped = row * self.row_stride * storage_dtype(_DTYPES[self.dtype]).itemsize
+        skipped = row * self.row_stride * storage_dtype(DTYPES[self.dtype]).itemsize
         return Tensor(self.data + skipped, self.row_stride, self.dtype)
 
 

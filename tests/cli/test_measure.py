@@ -11,6 +11,7 @@ from strata_compile.cli.measuring.measure import measure
 from strata_compile.formats.machines.machine_file import read_machine
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.runtime.cuda import connect, link_timing
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.timing import LayerGraph
 from support.command import run
 from support.fake_nvml import FakeCard, install_nvml
@@ -60,7 +61,7 @@ def transport_us(monkeypatch):
     def modelled_replay(graph, ids):
         replay(graph, ids)
         assert np.isfinite(graph.results()).all()
-        return np.mean([modelled_us(graph._experts._session.backend.manifest, row) for row in ids])
+        return np.mean([modelled_us(session_of(graph._experts).backend.manifest, row) for row in ids])
 
     def modelled_transport(name, *arguments):
         timing = time_transport(name, *arguments)

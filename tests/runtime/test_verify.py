@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.artifact import read_artifact
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.loading import load_with_weights
 from strata_compile.runtime.reference import Accuracy
 from strata_compile.runtime.verify import verify_layers
@@ -17,7 +18,7 @@ def test_one_wrong_bit_in_a_slot_fails(small, backend, byte):
         pytest.skip("it holds no copies")
     with load_with_weights(read_artifact(small.artifact(12)), backend, None) as (experts, weights):
         assert faults(experts, weights) == []
-        slot = experts._session.backend.slots(small.model.layers[-1])[-1]
+        slot = session_of(experts).backend.slots(small.model.layers[-1])[-1]
         held = slot.memory.read()
         held[byte] ^= 1
         slot.memory.write(held)
