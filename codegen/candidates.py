@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from strata_compile.codegen.kinds import LayerSpec, Strands, down_row_choices, down_sets
 from strata_compile.codegen.limits import Limits
-from strata_compile.codegen.spec import LayerSpec, Strands, down_row_choices, down_sets
 from strata_compile.codegen.tiling import Tiling
 
 

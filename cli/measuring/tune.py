@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from strata_compile.cli.common.output import note
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.candidates import candidates
-from strata_compile.codegen.spec import LayerSpec, ModuleSpec
+from strata_compile.codegen.kinds import LayerSpec
+from strata_compile.codegen.spec import ModuleSpec
 from strata_compile.formats.artifact import Artifact, Target, architectures
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.machine import Gpu, Host, Machine

@@ -1,0 +1,121 @@
+"""Chooses how the work of one kind of layer is divided among threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strata_compile.codegen.decoder import trace_decoder
+from strata_compile.codegen.limits import STATIC_SHARED_BYTES, WARP, Limits
+from strata_compile.codegen.tiling import Tiling, choose_tilings
+from strata_compile.formats.codings.coding import PART_WEIGHTS, Coding
+from strata_compile.formats.form import Form
+from strata_compile.formats.model import align
+from strata_compile.formats.slot import TILE_ROWS, Matrix
+
+MOST_THREADS = 512  # leaves 128 registers each, which hold the largest block
+_MOST_STRANDS = MOST_THREADS // (2 * WARP)
+# Of one block each. On an H200, IQ3_XXS at 2560 × 640 takes 13 µs with ten, and 17 with five of two blocks.
+_MOST_SINGLE_STRANDS = 10
+_MOST_SETS = 4
+_LEAST_DOWN_ROWS = 8  # their chunks fill a 128-byte line
+MOST_ROUTED = MOST_THREADS // _LEAST_DOWN_ROWS  # experts of a token
+_LARGE_MATRIX_WEIGHTS = 4 << 20
+_BATCH_BYTES = 160  # of weights that a thread has in flight
+_BATCH_WEIGHTS = 512  # so that a window's warps have room for a batch's input
+_INPUT_SHARED_BYTES = STATIC_SHARED_BYTES - 4096  # partial sums need some
+
+
+@dataclass(frozen=True)
+class Strands:
+    """A row is shared by `count` threads: thread s sums blocks s, s + count and so on, `batch` at a time.
+
+    `count` fixes the order of the sum, so only types and shapes may decide it. `batch` is free to tune.
+    """
+
+    matrix: Matrix
+    count: int
+    batch: int
+
+    @property
+    def batch_words(self) -> int:
+        return self.batch * align(self.matrix.coding.block_bytes, 4) // 4
+
+    @classmethod
+    def of(cls, matrix: Matrix, count: int, batch_bytes: int = _BATCH_BYTES) -> "Strands":
+        coding = matrix.coding
+        most = min(batch_bytes // align(coding.block_bytes, 4), _BATCH_WEIGHTS // coding.block_weights)
+        return cls(matrix, count, batch=_balanced(-(-matrix.row_blocks // count), max(1, most)))
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """The kernels' constants for the layers that share types, a shape and a form."""
+
+    name: str
+    layers: tuple[int, ...]
+    form: Form
+    gate: Strands | None
+    up: Strands
+    down: Strands
+    down_rows: int  # outputs that one block of `down` makes
+    down_sets: int  # rows that a thread has in a window's down, so that short rows still fill a batch
+    stage_inner: bool  # whether `down` copies its input to shared memory
+    tilings: tuple[Tiling, ...]
+
+    @property
+    def strands(self) -> tuple[Strands, ...]:
+        return tuple(each for each in (self.gate, self.up, self.down) if each)
+
+    @property
+    def x_fits(self) -> bool:
+        """In shared memory, as the kernels for one token need."""
+        return _shared_bytes([each.matrix for each in self.strands[:-1]], 1) <= _INPUT_SHARED_BYTES
+
+    @property
+    def codings(self) -> list[Coding]:
+        return [each.matrix.coding for each in self.strands]
+
+
+def layer_spec(
+    name: str, layers: tuple[int, ...], form: Form, matrices: tuple[Matrix, ...], top_k: int, limits: Limits
+) -> LayerSpec:
+    *gate, up, down = matrices
+    row_blocks = min(matrix.row_blocks for matrix in (*gate, up))
+    up_strands = row_blocks if row_blocks <= _MOST_SINGLE_STRANDS else _balanced(row_blocks, _MOST_STRANDS)
+    # On an H200 whole tiles are 7% faster at 2880 × 2880 and 7168 × 2048, and 6% slower at 2048 × 768.
+    large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * top_k <= MOST_THREADS
+    down_rows = TILE_ROWS if large else _LEAST_DOWN_ROWS
+    down_strands = _balanced(down.row_blocks, min(MOST_THREADS // (down_rows * top_k), _MOST_STRANDS))
+    return LayerSpec(
+        name,
+        layers,
+        form,
+        gate=Strands.of(gate[0], up_strands) if gate else None,
+        up=Strands.of(up, up_strands),
+        down=Strands.of(down, down_strands),
+        down_sets=down_sets(Strands.of(down, down_strands)),
+        down_rows=down_rows,
+        stage_inner=_shared_bytes([down], top_k) <= _INPUT_SHARED_BYTES - 1024 * form.biased,
+        tilings=choose_tilings([matrix.coding for matrix in matrices], limits),
+    )
+
+
+def down_sets(down: Strands, batch_bytes: int = _BATCH_BYTES) -> int:
+    most = min(batch_bytes // (4 * down.batch_words), down.count, _MOST_SETS)
+    return max(sets for sets in range(1, max(most, 1) + 1) if down.matrix.rows % (sets * WARP) == 0)
+
+
+def down_row_choices(down: Strands, top_k: int) -> list[int]:
+    """What `down_rows` may be, once the strands are fixed."""
+    return [rows for rows in (_LEAST_DOWN_ROWS, TILE_ROWS) if rows * down.count * top_k <= MOST_THREADS]
+
+
+def _balanced(items: int, most_shares: int) -> int:
+    """The fewest shares that are each as small as with `most_shares` of them."""
+    return -(-items // -(-items // most_shares))
+
+
+def _shared_bytes(matrices: Sequence[Matrix], inputs: int) -> int:
+    """For each type's code books, and so many inputs as `Input` in input.cuh holds them."""
+    parts = {matrix.coding: matrix.columns // PART_WEIGHTS for matrix in matrices}
+    books = sum(trace_decoder(coding).book_bytes for coding in parts)
+    return books + inputs * sum(count * (48 if coding.quantised else 128) for coding, count in parts.items())
