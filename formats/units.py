@@ -1,9 +1,11 @@
-"""Sizes and rates as people write them, such as "16 GiB" and "960 GB/s"."""
+"""Sizes, rates and times as people write them, such as "16 GiB", "960 GB/s" and "10 us"."""
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_AMOUNT, MOST_LATENCY_US
 
 MIB = 2**20
 GIB = 2**30
@@ -39,12 +41,20 @@ def _parse(value: object, pattern: re.Pattern[str], plain_base: int, wanted: str
     if match is None:
         raise InputError(f"{value!r} is not {wanted}.")
     number = Fraction(match["number"])
-    if match["prefix"] is None:
-        if number.denominator != 1:
-            raise InputError(f"{value!r} needs a unit. Give {wanted}.")
-        return int(number)
-    base = 1024 if match["i"] else plain_base
-    return int(number * base ** ("kmgt".index(match["prefix"].lower()) + 1))
+    if match["prefix"] is not None:
+        number *= (1024 if match["i"] else plain_base) ** ("kmgt".index(match["prefix"].lower()) + 1)
+    elif number.denominator != 1:
+        raise InputError(f"{value!r} needs a unit. Give {wanted}.")
+    if number > MOST_AMOUNT:
+        raise InputError(f"{value!r} is more than {exact_size(MOST_AMOUNT)}, the limit. Give {wanted}.")
+    return int(number)
+
+
+def parse_microseconds(value: object) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(?:[u\u00b5\u03bc]s|(ms))", str(value).strip())
+    if match is None or (time_us := float(match[1]) * (1000 if match[2] else 1)) > MOST_LATENCY_US:
+        raise InputError(f'{value!r} is not a time such as "10 us", of {MOST_LATENCY_US // 10**6} s at most.')
+    return time_us
 
 
 def exact_size(size_bytes: int) -> str:
@@ -55,6 +65,11 @@ def exact_size(size_bytes: int) -> str:
 def exact_rate(bytes_per_s: int) -> str:
     """Text that `parse_rate` reads back to the byte."""
     return f"{_exact(bytes_per_s, _DECIMAL)}/s"
+
+
+def exact_microseconds(time_us: float) -> str:
+    """Text that `parse_microseconds` reads back exactly."""
+    return f"{Decimal(repr(time_us)).normalize():f} us"
 
 
 def _exact(amount: int, units: dict[str, int]) -> str:

@@ -126,7 +126,7 @@ def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[
     model, options = problem.model, problem.options
     reserves = {
         "scratch": scratch_for(model, problem.chunk_tokens).total_bytes,
-        "biases": bias_bytes(model, range(model.layer_count) if seat.role == "peer" else seat.layers),
+        "biases": bias_bytes(model, seat.role, seat.layers),
         "hand-off": 0 if alone else handoff_bytes(model, problem.chunk_tokens),
         "spare slots": spare_slots(model) * model.largest_slot_bytes if fetches else 0,
     }

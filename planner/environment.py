@@ -25,7 +25,7 @@ def with_environment(options: PlanOptions, variables: Mapping[str, str], *, has_
             raise InputError(f"{_HOT} is {hot!r}. Set it to a fraction from 0 to 1, or unset it.")
         options = replace(options, peer_hot=float(hot))
     if hot_at := variables.get(_HOT_AT, "").strip():
-        if not re.fullmatch(r"[0-9]{1,18}", hot_at):
-            raise InputError(f"{_HOT_AT} is {hot_at!r}. Set it to a rank, zero or more, or unset it.")
+        if not re.fullmatch(r"[0-9]{1,9}", hot_at):
+            raise InputError(f"{_HOT_AT} is {hot_at!r}. Set it to a rank of up to nine digits, or unset it.")
         options = replace(options, peer_hot_at=int(hot_at))
     return options

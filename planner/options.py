@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import get_args
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_WHOLE_NUMBER
 from strata_compile.formats.manifest import Layout
 
 POLICIES = ("fastest", "capacity-aware", "legacy")  # the default first
@@ -49,8 +50,9 @@ class PlanOptions:
             raise InputError(f"There is no layout {self.layout!r}. Choose from: auto, {', '.join(LAYOUTS)}.")
         for field in fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, int) and value < 0:
-                raise InputError(f"--{field.name.replace('_', '-')} is {value}. Give zero or more.")
+            if isinstance(value, int) and not 0 <= value <= MOST_WHOLE_NUMBER:
+                flag = f"--{field.name.replace('_', '-')}"
+                raise InputError(f"{flag} is {value}. Give zero or more, up to {MOST_WHOLE_NUMBER:,}.")
         if self.cpu_share is not None and not 0 <= self.cpu_share <= 1:
             raise InputError(f"--cpu-share is {self.cpu_share}. Give a share from 0 to 1.")
         if self.layer_split is not None and not _rises_from_zero(self.layer_split):

@@ -1,39 +1,44 @@
 """cluster.toml: the hosts, each a machine, and the network between them."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
-from strata_compile.formats.cluster import HOST_NAME, Cluster
+from strata_compile.formats.cluster import HOST_NAME, Cluster, Network
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
+from strata_compile.formats.limits import MOST_HOSTS, MOST_MACHINE_BYTES
 from strata_compile.formats.machine import Machine
-from strata_compile.formats.machines.machine_file import (
-    decode_toml,
-    machine_of_tables,
-    network_of_table,
-    read_machine,
-    refuse_unknown_keys,
-)
+from strata_compile.formats.machines.machine_file import machine_of_tables, read_machine
+from strata_compile.formats.machines.toml_keys import NETWORK_KEYS, read_fields, refuse_unknown_keys
+from strata_compile.formats.machines.toml_text import TomlError, parse_toml
 
 
 def read_cluster(path: Path) -> Cluster:
-    data = read_file(path, "cluster file")
+    data = read_file(path, "cluster file", MOST_MACHINE_BYTES)
     try:
-        document = tomllib.loads(decode_toml(data))
+        document = parse_toml(data)
         if not isinstance(tables := document.get("host"), list) or not tables:
             raise InputError('it lists no hosts. Start each with [[host]] and a line such as name = "desk".')
         refuse_unknown_keys(document, ("host", "network"), "the top level")
-        network = network_of_table(document.get("network", {}))
+        network = _network(document.get("network", {}))
         return Cluster(_hosts(tables, path.parent), network)
-    except tomllib.TOMLDecodeError as error:
+    except TomlError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
 
+def _network(table: object) -> Network:
+    fields = read_fields(table, NETWORK_KEYS, "[network]")
+    if len(fields) < len(NETWORK_KEYS):
+        raise InputError('[network] needs two lines such as bandwidth = "1.25 GB/s" and latency = "100 us".')
+    return Network(**fields)
+
+
 def _hosts(tables: list[Any], folder: Path) -> dict[str, Machine]:
+    if len(tables) > MOST_HOSTS:
+        raise InputError(f"it lists {len(tables):,} hosts, and the limit is {MOST_HOSTS}.")
     hosts: dict[str, Machine] = {}
     for number, table in enumerate(tables, 1):
         name = table.pop("name", None) if isinstance(table, dict) else None
@@ -50,9 +55,10 @@ def _hosts(tables: list[Any], folder: Path) -> dict[str, Machine]:
 
 def _machine(table: dict[str, Any], folder: Path) -> Machine:
     if "machine" in table:
-        if len(table) > 1 or not isinstance(table["machine"], str):
+        name = table["machine"]
+        if len(table) > 1 or not isinstance(name, str) or not name.isprintable():
             raise InputError("give either machine, a file's name in quotes, or the machine's own keys.")
-        return read_machine(folder / table["machine"])
+        return read_machine(folder / name)
     if not (gpus := table.pop("gpu", None)):
         raise InputError('there is no card. Add machine = "FILE", or a [[host.gpu]] table.')
     return machine_of_tables({"host": table, "gpu": gpus})

@@ -7,6 +7,14 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import (
+    MOST_CARDS,
+    MOST_NESTING,
+    MOST_SMI_CHARACTERS,
+    MOST_SMI_LINES,
+    MOST_SMI_LOGS,
+    MOST_VALUE_CHARACTERS,
+)
 
 QUERY = (
     "nvidia-smi --format=csv "
@@ -31,10 +39,10 @@ _COLUMNS = {re.sub(r"[._]", "", field): field for field in (*_XML_PATHS, "index"
 
 _XML = re.compile(r"(?s)<nvidia_smi_log>.*?(?:</nvidia_smi_log>|\Z)")
 _TABLE_CARD = re.compile(
-    r"(?m)^\| *(\d+) +([^|\n]+?) +(On|Off|WDDM|TCC|MCDM|N/A) *\| *(\w+:\w+:\w+\.\w) .*"
-    r"(?:\n.*?\| *(\d+ ?MiB) */ *(\d+ ?MiB))?"
+    r"(?m)^\| ?(\d+) ([^|\n]+?) (On|Off|WDDM|TCC|MCDM|N/A) ?\| ?(\w+:\w+:\w+\.\w) .*"
+    r"(?:\n.*?\| ?(\d+ ?MiB) ?/ ?(\d+ ?MiB))?"
 )
-_TOPOLOGY_ROW = re.compile(r"(?m)^GPU(\d+)((?:[ \t]+(?:X|SYS|SOC|NODE|PHB|PXB|PIX|NV\d+)\b)+)")
+_TOPOLOGY_ROW = re.compile(r"(?m)^GPU(\d{1,4})((?:[ \t]+(?:X|SYS|SOC|NODE|PHB|PXB|PIX|NV\d+)\b)+)")
 # The other forms, the topology's legend, comments, and the commands of a pasted terminal.
 _NOT_CSV = re.compile(r"[|+<#]|(GPU|NIC|mlx5_)\d+\s|\S+ += |.*nvidia-smi")
 _WITHHELD = re.compile(r"(?i)|\[.*\]|n/a|not supported|unknown error|insufficient permissions")
@@ -51,26 +59,42 @@ class Output:
 def parse_output(data: bytes) -> Output | None:
     """None if nothing in `data` looks like nvidia-smi's work."""
     text = _decode(data)
-    rest = _XML.sub("", text)
+    if text.count("<nvidia_smi_log>") > MOST_SMI_LOGS:
+        raise InputError(f"it joins more than {MOST_SMI_LOGS} runs of nvidia-smi, the limit. Keep one.")
+    rest = _plain_lines(_XML.sub("", text))
     tables = [tuple(_table_cards(table)) for table in rest.split("NVIDIA-SMI")]
     reports = (*filter(None, tables), *map(_xml_cards, _XML.findall(text)), *_csv_reports(rest))
     nvlinks = {
         int(index): tuple(other for other, path in enumerate(paths.split()) if path.startswith("NV"))
         for index, paths in _TOPOLOGY_ROW.findall(rest)
     }
-    looks_like = reports or nvlinks or re.search(r"(?m)^[|= ]*(NVIDIA-SMI|NVSMI LOG|GPU \d+: )", text)
+    looks_like = reports or nvlinks or re.search(r"(?m)^[|= ]*(NVIDIA-SMI|NVSMI LOG|GPU \d+: )", rest)
     return Output(reports, nvlinks) if looks_like else None
 
 
 def _decode(data: bytes) -> str:
     """nvidia-smi writes ASCII, so dropping marks and zeros reads any encoding, and a joined mix of them."""
-    data = re.sub(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0", b"", data)
-    data = re.sub(rb"\x1b\[[0-9;]*m", b"", re.sub(rb"\xc2?\xa0", b" ", data))
-    lines = (line.strip(" ") for line in data.decode(errors="replace").splitlines())
-    return "\n".join(filter(None, lines))
+    for mark in (b"\0", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"):
+        data = data.replace(mark, b"")
+    data = re.sub(rb"\x1b\[[0-9;]*m", b"", data.replace(b"\xc2\xa0", b" ").replace(b"\xa0", b" "))
+    return data.decode(errors="replace")
+
+
+def _plain_lines(text: str) -> str:
+    """Without empty lines or runs of spaces, over which the table's pattern would take cubic time."""
+    lines = [line for line in text[:MOST_SMI_CHARACTERS].splitlines() if line]
+    if len(text) > MOST_SMI_CHARACTERS or len(lines) > MOST_SMI_LINES:
+        raise InputError(
+            f"it has more than {MOST_SMI_LINES:,} lines or {MOST_SMI_CHARACTERS:,} characters "
+            "outside XML, which is the limit.\nGive a machine.toml, or the output of one run of nvidia-smi."
+        )
+    return "\n".join(filter(None, (re.sub(" +", " ", line).strip(" ") for line in lines)))
 
 
 def _known(fields: Mapping[str, str]) -> Fields:
+    for name, value in fields.items():
+        if len(value) > MOST_VALUE_CHARACTERS:
+            raise InputError(f"a card's {name} is longer than {MOST_VALUE_CHARACTERS} characters, the limit.")
     values = {name: " ".join(value.split()) for name, value in fields.items()}
     return {name: value for name, value in values.items() if not _WITHHELD.fullmatch(value)}
 
@@ -81,16 +105,32 @@ def _table_cards(text: str) -> Iterator[Fields]:
 
 
 def _xml_cards(text: str) -> tuple[Fields, ...]:
+    """`text` starts at the root, so it has no DTD, and thus no entities to expand."""
     try:
-        log = ElementTree.fromstring(text)
+        gpus = ElementTree.fromstring(text, ElementTree.XMLParser(target=_ShallowTree())).findall("gpu")
     except ElementTree.ParseError as error:
         raise InputError(
             f"the XML is cut off or damaged ({error}). Save `nvidia-smi -q -x` again."
         ) from error
+    if len(gpus) > MOST_CARDS:
+        raise InputError(f"the XML has {len(gpus):,} cards, and the limit is {MOST_CARDS}.")
     return tuple(
-        _known({field: gpu.findtext(path, "") for field, path in _XML_PATHS.items()})
-        for gpu in log.findall("gpu")
+        _known({field: gpu.findtext(path, "") for field, path in _XML_PATHS.items()}) for gpu in gpus
     )
+
+
+class _ShallowTree(ElementTree.TreeBuilder):
+    _depth = 0
+
+    def start(self, tag: str, attrs: dict[str, str], /) -> ElementTree.Element:
+        self._depth += 1
+        if self._depth > MOST_NESTING:
+            raise InputError(f"the XML is nested more than {MOST_NESTING} levels deep, which is the limit.")
+        return super().start(tag, attrs)
+
+    def end(self, tag: str, /) -> ElementTree.Element:
+        self._depth -= 1
+        return super().end(tag)
 
 
 def _csv_reports(text: str) -> list[tuple[Fields, ...]]:

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_CARDS
 from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.machines.catalogue import (
     completions,
@@ -18,6 +19,7 @@ from strata_compile.formats.units import GIB, MIB, exact_rate, exact_size, parse
 
 _IDENTITIES = "pci.bus_id", "uuid", "index"
 _WINDOWS_DRIVERS = {"WDDM", "TCC", "MCDM"}
+_MOST_PCIE_GENERATION = 12
 _SAME_SIZE = 0.08  # error correction and the firmware take up to this share of a card's nominal memory
 
 
@@ -56,6 +58,8 @@ def _distinct_cards(output: Output) -> list[Fields]:
                     "it joins several listings, and nothing tells whether they show the same cards or "
                     "different ones. Keep one listing, or add pci.bus_id to --query-gpu."
                 )
+            elif len(cards) == MOST_CARDS:
+                raise InputError(f"it lists more than {MOST_CARDS} cards, which is the limit.")
             else:
                 cards.append(card)
     if all("index" in card for card in cards):
@@ -157,6 +161,8 @@ def _link(card: Fields, name: str) -> int | None:
     """An idle card drops to generation 1, and one on a riser still claims sixteen lanes at most."""
     generation = _whole(card, "pcie.link.gen.max")
     lanes = _whole(card, "pcie.link.width.current") or _whole(card, "pcie.link.width.max")
+    if (generation or 0) > _MOST_PCIE_GENERATION:
+        raise InputError(f"pcie.link.gen.max is {generation}, which is no PCIe generation. Correct that row.")
     nominal = nominal_pcie(name) or (None, None)
     generation, lanes = generation or nominal[0], lanes or nominal[1]
     return pcie_bytes_per_s(generation, lanes) if generation and lanes else None
@@ -168,8 +174,9 @@ def _with_nvlinks(gpus: list[Gpu], output: Output) -> list[Gpu]:
             f"the topology has {len(output.nvlinks)} cards and the listing {len(gpus)}. "
             "Save both on one computer, for all its cards."
         )
+    everyone = set(range(len(gpus)))
     return [
-        replace(gpu, peer_access=tuple(other for other in output.nvlinks[index] if other < len(gpus)))
+        replace(gpu, peer_access=tuple(sorted(everyone.intersection(output.nvlinks[index]) - {index})))
         for index, gpu in enumerate(gpus)
     ]
 

@@ -4,12 +4,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profiles.trace_rows import MAX_PAIRS
+from strata_compile.formats.limits import MOST_COUNT
+from strata_compile.formats.profiles.shape import check_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,26 +26,24 @@ def dump_counts(uses: Mapping[int, NDArray[np.int64]]) -> bytes:
     return ('{"layers": [\n' + ",\n".join(lines) + "\n]}\n").encode()
 
 
-def checked(uses: NDArray[np.float64], origin: Path) -> NDArray[np.float64]:
-    if not (np.isfinite(uses) & (uses >= 0)).all() or not uses.any():
-        raise bad_counts(origin, "they must be numbers from 0 up, and not all zero")
-    return uses
+def check_uses(uses: NDArray[Any], origin: Path) -> None:
+    if not uses.size or not (float(uses.min()) >= 0 and 0 < float(uses.max()) <= MOST_COUNT):  # NaN fails too
+        raise bad_counts(origin, f"they must be numbers from 0 up to {MOST_COUNT:,}, and not all zero")
 
 
 def counts_of_pairs(
     layer: NDArray[np.int64], expert: NDArray[np.int64], count: NDArray[np.float64], origin: Path
 ) -> Counts:
     """From a count for each (layer, expert). Those of a pair that repeats add up."""
-    checked(count, origin)
+    check_uses(count, origin)
     layers, experts = int(layer.max()) + 1, int(expert.max()) + 1
-    if layers * experts > MAX_PAIRS:
-        raise bad_counts(origin, f"no model has {layers:,} layers of {experts:,} experts")
+    check_shape(layers, experts, origin)
     uses = np.zeros((layers, experts))
     np.add.at(uses, (layer, expert), count)
     return Counts(uses, tuple(np.unique(layer).tolist()), states_experts=False)
 
 
-def counts_of_steps(logical_count: NDArray[np.float64], origin: Path) -> Counts:
+def counts_of_steps(logical_count: NDArray[Any], origin: Path) -> Counts:
     """From SGLang's [steps, layers, experts] or [layers, experts]."""
     if logical_count.ndim not in (2, 3):
         raise bad_counts(
@@ -51,7 +51,10 @@ def counts_of_steps(logical_count: NDArray[np.float64], origin: Path) -> Counts:
             f"logical_count has the shape {list(logical_count.shape)}, "
             "not [steps, layers, experts] or [layers, experts]",
         )
-    return Counts(checked(logical_count, origin).reshape(-1, *logical_count.shape[-2:]).sum(axis=0))
+    layers, experts = logical_count.shape[-2:]
+    check_shape(layers, experts, origin)
+    check_uses(logical_count, origin)
+    return Counts(logical_count.reshape(-1, layers, experts).sum(axis=0, dtype=np.float64))
 
 
 def bad_counts(origin: Path, fault: str) -> InputError:

@@ -1,6 +1,5 @@
 """llama.cpp's importance matrix, whose GGUF form counts the tokens that each expert saw."""
 
-import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.gzipped import Data
 from strata_compile.formats.models.gguf_header import read_gguf_header
-from strata_compile.formats.profiles.counts import Counts, bad_counts, checked
+from strata_compile.formats.profiles.counts import Counts, bad_counts, check_uses
+from strata_compile.formats.profiles.shape import check_shape
 
-_COUNTS = re.compile(r"blk\.(\d{1,3})\.ffn_down_exps\.weight\.counts")
+_COUNTS = re.compile(r"blk\.([0-9]{1,9})\.ffn_down_exps\.weight\.counts")
 
 
 @dataclass(frozen=True)
 class _OneFile:
     """The data as the folder that a GGUF header is read from."""
 
-    data: bytes | mmap.mmap
+    data: Data
     origin: Path
     title: str = ""
     names: frozenset[str] = frozenset()
@@ -33,7 +34,7 @@ class _OneFile:
         return self.origin
 
 
-def parse_imatrix(data: bytes | mmap.mmap, origin: Path) -> Counts:
+def parse_imatrix(data: Data, origin: Path) -> Counts:
     tensors = read_gguf_header(_OneFile(data, origin), origin.name).tensors
     found = {int(match[1]): tensor for tensor in tensors if (match := _COUNTS.fullmatch(tensor.name))}
     if not found:
@@ -45,7 +46,10 @@ def parse_imatrix(data: bytes | mmap.mmap, origin: Path) -> Counts:
     kind, size_bytes = min(kinds)
     if len(kinds) > 1 or kind != "F32":
         raise bad_counts(origin, "they must be F32, and as many in every layer")
-    uses = np.zeros((max(found) + 1, size_bytes // 4))
+    layers, experts = max(found) + 1, size_bytes // 4
+    check_shape(layers, experts, origin)
+    uses = np.zeros((layers, experts), np.float32)
     for layer, tensor in found.items():
-        uses[layer] = np.frombuffer(data[tensor.offset : tensor.offset + size_bytes], "<f4")
-    return Counts(checked(uses, origin), tuple(sorted(found)))
+        uses[layer] = np.frombuffer(data, "<f4", experts, tensor.offset)
+    check_uses(uses, origin)
+    return Counts(uses.astype(np.float64), tuple(sorted(found)))

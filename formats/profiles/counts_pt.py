@@ -2,82 +2,96 @@
 
 import io
 import math
-import pickle
+import warnings
 import zipfile
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.gzipped import Data
+from strata_compile.formats.limits import MOST_PICKLE_BYTES, MOST_PT_BYTES, MOST_PT_RECORDS
 from strata_compile.formats.profiles.counts import Counts, bad_counts, counts_of_steps
+from strata_compile.formats.profiles.pickled import Call, unpickle
 
+_BFLOAT16 = "torch.BFloat16Storage"
 _STORAGES = {
-    "ByteStorage": "u1",
-    "CharStorage": "i1",
-    "ShortStorage": "<i2",
-    "IntStorage": "<i4",
-    "LongStorage": "<i8",
-    "HalfStorage": "<f2",
-    "FloatStorage": "<f4",
-    "DoubleStorage": "<f8",
+    "torch.ByteStorage": "u1",
+    "torch.CharStorage": "i1",
+    "torch.ShortStorage": "<i2",
+    "torch.IntStorage": "<i4",
+    "torch.LongStorage": "<i8",
+    "torch.HalfStorage": "<f2",
+    "torch.FloatStorage": "<f4",
+    "torch.DoubleStorage": "<f8",
+    _BFLOAT16: "<u2",
 }
+_RECORD_MAGIC = b"PK\1\2"
+_STAT_MODE = "which SGLang's recorder writes in its stat mode"
 
 
-def parse_pt(data: bytes, origin: Path) -> Counts:
+def parse_pt(data: Data, origin: Path) -> Counts:
+    if len(data) > MOST_PT_BYTES:
+        raise bad_counts(origin, f"it is larger than {MOST_PT_BYTES >> 20} MiB, the limit for a .pt file")
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-            saved = _Unpickler(archive, pickles[0]).load() if pickles else None
-    except Exception as error:  # a damaged pickle may raise anything
-        raise bad_counts(origin, f"the .pt file is damaged or cut short ({error})") from error
-    if not pickles:
-        raise bad_counts(origin, "this zip archive is no .pt file; unpack it, and name the profile in it")
-    if not isinstance(saved, dict) or "logical_count" not in saved:
-        raise bad_counts(origin, "it has no logical_count, which SGLang's recorder writes in its stat mode")
-    try:
-        logical_count = np.array(saved["logical_count"], np.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise bad_counts(origin, "logical_count is not a tensor of integers or floats") from error
+        with warnings.catch_warnings(action="ignore"), _archive(data, origin) as archive:
+            logical_count = _logical_count(archive, origin)
+    except InputError:
+        raise
+    except Exception as error:  # a damaged archive may raise nearly anything
+        raise bad_counts(origin, f"the .pt file is damaged or cut short ({str(error)[:200]})") from error
     return counts_of_steps(logical_count, origin)
 
 
-class _Inert:
-    """Stands for every class and function that a file names, so that none is imported or called."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
+def _archive(data: Data, origin: Path) -> zipfile.ZipFile:
+    position = -1
+    for _ in range(MOST_PT_RECORDS + 1):  # zipfile makes an object of each, however many there are
+        if (position := data.find(_RECORD_MAGIC, position + 1)) < 0:
+            return zipfile.ZipFile(io.BytesIO(data))
+    raise bad_counts(origin, f"it has more than {MOST_PT_RECORDS:,} records, the limit for a .pt file")
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        super().__init__(io.BytesIO(archive.read(name)))
-        self._archive = archive
-        self._folder = name.removesuffix("data.pkl")
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _tensor(storage, offset, shape, strides)
-        if module == "torch" and name.endswith("Storage"):
-            return name
-        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
-
-    def persistent_load(self, pid: Any) -> NDArray[Any] | None:
-        """A storage's numbers; None if they are of a type that counts never have."""
-        _, kind, key, *_ = pid
-        raw = self._archive.read(f"{self._folder}data/{key}")
-        if kind == "BFloat16Storage":
-            return (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
-        return np.frombuffer(raw, _STORAGES[kind]) if kind in _STORAGES else None
+def _logical_count(archive: zipfile.ZipFile, origin: Path) -> NDArray[Any]:
+    pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+    if not pickles:
+        raise bad_counts(origin, "this zip archive is no .pt file; unpack it, and name the profile in it")
+    saved = unpickle(_record(archive, pickles[0], MOST_PICKLE_BYTES, origin))
+    items = saved.items if isinstance(saved, Call) else saved
+    if not isinstance(items, dict) or "logical_count" not in items:
+        raise bad_counts(origin, f"it has no logical_count, {_STAT_MODE}")
+    match items["logical_count"]:
+        case Call(
+            "torch._utils._rebuild_tensor_v2",
+            ((_, str(kind), str(key), *_), int(offset), tuple(shape), tuple(strides), *_),
+        ) if kind in _STORAGES and _are_lengths(offset, *shape, *strides):
+            name = f"{pickles[0].removesuffix('data.pkl')}data/{key}"
+            storage = np.frombuffer(_record(archive, name, MOST_PT_BYTES, origin), _STORAGES[kind])
+            tensor = _view(storage, offset, shape, strides)
+            return (tensor.astype(np.uint32) << 16).view(np.float32) if kind == _BFLOAT16 else tensor
+    raise bad_counts(origin, f"logical_count is not the tensor of integers or floats {_STAT_MODE}")
 
 
-def _tensor(storage: NDArray[Any] | None, offset: int, shape: list[int], strides: list[int]) -> object:
-    """NumPy checks that the view stays inside the storage."""
-    if storage is None or math.prod(shape) > storage.size:
-        return _Inert()
+def _record(archive: zipfile.ZipFile, name: str, most_bytes: int, origin: Path) -> bytes:
+    record = archive.getinfo(name)
+    if record.file_size > most_bytes:
+        raise bad_counts(origin, f"its record {name[-60:]!r} is larger than {most_bytes:,} bytes, the limit")
+    if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without bound
+        raise bad_counts(origin, "it is compressed in a way that torch does not read")
+    with archive.open(record) as file:
+        return file.read(record.file_size)
+
+
+def _are_lengths(*values: object) -> bool:
+    return len(values) < 32 and all(type(value) is int and 0 <= value < 1 << 32 for value in values)
+
+
+def _view(
+    storage: NDArray[Any], offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> NDArray[Any]:
+    last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if max(last + 1, math.prod(shape)) > storage.size:
+        raise ValueError("logical_count is larger than its storage")
     width = storage.itemsize
     return np.ndarray(shape, storage.dtype, storage, offset * width, [stride * width for stride in strides])

@@ -10,7 +10,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.counts import Counts
 from strata_compile.formats.profiles.profile_file import Contents, parse_contents, read_contents
 from strata_compile.formats.profiles.ranks import Ranks
-from strata_compile.formats.profiles.trace import Trace, by_layer
+from strata_compile.formats.profiles.trace import Trace, trace_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def _profile_of(contents: Contents, origin: Path) -> Profile:
         return _profile_of_ranks(str(origin), contents)
     if isinstance(contents, Counts):
         return _profile_of_counts(str(origin), contents)
-    return profile_of_trace(str(origin), by_layer(contents, origin), contents.shape)
+    return profile_of_trace(str(origin), trace_of(contents, origin), contents.shape)
 
 
 def _profile_of_ranks(origin: str, ranks: Ranks) -> Profile:
@@ -91,7 +91,6 @@ def _profile_of_counts(origin: str, counts: Counts) -> Profile:
     uses = counts.uses
     layers, experts = uses.shape
     expert, layer = np.nonzero(uses.T)
-    pairs = np.stack([layer, expert], axis=1)[np.argsort(-uses[layer, expert], kind="stable")].astype(
-        np.int64
-    )
+    hottest = np.argsort(-uses[layer, expert], kind="stable")
+    pairs = np.stack([layer, expert], axis=1, dtype=np.int64)[hottest]
     return Profile(origin, layers, experts, pairs, uses, None, counts.named_layers, counts.states_experts)

@@ -1,29 +1,31 @@
 """Which format a profile is in, going by its content alone."""
 
-import gzip
 import mmap
 import re
-import zlib
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from strata_compile.formats.errors import InputError
+from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.files import read_file
+from strata_compile.formats.gzipped import Data, is_gzip, unzipped_pieces
+from strata_compile.formats.limits import MOST_PROFILE_BYTES
 from strata_compile.formats.profiles.counts import Counts
-from strata_compile.formats.profiles.csv_table import plain_text
+from strata_compile.formats.profiles.csv_text import first_header, lines_under
 from strata_compile.formats.profiles.long_csv import parse_long_csv
-from strata_compile.formats.profiles.profile_json import parse_json
+from strata_compile.formats.profiles.profile_json import is_json, parse_json
 from strata_compile.formats.profiles.ranks import STRP_MAGIC, Ranks, parse_strp
+from strata_compile.formats.profiles.trace import Routes
 from strata_compile.formats.profiles.trace_csv import parse_wide_csv
 from strata_compile.formats.profiles.trace_mct import MCT_MAGIC, parse_mct
-from strata_compile.formats.profiles.trace_rows import TraceRows
-from strata_compile.formats.profiles.trace_strata import parse_routing_dump
+from strata_compile.formats.profiles.trace_strata import is_routing_dump, parse_routing_dump
 from strata_compile.formats.profiles.trace_vllm import NPY_MAGIC, is_base64_npy, parse_base64, parse_npy
 
-Contents = Ranks | Counts | TraceRows
+Contents = Ranks | Counts | Routes
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _GGUF_MAGIC = b"GGUF"
+_OPENING_BYTES = 1024
+_HELD_BYTES = 64 << 20  # of a file; a longer one is mapped, so that only what is looked at costs memory
 # Files that are recognised only to say why they will not do.
 _REFUSED = {
     # The number of entries, the length of the first one's name, and that name.
@@ -35,36 +37,39 @@ _REFUSED = {
 
 
 def read_contents(path: Path, what: str, experts: int | None) -> Contents:
-    """A GGUF is mapped, not read: little of it is needed, and it may be a whole model, given by mistake."""
     try:
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC:
-                    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                        return _imatrix(mapped, path)
+        data = _mapped(path, what)
     except OSError as error:
         raise InputError(f"{path}: cannot read the {what}: {error.strerror}.") from error
-    return parse_contents(read_file(path, what), path, experts)
+    return parse_contents(data, path, experts)
 
 
-def parse_contents(data: bytes, origin: Path, experts: int | None) -> Contents:
-    if data.startswith(_GZIP_MAGIC):
-        data = _gunzip(data, origin)
+def parse_contents(data: Data, origin: Path, experts: int | None) -> Contents:
+    if is_gzip(data):
+        data = _unzipped(data, origin)
+    opening = data[:_OPENING_BYTES]
     for pattern, refusal in _REFUSED.items():
-        if re.match(pattern, data, re.DOTALL):
+        if re.match(pattern, opening, re.DOTALL):
             raise InputError(f"{origin}: {refusal}")
+    # Little of an imatrix is needed, however large it is.
+    if len(data) > MOST_PROFILE_BYTES and not opening.startswith(_GGUF_MAGIC):
+        raise InputError(
+            f"{origin} is larger than {MOST_PROFILE_BYTES >> 20:,} MiB, the limit for a profile or a trace."
+        )
     for magic, parse in _BY_MAGIC.items():
-        if data.startswith(magic):
+        if opening.startswith(magic):
             return parse(data, origin)
     if is_base64_npy(data):
         return parse_base64(data, origin)
-    if contents := parse_routing_dump(data, origin, experts) or parse_json(data, origin):
-        return contents
-    found = f"it starts with {data[:24]!r}" if data else "it is empty"
-    text = plain_text(data)
-    del data  # a long trace is hundreds of megabytes
-    if contents := parse_wide_csv(text, origin) or parse_long_csv(text, origin):
-        return contents
+    if is_routing_dump(data):
+        return parse_routing_dump(data, origin, experts)
+    if is_json(data):
+        return parse_json(data, origin)
+    if header := first_header(data, origin, {"e0", "expert"}):
+        if "e0" in header.names:
+            return parse_wide_csv(lines_under(data, origin, "e0"), origin)
+        return parse_long_csv(header, lines_under(data, origin, "expert"))
+    found = f"it starts with {opening[:24]!r}" if opening else "it is empty"
     raise InputError(
         f"{origin} is not a profile or a trace: {found}.\n"
         "Give a CSV whose header has layer,expert or seq,pos,layer,e0,e1,…; JSON counts; an imatrix GGUF; "
@@ -72,19 +77,19 @@ def parse_contents(data: bytes, origin: Path, experts: int | None) -> Contents:
     )
 
 
-def _imatrix(data: bytes | mmap.mmap, origin: Path) -> Counts:
+def _imatrix(data: Data, origin: Path) -> Counts:
     from strata_compile.formats.profiles.counts_imatrix import parse_imatrix  # which imports gguf
 
     return parse_imatrix(data, origin)
 
 
-def _pt(data: bytes, origin: Path) -> Counts:
-    from strata_compile.formats.profiles.counts_pt import parse_pt  # which imports zipfile and pickle
+def _pt(data: Data, origin: Path) -> Counts:
+    from strata_compile.formats.profiles.counts_pt import parse_pt  # which imports zipfile
 
     return parse_pt(data, origin)
 
 
-_BY_MAGIC: dict[bytes, Callable[[bytes, Path], Contents]] = {
+_BY_MAGIC: dict[bytes, Callable[[Data, Path], Contents]] = {
     STRP_MAGIC: parse_strp,
     MCT_MAGIC: parse_mct,
     NPY_MAGIC: parse_npy,
@@ -93,10 +98,23 @@ _BY_MAGIC: dict[bytes, Callable[[bytes, Path], Contents]] = {
 }
 
 
-def _gunzip(data: bytes, origin: Path) -> bytes:
+def _mapped(path: Path, what: str) -> Data:
+    if not path.is_file() or path.stat().st_size <= _HELD_BYTES:
+        return read_file(path, what)
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _unzipped(data: Data, origin: Path) -> Data:
     try:
-        return gzip.decompress(data)
-    except (EOFError, OSError, zlib.error) as error:
-        cut = isinstance(error, EOFError)
-        fault = "its gzip stream is cut short" if cut else f"it cannot be unzipped ({error})"
-        raise InputError(f"{origin}: the profile is damaged: {fault}. Copy or record it again.") from error
+        with tempfile.SpooledTemporaryFile(_HELD_BYTES) as file:
+            for piece in unzipped_pieces(data, origin, MOST_PROFILE_BYTES):
+                file.write(piece)
+            is_held = file.tell() <= _HELD_BYTES
+            file.seek(0)  # which also flushes
+            return file.read() if is_held else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise StrataError(
+            f"{origin}: cannot unzip it into a temporary file: {error.strerror}.\n"
+            "Set TMPDIR, or unzip it first."
+        ) from error

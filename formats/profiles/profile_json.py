@@ -7,15 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.gzipped import Data
+from strata_compile.formats.limits import MOST_ENCODED_PROFILE_BYTES, MOST_EXPERTS, MOST_PROFILE_VALUES
+from strata_compile.formats.nesting import check_nesting
 from strata_compile.formats.profiles.counts import (
     Counts,
     bad_counts,
-    checked,
+    check_uses,
     counts_of_pairs,
     counts_of_steps,
 )
 from strata_compile.formats.profiles.ranks import Ranks
-from strata_compile.formats.profiles.trace_rows import MAX_EXPERTS, TraceRows
+from strata_compile.formats.profiles.shape import check_shape
+from strata_compile.formats.profiles.trace import Routes
 from strata_compile.formats.profiles.trace_vllm import parse_base64
 
 _PAIR_KEY = re.compile(r"\s*(\d{1,4})\s*,\s*(\d{1,5})\s*")
@@ -24,15 +29,15 @@ _NOT_NUMBERS = (TypeError, ValueError, OverflowError)
 _HEAT = 'it needs "layers", each with a "heat" list of numbers, all of one length'
 
 
-def parse_json(data: bytes, origin: Path) -> Counts | Ranks | TraceRows | None:
-    """None if the data does not open as a JSON object. Keys that no format names are ignored."""
-    encoding = json.detect_encoding(data)
-    if not data[:4096].decode(encoding, errors="replace").lstrip("\ufeff \t\r\n").startswith("{"):
-        return None
-    try:
-        document = json.loads(data.decode(encoding).lstrip("\ufeff"))
-    except (ValueError, RecursionError) as error:
-        raise bad_counts(origin, f"it is not valid JSON ({error})") from error
+def is_json(data: Data) -> bool:
+    """Whether it opens as an object."""
+    opening = data[:4096]
+    return opening.decode(json.detect_encoding(opening), "replace").lstrip("\ufeff \t\r\n").startswith("{")
+
+
+def parse_json(data: Data, origin: Path) -> Counts | Ranks | Routes:
+    """Keys that no format names are ignored."""
+    document = _document(data, origin)
     if "logical_count" in document:
         return _logical_count(document["logical_count"], origin)
     if routed := _routed_experts(document):
@@ -46,6 +51,33 @@ def parse_json(data: bytes, origin: Path) -> Counts | Ranks | TraceRows | None:
     raise bad_counts(
         origin, 'it needs "layers", "logical_count", "routed_experts", or keys such as "3,17" or "layer_3"'
     )
+
+
+def _document(data: Data, origin: Path) -> dict[str, Any]:
+    advice = "Give a CSV, or the .pt or .npy file itself."
+    if len(data) > MOST_ENCODED_PROFILE_BYTES:
+        raise InputError(
+            f"{origin} is larger than {MOST_ENCODED_PROFILE_BYTES >> 20} MiB, the limit for JSON. {advice}"
+        )
+    text = _ascii(data)
+    if sum(map(text.count, b",:[{")) > MOST_PROFILE_VALUES:
+        raise InputError(
+            f"{origin} has more than {MOST_PROFILE_VALUES:,} values, the limit for JSON. {advice}"
+        )
+    check_nesting(text, origin)
+    try:
+        document: dict[str, Any] = json.loads(text)
+    except ValueError as error:
+        raise bad_counts(origin, f"it is not valid JSON ({error})") from error
+    return document
+
+
+def _ascii(data: Data) -> bytes:
+    """Other characters only occur in what is ignored, and one of them can quadruple the size of a text."""
+    encoding = json.detect_encoding(data[:4])
+    if encoding.startswith("utf-8"):
+        return data[:].translate(None, bytes(range(128, 256)))
+    return str(data, encoding, "ignore").encode("ascii", "ignore")
 
 
 def _matching(pattern: re.Pattern[str], document: dict[str, Any]) -> list[tuple[list[int], Any]]:
@@ -81,13 +113,15 @@ def _by_pair(pairs: list[tuple[list[int], Any]], origin: Path) -> Counts:
 def _rankings(rankings: list[tuple[list[int], Any]], origin: Path) -> Ranks:
     """Every layer's hottest comes first, then every layer's second, since layers cannot be compared."""
     for (layer,), ids in rankings:
-        if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < MAX_EXPERTS for id_ in ids):
+        if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < MOST_EXPERTS for id_ in ids):
             raise bad_counts(origin, f"layer_{layer} must be a list of expert ids, hottest first")
         if len(set(ids)) < len(ids):
             raise bad_counts(origin, f"layer_{layer} repeats a number, so it is no ranking of expert ids")
-    ranked = sorted((rank, layer, id_) for (layer,), ids in rankings for rank, id_ in enumerate(ids))
-    if not ranked:
+    if not (highest := [(layer, max(ids)) for (layer,), ids in rankings if ids]):
         raise bad_counts(origin, "every layer's ranking is empty")
+    layers, experts = (np.max(highest, axis=0) + 1).tolist()
+    check_shape(layers, experts, origin)
+    ranked = sorted((rank, layer, id_) for (layer,), ids in rankings for rank, id_ in enumerate(ids))
     return Ranks(np.array(ranked)[:, 1:])
 
 
@@ -102,4 +136,6 @@ def _heat(layers: Any, origin: Path) -> Counts:
         raise bad_counts(origin, "it lists a layer twice")
     if uses.ndim != 2:
         raise bad_counts(origin, _HEAT)
-    return Counts(checked(uses, origin))
+    check_shape(len(uses), uses.shape[1], origin)
+    check_uses(uses, origin)
+    return Counts(uses)

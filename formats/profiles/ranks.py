@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.gzipped import Data
+from strata_compile.formats.limits import MOST_PAIRS
+from strata_compile.formats.profiles.shape import check_shape
 
 STRP_MAGIC = b"STRP"
 _HEADER = struct.Struct("<4s5I")
@@ -21,7 +24,7 @@ class Ranks:
     shape: tuple[int, int] | None = None  # layers and experts, if the file states them
 
 
-def parse_strp(data: bytes, origin: Path) -> Ranks:
+def parse_strp(data: Data, origin: Path) -> Ranks:
     """The ranks of an STRP file. Its closing table only restates them as slots, and is not read."""
     layers, experts, ranks = _shape(data, origin)
     pairs = np.frombuffer(data, "<u2", 2 * ranks, _HEADER.size).reshape(ranks, 2).astype(np.int64)
@@ -36,13 +39,16 @@ def parse_strp(data: bytes, origin: Path) -> Ranks:
     return Ranks(pairs, (layers, experts))
 
 
-def _shape(data: bytes, origin: Path) -> tuple[int, int, int]:
+def _shape(data: Data, origin: Path) -> tuple[int, int, int]:
     """The header's layers, experts and ranks, once the file's length bears them out."""
     if len(data) < _HEADER.size:
         raise _damaged(origin, "it is cut short inside its header")
     _, version, layers, experts, slots, ranks = _HEADER.unpack_from(data)
     if version != 1:
         raise InputError(f"{origin} is an STRP profile of version {version}. Only version 1 can be read.")
+    check_shape(layers, experts, origin)
+    if ranks > MOST_PAIRS:
+        raise _damaged(origin, f"it has {ranks:,} ranks, and the limit is {MOST_PAIRS:,}")
     if ranks > slots:
         raise _damaged(origin, f"it has {ranks:,} ranks for {slots:,} slots")
     expected_bytes = _HEADER.size + ranks * _PAIR_BYTES + layers * experts * _TABLE_ENTRY_BYTES

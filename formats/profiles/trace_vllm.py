@@ -3,62 +3,92 @@
 import base64
 import binascii
 import io
-import re
+import math
+import warnings
 from pathlib import Path
-from tokenize import TokenError
+from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profiles.trace_rows import MAX_EXPERTS, MAX_LAYERS, MAX_TOP_K, SKIPPED, TraceRows
+from strata_compile.formats.gzipped import Data
+from strata_compile.formats.limits import (
+    MOST_ENCODED_PROFILE_BYTES,
+    MOST_EXPERTS,
+    MOST_JOINED_FILES,
+    MOST_LAYERS,
+    MOST_TOP_K,
+)
+from strata_compile.formats.profiles.shape import check_length
+from strata_compile.formats.profiles.trace import SKIPPED, Routes
 
 NPY_MAGIC = b"\x93NUMPY"
 _BASE64_MAGIC = b"k05VTVBZ"
 _FILLER = b"\0\xef\xbb\xbf\xff\xfe\"' \t\r\n"  # UTF-16's zeros, byte order marks, quotes and line breaks
+_HEADER_BYTES = 256  # that of any such array takes 128
 
 
-def is_base64_npy(data: bytes) -> bool:
+def is_base64_npy(data: Data) -> bool:
     return data[:256].translate(None, _FILLER).startswith(_BASE64_MAGIC)
 
 
-def parse_base64(data: bytes, origin: Path) -> TraceRows:
+def parse_base64(data: Data, origin: Path) -> Routes:
     """Each of several joined texts has its own padding, so each is decoded by itself."""
-    texts = re.split(b"(?=" + _BASE64_MAGIC + b")", data.translate(None, _FILLER))
+    if len(data) > MOST_ENCODED_PROFILE_BYTES:
+        raise InputError(
+            f"{origin} is larger than {MOST_ENCODED_PROFILE_BYTES >> 20} MiB, the limit for base64. "
+            "Give the .npy file itself."
+        )
+    first, *later = data[:].translate(None, _FILLER).split(_BASE64_MAGIC, MOST_JOINED_FILES + 1)
+    _check_joined(len(later), origin)
     try:
-        return parse_npy(b"".join(base64.b64decode(text, validate=True) for text in texts), origin)
+        decoded = (NPY_MAGIC + base64.b64decode(text, validate=True) for text in later)
+        return parse_npy(b"".join([first, *decoded]), origin)
     except binascii.Error as error:
         raise _bad(origin, f"its base64 is damaged or cut short ({error})") from error
 
 
-def parse_npy(data: bytes, origin: Path) -> TraceRows:
+def parse_npy(data: Data, origin: Path) -> Routes:
     """Arrays that are joined with `cat` replay one after the other."""
-    file = io.BytesIO(data)
-    arrays = [_next_array(file, origin)]
-    while file.tell() < len(data):
-        arrays.append(_next_array(file, origin))
+    arrays: list[NDArray[Any]] = []
+    position = 0
+    while not arrays or position < len(data):
+        array, position = _array_at(data, position, origin)
+        arrays.append(array)
+        _check_joined(len(arrays), origin)
     if len({array.shape[1:] for array in arrays}) > 1:
         raise _bad(origin, "it joins arrays that differ in their layers or top-k")
-    ids = np.concatenate(arrays)
-    tokens, layers, top_k = ids.shape
-    return TraceRows(
-        np.arange(tokens).repeat(layers), np.tile(np.arange(layers), tokens), ids.reshape(-1, top_k)
-    )
+    check_length(sum(array.size for array in arrays), origin)
+    for array in arrays:
+        if array.size and not SKIPPED <= int(array.min()) <= int(array.max()) < MOST_EXPERTS:
+            raise _bad(origin, f"its ids run from {array.min():,} to {array.max():,}")
+    ids = np.concatenate([array.swapaxes(0, 1) for array in arrays], axis=1, dtype=np.int32, casting="unsafe")
+    return Routes(list(range(len(ids))), ids)
 
 
-def _next_array(file: io.BytesIO, origin: Path) -> NDArray[np.int32]:
+def _array_at(data: Data, position: int, origin: Path) -> tuple[NDArray[Any], int]:
+    """The array and its end. It is a view, since NumPy's own reader allocates whatever a header claims."""
+    header = io.BytesIO(data[position : position + _HEADER_BYTES])
     try:
-        array: NDArray[np.int64] = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, TypeError, SyntaxError, TokenError, MemoryError, OverflowError) as error:
-        raise _bad(origin, f"the array is damaged or cut short ({error})") from error
-    is_ids = array.dtype.kind in "iu" and array.ndim == 3
-    if not is_ids or not 0 < array.shape[1] <= MAX_LAYERS or not 0 < array.shape[2] <= MAX_TOP_K:
-        raise _bad(
-            origin, f"it holds {array.dtype} {list(array.shape)}, not integers [tokens, layers, top_k]"
-        )
-    if array.size and not SKIPPED <= int(array.min()) <= int(array.max()) < MAX_EXPERTS:
-        raise _bad(origin, f"its ids run from {array.min():,} to {array.max():,}")
-    return array.astype(np.int32)
+        with warnings.catch_warnings(action="ignore"):
+            read = npy.read_array_header_1_0 if npy.read_magic(header) < (2, 0) else npy.read_array_header_2_0
+            shape, by_column, dtype = read(header)
+    except Exception as error:  # it is parsed as Python, which may raise anything
+        raise _bad(origin, f"the array's header at byte {position:,} is damaged or cut short") from error
+    is_ids = dtype.kind in "iu" and len(shape) == 3 and all(type(length) is int for length in shape)
+    if not (is_ids and shape[0] >= 0 and 0 < shape[1] <= MOST_LAYERS and 0 < shape[2] <= MOST_TOP_K):
+        raise _bad(origin, f"it holds {dtype} {list(shape)}, not integers [tokens, layers, top_k]")
+    start, count = position + header.tell(), math.prod(shape)
+    if (end := start + count * dtype.itemsize) > len(data):
+        raise _bad(origin, f"the array is cut short, with {len(data):,} bytes instead of {end:,}")
+    return np.frombuffer(data, dtype, count, start).reshape(shape, order="F" if by_column else "C"), end
+
+
+def _check_joined(arrays: int, origin: Path) -> None:
+    if arrays > MOST_JOINED_FILES:
+        raise _bad(origin, f"it joins more than {MOST_JOINED_FILES:,} arrays, which is the limit")
 
 
 def _bad(origin: Path, fault: str) -> InputError:

@@ -6,10 +6,8 @@ import io
 import json
 import pickle
 import struct
-import zipfile
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
@@ -20,6 +18,7 @@ from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
 from support.plans import machine_of, toy_gpu, toy_model
+from support.profile_files import TENSOR, imatrix, mct, npy, pt
 
 MODEL = toy_model([1000, 1000], experts=4, first_layer=1)
 IDS = np.array([[[0, 1], [2, 0]], [[1, 2], [2, 1]], [[1, 0], [0, 2]]])  # [tokens, MoE layers, top_k]
@@ -31,42 +30,6 @@ def parse(data):
     return parse_profile(data if isinstance(data, bytes) else json.dumps(data).encode(), Path("seen"))
 
 
-def npy(array, dtype="u1"):
-    file = io.BytesIO()
-    np.save(file, np.array(array, dtype))
-    return file.getvalue()
-
-
-def mct(*records):
-    group = struct.pack("<5I2d3QI2Q", 0, 4, 2, 1, 2, 0.5, 0.5, 1, 2, 3, 2, 500, 500)
-    body = [struct.pack(f"<{3 + ids.size}i", layer, 2, ids.size, *ids.flat) for layer, ids in records]
-    return b"".join([b"MCT1", struct.pack("<3I", 3, 2, 1), group, *body])
-
-
-def pt(pickled, storage=b""):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("saved/data.pkl", pickled)
-        archive.writestr("saved/data/0", storage)
-    return file.getvalue()
-
-
-def imatrix(path, tensors):
-    writer = gguf.GGUFWriter(path, "imatrix")
-    for name, values in tensors.items():
-        writer.add_tensor(name, np.array(values, np.float32).reshape(-1, 1))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-# {"logical_count": a tensor [3, 4] of i32 with strides (4, 1)}, in pickle's text protocol.
-TENSOR = (
-    b"(dVlogical_count\nctorch._utils\n_rebuild_tensor_v2\n"
-    b"((Vstorage\nctorch\nIntStorage\nV0\nVcpu\nI12\ntQI0\n(I3\nI4\nt(I4\nI1\nttRs."
-)
 STORAGE = np.array(ALL_LAYERS, "<i4").tobytes()
 BASE64 = base64.b64encode(npy(IDS))
 DECODE = [(layer + 1, IDS[token, layer]) for token in range(3) for layer in range(2)]
@@ -92,6 +55,7 @@ COUNTS = {
 
 
 @pytest.mark.parametrize("name", TRACES)
+@pytest.mark.filterwarnings("ignore:.*last record")
 def test_a_trace_lines_up_past_a_dense_layer(name):
     assert tokens_of(parse(TRACES[name]), MODEL).tolist() == IDS.swapaxes(0, 1).tolist()
 

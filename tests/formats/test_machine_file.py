@@ -44,8 +44,8 @@ def test_no_break_spaces_are_spaces():
 
 
 def test_the_catalogue_fills_only_what_is_left_out():
-    (gpu,) = parse('[[gpu]]\nname = "rtx3090"\nlink = 1000\nexpert_budget = 0').gpus
-    assert gpu == replace(find_gpu("RTX 3090"), link_bytes_per_s=1000, expert_budget_bytes=0)
+    (gpu,) = parse('[[gpu]]\nname = "rtx3090"\nlink = 1000000\nexpert_budget = 0').gpus
+    assert gpu == replace(find_gpu("RTX 3090"), link_bytes_per_s=10**6, expert_budget_bytes=0)
 
 
 def test_a_full_description_needs_no_name():
@@ -85,7 +85,8 @@ def test_a_written_file_reads_back():
         (TEXT.replace("ram =", "cores ="), "Its keys are ram, bandwidth"),
         (TEXT.replace('"16 GiB"', "16 GiB"), "not valid TOML.*line 8"),
         (TEXT.replace("16 GiB", "lots"), "memory of gpu0: 'lots' is not a size"),
-        (TEXT.replace("25 GB/s", "0 GB/s"), "link of gpu0 must be more than zero"),
+        (TEXT.replace("25 GB/s", "0 GB/s"), "link of gpu0: '0 GB/s' is less than 100 kB/s"),
+        (TEXT.replace("16 GiB", "0 GiB"), "memory of gpu0 must be more than zero"),
         (TEXT.replace("3500", "-1"), "max_experts of gpu0"),
         (TEXT.replace("sm_120", "Blackwell"), "not an architecture"),
         (TEXT.replace("sm_120", "sm_90a"), 'arch of gpu0: .*Write "sm_90"'),

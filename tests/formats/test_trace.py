@@ -1,7 +1,6 @@
 import csv
 import gzip
 import random
-import struct
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.profile import parse_profile, read_profile, read_trace
 from support.plans import strp
+from support.profile_files import dump
 
 REAL_TRACE = Path(__file__).parents[3] / "shared" / "data" / "traces" / "gpt-oss-20b" / "cs.csv.gz"
 
@@ -24,13 +24,6 @@ def parse(data, experts=None):
 
 def ids_of(data, experts=None):
     return {layer: ids.tolist() for layer, ids in parse(data, experts).trace.items()}
-
-
-def dump(*records):
-    return b"".join(
-        struct.pack(f"<2i{len(ids)}i{len(ids)}f", layer, len(ids), *ids, *[0.5] * len(ids))
-        for layer, ids in records
-    )
 
 
 def each_line(change):
@@ -102,7 +95,8 @@ def test_gaps_keep_the_layers_in_step():
 def test_a_dump_skips_ids_out_of_range():
     data = dump((0, [1, -7]), (0, [2**31 - 1, 3]), (0, [8, 7]))
     assert ids_of(data) == {0: [[1, -1], [-1, 3], [8, 7]]}
-    assert ids_of(data, experts=8) == {0: [[1, -1], [-1, 3], [-1, 7]]}
+    with pytest.warns(UserWarning, match="1 id.* skipped"):
+        assert ids_of(data, experts=8) == {0: [[1, -1], [-1, 3], [-1, 7]]}
 
 
 def test_a_dump_of_a_larger_model_is_refused_with_both_sizes():
@@ -117,9 +111,9 @@ def test_a_dump_may_change_its_top_k():
 
 
 @pytest.mark.parametrize("lost_bytes", [1, 12, 22])
-def test_a_last_record_cut_short_is_left_out(lost_bytes, caplog):
-    assert ids_of(DUMP[:-lost_bytes]) == {2: TRACE[2], 10: [*TRACE[10][:2], [-1, -1]]}
-    assert "cut short" in caplog.text
+def test_a_last_record_cut_short_is_left_out(lost_bytes):
+    with pytest.warns(UserWarning, match="cut short"):
+        assert ids_of(DUMP[:-lost_bytes]) == {2: TRACE[2], 10: [*TRACE[10][:2], [-1, -1]]}
 
 
 @pytest.mark.parametrize(
@@ -136,8 +130,8 @@ def test_a_last_record_cut_short_is_left_out(lost_bytes, caplog):
         (HEADER + "#REF!,0,0,1,2\n", "line 2: seq is '#ref!'"),
         (HEADER + "0,0,-1,1,2\n", "layer is -1, outside"),
         (HEADER + "0,0,0,1,70000\n", "e1 is 70000, outside"),
-        (HEADER + "0,0,4000,1,60000\n", "no model is that large"),
-        (HEADER + "".join(f"0,{n},{n},1,2\n" for n in range(300)), "only 300 rows"),
+        (HEADER + "0,0,1000,1,60000\n", "1,001 layers × 60,001 experts, and no model is"),
+        (HEADER + "".join(f"0,{n},{n},1,2\n" for n in range(300)), "only 600 ids for 300 tokens"),
         (CSV + "seq,pos,layer,e0\n0,0,0,1\n", "traces of 1 and 2 experts a token"),
         (gzip.compress(CSV.encode())[:-9], "cut short"),
         (b"\x1f\x8b" + bytes(20), "cannot be unzipped"),

@@ -1,23 +1,7 @@
-"""What a reader of traces makes of its file: a row for each token in each layer."""
-
-from dataclasses import dataclass
+"""Which token each row of a trace belongs to."""
 
 import numpy as np
 from numpy.typing import NDArray
-
-SKIPPED = -1
-MAX_LAYERS = 2**12
-MAX_EXPERTS = 2**16
-MAX_TOP_K = 256
-MAX_PAIRS = 2**24
-
-
-@dataclass(frozen=True, eq=False)
-class TraceRows:
-    token: NDArray[np.int64]  # [rows]: from 0, in the order of time and without gaps
-    layer: NDArray[np.int64]  # [rows]: below MAX_LAYERS
-    ids: NDArray[np.int32]  # [rows, top_k]: below MAX_EXPERTS, or SKIPPED
-    shape: tuple[int, int] | None = None  # layers and experts, if the file states them
 
 
 def dense_rank(*keys: NDArray[np.int64]) -> NDArray[np.int64]:
