@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import GPT_OSS, LARGEST, Form, Function
 from strata_compile.formats.model import Activation, MoeLayer
 from strata_compile.formats.models.experts import ExpertLayer
 from strata_compile.formats.models.settings import Settings
+
+FormOf = Callable[[int], Form | None]  # a layer's form; None where it is not known exactly
 
 # As transformers names them.
 _FUNCTIONS: dict[str, Function] = {
@@ -60,9 +63,9 @@ _LABELS: dict[Function, Activation] = {
 
 
 def formed_layers(
-    source: str, architecture: str, layers: Sequence[ExpertLayer], form_of: Callable[[int], Form | None]
+    source: str, architecture: str, layers: Sequence[ExpertLayer], form_of: FormOf
 ) -> tuple[Activation, tuple[MoeLayer, ...]]:
-    """The model's label and its layers. `form_of` a layer is None where it is not known exactly."""
+    """The model's label and its layers."""
     formed = []
     for layer in layers:
         form = None if architecture in _NO_FORM else form_of(layer.index)
@@ -86,36 +89,58 @@ def label(forms: Sequence[Form]) -> Activation:
     return "swiglu-clamped" if name == "swiglu" and any(form.up_limit for form in forms) else name
 
 
-def gguf_form(settings: Settings, architecture: str, layer: int) -> Form | None:
+def gguf_forms(settings: Settings, architecture: str) -> FormOf:
     own = settings.under(f"{architecture}.")
     form = _ARCHITECTURES.get(architecture) or _named(own.text("hidden_activation"))
     if form is None or own.any_positive("activation.situ_beta"):
-        return None
-    if (limit := _number(own, "swiglu_clamp_exp", layer)) is None:
-        return form
-    if architecture in _GGUF_LIMITS_GATE:
-        return replace(form, gate_limit=limit, up_limit=limit)
-    return replace(form, value_limit=limit, up_limit=limit) if architecture in _GGUF_LIMITS_VALUE else None
+        return unknown_forms
+
+    def form_of(layer: int) -> Form | None:
+        if (limit := _number(own, "swiglu_clamp_exp", layer)) is None:
+            return form
+        if architecture in _GGUF_LIMITS_GATE:
+            return replace(form, gate_limit=limit, up_limit=limit)
+        return (
+            replace(form, value_limit=limit, up_limit=limit) if architecture in _GGUF_LIMITS_VALUE else None
+        )
+
+    return form_of
 
 
-def config_form(config: Settings, model_type: str, layer: int) -> Form | None:
+def config_forms(config: Settings, model_type: str) -> FormOf:
     family = model_type.removesuffix("_text")
     if family in _LIKE_GPT_OSS:
-        alpha = _number(config, "swiglu_alpha", layer) or GPT_OSS.alpha
-        limit = _number(config, "swiglu_limit", layer) or GPT_OSS.up_limit
-        return replace(GPT_OSS, alpha=alpha, gate_limit=limit, up_limit=limit)
+        return partial(_like_gpt_oss, config)
     stated = config.text("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function")
     form = Form() if family in _ALWAYS_SILU else _named(stated)
     if form is None:
-        return None
+        return unknown_forms
     if family in _LIMITS_GATE:
-        limit = _number(config, "swiglu_limit", layer) if "swiglu_limit" in config.values else _USUAL_LIMIT
-        return replace(form, gate_limit=limit, up_limit=limit) if limit else None
+        return partial(_with_gate_limit, form, config)
     if family in _LIMITS_BY_LAYER:
-        limit = _number(config, "swiglu_limits", layer) or _number(config, "expert_swiglu_limit_list", layer)
-        return replace(form, value_limit=limit, up_limit=limit)
+        return partial(_with_value_limit, form, config)
     limits = [key for key in config.values if "swiglu_limit" in key and "share" not in key]
-    return None if config.any_positive("swiglu_alpha", *limits) else form
+    return unknown_forms if config.any_positive("swiglu_alpha", *limits) else lambda _: form
+
+
+def unknown_forms(_layer: int) -> None:
+    """The `FormOf` a model whose experts do what no `Form` says."""
+
+
+def _like_gpt_oss(config: Settings, layer: int) -> Form:
+    alpha = _number(config, "swiglu_alpha", layer) or GPT_OSS.alpha
+    limit = _number(config, "swiglu_limit", layer) or GPT_OSS.up_limit
+    return replace(GPT_OSS, alpha=alpha, gate_limit=limit, up_limit=limit)
+
+
+def _with_gate_limit(form: Form, config: Settings, layer: int) -> Form | None:
+    limit = _number(config, "swiglu_limit", layer) if "swiglu_limit" in config.values else _USUAL_LIMIT
+    return replace(form, gate_limit=limit, up_limit=limit) if limit else None
+
+
+def _with_value_limit(form: Form, config: Settings, layer: int) -> Form:
+    limit = _number(config, "swiglu_limits", layer) or _number(config, "expert_swiglu_limit_list", layer)
+    return replace(form, value_limit=limit, up_limit=limit)
 
 
 def _named(function: str | None) -> Form | None:
@@ -134,7 +159,5 @@ def _number(settings: Settings, key: str, layer: int) -> float | None:
     if not value:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= LARGEST:
-        raise InputError(
-            f"{settings.source}: {key} is {str(value)[:60]}.\nIt must be a finite number, zero or more."
-        )
+        raise settings.wrong(key, value, "a finite number, zero or more")
     return float(value)

@@ -1,6 +1,8 @@
 """What each layer remembers of a sequence, from a transformers config.json."""
 
+from strata_compile.formats.limits import MOST_LAYERS
 from strata_compile.formats.model import Attention
+from strata_compile.formats.models.bounds import known_attention
 from strata_compile.formats.models.recurrent import delta_state_values, ssm_state_values
 from strata_compile.formats.models.settings import Settings
 
@@ -14,17 +16,13 @@ _LETTERS = {"M": _LINEAR, "E": "moe", "-": "mlp", "L": _SLIDING}  # Nemotron-H's
 def config_attention(config: Settings, layer_count: int) -> tuple[Attention, ...]:
     """Empty where the config does not tell."""
     own_layers = layer_count - config.hint("num_kv_shared_layers")  # the rest reuse their caches
-    layers = tuple(
-        _layer(_config_of_layer(config, layer), layer) if layer < own_layers else Attention()
-        for layer in range(layer_count)
-    )
-    return layers if any(layer.token_values for layer in layers) else ()
-
-
-def _config_of_layer(config: Settings, layer: int) -> Settings:
     by_layer = config.section("per_layer_config")
-    own = next((key for key in by_layer.values if key.lstrip("0") == str(layer).lstrip("0")), "")
-    return Settings(config.source, {**config.of_layer(layer).values, **by_layer.section(own).values})
+    keys = {key.lstrip("0") or "0": key for key in by_layer.values}
+    layers = [Attention()] * layer_count
+    for layer in range(own_layers):
+        own = by_layer.section(keys.get(str(layer), ""))
+        layers[layer] = _layer(config.of_layer(layer, own), layer)
+    return known_attention(config.source, layers)
 
 
 def _layer(config: Settings, layer: int) -> Attention:
@@ -47,7 +45,7 @@ def _implied_kind(config: Settings, layer: int) -> str:
     if period := config.hint("attn_layer_period"):
         return _FULL if layer % period == config.hint("attn_layer_offset") else _LINEAR
     if isinstance(linear := config.section("linear_attn_config").values.get("kda_layers"), list):
-        return _LINEAR if layer + 1 in linear else _FULL
+        return _LINEAR if layer + 1 in linear[:MOST_LAYERS] else _FULL
     if config.values.get("attn_type_list") == 0:
         return _LINEAR
     if period := config.hint("sliding_window_pattern", "global_attn_every_n_layers"):

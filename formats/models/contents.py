@@ -4,7 +4,7 @@ import re
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.experts import Checkpoint
-from strata_compile.formats.models.folder import Folder, shards_of
+from strata_compile.formats.models.folder import Folder, first_shard
 from strata_compile.formats.models.gguf_model import read_gguf
 from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX, read_safetensors
 
@@ -44,7 +44,7 @@ def _models(folder: Folder) -> list[str]:
     if "config.json" in folder.names and (usual := [name for name in _USUAL if name in folder.names]):
         return usual[:1]
     ggufs = {
-        shards_of(name)[0]
+        first_shard(name)
         for name in folder.names
         if name.lower().endswith(".gguf") and not _COMPANION.search(name)
     }
@@ -56,6 +56,6 @@ def _models(folder: Folder) -> list[str]:
 
 def entry_file(folder: Folder, name: str) -> str:
     """The file that stands for a safetensors file's whole set: its index, or else its first shard."""
-    first = shards_of(name)[0]
+    first = first_shard(name)
     stem, is_shard, _ = first.rpartition("-00001-of-")
     return stem + INDEX_SUFFIX if is_shard and stem + INDEX_SUFFIX in folder.names else first

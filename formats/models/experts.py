@@ -7,15 +7,15 @@ from typing import Literal, Self
 
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_WIDTH
 from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.formats.models.bounds import require_within
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.quant import TYPES_BY_NAME
 
 Role = Literal["gate", "up", "down", "gate_up"]
 FLOATS = ("F16", "BF16", "F32")
 
-_MAX_EXPERTS = 1 << 16  # a profile names an expert in 16 bits
-_MAX_LAYERS = 1 << 12  # a record is made for each
 _AGAIN = "The file is damaged or of an unknown layout; download or convert it again."
 
 
@@ -144,18 +144,6 @@ def with_biases(source: str, layer: ExpertLayer, biases: Mapping[Role, Stack]) -
     return replace(layer, biases=tuple(by_role[role] for role in roles))
 
 
-def check_routing(source: str, experts: int, top_k: int) -> None:
-    if not top_k <= experts <= _MAX_EXPERTS:
-        raise InputError(
-            f"{source}: the model claims to route each token to {top_k:,} of {experts:,} experts.\n{_AGAIN}"
-        )
-
-
-def check_layer_count(source: str, layer_count: int) -> None:
-    if layer_count > _MAX_LAYERS:
-        raise InputError(f"{source}: the model claims to have {layer_count:,} layers.\n{_AGAIN}")
-
-
 def expert_layers(
     source: str, stacks: Mapping[int, Mapping[Role, Stack]], widths: Collection[int]
 ) -> tuple[ExpertLayer, ...]:
@@ -168,7 +156,9 @@ def expert_layers(
             f"{source}: {first.up.name} takes {hidden} inputs, "
             f"but the model states a width of {' or '.join(map(str, sorted(widths)))}.\n{_AGAIN}"
         )
+    require_within(source, hidden, "inputs for an expert", MOST_WIDTH)
     for layer in layers:
+        require_within(source, layer.up.rows, "rows for an expert's FFN", MOST_WIDTH)
         if (layer.gate is None) != (first.gate is None):
             raise InputError(
                 f"{source}: of layers {first.index} and {layer.index}, only one has gate matrices.\n{_AGAIN}"

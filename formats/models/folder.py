@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_SHARDS
+from strata_compile.formats.models.bounds import printable, require_within
 
 READERS = 8  # threads at a time, because the hub answers slowly
 _T = TypeVar("_T")
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf|\.safetensors)")
+_SHARD = re.compile(r"(.*)-[0-9]{5}-of-(?!00000)([0-9]{5})(\.gguf|\.safetensors)")
 
 
 class Starts(Protocol):
@@ -78,23 +80,28 @@ def read_piece(path: Path, offset: int, length: int) -> tuple[bytes, int]:
         raise InputError(f"{path}: cannot read the file: {error.strerror}.") from error
 
 
-def shards_of(name: str) -> list[str]:
-    """All the files of the set that `name` belongs to, going by its name; just itself if it is no shard."""
+def first_shard(name: str) -> str:
+    """Of the set that `name` belongs to, going by its name; itself if it is no shard."""
     match = _SHARD.fullmatch(name)
-    if match is None or int(match[2]) == 0:
+    return f"{match[1]}-00001-of-{match[2]}{match[3]}" if match else name
+
+
+def shards_of(name: str) -> list[str]:
+    """All the files of that set."""
+    if (match := _SHARD.fullmatch(name)) is None:
         return [name]
     stem, count, suffix = match.groups()
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
-def read_shards(folder: Folder, names: Iterable[str], read: Callable[[Folder, str], _T]) -> list[_T]:
+def read_shards(folder: Folder, names: Sequence[str], read: Callable[[str], _T]) -> list[_T]:
     """Applies `read` to every shard, once all are known to be there."""
-    names = list(names)
+    require_within(folder.source(), len(names), "shards", MOST_SHARDS)
     if missing := [name for name in names if name not in folder.names]:
         others = f", as are {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(
-            f"{folder.source(missing[0])}: this shard is missing{others}.\n"
+            f"{folder.source(printable(missing[0]))}: this shard is missing{others}.\n"
             f"All {len(names)} files of the model must lie in one folder."
         )
     with ThreadPoolExecutor(READERS) as pool:
-        return list(pool.map(lambda name: read(folder, name), names))
+        return list(pool.map(read, names))

@@ -1,6 +1,7 @@
 """What each layer of a GGUF remembers of a sequence, by llama.cpp's reading of the metadata."""
 
 from strata_compile.formats.model import Attention
+from strata_compile.formats.models.bounds import known_attention
 from strata_compile.formats.models.recurrent import delta_state_values, ssm_state_values
 from strata_compile.formats.models.settings import Settings
 
@@ -20,11 +21,11 @@ def gguf_attention(settings: Settings, architecture: str, layer_count: int) -> t
     if isinstance(flags := keys.values.get(_PATTERN), list):  # else a layer's flag would pass for a period
         keys = Settings(keys.source, {**keys.values, _PATTERN: [bool(flag) for flag in flags]})
     own_layers = layer_count - keys.hint("attention.shared_kv_layers")  # the rest reuse their caches
-    layers = tuple(
+    layers = (
         _layer(keys.of_layer(layer), architecture, layer) if layer < own_layers else Attention()
         for layer in range(layer_count)
     )
-    return layers if any(layer.token_values for layer in layers) else ()
+    return known_attention(settings.source, layers)
 
 
 def _layer(keys: Settings, architecture: str, layer: int) -> Attention:

@@ -8,14 +8,13 @@ from pathlib import PurePosixPath
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
-from strata_compile.formats.models.activation import formed_layers, gguf_form
+from strata_compile.formats.models.activation import formed_layers, gguf_forms, unknown_forms
+from strata_compile.formats.models.bounds import Tally, check_counts
 from strata_compile.formats.models.dense import dense_parts
 from strata_compile.formats.models.experts import (
     Checkpoint,
     Role,
     Stack,
-    check_layer_count,
-    check_routing,
     expert_layers,
     unstack,
     unstack_biases,
@@ -57,7 +56,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     tensors = [tensor for tensor in header.tensors if _block(tensor)[0] < layer_count]
     experts = settings.count(f"{architecture}.expert_count")
     top_k = settings.count(f"{architecture}.expert_used_count")
-    check_routing(source, experts, top_k)
+    check_counts(source, layer_count, experts, top_k)
     stacks = _stacks(tensors, _ROLES, lambda tensor: unstack(source, tensor, experts))
     biases = _stacks(tensors, _BIASES, lambda tensor: unstack_biases(source, tensor, experts))
     plain = expert_layers(source, stacks, _widths(settings, architecture))
@@ -66,12 +65,8 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
 
     others = [tensor for tensor in tensors if _block(tensor)[1] not in _ROLES]
     known = all(biased) and not any(_EXTRA.match(tensor.name) for tensor in others)
-    activation, formed = formed_layers(
-        source,
-        architecture,
-        layers,
-        lambda index: gguf_form(settings, architecture, index) if known else None,
-    )
+    forms = gguf_forms(settings, architecture) if known else unknown_forms
+    activation, formed = formed_layers(source, architecture, layers, forms)
     if activation != "other":
         others = [tensor for tensor in others if _block(tensor)[1] not in _BIASES]
     dense = [tensor for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)]
@@ -99,7 +94,9 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
 
 def join_shards(folder: Folder, shards: list[str], *, vocabulary: bool = False) -> GgufHeader:
     """The first shard's metadata with the tensors of all."""
-    headers = read_shards(folder, shards, partial(read_gguf_header, vocabulary=vocabulary))
+    headers = read_shards(
+        folder, shards, partial(read_gguf_header, folder, vocabulary=vocabulary, tally=Tally())
+    )
     for position, (name, header) in enumerate(zip(shards, headers, strict=True)):
         settings = Settings(folder.source(name), header.metadata)
         number, count = settings.optional_count("split.no"), settings.optional_count("split.count") or 1
@@ -131,7 +128,7 @@ def dense_tensors(header: GgufHeader, layer_count: int) -> list[Tensor]:
 
 def _architecture(settings: Settings, header: GgufHeader) -> str:
     """The architecture's name, once the file is known to be a model with experts."""
-    architecture = settings.text("general.architecture")
+    architecture = settings.name("general.architecture")
     if architecture is None:
         raise InputError(
             f"{settings.source}: general.architecture is missing, so this GGUF is not a model.\n"
@@ -162,7 +159,6 @@ def _layer_count(settings: Settings, architecture: str, header: GgufHeader) -> i
         )
     if min(moe_layers) >= layer_count:
         raise InputError(f"{settings.source}: only draft layers have experts.\nName the main model's GGUF.")
-    check_layer_count(settings.source, layer_count)
     return layer_count
 
 
@@ -192,7 +188,7 @@ def _block(tensor: Tensor) -> tuple[int, str]:
 
 
 def _name(settings: Settings, file: str) -> str:
-    stated = settings.text("general.name")
+    stated = settings.name("general.name")
     # Converting straight from the hub's cache names a model after its commit, which tells a reader nothing.
     if stated and not re.fullmatch(r"[0-9a-fA-F]{40}", stated):
         return stated

@@ -1,13 +1,10 @@
 """The start of a file, read only as far as its header reaches."""
 
-import json
-from typing import Any
-
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_HEADER_BYTES
+from strata_compile.formats.models.bounds import Tally
 from strata_compile.formats.models.folder import Starts
 
-# The largest real headers are some 20 MB. The limit keeps a damaged length from pulling in the weights.
-MAX_HEADER_BYTES = 100 << 20
 _FIRST_READ_BYTES = 32 << 10
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -15,10 +12,9 @@ _LFS_POINTER = b"version https://git-lfs"
 class Head:
     """`data` is what has been read so far, and `size` is that of the whole file."""
 
-    def __init__(self, folder: Starts, name: str) -> None:
-        self._folder = folder
-        self._name = name
-        self.source = folder.source(name)
+    def __init__(self, folder: Starts, name: str, tally: Tally) -> None:
+        self._folder, self._tally, self._claimed_bytes = folder, tally, 0
+        self.name, self.source = name, folder.source(name)
         self.data, self.size = folder.start(name, _FIRST_READ_BYTES)
         if self.size == 0:
             raise InputError(f"{self.source}: the file is empty.\nDownload or copy it again.")
@@ -28,33 +24,29 @@ class Head:
                 "Run `git lfs pull` in its repository."
             )
 
-    def check_end(self, end: int) -> None:
-        """Refuses a header that claims to reach as far as `end`, if it cannot."""
-        if end > MAX_HEADER_BYTES:
-            raise self.damaged(f"its header claims to take {end:,} bytes or more")
+    def claim(self, end: int) -> None:
+        """Refuses a header that cannot reach as far as `end`, before a bad length pulls in the weights."""
+        if end > self._claimed_bytes:
+            self._tally.add(self.source, end - self._claimed_bytes, "bytes of headers", MOST_HEADER_BYTES)
+            self._claimed_bytes = end
         if end > self.size:
             raise self.cut_short(end)
 
     def read_to(self, end: int) -> None:
         """Makes `data` at least `end` bytes long."""
         if end > len(self.data):
-            self.check_end(end)
-            self.data, self.size = self._folder.start(self._name, max(end, 2 * len(self.data)))
+            self.claim(end)
+            length = max(end, min(2 * len(self.data), MOST_HEADER_BYTES))
+            self.data, self.size = self._folder.start(self.name, length)
             if end > len(self.data):
                 raise self.cut_short(end)
 
-    def json_object(self, start: int, end: int) -> dict[str, Any]:
+    def take(self, start: int, end: int) -> bytes:
+        """A header whose length is known. Nothing else that was read is kept."""
+        self.claim(end)
         self.read_to(end)
-        try:
-            value = json.loads(self.data[start:end])
-        except (ValueError, RecursionError) as error:
-            raise self.damaged(f"its JSON does not parse ({error})") from error
-        if not isinstance(value, dict):
-            raise self.damaged("its JSON is not an object")
-        return value
-
-    def damaged(self, cause: str) -> InputError:
-        return InputError(f"{self.source}: the file is damaged: {cause}.\nDownload or convert it again.")
+        taken, self.data = self.data[start:end], b""
+        return taken
 
     def cut_short(self, needed_bytes: int) -> InputError:
         return InputError(
@@ -63,6 +55,5 @@ class Head:
         )
 
 
-def read_json(folder: Starts, name: str) -> dict[str, Any]:
-    head = Head(folder, name)
-    return head.json_object(0, head.size)
+def damaged(source: str, cause: str) -> InputError:
+    return InputError(f"{source}: the file is damaged: {cause}.\nDownload or convert it again.")

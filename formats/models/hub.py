@@ -17,10 +17,13 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
 )
 
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.limits import MOST_HUB_NAME_CHARACTERS
+from strata_compile.formats.models.bounds import printable
 from strata_compile.formats.models.folder import read_piece
-from strata_compile.formats.models.hub_cache import HubCache
+from strata_compile.formats.models.hub_cache import HubCache, is_commit
 
-_SOURCE = re.compile(r"hf:(?://)?([\w.-]+/[\w.-]+)(?:/([^@]*))?(?:@([\w./+-]+))?")
+_STEP = r"[\w+-][\w.+-]*"  # of a revision, which becomes a path in the cache and must not leave it
+_SOURCE = re.compile(rf"hf:(?://)?([\w.-]+/[\w.-]+)(?:/([^@]*))?(?:@({_STEP}(?:/{_STEP})*))?")
 _TIMEOUT_S = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -73,9 +76,11 @@ class HubFolder:
 
 def locate_on_hub(source: str) -> tuple[HubFolder, str | None]:
     """The folder, and the file within it if the source names one."""
+    if len(source) > MOST_HUB_NAME_CHARACTERS:
+        raise InputError(f"{printable(source)}...: the limit is {MOST_HUB_NAME_CHARACTERS:,} characters.")
     match = _SOURCE.fullmatch(source)
-    if match is None or ".." in (match[3] or ""):
-        raise InputError(f"{source}: this is not of the form hf:ORG/NAME[/FILE][@REV].")
+    if match is None or not source.isprintable():
+        raise InputError(f"{printable(source)}: this is not of the form hf:ORG/NAME[/FILE][@REV].")
     repo, path, revision = match[1], (match[2] or "").strip("/"), match[3] or "main"
     commit, paths = _list(source, repo, revision)
 
@@ -108,7 +113,10 @@ def _list(source: str, repo: str, revision: str) -> tuple[str, set[str]]:
         if commit is None or not (paths := cache.paths(commit)):
             raise
         return commit, paths
-    commit = info.sha or revision
+    if not is_commit(commit := info.sha or revision):
+        raise StrataError(
+            f"{source}: {constants.ENDPOINT} does not name the revision's commit.\nCheck HF_ENDPOINT."
+        )
     cache.save_commit(revision, commit)
     return commit, {sibling.rfilename for sibling in info.siblings or ()}
 

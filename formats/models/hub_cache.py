@@ -4,6 +4,7 @@ Whole files are huggingface_hub's. The rest is kept among its assets, so that a 
 although its shards without experts were never downloaded.
 """
 
+import hashlib
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,11 @@ from strata_compile.formats.files import write_file
 
 _SIZE_BYTES = 8  # a saved start opens with the size of the whole file
 _SUFFIX = ".start"
+_CHECK_BYTES = 32
+
+
+def is_commit(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", text) is not None
 
 
 @dataclass(frozen=True)
@@ -24,16 +30,17 @@ class HubCache:
     repo: str
 
     def commit_of(self, revision: str) -> str | None:
-        if re.fullmatch(r"[0-9a-f]{40}", revision):
+        if is_commit(revision):
             return revision
         for root in (self._ours, self._theirs):
-            with suppress(OSError):
-                return (root / "refs" / revision).read_text().strip()
+            with suppress(OSError, UnicodeError):
+                if is_commit(commit := (root / "refs" / revision).read_text(encoding="ascii").strip()):
+                    return commit
         return None
 
     def save_commit(self, revision: str, commit: str) -> None:
         if revision != commit:
-            _save(self._ours / "refs" / revision, commit.encode())
+            _write(self._ours / "refs" / revision, commit.encode())
 
     def paths(self, commit: str) -> set[str]:
         snapshot = self._theirs / "snapshots" / commit
@@ -42,13 +49,14 @@ class HubCache:
 
     def whole_file(self, commit: str, path: str) -> Path | None:
         file = self._theirs / "snapshots" / commit / path
-        return file if file.is_file() else None
+        try:
+            return file if file.is_file() else None
+        except OSError:  # such as too long a name
+            return None
 
     def load_start(self, commit: str, path: str) -> tuple[bytes, int | None]:
         """As much of the file's start as was saved, and the file's size if any was."""
-        try:
-            saved = self._start_file(commit, path).read_bytes()
-        except OSError:
+        if not (saved := _load(self._start_file(commit, path))):
             return b"", None
         return saved[_SIZE_BYTES:], int.from_bytes(saved[:_SIZE_BYTES], "little")
 
@@ -57,10 +65,7 @@ class HubCache:
 
     def load_piece(self, commit: str, path: str, offset: int) -> bytes:
         """Empty if none was saved."""
-        try:
-            return self._piece_file(commit, path, offset).read_bytes()
-        except OSError:
-            return b""
+        return _load(self._piece_file(commit, path, offset))
 
     def save_piece(self, commit: str, path: str, offset: int, data: bytes) -> None:
         _save(self._piece_file(commit, path, offset), data)
@@ -80,6 +85,20 @@ class HubCache:
         return self._start_file(commit, path).with_suffix(f".{offset}")
 
 
+def _load(file: Path) -> bytes:
+    """Empty for a missing or damaged entry."""
+    try:
+        saved = file.read_bytes()
+    except OSError:
+        return b""
+    data = saved[_CHECK_BYTES:]
+    return data if saved[:_CHECK_BYTES] == hashlib.sha256(data).digest() else b""
+
+
 def _save(file: Path, data: bytes) -> None:
-    with suppress(StrataError):  # a read-only cache costs only another request next time
+    _write(file, hashlib.sha256(data).digest() + data)
+
+
+def _write(file: Path, data: bytes) -> None:
+    with suppress(StrataError, OSError):  # a read-only cache costs only another request next time
         write_file(file, data)

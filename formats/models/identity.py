@@ -24,9 +24,14 @@ _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")  # of a layer or an expert
 
 
 def fingerprint(settings: Mapping[str, object], tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(b"{")
+    for position, key in enumerate(sorted(settings)):  # one by one, since JSON may take six times the memory
+        digest.update(
+            b", " * (position > 0) + json.dumps({key: settings[key]}, sort_keys=True)[1:-1].encode()
+        )
     table = sorted(f"{tensor.name} {tensor.type} {tensor.shape}" for tensor in tensors)
-    text = "\n".join([json.dumps(settings, sort_keys=True), *table])
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    digest.update("\n".join(["}", *table]).encode())
+    return digest.hexdigest()
 
 
 def read_samples(folder: Folder, tensors: Iterable[Tensor]) -> tuple[Sample, ...]:

@@ -4,7 +4,9 @@ import re
 from dataclasses import replace
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_PACK_BYTES
 from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.formats.models.bounds import check_counts, require_within
 from strata_compile.formats.models.builtin import BUILTINS
 from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.identity import fingerprint
@@ -14,7 +16,6 @@ _LAYOUT = "native_experts.txt"
 _HEADER = re.compile(r"# strata native experts v(\d{1,9})\b.*")
 _ROW = re.compile(r"(\d{1,9})\s+(\d{1,9})\s+(\d{1,9})\s+\d+\s+(\d{1,18})(\s.*)?")
 _NEWEST_VERSION = 4
-_MOST_BYTES = 1 << 20
 _USE_THE_GGUF = "Name the GGUF that the pack was made from."
 _COPY_AGAIN = "Copy or make the pack again."
 
@@ -31,8 +32,10 @@ def pack_layout(folder: Folder, name: str | None) -> str | None:
 def read_pack(folder: Folder, name: str) -> Model:
     """A pack states only its experts' types. The rest is Flash-Next's, the one model that the engine runs."""
     source = folder.source(name)
-    header, *lines = folder.start(name, _MOST_BYTES)[0].decode("utf-8-sig", errors="replace").split("\n")
+    data, size_bytes = folder.start(name, MOST_PACK_BYTES)
+    header, *lines = data.decode("utf-8-sig", errors="replace").split("\n")
     experts, total_bytes = _header(source, header)
+    require_within(source, size_bytes, "bytes in this file", MOST_PACK_BYTES)
     flash_next = next(iter(BUILTINS.values()))
     layers = tuple(
         _layer(f"{source}, line {number}", line.strip(), flash_next)
@@ -44,11 +47,12 @@ def read_pack(folder: Folder, name: str) -> Model:
             f"{source}: its layers hold {found_bytes:,} bytes, but its header says {total_bytes:,}.\n"
             f"{_COPY_AGAIN}"
         )
-    if [layer.index for layer in layers] != list(range(flash_next.layer_count)) or experts < flash_next.top_k:
+    if [layer.index for layer in layers] != list(range(flash_next.layer_count)):
         raise InputError(
             f"{source}: it lists {len(layers)} layers × {experts} experts, not Qwen3.8-Flash-Next's layers "
             f"0 to {flash_next.layer_count - 1} in order.\n{_USE_THE_GGUF}"
         )
+    check_counts(source, len(layers), experts, flash_next.top_k)
     same = (model.name for model in BUILTINS.values() if (model.experts, model.layers) == (experts, layers))
     return replace(
         flash_next,
@@ -73,7 +77,7 @@ def _header(source: str, line: str) -> tuple[int, int | None]:
             f"{source}: the pack is of version {match[1]}; only those up to {_NEWEST_VERSION} can be read.\n"
             f"{_USE_THE_GGUF}"
         )
-    experts, total = re.search(r"\bn_expert (\d{1,5})\b", line), re.search(r"\btotal (\d{1,18})\b", line)
+    experts, total = re.search(r"\bn_expert ([1-9]\d{0,8})\b", line), re.search(r"\btotal (\d{1,18})\b", line)
     if experts is None:
         raise InputError(f"{source}: its first line lacks n_expert.\n{_COPY_AGAIN}")
     return int(experts[1]), int(total[1]) if total else None
@@ -85,14 +89,15 @@ def _layer(place: str, line: str, flash_next: Model) -> MoeLayer:
         raise InputError(f"{place}: expected a layer, two type ids, an offset and a size.\n{_COPY_AGAIN}")
     index, gate_up_id, down_id, blob_bytes = map(int, row.groups()[:4])
     ffn, ids = flash_next.layers[0].ffn, (gate_up_id, gate_up_id, down_id)
-    if all(id_ in TYPES_BY_ID for id_ in ids):
-        expected_bytes = sum(TYPES_BY_ID[id_].size_bytes(flash_next.hidden * ffn) for id_ in ids)
-        if blob_bytes != expected_bytes:
-            raise InputError(
-                f"{place}: an expert takes {blob_bytes:,} bytes, but one of Qwen3.8-Flash-Next in these "
-                f"types takes {expected_bytes:,}.\n{_USE_THE_GGUF}"
-            )
-    elif not blob_bytes:
-        raise InputError(f"{place}: an expert takes no bytes.\n{_COPY_AGAIN}")
+    weights = flash_next.hidden * ffn
+    known_bytes = [TYPES_BY_ID[id_].size_bytes(weights) for id_ in ids if id_ in TYPES_BY_ID]
+    # A weight of a fork's own type takes from 1 to 32 bits.
+    least, most = (sum(known_bytes) + (len(ids) - len(known_bytes)) * weights * bits // 8 for bits in (1, 32))
+    if not least <= blob_bytes <= most:
+        expected = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+        raise InputError(
+            f"{place}: an expert takes {blob_bytes:,} bytes, but one of Qwen3.8-Flash-Next in these "
+            f"types takes {expected}.\n{_USE_THE_GGUF}"
+        )
     gate, up, down = (TYPES_BY_ID[id_].name if id_ in TYPES_BY_ID else f"TYPE_{id_}" for id_ in ids)
     return MoeLayer(index, ffn, gate, up, down, blob_bytes)

@@ -15,7 +15,7 @@ Group = dict[int | None, Tensor]  # by expert; None for a stacked tensor
 
 # Groups: what precedes the layer's number, that number, the expert's unless they are stacked, and the rest.
 _EXPERT = re.compile(
-    r"(.*?layers\.)(\d{1,9})\.(?:\w+\.)*?"
+    r"(?>(.*?layers\.)(\d{1,9})\.)(?:\w+\.)*?"
     r"(?:experts\.(?:(\d{1,9})\.)?|block_sparse_moe\.(?=(?:in|out)put_linear\.))(.+)"
 )
 _DRAFT = re.compile(r"(?:\w+\.)*?mtp[._]")

@@ -1,40 +1,55 @@
-"""The header of one safetensors file: its table of tensors."""
+"""The headers of a checkpoint's safetensors files: their tables of tensors."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.models.folder import Folder
-from strata_compile.formats.models.head import Head
-from strata_compile.formats.models.tensor import Tensor
+from strata_compile.formats.limits import MOST_SAFETENSORS_VALUES
+from strata_compile.formats.models.bounds import Tally
+from strata_compile.formats.models.folder import Folder, read_shards
+from strata_compile.formats.models.head import Head, damaged
+from strata_compile.formats.models.json_text import count_values, parse_object
+from strata_compile.formats.models.tensor import Tensor, check_tensors
 
 _LENGTH_BYTES = 8
 
 
-def read_safetensors_header(folder: Folder, name: str) -> list[Tensor]:
-    head = Head(folder, name)
+def read_safetensors_headers(folder: Folder, shards: Sequence[str]) -> list[Tensor]:
+    """All are measured before any is parsed, so that a checkpoint past a limit is refused at once."""
+    headers = read_shards(folder, shards, partial(_read, folder, Tally()))
+    return [tensor for head, text in headers for tensor in _tensors(head, text)]
+
+
+def _read(folder: Folder, tally: Tally, name: str) -> tuple[Head, bytes]:
+    head = Head(folder, name, tally)
     head.read_to(_LENGTH_BYTES + 1)
     if head.data[_LENGTH_BYTES] != ord("{"):
         raise InputError(
             f"{head.source}: this is not a safetensors file: it starts with {head.data[:12]!r}.\n"
             "Download or copy it again."
         )
-    data_start = _LENGTH_BYTES + int.from_bytes(head.data[:_LENGTH_BYTES], "little")
-    table = head.json_object(_LENGTH_BYTES, data_start)
-    table.pop("__metadata__", None)
+    text = head.take(_LENGTH_BYTES, _LENGTH_BYTES + int.from_bytes(head.data[:_LENGTH_BYTES], "little"))
+    tally.add(head.source, count_values(text), "values in its headers", MOST_SAFETENSORS_VALUES)
+    return head, text
 
-    tensors = [_tensor(head, name, data_start, key, entry) for key, entry in table.items()]
-    end = max((tensor.offset + tensor.size_bytes for tensor in tensors), default=0)
-    if end > head.size:
-        raise head.cut_short(end)
+
+def _tensors(head: Head, text: bytes) -> list[Tensor]:
+    table = parse_object(text, head.source)
+    table.pop("__metadata__", None)
+    tensors = list(_entries(head, _LENGTH_BYTES + len(text), table))
+    check_tensors(head, tensors)
     return tensors
 
 
-def _tensor(head: Head, file: str, data_start: int, name: str, entry: Any) -> Tensor:
-    try:
-        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        is_shape = all(type(size) is int and size >= 0 for size in shape)
-        if is_shape and type(dtype) is str and type(start) is type(end) is int and 0 <= start <= end:
-            return Tensor(name, dtype, shape, file, data_start + start, end - start)
-    except (KeyError, TypeError, ValueError):
-        pass
-    raise head.damaged(f"the entry of tensor {name[:60]!r} is malformed")
+def _entries(head: Head, data_start: int, table: dict[str, Any]) -> Iterator[Tensor]:
+    for name, entry in table.items():
+        match entry:
+            case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if {
+                type(start),
+                type(end),
+                *map(type, shape),
+            } == {int} and 0 <= start <= end < 1 << 64:
+                yield Tensor(name, dtype, tuple(shape), head.name, data_start + start, end - start)
+            case _:
+                raise damaged(head.source, f"the entry of tensor {name[:60]!r} is malformed")

@@ -41,10 +41,8 @@ def read_layers(
 class _Reader:
     def __init__(self, source: str, config: Settings, experts: int, widths: Collection[int]) -> None:
         self._source, self._experts, self._widths = source, experts, widths
-        self._model_type, self._quantisation = (
-            config.text("model_type"),
-            config.section("quantization_config"),
-        )
+        self._model_type = config.name("model_type")
+        self._quantisation = config.section("quantization_config")
 
     def layer(
         self, by_role: Mapping[Role, Mapping[Part, Group]]
@@ -139,10 +137,7 @@ class _Reader:
     def _stated_block(self) -> list[int]:
         block = self._quantisation.values.get("weight_block_size") or [FP8_BLOCK_WEIGHTS] * 2
         if not isinstance(block, list) or len(block) != 2 or any(type(n) is not int or n < 1 for n in block):
-            raise InputError(
-                f"{self._quantisation.source}: weight_block_size is {str(block)[:60]}.\n"
-                "It must be two positive integers."
-            )
+            raise self._quantisation.wrong("weight_block_size", block, "two positive integers")
         return block
 
     def _misfit(self, rows: int, columns: int, scales: Stack, rule: str) -> InputError:

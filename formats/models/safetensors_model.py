@@ -1,19 +1,20 @@
 """A model from safetensors files and the config.json beside them."""
 
 import re
-from functools import partial
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_CONFIG_BYTES, MOST_HEADER_BYTES
 from strata_compile.formats.model import Model
-from strata_compile.formats.models.activation import config_form, formed_layers
+from strata_compile.formats.models.activation import config_forms, formed_layers
+from strata_compile.formats.models.bounds import check_counts, printable
 from strata_compile.formats.models.config_attention import config_attention
 from strata_compile.formats.models.dense import dense_parts
-from strata_compile.formats.models.experts import Checkpoint, check_layer_count, check_routing
-from strata_compile.formats.models.folder import Folder, read_shards, shards_of
-from strata_compile.formats.models.head import read_json
+from strata_compile.formats.models.experts import Checkpoint
+from strata_compile.formats.models.folder import Folder, shards_of
 from strata_compile.formats.models.identity import fingerprint
+from strata_compile.formats.models.json_text import read_json
 from strata_compile.formats.models.safetensors_experts import split_tensors, unreadable
-from strata_compile.formats.models.safetensors_header import read_safetensors_header
+from strata_compile.formats.models.safetensors_header import read_safetensors_headers
 from strata_compile.formats.models.safetensors_layouts import read_layers
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
@@ -39,19 +40,21 @@ STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding|engram\.embe
 def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:
     """`name` is an index, a single file or any shard."""
     config = read_config(folder)
-    model_type = config.text("model_type") or "unknown"
-    tensors = read_tensors(folder, name)
-
+    model_type = config.name("model_type") or "unknown"
     layer_count = config.count("num_hidden_layers", "num_layers")
-    check_layer_count(config.source, layer_count)
+    # A dense model has no such counts, and its tensors tell that better.
+    check_counts(
+        config.source, layer_count, config.optional_count(*_EXPERTS), config.optional_count(*TOP_K_KEYS)
+    )
+
+    tensors = read_tensors(folder, name)
     split = split_tensors(source, tensors, layer_count)
     if not split.matrices:
         raise _no_experts(source, config, model_type)
     experts, top_k = config.count(*_EXPERTS), config.count(*TOP_K_KEYS)
-    check_routing(config.source, experts, top_k)
     widths = {config.count("hidden_size"), config.optional_count(*_LATENT)} - {0}
     layers = read_layers(source, split, config, experts, widths)
-    activation, formed = formed_layers(source, model_type, layers, partial(config_form, config, model_type))
+    activation, formed = formed_layers(source, model_type, layers, config_forms(config, model_type))
 
     dense = [tensor for tensor in split.dense if not STAYS_ON_HOST.search(tensor.name)]
     identity = {key: value for key, value in config.values.items() if key not in _PACKAGING_KEYS}
@@ -81,7 +84,7 @@ def read_config(folder: Folder) -> Settings:
             f"{folder.source(_CONFIG)}: the file is missing, and safetensors alone do not describe a model.\n"
             "Put the model's config.json beside them."
         )
-    outer = read_json(folder, _CONFIG)
+    outer = read_json(folder, _CONFIG, MOST_CONFIG_BYTES)
     inner = outer.pop("text_config", None)
     values = outer | inner if isinstance(inner, dict) else outer
     kept = {key: outer[key] for key in ("model_type", "_name_or_path") if outer.get(key)}
@@ -90,11 +93,11 @@ def read_config(folder: Folder) -> Settings:
 
 def read_tensors(folder: Folder, name: str) -> list[Tensor]:
     shards = _indexed_shards(folder, name) if name.endswith(INDEX_SUFFIX) else shards_of(name)
-    return [tensor for tensors in read_shards(folder, shards, read_safetensors_header) for tensor in tensors]
+    return read_safetensors_headers(folder, shards)
 
 
 def _indexed_shards(folder: Folder, index: str) -> list[str]:
-    files = read_json(folder, index).get("weight_map")
+    files = read_json(folder, index, MOST_HEADER_BYTES).get("weight_map")
     if not isinstance(files, dict) or not files or not all(type(file) is str for file in files.values()):
         raise InputError(
             f"{folder.source(index)}: the index has no weight_map from tensors to files.\nDownload it again."
@@ -113,4 +116,4 @@ def _no_experts(source: str, config: Settings, model_type: str) -> InputError:
 
 def _stated_name(config: Settings) -> str:
     path = (config.text("_name_or_path") or "").replace("\\", "/")
-    return path.rstrip("/.").rpartition("/")[2]
+    return printable(path.rstrip("/.").rpartition("/")[2])

@@ -1,9 +1,13 @@
 """Typed look-ups in a model's settings: GGUF metadata, or config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.models.bounds import printable
+
+_MOST_COUNT = (1 << 64) - 1
+_MOST_HINT = 1 << 32  # transformers writes 10^30 for a length that it does not know
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,10 @@ class Settings:
 
     def text(self, *keys: str) -> str | None:
         return next((value for key in keys if isinstance(value := self.values.get(key), str) and value), None)
+
+    def name(self, key: str) -> str | None:
+        """Text that people will be shown."""
+        return printable(self.text(key) or "") or None
 
     def count(self, *keys: str) -> int:
         """A positive integer that the model cannot do without."""
@@ -32,11 +40,11 @@ class Settings:
         for key in keys:
             value = self.values.get(key)
             counts = [count for count in _as_list(value) if count not in (None, 0)]
-            if any(type(count) is not int or count < 0 or count != counts[0] for count in counts):
-                raise InputError(
-                    f"{self.source}: {key} is {str(value)[:60]}.\n"
-                    "It must be one positive integer, the same for every layer."
-                )
+            if any(
+                type(count) is not int or not 0 < count <= _MOST_COUNT or count != counts[0]
+                for count in counts
+            ):
+                raise self.wrong(key, value, "one positive integer, the same for every layer")
             if counts and isinstance(counts[0], int):
                 return counts[0]
         return 0
@@ -48,7 +56,8 @@ class Settings:
 
     def hint(self, *keys: str) -> int:
         """A positive integer, or else zero: for settings so varied that an odd one must not stop a plan."""
-        return next((int(v) for key in keys if isinstance(v := self.values.get(key), int) and v > 0), 0)
+        values = map(self.values.get, keys)
+        return next((int(each) for each in values if isinstance(each, int) and 0 < each <= _MOST_HINT), 0)
 
     def section(self, key: str) -> "Settings":
         """The settings nested under `key`, if any."""
@@ -60,15 +69,34 @@ class Settings:
         kept = {key.removeprefix(prefix): v for key, v in self.values.items() if key.startswith(prefix)}
         return Settings(self.source, kept)
 
-    def of_layer(self, layer: int) -> "Settings":
-        """With the layer's own entry in place of each list."""
-        return Settings(self.source, {key: _entry(value, layer) for key, value in self.values.items()})
+    def of_layer(self, layer: int, own: "Settings | None" = None) -> "Settings":
+        """With the layer's own entry in place of each list, and its `own` settings above all."""
+        return Settings(self.source, _OfLayer(self.values, layer, own.values if own else {}))
+
+    def wrong(self, key: str, value: object, wanted: str) -> InputError:
+        return InputError(f"{self.source}: {key} is {printable(str(value)[:60])}.\nIt must be {wanted}.")
 
 
-def _entry(value: object, layer: int) -> object:
-    if not isinstance(value, list):
-        return value
-    return value[layer] if layer < len(value) else None
+@dataclass(frozen=True)
+class _OfLayer(Mapping[str, object]):
+    """A view, since a copy for each layer would let a long file take minutes."""
+
+    whole: Mapping[str, object]
+    layer: int
+    own: Mapping[str, object]
+
+    def __getitem__(self, key: str) -> object:
+        if key in self.own:
+            return self.own[key]
+        if not isinstance(value := self.whole[key], list):
+            return value
+        return value[self.layer] if self.layer < len(value) else None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.whole, **self.own})
+
+    def __len__(self) -> int:
+        return len({**self.whole, **self.own})
 
 
 def _as_list(value: object) -> list[object]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import Form
 from strata_compile.formats.model import Model, MoeLayer
-from strata_compile.formats.models.activation import gguf_form, label
+from strata_compile.formats.models.activation import gguf_forms, label
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.weights import Weights
@@ -156,7 +155,7 @@ def _stating(model: Model) -> tuple[str, Mapping[str, object]]:
         ("random", {"random.hidden_activation": "gelu"}),
     ]
     for architecture, keys in candidates:
-        read = partial(gguf_form, Settings(model.source, keys), architecture)
+        read = gguf_forms(Settings(model.source, keys), architecture)
         if all(read(layer.index) == replace(layer.form, biased=False) for layer in model.layers):
             return architecture, keys
     raise InputError("No architecture of GGUF has these forms. Use RandomWeights.")

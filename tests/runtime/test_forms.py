@@ -127,7 +127,7 @@ def test_config_and_reference_agree_with_transformers(package, module, config, s
     from importlib import import_module
     from inspect import signature
 
-    from strata_compile.formats.models.activation import config_form
+    from strata_compile.formats.models.activation import config_forms
     from strata_compile.formats.models.settings import Settings
 
     code = import_module(f"transformers.models.{package}.modeling_{package}")
@@ -140,7 +140,7 @@ def test_config_and_reference_agree_with_transformers(package, module, config, s
     theirs = module(
         config, **({"layer_idx": 0} if "layer_idx" in signature(module.__init__).parameters else {})
     )
-    stated = config_form(Settings("config.json", config.to_dict()), config.model_type, 0)
+    stated = config_forms(Settings("config.json", config.to_dict()), config.model_type)(0)
     assert stated == replace(form, biased=False)
 
     gate = None if form.function == "relu2" else "F16"

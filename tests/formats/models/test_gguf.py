@@ -221,7 +221,7 @@ class TestSplit:
         (4, struct.pack(">I", 3), "big-endian"),
         (8, struct.pack("<Q", 1 << 60), "claims 1,152,921,504,606,846,976 tensors"),
         (16, struct.pack("<Q", 1 << 40), "metadata keys"),
-        (24, struct.pack("<Q", 1 << 50), "header claims to take"),
+        (24, struct.pack("<Q", 1 << 50), "bytes for a name, and the limit is 256"),
     ],
 )
 def test_bad_preamble(path: Path, offset: int, data: bytes, cause: str) -> None:

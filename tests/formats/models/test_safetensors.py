@@ -228,7 +228,7 @@ def test_other_layouts_point_to_gguf(tmp_path: Path, tensors: dict[str, NDArray[
         ({"hidden_size": 128}, "takes 64 inputs"),
         ({"num_experts": 5}, "none for expert 4"),
         ({"num_experts": 3}, "there are 4 of them"),
-        ({"num_experts": 10**12}, "of 1,000,000,000,000 experts"),
+        ({"num_experts": 10**12}, "claims 1,000,000,000,000 experts"),
     ],
 )
 def test_config_at_odds_with_the_tensors(tmp_path: Path, config: dict[str, object], cause: str) -> None:
@@ -253,14 +253,14 @@ def test_dense_model(tmp_path: Path) -> None:
     [
         ("config.json", None, "missing"),
         ("config.json", b"{", "does not parse"),
-        ("config.json", b"[" * 5000, "does not parse"),
+        ("config.json", b"[" * 5000, "nested more than 64"),
         ("config.json", b"[]", "not an object"),
         ("model.safetensors.index.json", b"{}", "no weight_map"),
         ("model-00002-of-00002.safetensors", None, "shard is missing"),
         ("model-00002-of-00002.safetensors", b"", "empty"),
         ("model-00002-of-00002.safetensors", b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
         ("model-00002-of-00002.safetensors", b"<!doctype html>", "not a safetensors file"),
-        ("model-00002-of-00002.safetensors", b"\xff" * 8 + b"{}", "header claims"),
+        ("model-00002-of-00002.safetensors", b"\xff" * 8 + b"{}", "bytes of headers"),
         ("model-00002-of-00002.safetensors", b'\x07\0\0\0\0\0\0\0{"a":1}', "malformed"),
     ],
     ids=lambda value: str(value)[:24],
@@ -270,7 +270,7 @@ def test_bad_file_is_named(tmp_path: Path, name: str, content: bytes | None, cau
     file.unlink()
     if content is not None:
         file.write_bytes(content)
-    with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
         read_model(str(tmp_path))
 
 
