@@ -5,7 +5,8 @@ from dataclasses import astuple, dataclass
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.machine import Machine
-from strata_compile.formats.model import Model, align
+from strata_compile.formats.manifest import Role
+from strata_compile.formats.model import Model, MoeLayer, align
 
 WINDOW_TOKENS = 8  # a call of more is a prompt
 LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
@@ -89,9 +90,14 @@ def spare_slots(model: Model) -> int:
     return min(max(model.top_k, 2), model.experts)
 
 
-def bias_bytes(model: Model, layers: Collection[int]) -> int:
-    """Of all the experts of these layers, which a card keeps whether they are resident or not."""
-    return sum(model.bias_count(layer) * model.experts * 4 for layer in model.layers if layer.index in layers)
+def biased_layers(model: Model, role: Role, layers: range) -> list[MoeLayer]:
+    """Those whose biases a card keeps: among the `layers` that it runs, or all for a peer."""
+    return [each for each in model.layers if each.form.biased and (role == "peer" or each.index in layers)]
+
+
+def bias_bytes(model: Model, role: Role, layers: range) -> int:
+    """Of all those layers' experts, whether they are resident or not."""
+    return sum(model.bias_count(layer) * model.experts * 4 for layer in biased_layers(model, role, layers))
 
 
 def message_bytes(model: Model, tokens: int) -> int:

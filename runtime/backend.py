@@ -14,6 +14,8 @@ from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.runtime.usage import Counts
 from strata_compile.runtime.view import View
 
+Key = tuple[int, int]  # a layer and an expert
+
 
 @dataclass(frozen=True)
 class Call:

@@ -3,17 +3,19 @@
 import os
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.weights import Weights
+from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.experts import Experts
+from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.planned_weights import find_weights
 from strata_compile.runtime.residency import describe_differences
 
-BACKENDS = ("cuda", "cpu")
+_BACKENDS = ("cuda", "cpu")
 _USUAL_RESERVES = {"dense weights", "KV cache"}  # a caller may name these although a plan has no need of them
 
 
@@ -61,23 +63,33 @@ def choose_backend(name: str | None) -> str:
         from strata_compile.runtime.cuda.cards import visible_cards
 
         return "cuda" if visible_cards() else "cpu"
-    if name not in BACKENDS:
-        raise InputError(f'There is no back end "{name}". Choose {" or ".join(BACKENDS)}.')
+    if name not in _BACKENDS:
+        raise InputError(f'There is no back end "{name}". Choose {" or ".join(_BACKENDS)}.')
     return name
 
 
 def start(
     backend: str, artifact: Artifact, weights: Weights, *, strict: bool = False, held: Collection[str] = ()
 ) -> Experts:
-    # Each is imported only when wanted: numba takes a while, and the CPU needs no CUDA.
-    if backend == "cpu":
+    with uninterrupted(), ExitStack() as stack:
+        running = _start_backend(backend, artifact, weights, strict=strict, held=held)
+        experts = stack.enter_context(Experts(artifact.manifest, running))
+        if differences := describe_differences(experts.residency):
+            advice = "If you have allocated some of the plan's reserves already, name them in load(held=...)."
+            warnings.warn(f"There is less memory than planned: {differences}. {advice}", stacklevel=3)
+        allow_interrupt()
+        stack.pop_all()
+    return experts
+
+
+def _start_backend(
+    name: str, artifact: Artifact, weights: Weights, *, strict: bool, held: Collection[str]
+) -> Backend:
+    """Each is imported only when wanted: numba takes a while, and the CPU needs no CUDA."""
+    if name == "cpu":
         from strata_compile.runtime.cpu.backend import CpuBackend
 
-        return Experts(artifact.manifest, CpuBackend(artifact.manifest, weights))
+        return CpuBackend(artifact.manifest, weights)
     from strata_compile.runtime.cuda.backend import CudaBackend
 
-    experts = Experts(artifact.manifest, CudaBackend(artifact, weights, strict=strict, held=held))
-    if differences := describe_differences(experts.residency):
-        advice = "If you have allocated some of the plan's reserves already, name them in load(held=...)."
-        warnings.warn(f"There is less memory than planned: {differences}. {advice}", stacklevel=3)
-    return experts
+    return CudaBackend(artifact, weights, strict=strict, held=held)

@@ -13,6 +13,8 @@ from strata_compile.formats.machine import Gpu, Host, Machine, System
 from strata_compile.formats.machines.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.model import align
 from strata_compile.formats.units import MIB
+from strata_compile.runtime.cuda.cards import visible_cards
+from strata_compile.runtime.cuda.shares import requested_shares
 
 _ADVICE = 'Describe the cards instead, with --gpu "RTX 3090" or --machine FILE on `plan` and `build`.'
 
@@ -33,7 +35,7 @@ def probe_machine() -> Machine:
         pynvml.nvmlShutdown()
     if not gpus:
         raise StrataError(f"The NVIDIA driver sees no card.\n{_ADVICE}")
-    if "CUDA_VISIBLE_DEVICES" in os.environ or os.environ.get("STRATA_SHARE_CARD"):
+    if "CUDA_VISIBLE_DEVICES" in os.environ or requested_shares():
         gpus = _as_cuda_shows(gpus)
     if not gpus:
         raise StrataError(f"CUDA_VISIBLE_DEVICES hides every card.\n{_ADVICE}")
@@ -42,8 +44,6 @@ def probe_machine() -> Machine:
 
 def _as_cuda_shows(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
     """Without the hidden cards, and with a shared one as its shares. Starting CUDA takes a while."""
-    from strata_compile.runtime.cuda.cards import visible_cards
-
     cards = visible_cards()
     return tuple(
         replace(gpu, name=card.name, uuid=card.uuid, memory_bytes=card.memory_bytes // MIB * MIB)

@@ -16,13 +16,13 @@ from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.dequantise import dequantise
 
-Doubles = NDArray[np.float64]
+_Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Reference:
-    exact: Doubles
-    rounded: Doubles  # with the input of each quantised matrix rounded to int8, as the kernels do
+    exact: _Doubles
+    rounded: _Doubles  # with the input of each quantised matrix rounded to int8, as the kernels do
     quantised: bool
 
 
@@ -69,7 +69,7 @@ def reference(
                 partial(_affine, value, bias[expert], rounds and matrix.coding.quantised)
                 for matrix, value, bias in zip(matrices, values, biases, strict=True)
             )
-            inner = _activate(layer.form, *(apply(x[tokens].astype(np.float64)) for apply in first))
+            inner = activate(layer.form, *(apply(x[tokens].astype(np.float64)) for apply in first))
             np.add.at(total, tokens, routing[tokens, ks, None].astype(np.float64) * down(inner))
     return Reference(exact, rounded, any(matrix.coding.quantised for matrix in matrices))
 
@@ -81,18 +81,18 @@ def accuracy(y: NDArray[Any], expected: Reference) -> Accuracy:
     )
 
 
-def relative_errors(y: NDArray[Any], expected: Doubles) -> Doubles:
+def relative_errors(y: NDArray[Any], expected: _Doubles) -> _Doubles:
     norms = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float64).tiny)
     return np.asarray(np.linalg.norm(y - expected, axis=1) / norms)
 
 
-def _affine(matrix: Doubles, bias: NDArray[Any], rounds: bool, inputs: Doubles) -> Doubles:
+def _affine(matrix: _Doubles, bias: NDArray[Any], rounds: bool, inputs: _Doubles) -> _Doubles:
     return np.asarray((_round_to_int8(inputs) if rounds else inputs) @ matrix.T + bias)
 
 
-def _activate(form: Form, gate: Doubles, up: Doubles | None = None) -> Doubles:
+def activate(form: Form, gate: _Doubles, up: _Doubles | None = None) -> _Doubles:
     """Without a gate matrix, up's result comes as `gate`."""
-    functions: dict[Function, Callable[[Doubles], Doubles]] = {
+    functions: dict[Function, Callable[[_Doubles], _Doubles]] = {
         "silu": lambda g: g * (1 + np.tanh(form.alpha * g / 2)) / 2,
         "gelu": lambda g: g * (1 + np.vectorize(math.erf)(g / math.sqrt(2))) / 2,
         "gelu_tanh": lambda g: g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2,
@@ -109,7 +109,7 @@ def _activate(form: Form, gate: Doubles, up: Doubles | None = None) -> Doubles:
     return np.asarray(value * (np.clip(up, -up_limit, up_limit) + form.up_offset))
 
 
-def _round_to_int8(values: Doubles) -> Doubles:
+def _round_to_int8(values: _Doubles) -> _Doubles:
     """Codes are chosen in float32, as in the kernels, since 16-bit inputs often fall on an exact tie."""
     parts = values.reshape(-1, PART_WEIGHTS).astype(np.float32)
     peaks = np.abs(parts).max(axis=1, keepdims=True)

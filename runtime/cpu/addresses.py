@@ -5,13 +5,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import starmap
 
 import numpy as np
 
 from strata_compile.formats.models.weights import Weights
-
-Key = tuple[int, int]  # a layer and an expert
+from strata_compile.runtime.backend import Key
+from strata_compile.runtime.interrupts import allow_interrupt
 
 
 class Addresses:
@@ -31,9 +32,11 @@ class Addresses:
 
     def locate(self, keys: Iterable[Key] | None) -> None:
         """None means all. Keys that name no expert are passed over."""
-        with self._lock, ThreadPoolExecutor(self._threads) as pool:
+        with self._lock, ExitStack() as stack:
             new = sorted(self._unlocated if keys is None else self._unlocated.intersection(keys))
             if self._weights.converted:
+                pool = ThreadPoolExecutor(self._threads)
+                stack.callback(pool.shutdown, cancel_futures=True)
                 found = pool.map(lambda key: self._weights.matrices(*key), new)
             else:
                 found = starmap(self._weights.matrices, new)
@@ -44,6 +47,8 @@ class Addresses:
                 self.table[key] = [matrices[role].ctypes.data for role in (0, -2, -1)]
                 self._sizes_bytes[key[0]] = [matrices[role].nbytes for role in (0, -2, -1)]
                 self._unlocated.remove(key)
+                if self._weights.converted:
+                    allow_interrupt()
 
     def release(self, layer: int) -> None:
         """Frees what was converted for a layer, and takes its mapped pages out of this process."""

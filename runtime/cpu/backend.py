@@ -13,6 +13,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.backend import Call, Memory, Slot, Stage, Transfer, bad_id_error, stage_cards
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.pool import CpuPool
+from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.usage import Counts
 from strata_compile.runtime.view import to_float32, to_stored
 
@@ -34,6 +35,7 @@ class CpuBackend:
 
     def run(self, call: Call, stream: int | None = None) -> None:
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
+            allow_interrupt()
             self._run_chunk(chunk)
 
     def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None:

@@ -1,7 +1,6 @@
 """Compiles a type's kernels with LLVM, keeps the machine code on disk, and loads it."""
 
 import hashlib
-import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +10,11 @@ from typing import Any
 
 from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
-from platformdirs import user_cache_path
 
 from strata_compile.formats.codings import symbols, tracing
 from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.files import write_file
+from strata_compile.formats.files import cache_folder, write_file
 from strata_compile.runtime.cpu.generator import generate
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import trace_raw
@@ -65,8 +63,7 @@ def _machine_code(coding: Coding, path: CpuPath, machine: Any) -> bytes:
     block = trace_raw(coding)
     numbers = [value for value in vars(coding).values() if not callable(value)]
     inputs = (revision(), binding.llvm_version_info, machine.triple, path, numbers, block)
-    folder = os.environ.get("STRATA_CACHE_DIR") or user_cache_path("strata-compile", appauthor=False)
-    entry = Path(folder) / f"{path.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.bin"
+    entry = cache_folder() / f"{path.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.bin"
     with suppress(OSError):
         stored = entry.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():

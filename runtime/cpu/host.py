@@ -71,7 +71,9 @@ def _is_x86() -> bool:
 
 def _core_of(cpu: int) -> str:
     try:
-        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text().strip()
+        return (
+            Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text("ascii").strip()
+        )
     except OSError:
         return str(cpu)
 
@@ -79,7 +81,7 @@ def _core_of(cpu: int) -> str:
 def _quota_cores() -> int | None:
     """A container's limit. Threads that spin beyond it would get the whole process paused."""
     try:
-        quota_us, period_us = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        quota_us, period_us = map(int, Path("/sys/fs/cgroup/cpu.max").read_text("ascii").split())
     except (OSError, ValueError):  # no such file, or "max"
         return None
     return max(1, quota_us // period_us)

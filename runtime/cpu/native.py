@@ -2,14 +2,17 @@
 
 import ctypes
 import sys
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from strata_compile.formats.files import cache_folder
 from strata_compile.runtime.cpu.compiler import revision
 from strata_compile.runtime.cpu.vectors import I32, I64, VOID, Value
 
@@ -29,11 +32,27 @@ def native(function: _Function) -> _Function:
 def entry(function: _Function) -> _Function:
     """Compiled for Python to call, and cached on disk with all that it calls."""
     function.__qualname__ += f"_{revision()}"  # numba itself notices changes in the function's own file only
+    usual = config.CACHE_DIR
     try:
-        compiled: _Function = njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:  # numba found no folder that it may write
-        compiled = njit(function, **_OPTIONS)
-    return compiled
+        for folder in (usual, str(cache_folder() / "numba")):
+            config.CACHE_DIR = folder  # numba has no argument for it, and reads it only now
+            with suppress(RuntimeError):  # it found no folder that it may write
+                return cast(_Function, njit(function, cache=True, **_OPTIONS))
+    finally:
+        config.CACHE_DIR = usual
+    return cast(_Function, njit(function, **_OPTIONS))
+
+
+def first_call(function: Any, *arguments: Any) -> Any:
+    """Of an entry, which numba then loads or compiles. A fault of its cache, which it raises, is a miss."""
+    try:
+        return function(*arguments)
+    except Exception as error:  # a damaged pickle may raise anything; what is no such fault comes again
+        if function.signatures:
+            warnings.warn(f"The CPU pool's code was not cached: {error}", stacklevel=2)
+        else:
+            function.recompile()  # empties its cache
+        return function(*arguments)
 
 
 def _primitive(result: Any, arity: int, emit: Callable[..., Value]) -> Callable[..., Any]:

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import require_kernels
+from strata_compile.runtime.backend import Key
 from strata_compile.runtime.cpu import team, watcher
-from strata_compile.runtime.cpu.addresses import Addresses, Key
+from strata_compile.runtime.cpu.addresses import Addresses
 from strata_compile.runtime.cpu.crew import Crew
 from strata_compile.runtime.cpu.host import chosen_path, default_threads
 from strata_compile.runtime.cpu.mailbox import Mailbox
-from strata_compile.runtime.cpu.native import link_system_calls
+from strata_compile.runtime.cpu.native import first_call, link_system_calls
 from strata_compile.runtime.cpu.tables import Tables, build_tables
 
 _Open = tuple[Tables, Addresses, list[object]]
@@ -119,9 +120,9 @@ def _compile(tables: Tables, layer: int) -> None:
     """Calls every native entry on a team that has nothing to do, so that no request waits for numba."""
     link_system_calls()
     idle = Crew(1)
-    idle.stop()
-    team.lead(idle.team, tables, layer, 0, 0, 0, 0)
-    team.work(idle.team, tables, 0)
+    first_call(team.stop, idle.team)
+    first_call(team.lead, idle.team, tables, layer, 0, 0, 0, 0)
+    first_call(team.work, idle.team, tables, 0)
     watcher.watch(idle.team, tables, ())
 
 

@@ -16,6 +16,7 @@ from strata_compile.runtime.cpu.compiler import load_kernels
 from strata_compile.runtime.cpu.generator import STRIP_ROWS, part_bytes
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.memory import HostMemory
+from strata_compile.runtime.interrupts import allow_interrupt
 
 GATE, UP, DOWN = range(3)  # without a gate, GATE describes up as well
 SILU, GELU, GELU_TANH, RELU, RELU2 = range(5)  # in the order of `Function`
@@ -70,6 +71,7 @@ def build_tables(weights: Weights, addresses: Addresses, path: CpuPath) -> tuple
     forms = np.zeros(model.layer_count, _FORM)
     biases = {layer.index: weights.biases(layer.index) for layer in model.layers if layer.form.biased}
     for layer in model.layers:
+        allow_interrupt()  # a type's first layer may take seconds to compile
         matrices[layer.index] = _describe_all(slot_matrices(model, layer), biases.get(layer.index), path)
         forms[layer.index] = _form(layer)
 

@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import StrataError
 from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT, TOKENS_AT, Mailbox
-from strata_compile.runtime.cpu.native import atomic_load, atomic_swap, await_bell, entry, ints_at, now_us
+from strata_compile.runtime.cpu.native import (
+    atomic_load,
+    atomic_swap,
+    await_bell,
+    entry,
+    first_call,
+    ints_at,
+    now_us,
+)
 from strata_compile.runtime.cpu.tables import GATE, Tables
 from strata_compile.runtime.cpu.team import Team, lead, relax, stopped
 
@@ -21,7 +29,7 @@ _BOX = np.dtype([(name, np.int64) for name in ("address", "most_tokens", "x", "i
 def watch(team: Team, tables: Tables, mailboxes: Sequence[Mailbox]) -> None:
     """Returns when the team is stopped."""
     boxes = [(m.address, m.most_tokens, m.x_address, m.ids_address, m.rows_address) for m in mailboxes]
-    box, layer, tokens = _serve(team, tables, np.array(boxes, _BOX))
+    box, layer, tokens = first_call(_serve, team, tables, np.array(boxes, _BOX))
     if box >= 0:
         raise StrataError(f"mailbox {box} asked for {tokens} tokens of layer {layer}, which is out of range")
 

@@ -8,7 +8,7 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError
 from strata_compile.runtime.residency import needed_bytes, refit
 
-# Or counted apart.
+# Reserves that are allocated before the arena, or counted with it.
 _TAKEN_BY_NOW = ("in use", "driver", "scratch", "biases", "hand-off", "spare slots", "margin")
 
 
@@ -23,9 +23,8 @@ def allocate_arenas(
             for card in actual.cards:
                 context = attempt.enter_context(contexts[card.gpu].temporary())
                 size = needed_bytes(plan.model, card)
-                if size > (
-                    left := _room(card, context, held)
-                ):  # cards may share memory, or another program took some
+                left = _room(card, context, held)  # cards may share memory, or another program took some
+                if size > left:
                     room[card.gpu] = left
                     break
                 try:

@@ -39,6 +39,7 @@ from strata_compile.runtime.cuda.memory import Allocator, CardMemory
 from strata_compile.runtime.cuda.peers import Peer, Peers
 from strata_compile.runtime.cuda.pins import CopiedPins, PinError, Pins, choose_pins, copy_instead
 from strata_compile.runtime.cuda.tables import fill_slots, read_table, write_tables
+from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.residency import require_as_planned
 from strata_compile.runtime.usage import Counts
 
@@ -52,7 +53,8 @@ class CudaBackend:
     def __init__(self, artifact: Artifact, weights: Weights, *, strict: bool, held: Collection[str]) -> None:
         """Scratch and links come first, so that experts are priced against what really remains."""
         self.manifest = plan = artifact.manifest
-        forced_peer_access()
+        self._cut_short = False
+        forced_peer_access()  # refuses a bad setting, even where one card would not need it
         cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
         with ExitStack() as stack:
             self._allocator = stack.enter_context(closing(Allocator(self.wait)))
@@ -138,13 +140,27 @@ class CudaBackend:
     def run(self, call: Call, stream: int | None = None) -> None:
         runner = self._stage_runners[self._stage_of[call.layer.index]]
         lane, launch = runner.lane.on(stream), self._peers.run if self._peers else runner.run_alone
+        self._require_whole()
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
-            if chunk.x.device is None:
-                on_card = _upload(chunk, runner, lane)
+            on_card = chunk if chunk.x.device is not None else _upload(chunk, runner, lane)
+            try:
                 launch(on_card, lane)
+            except StrataError:  # the driver refused the stream, lost a capture, or refuses all from now on
+                raise
+            except BaseException:
+                self._cut_short = True
+                raise
+            if on_card is not chunk:
                 np.asarray(chunk.y)[...] = lane.download(on_card.y)
-            else:
-                launch(chunk, lane)
+                allow_interrupt()
+
+    def _require_whole(self) -> None:
+        """Only Ctrl-C is kept out of a layer's launches. Another signal's handler may raise among them."""
+        if self._cut_short:
+            raise StrataError(
+                "An exception cut an earlier call short, so a slot may hold the wrong expert.\n"
+                "Close the experts, and load the artifact again."
+            )
 
     def dense_kernels(self, stage: int, stream: int) -> DenseKernels:
         runner = self._stage_runners[stage]
@@ -166,9 +182,11 @@ class CudaBackend:
             for lane in later:
                 first.follow(lane)
 
-        graph = first.capture(launch)
+        with self._allocator.lock:
+            graph = first.capture(launch)
 
         def replay(stream: int | None, _kept_alive: object = steps) -> None:
+            self._require_whole()
             origin = first.on(stream)
             for lane in later:
                 origin.follow(lane)
@@ -186,6 +204,7 @@ class CudaBackend:
             runner.lane.context.synchronize()
 
     def raise_faults(self) -> None:
+        self._require_whole()
         if self._pool:
             self._pool.check()
         for status in (runner.status for runner in self.runners.values()):
@@ -206,7 +225,9 @@ class CudaBackend:
             Slot(
                 gpu,
                 expert,
-                CardMemory(runner.lane.context, runner.view(at, (layer.blob_bytes,), "uint8"), self.wait),
+                CardMemory(
+                    runner.lane.context, runner.view(at, (layer.blob_bytes,), "uint8"), self._allocator
+                ),
             )
             for gpu, runner in self.runners.items()
             if layer.index in runner.layers
@@ -230,7 +251,7 @@ class CudaBackend:
     def close(self) -> None:
         if any(runner.lane.context.abandoned for runner in self.runners.values()):
             return  # waiting would never end, and freeing even a buffer waits
-        with self._resources, suppress(StrataError):
+        with self._allocator.lock, self._resources, suppress(StrataError):
             self.wait()  # for all cards before any is freed, since they write to each other's memory
 
 

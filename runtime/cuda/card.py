@@ -8,7 +8,14 @@ from strata_compile.formats.eviction import WHOLE_SHARE
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
-from strata_compile.formats.scratch import WINDOW_TOKENS, Scratch, handoff_bytes, request_tokens, scratch_for
+from strata_compile.formats.scratch import (
+    WINDOW_TOKENS,
+    Scratch,
+    biased_layers,
+    handoff_bytes,
+    request_tokens,
+    scratch_for,
+)
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cpu.mailbox import Mailbox, mailbox_bytes
 from strata_compile.runtime.cuda.arguments import (
@@ -54,14 +61,10 @@ class CardRunner:
         self._first_spare = self._spares = 0
 
     def load_biases(self, card: Card, weights: Weights) -> None:
-        """Of every layer that the card may come to serve."""
-        for layer in self._model.layers:
-            if layer.form.biased and (
-                card.role == "peer" or card.first_layer <= layer.index < card.end_layer
-            ):
-                biases = weights.biases(layer.index)
-                self._biases[layer.index] = self.lane.context.allocate(biases.nbytes)
-                self.lane.upload(self._biases[layer.index], biases)
+        for layer in biased_layers(self._model, card.role, range(card.first_layer, card.end_layer)):
+            biases = weights.biases(layer.index)
+            self._biases[layer.index] = self.lane.context.allocate(biases.nbytes)
+            self.lane.upload(self._biases[layer.index], biases)
 
     def settle(self, card: Card, arena: int, layers: dict[int, CardLayer]) -> None:
         self.layers, self._first_spare, self._spares = layers, arena + card.arena_bytes, card.spare_slots

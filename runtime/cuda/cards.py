@@ -10,6 +10,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.machine import Gpu
 from strata_compile.runtime.cuda.driver import call
 from strata_compile.runtime.cuda.shares import Share, requested_shares
+from strata_compile.runtime.process import FORK_ADVICE
 
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
 
@@ -33,9 +34,10 @@ def visible_cards() -> list[VisibleCard]:
     if status in _NO_GPU:
         return []
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise StrataError(
-            f"The NVIDIA driver did not start: {status.name}.\nMend it, or use the cpu back end."
-        )
+        advice = "Mend it, or use the cpu back end."
+        if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            advice = f"That happens in a process that was forked after CUDA had started. {FORK_ADVICE}"
+        raise StrataError(f"The NVIDIA driver did not start: {status.name}.\n{advice}")
     if shares := requested_shares():
         return [_share_of(_describe(0), share) for share in shares]
     return [_describe(ordinal) for ordinal in range(call(cu.cuDeviceGetCount))]

@@ -16,15 +16,17 @@ from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link, Transport
 from strata_compile.runtime.view import View
 
-SETTING = "STRATA_SPLIT_P2P"
+_SETTING = "STRATA_SPLIT_P2P"
 DEADLINE_S = 5.0
 _CHECK_BYTES = 1 << 20
 
 
 def forced_peer_access() -> bool | None:
-    value = os.environ.get(SETTING)
+    value = os.environ.get(_SETTING)
     if value not in (None, "0", "1"):
-        raise InputError(f"{SETTING} is {value!r}. Set it to 0 for the host, 1 for peer access, or unset it.")
+        raise InputError(
+            f"{_SETTING} is {value!r}. Set it to 0 for the host, 1 for peer access, or unset it."
+        )
     return None if value is None else value == "1"
 
 
@@ -42,17 +44,19 @@ def connect(sender: Lane, receiver: Lane, launches: LaunchTable, *, prefer_direc
         if fault is None:
             return direct
         if forced:
-            raise StrataError(f"{SETTING} is 1, but {describe(direct)}, {fault}.\nUnset it, or set it to 0.")
-        warnings.warn(f"Going through host memory: {describe(direct)}, {fault}.", stacklevel=2)
+            raise StrataError(
+                f"{_SETTING} is 1, but {_describe(direct)}, {fault}.\nUnset it, or set it to 0."
+            )
+        warnings.warn(f"Going through host memory: {_describe(direct)}, {fault}.", stacklevel=2)
     link = Link(sender, receiver, launches, direct=False)
     if fault := byte_check(link):
         raise StrataError(
-            f"The cards cannot exchange data: {describe(link)}, {fault}.\nSuspect the hardware."
+            f"The cards cannot exchange data: {_describe(link)}, {fault}.\nSuspect the hardware."
         )
     return link
 
 
-def describe(link: Link) -> str:
+def _describe(link: Link) -> str:
     cards = (lane.context.card for lane in (link.sender, link.receiver))
     return "from {} to {}".format(*(f"{card.name} (CUDA device {card.ordinal})" for card in cards))
 
@@ -105,9 +109,9 @@ def _wait_within_deadline(link: Link) -> None:
     while not link.receiver.is_idle():
         if time.monotonic() > deadline:
             link.sender.context.abandoned = link.receiver.context.abandoned = True
-            advice = f"Set {SETTING}=0 to go through host memory" if link.direct else "Suspect the hardware"
+            advice = f"Set {_SETTING}=0 to go through host memory" if link.direct else "Suspect the hardware"
             raise StrataError(
-                f"A copy {describe(link)} did not finish in {DEADLINE_S:g} s.\n"
+                f"A copy {_describe(link)} did not finish in {DEADLINE_S:g} s.\n"
                 f"{advice}, and start the program again."
             )
         time.sleep(0.0005)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices
-from strata_compile.runtime.cuda.pins import Key, PinError, Pins
+from strata_compile.runtime.backend import Key
+from strata_compile.runtime.cuda.pins import PinError, Pins
 from strata_compile.runtime.view import View
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -22,10 +23,10 @@ _RAM_LEFT_BYTES = 2 << 30  # pinned pages cannot be reclaimed, so without this t
 
 def pin_experts(stack: ExitStack, manifest: Manifest, pins: Pins) -> dict[Key, NDArray[np.uint64]]:
     """The addresses of each pinned expert's matrices. `stack` unpins them."""
-    wanted = likeliest_misses(manifest)
+    wanted = _likeliest_misses(manifest)
     slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
     totals = np.cumsum([slot_bytes[layer] for layer, _ in wanted])
-    limit_bytes = _limit_bytes(manifest)
+    limit_bytes = _limit_bytes(manifest, pins)
     while True:
         count = int(np.searchsorted(totals, limit_bytes, "right"))
         keys = sorted(wanted[:count])
@@ -60,7 +61,7 @@ class PinnedWeights(Weights):
         return self._weights.biases(layer)
 
 
-def likeliest_misses(manifest: Manifest) -> list[Key]:
+def _likeliest_misses(manifest: Manifest) -> list[Key]:
     """All that a card might fetch: those on the host, hottest first, then those that can be evicted."""
     if manifest.settings.cpu_share == 1:
         return []
@@ -75,11 +76,12 @@ def likeliest_misses(manifest: Manifest) -> list[Key]:
     return sorted(absent, key=hotness, reverse=True) + sorted(present, key=hotness)
 
 
-def _limit_bytes(manifest: Manifest) -> int:
+def _limit_bytes(manifest: Manifest, pins: Pins) -> int:
     memory = psutil.virtual_memory()
-    limits = [memory.available - _RAM_LEFT_BYTES, manifest.machine.host.pinnable_bytes]
+    ram_bytes = memory.available - _RAM_LEFT_BYTES if pins.takes_ram else memory.total
+    limits = [ram_bytes, manifest.machine.host.pinnable_bytes]
     with suppress(OSError, ValueError):  # no such file, or "max"
-        limits.append(int(_CONTAINER_LIMIT.read_text()) - _RAM_LEFT_BYTES)
+        limits.append(int(_CONTAINER_LIMIT.read_bytes()) - _RAM_LEFT_BYTES)
     if sys.platform == "win32":
         limits.append(memory.total // 2)
     return int(min(limit for limit in limits if limit is not None))

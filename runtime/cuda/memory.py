@@ -1,8 +1,10 @@
 """Card memory, as a buffer or a slot."""
 
 import math
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,26 +12,28 @@ from numpy.typing import NDArray
 from strata_compile.runtime.cuda.cards import VisibleCard
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.interrupts import uninterrupted
+from strata_compile.runtime.process import Process
 from strata_compile.runtime.view import View, storage_dtype
 
 
 class CardMemory:
-    def __init__(self, context: Context, view: View, wait_for_cards: Callable[[], None]) -> None:
-        """A graph may span cards, and counts as work only in the context that launched it."""
-        self._lane, self._wait_for_cards = Lane(context, 0, None, {}), wait_for_cards
+    def __init__(self, context: Context, view: View, allocator: "Allocator") -> None:
+        self._lane, self._allocator = Lane(context, 0, None, {}), allocator
         self.view = view
 
     def settle(self) -> None:
-        self._wait_for_cards()
+        with self._allocator.settled(self._lane.context):
+            pass
 
     def write(self, stored: NDArray[Any]) -> None:
-        self.settle()
-        self._lane.upload(self.view.address, stored)
-        self._lane.wait()
+        with self._allocator.settled(self._lane.context):
+            self._lane.upload(self.view.address, stored)
+            self._lane.wait()
 
     def read(self) -> NDArray[Any]:
-        self.settle()
-        return self._lane.download(self.view)
+        with self._allocator.settled(self._lane.context):
+            return self._lane.download(self.view)
 
 
 class Allocator:
@@ -40,8 +44,12 @@ class Allocator:
     """
 
     def __init__(self, wait_for_cards: Callable[[], None]) -> None:
+        """The wait is for all cards, since a graph counts as work only in the context that launched it."""
         self._dropped: list[Context] = []
         self._wait_for_cards: Callable[[], None] | None = wait_for_cards  # None once closed
+        self._process = Process()
+        # A buffer is used on any thread without a turn at the gate, so capturing and closing hold this too.
+        self.lock = threading.RLock()
 
     def allocate(self, card: VisibleCard, shape: tuple[int, ...], dtype: str) -> CardMemory:
         if self._dropped and self._wait_for_cards:
@@ -50,11 +58,15 @@ class Allocator:
         context, owner = Context(card), _Owner()
         weakref.finalize(owner, self._drop, context).atexit = False
         address = context.allocate(math.prod(shape) * storage_dtype(dtype).itemsize)
-        return CardMemory(
-            context,
-            View.packed(address, shape, dtype, card.ordinal, owner),
-            lambda: (self._wait_for_cards or context.synchronize)(),
-        )
+        return CardMemory(context, View.packed(address, shape, dtype, card.ordinal, owner), self)
+
+    @contextmanager
+    def settled(self, context: Context) -> Iterator[None]:
+        """The work that was under way has finished."""
+        self._process.require()
+        with uninterrupted(), self.lock:
+            (self._wait_for_cards or context.synchronize)()
+            yield
 
     def close(self) -> None:
         self._wait_for_cards = None
@@ -62,12 +74,13 @@ class Allocator:
 
     def _drop(self, context: Context) -> None:
         self._dropped.append(context)
-        if self._wait_for_cards is None:
+        if self._wait_for_cards is None and not self._process.forked:
             self._free_dropped()
 
     def _free_dropped(self) -> None:
-        while self._dropped:
-            self._dropped.pop().close()
+        with uninterrupted(), self.lock:
+            while self._dropped:
+                self._dropped.pop().close()
 
 
 class _Owner:

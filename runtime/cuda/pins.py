@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.model import align
 from strata_compile.formats.models.weights import Weights
+from strata_compile.runtime.backend import Key
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import call
-
-Key = tuple[int, int]  # a layer and an expert
+from strata_compile.runtime.cuda.tmpfs import on_tmpfs
+from strata_compile.runtime.interrupts import allow_interrupt
 
 PIECE_BYTES = 256 << 20  # one huge registration may fail where many of these do not
 _LEAST_PIECE_BYTES = 2 << 20
@@ -45,6 +46,7 @@ class PinError(StrataError):
 
 class Pins(Protocol):
     loan_bytes: int
+    takes_ram: bool  # whether what it pins would otherwise count as available
 
     def keep(self, keys: Sequence[Key]) -> Pinned:
         """For as long as it is wanted."""
@@ -92,6 +94,8 @@ class FilePins:
 
     def __init__(self, context: Context, weights: Weights) -> None:
         self._context, self._weights = context, weights
+        samples = (weights.matrices(layer.index, 0)[0] for layer in weights.model.layers)
+        self.takes_ram = not on_tmpfs(sample.ctypes.data for sample in samples)
         self._starts: list[int] = []  # rising
         self._ends: dict[int, int] = {}
         self._holders: dict[int, int] = {}
@@ -109,12 +113,16 @@ class FilePins:
         try:
             for at, end in _page_runs(addresses.tolist(), [len(view) for view in views]):
                 while at < end:
+                    allow_interrupt()
                     held.append(self._hold(at, end))
                     at = self._ends[held[-1]]
         except StrataError as error:
             reached_bytes = sum(self._ends[start] - start for start in held)
             release()
             raise PinError(error, reached_bytes) from error
+        except BaseException:
+            release()
+            raise
         return Pinned(_by_expert([[view.ctypes.data for view in each] for each in experts]), release)
 
     lend = keep
@@ -174,7 +182,7 @@ def _page_runs(starts: list[int], sizes: list[int]) -> list[list[int]]:
 class CopiedPins:
     """Copies into pinned memory, and lets the file's pages go, so that an expert is still in RAM once."""
 
-    loan_bytes = 64 << 20
+    loan_bytes, takes_ram = 64 << 20, True
 
     def __init__(self, context: Context, weights: Weights) -> None:
         self._context, self._weights = context, weights
@@ -190,19 +198,11 @@ class CopiedPins:
                 while pieces:
                     cu.cuMemFreeHost(pieces.pop())
 
-        targets: list[int] = []
-        reached_bytes = 0
         try:
-            for batch in batches(keys, self._slot_bytes, PIECE_BYTES):
-                sizes = [self._slot_bytes[layer] for layer, _ in batch]
-                with self._context:
-                    pieces.append(int(call(cu.cuMemHostAlloc, sum(sizes), _PORTABLE_MAPPED)))
-                targets += accumulate(sizes[:-1], initial=pieces[-1])
-                reached_bytes += sum(sizes)
-        except StrataError as error:
+            return Pinned(self._copy(keys, self._allocate(keys, pieces)), release)
+        except BaseException:
             release()
-            raise PinError(error, reached_bytes) from error
-        return Pinned(self._copy(keys, targets), release)
+            raise
 
     def lend(self, keys: Sequence[Key]) -> Pinned:
         """Pinning costs more than copying, so a buffer that comes back is lent again."""
@@ -219,6 +219,22 @@ class CopiedPins:
         self._returned.clear()
         self._buffers.close()
 
+    def _allocate(self, keys: Sequence[Key], pieces: list[int]) -> list[int]:
+        """An address for each key, in new pieces that it adds to the list."""
+        targets: list[int] = []
+        reached_bytes = 0
+        for batch in batches(keys, self._slot_bytes, PIECE_BYTES):
+            allow_interrupt()
+            sizes = [self._slot_bytes[layer] for layer, _ in batch]
+            try:
+                with self._context:
+                    pieces.append(int(call(cu.cuMemHostAlloc, sum(sizes), _PORTABLE_MAPPED)))
+            except StrataError as error:
+                raise PinError(error, reached_bytes) from error
+            targets += accumulate(sizes[:-1], initial=pieces[-1])
+            reached_bytes += sum(sizes)
+        return targets
+
     def _copy(self, keys: Sequence[Key], targets: Sequence[int]) -> NDArray[np.uint64]:
         def copy(key: Key, at: int) -> list[int]:
             addresses = []
@@ -229,8 +245,14 @@ class CopiedPins:
                 at += len(matrix)
             return addresses
 
-        with ThreadPoolExecutor(_COPY_THREADS) as pool:
-            return _by_expert(list(pool.map(copy, keys, targets)))
+        pool, copied = ThreadPoolExecutor(_COPY_THREADS), []
+        try:
+            for addresses in pool.map(copy, keys, targets):
+                allow_interrupt()
+                copied.append(addresses)
+        finally:
+            pool.shutdown(cancel_futures=True)  # it waits, so no thread writes to what is freed next
+        return _by_expert(copied)
 
 
 def batches(keys: Sequence[Key], slot_bytes: Mapping[int, int], most_bytes: int) -> Iterator[Sequence[Key]]:

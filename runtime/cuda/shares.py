@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 from strata_compile.formats.errors import InputError
 from strata_compile.runtime.cuda.driver import call
 
-SETTING = "STRATA_SHARE_CARD"
+_SETTING = "STRATA_SHARE_CARD"
 _WHOLE = "all"
 _IN_PAIRS = 1  # CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, which some bindings lack
 
@@ -32,14 +32,14 @@ class ShareContext:
 
 
 def requested_shares() -> tuple[Share, ...]:
-    text = os.environ.get(SETTING, "")
+    text = os.environ.get(_SETTING, "")
     if not text.strip():
         return ()
     words = [word.strip() for word in text.split(",")]
     counted = all(word.isdecimal() and int(word) > 0 for word in words)
     if not 2 <= len(words) <= 8 or not (counted or set(words) == {_WHOLE}):
         raise InputError(
-            f"{SETTING} is {text!r}. Give two to eight shares: each one's multiprocessors, such as 100,32, "
+            f"{_SETTING} is {text!r}. Give two to eight shares: each one's multiprocessors, such as 100,32, "
             f"or {_WHOLE},{_WHOLE} for separate contexts on the whole card."
         )
     all_sms = tuple(int(word) if counted else None for word in words)
@@ -74,7 +74,7 @@ def _divide(device: Any, counts: list[int]) -> list[list[Any]]:
     step = groups[0].sm.smCount
     if any(count % step for count in counts) or sum(counts) > made * step:
         raise InputError(
-            f"{SETTING} asks for {' + '.join(map(str, counts))} multiprocessors. This card can share out "
+            f"{_SETTING} asks for {' + '.join(map(str, counts))} multiprocessors. This card can share out "
             f"{made * step}, in multiples of {step}."
         )
     ends = [sum(counts[: index + 1]) // step for index in range(len(counts))]

@@ -12,9 +12,11 @@ from strata_compile.formats.launch import LaunchTable, LayerKernels
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import Scratch
+from strata_compile.runtime.backend import Key
 from strata_compile.runtime.cuda.arguments import ELSEWHERE, EXPERT, NO_TURN, fill_arguments, jobs_of
 from strata_compile.runtime.cuda.lane import Lane
-from strata_compile.runtime.cuda.pins import Key, Pins, batches
+from strata_compile.runtime.cuda.pins import Pins, batches
+from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.view import View
 
 
@@ -44,6 +46,7 @@ def fill_slots(
             for keys in batches(
                 [(held.layer, expert) for expert in held.residents], slot_bytes, pins.loan_bytes
             ):
+                allow_interrupt()
                 with ExitStack() as loan:
                     pinned = pins.lend(keys)
                     loan.callback(pinned.release)

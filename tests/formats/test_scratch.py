@@ -75,8 +75,12 @@ def test_biases_take_what_the_weights_hold():
     forms = [Form(biased=True), Form(), Form("relu2", biased=True)]
     model = geometry(64, 32, 2, [("Q8_0",) * 3] * 2 + [(None, "Q8_0", "Q8_0")], experts=8, form=forms)
     sizes = [RandomWeights(model).biases(layer).nbytes for layer in range(3)]
-    assert [bias_bytes(model, [layer]) for layer in range(3)] == sizes == [8 * 128 * 4, 0, 8 * 96 * 4]
-    assert bias_bytes(model, range(3)) == sum(sizes)
+    assert (
+        [bias_bytes(model, "stage", range(n, n + 1)) for n in range(3)]
+        == sizes
+        == [8 * 128 * 4, 0, 8 * 96 * 4]
+    )
+    assert bias_bytes(model, "primary", range(3)) == bias_bytes(model, "peer", range(0)) == sum(sizes)
 
 
 def test_a_plan_that_is_short_of_room_takes_smaller_chunks():

@@ -40,6 +40,8 @@ class Driver:
         self.pinnable_bytes = self.largest_registration_bytes = float("inf")
         self.sources = {}  # by cubin
         self.misuses = []
+        self.before_call = lambda _name: None
+        self.lock = threading.RLock()  # the real one may be called from any thread
         self._contexts, self._handles, self._captures = _Contexts(), {}, []
         self._default_streams = {device: Stream(device, self.work) for device in self.devices}
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strata_compile.runtime.reference import _activate
+from strata_compile.runtime.reference import activate
 from support.stand_in.arithmetic import input_row_bytes, load_inputs, multiply, store_inputs
 from support.stand_in.errors import require
 
@@ -24,7 +24,7 @@ def write_inner(on, call, slot, expert, pairs, inputs):
     if call.prompt.tile_pairs and len(results) == 2:
         for pair, row in zip(pairs, results[0], strict=True):
             on.memory.write(call.prompt.gates + pair * row.nbytes, row)
-    inner = _activate(on.form, *(each.astype(np.float64) for each in results))
+    inner = activate(on.form, *(each.astype(np.float64) for each in results))
     store_inputs(on, call, call.inner, on.matrices[-1], pairs, inner)
 
 

@@ -1,14 +1,17 @@
 """Puts a stand-in in the place of the real driver."""
 
 import gc
+import os
 import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 from cuda.bindings import driver as cu
 
 from strata_compile.formats.artifact import Target
+from strata_compile.runtime.cuda import tmpfs
 from strata_compile.runtime.cuda.cards import visible_cards
 from support.stand_in.errors import MisuseError, StatusError, require
 
@@ -29,6 +32,7 @@ def installed(driver):
         # How much is pinned must not depend on the machine that runs the tests.
         ram = psutil.virtual_memory()._replace(total=64 << 30, available=60 << 30)
         patch.setattr(psutil, "virtual_memory", lambda: ram)
+        patch.setattr(tmpfs, "_MOUNTS", Path(os.devnull))
         yield driver
         if driver.leaks():
             gc.collect()
@@ -51,9 +55,11 @@ def _no_collections():
 
 def _as_binding(driver, name):
     def function(*arguments):
+        driver.before_call(name)
         try:
             require(hasattr(driver, name), f"the stand-in has no {name}")
-            values = getattr(driver, name)(*arguments)
+            with driver.lock:
+                values = getattr(driver, name)(*arguments)
         except StatusError as error:
             return (error.status, None) if name == "cuStreamEndCapture" else (error.status,)
         except MisuseError as error:
