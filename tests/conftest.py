@@ -13,6 +13,7 @@ _HAS_GPU = bool(visible_cards())
 # There they test the runtime's Python, and the tests themselves. Only a GPU tests the kernels.
 ALSO_ON_THE_STAND_IN = {
     "test_experts.py",
+    "test_lifetime.py",
     "test_verify.py",
     "test_misses.py",
     "test_forms.py",

@@ -3,11 +3,14 @@
 import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 from strata_compile.runtime import Buffer, InputError, StrataError, load
+from strata_compile.runtime.dlpack import NO_ORDERING, import_view
 from support.artifacts import GeneratedModel, build_for
 
 
@@ -105,6 +108,13 @@ def test_an_id_out_of_range_spoils_its_token_alone_and_is_reported(small, expert
     np.testing.assert_array_equal(y.read()[1:], good[1:])
 
 
+class Foreign:
+    """It names a device, and then gives no capsule."""
+
+    def __init__(self, device):
+        self.__dlpack_device__, self.__dlpack__ = lambda: device, lambda: None
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -118,13 +128,65 @@ def test_an_id_out_of_range_spoils_its_token_alone_and_is_reported(small, expert
         ({"weights": np.zeros((2, 4), np.float32)}, r"weights must have the shape \[2, 3\]"),
         ({"out": np.zeros((1, 512), np.float32)}, r"out must have the shape \[2, 512\]"),
         ({"out": np.broadcast_to(np.float32(0), (2, 512))}, "out is read-only"),
-        ({"stream": "default"}, "stream must be a CUDA stream"),
+        ({"out": as_strided(np.zeros(600, np.float32), (2, 512), (16, 4))}, "its elements share memory"),
+        ({"x": Foreign((7, 0))}, "x cannot be shared through DLPack: its device type is 7"),
+        ({"ids": Foreign((1, 0))}, "ids cannot be shared through DLPack"),
+        *(({"layer": bad}, "There is no layer") for bad in (True, np.True_, 1.0, "1", None, [1], -1, 3)),
+        *(({"stream": bad}, "stream must be a CUDA stream") for bad in ("default", True, -1, 2**64)),
     ],
 )
 def test_a_bad_argument_is_named(small, experts, change, message):
     arguments = dict(zip(("layer", "x", "ids", "weights"), (1, *small.tokens(2)), strict=True))
     with pytest.raises(InputError, match=message):
         experts.forward(**arguments | change)
+
+
+def test_out_may_lie_beside_an_input_but_not_across_one(small, experts):
+    x, ids, routing = small.tokens(3)
+    expected, both = experts.forward(np.int64(1), x, ids, routing), np.hstack([x, x])
+    np.testing.assert_array_equal(
+        experts.forward(1, both[:, :512], ids, routing, out=both[:, 512:]), expected
+    )
+
+    taller = np.vstack([x, x])
+    for name, arguments, out in (
+        ("x", (both[:, :512], ids, routing), both[:, 511:-1]),
+        ("x", (taller[:3], ids, routing), taller[2:5]),
+        ("x", (x, ids, routing), x[::-1]),
+        ("x", (x, ids, routing), x.view(np.float16)[:, :512]),
+        ("ids", (x, taller.view(np.int32)[:3, :3], routing), taller[:3]),
+        ("weights", (x, ids, taller[:3, -3:]), taller[:3]),
+    ):
+        with pytest.raises(InputError, match=f"out overlaps {name}"):
+            experts.forward(1, *arguments, out=out)
+
+    on_card = import_view("x", experts.buffer(taller), NO_ORDERING)
+    with pytest.raises(InputError, match="out overlaps x"):
+        experts.forward(1, on_card.rows(0, 3), *map(experts.buffer, (ids, routing)), out=on_card.rows(1, 4))
+
+
+def test_a_tensor_on_another_device_is_named(small, experts):
+    x, ids, routing = (import_view("x", experts.buffer(each), NO_ORDERING) for each in small.tokens(1))
+    with pytest.raises(InputError, match="x is on CUDA device 9, and layer 1 runs on"):
+        experts.forward(1, replace(x, device=9), ids, routing)
+    with pytest.raises(InputError, match="weights is on CUDA device 9 and x on"):
+        experts.forward(1, x, ids, replace(routing, device=9))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([[1], [2, 3]],), "what NumPy can make an array of"),
+        (([1], 3.5), "and a dtype"),
+        (([1.0],), "not float64"),
+        ((["1"], "int32"), "real numbers, not str"),
+        (([1j], "float32"), "real numbers, not complex"),
+        (([np.nan], "int64"), "do not fit"),
+    ],
+)
+def test_no_buffer_is_made_of_what_is_no_tensor(experts, arguments, message):
+    with pytest.raises(InputError, match=message):
+        experts.buffer(*arguments)
 
 
 def test_a_buffer_refuses_what_it_cannot_hold(experts):
@@ -147,19 +209,6 @@ def test_threads_take_turns(small, experts):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda arrays: experts.forward(1, *arrays), inputs))
     np.testing.assert_array_equal(results, [experts.forward(1, *arrays) for arrays in inputs])
-
-
-def test_after_close_calls_are_refused_and_results_live_on(small, backend):
-    arrays = small.tokens(1)
-    with load(small.artifact(), backend=backend) as experts:
-        y, expected = experts.forward(1, *map(experts.buffer, arrays)), experts.forward(1, *arrays)
-        with experts.capture() as graph:
-            experts.forward(1, *map(experts.buffer, arrays), out=y)
-    experts.close()
-    for use in (lambda: experts.forward(1, *arrays), experts.check, graph.replay):
-        with pytest.raises(StrataError, match="closed"):
-            use()
-    np.testing.assert_array_equal(y.read(), expected)
 
 
 def test_weights_that_moved_are_asked_for_and_found(small, tmp_path):

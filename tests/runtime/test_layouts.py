@@ -143,6 +143,18 @@ def test_a_handoff_refuses_tensors_that_do_not_match(generated, cards):
             handoff.send(source, target)
         with pytest.raises(InputError, match="both stream= and target_stream="):
             handoff.send(source, source, stream=0)
+    with pytest.raises(StrataError, match="closed"):
+        handoff.send(source, target)
+    assert (handoff.layer, handoff.transport in ("peer", "host")) == (2, True)
+
+
+def test_a_handoff_refuses_a_target_that_overlaps_its_source(generated):
+    values = np.arange(8, dtype=np.float32)
+    with (
+        load(artifact_of(generated, "split"), backend="cpu") as experts,
+        pytest.raises(InputError, match="target overlaps source"),
+    ):
+        experts.handoffs[0].send(values[:4], values[2:6])
 
 
 @pytest.mark.gpu

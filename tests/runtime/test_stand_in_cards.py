@@ -4,9 +4,10 @@ import uuid
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 
 from strata_compile.codegen.nvrtc import compiler_version
-from strata_compile.runtime import InputError, load
+from strata_compile.runtime import InputError, StrataError, load
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.loading import choose_backend
 from support.layouts import Chain
@@ -64,6 +65,27 @@ def test_a_hidden_card_is_named_before_anything_is_allocated(tiny, stand_in):
     ):
         load(artifact)
     assert driver.allocations == 0
+
+
+def test_a_card_of_another_architecture_is_refused_and_another_of_the_same_kind_will_do(tiny, stand_in):
+    artifact = tiny.artifact_for(gpu("RTX 3090", uuid=f"GPU-{uuid.UUID(int=100)}"))
+    driver = stand_in(devices_for(gpu("RTX 4090", uuid=f"GPU-{uuid.UUID(int=100)}")))
+    with pytest.raises(InputError, match=r"built for RTX 3090 \(sm_86\), .* shows RTX 4090 \(sm_89\)"):
+        load(artifact)
+    (device,) = driver.devices
+    device.name, device.arch, device.uuid = "RTX 3090", "sm_86", f"GPU-{uuid.UUID(int=101)}"
+    with load(artifact, strict=True) as experts:
+        tiny.answers(experts, 1)
+    device.memory_bytes = 256 << 20
+    with pytest.raises(InputError, match=r"gpu0 \(RTX 3090\) has 0 B left|too little memory on RTX 3090"):
+        load(artifact)
+
+
+def test_cuda_that_started_before_a_fork_is_explained(stand_in, monkeypatch):
+    stand_in([])
+    with monkeypatch.context() as patch, pytest.raises(StrataError, match=r"forked after CUDA.*spawn"):
+        patch.setattr(cu, "cuInit", lambda _flags: (cu.CUresult.CUDA_ERROR_NOT_INITIALIZED,))
+        visible_cards()
 
 
 def test_with_every_card_hidden_the_cpu_is_the_default(stand_in):

@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import sys
 import warnings
 from itertools import count, product
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +19,7 @@ from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import StrataError, load
-from strata_compile.runtime.cuda import host_memory, pins
+from strata_compile.runtime.cuda import host_memory, pins, tmpfs
 from strata_compile.runtime.reference import relative_errors
 from support.artifacts import GeneratedModel
 from support.stand_in.machines import devices_for, gpu
@@ -161,6 +163,25 @@ def test_ram_that_is_nearly_full_is_not_pinned(ranked, driver, monkeypatch):
     with pytest.warns(UserWarning, match="Only 0 MiB"), load(artifact) as experts:
         assert not registered(driver)
         assert ranked.fates(experts, absent) == ["cpu"] * 16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has tmpfs")
+@pytest.mark.parametrize(("kind", "fate"), [("tmpfs", "fetched"), ("ext4", "cpu")])
+def test_a_file_on_tmpfs_is_pinned_though_no_ram_is_available(ranked, driver, tmp_path, kind, fate):
+    """Its mapping is real, and only what its device is mounted as is made up."""
+    mappings = Path("/proc/self/maps").read_text("utf-8").splitlines()
+    device = next(line.split()[3] for line in mappings if line.endswith(str(ranked.path.resolve())))
+    major, minor = (int(number, 16) for number in device.split(":"))
+    (tmp_path / "mounts").write_text(
+        f"30 1 {major}:{minor} / /models rw shared:4 - {kind} none rw\n", "ascii"
+    )
+    artifact, _, absent = ranked.build()
+    ram = psutil.virtual_memory()._replace(available=1 << 30)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(psutil, "virtual_memory", lambda: ram)
+        patch.setattr(tmpfs, "_MOUNTS", tmp_path / "mounts")
+        with load(artifact) as experts:
+            assert ranked.fates(experts, absent[:2]) == [fate] * 2
 
 
 def test_a_driver_that_offers_to_register_files_and_then_refuses_gets_copies(ranked, driver):

@@ -40,6 +40,7 @@ class Driver:
         self.pinnable_bytes = self.largest_registration_bytes = float("inf")
         self.sources = {}  # by cubin
         self.misuses = []
+        self.launched = set()  # the kernels' roles
         self.before_call = lambda _name: None
         self.lock = threading.RLock()  # the real one may be called from any thread
         self._contexts, self._handles, self._captures = _Contexts(), {}, []
@@ -230,6 +231,7 @@ class Driver:
         require(shared >= function.needed_shared_bytes, f"{function.role} overruns its shared memory")
         require(not config.numAttrs or int(device.arch[3:]) >= 90, f"{device.arch} has no dependent launch")
         access = Access(self.memory, device, "kernel", frozenset(device.enabled_peers))
+        self.launched.add(function.role)
         kernel = function.bind(access, self.work, grid, parameters)
 
         def run():

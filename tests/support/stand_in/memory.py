@@ -97,6 +97,10 @@ class Memory:
         elif hasattr(mmap, "MADV_DONTNEED"):  # the addresses stay taken, so that a later use is seen
             found.pages.madvise(mmap.MADV_DONTNEED)
 
+    def forget_freed(self):
+        """Gives the process back the mappings and descriptors that were kept to catch a later use."""
+        self._allocations = self.live()
+
     def find(self, address):
         index = bisect_right(self._allocations, address, key=_ADDRESS)
         found = self._allocations[index - 1] if index else None

@@ -1,0 +1,90 @@
+"""`load` on a machine that only runs artifacts: few packages, and nowhere to write."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+from numba.core.caching import IndexDataCacheFile
+
+from strata_compile.runtime.cpu.native import first_call
+
+_ABSENT = [
+    *("strata_compile.planner", "strata_compile.codegen", "strata_compile.cli", "cuda.bindings.nvrtc"),
+    *("jinja2", "typer", "rich", "huggingface_hub", "pynvml", "scipy", "torch"),
+]
+_PROGRAM = f"""
+import sys
+sys.modules.update(dict.fromkeys({_ABSENT}))
+import numpy as np
+import strata_compile.runtime.cuda.backend  # what a GPU would add
+from strata_compile.runtime import load
+
+with load(sys.argv[1], backend=sys.argv[2]) as experts:
+    y = experts.forward(0, np.ones((1, 64), np.float32), np.array([[6, 7]]), np.ones((1, 2), np.float32))
+print(np.isfinite(y).all() and y.any())
+"""
+
+
+@pytest.fixture
+def no_home(tmp_path, monkeypatch):
+    """Below a file, where not even root can make a folder."""
+    (tmp_path / "file").touch()
+    for name in ("HOME", "USERPROFILE", "LOCALAPPDATA", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "file" / "home"))
+    monkeypatch.delenv("STRATA_CACHE_DIR")
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_runs_without_a_home_or_the_packages_that_build(tiny, name, request, tmp_path):
+    command = [sys.executable, "-c", _PROGRAM, tiny.artifact(8, cpu_share=0.5), name]
+    request.getfixturevalue("no_home")
+    ended = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert ended.stdout == "True\n", ended.stderr
+    assert "set STRATA_CACHE_DIR" in ended.stderr or sys.platform == "win32"
+    assert [each.name for each in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.fixture
+def import_entry(tmp_path, no_home):
+    """From a package beside which nothing can be written."""
+    source = tmp_path / "installed.py"
+    text = "from strata_compile.runtime.cpu.native import entry\n@entry\ndef double(n):\n    return 2 * n\n"
+    source.write_text(text, "ascii")
+    (tmp_path / "__pycache__").touch()
+
+    def import_anew():
+        spec = importlib.util.spec_from_file_location("installed", source)
+        sys.modules["installed"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module.double
+
+    yield import_anew
+    del sys.modules["installed"]
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"], ids=["index", "code"])
+def test_numba_uses_our_cache_as_a_last_resort_and_damage_is_a_miss(
+    import_entry, tmp_path, monkeypatch, suffix
+):
+    def hits():
+        double = import_entry()
+        assert first_call(double, 21) == 42
+        return sum(double.stats.cache_hits.values())
+
+    assert [hits(), hits()] == [0, 0]
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
+    assert [hits(), hits()] == [0, 1]
+    (entry,) = (tmp_path / "cache").rglob(f"*.{suffix}")
+    entry.write_bytes(entry.read_bytes()[:-50])
+    assert [hits(), hits()] == [0, 1]
+
+
+def test_a_full_disk_only_keeps_numba_from_caching(import_entry, tmp_path, monkeypatch):
+    def full(*_arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(IndexDataCacheFile, "save", full)
+    with pytest.warns(UserWarning, match="not cached.*No space left"):
+        assert first_call(import_entry(), 21) == 42

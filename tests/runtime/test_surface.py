@@ -1,0 +1,54 @@
+"""The public surface. Later releases may add to it, and must keep all of it."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+from strata_compile import runtime
+
+SURFACE = {
+    "load": "(artifact, *, backend=None, model=None, strict=False, held=())",
+    "Experts": [
+        *("backend", "layers", "hidden", "expert_count", "top_k", "residency", "handoffs", "device(layer)"),
+        "forward(layer, x, ids, weights, *, out=None, stream=None)",
+        "buffer(values, dtype=None, *, layer=0)",
+        *("capture()", "check()", "usage()", "save_profile(path)", "close()"),
+    ],
+    "Buffer": ["shape", "dtype", "write(values)", "read()"],
+    "Graph": ["replay(*, stream=None)"],
+    "Handoff": ["layer", "transport", "send(source, target, *, stream=None, target_stream=None)"],
+    "Residency": ["gpu", "name", "planned", "resident", "lost", "taken_over"],
+    "Usage": ["gpu", "layer", "hits", "misses", "cpu_misses", "fetched_bytes"],
+    "InputError": [],
+    "StrataError": [],
+}
+
+
+def parameters(function):
+    given = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in given if p.name != "self"]))
+
+
+def members(public):
+    if inspect.isfunction(public):
+        return parameters(public)
+    if dataclasses.is_dataclass(public):
+        return [field.name for field in dataclasses.fields(public)]
+    own = {name: member for name, member in vars(public).items() if not name.startswith("_")}
+    return [name + (parameters(member) if callable(member) else "") for name, member in own.items()]
+
+
+def test_nothing_else_is_exported():
+    assert sorted(runtime.__all__) == sorted(SURFACE)
+
+
+@pytest.mark.parametrize("name", SURFACE)
+def test_it_is_as_released_and_documented(name):
+    found = members(getattr(runtime, name))
+    assert sorted(found) == sorted(SURFACE[name]) if isinstance(found, list) else found == SURFACE[name]
+    page = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text("utf-8")
+    spelled = set(re.findall(r"`([^`\n]+)`", page))
+    assert {name + found} <= spelled if isinstance(found, str) else {name, *found} <= spelled
