@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, __version__
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.safetensors_model import TOP_K_KEYS
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT
 
 _IN_LAYER = re.compile(r"(.*?)\.(\d+)\.")
 _EXPERT_PARAMETER = re.compile(r"(gate_up|up|down)_proj(_bias)?")
@@ -45,7 +46,7 @@ def check_fit(lm: PreTrainedModel, geometry: Model) -> None:
         if found != planned:
             raise InputError(
                 f"The dense weights do not fit the experts of {geometry.name} in their {name}: "
-                f"{found} against {planned}.\nName that model's checkpoint with --dense, or dense= in Python."
+                f"{found} against {planned}.\n{NAME_A_CHECKPOINT}"
             )
 
 

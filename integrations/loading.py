@@ -17,23 +17,23 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.models.source import read_model
 from strata_compile.formats.units import format_size
 from strata_compile.integrations.cluster.part import for_all_layers
-from strata_compile.integrations.dense_source import DenseSource
+from strata_compile.integrations.dense.opening import open_dense
+from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import attach, dense_model
-from strata_compile.integrations.sources import open_dense
 from strata_compile.runtime import load
 from strata_compile.runtime.backend import stage_cards, stage_of_layers
 from strata_compile.runtime.loading import choose_backend
 from strata_compile.runtime.planned_weights import find_weights, require_in_place
 
-Source = str | os.PathLike[str]
+_Source = str | os.PathLike[str]
 
 
 def load_model(
-    artifact: Source,
+    artifact: _Source,
     *,
     backend: str | None = None,
-    model: Source | None = None,
-    dense: Source | None = None,
+    model: _Source | None = None,
+    dense: _Source | None = None,
     dtype: torch.dtype | None = None,
     strict: bool = False,
 ) -> PreTrainedModel:
@@ -52,11 +52,11 @@ def load_model(
 
 
 def load_part(
-    artifact: Source,
+    artifact: _Source,
     *,
     backend: str | None,
-    model: Source | None,
-    dense: Source | None,
+    model: _Source | None,
+    dense: _Source | None,
     dtype: torch.dtype | None = None,
     strict: bool = False,
 ) -> PreTrainedModel:
@@ -71,7 +71,7 @@ def load_part(
         whole, layers = read_model(os.fspath(model or plan.model.source)), plan.part.layers
         devices = for_all_layers(devices, layers, whole.layer_count)
     if dtype is None:
-        dtype = default_dtype(source.config(), plan.model, devices)
+        dtype = _default_dtype(source.config(), plan.model, devices)
     if backend == "cuda":
         gc.collect()  # a model that was dropped may still hold the cards
     lm = dense_model(source, whole, devices, dtype, layers)
@@ -82,13 +82,13 @@ def load_part(
 
 
 def load_tokenizer(
-    artifact: Source, *, model: Source | None = None, dense: Source | None = None
+    artifact: _Source, *, model: _Source | None = None, dense: _Source | None = None
 ) -> PreTrainedTokenizerBase:
     """The tokenizer that goes with `load_model`, with its chat template."""
     return _open(read_artifact(Path(artifact)).manifest.model, model, dense).tokenizer()
 
 
-def default_dtype(config: PreTrainedConfig, model: Model, devices: Sequence[torch.device]) -> torch.dtype:
+def _default_dtype(config: PreTrainedConfig, model: Model, devices: Sequence[torch.device]) -> torch.dtype:
     if devices[0].type == "cuda":
         has_bfloat16 = all(torch.cuda.get_device_capability(device)[0] >= 8 for device in set(devices))
         return torch.bfloat16 if has_bfloat16 and config.dtype != torch.float16 else torch.float16
@@ -109,7 +109,7 @@ def _dense_parameters(model: Model) -> int:
     return sum(part.parameters for part in (*model.dense.layers, model.dense.embedding, model.dense.head))
 
 
-def _open(planned: Model, model: Source | None, dense: Source | None) -> DenseSource:
+def _open(planned: Model, model: _Source | None, dense: _Source | None) -> DenseSource:
     if (named := model if dense is None else dense) is not None:
         return open_dense(os.fspath(named))
     require_in_place(planned)

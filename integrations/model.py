@@ -15,8 +15,8 @@ from strata_compile.integrations import ops
 from strata_compile.integrations.anatomy import check_fit, decoder_layers, experts_modules
 from strata_compile.integrations.attention import bound_attention
 from strata_compile.integrations.cluster.part import bypass_others, for_all_layers, unread_modules
-from strata_compile.integrations.dense_source import DenseSource
-from strata_compile.integrations.dense_weights import compute_buffers, leave_out, load_weights
+from strata_compile.integrations.dense.source import DenseSource
+from strata_compile.integrations.dense.weights import compute_buffers, leave_out, load_weights
 from strata_compile.integrations.packed import PackedLinear
 from strata_compile.integrations.stages import connect_stages, device_map
 from strata_compile.runtime import Experts

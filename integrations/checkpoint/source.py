@@ -36,7 +36,7 @@ from strata_compile.formats.models.safetensors_model import STAYS_ON_HOST, read_
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.integrations.checkpoint.table import ShardedRows
 from strata_compile.integrations.checkpoint.tensors import TensorReader
-from strata_compile.integrations.gguf.mapped_embedding import MappedEmbedding
+from strata_compile.integrations.dense.mapped_embedding import MappedEmbedding
 
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.\w+|[^/]*\.(model|tiktoken)")
 _BESIDE_VOCABULARY = re.compile(

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.tensor import Tensor
-from strata_compile.integrations.gguf.values import MappedRows
 
 
 class Shard(NamedTuple):
@@ -18,7 +17,9 @@ class Shard(NamedTuple):
     dtype: torch.dtype
 
 
-class ShardedRows(MappedRows):
+class ShardedRows:
+    """The `Rows` of a `MappedEmbedding`."""
+
     def __init__(self, name: str, shards: Sequence[Shard], shape: Sequence[int]) -> None:
         self.tensor = shards[0].tensor._replace(name=name, shape=tuple(shape))
         self._shards = shards

@@ -11,6 +11,7 @@ from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.integrations.checkpoint.table import Shard
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -97,5 +98,5 @@ class TensorReader:
     def _unreadable(self, tensor: Tensor, cause: str) -> InputError:
         return InputError(
             f"{self._folder.source(tensor.file)}: {tensor.name} {cause}.\n"
-            "Download it again, or name an unquantised checkpoint with --dense, or with dense= in Python."
+            f"Download it again, or use one that is not quantised. {NAME_A_CHECKPOINT}"
         )

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from strata_compile.formats.errors import InputError
 from strata_compile.integrations.anatomy import decoder_layers
-from strata_compile.integrations.dense_weights import leave_out
+from strata_compile.integrations.dense.weights import leave_out
 
 
 def unread_modules(lm: PreTrainedModel, layers: range) -> tuple[str, ...]:

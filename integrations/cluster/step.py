@@ -17,7 +17,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.integrations.anatomy import decoder_layers
 from strata_compile.integrations.cluster.part import unsplittable
 from strata_compile.integrations.cluster.ranks import Ranks
-from strata_compile.integrations.generation.stepper import Then, just_logits
+from strata_compile.integrations.generation.stepper import Then, just_logits, require_room
 from strata_compile.integrations.generation.transformers_pass import last_logits, longest_chunk
 from strata_compile.integrations.loading import load_part
 from strata_compile.integrations.stages import Arguments
@@ -45,10 +45,7 @@ class ClusterStepper:
 
     def extend(self, ids: Sequence[int]) -> torch.Tensor:
         """Appends at least one token, and gives the logits [vocabulary] after the last."""
-        if not 0 < len(ids) <= self.capacity - self.length:
-            raise InputError(
-                f"Cannot add {len(ids):,} tokens to {self.length:,} in a cache of {self.capacity:,}."
-            )
+        require_room(len(ids), self.length, self.capacity)
         vocabulary = len(self.lm.get_output_embeddings().weight)  # type: ignore[no-untyped-call]
         for chunk in torch.split(torch.tensor(ids), self._chunk_tokens):
             self._run(self.length, chunk)

@@ -35,8 +35,7 @@ def compile_now(lm: PreTrainedModel, step: Callable[[], object]) -> None:
 
 
 def uncompilable(lm: PreTrainedModel, cause: str) -> StrataError:
-    advice = "Leave out --compile, or give `serve` --no-compile."
-    return StrataError(f"Cannot compile the step of {lm.config.model_type}: {cause}.\n{advice}")
+    return StrataError(f"Cannot compile the step of {lm.config.model_type}: {cause}.\nRun with --no-compile.")
 
 
 def compile_layers(lm: PreTrainedModel, cache: Cache) -> None:

@@ -147,8 +147,10 @@ class Stepper:
         return result
 
     def _claim(self, tokens: int) -> None:
-        if not 0 < tokens <= self.capacity - self.length:
-            raise InputError(
-                f"Cannot add {tokens:,} tokens to {self.length:,} in a cache of {self.capacity:,}."
-            )
+        require_room(tokens, self.length, self.capacity)
         self.length += tokens
+
+
+def require_room(tokens: int, length: int, capacity: int) -> None:
+    if not 0 < tokens <= capacity - length:
+        raise InputError(f"Cannot add {tokens:,} tokens to {length:,} in a cache of {capacity:,}.")

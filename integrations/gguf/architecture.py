@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from strata_compile.integrations.gguf.file import GgufFile, Keys
 from strata_compile.integrations.packed import Grid
 
-Undo = Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor]
+_Undo = Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Architecture:
     # From the file's name to transformers'. Tensors that share a name there are joined by rows, in order.
     layer_names: Mapping[str, str]
     outer_names: Mapping[str, str]
-    undo: Mapping[str, Undo] = field(default_factory=dict)  # of the converter's rewrites
+    undo: Mapping[str, _Undo] = field(default_factory=dict)  # of the converter's rewrites
     # Where it transposed a grid of a matrix's columns, which a packed matrix cannot undo: its shape before.
     column_grids: Mapping[str, Callable[[PreTrainedConfig], Grid]] = field(default_factory=dict)
     merged: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # tensors that hold several, by rows

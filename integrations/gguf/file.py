@@ -11,11 +11,9 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT
 
 _T = TypeVar("_T")
-NAME_A_CHECKPOINT = (
-    "Name a checkpoint for the dense part: --dense on the command line, or dense= in load_model."
-)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from strata_compile.formats.errors import InputError
+from strata_compile.integrations.dense.mapped_embedding import MappedEmbedding
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT
 from strata_compile.integrations.gguf.architecture import (
     ATTENTION_NAMES,
     EMBEDDING_NAMES,
@@ -14,8 +16,7 @@ from strata_compile.integrations.gguf.architecture import (
     Architecture,
     common_settings,
 )
-from strata_compile.integrations.gguf.file import NAME_A_CHECKPOINT, GgufFile
-from strata_compile.integrations.gguf.mapped_embedding import MappedEmbedding
+from strata_compile.integrations.gguf.file import GgufFile
 from strata_compile.integrations.gguf.values import MappedRows
 from strata_compile.integrations.packed import Grid
 

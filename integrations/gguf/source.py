@@ -19,10 +19,10 @@ from strata_compile.formats.models.contents import read_checkpoint
 from strata_compile.formats.models.folder import shards_of
 from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
 from strata_compile.formats.models.source import locate
-from strata_compile.integrations.dense_source import DenseSource
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT, DenseSource
 from strata_compile.integrations.gguf.architecture import Architecture
 from strata_compile.integrations.gguf.classic import GPT_OSS, GRANITE, QWEN3
-from strata_compile.integrations.gguf.file import NAME_A_CHECKPOINT, GgufFile, Keys
+from strata_compile.integrations.gguf.file import GgufFile, Keys
 from strata_compile.integrations.gguf.qwen4exp import QWEN4EXP
 from strata_compile.integrations.gguf.tensors import check_tensors, model_tensors, pack_linears
 from strata_compile.integrations.gguf.tokenizer import build_generation_config, build_tokenizer, special_ids

@@ -56,7 +56,7 @@ def _read(path: Path, tensor: Tensor, start: int, size_bytes: int) -> NDArray[np
 
 
 class MappedRows:
-    """A matrix that stays in its file."""
+    """The `Rows` of a `MappedEmbedding`."""
 
     def __init__(self, file: GgufFile, tensor: Tensor) -> None:
         check_type(file, tensor)
@@ -73,7 +73,6 @@ class MappedRows:
         self._raw = raw.reshape(tensor.shape[0], -1)
 
     def gather(self, rows: NDArray[np.int64]) -> torch.Tensor:
-        """[*rows.shape, columns] in float32."""
         count, columns = self.tensor.shape
         if not rows.size:
             return torch.empty(*rows.shape, columns, dtype=torch.float32, device="cpu")

@@ -9,7 +9,7 @@ from strata_compile.integrations.generation.generator import Ending, Piece
 from strata_compile.integrations.serving.errors import ApiError
 from strata_compile.integrations.serving.worker import Job
 
-Document = dict[str, object]
+_Document = dict[str, object]
 
 
 class Reply:
@@ -19,10 +19,10 @@ class Reply:
         identifier = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": identifier, "created": int(time.time()), "model": model}
 
-    async def whole(self, first: Piece) -> Document:
+    async def whole(self, first: Piece) -> _Document:
         pieces = [piece async for piece in self._pieces(first)]
         text = "".join(piece.text for piece in pieces)
-        content: Document = {"text": text}
+        content: _Document = {"text": text}
         if self._chat:
             content = {"message": {"role": "assistant", "content": text, "refusal": None}}
         return {
@@ -33,7 +33,7 @@ class Reply:
         }
 
     async def events(self, first: Piece, with_usage: bool) -> AsyncIterator[str]:
-        head: Document = {
+        head: _Document = {
             **self._head,
             "object": "chat.completion.chunk" if self._chat else "text_completion",
         }
@@ -63,10 +63,10 @@ class Reply:
             piece = await self._job.next_piece()
             yield piece
 
-    def _delta(self, text: str) -> Document:
+    def _delta(self, text: str) -> _Document:
         return {"delta": {"content": text} if text else {}} if self._chat else {"text": text}
 
-    def _usage(self, answer_tokens: int) -> Document:
+    def _usage(self, answer_tokens: int) -> _Document:
         return {
             "prompt_tokens": len(self._job.prompt),
             "completion_tokens": answer_tokens,
@@ -75,9 +75,9 @@ class Reply:
         }
 
 
-def _choice(content: Document, ending: Ending | None = None) -> Document:
+def _choice(content: _Document, ending: Ending | None = None) -> _Document:
     return {"index": 0, **content, "logprobs": None, "finish_reason": ending}
 
 
-def _event(document: Document) -> str:
+def _event(document: _Document) -> str:
     return f"data: {json.dumps(document)}\n\n"  # in ASCII, since some clients also end a line at U+2028

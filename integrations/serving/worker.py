@@ -13,6 +13,7 @@ from typing import Self
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from strata_compile.integrations.generation.generator import Generator, Piece
+from strata_compile.integrations.generation.hits import HitCounter
 from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
 from strata_compile.integrations.generation.sampling import Sampling
 from strata_compile.integrations.generation.stepper import Stepper
@@ -158,15 +159,14 @@ class Worker:
         self.metrics.prompt_tokens.inc(len(job.prompt))
         self.metrics.cached_tokens.inc(job.reused_tokens)
         self.metrics.completion_tokens.inc()
-        hits, misses = self._hits_and_misses()
+        counter = HitCounter(self._experts)
         while job.wanted and not piece.ending:
             job.deliver(piece)
             start = time.perf_counter()
             piece = next(pieces)
             self.metrics.decode_seconds.inc(time.perf_counter() - start)
             self.metrics.completion_tokens.inc()
-        all_hits, all_misses = self._hits_and_misses()
-        self.metrics.count_experts(all_hits - hits, all_misses - misses)
+        self.metrics.count_experts(*counter.hits_and_misses())
         return piece if piece.ending else None
 
     def _recover(self) -> None:
@@ -184,10 +184,6 @@ class Worker:
         self._prefix.forget()
         self._generator.warm_up()
         self._experts.check()
-
-    def _hits_and_misses(self) -> tuple[int, int]:
-        usage = self._experts.usage()
-        return sum(each.hits for each in usage), sum(each.misses for each in usage)
 
 
 def _stopped() -> ApiError:

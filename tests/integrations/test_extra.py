@@ -2,6 +2,10 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+
+import pytest
 
 
 def python(code):
@@ -24,5 +28,21 @@ try:
 except ImportError as error:
     print(isinstance(error, StrataError), error)
 """
-    assert python(code).startswith("True Running a whole model needs torch")
-    assert "strata-compile[torch]" in python(code)
+    said = python(code)
+    assert said.startswith("True Running a whole model needs the torch extra, but torch is not installed")
+    assert '\nRun: pip install "torch>=' in said and "strata" not in said
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("extra", ["torch", "serve"])
+def test_the_advice_installs_what_the_extra_does(extra, monkeypatch):
+    pytest.importorskip("transformers")
+    from strata_compile.integrations import extras
+
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+    listed = [each for each in project["project"]["optional-dependencies"][extra] if "strata" not in each]
+    monkeypatch.setattr(extras, "find_spec", str)
+    monkeypatch.setattr(extras.metadata, "version", lambda _: "0.9.0+cpu")
+    with pytest.raises(ImportError, match=r"0\.9\.0\+cpu is too old") as raised:
+        extras.require_extra(extra, "It")
+    assert str(raised.value).endswith("pip install " + " ".join(f'"{each}"' for each in listed))

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM  # noqa: E402
 
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
 from strata_compile.integrations import load_model  # noqa: E402
-from strata_compile.integrations.gguf import open_gguf, source  # noqa: E402
-from strata_compile.integrations.gguf.mapped_embedding import MappedEmbedding  # noqa: E402
+from strata_compile.integrations.dense.mapped_embedding import MappedEmbedding  # noqa: E402
+from strata_compile.integrations.gguf import source  # noqa: E402
+from strata_compile.integrations.gguf.source import open_gguf  # noqa: E402
 from strata_compile.integrations.gguf.values import BAND_WEIGHTS, MappedRows  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.hub import REPO, serving  # noqa: E402
@@ -224,9 +225,7 @@ def test_what_is_not_understood_is_an_error(made, tmp_path, name, value, message
 def test_another_architecture_needs_a_checkpoint(made, tmp_path):
     made.architecture = "olmoe"
     artifact = build_for(*made.write(tmp_path), tmp_path / "artifact")
-    with pytest.raises(
-        InputError, match=r"(?s)olmoe.*checkpoint for the dense part: --dense.*dense= in load_"
-    ):
+    with pytest.raises(InputError, match=r"(?s)olmoe.*checkpoint of the model with --dense, or with dense="):
         load_model(artifact, backend="cpu")
 
 

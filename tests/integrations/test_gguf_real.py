@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer  # noqa
 from strata_compile.formats.models.folder import LocalFolder  # noqa: E402
 from strata_compile.formats.models.gguf_header import read_gguf_header  # noqa: E402
 from strata_compile.integrations import load_model, load_tokenizer  # noqa: E402
-from strata_compile.integrations.gguf import open_gguf  # noqa: E402
 from strata_compile.integrations.gguf.file import Keys  # noqa: E402
+from strata_compile.integrations.gguf.source import open_gguf  # noqa: E402
 from strata_compile.integrations.gguf.tokenizer import build_tokenizer  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.llama_cpp import prepared, program, token_ids  # noqa: E402

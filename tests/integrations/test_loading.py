@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from strata_compile.integrations import load_model, load_tokenizer
+from strata_compile.integrations.dense.opening import open_dense
 from strata_compile.integrations.model import assemble
-from strata_compile.integrations.sources import open_dense
 from strata_compile.runtime import InputError, load
 from strata_compile.runtime.experts import session_of
 from support.artifacts import build_for
@@ -175,7 +175,7 @@ def test_a_family_without_the_interface_is_refused(artifact, copied, model_type,
 
 
 def test_other_bad_input(artifact, copied):
-    with pytest.raises(InputError, match=r"(?s)built-in.*--dense"):
+    with pytest.raises(InputError, match=r"(?s)built-in.*--model"):
         open_dense("qwen3.8-flash-next-q2_0")
     with pytest.raises(InputError, match="dtype must be"):
         load_model(artifact, backend="cpu", dtype=torch.float64)

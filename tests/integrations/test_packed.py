@@ -14,7 +14,7 @@ from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.source import read_model
 from strata_compile.integrations import load_model, ops, packed
 from strata_compile.integrations.generation.stepper import Stepper
-from strata_compile.integrations.gguf import open_gguf
+from strata_compile.integrations.gguf.source import open_gguf
 from strata_compile.integrations.packed import PackedLinear
 from strata_compile.planner.dense import dense_bytes
 from strata_compile.runtime.dequantise import dequantise

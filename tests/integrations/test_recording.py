@@ -13,9 +13,9 @@ pytestmark = pytest.mark.torch
 
 from strata_compile.formats.models.source import open_weights  # noqa: E402
 from strata_compile.formats.models.weights import Weights  # noqa: E402
-from strata_compile.integrations.recording import Recorder  # noqa: E402
-from strata_compile.integrations.recording_texts import sequences_of  # noqa: E402
-from strata_compile.integrations.sources import open_dense  # noqa: E402
+from strata_compile.integrations.dense.opening import open_dense  # noqa: E402
+from strata_compile.integrations.recording.recorder import Recorder  # noqa: E402
+from strata_compile.integrations.recording.sequences import sequences_of  # noqa: E402
 from strata_compile.planner.plan import plan  # noqa: E402
 from support.artifacts import machine_for  # noqa: E402
 from support.sample_text import CODE, PROSE  # noqa: E402

@@ -147,7 +147,7 @@ def test_a_compiler_that_fails_is_an_error(built, monkeypatch):
 
     monkeypatch.setattr(compiling, "_BACKEND", missing)
     lm = load_model(built(FLASH_NEXT)[0], backend="cpu", dtype=torch.float32)
-    with lm.routed_experts, pytest.raises(StrataError, match=r"find C compiler.\nLeave out --compile"):
+    with lm.routed_experts, pytest.raises(StrataError, match=r"find C compiler.\nRun with --no-compile"):
         TransformersPass(lm, 8, compiled=True)
 
 

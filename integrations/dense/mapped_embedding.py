@@ -1,16 +1,26 @@
 """An embedding whose table stays in its file, mapped and quantised."""
 
 import itertools
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from strata_compile.formats.errors import StrataError
-from strata_compile.integrations.gguf.values import MappedRows
+from strata_compile.formats.models.tensor import Tensor
+
+
+class Rows(Protocol):
+    tensor: Tensor  # the whole table
+
+    def gather(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        """[*rows.shape, columns] in float32."""
+
 
 # An operator takes tensors and numbers, so a table goes by a number.
-_TABLES: WeakValueDictionary[int, MappedRows] = WeakValueDictionary()
+_TABLES: WeakValueDictionary[int, Rows] = WeakValueDictionary()
 _NUMBERS = itertools.count()
 # Makes torch.compile keep an operator out of the CUDA graphs that it captures. Early versions lack the tag.
 _UNCAPTURED: dict[str, Any] = (
@@ -19,7 +29,7 @@ _UNCAPTURED: dict[str, Any] = (
 
 
 class MappedEmbedding(torch.nn.Module):
-    def __init__(self, rows: MappedRows, dtype: torch.dtype) -> None:
+    def __init__(self, rows: Rows, dtype: torch.dtype) -> None:
         super().__init__()
         self._rows, self._number, self._dtype = rows, next(_NUMBERS), dtype
         _TABLES[self._number] = rows

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT
 
 _COMPUTED = r"rotary_emb\.inv_freq$"  # which old checkpoints hold
 
@@ -105,7 +106,7 @@ def _left_on_meta(lm: PreTrainedModel) -> list[str]:
 def _misfit(lm: PreTrainedModel, fault: str) -> InputError:
     return InputError(
         f"For this {lm.config.model_type} model, the dense weights {fault}.\n"
-        "Check that all the files belong to one model, or name another checkpoint with --dense or dense=."
+        f"The files may not all belong to one model. {NAME_A_CHECKPOINT}"
     )
 
 

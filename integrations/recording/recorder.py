@@ -17,7 +17,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.profiles.trace import Trace
-from strata_compile.integrations.dense_source import DenseSource
+from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import assemble
 from strata_compile.runtime import Experts
 from strata_compile.runtime.cpu.backend import CpuBackend

@@ -7,21 +7,21 @@ from strata_compile.formats.models.pack import pack_layout
 from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX
 from strata_compile.formats.models.source import locate
 from strata_compile.integrations.checkpoint.source import DenseCheckpoint
-from strata_compile.integrations.dense_source import DenseSource
-from strata_compile.integrations.gguf import open_gguf
-
-_ADVICE = "Name the model's checkpoint with --dense, or with dense= in Python."
+from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT, DenseSource
+from strata_compile.integrations.gguf.source import open_gguf
 
 
 def open_dense(source: str) -> DenseSource:
     if find_builtin(source):
         raise InputError(
-            f"{source} is a built-in description of a model, and has no dense weights.\n{_ADVICE}\n"
-            "If you name the real weights with --model or model=, they may serve for both."
+            f"{source} is a built-in description of a model, and has no dense weights.\n"
+            "Name the real weights: as MODEL, or for an artifact with --model, or with model= in Python."
         )
     folder, name = locate(source)
     if pack_layout(folder, name):
-        raise InputError(f"{source} is a Strata pack, whose dense weights cannot be loaded.\n{_ADVICE}")
+        raise InputError(
+            f"{source} is a Strata pack, whose dense weights cannot be loaded.\n{NAME_A_CHECKPOINT}"
+        )
     name = name or only_model(folder)
     if name.endswith((".safetensors", INDEX_SUFFIX)):
         return DenseCheckpoint(folder, entry_file(folder, name))
