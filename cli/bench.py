@@ -16,7 +16,7 @@ def bench(
     model: ModelOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time one token through all expert layers, and each transport between the cards. Checks bytes first."""
+    """Time an artifact. Covers one token through all expert layers, and each transport between the cards."""
     from strata_compile.runtime.timing import time_decode, time_links
 
     with loaded(folder, backend, model) as run, stderr.status("Timing"):
@@ -24,7 +24,9 @@ def bench(
 
     if as_json:
         links = [{"sender": ends[0], "receiver": ends[1], **asdict(pair)} for ends, pair in pairs.items()]
-        print_json({"backend": run.experts.backend, **asdict(timing), "links": links})
+        figures = asdict(timing)
+        figures["weights_bytes_per_s"] = round(figures.pop("weights_gb_per_s") * 1e9)
+        print_json({"backend": run.experts.backend, **figures, "links": links})
         return
     print(f"One token through {timing.layers} expert layers on the {run.experts.backend} back end:")
     print(f"  per layer  {timing.layer_us:,.1f} µs")

@@ -34,9 +34,9 @@ def plan_for_cluster(model: str, file: Path, given: inputs.Given) -> "ClusterPla
     if given.get("machine") or given.get("gpus"):
         raise InputError("--cluster describes the machines, so it takes neither --machine nor --gpu.")
     options, cluster = inputs.plan_options(given), read_cluster(file)
-    if given.get("ignore_in_use"):
-        cluster = replace(cluster, hosts={name: inputs.emptied(host) for name, host in cluster.hosts.items()})
     geometry = read_model(model)
+    hosts = {name: inputs.adjusted(host, geometry, given) for name, host in cluster.hosts.items()}
+    cluster = replace(cluster, hosts=hosts)
     profiles = [read_profile(path, geometry.experts) for path in given.get("profiles", ())]
     with stderr.status("Splitting the layers among the hosts"):
         return plan_cluster(geometry, cluster, profiles, options)

@@ -21,7 +21,7 @@ _SMALL_EXPERTS = 16
 
 
 def demo() -> None:
-    """Plan and compile a large model, then build, load and verify a small one. Needs no GPU or download."""
+    """Try it with no GPU or download. Plans and compiles a large model, then runs a small one."""
     with tempfile.TemporaryDirectory(prefix="strata-demo-") as scratch:
         folder = Path(scratch)
         stdout.print(f"1. Plan and compile {_MODEL} for an {' and an '.join(_CARDS)}\n", style="bold")

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
 from rich.table import Table
 
 from strata_compile.cli.common.inputs import ManifestArgument
-from strata_compile.cli.common.output import JsonOption, note, print_json, stdout
+from strata_compile.cli.common.output import JsonOption, new_table, note, print_json, stdout
 from strata_compile.cli.common.overwrite import check_output
 from strata_compile.cli.reports.placement import placement_summary, show_notes, show_table
 from strata_compile.cli.reports.times import format_us, show_times
@@ -44,7 +43,7 @@ def explain(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a plan's memory by item, what limits its speed, and how far behind the other choices were."""
+    """Show a plan's memory, speed and alternatives."""
     from strata_compile.planner.smaller_quant import smaller_quant
 
     if trace is not None and html is None:
@@ -85,6 +84,8 @@ def _write_page(html: Path, manifest: Manifest, trace: Path | None) -> None:
 def _about_the_bound(prediction: Prediction) -> str:
     bound, gap = format_us(prediction.bound_us), format_us(max(prediction.fixed_us - prediction.bound_us, 0))
     if math.isclose(prediction.fixed_us, prediction.times.token_us, abs_tol=_ROUNDING_US):
+        if gap == format_us(0):
+            return "No plan of fixed residents within these flags is faster, so nothing is left to gain."
         return (
             f"No plan of fixed residents within these flags takes less than {bound}, "
             f"so at most {gap} is left to gain."
@@ -108,14 +109,14 @@ def _advice(quant: "SmallerQuant | None") -> str:
 
 
 def _held_out_table(prediction: Prediction) -> Table:
-    table = _table(["profile"], ["hit rate", "held out"])
+    table = new_table(["profile"], ["hit rate", "held out"])
     for row in prediction.held_out:
         table.add_row(row.profile, f"{1 - row.miss_rate:.1%}", f"{1 - row.unseen_miss_rate:.1%}")
     return table
 
 
 def _alternatives_table(prediction: Prediction) -> Table:
-    table = _table(["other choices", "layout", "cards"], ["hit rate", "experts", "token", "vs this"])
+    table = new_table(["other choices", "layout", "cards"], ["hit rate", "experts", "token", "vs this"])
     for other in prediction.alternatives:
         token_us = prediction.times.token_us
         table.add_row(
@@ -127,11 +128,4 @@ def _alternatives_table(prediction: Prediction) -> Table:
             format_us(other.token_us),
             f"{other.token_us / token_us - 1:+.1%}" if token_us else "",
         )
-    return table
-
-
-def _table(words: list[str], figures: list[str]) -> Table:
-    table = Table(*words, box=box.ROUNDED, border_style="dim", collapse_padding=True)
-    for heading in figures:
-        table.add_column(heading, justify="right")
     return table

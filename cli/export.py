@@ -104,7 +104,7 @@ def export(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a plan as CSV, or as the files and flags of another engine."""
+    """Write a plan as CSV, or for another engine."""
     if to not in _FORMATS:
         raise InputError(f"There is no export format {to!r}. Choose from: {', '.join(_FORMATS)}.")
     plan = read_manifest(manifest)

@@ -1,9 +1,8 @@
 """strata-compile generate"""
 
 import sys
-import time
-from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,15 +11,13 @@ import typer
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
 from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
 from strata_compile.cli.common.ranks import follow, own_artifact, shared_part
-from strata_compile.cli.common.with_torch import DenseOption, with_torch
+from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.text_file import decode_text
 
 if TYPE_CHECKING:
-    from strata_compile.integrations.generation.generator import Piece
     from strata_compile.integrations.generation.stepper import Steps
-    from strata_compile.runtime import Experts
 
 
 def generate(
@@ -44,15 +41,13 @@ def generate(
     repetition_penalty: Annotated[float, typer.Option(metavar="F", help="Above 1, repeat less.")] = 1.0,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
     special: Annotated[bool, typer.Option("--special", help="Print special tokens too.")] = False,
-    compiled: Annotated[
-        bool, typer.Option("--compile", help="Compile a dense part that has no kernels. It takes a while.")
-    ] = False,
+    compiled: CompileOption = False,
     backend: BackendOption = None,
     model: ModelOption = None,
     dense: DenseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Answer a prompt with the whole model, its experts running on the artifact."""
+    """Answer a prompt with the whole model. Its experts run on the artifact."""
     from strata_compile.formats.artifact import read_artifact
 
     if raw and system is not None:
@@ -69,6 +64,7 @@ def generate(
         temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
     with with_torch(), ExitStack() as stack:
         with stderr.status("Loading the model"):
+            from strata_compile.cli.reports.answer import follow_answer
             from strata_compile.integrations import load_model, load_tokenizer
             from strata_compile.integrations.cluster.step import joined
             from strata_compile.integrations.generation.generator import Generator
@@ -91,17 +87,17 @@ def generate(
                 lm, stepper = leader.lm, leader
             else:
                 lm = load_model(folder, backend=backend, model=model, dense=dense)
+                stack.enter_context(vars(lm)["routed_experts"])
                 capacity = min(len(ids) + max_tokens, settings.context)
                 stepper = Stepper(lm, capacity, settings.chunk_tokens, compiled=compiled)
-        with vars(lm)["routed_experts"] as experts:
-            pieces = Generator(lm, tokenizer, stepper).generate(
-                ids, max_tokens, sampling, stops or (), special=special
-            )
-            answer = _Answer(len(ids), experts, stepper)
-            answer.follow(pieces, shown=not as_json)
+        generator = Generator(lm, tokenizer, stepper)
+        pieces = generator.generate(ids, max_tokens, sampling, stops or (), special=special)
+        answer = follow_answer(pieces, len(ids), vars(lm)["routed_experts"], stepper, shown=not as_json)
     if as_json:
-        print_json(answer.document())
-    note(answer.closing_line("--max-tokens" if len(answer.pieces) == max_tokens else "the plan's context"))
+        print_json(asdict(answer))
+    if stepper.remark:
+        note(stepper.remark)
+    note(answer.closing_line("--max-tokens" if len(answer.tokens) == max_tokens else "the plan's context"))
 
 
 def _prompt(given: str | None, file: Path | None) -> str:
@@ -124,60 +120,3 @@ def _unicode(argument: str, flag: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError(f"{flag} has bytes that are not text in this terminal's encoding.") from error
     return argument
-
-
-class _Answer:
-    """The pieces, and how they came about. The first comes from the prompt, and each other from a step."""
-
-    def __init__(self, prompt_tokens: int, experts: "Experts", stepper: "Steps") -> None:
-        self.pieces: list[Piece] = []
-        self._prompt_tokens, self._experts, self._stepper = prompt_tokens, experts, stepper
-        self._seconds: list[float] = []
-        self._hit_rate: float | None = None
-
-    def follow(self, pieces: Iterator["Piece"], shown: bool) -> None:
-        start, hits, misses = time.perf_counter(), 0, 0
-        for piece in pieces:
-            self._seconds.append(time.perf_counter() - start)
-            if not self.pieces:
-                hits, misses = self._hits_and_misses()
-            self.pieces.append(piece)
-            if shown:
-                print(piece.text, end="\n" if piece.ending else "", flush=True)
-            start = time.perf_counter()
-        self._experts.check()
-        all_hits, all_misses = self._hits_and_misses()
-        if routed := all_hits + all_misses - hits - misses:
-            self._hit_rate = (all_hits - hits) / routed
-        if self._stepper.remark:
-            note(self._stepper.remark)
-
-    def document(self) -> dict[str, object]:
-        return {
-            "text": "".join(piece.text for piece in self.pieces),
-            "tokens": [piece.token for piece in self.pieces],
-            "ending": self.pieces[-1].ending,
-            "prompt_tokens": self._prompt_tokens,
-            "prompt_tokens_per_second": self._prompt_tokens / self._seconds[0],
-            "decode_tokens_per_second": self._decode_rate(),
-            "hit_rate": self._hit_rate,
-            "captured": self._stepper.captured,
-        }
-
-    def closing_line(self, limit: str) -> str:
-        line = (
-            f"prompt: {self._prompt_tokens:,} tokens, {self._prompt_tokens / self._seconds[0]:,.1f} tokens/s"
-        )
-        line += f"; answer: {len(self.pieces):,} token{'s' * (len(self.pieces) > 1)}"
-        if rate := self._decode_rate():
-            line += f", {rate:,.1f} tokens/s, hit rate {self._hit_rate:.1%}"
-        return line + (f"; cut short by {limit}" if self.pieces[-1].ending == "length" else "")
-
-    def _decode_rate(self) -> float | None:
-        """Without the step that captured the graph, unless it is the only one."""
-        steps = self._seconds[1 + self._stepper.captured :] or self._seconds[1:]
-        return len(steps) / sum(steps) if steps else None
-
-    def _hits_and_misses(self) -> tuple[int, int]:
-        usage = self._experts.usage()
-        return sum(each.hits for each in usage), sum(each.misses for each in usage)

@@ -11,6 +11,7 @@ import typer
 
 from strata_compile.cli.bench import bench
 from strata_compile.cli.build import build
+from strata_compile.cli.common.command import Command
 from strata_compile.cli.demo import demo
 from strata_compile.cli.explain import explain
 from strata_compile.cli.export import export
@@ -34,8 +35,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help and usage errors, in which brackets are only brackets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, probe, plan, build, verify, bench, explain, simulate, export, generate, serve):
-    app.command()(command)
+for command in (demo, probe, plan, explain, simulate, export, build, verify, bench, generate, serve):
+    app.command(cls=Command)(command)
 app.add_typer(profile)
 
 

@@ -18,7 +18,7 @@ def probe(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure this machine's cards, and describe them and its memory as a machine.toml."""
+    """Measure this machine's cards. Describes them and its memory as a machine.toml."""
     from strata_compile.cli.measuring.measure import measure
     from strata_compile.runtime.probe import probe_machine
 

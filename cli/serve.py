@@ -13,7 +13,7 @@ import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
 from strata_compile.cli.common.output import note, stderr
-from strata_compile.cli.common.with_torch import DenseOption, with_torch
+from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 
 _KEY_VARIABLE = "STRATA_API_KEY"
@@ -27,15 +27,12 @@ def serve(
         str | None, typer.Option(metavar="KEY", help=f"Clients must send it. By default {_KEY_VARIABLE}.")
     ] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="N", help="How many requests may wait.")] = 16,
-    compiled: Annotated[
-        bool,
-        typer.Option("--compile/--no-compile", help="On a card, compile a dense part that has no kernels."),
-    ] = True,
+    compiled: CompileOption = True,
     backend: BackendOption = None,
     model: ModelOption = None,
     dense: DenseOption = None,
 ) -> None:
-    """Serve the whole model to chat clients, by OpenAI's API."""
+    """Serve the whole model by OpenAI's API."""
     from strata_compile.formats.artifact import read_artifact
 
     manifest = read_artifact(folder).manifest
@@ -67,7 +64,8 @@ def serve(
                 note(stepper.remark)
             app = make_app(worker, tokenizer, name=name, queue=queue, api_key=api_key)
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-            Server(app, worker, lambda: note(f"Serving {name} at {url}. Ctrl-C stops it.")).run([listener])
+            ready = f"Serving {name} on the {experts.backend} back end at {url}. Ctrl-C stops it."
+            Server(app, worker, lambda: note(ready)).run([listener])
 
 
 def _api_key(flag: str | None) -> str | None:

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 
 from strata_compile.cli.common.inputs import ManifestArgument
-from strata_compile.cli.common.output import JsonOption, print_json, stdout
+from strata_compile.cli.common.output import JsonOption, new_table, print_json, stdout
 from strata_compile.cli.reports.times import format_us, show_times, times_summary
 from strata_compile.formats.manifest_file import read_manifest
 
@@ -17,11 +15,11 @@ from strata_compile.formats.manifest_file import read_manifest
 def simulate(
     path: ManifestArgument,
     trace: Annotated[
-        Path, typer.Option("--trace", metavar="FILE", help="Routing from an engine, or as CSV.")
+        Path, typer.Option("--trace", metavar="FILE", help="From `profile record`, or from an engine.")
     ],
     as_json: JsonOption = False,
 ) -> None:
-    """Replay a trace against a plan: misses, load per card and time per token. Needs no GPU."""
+    """Replay a trace against a plan. Gives misses, load per card and time per token, and needs no GPU."""
     from strata_compile.formats.profiles.profile import read_trace
     from strata_compile.planner.simulate import simulate
 
@@ -30,9 +28,7 @@ def simulate(
     if as_json:
         print_json({**asdict(replay), "times": times_summary(replay.times)})
         return
-    table = Table("", box=box.ROUNDED, border_style="dim")
-    for heading in ("hits", "misses", "on the CPU", "busy per token"):
-        table.add_column(heading, justify="right")
+    table = new_table([""], ["hits", "misses", "on the CPU", "busy per token"])
     for load in replay.loads:
         name = f"gpu{load.gpu} ({manifest.machine.gpus[load.gpu].name})"
         table.add_row(

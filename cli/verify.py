@@ -18,7 +18,7 @@ def verify(
     model: ModelOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check the artifact's checksums, every byte of every slot, and each layer's outputs against float64."""
+    """Check an artifact against its weights. Covers checksums, each slot's bytes and each layer's outputs."""
     from strata_compile.runtime.verify import verify_layers
 
     with loaded(folder, backend, model) as run:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import fields, replace
+from fractions import Fraction
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +20,7 @@ from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.machines.machine_file import read_machine
 from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import Model
 from strata_compile.formats.units import parse_size
 from strata_compile.planner.environment import with_environment
 from strata_compile.planner.options import (
@@ -31,11 +33,12 @@ from strata_compile.planner.options import (
     Reserve,
 )
 
-MODEL_HELP = "A GGUF (any shard), a safetensors folder, hf:ORG/NAME[/FILE][@REV], or a built-in name."
+WEIGHTS_HELP = "A GGUF (any shard), a safetensors folder, or hf:ORG/NAME[/FILE][@REV]."
+MODEL_HELP = f"{WEIGHTS_HELP} Or a Strata pack, or a built-in name such as qwen3.8-flash-next-q2_0."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 ManifestArgument = Annotated[
-    Path, typer.Argument(metavar="MANIFEST|DIR", help="A manifest, or an artifact's folder.")
+    Path, typer.Argument(metavar="MANIFEST|DIR", help="A manifest from `plan -o`, or an artifact's folder.")
 ]
 Given = dict[str, Any]  # the INPUTS that were given, as keywords of `plan_from_inputs`
 
@@ -61,9 +64,13 @@ def plan_from_inputs(
     ignore_in_use: Annotated[
         bool | None, _input("--ignore-in-use", None, "Count the memory that other programs hold as free.")
     ] = None,
+    max_experts: Annotated[
+        str | None,
+        _input("--max-experts", "N|P%", "The most experts on each card: a number, or a share such as 50%."),
+    ] = None,
     profiles: Annotated[
         list[Path] | None,
-        _input("--profile --expert-profile", "FILE", "Ranks, counts or a trace. Repeat it for more."),
+        _input("--profile --expert-profile", "FILE", "Which experts your work uses. Repeat it for more."),
     ] = None,
     policy: Annotated[
         str | None, _input("--policy", "|".join(POLICIES), f"How to place experts (default {POLICIES[0]}).")
@@ -86,12 +93,13 @@ def plan_from_inputs(
         int | None, _input("--peer-slots", "N", "The most experts that a peer may hold.")
     ] = None,
     peer_reserve_mib: Annotated[
-        int | None, _input("--peer-reserve-mib", "N", f"A peer's margin (default {PEER_MARGIN_MIB}).")
+        int | None,
+        _input("--peer-reserve-mib", "N", f"Keep so much free on a peer (default {PEER_MARGIN_MIB})."),
     ] = None,
     vram_reserve_mib: Annotated[
         int | None,
         _input(
-            "--vram-reserve-mib", "N", f"The margin of a primary or stage (default {PRIMARY_MARGIN_MIB})."
+            "--vram-reserve-mib", "N", f"The same on a primary or a stage (default {PRIMARY_MARGIN_MIB})."
         ),
     ] = None,
     layer_split: Annotated[
@@ -109,13 +117,13 @@ def plan_from_inputs(
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.plan import plan
 
-    options = plan_options(locals())
+    given = dict(locals())
+    options = plan_options(given)
     # A mistake in what was typed shows before the model's headers are fetched or the driver is asked.
     described = _described_machine(machine, gpus)
     geometry = read_model(model)
     read = [read_profile(path, geometry.experts) for path in profiles or ()]
-    target = described or _this_machine()
-    return plan(geometry, emptied(target) if ignore_in_use else target, read, options)
+    return plan(geometry, adjusted(described or _this_machine(), geometry, given), read, options)
 
 
 def plan_options(given: Given) -> PlanOptions:
@@ -171,11 +179,36 @@ def _described_machine(file: Path | None, gpus: list[str] | None) -> Machine | N
         raise InputError("--machine and --gpu both describe the cards. Give one of them.")
     if file is not None:
         return read_machine(file)
+    for name in gpus or ():
+        if len(names := re.split(r"\s*[,+]\s*", name.strip(" ,+"))) > 1:
+            flags = " ".join(f'--gpu "{each}"' for each in names)
+            raise InputError(f"--gpu names one card. Give it once for each: {flags}")
     return Machine(Host(), tuple(find_gpu(name) for name in gpus)) if gpus else None
 
 
-def emptied(machine: Machine) -> Machine:
-    return replace(machine, gpus=tuple(replace(gpu, in_use_bytes=0) for gpu in machine.gpus))
+def adjusted(machine: Machine, model: Model, given: Given) -> Machine:
+    """With what the flags say of every card."""
+    gpus = machine.gpus
+    if given.get("ignore_in_use"):
+        gpus = tuple(replace(gpu, in_use_bytes=0) for gpu in gpus)
+    if given.get("max_experts") is not None:
+        most = _expert_count(given["max_experts"], model)
+        gpus = tuple(
+            replace(gpu, max_experts=most) if gpu.max_experts is None or gpu.max_experts > most else gpu
+            for gpu in gpus
+        )
+    return replace(machine, gpus=gpus)
+
+
+def _expert_count(text: str, model: Model) -> int:
+    total = len(model.layers) * model.experts
+    if re.fullmatch(r"[0-9]{1,9}", text):
+        return int(text)
+    if re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?%", text) and (percent := Fraction(text[:-1])) <= 100:
+        return total * percent // 100
+    raise InputError(
+        f"--max-experts is {text!r}. Give a whole number, or a share of the model's {total:,} such as 50%."
+    )
 
 
 def _this_machine() -> Machine:

@@ -14,10 +14,27 @@ if TYPE_CHECKING:
     from strata_compile.formats.models.weights import Weights
     from strata_compile.runtime import Experts
 
-ArtifactArgument = Annotated[Path, typer.Argument(metavar="DIR", help="An artifact.", show_default=False)]
+
+def _known_backend(name: str | None) -> str | None:
+    """Refuses a slip at once, and not after torch has been imported."""
+    if name is None:
+        return None
+    from strata_compile.runtime.loading import choose_backend
+
+    return choose_backend(name)
+
+
+ArtifactArgument = Annotated[
+    Path, typer.Argument(metavar="DIR", help="An artifact, from `build`.", show_default=False)
+]
 BackendOption = Annotated[
     str | None,
-    typer.Option("--backend", metavar="cuda|cpu", help="By default cuda where there is a GPU, else cpu."),
+    typer.Option(
+        "--backend",
+        metavar="cuda|cpu",
+        callback=_known_backend,
+        help="By default cuda where there is a GPU, else cpu.",
+    ),
 ]
 ModelOption = Annotated[
     str | None, typer.Option("--model", metavar="MODEL", help="Where the weights are, if they have moved.")

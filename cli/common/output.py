@@ -1,10 +1,13 @@
 """Where commands write: results on stdout, and progress, notes and errors on stderr."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 
@@ -20,3 +23,13 @@ def print_json(document: object) -> None:
 def note(message: str) -> None:
     """A message on stderr, not folded, so that a path in it can be copied whole."""
     stderr.print(message, soft_wrap=True)
+
+
+def new_table(words: Iterable[str], figures: Iterable[str]) -> Table:
+    """From the headings of its columns: first those of words, then those of figures."""
+    table = Table(box=box.ROUNDED, border_style="dim")
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", overflow="fold")
+    return table

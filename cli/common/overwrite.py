@@ -1,6 +1,7 @@
-"""Keeps a slip after -o from destroying a file of another kind, such as the model itself."""
+"""Keeps a slip after -o from wasting long work, or destroying a file of another kind, such as the model."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -8,6 +9,7 @@ from typing import Literal
 from strata_compile.formats.errors import InputError
 
 Kind = Literal[
+    "recorded or merged profile",
     "plan page",
     "manifest",
     "machine file",
@@ -34,18 +36,33 @@ _SIGNS: dict[Kind, str] = {
 
 
 def check_output(path: Path | None, kind: Kind) -> None:
-    """Refuses an existing file that is neither empty nor of that kind. Call it before any long work."""
+    """Allows a new file, an empty one, and one of that kind. Call it before any long work."""
+    if path is None:
+        return
     try:
-        if path is None or not path.is_file():
-            return
-        with path.open("rb") as file:
-            opening = file.read(_OPENING_BYTES)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file to write.")
+        if path.is_file() and not _is_of_kind(path, kind):
+            raise InputError(
+                f"{path} exists and is not a {kind}, so it is left as it is.\n"
+                "Give another name, or remove the file first."
+            )
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InputError(
+                f"{path}: cannot write there, as {folder} is not a folder that you may write to."
+            )
     except OSError as error:
         raise InputError(f"{path}: cannot tell whether it is a {kind}: {error.strerror}.") from error
+
+
+def _is_of_kind(path: Path, kind: Kind) -> bool:
+    if kind == "recorded or merged profile":
+        from strata_compile.formats.profiles.writing import is_written_here
+
+        return is_written_here(path)
+    with path.open("rb") as file:
+        opening = file.read(_OPENING_BYTES)
     utf_16 = opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell redirects
     text = opening.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace")
-    if text.strip() and not re.search(_SIGNS[kind], text):
-        raise InputError(
-            f"{path} exists and is not a {kind}, so it is left as it is.\n"
-            "Give another name, or remove the file first."
-        )
+    return not text.strip() or bool(re.search(_SIGNS[kind], text))

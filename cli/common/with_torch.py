@@ -1,4 +1,4 @@
-"""What the commands that run a whole model share: an option, and quiet libraries."""
+"""What the commands that run a whole model share: options, and quiet libraries."""
 
 import logging
 import warnings
@@ -13,6 +13,13 @@ from strata_compile.formats.errors import StrataError
 DenseOption = Annotated[
     str | None,
     typer.Option("--dense", metavar="MODEL", help="Take all but the routed experts from this checkpoint."),
+]
+CompileOption = Annotated[
+    bool,
+    typer.Option(
+        "--compile/--no-compile",
+        help="On a card, compile a dense part that has no kernels: a slower start, and faster tokens.",
+    ),
 ]
 
 

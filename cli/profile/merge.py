@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from strata_compile.cli.common.output import JsonOption, print_json
-from strata_compile.cli.profile.output import check_profile_output
+from strata_compile.cli.common.overwrite import check_output
 from strata_compile.formats.errors import InputError
 
 _NUMBER = re.compile(r"[\d.]+%?")
@@ -24,7 +24,7 @@ def merge(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Combine profiles into one of a mixed workload, whatever the length of each."""
+    """Combine profiles into one of a mixed workload. The length of each does not matter."""
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.formats.profiles.writing import write_counts
     from strata_compile.planner.mixture import merge
@@ -33,7 +33,7 @@ def merge(
     stray = [file for file in files if weights and _NUMBER.fullmatch(str(file)) and not file.exists()]
     files = [file for file in files if file not in stray]
     shares = _shares([*weights, *map(str, stray)] if weights else ["1"] * len(files), len(files))
-    check_profile_output(output)
+    check_output(output, "recorded or merged profile")
     profiles = [read_profile(file) for file in files]
     if output.exists() and any(
         each.trace and output.samefile(file) for file, each in zip(files, profiles, strict=True)

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from strata_compile.cli.common.inputs import ModelArgument
+from strata_compile.cli.common.inputs import WEIGHTS_HELP
 from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.overwrite import check_output
 from strata_compile.cli.common.with_torch import DenseOption, with_torch
-from strata_compile.cli.profile.output import check_profile_output
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.machine import Host, Machine
@@ -26,8 +26,10 @@ _DTYPES = ("float32", "bfloat16")
 
 
 def record(
-    model: ModelArgument,
-    texts: Annotated[list[Path], typer.Option("--text", metavar="FILE...", help="Text like the workload's.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=WEIGHTS_HELP, show_default=False)],
+    texts: Annotated[
+        list[Path], typer.Option("--text", metavar="FILE...", help="Files of text like your work's.")
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Write the trace here; gzipped if .gz.")
     ],
@@ -46,26 +48,29 @@ def record(
     dtype: Annotated[str, typer.Option(metavar="|".join(_DTYPES), help="Of the dense part.")] = _DTYPES[0],
     as_json: JsonOption = False,
 ) -> None:
-    """Run the model over texts on the CPU, and write the experts of every token. Needs no artifact."""
-    from strata_compile.formats.models.source import open_weights
+    """Record the experts of every token of some texts. Runs the model on the CPU, and needs no artifact."""
+    from strata_compile.formats.models.source import open_weights, read_model
     from strata_compile.formats.profiles.writing import write_trace
 
     if dtype not in _DTYPES:
         raise InputError(f"--dtype is {dtype!r}. Choose {' or '.join(_DTYPES)}.")
-    contents = [decode_text(read_file(path, "text"), str(path)) for path in (*texts, *(more_texts or ()))]
-    check_profile_output(output)
+    contents = [
+        decode_text(read_file(path, "text file"), str(path)) for path in (*texts, *(more_texts or ()))
+    ]
+    check_output(output, "recorded or merged profile")
+    geometry = read_model(model)
     with with_torch(), ExitStack() as stack:
-        from strata_compile.integrations.recording import Recorder
-        from strata_compile.integrations.recording_texts import sequences_of
-        from strata_compile.integrations.sources import open_dense
+        with stderr.status("Reading the texts"):  # before the weights, which may be a long download
+            from strata_compile.integrations.dense.opening import open_dense
+            from strata_compile.integrations.recording.recorder import Recorder
+            from strata_compile.integrations.recording.sequences import sequences_of
 
-        weights = stack.enter_context(closing(open_weights(model)))
-        geometry = weights.model
-        with stderr.status("Loading the dense weights"):
             source = open_dense(dense or model)
             length = context or min(_CONTEXT_TOKENS, geometry.trained_context or _CONTEXT_TOKENS)
             sequences = sequences_of(contents, source.tokenizer(), length, max_tokens)
-            recorder = Recorder(_plan_without_misses(geometry), weights, source, dtype)
+        weights = stack.enter_context(closing(open_weights(model)))
+        with stderr.status("Loading the dense weights"):
+            recorder = Recorder(_plan_without_misses(weights.model), weights, source, dtype)
         tokens = sum(map(len, sequences))
         note(f"Recording {tokens:,} tokens.")
         with (

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.table import Table
 
-from strata_compile.cli.common.output import JsonOption, print_json, stdout
+from strata_compile.cli.common.output import JsonOption, new_table, print_json, stdout
 from strata_compile.formats.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +30,7 @@ def show(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Ranks, counts or traces.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Say how skewed each profile is, and how well each predicts the others."""
+    """Compare profiles. Says how skewed each is, and how well each predicts the others."""
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.mixture import hottest_share, used_layers
 
@@ -68,7 +66,7 @@ def _miss_rate(chooser: "Profile", user: "Profile") -> float | None:
 
 
 def _show_skew(summaries: list[_Summary]) -> None:
-    table = _table("profile", "shape", "tokens", *(f"{percent}%" for percent in _PERCENTS))
+    table = new_table(["profile"], ["shape", "tokens", *(f"{percent}%" for percent in _PERCENTS)])
     names = [Path(each.file).name for each in summaries]
     names = names if len(set(names)) == len(names) else [each.file for each in summaries]
     for number, each in enumerate(summaries, 1):
@@ -79,20 +77,12 @@ def _show_skew(summaries: list[_Summary]) -> None:
 
 
 def _show_predictions(summaries: list[_Summary]) -> None:
-    table = _table("by", *(f"on {number + 1}" for number in range(len(summaries))))
+    table = new_table(["by"], [f"on {number + 1}" for number in range(len(summaries))])
     for number, each in enumerate(summaries, 1):
         table.add_row(str(number), *map(_percent, each.miss_rates))
     stdout.print(
         "\nThe miss rate on one profile of the half of the experts chosen by another (50% by chance):", table
     )
-
-
-def _table(first: str, *figures: str) -> Table:
-    table = Table(box=box.ROUNDED, border_style="dim")
-    table.add_column(first, overflow="fold")
-    for heading in figures:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
 
 
 def _percent(share: float | None) -> str:

@@ -1,1 +1,1 @@
-"""A plan as people read it: in the terminal, and as a page."""
+"""Results as people read them, in the terminal or on a page, and as --json gives them."""

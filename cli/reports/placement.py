@@ -2,11 +2,10 @@
 
 from dataclasses import asdict, dataclass
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from strata_compile.cli.common.output import stdout
+from strata_compile.cli.common.output import new_table, stdout
 from strata_compile.cli.reports.times import format_us, times_summary
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.units import format_size
@@ -118,10 +117,8 @@ def _table(manifest: Manifest) -> Table:
     """A column for each card and one for the host, reading down from memory to what it ends up holding."""
     cards = manifest.cards
     gpus = [manifest.machine.gpus[card.gpu] for card in cards]
-    table = Table("", box=box.ROUNDED, border_style="dim")
-    for card, gpu in zip(cards, gpus, strict=True):
-        table.add_column(f"gpu{card.gpu}, {card.role}\n{gpu.name}", justify="right")
-    table.add_column("host", justify="right")
+    headings = [f"gpu{card.gpu}, {card.role}\n{gpu.name}" for card, gpu in zip(cards, gpus, strict=True)]
+    table = new_table([""], [*headings, "host"])
 
     if manifest.settings.layout == "split":
         table.add_row("layers", *(f"{card.first_layer}-{card.end_layer - 1}" for card in cards))

@@ -44,8 +44,8 @@ def test_stdout_is_the_greedy_answer_and_stderr_one_line(built):
     chat = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
     assert (outcome.status, outcome.stdout) == (0, built[1](chat) + "\n")
     rate = r"[\d,.]+ tokens/s"
-    closing = rf"prompt: \d+ tokens, {rate}; answer: 8 tokens, {rate}, hit rate \d\d\.\d%; .* --max-tokens\n"
-    assert re.fullmatch(closing, outcome.stderr)
+    closing = rf"prompt: \d+ tokens, {rate}; answer: 8 tokens, {rate}, miss rate \d\d\.\d%; .* --max-tokens\n"
+    assert re.fullmatch(f"cpu back end; {closing}", outcome.stderr)
 
 
 @pytest.mark.torch
@@ -67,11 +67,11 @@ def test_a_seed_repeats_a_sample(built):
 
 
 @pytest.mark.torch
-def test_the_hit_rate_leaves_out_the_prompt(built):
+def test_the_miss_rate_leaves_out_the_prompt(built):
     """One step routes 2 experts in each of 4 layers."""
     flags = "--prompt", QUESTION, "--json", "--max-tokens"
-    assert json.loads(generate(built, *flags, 1).stdout)["hit_rate"] is None
-    assert json.loads(generate(built, *flags, 2).stdout)["hit_rate"] * 8 in range(9)
+    assert json.loads(generate(built, *flags, 1).stdout)["miss_rate"] is None
+    assert json.loads(generate(built, *flags, 2).stdout)["miss_rate"] * 8 in range(9)
 
 
 @pytest.mark.torch
@@ -112,7 +112,7 @@ def test_without_torch_the_extra_is_named(small, tmp_path):
     ):
         result = subprocess.run([*hidden, *arguments], capture_output=True, text=True, check=False)
         assert result.returncode == 1
-        assert "strata-compile[torch]" in result.stderr
+        assert "needs the torch extra" in result.stderr
 
 
 @pytest.mark.torch

@@ -30,6 +30,13 @@ def test_every_command_has_help(name):
     assert f"Usage: strata-compile {name}" in outcome.stdout
 
 
+@pytest.mark.parametrize("group", [(), ("profile",)])
+def test_no_summary_of_a_command_is_cut_short(group, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    summaries = run(*group, "--help").stdout.partition("Commands:")[2]
+    assert summaries and "..." not in summaries
+
+
 def test_a_misspelt_option_is_bad_input():
     outcome = run(*PLAN, "--polcy", "x")
     assert outcome.status == 2

@@ -25,6 +25,15 @@ def test_a_file_of_another_kind_is_left_alone(command, tmp_path, data):
     assert "precious exists and is not a" in outcome.stderr
 
 
+def test_a_place_where_no_file_can_be_is_bad_input(command, tmp_path):
+    for path, cause in (
+        (tmp_path, "is a folder"),
+        (tmp_path / "manifest.json" / "new", "cannot write there"),
+    ):
+        outcome = run(*command, "-o", path)
+        assert outcome.status == 2 and cause in outcome.stderr
+
+
 def test_an_empty_file_is_replaced_and_so_is_an_earlier_result(command, tmp_path):
     path = tmp_path / "result"
     path.touch()

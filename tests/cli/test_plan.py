@@ -67,6 +67,16 @@ def test_the_flags_of_a_split_reach_the_plan(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("most", "held"), [("100", [100, 100]), ("0.5%", [122, 122]), ("10%", [2457, 1000])])
+def test_max_experts_limits_each_card_and_a_lower_limit_holds(tmp_path, most, held):
+    (tmp_path / "machine.toml").write_text(
+        '[[gpu]]\nname = "3090"\n[[gpu]]\nname = "3090"\nmax_experts = 1000\n'
+    )
+    flags = "--machine", tmp_path / "machine.toml", "--policy", "capacity-aware", "--max-experts", most
+    summary = json.loads(run("plan", MODEL, *flags, "--json").stdout)
+    assert [card["experts"] for card in summary["cards"]] == held
+
+
 def test_the_environment_reaches_the_plan(monkeypatch, tmp_path):
     monkeypatch.setenv("STRATA_PEER_CAPACITY_AWARE", "1")
     (tmp_path / "hot.strp").write_bytes(strp(48, 512, [(0, 0)]))
@@ -85,6 +95,10 @@ def test_without_cards_this_machine_is_probed(monkeypatch, tmp_path):
     [
         (("--machine", "machine.toml"), "Give one of them"),
         (("--gpu", "RTX 3095"), "no card named 'RTX 3095'"),
+        (("--gpu", "RTX 5080, RTX 3090"), '--gpu "RTX 5080" --gpu "RTX 3090"'),
+        (("--gpu", "RTX", "3090"), "'3090' follows no flag"),
+        (("--max-experts", "0.5"), "a share of the model's 24,576 such as 50%"),
+        (("--max-experts", "101%"), "--max-experts is '101%'"),
         (("--layer-split", "16;32"), "such as 16,32"),
         (("--reserve", "draft=800"), "as in draft=800MiB"),
         (("--reserve", "draft=lots"), "--reserve draft: 'lots' is not a size"),

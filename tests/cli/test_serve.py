@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from strata_compile.cli import serve
+from strata_compile.formats.errors import StrataError
 from support.artifacts import build_for
 from support.command import run
 
@@ -21,6 +22,15 @@ def artifact(small, monkeypatch):
     return small.artifact(8)
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    torch, *_ = map(pytest.importorskip, ("torch", "fastapi", "uvicorn", "prometheus_client"))
+    from support.tiny_models import save_tiny
+
+    folder = tmp_path_factory.mktemp("serve")
+    return build_for(save_tiny("qwen3_moe", folder / "model", dtype=torch.float32), folder / "artifact", 16)
+
+
 def test_a_busy_port_is_refused(artifact):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
@@ -32,6 +42,7 @@ def test_a_busy_port_is_refused(artifact):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (["--backend", "gpu"], "cuda or cpu"),
         (["--api-key", ""], "--api-key must be"),
         (["--api-key", "clé"], "--api-key must be"),
         (["--host", "a" * 64], "Cannot listen on"),  # too long for a name, so nothing is looked up
@@ -70,22 +81,42 @@ def test_without_fastapi_the_error_names_the_extra(artifact, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fastapi", None)
     outcome = run("serve", artifact, "--port", 0)
-    assert outcome.status == 1 and "pip install 'strata-compile[serve]'" in outcome.stderr
+    assert outcome.status == 1 and "serve extra, but fastapi is not installed" in outcome.stderr
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("arguments", "compiled"),
+    [
+        (["serve", "--port", 0], True),
+        (["serve", "--port", 0, "--compile"], True),
+        (["serve", "--port", 0, "--no-compile"], False),
+        (["generate", "--prompt", "Why?"], False),
+        (["generate", "--prompt", "Why?", "--compile"], True),
+    ],
+)
+def test_only_serve_compiles_by_default_and_a_failure_frees_the_experts(
+    whole, monkeypatch, arguments, compiled
+):
+    asked = []
+
+    def stepper(lm, *_sizes, compiled):
+        asked.append((lm.routed_experts, compiled))
+        raise StrataError("Cannot compile.")
+
+    monkeypatch.setattr("strata_compile.integrations.generation.stepper.Stepper", stepper)
+    outcome = run(*arguments, whole, "--backend", "cpu")
+    assert (outcome.status, outcome.stderr, asked[0][1]) == (1, "error: Cannot compile.\n", compiled)
+    with pytest.raises(StrataError, match="closed"):
+        asked[0][0].check()
 
 
 @pytest.mark.torch
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
-def test_it_answers_as_generate_does_until_ctrl_c(tmp_path):
-    torch, openai, *_ = map(
-        pytest.importorskip, ("torch", "openai", "fastapi", "uvicorn", "prometheus_client")
-    )
-    from support.tiny_models import save_tiny
-
-    folder = build_for(
-        save_tiny("qwen3_moe", tmp_path / "model", dtype=torch.float32), tmp_path / "artifact", 16
-    )
-    wanted = run("generate", folder, "--backend", "cpu", "--max-tokens", 8, "--prompt", "Why?").stdout
-    command = [sys.executable, "-c", MAIN, "serve", folder, "--backend", "cpu", "--port", "0"]
+def test_it_answers_as_generate_does_until_ctrl_c(whole):
+    openai = pytest.importorskip("openai")
+    wanted = run("generate", whole, "--backend", "cpu", "--max-tokens", 8, "--prompt", "Why?").stdout
+    command = [sys.executable, "-c", MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env={**os.environ, "STRATA_API_KEY": "k"}, **pipes) as server:
         try:
