@@ -22,23 +22,25 @@ MOST_TEXT_BYTES = 64 << 20
 # Profiles and traces
 MOST_PROFILE_BYTES = 1 << 30  # once unzipped; through a pipe, MOST_FILE_BYTES
 MOST_ENCODED_PROFILE_BYTES = 64 << 20  # of JSON or base64
-MOST_PROFILE_VALUES = 1 << 21  # of JSON, counted by its commas, colons and opening brackets
+MOST_PROFILE_VALUES = 1 << 20  # of JSON, counted by its commas, colons, quotes and opening brackets
 MOST_PT_BYTES = 256 << 20  # of a .pt file, and of its tensor
 MOST_PT_RECORDS = 1 << 12
 MOST_PICKLE_BYTES = 256 << 10
 MOST_CSV_LINE = 1 << 20  # in characters
 MOST_CSV_COLUMNS = 1 << 12
-MOST_JOINED_FILES = 1 << 13  # CSVs or arrays in one file
+MOST_JOINED_FILES = 1 << 12  # CSVs or arrays in one file
 MOST_TRACE_IDS = 1 << 28  # layers × tokens × top-k
 MOST_COUNT = 1 << 53  # of an expert's uses; float64 is exact up to here
 
 # Machines and clusters
 MOST_MACHINE_BYTES = 4 << 20  # nvidia-smi's XML takes up to 62 kB a card
 MOST_TOML_BYTES = 256 << 10
-MOST_SMI_LINES, MOST_SMI_CHARACTERS = 1 << 13, 1 << 19  # outside XML
-MOST_SMI_LOGS = 128  # runs of nvidia-smi whose XML is joined in one file
+MOST_SMI_LINES, MOST_SMI_CHARACTERS = 1 << 12, 1 << 19  # outside XML
+MOST_SMI_TAGS = 1 << 18  # of XML, with their attributes
+MOST_SMI_LOGS = 32  # runs of nvidia-smi whose XML is joined in one file
 MOST_VALUE_CHARACTERS = 256
 MOST_HOSTS = 64
+MOST_PLANNED_CARDS = 8  # of one machine, since the planner tries every set of them
 MOST_AMOUNT = 1 << 50  # of a size in bytes or a rate in bytes a second, so that sums stay within 64 bits
 LEAST_BYTES_PER_S = 100_000
 MOST_LATENCY_US = 10**7

@@ -9,6 +9,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.profiles.counts import Counts
 from strata_compile.formats.profiles.profile import Profile
+from strata_compile.formats.profiles.shape import check_shape
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.ranking import rank
 
@@ -88,6 +89,7 @@ def _grid(profiles: Sequence[Profile]) -> _Grid:
     for profile in profiles:
         if not _may_have(profile, widest.experts):
             raise _mismatch(profile, widest)
+    check_shape(fullest.layers, widest.experts, f"{fullest.origin} with {widest.origin}")
     numbers = [_renumbered(profile, fullest) for profile in profiles]
     used = sorted({layer for each in numbers for layer in each.values()})
     rows = tuple({own: used.index(layer) for own, layer in each.items()} for each in numbers)

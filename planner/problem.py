@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.limits import MOST_PLANNED_CARDS
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Layout
 from strata_compile.formats.model import Model
@@ -13,8 +14,6 @@ from strata_compile.planner.arrays import Ints
 from strata_compile.planner.cost import CostModel
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.workload import Workload
-
-_MAX_CARDS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +42,7 @@ class Problem:
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
-        most = {"single": 1, "peer": _MAX_CARDS, "split": self.model.layer_count}
+        most = {"single": 1, "peer": MOST_PLANNED_CARDS, "split": self.model.layer_count}
         cards = len(self.machine.gpus)
         return tuple(name for name in self.options.layouts if name == "single" or min(cards, most[name]) > 1)
 
@@ -75,8 +74,10 @@ def check_inputs(model: Model, machine: Machine, options: PlanOptions) -> None:
     cards = len(machine.gpus)
     if not model.layers:
         raise InputError("The model has no routed experts, so there is nothing to place.")
-    if not 0 < cards <= _MAX_CARDS:
-        raise InputError(f"The machine has {cards} cards. Name 1 to {_MAX_CARDS}, with --gpu or --machine.")
+    if not 0 < cards <= MOST_PLANNED_CARDS:
+        raise InputError(
+            f"The machine has {cards} cards. Name 1 to {MOST_PLANNED_CARDS}, with --gpu or --machine."
+        )
     _check_peer(machine, options)
     _check_split(model, cards, options)
     for reserve in options.reserves:

@@ -13,6 +13,7 @@ from strata_compile.formats.limits import (
     MOST_SMI_CHARACTERS,
     MOST_SMI_LINES,
     MOST_SMI_LOGS,
+    MOST_SMI_TAGS,
     MOST_VALUE_CHARACTERS,
 )
 
@@ -61,9 +62,11 @@ def parse_output(data: bytes) -> Output | None:
     text = _decode(data)
     if text.count("<nvidia_smi_log>") > MOST_SMI_LOGS:
         raise InputError(f"it joins more than {MOST_SMI_LOGS} runs of nvidia-smi, the limit. Keep one.")
-    rest = _plain_lines(_XML.sub("", text))
+    logs, rest = _XML.findall(text), _plain_lines(_XML.sub("", text))
+    if sum(log.count("<") + log.count("=") for log in logs) > MOST_SMI_TAGS:
+        raise InputError(f"its XML has more than {MOST_SMI_TAGS:,} tags and attributes, which is the limit.")
     tables = [tuple(_table_cards(table)) for table in rest.split("NVIDIA-SMI")]
-    reports = (*filter(None, tables), *map(_xml_cards, _XML.findall(text)), *_csv_reports(rest))
+    reports = (*filter(None, tables), *map(_xml_cards, logs), *_csv_reports(rest))
     nvlinks = {
         int(index): tuple(other for other, path in enumerate(paths.split()) if path.startswith("NV"))
         for index, paths in _TOPOLOGY_ROW.findall(rest)

@@ -5,7 +5,7 @@ import math
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from strata_compile.formats.gzipped import Data
 from strata_compile.formats.limits import MOST_PICKLE_BYTES, MOST_PT_BYTES, MOST_PT_RECORDS
 from strata_compile.formats.profiles.counts import Counts, bad_counts, counts_of_steps
 from strata_compile.formats.profiles.pickled import Call, unpickle
+from strata_compile.formats.profiles.shape import check_shape
 
 _BFLOAT16 = "torch.BFloat16Storage"
 _STORAGES = {
@@ -49,7 +50,7 @@ def _archive(data: Data, origin: Path) -> zipfile.ZipFile:
     position = -1
     for _ in range(MOST_PT_RECORDS + 1):  # zipfile makes an object of each, however many there are
         if (position := data.find(_RECORD_MAGIC, position + 1)) < 0:
-            return zipfile.ZipFile(io.BytesIO(data))
+            return zipfile.ZipFile(io.BytesIO(data) if isinstance(data, bytes) else cast(BinaryIO, data))
     raise bad_counts(origin, f"it has more than {MOST_PT_RECORDS:,} records, the limit for a .pt file")
 
 
@@ -66,6 +67,8 @@ def _logical_count(archive: zipfile.ZipFile, origin: Path) -> NDArray[Any]:
             "torch._utils._rebuild_tensor_v2",
             ((_, str(kind), str(key), *_), int(offset), tuple(shape), tuple(strides), *_),
         ) if kind in _STORAGES and _are_lengths(offset, *shape, *strides):
+            if len(shape) > 1:
+                check_shape(shape[-2], shape[-1], origin)
             name = f"{pickles[0].removesuffix('data.pkl')}data/{key}"
             storage = np.frombuffer(_record(archive, name, MOST_PT_BYTES, origin), _STORAGES[kind])
             tensor = _view(storage, offset, shape, strides)

@@ -24,15 +24,15 @@ def unpickle(data: bytes) -> object:
     A class or function is its dotted name, and a persistent id stands for itself. Damage is a ValueError.
     """
     stacks: list[list[Any]] = [[]]  # a mark starts another
-    memo: dict[object, object] = {}
+    memo: dict[str, object] = {}
     try:
         for opcode, argument, _ in pickletools.genops(data):
             if opcode.name == "MARK":
                 stacks.append([])
             elif opcode.name in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
-                memo[len(memo) if argument is None else argument] = stacks[-1][-1]
+                memo[str(len(memo) if argument is None else argument)] = stacks[-1][-1]
             elif opcode.name in ("GET", "BINGET", "LONG_BINGET"):
-                stacks[-1].append(memo[argument])
+                stacks[-1].append(memo[str(argument)])
             elif opcode.name != "STOP":
                 result = _result(opcode, argument, _pop_operands(opcode, stacks))
                 stacks[-1] += [result] * len(opcode.stack_after)

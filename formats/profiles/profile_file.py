@@ -98,11 +98,17 @@ _BY_MAGIC: dict[bytes, Callable[[Data, Path], Contents]] = {
 }
 
 
+class _Map(mmap.mmap):
+    def seekable(self) -> bool:
+        """zipfile asks, and before Python 3.13 a map cannot say."""
+        return True
+
+
 def _mapped(path: Path, what: str) -> Data:
     if not path.is_file() or path.stat().st_size <= _HELD_BYTES:
         return read_file(path, what)
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return _Map(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _unzipped(data: Data, origin: Path) -> Data:
@@ -112,7 +118,7 @@ def _unzipped(data: Data, origin: Path) -> Data:
                 file.write(piece)
             is_held = file.tell() <= _HELD_BYTES
             file.seek(0)  # which also flushes
-            return file.read() if is_held else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return file.read() if is_held else _Map(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise StrataError(
             f"{origin}: cannot unzip it into a temporary file: {error.strerror}.\n"

@@ -60,7 +60,7 @@ def _document(data: Data, origin: Path) -> dict[str, Any]:
             f"{origin} is larger than {MOST_ENCODED_PROFILE_BYTES >> 20} MiB, the limit for JSON. {advice}"
         )
     text = _ascii(data)
-    if sum(map(text.count, b",:[{")) > MOST_PROFILE_VALUES:
+    if sum(map(text.count, b',:"[{')) > MOST_PROFILE_VALUES:
         raise InputError(
             f"{origin} has more than {MOST_PROFILE_VALUES:,} values, the limit for JSON. {advice}"
         )
@@ -76,7 +76,7 @@ def _ascii(data: Data) -> bytes:
     """Other characters only occur in what is ignored, and one of them can quadruple the size of a text."""
     encoding = json.detect_encoding(data[:4])
     if encoding.startswith("utf-8"):
-        return data[:].translate(None, bytes(range(128, 256)))
+        return text if (text := data[:]).isascii() else text.translate(None, bytes(range(128, 256)))
     return str(data, encoding, "ignore").encode("ascii", "ignore")
 
 
