@@ -77,7 +77,7 @@ def _compiled(manifest: Manifest, *, tune: bool) -> "Artifact":
     if not tune:
         with stderr.status("Compiling the kernels"):
             return compile_artifact(manifest)
-    from strata_compile.cli.tune import tuner
+    from strata_compile.cli.measuring.tune import tuner
 
     with stderr.status("Tuning the kernels"):
         return compile_artifact(manifest, tuner(manifest))
