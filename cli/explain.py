@@ -53,8 +53,9 @@ def explain(
     if html is not None:
         _write_page(html, manifest, trace)
     prediction, crowded = manifest.prediction, _host_share(manifest) >= _MUCH_ON_HOST
+    budget_bytes = sum(card.budget_bytes for card in manifest.cards)
     quant = (
-        smaller_quant(manifest.model, sum(card.budget_bytes for card in manifest.cards)) if crowded else None
+        smaller_quant(manifest.model, budget_bytes) if crowded and not _is_slot_limited(manifest) else None
     )
     if as_json:
         print_json(placement_summary(manifest) | {"smaller_quant": quant and asdict(quant)})
@@ -68,7 +69,9 @@ def explain(
     if prediction.alternatives:
         stdout.print(_alternatives_table(prediction))
     if crowded:
-        stdout.print(f"{_host_share(manifest):.0%} of the experts stay on the host. {_advice(quant)}")
+        stdout.print(
+            f"{_host_share(manifest):.0%} of the experts stay on the host. {_advice(manifest, quant)}"
+        )
     show_notes(manifest)
 
 
@@ -101,7 +104,16 @@ def _host_share(manifest: Manifest) -> float:
     return on_host / (len(manifest.model.layers) * manifest.model.experts)
 
 
-def _advice(quant: "SmallerQuant | None") -> str:
+def _is_slot_limited(manifest: Manifest) -> bool:
+    limits = [card.slot_limit for card in manifest.cards]
+    return (
+        None not in limits and sum(filter(None, limits)) < len(manifest.model.layers) * manifest.model.experts
+    )
+
+
+def _advice(manifest: Manifest, quant: "SmallerQuant | None") -> str:
+    if _is_slot_limited(manifest):
+        return "The cards' slot limits are too low for all of them, in any quantisation."
     if quant is None:
         return "No usual quantisation would change that on these cards."
     size = f"{'about ' * quant.estimated}{format_size(quant.expert_bytes)}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
-from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.output import JsonOption, announce, note, print_json
 from strata_compile.cli.common.ranks import follow, own_artifact, shared_part
 from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
 from strata_compile.formats.errors import InputError
@@ -63,33 +63,33 @@ def generate(
     if temperature is None:
         temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
     with with_torch(), ExitStack() as stack:
-        with stderr.status("Loading the model"):
-            from strata_compile.cli.reports.answer import follow_answer
-            from strata_compile.integrations import load_model, load_tokenizer
-            from strata_compile.integrations.cluster.step import joined
-            from strata_compile.integrations.generation.generator import Generator
-            from strata_compile.integrations.generation.sampling import Sampling
-            from strata_compile.integrations.generation.stepper import Stepper
-            from strata_compile.integrations.generation.text import encode_prompt
+        announce("Loading the model")
+        from strata_compile.cli.reports.answer import follow_answer
+        from strata_compile.integrations import load_model, load_tokenizer
+        from strata_compile.integrations.cluster.step import joined
+        from strata_compile.integrations.generation.generator import Generator
+        from strata_compile.integrations.generation.sampling import Sampling
+        from strata_compile.integrations.generation.stepper import Stepper
+        from strata_compile.integrations.generation.text import encode_prompt
 
-            sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
-            tokenizer = load_tokenizer(folder, model=model, dense=dense)
-            ids = encode_prompt(tokenizer, text, system=system, raw=raw)
-            if len(ids) >= settings.context:
-                raise InputError(
-                    f"The prompt has {len(ids):,} tokens, which leaves no room to answer in the context of "
-                    f"{settings.context:,} that {folder} was planned for.\n"
-                    f"Shorten it, or build again with --context {len(ids) + max_tokens}."
-                )
-            stepper: Steps
-            if part:
-                leader = stack.enter_context(joined(folder, backend=backend, model=model, dense=dense))
-                lm, stepper = leader.lm, leader
-            else:
-                lm = load_model(folder, backend=backend, model=model, dense=dense)
-                stack.enter_context(vars(lm)["routed_experts"])
-                capacity = min(len(ids) + max_tokens, settings.context)
-                stepper = Stepper(lm, capacity, settings.chunk_tokens, compiled=compiled)
+        sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+        tokenizer = load_tokenizer(folder, model=model, dense=dense)
+        ids = encode_prompt(tokenizer, text, system=system, raw=raw)
+        if len(ids) >= settings.context:
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens, which leaves no room to answer in the context of "
+                f"{settings.context:,} that {folder} was planned for.\n"
+                f"Shorten it, or build again with --context {len(ids) + max_tokens}."
+            )
+        stepper: Steps
+        if part:
+            leader = stack.enter_context(joined(folder, backend=backend, model=model, dense=dense))
+            lm, stepper = leader.lm, leader
+        else:
+            lm = load_model(folder, backend=backend, model=model, dense=dense)
+            stack.enter_context(vars(lm)["routed_experts"])
+            capacity = min(len(ids) + max_tokens, settings.context)
+            stepper = Stepper(lm, capacity, settings.chunk_tokens, compiled=compiled)
         generator = Generator(lm, tokenizer, stepper)
         pieces = generator.generate(ids, max_tokens, sampling, stops or (), special=special)
         answer = follow_answer(pieces, len(ids), vars(lm)["routed_experts"], stepper, shown=not as_json)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
-from strata_compile.cli.common.output import note, stderr
+from strata_compile.cli.common.output import announce, note, stderr
 from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 
@@ -44,15 +44,15 @@ def serve(
                 f"Anyone who can reach {address} can use the model. Set {_KEY_VARIABLE} or give --api-key.",
                 stacklevel=1,
             )
-        with stderr.status("Loading the model"):
-            from strata_compile.integrations import load_model, load_tokenizer
-            from strata_compile.integrations.generation.stepper import Stepper
-            from strata_compile.integrations.serving.app import make_app
-            from strata_compile.integrations.serving.server import Server
-            from strata_compile.integrations.serving.worker import Worker
+        announce("Loading the model")
+        from strata_compile.integrations import load_model, load_tokenizer
+        from strata_compile.integrations.generation.stepper import Stepper
+        from strata_compile.integrations.serving.app import make_app
+        from strata_compile.integrations.serving.server import Server
+        from strata_compile.integrations.serving.worker import Worker
 
-            tokenizer = load_tokenizer(folder, model=model, dense=dense)
-            lm = load_model(folder, backend=backend, model=model, dense=dense)
+        tokenizer = load_tokenizer(folder, model=model, dense=dense)
+        lm = load_model(folder, backend=backend, model=model, dense=dense)
         settings, name = manifest.settings, manifest.model.name
         with vars(lm)["routed_experts"] as experts, ExitStack() as stack:
             if experts.backend == "cuda" and settings.cpu_share:

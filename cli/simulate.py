@@ -26,7 +26,8 @@ def simulate(
     manifest = read_manifest(path)
     replay = simulate(manifest, read_trace(trace, manifest.model.experts))
     if as_json:
-        print_json({**asdict(replay), "times": times_summary(replay.times)})
+        cards, times = [asdict(load) for load in replay.loads], times_summary(replay.times)
+        print_json({"tokens": replay.tokens, "miss_rate": replay.miss_rate, "cards": cards, "times": times})
         return
     table = new_table([""], ["hits", "misses", "on the CPU", "busy per token"])
     for load in replay.loads:

@@ -1,14 +1,14 @@
 """The arguments of the commands that load an artifact, and the loading itself."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strata_compile.cli.common.output import stderr
+from strata_compile.cli.common.output import announce
 
 if TYPE_CHECKING:
     from strata_compile.formats.models.weights import Weights
@@ -53,7 +53,6 @@ def loaded(folder: Path, backend: str | None, model: str | None) -> Iterator[Loa
     from strata_compile.runtime.loading import load_with_weights
 
     artifact = read_artifact(folder)
-    with ExitStack() as stack:
-        with stderr.status("Loading the experts"):
-            experts, weights = stack.enter_context(load_with_weights(artifact, backend, model))
+    announce("Loading the experts")
+    with load_with_weights(artifact, backend, model) as (experts, weights):
         yield Loaded(experts, weights)

@@ -25,6 +25,12 @@ def note(message: str) -> None:
     stderr.print(message, soft_wrap=True)
 
 
+def announce(step: str) -> None:
+    """For a long step that may download. Under a spinner, each move of the hub's bar would take a line."""
+    if stderr.is_terminal:
+        stderr.print(f"{step}...", style="dim")
+
+
 def new_table(words: Iterable[str], figures: Iterable[str]) -> Table:
     """From the headings of its columns: first those of words, then those of figures."""
     table = Table(box=box.ROUNDED, border_style="dim")

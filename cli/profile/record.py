@@ -9,7 +9,7 @@ import typer
 from rich.progress import Progress
 
 from strata_compile.cli.common.inputs import WEIGHTS_HELP
-from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.output import JsonOption, announce, note, print_json, stderr
 from strata_compile.cli.common.overwrite import check_output
 from strata_compile.cli.common.with_torch import DenseOption, with_torch
 from strata_compile.formats.errors import InputError
@@ -60,17 +60,17 @@ def record(
     check_output(output, "recorded or merged profile")
     geometry = read_model(model)
     with with_torch(), ExitStack() as stack:
-        with stderr.status("Reading the texts"):  # before the weights, which may be a long download
-            from strata_compile.integrations.dense.opening import open_dense
-            from strata_compile.integrations.recording.recorder import Recorder
-            from strata_compile.integrations.recording.sequences import sequences_of
+        announce("Reading the texts")  # before the weights, which may be a long download
+        from strata_compile.integrations.dense.opening import open_dense
+        from strata_compile.integrations.recording.recorder import Recorder
+        from strata_compile.integrations.recording.sequences import sequences_of
 
-            source = open_dense(dense or model)
-            length = context or min(_CONTEXT_TOKENS, geometry.trained_context or _CONTEXT_TOKENS)
-            sequences = sequences_of(contents, source.tokenizer(), length, max_tokens)
+        source = open_dense(dense or model)
+        length = context or min(_CONTEXT_TOKENS, geometry.trained_context or _CONTEXT_TOKENS)
+        sequences = sequences_of(contents, source.tokenizer(), length, max_tokens)
         weights = stack.enter_context(closing(open_weights(model)))
-        with stderr.status("Loading the dense weights"):
-            recorder = Recorder(_plan_without_misses(weights.model), weights, source, dtype)
+        announce("Loading the dense weights")
+        recorder = Recorder(_plan_without_misses(weights.model), weights, source, dtype)
         tokens = sum(map(len, sequences))
         note(f"Recording {tokens:,} tokens.")
         with (

@@ -42,7 +42,7 @@ def test_misses_loads_and_time_agree_with_counting_by_hand(tmp_path, trace, layo
     manifest, outcome = simulate(tmp_path, trace, "--json", layout=layout)
     replay, places = json.loads(outcome.stdout), routed(manifest, IDS)
     assert replay["miss_rate"] == pytest.approx(np.mean([place.gpu is None for place in places]), abs=1e-6)
-    for load in replay["loads"]:
+    for load in replay["cards"]:
         owners = [place.gpu for place in places if place.home == load["gpu"]]
         assert (load["hits"], load["misses"]) == (owners.count(load["gpu"]), owners.count(None))
     times = replay["times"]
