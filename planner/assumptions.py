@@ -67,15 +67,14 @@ def warnings(problem: Problem, profiles: Sequence[Profile], placement: Placement
     for profile in profiles:
         for fault in _profile_faults(profile, problem.model):
             yield f"{PurePath(profile.origin).name} {fault}"
+    advice = "" if problem.options.static else " With --static, residents need no copy on the host."
     for need in host_needs(problem, placement):
         if need.size_bytes > need.budget_bytes:
             yield (
                 f"The host's experts take {format_size(need.size_bytes)}, which is "
                 f"{format_size(need.size_bytes - need.budget_bytes)} more than its "
                 f"{format_size(need.budget_bytes)} of {need.name}. What cannot be pinned is never swapped, "
-                "and is the CPU's when it misses, so expect it to be slower than predicted."
-                + " With --static, residents need no copy on the host."
-                * (not problem.options.static)
+                f"and is the CPU's when it misses, so expect it to be slower than predicted.{advice}"
             )
 
 

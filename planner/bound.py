@@ -6,7 +6,7 @@ import numpy as np
 
 from strata_compile.formats.manifest import Card
 from strata_compile.planner.arrays import Floats
-from strata_compile.planner.budgets import empty_card, slot_room
+from strata_compile.planner.budgets import empty_card, room_of
 from strata_compile.planner.placement import Seats, peer_seats
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.relaxation import Relaxation
@@ -79,7 +79,7 @@ def _together(some_us: Floats, other_us: Floats) -> Floats:
 
 
 def _least_us(problem: Problem, relaxation: Relaxation, times_us: Floats, cards: list[Card]) -> float:
-    room_bytes = np.array(sum(card.budget_bytes for card in cards))
-    room_slots = np.array(sum(slot_room(problem, card) for card in cards))
+    room = room_of(problem, cards)
+    room_bytes, room_slots = np.array(room.free_bytes.sum()), np.array(room.free_slots.sum())
     floor = relaxation.floor(times_us)
     return float(floor.least_us(np.array(0), np.array(len(times_us)), room_bytes, room_slots))

@@ -1,7 +1,10 @@
 """What a card has left for resident experts, once all else is reserved by name, and what the host has."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
@@ -12,6 +15,7 @@ from strata_compile.planner.dense import activation_bytes, dense_bytes, kv_cache
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
+from strata_compile.planner.slots import Room
 
 # What this runtime and torch take. The other reserves belong to the machine or the user.
 RUNTIME_RESERVES = (
@@ -63,6 +67,11 @@ def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> C
 def slot_room(problem: Problem, card: Card) -> int:
     """The card's slot limit, or else a number that never binds."""
     return problem.workload.heat.size if card.slot_limit is None else card.slot_limit
+
+
+def room_of(problem: Problem, cards: Sequence[Card]) -> Room:
+    slots = [slot_room(problem, card) for card in cards]
+    return Room(np.array([card.budget_bytes for card in cards]), np.array(slots))
 
 
 def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:

@@ -14,7 +14,7 @@ from strata_compile.planner.ranking import Ranking
 HOST, PRIMARY, PEER = -1, 0, 1
 
 _LOOK_BACK_RANKS = 64
-_MAX_BLOB_BYTES = 2**63 - SLOT_ALIGNMENT  # its slot's size must still be a 64-bit offset
+_MOST_BLOB_BYTES = 2**63 - SLOT_ALIGNMENT  # its slot's size must still be a 64-bit offset
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def capacity_aware(
 ) -> NDArray[np.int8]:
     """Each expert's owner [layers, experts]: PRIMARY, PEER or HOST. `blob_bytes` is by layer."""
     for size in blob_bytes:
-        if not 0 < size <= _MAX_BLOB_BYTES:
+        if not 0 < size <= _MOST_BLOB_BYTES:
             raise InputError(f"The model has an expert of {size:,} bytes, which cannot be placed.")
     layer, expert = ranking.pairs.T
     slot_bytes = np.array([align(size) for size in blob_bytes])[layer]

@@ -49,6 +49,12 @@ class CostModel:
         latency_us = self.machine.gpus[position].miss_us * (computed > 0)
         return np.asarray(latency_us + computed * self._blob_bytes()[:, None] * _US / bytes_per_s)
 
+    def alone_us(self, position: int) -> Floats:
+        """[layers, misses]: a layer's time where that card is home to all its experts."""
+        misses = np.arange(self.model.top_k + 1)
+        card_us = self.card_us(position, is_peer=False).sum(axis=0)[:, self.model.top_k - misses, misses]
+        return np.maximum(card_us, self.cpu_us(position))
+
     def send_us(self, position: int) -> float:
         """What a primary pays to send a layer's input to its peers, and to combine their results."""
         return self.machine.gpus[position].hop_us * _SEND_SHARE
@@ -57,11 +63,20 @@ class CostModel:
         bytes_per_s = self.machine.gpus[seat.gpu].bandwidth_bytes_per_s
         return dense_read_bytes(self.model, seat.layers) * _US / bytes_per_s
 
+    def dense_before_us(self, position: int) -> Floats:
+        """[all layers + 1]: that card's time for the dense part of the layers before each."""
+        seats = (Seat(position, "stage", range(layer, layer + 1)) for layer in range(self.model.layer_count))
+        return np.cumsum([0.0, *map(self.dense_us, seats)])
+
     def handoff_us(self, seat: Seat) -> float:
         """A stage's part in hand-offs: half a hop and a row to receive one, and a row to send one."""
         gpu = self.machine.gpus[seat.gpu]
         receives, sends = seat.layers.start > 0, 0 < seat.layers.stop < self.model.layer_count
         return receives * (gpu.hop_us / 2 + self._row_us(gpu)) + sends * self._row_us(gpu)
+
+    def other_us(self, seats: Seats) -> float:
+        """All of a token but its expert layers."""
+        return sum(self.dense_us(seat) + self.handoff_us(seat) for seat in seats)
 
     def _blob_bytes(self) -> Ints:
         return np.array([layer.blob_bytes for layer in self.model.layers])

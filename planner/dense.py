@@ -40,6 +40,12 @@ def kv_cache_bytes(model: Model, layers: range, context: int) -> int:
     return sum(_memory_bytes(model.attention[layer], context) for layer in layers)
 
 
+def bytes_by_layer(model: Model, context: int) -> list[int]:
+    """Each layer's dense weights and KV cache."""
+    each = (range(layer, layer + 1) for layer in range(model.layer_count))
+    return [dense_bytes(model, one) + kv_cache_bytes(model, one, context) for one in each]
+
+
 def activation_bytes(model: Model, chunk_tokens: int, context: int) -> int:
     """What torch holds during a chunk of a prompt: a layer's intermediates, its keys and values repeated for
     each head, and the masks. The factors cover gpt-oss, Qwen3, GLM-4.5 and DeepSeek V3."""

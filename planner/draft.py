@@ -6,7 +6,7 @@ import numpy as np
 
 from strata_compile.formats.manifest import Card
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.budgets import empty_card, slot_room
+from strata_compile.planner.budgets import empty_card, room_of
 from strata_compile.planner.deal import deal
 from strata_compile.planner.placement import Placement, Seats, layout_of, moe_rows
 from strata_compile.planner.problem import Problem
@@ -52,7 +52,7 @@ class Drafter:
     def aim(self, seats: Seats) -> Aim:
         """Shares with which the cards would finish a typical layer together."""
         problem, top_k = self._problem, self._problem.model.top_k
-        room = self._room(self._cards(seats, np.zeros(len(seats), bool)))
+        room = room_of(self._problem, self._cards(seats, np.zeros(len(seats), bool)))
         queue = self._queue_for_bytes
         fitting = np.searchsorted(problem.slot_bytes[queue.layer].cumsum(), room.free_bytes.sum(), "right")
         absent = slice(min(fitting, room.free_slots.sum()), None)
@@ -88,13 +88,9 @@ class Drafter:
             for seat, fetches in zip(seats, fetching, strict=True)
         )
 
-    def _room(self, cards: tuple[Card, ...]) -> Room:
-        slots = [slot_room(self._problem, card) for card in cards]
-        return Room(np.array([card.budget_bytes for card in cards]), np.array(slots))
-
     def _affordable(self, seats: Seats, shares: Floats) -> Floats:
         """The shares of the misses, without the cards that have no room for spare slots."""
-        able = self._room(self._cards(seats, np.ones(len(seats), bool))).free_bytes >= 0
+        able = room_of(self._problem, self._cards(seats, np.ones(len(seats), bool))).free_bytes >= 0
         for choice in (shares * able, able):
             if choice.any():
                 return np.asarray(choice / choice.sum())
@@ -103,14 +99,14 @@ class Drafter:
     def _slots(self, cards: tuple[Card, ...], aim: Aim, is_split: bool) -> Ints | None:
         """[layers, cards]"""
         model, slot_bytes = self._problem.model, self._problem.slot_bytes
-        room = self._room(cards)
+        room = room_of(self._problem, cards)
         if (room.free_bytes < 0).any():
             return None
         slots = np.zeros((len(slot_bytes), len(cards)), np.int64)
         if is_split:
             for index, card in enumerate(cards):
                 rows = moe_rows(model, range(card.first_layer, card.end_layer))
-                slots[:, [index]] = self._count(rows, self._room((card,)), np.ones(1))
+                slots[:, [index]] = self._count(rows, room_of(self._problem, (card,)), np.ones(1))
             return slots
         smallest_first = np.argsort(slot_bytes, kind="stable")
         slots[smallest_first[: aim.whole_layers], 0] = model.experts

@@ -192,10 +192,9 @@ class _Search:
         return _Trial(placement, expert_us, self._tolled(placement, expert_us))
 
     def _tolled(self, placement: Placement, expert_us: float) -> tuple[bool, float]:
-        costs, seats = self._problem.costs, placement.seats
-        other_us = sum(costs.dense_us(seat) + costs.handoff_us(seat) for seat in seats)
+        seats = placement.seats
         over = any(need.size_bytes > need.budget_bytes for need in host_needs(self._problem, placement))
-        return over, round(other_us + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
+        return over, round(self._problem.costs.other_us(seats) + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
 
 
 def _cost(trial: _Trial | None) -> tuple[bool, float]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.budgets import slot_room
+from strata_compile.planner.budgets import room_of
 from strata_compile.planner.forecast import forecast
 from strata_compile.planner.placement import Placement
 from strata_compile.planner.problem import Problem
@@ -63,8 +63,8 @@ class _Caches:
         """`least`, and then the slots that save most, for as long as their cards have room."""
         problem, cards = self._problem, self._placement.cards
         held = count_uses(self.holding(least).spots, 2 * len(cards))[:, ::2]
-        free_bytes = [card.budget_bytes for card in cards] - problem.slot_bytes @ held
-        free_slots = [slot_room(problem, card) for card in cards] - held.sum(axis=0)
+        room = room_of(problem, cards).less(held, problem.slot_bytes)
+        free_bytes, free_slots = room.free_bytes, room.free_slots
         slot_bytes = problem.slot_bytes[self.rows]
         # A miss costs in proportion to its bytes, and so does a slot unless it is slots that run out.
         weights = np.where((free_slots < free_bytes / slot_bytes.mean())[self.cards], slot_bytes, 1)

@@ -11,9 +11,9 @@ from strata_compile.formats.profiles.counts import Counts
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.profiles.shape import check_shape
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.ranking import rank
+from strata_compile.planner.ranking import assumed_uses, rank
 
-MERGED_USES = 1_000_000  # in each layer of a mixture
+_MERGED_USES = 1_000_000  # in each layer of a mixture
 _LEAST_CHANCE = 1e-12
 
 
@@ -32,7 +32,7 @@ def merge(profiles: Sequence[Profile], weights: Sequence[float]) -> Counts:
     grid = _grid(profiles)
     shares = [_shares(profile, rows, grid) for profile, rows in zip(profiles, grid.rows, strict=True)]
     uses = np.zeros((grid.layers[-1] + 1, grid.experts))
-    uses[list(grid.used)] = np.rint(np.average(shares, axis=0, weights=weights) * MERGED_USES)
+    uses[list(grid.used)] = np.rint(np.average(shares, axis=0, weights=weights) * _MERGED_USES)
     return Counts(uses, grid.layers, any(profile.states_experts for profile in profiles))
 
 
@@ -68,9 +68,8 @@ def used_layers(profile: Profile) -> list[int]:
 def _shares(profile: Profile, rows: dict[int, int], grid: _Grid) -> Floats:
     """[used layers, experts], each row summing to 1. A layer that the profile lacks is used evenly."""
     uses = np.ones((len(grid.used), grid.experts))
-    if profile.counts is None:  # the curve that the planner assumes for ranks
-        ranking = rank(_placed(profile.pairs, rows), *uses.shape)
-        uses[*ranking.pairs.T] = np.maximum(ranking.heat, 0.5 / np.sqrt(uses.size))
+    if profile.counts is None:
+        uses = assumed_uses(_placed(profile.pairs, rows), *uses.shape)
     else:
         unnamed = grid.experts - profile.experts
         uses[list(rows.values())] = np.pad(profile.counts[list(rows)], ((0, 0), (0, unnamed)))

@@ -76,9 +76,8 @@ class Layer:
     def _shape_changes(self, sizes: Ints) -> list[tuple[int, int]]:
         """The steps that add or save a hop or a route, which every token of the layer feels."""
         after = sizes[:, None, None] + self._steps
-        homes_change = ((after[::2] + after[1::2] > 0) != (sizes[::2] + sizes[1::2] > 0)[:, None, None]).any(
-            0
-        )
+        is_home, was_home = after[::2] + after[1::2] > 0, sizes[::2] + sizes[1::2] > 0
+        homes_change = (is_home != was_home[:, None, None]).any(0)
         whole_changes = ((after == sizes.sum()) != (sizes == sizes.sum())[:, None, None]).any(0)
         possible = (sizes[self._allowed] > 0)[:, None]
         return [(source, target) for source, target in np.argwhere((homes_change | whole_changes) & possible)]

@@ -10,7 +10,7 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CostModel
-from strata_compile.planner.placement import Placement, placement_of
+from strata_compile.planner.placement import Placement, layer_slot_bytes, placement_of, whole_heat_of
 from strata_compile.planner.simulate import by_layer_us
 from strata_compile.planner.tokens import count_uses, draw_tokens, in_runs
 from strata_compile.planner.traffic import cached_traffic, fixed_traffic
@@ -55,9 +55,8 @@ def outlook(manifest: Manifest, trace: Profile | None = None) -> Outlook:
     if tokens is None:
         traffic = fixed_traffic(placement, draw_tokens(heat_of(manifest), model.top_k), settings.cpu_share)
     else:
-        traffic = cached_traffic(
-            placement, _prior(manifest), tokens, settings.cpu_share, static=settings.static
-        )
+        heat = whole_heat_of(manifest)
+        traffic = cached_traffic(placement, heat, tokens, settings.cpu_share, static=settings.static)
     layers_us = by_layer_us(CostModel(model, manifest.machine, settings.cpu_share), placement, traffic)
     return Outlook(tuple(curve), planned, layers_us, 0 if tokens is None else tokens.shape[1])
 
@@ -74,7 +73,7 @@ def _runs(model: Model, trace: Profile) -> Ints:
 
 def _growing(manifest: Manifest, planned_bytes: int) -> list[Placement]:
     """One card that takes the hottest experts first: at even steps of memory, and at the plan's."""
-    heat, slot_bytes = heat_of(manifest), _slot_bytes(manifest.model)
+    heat, slot_bytes = heat_of(manifest), layer_slot_bytes(manifest.model)
     # Expert by expert, so that ties are spread evenly over the layers.
     expert, row = np.divmod(np.argsort(-heat.T, axis=None, kind="stable"), len(heat))
     ends = np.empty(heat.shape, np.int64)
@@ -88,17 +87,7 @@ def _point(manifest: Manifest, placement: Placement, tokens: Ints | None) -> Poi
     uses = heat_of(manifest) if tokens is None else count_uses(tokens, model.experts)
     adaptive = None
     if tokens is not None:
-        cpu_share = manifest.settings.cpu_share
-        adaptive = 1 - cached_traffic(placement, _prior(manifest), tokens, cpu_share, static=False).miss_rate
-    return Point(
-        int(resident.sum(axis=1) @ _slot_bytes(model)), float(uses[resident].sum() / uses.sum()), adaptive
-    )
-
-
-def _prior(manifest: Manifest) -> Ints:
-    shape = len(manifest.model.layers), manifest.model.experts
-    return np.array(manifest.heat) if manifest.heat else np.zeros(shape, np.int64)
-
-
-def _slot_bytes(model: Model) -> Ints:
-    return np.array([layer.slot_bytes for layer in model.layers])
+        heat, cpu_share = whole_heat_of(manifest), manifest.settings.cpu_share
+        adaptive = 1 - cached_traffic(placement, heat, tokens, cpu_share, static=False).miss_rate
+    arena_bytes = int(resident.sum(axis=1) @ layer_slot_bytes(model))
+    return Point(arena_bytes, float(uses[resident].sum() / uses.sum()), adaptive)

@@ -40,6 +40,11 @@ def moe_rows(model: Model, layers: range) -> Ints:
     return np.flatnonzero([layer.index in layers for layer in model.layers])
 
 
+def layer_slot_bytes(model: Model) -> Ints:
+    """[MoE layers]"""
+    return np.array([layer.slot_bytes for layer in model.layers])
+
+
 @dataclass(frozen=True, eq=False)
 class Placement:
     cards: tuple[Card, ...]  # their arenas and layers are not read
@@ -84,3 +89,9 @@ def placement_of(manifest: Manifest) -> Placement:
             spots[rows[held.layer], list(held.residents)] = 2 * index
             spots[rows[held.layer], list(held.on_host)] = 2 * index + 1
     return Placement(manifest.cards, spots)
+
+
+def whole_heat_of(manifest: Manifest) -> Ints:
+    """[MoE layers, experts]: the manifest's heat, which is zero without a profile."""
+    shape = len(manifest.model.layers), manifest.model.experts
+    return np.array(manifest.heat) if manifest.heat else np.zeros(shape, np.int64)

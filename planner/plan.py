@@ -24,8 +24,6 @@ from strata_compile.planner.rules import by_rule
 from strata_compile.planner.stages import Split, best_splits
 from strata_compile.planner.workload import Workload, workload_of
 
-__all__ = ["PlanOptions", "plan"]
-
 _DEFAULT_OPTIONS = PlanOptions()
 
 

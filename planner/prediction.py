@@ -31,10 +31,8 @@ def predict(
 ) -> Prediction:
     """`found` holds what `fastest` tried, the best first."""
     miss_rate, times = _expected(problem, placement)
-    rivals = _rivals(problem, policy, placement, found)
-    alternatives = tuple(
-        sorted((_alternative(problem, *rival) for rival in rivals), key=lambda a: a.token_us)
-    )
+    rivals = (_alternative(problem, *rival) for rival in _rivals(problem, policy, placement, found))
+    alternatives = tuple(sorted(rivals, key=lambda rival: rival.token_us))
     return Prediction(
         basis=problem.workload.basis,
         miss_rate=miss_rate,
@@ -59,7 +57,7 @@ def _expected(problem: Problem, placement: Placement) -> tuple[float, Times]:
 def _fixed_us(problem: Problem, placement: Placement) -> float:
     costs, seats = problem.costs, placement.seats
     expert_us = LayerTimes(costs, seats).expert_us(placement.spots, problem.workload.tokens)
-    return rounded_us(expert_us + sum(costs.dense_us(seat) + costs.handoff_us(seat) for seat in seats))
+    return rounded_us(expert_us + costs.other_us(seats))
 
 
 def _fixed_miss_rate(workload: Workload, placement: Placement) -> float:

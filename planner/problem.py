@@ -3,8 +3,6 @@
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_PLANNED_CARDS
 from strata_compile.formats.machine import Machine
@@ -13,6 +11,7 @@ from strata_compile.formats.model import Model
 from strata_compile.planner.arrays import Ints
 from strata_compile.planner.cost import CostModel
 from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.placement import layer_slot_bytes
 from strata_compile.planner.workload import Workload
 
 
@@ -38,7 +37,7 @@ class Problem:
 
     @cached_property
     def slot_bytes(self) -> Ints:
-        return np.array([layer.slot_bytes for layer in self.model.layers])
+        return layer_slot_bytes(self.model)
 
     @property
     def layouts(self) -> tuple[Layout, ...]:

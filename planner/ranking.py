@@ -6,18 +6,18 @@ A *pair* is a layer with one of its experts. Here layers are counted among the M
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
+from strata_compile.planner.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    pairs: NDArray[np.int64]  # [layers × experts, 2]: every pair once, hottest first
-    heat: NDArray[np.float64]  # [layers × experts], by rank; zero for the pairs that no profile named
+    pairs: Ints  # [layers × experts, 2]: every pair once, hottest first
+    heat: Floats  # [layers × experts], by rank; zero for the pairs that no profile named
 
 
-def rank(named: NDArray[np.int64], layers: int, experts: int) -> Ranking:
+def rank(named: Ints, layers: int, experts: int) -> Ranking:
     """Completes `named` [ranks, 2], dropping repeats and appending the pairs that it lacks.
 
     Those come expert by expert, and within that layer by layer, so that any prefix of them is spread
@@ -32,3 +32,11 @@ def rank(named: NDArray[np.int64], layers: int, experts: int) -> Ranking:
     expert, layer = np.divmod(keys[firsts], layers)
     heat = np.where(firsts < len(named), 1 / np.sqrt(np.arange(1, len(firsts) + 1)), 0.0)
     return Ranking(np.stack([layer, expert], axis=1), heat)
+
+
+def assumed_uses(named: Ints, layers: int, experts: int) -> Floats:
+    """[layers, experts], in proportion to each other. An unranked pair gets half the last rank's."""
+    ranking = rank(named, layers, experts)
+    uses = np.empty((layers, experts))
+    uses[*ranking.pairs.T] = np.maximum(ranking.heat, 0.5 / np.sqrt(uses.size))
+    return uses

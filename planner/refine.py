@@ -6,12 +6,11 @@ This is what parts experts that tokens use together, so that they run on differe
 import numpy as np
 
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.budgets import slot_room
+from strata_compile.planner.budgets import room_of
 from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.moves import Layer, Moves
 from strata_compile.planner.placement import Placement
 from strata_compile.planner.problem import Problem
-from strata_compile.planner.slots import Room
 from strata_compile.planner.tokens import count_uses
 
 _NOTICEABLE = 1e-5  # of a layer's time
@@ -43,9 +42,7 @@ class _Search:
         times = LayerTimes(problem.costs, placement.seats)
         self.spots, self.work = placement.spots.copy(), work
         self._slot_bytes = problem.slot_bytes
-        self._room = Room(
-            np.array([card.budget_bytes for card in cards]), np.array([slot_room(problem, c) for c in cards])
-        )
+        self._room = room_of(problem, cards)
         self._is_peer = np.array([card.role == "peer" for card in cards])
         self._layers = [
             Layer(times, row, tokens[row], _allowed_spots(placement, layer.index))
@@ -108,9 +105,8 @@ class _Search:
         can_leave = np.repeat(~self._is_peer | (sizes.sum(axis=0).reshape(-1, 2).sum(axis=1) > 1), 2)
         single_us = np.where(fits[:, None, :] & can_leave[:, None], best_us, np.inf)
 
-        growth = (self._slot_bytes[:, None] - self._slot_bytes)[
-            :, :, None, None
-        ]  # of the first move's target
+        # By how many bytes the first move's target grows.
+        growth = (self._slot_bytes[:, None] - self._slot_bytes)[:, :, None, None]
         both_fit = (growth <= free_bytes) & (-growth <= free_bytes[:, None])
         both_fit &= ~np.eye(len(sizes), dtype=bool)[:, :, None, None]
         pair_us = np.where(both_fit, best_us[:, None] + best_us.swapaxes(1, 2), np.inf)
@@ -126,10 +122,8 @@ class _Search:
 
     def _best_moves_us(self, spots: int) -> Floats:
         move_us = np.stack([moves.move_us for moves in self._moves.values()])
-        return np.stack(
-            [move_us.min(1, where=(self.spots == spot)[..., None], initial=np.inf) for spot in range(spots)],
-            1,
-        )
+        sources = ((self.spots == spot)[..., None] for spot in range(spots))
+        return np.stack([move_us.min(1, where=source, initial=np.inf) for source in sources], 1)
 
 
 def _allowed_spots(placement: Placement, layer: int) -> Ints:

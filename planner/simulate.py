@@ -12,7 +12,7 @@ from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CAUSES, CostModel, LayerTimes
 from strata_compile.planner.line_up import tokens_between, traced_layers, untraced_layers
-from strata_compile.planner.placement import Placement, moe_rows, placement_of
+from strata_compile.planner.placement import Placement, moe_rows, placement_of, whole_heat_of
 from strata_compile.planner.tokens import count_uses
 from strata_compile.planner.traffic import Traffic, chunked_traffic
 
@@ -51,8 +51,7 @@ def simulate(manifest: Manifest, profile: Profile) -> Replay:
             f"{profile.origin} routes a token to at most {routed} experts, and {model.name} to "
             f"{model.top_k}.\nGive a trace that was recorded with this model."
         )
-    settings, placement = manifest.settings, placement_of(manifest)
-    heat = np.array(manifest.heat) if manifest.heat else np.zeros_like(placement.spots)
+    settings, placement, heat = manifest.settings, placement_of(manifest), whole_heat_of(manifest)
     starts = range(0, profile.tokens, _CHUNK_TOKENS)
     chunks = (tokens_between(layers, model, start, start + _CHUNK_TOKENS) for start in starts)
     traffic = chunked_traffic(placement, heat, chunks, settings.cpu_share, static=settings.static)

@@ -27,10 +27,8 @@ def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
     kinds = {problem.kind(gpu): gpu for gpu in problem.gpus}
     by_kind = {kind: _stage_us(problem, relaxation, gpu) for kind, gpu in kinds.items()}
     tables = {gpu: by_kind[problem.kind(gpu)] for gpu in problem.gpus}
-    starts = problem.options.layer_split
-    splits = (
-        _any_splits(tables) if starts is None else _splits_at((0, *starts, problem.model.layer_count), tables)
-    )
+    starts, end = problem.options.layer_split, problem.model.layer_count
+    splits = _any_splits(tables) if starts is None else _splits_at((0, *starts, end), tables)
     best: dict[int, Split] = {}
     for split in sorted(splits, key=lambda split: split.least_us):
         best.setdefault(len(split.seats), split)
@@ -82,16 +80,11 @@ def _stage_us(problem: Problem, relaxation: Relaxation, gpu: int) -> Floats:
     slots = slot_room(problem, empty_card(problem, Seat(gpu, "stage", range(0)), alone=False, fetches=False))
     expert_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
     plain, fetching = (_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
-    holds_all = (expert_bytes[end] - expert_bytes[first] <= plain) & (
-        (rows[end] - rows[first]) * model.experts <= slots
-    )
+    holds_all = expert_bytes[end] - expert_bytes[first] <= plain
+    holds_all &= (rows[end] - rows[first]) * model.experts <= slots
     budget_bytes = np.where(holds_all, plain, fetching)
 
-    misses = np.arange(model.top_k + 1)
-    card_us = costs.card_us(gpu, is_peer=False).sum(axis=0)[:, model.top_k - misses, misses]
-    floor = relaxation.floor(np.maximum(card_us, costs.cpu_us(gpu)))
-    one_layer = [Seat(gpu, "stage", range(layer, layer + 1)) for layer in range(model.layer_count)]
-    dense_us = np.cumsum([0, *map(costs.dense_us, one_layer)])
+    floor, dense_us = relaxation.floor(costs.alone_us(gpu)), costs.dense_before_us(gpu)
     handoff_us = [costs.handoff_us(Seat(gpu, "stage", range(*span))) for span in zip(first, end, strict=True)]
     time_us = floor.least_us(rows[first], rows[end], budget_bytes, np.array(slots))
     time_us += dense_us[end] - dense_us[first] + handoff_us

@@ -7,7 +7,7 @@ from strata_compile.planner.arrays import Floats, Ints, capped_shares
 SAMPLE_IDS = 250_000  # enough to tell placements apart by a few tenths of a per cent, in milliseconds
 _TOKENS_PER_SHUFFLE = 16
 _NEVER = 1e-9  # the weight of an expert that has had its due
-_MIN_TOKENS, _MAX_TOKENS = 256, 2048
+_LEAST_TOKENS, _MOST_TOKENS = 256, 2048
 _STEPPED_CELLS = 6_000_000  # experts × tokens: about a tenth of a second
 _RUN_TOKENS = 512  # each break costs misses that the trace does not have
 
@@ -19,7 +19,8 @@ def draw_tokens(heat: Floats, top_k: int) -> Ints:
     takes those under top_k points that are one apart. Each shuffle makes up for the luck of those before.
     """
     layers, experts = heat.shape
-    shuffles = min(max(SAMPLE_IDS // (layers * top_k), _MIN_TOKENS), _MAX_TOKENS) // _TOKENS_PER_SHUFFLE
+    tokens = min(max(SAMPLE_IDS // (layers * top_k), _LEAST_TOKENS), _MOST_TOKENS)
+    shuffles = tokens // _TOKENS_PER_SHUFFLE
     points = np.arange(_TOKENS_PER_SHUFFLE)[:, None] / _TOKENS_PER_SHUFFLE + np.arange(top_k)
     random = np.random.RandomState(0)  # the one generator whose stream NumPy promises never to change
     ids = np.empty((layers, shuffles, *points.shape), np.int64)
@@ -36,14 +37,14 @@ def draw_tokens(heat: Floats, top_k: int) -> Ints:
 def thin_out(tokens: Ints, most_ids: int) -> Ints:
     """Evenly spaced tokens that name about `most_ids` experts in all, or every token if that is fewer."""
     layers, count, top_k = tokens.shape
-    kept = max(most_ids // (layers * top_k), _MIN_TOKENS)
+    kept = max(most_ids // (layers * top_k), _LEAST_TOKENS)
     return tokens if count <= kept else np.take(tokens, np.arange(kept) * count // kept, axis=1)
 
 
 def in_runs(tokens: Ints, experts: int) -> Ints:
     """As many tokens as the caches can be stepped through quickly, in evenly spaced unbroken runs."""
     layers, count, _ = tokens.shape
-    kept = min(max(_STEPPED_CELLS // (layers * experts), _MIN_TOKENS), _MAX_TOKENS)
+    kept = min(max(_STEPPED_CELLS // (layers * experts), _LEAST_TOKENS), _MOST_TOKENS)
     if count <= kept:
         return tokens
     runs = max(kept // _RUN_TOKENS, 1)

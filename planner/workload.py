@@ -10,7 +10,7 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints, capped_shares
 from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
-from strata_compile.planner.ranking import Ranking, rank
+from strata_compile.planner.ranking import Ranking, assumed_uses, rank
 from strata_compile.planner.tokens import count_uses, draw_tokens, in_runs, thin_out
 
 _TRACE_IDS = 2_000_000  # a longer trace is thinned out to this many expert ids
@@ -51,9 +51,8 @@ def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
     if len(telling) > 1:
         ranking = _ranking_by(heat)
     else:
-        ranking = rank(
-            ranks_of(telling[0], model) if telling else np.empty((0, 2), np.int64), layers, experts
-        )
+        named = ranks_of(telling[0], model) if telling else np.empty((0, 2), np.int64)
+        ranking = rank(named, layers, experts)
     tokens = draw_tokens(heat, model.top_k)
     return Workload(basis, heat, tokens, ranking, in_runs(tokens, experts))
 
@@ -72,10 +71,8 @@ def _heat(profile: Profile, model: Model) -> Floats:
     counts = counts_of(profile, model)
     if counts is not None:
         return capped_shares(counts + 1, 1.0, model.top_k)
-    ranking = rank(ranks_of(profile, model), len(model.layers), model.experts)
-    curve = np.empty((len(model.layers), model.experts))
-    curve[*ranking.pairs.T] = np.maximum(ranking.heat, 0.5 / np.sqrt(curve.size))
-    return capped_shares(curve, 1.0, model.top_k)
+    uses = assumed_uses(ranks_of(profile, model), len(model.layers), model.experts)
+    return capped_shares(uses, 1.0, model.top_k)
 
 
 def _ranking_by(heat: Floats) -> Ranking:

@@ -7,7 +7,7 @@ import numpy as np
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.budgets import empty_card, slot_room
 from strata_compile.planner.cpu_share import first_cpu_share
-from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
+from strata_compile.planner.dense import bytes_by_layer
 from strata_compile.planner.placement import Seat
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.relaxation import Relaxation
@@ -18,7 +18,6 @@ def estimate_us(problem: Problem, relaxation: Relaxation) -> Floats:
     if problem.options.cpu_share is None:
         problem = problem.with_cpu_share(first_cpu_share(problem))
     model, costs, gpu = problem.model, problem.costs, problem.gpus[0]
-    one_layer = [range(layer, layer + 1) for layer in range(model.layer_count)]
     first, end = np.triu_indices(model.layer_count + 1, 1)
     rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
 
@@ -26,17 +25,11 @@ def estimate_us(problem: Problem, relaxation: Relaxation) -> Floats:
     cards = [empty_card(bare, Seat(g, "stage", range(0)), alone=True, fetches=False) for g in problem.gpus]
     room_bytes = np.full(len(first), sum(max(card.budget_bytes, 0) for card in cards))
     if problem.machine.gpus[gpu].expert_budget_bytes is None:
-        context = problem.options.context_tokens
-        before = np.cumsum(
-            [0, *(dense_bytes(model, r) + kv_cache_bytes(model, r, context) for r in one_layer)]
-        )
+        before = np.cumsum([0, *bytes_by_layer(model, problem.options.context_tokens)])
         room_bytes = (room_bytes - (before[end] - before[first])).clip(min=0)
     slots = np.array(sum(slot_room(problem, card) for card in cards))
 
-    misses = np.arange(model.top_k + 1)
-    card_us = costs.card_us(gpu, is_peer=False).sum(axis=0)[:, model.top_k - misses, misses]
-    floor = relaxation.floor(np.maximum(card_us, costs.cpu_us(gpu)))
-    dense_us = np.cumsum([0, *(costs.dense_us(Seat(gpu, "stage", layers)) for layers in one_layer)])
+    floor, dense_us = relaxation.floor(costs.alone_us(gpu)), costs.dense_before_us(gpu)
     time_us = floor.least_us(rows[first], rows[end], room_bytes, slots) + dense_us[end] - dense_us[first]
 
     table = np.full((model.layer_count + 1,) * 2, np.inf)

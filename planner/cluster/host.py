@@ -14,7 +14,7 @@ from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.budgets import host_needs
 from strata_compile.planner.cluster.estimate import estimate_us
-from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
+from strata_compile.planner.dense import bytes_by_layer
 from strata_compile.planner.line_up import counts_of, ranks_of, traced_layers
 from strata_compile.planner.placement import placement_of
 from strata_compile.planner.plan import plan
@@ -83,9 +83,7 @@ def _loads(problem: Problem) -> Floats:
     model, options = problem.model, problem.options
     each = np.zeros((2, model.layer_count + 1))
     each[0, [layer.index + 1 for layer in model.layers]] = problem.slot_bytes * model.experts
-    for layer in range(model.layer_count):
-        one = range(layer, layer + 1)
-        each[1, layer + 1] = dense_bytes(model, one) + kv_cache_bytes(model, one, options.context_tokens)
+    each[1, 1:] = bytes_by_layer(model, options.context_tokens)
     each[1, 1] += sum(reserve.size_bytes for reserve in options.reserves)
     before = each.cumsum(axis=1)
     return np.asarray(before[:, None, :] - before[:, :, None])
@@ -95,9 +93,8 @@ def _profile_part(profile: Profile, model: Model, layers: range) -> Profile:
     """For `model_part`, by MoE layer."""
     if len(layers) == model.layer_count:
         return profile
-    first, end = np.searchsorted(
-        [layer.index for layer in model.layers], [layers.start, layers.stop]
-    ).tolist()
+    indices = [layer.index for layer in model.layers]
+    first, end = np.searchsorted(indices, [layers.start, layers.stop]).tolist()
     pairs, counts, trace = ranks_of(profile, model), counts_of(profile, model), traced_layers(profile, model)
     return Profile(
         profile.origin,

@@ -9,8 +9,9 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.units import format_size
-from strata_compile.planner.arrays import Floats, Ints
+from strata_compile.planner.arrays import Ints
 from strata_compile.planner.budgets import RUNTIME_RESERVES
+from strata_compile.planner.placement import layer_slot_bytes
 
 
 def room_bytes(manifest: Manifest, card: Card, engine_bytes: int) -> int:
@@ -31,13 +32,6 @@ def too_small(manifest: Manifest, card: Card, engine: str, short_bytes: int) -> 
     )
 
 
-def heat_of(manifest: Manifest) -> Floats:
-    """[MoE layers, experts]: expected uses per token. Even without a profile, and never zero."""
-    model = manifest.model
-    heat = np.array(manifest.heat or np.zeros((len(model.layers), model.experts))) + 1.0
-    return np.asarray(heat * model.top_k / heat.sum(axis=1, keepdims=True))
-
-
 def hottest_first(manifest: Manifest) -> Ints:
     """Every key. Ties go expert by expert, so that they spread over the layers."""
     shape = len(manifest.model.layers), manifest.model.experts
@@ -46,7 +40,7 @@ def hottest_first(manifest: Manifest) -> Ints:
 
 
 def slot_bytes_of(model: Model, keys: Ints) -> Ints:
-    return np.array([layer.slot_bytes for layer in model.layers])[keys // model.experts]
+    return layer_slot_bytes(model)[keys // model.experts]
 
 
 def prefix_that_fits(model: Model, keys: Ints, budget_bytes: int, slot_limit: int | None = None) -> Ints:

@@ -13,8 +13,8 @@ from strata_compile.formats.units import MIB
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.cost import HOST_BYTES_PER_S
 from strata_compile.planner.dense import kv_cache_bytes
-from strata_compile.planner.engines.room import heat_of, room_bytes
-from strata_compile.planner.placement import moe_rows
+from strata_compile.planner.engines.room import room_bytes
+from strata_compile.planner.placement import moe_rows, whole_heat_of
 
 _COMPUTE_BYTES = 512 * MIB  # nominal: the compute buffer at the default batch size
 _MOST_UNITS = 1 << 16  # of the subset sum; sizes are rounded up where they would need more
@@ -159,7 +159,9 @@ def _misses_us(manifest: Manifest, stage: Stage, cache_bytes: float) -> float:
     slots = cache_bytes / blob_bytes.sum()  # per layer
     if slots < model.top_k:
         return np.inf
-    misses = _lru_misses(heat_of(manifest)[moe_rows(model, stage.layers)], slots * len(blob_bytes))
+    uses = whole_heat_of(manifest)[moe_rows(model, stage.layers)] + 1.0  # so that none is zero
+    heat = uses * model.top_k / uses.sum(axis=1, keepdims=True)
+    misses = _lru_misses(heat, slots * len(blob_bytes))
     return float(misses @ blob_bytes) * _US / gpu.link_bytes_per_s + len(blob_bytes) * gpu.miss_us
 
 

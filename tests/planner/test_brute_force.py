@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.units import MIB
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
 from support import brute_force
 from support.plans import machine_of, skewed_tokens, toy_gpu, toy_model, trace_of
 

@@ -9,8 +9,8 @@ from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.model import Attention
 from strata_compile.formats.scratch import handoff_bytes, scratch_for
 from strata_compile.formats.units import GIB, MIB
-from strata_compile.planner.options import Reserve
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.options import PlanOptions, Reserve
+from strata_compile.planner.plan import plan
 from support.plans import held, machine_of, toy_gpu, toy_model
 
 # 8 experts in each of three layers, with slots of 1, 2 and 1 KiB. A layer caches 1 MiB for 4,096 tokens.

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from strata_compile.formats.machine import Host, Machine
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
 from support.plans import skewed_tokens, toy_gpu, toy_model, trace_of
 

@@ -9,7 +9,8 @@ import pytest
 
 from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.units import GIB, MIB
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
 from support.plans import held, machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of
 
 ROOT = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.planner.environment import with_environment
-from strata_compile.planner.options import Reserve
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.options import PlanOptions, Reserve
+from strata_compile.planner.plan import plan
 from support.plans import held, machine_of, profile_of, toy_gpu, toy_model
 
 MODEL = toy_model()

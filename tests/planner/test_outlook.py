@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.units import MIB
+from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.outlook import outlook
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
 from support.plans import machine_of, skewed_tokens, toy_gpu, toy_model, trace_of
 

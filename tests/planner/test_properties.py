@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from strata_compile.formats.manifest_file import dump_manifest, parse_manifest
 from strata_compile.formats.scratch import handoff_bytes, scratch_for
 from strata_compile.formats.units import MIB
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
 from support.plans import machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of
 
 quickly = settings(derandomize=True, database=None, deadline=None, max_examples=60)

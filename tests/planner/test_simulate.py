@@ -7,8 +7,9 @@ from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.profiles.profile import profile_of_trace
+from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.placement import placement_of
-from strata_compile.planner.plan import PlanOptions, plan
+from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
 from strata_compile.planner.traffic import cached_traffic, fixed_traffic
 from strata_compile.runtime import load
