@@ -13,6 +13,8 @@ from strata_compile.integrations.serving.errors import ApiError, as_api_error
 from strata_compile.integrations.serving.requests import ChatRequest, TextRequest
 from strata_compile.integrations.serving.worker import Worker
 
+_ROUTES = "This server answers POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
+
 
 def make_app(
     worker: Worker, tokenizer: PreTrainedTokenizerBase, *, name: str, queue: int, api_key: str | None
@@ -75,6 +77,6 @@ def _is_key(header: str, api_key: str) -> bool:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.url.path}. The API is under /v1."
+        message = f"{error.detail}: {request.method} {request.url.path}. {_ROUTES}"
         error = ApiError(error.status_code, "unknown_url", message, headers=error.headers)
     return as_api_error(error).response()

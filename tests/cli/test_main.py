@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from strata_compile.cli.main import app
+from strata_compile.cli.app import app
 from strata_compile.formats.errors import InputError, StrataError
 from support.command import run
 
@@ -61,6 +61,26 @@ def test_a_failure_is_a_message_and_a_status(monkeypatch, error, status, message
     outcome = run(*PLAN)
     assert (outcome.status, outcome.stdout) == (status, "")
     assert message in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("KeyboardInterrupt", "error: interrupted.\n"),
+        ("ModuleNotFoundError('No typer')", "its dependencies.\n"),
+    ],
+)
+def test_a_failure_while_it_starts_has_no_traceback(error, message):
+    code = f"""
+import sys
+class Finder:
+    def find_spec(name, *_):
+        if name == "typer":
+            raise {error}
+sys.meta_path.insert(0, Finder)
+{MAIN}"""
+    result = spawn(code, "--help")
+    assert result.returncode == 1 and result.stderr.endswith(message)
 
 
 @pytest.mark.parametrize("flags", [(), ("--json",)])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from strata_compile.cli.main import app
+from strata_compile.cli.app import app
 from support.command import run
 
 CHECKOUT = Path(__file__).parents[2]

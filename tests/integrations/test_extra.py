@@ -13,8 +13,8 @@ def python(code):
 
 
 def test_the_command_line_starts_without_integrations():
-    loaded = python("import sys, strata_compile.cli.main; print(*sys.modules)").split()
-    assert "strata_compile.cli.main" in loaded
+    loaded = python("import sys, strata_compile.cli.app; print(*sys.modules)").split()
+    assert "strata_compile.cli.app" in loaded
     assert not {"torch", "transformers", "strata_compile.integrations"} & set(loaded)
 
 
