@@ -47,14 +47,14 @@ MOST_LATENCY_US = 10**7
 MOST_WHOLE_NUMBER = 10**9  # of max_experts, and of the planner's flags
 
 # Models. What headers hold is counted over all of a model's shards
-MOST_SHARDS = 1 << 12
-MOST_HEADER_BYTES = 64 << 20  # and of a safetensors index
-MOST_CONFIG_BYTES = 16 << 20  # and of any other JSON of a model that is not plain ASCII
-MOST_MODEL_JSON_VALUES = 1 << 21  # in one file, counted by its commas, colons and opening brackets
-MOST_SAFETENSORS_VALUES = 1 << 22  # counted likewise; a tensor takes about 12
-MOST_GGUF_ENTRIES = 1 << 16  # tensors, and likewise metadata keys
-MOST_GGUF_VALUES = 1 << 22  # in arrays; the largest tokenizers have 1.3 million
-MOST_NAME_CHARACTERS = 256  # of a tensor or a metadata key
+MOST_SHARDS = 1 << 11
+MOST_HEADER_BYTES = 64 << 20
+MOST_MODEL_JSON_BYTES = 32 << 20  # of config.json, an index or one safetensors header
+MOST_MODEL_JSON_VALUES = 1 << 20  # in one of those, counted by its commas, colons and opening brackets
+MOST_SAFETENSORS_VALUES = 1 << 22  # in all headers, counted likewise; a tensor takes about 12
+MOST_GGUF_ENTRIES = 1 << 14  # tensors, and likewise metadata keys
+MOST_GGUF_VALUES = 1 << 21  # strings in arrays, and likewise numbers
+MOST_NAME_CHARACTERS = 256  # of a tensor or a metadata key, and the digits of a number in JSON
 MOST_DIMENSIONS = 8  # of a tensor
 MOST_WIDTH = 1 << 18  # the hidden size, and an expert's FFN size
 MOST_PACK_BYTES = 1 << 20  # of native_experts.txt

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.codings import coding
 
-WORD_MASK = 0xFFFFFFFF
+_WORD_MASK = 0xFFFFFFFF
 
 
 class Symbol:
@@ -43,7 +43,7 @@ class Symbol:
     @property
     def mask(self) -> int:
         """The bits of an integer that may be set."""
-        return WORD_MASK
+        return _WORD_MASK
 
     @property
     def bits(self) -> "Bits":
@@ -60,8 +60,8 @@ class Term:
 
     @property
     def needs_mask(self) -> bool:
-        present = self.word.mask if isinstance(self.word, Symbol) else WORD_MASK
-        return bool((present << 32 >> 32 + self.distance) & WORD_MASK & ~self.mask)
+        present = self.word.mask if isinstance(self.word, Symbol) else _WORD_MASK
+        return bool((present << 32 >> 32 + self.distance) & _WORD_MASK & ~self.mask)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Negated(Symbol):
 def _merged(terms: list[Term]) -> Bits:
     masks: dict[tuple[int | Symbol, int], int] = {}
     for term in terms:
-        if mask := term.mask & WORD_MASK:
+        if mask := term.mask & _WORD_MASK:
             masks[term.word, term.distance] = masks.get((term.word, term.distance), 0) | mask
     return Bits(tuple(Term(word, distance, mask) for (word, distance), mask in masks.items()))
 

@@ -10,7 +10,7 @@ from strata_compile.formats.model import Activation, MoeLayer
 from strata_compile.formats.models.experts import ExpertLayer
 from strata_compile.formats.models.settings import Settings
 
-FormOf = Callable[[int], Form | None]  # a layer's form; None where it is not known exactly
+_FormOf = Callable[[int], Form | None]  # a layer's form; None where it is not known exactly
 
 # As transformers names them.
 _FUNCTIONS: dict[str, Function] = {
@@ -63,13 +63,13 @@ _LABELS: dict[Function, Activation] = {
 
 
 def formed_layers(
-    source: str, architecture: str, layers: Sequence[ExpertLayer], form_of: FormOf
+    source: str, architecture: str, layers: Sequence[ExpertLayer], form_of: _FormOf
 ) -> tuple[Activation, tuple[MoeLayer, ...]]:
     """The model's label and its layers."""
     formed = []
     for layer in layers:
         form = None if architecture in _NO_FORM else form_of(layer.index)
-        if form is None:
+        if form is None or (form.function == "relu2" and form.up_limit):  # limits need a gate
             return "other", tuple(layer.geometry for layer in layers)
         if (layer.gate is None) != (form.function == "relu2"):
             raise InputError(
@@ -89,7 +89,7 @@ def label(forms: Sequence[Form]) -> Activation:
     return "swiglu-clamped" if name == "swiglu" and any(form.up_limit for form in forms) else name
 
 
-def gguf_forms(settings: Settings, architecture: str) -> FormOf:
+def gguf_forms(settings: Settings, architecture: str) -> _FormOf:
     own = settings.under(f"{architecture}.")
     form = _ARCHITECTURES.get(architecture) or _named(own.text("hidden_activation"))
     if form is None or own.any_positive("activation.situ_beta"):
@@ -107,7 +107,7 @@ def gguf_forms(settings: Settings, architecture: str) -> FormOf:
     return form_of
 
 
-def config_forms(config: Settings, model_type: str) -> FormOf:
+def config_forms(config: Settings, model_type: str) -> _FormOf:
     family = model_type.removesuffix("_text")
     if family in _LIKE_GPT_OSS:
         return partial(_like_gpt_oss, config)
@@ -124,7 +124,7 @@ def config_forms(config: Settings, model_type: str) -> FormOf:
 
 
 def unknown_forms(_layer: int) -> None:
-    """The `FormOf` a model whose experts do what no `Form` says."""
+    """For a model whose experts do what no `Form` describes."""
 
 
 def _like_gpt_oss(config: Settings, layer: int) -> Form:

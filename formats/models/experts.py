@@ -20,7 +20,7 @@ _AGAIN = "The file is damaged or of an unknown layout; download or convert it ag
 
 
 @dataclass(frozen=True)
-class Stored:
+class _Stored:
     """How the file holds a matrix that is not plain rows of blocks."""
 
     size_bytes: int  # of one expert's part of the tensor, which may hold another matrix too
@@ -42,11 +42,11 @@ class Stack:
     matrix_bytes: int
     files: Sequence[str]  # by expert
     offsets: Sequence[int]
-    stored: Stored | None = None  # None where each is contiguous and row-major
+    stored: _Stored | None = None  # None where each is contiguous and row-major
 
     @property
-    def as_stored(self) -> Stored:
-        return self.stored or Stored(self.matrix_bytes, self.rows, range(self.rows))
+    def as_stored(self) -> _Stored:
+        return self.stored or _Stored(self.matrix_bytes, self.rows, range(self.rows))
 
     def halves(self, interleaved: bool = False) -> tuple[Self, Self]:
         """The upper and the lower half of the rows, or the even and the odd ones."""
@@ -57,9 +57,8 @@ class Stack:
         first, second = (
             (picks[0::2], picks[1::2]) if interleaved else (picks[: half.rows], picks[half.rows :])
         )
-        return replace(half, stored=replace(stored, picks=first)), replace(
-            half, stored=replace(stored, picks=second)
-        )
+        upper, lower = (replace(half, stored=replace(stored, picks=rows)) for rows in (first, second))
+        return upper, lower
 
 
 @dataclass(frozen=True)

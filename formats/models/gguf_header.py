@@ -117,7 +117,8 @@ class _Parser:
         if kind != _ARRAY:
             return self._numbers(kind, 1)[0]
         kind, count = self._integers("<IQ")
-        self._tally.add(self._source, count, "values in its arrays", MOST_GGUF_VALUES)
+        what = "strings in its arrays" if kind == _STRING else "numbers in its arrays"
+        self._tally.add(self._source, count, what, MOST_GGUF_VALUES)
         if kind == _STRING and self._vocabulary:
             return [self._string() for _ in range(count)]
         if kind == _STRING:

@@ -19,7 +19,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined, unused-ignore]
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.limits import MOST_HUB_NAME_CHARACTERS
 from strata_compile.formats.models.bounds import printable
-from strata_compile.formats.models.folder import read_piece
+from strata_compile.formats.models.folder import Folder, read_piece
 from strata_compile.formats.models.hub_cache import HubCache, is_commit
 
 _STEP = r"[\w+-][\w.+-]*"  # of a revision, which becomes a path in the cache and must not leave it
@@ -29,7 +29,7 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
-class HubFolder:
+class _HubFolder:
     repo: str
     commit: str
     prefix: str  # the folder within the repository: empty, or ending with "/"
@@ -74,7 +74,7 @@ class HubFolder:
             return Path(hf_hub_download(self.repo, self.prefix + name, revision=self.commit))
 
 
-def locate_on_hub(source: str) -> tuple[HubFolder, str | None]:
+def locate_on_hub(source: str) -> tuple[Folder, str | None]:
     """The folder, and the file within it if the source names one."""
     if len(source) > MOST_HUB_NAME_CHARACTERS:
         raise InputError(f"{printable(source)}...: the limit is {MOST_HUB_NAME_CHARACTERS:,} characters.")
@@ -95,7 +95,7 @@ def locate_on_hub(source: str) -> tuple[HubFolder, str | None]:
             f"Did you mean {' or '.join(near)}?" if near else f"Name hf:{repo} alone to see what it holds."
         )
         raise InputError(f"{source}: the repository has no file or folder {path}.\n{advice}")
-    return HubFolder(repo, commit, prefix, names), name
+    return _HubFolder(repo, commit, prefix, names), name
 
 
 class _UnreachableError(StrataError):

@@ -3,19 +3,24 @@
 import json
 from typing import Any
 
-from strata_compile.formats.limits import MOST_CONFIG_BYTES, MOST_MODEL_JSON_VALUES
+from strata_compile.formats.limits import MOST_MODEL_JSON_BYTES, MOST_MODEL_JSON_VALUES, MOST_NAME_CHARACTERS
 from strata_compile.formats.models.bounds import Tally, require_within
 from strata_compile.formats.models.folder import Starts
 from strata_compile.formats.models.head import Head, damaged
 from strata_compile.formats.nesting import check_nesting
 
 _NO_MARKS = bytes(set(range(256)) - set(b",:[{"))
+_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
-def read_json(folder: Starts, name: str, most_bytes: int) -> dict[str, Any]:
+def read_json(folder: Starts, name: str) -> dict[str, Any]:
     head = Head(folder, name, Tally())
-    require_within(head.source, head.size, "bytes in this file", most_bytes)
-    return parse_object(head.take(0, head.size), head.source)
+    return parse_object(take_json(head, 0, head.size), head.source)
+
+
+def take_json(head: Head, start: int, end: int) -> bytes:
+    require_within(head.source, end - start, "bytes of JSON in this file", MOST_MODEL_JSON_BYTES)
+    return head.take(start, end)
 
 
 def count_values(text: bytes) -> int:
@@ -25,15 +30,13 @@ def count_values(text: bytes) -> int:
 
 def parse_object(text: bytes, source: str) -> dict[str, Any]:
     require_within(source, count_values(text), "values in this file's JSON", MOST_MODEL_JSON_VALUES)
-    if not text.isascii() or b"\\u" in text:  # one wide character makes a whole string four times as large
-        require_within(source, len(text), "bytes of JSON that is not plain ASCII", MOST_CONFIG_BYTES)
+    if (encoding := json.detect_encoding(text)) != "utf-8":  # as a Windows editor or shell may save it
+        text = text.decode(encoding, errors="replace").encode()
+    check_nesting(text, source)
+    if b"0" * (MOST_NAME_CHARACTERS + 1) in text.translate(_AS_ZEROS):  # which would take quadratic time
+        raise damaged(source, f"its JSON has a number of more than {MOST_NAME_CHARACTERS} digits, the limit")
     try:
-        decoded = text.decode(json.detect_encoding(text))
-    except ValueError as error:
-        raise damaged(source, f"its JSON does not parse ({error})") from error
-    check_nesting(decoded.encode(), source)
-    try:
-        value = json.loads(decoded)
+        value = json.loads(text.decode())
     except ValueError as error:
         raise damaged(source, f"its JSON does not parse ({error})") from error
     if not isinstance(value, dict):

@@ -1,6 +1,6 @@
 """The headers of a checkpoint's safetensors files: their tables of tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from strata_compile.formats.limits import MOST_SAFETENSORS_VALUES
 from strata_compile.formats.models.bounds import Tally
 from strata_compile.formats.models.folder import Folder, read_shards
 from strata_compile.formats.models.head import Head, damaged
-from strata_compile.formats.models.json_text import count_values, parse_object
+from strata_compile.formats.models.json_text import count_values, parse_object, take_json
 from strata_compile.formats.models.tensor import Tensor, check_tensors
 
 _LENGTH_BYTES = 8
@@ -29,7 +29,7 @@ def _read(folder: Folder, tally: Tally, name: str) -> tuple[Head, bytes]:
             f"{head.source}: this is not a safetensors file: it starts with {head.data[:12]!r}.\n"
             "Download or copy it again."
         )
-    text = head.take(_LENGTH_BYTES, _LENGTH_BYTES + int.from_bytes(head.data[:_LENGTH_BYTES], "little"))
+    text = take_json(head, _LENGTH_BYTES, _LENGTH_BYTES + int.from_bytes(head.data[:_LENGTH_BYTES], "little"))
     tally.add(head.source, count_values(text), "values in its headers", MOST_SAFETENSORS_VALUES)
     return head, text
 
@@ -37,19 +37,17 @@ def _read(folder: Folder, tally: Tally, name: str) -> tuple[Head, bytes]:
 def _tensors(head: Head, text: bytes) -> list[Tensor]:
     table = parse_object(text, head.source)
     table.pop("__metadata__", None)
-    tensors = list(_entries(head, _LENGTH_BYTES + len(text), table))
+    data_start = _LENGTH_BYTES + len(text)
+    tensors = [_tensor(head, data_start, name, entry) for name, entry in table.items()]
     check_tensors(head, tensors)
     return tensors
 
 
-def _entries(head: Head, data_start: int, table: dict[str, Any]) -> Iterator[Tensor]:
-    for name, entry in table.items():
-        match entry:
-            case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if {
-                type(start),
-                type(end),
-                *map(type, shape),
-            } == {int} and 0 <= start <= end < 1 << 64:
-                yield Tensor(name, dtype, tuple(shape), head.name, data_start + start, end - start)
-            case _:
-                raise damaged(head.source, f"the entry of tensor {name[:60]!r} is malformed")
+def _tensor(head: Head, data_start: int, name: str, entry: Any) -> Tensor:
+    try:
+        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        if type(dtype) is str and {type(start), type(end), *map(type, shape)} == {int} and 0 <= start <= end:
+            return Tensor(name, dtype, shape, head.name, data_start + start, end - start)
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise damaged(head.source, f"the entry of tensor {name[:60]!r} is malformed")

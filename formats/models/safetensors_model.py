@@ -3,7 +3,6 @@
 import re
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.limits import MOST_CONFIG_BYTES, MOST_HEADER_BYTES
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.activation import config_forms, formed_layers
 from strata_compile.formats.models.bounds import check_counts, printable
@@ -84,7 +83,7 @@ def read_config(folder: Folder) -> Settings:
             f"{folder.source(_CONFIG)}: the file is missing, and safetensors alone do not describe a model.\n"
             "Put the model's config.json beside them."
         )
-    outer = read_json(folder, _CONFIG, MOST_CONFIG_BYTES)
+    outer = read_json(folder, _CONFIG)
     inner = outer.pop("text_config", None)
     values = outer | inner if isinstance(inner, dict) else outer
     kept = {key: outer[key] for key in ("model_type", "_name_or_path") if outer.get(key)}
@@ -97,7 +96,7 @@ def read_tensors(folder: Folder, name: str) -> list[Tensor]:
 
 
 def _indexed_shards(folder: Folder, index: str) -> list[str]:
-    files = read_json(folder, index, MOST_HEADER_BYTES).get("weight_map")
+    files = read_json(folder, index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(type(file) is str for file in files.values()):
         raise InputError(
             f"{folder.source(index)}: the index has no weight_map from tensors to files.\nDownload it again."

@@ -47,17 +47,17 @@ def geometry(
         blob_bytes = sum(TYPES_BY_NAME[name].size_bytes(hidden * ffn) for name in types if name)
         moe.append(MoeLayer(index, ffn, *types, blob_bytes, its_form))
     return Model(
-        "Random experts",
-        "random",
-        "0" * 16,
-        _ARCHITECTURE,
-        label(forms),
-        hidden,
-        experts,
-        top_k,
-        dense_layers + len(moe),
-        0,
-        tuple(moe),
+        name="Random experts",
+        source="random",
+        fingerprint="0" * 16,
+        architecture=_ARCHITECTURE,
+        activation=label(forms),
+        hidden=hidden,
+        experts=experts,
+        top_k=top_k,
+        layer_count=dense_layers + len(moe),
+        dense_bytes=0,
+        layers=tuple(moe),
     )
 
 
@@ -169,10 +169,8 @@ def _tensors(model: Model, layer: MoeLayer, fused: bool) -> list[_Tensor]:
     tensors, biases = [], _random_biases(model, layer)
     for role, type_name, rows in (*inner, ("down", layer.down, model.hidden)):
         if type_name:
-            stem, columns = (
-                f"blk.{layer.index}.ffn_{role}_exps",
-                layer.ffn if role == "down" else model.hidden,
-            )
+            stem = f"blk.{layer.index}.ffn_{role}_exps"
+            columns = layer.ffn if role == "down" else model.hidden
             tensors.append(_Tensor(f"{stem}.weight", type_name, (model.experts, rows, columns)))
             if layer.form.biased:
                 own, biases = np.hsplit(biases, [rows])

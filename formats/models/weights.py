@@ -70,10 +70,8 @@ class Weights:
             return
         for file in self._files.values():
             if 0 <= (start := address - file.ctypes.data) < len(file):
-                first, end = (
-                    align(start, mmap.PAGESIZE),
-                    (start + size_bytes) // mmap.PAGESIZE * mmap.PAGESIZE,
-                )
+                first = align(start, mmap.PAGESIZE)
+                end = (start + size_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
                 if first < min(end, len(file)):
                     cast(Any, file.base).obj.madvise(mmap.MADV_DONTNEED, first, end - first)
 
@@ -96,10 +94,8 @@ class Weights:
         )
 
     def _in_file(self, stack: Stack, expert: int) -> NDArray[np.uint8]:
-        offset, size_bytes = (
-            stack.offsets[expert],
-            stack.stored.size_bytes if stack.stored else stack.matrix_bytes,
-        )
+        offset = stack.offsets[expert]
+        size_bytes = stack.stored.size_bytes if stack.stored else stack.matrix_bytes
         return self._files[stack.files[expert]][offset : offset + size_bytes]
 
 

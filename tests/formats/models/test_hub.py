@@ -123,6 +123,16 @@ def test_samples_take_few_requests_and_then_none(hub: MockHub) -> None:
     assert read_model(f"hf:{REPO}").samples == local.samples
 
 
+def test_a_damaged_cache_entry_is_a_miss(hub: MockHub) -> None:
+    write_gguf(hub.folder / "tiny.gguf")
+    model = read_model(f"hf:{REPO}")
+    entries = [file for file in Path(constants.HF_ASSETS_CACHE).rglob("*") if file.is_file()]
+    assert len(entries) == 2 + len(model.samples)  # with the header, and the revision's commit
+    for file in entries:
+        file.write_bytes(file.read_bytes()[:-1] + b"\xff\xfe")
+    assert read_model(f"hf:{REPO}") == model
+
+
 def test_gated_repository_needs_its_token(hub: MockHub, monkeypatch: pytest.MonkeyPatch) -> None:
     write_gguf(hub.folder / "tiny.gguf")
     hub.token = "hf_member"
@@ -136,6 +146,9 @@ def test_gated_repository_needs_its_token(hub: MockHub, monkeypatch: pytest.Monk
     ("source", "cause"),
     [
         ("hf:tiny", "not of the form"),
+        (f"hf:{REPO}@/v1", "not of the form"),
+        (f"hf:{REPO}@a/../v1", "not of the form"),
+        pytest.param(f"hf:{REPO}/{'a' * 1024}", "the limit is 1,024 characters", id="long"),
         ("hf:org/-x-", "not a valid repository name"),
         ("hf:org/other", "no such repository"),
         (f"hf:{REPO}@v2", "no such revision"),

@@ -260,7 +260,7 @@ def test_dense_model(tmp_path: Path) -> None:
         ("model-00002-of-00002.safetensors", b"", "empty"),
         ("model-00002-of-00002.safetensors", b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
         ("model-00002-of-00002.safetensors", b"<!doctype html>", "not a safetensors file"),
-        ("model-00002-of-00002.safetensors", b"\xff" * 8 + b"{}", "bytes of headers"),
+        ("model-00002-of-00002.safetensors", b"\xff" * 8 + b"{}", "bytes of JSON"),
         ("model-00002-of-00002.safetensors", b'\x07\0\0\0\0\0\0\0{"a":1}', "malformed"),
     ],
     ids=lambda value: str(value)[:24],
