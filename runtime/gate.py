@@ -1,10 +1,11 @@
 """Lets one thread at a time through to a back end, and none once it is closed."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from strata_compile.formats.errors import StrataError
+from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.process import Process
 
@@ -12,11 +13,11 @@ _PATIENCE_S = 0.05  # between looks at Ctrl-C, while another thread has its turn
 
 
 class Gate:
-    def __init__(self, release: Callable[[], None]) -> None:
-        """`release` is called once, when the gate is closed and nobody is inside."""
-        self._release: Callable[[], None] | None = release
+    def __init__(self, backend: Backend) -> None:
+        """The back end is closed once, when the gate is closed and nobody is inside."""
+        self._backend = backend
         self._process, self._lock = Process(), threading.RLock()
-        self._closed, self._depth = False, 0
+        self._closed, self._freed, self._depth = False, False, 0
 
     def require_open(self) -> None:
         self._process.require()
@@ -24,13 +25,13 @@ class Gate:
             raise StrataError("The experts are closed. Load the artifact again.")
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[Backend]:
         self.require_open()  # before the lock, which after a fork may be held by a thread that is gone
         with uninterrupted():
             self._enter()
             try:
                 self.require_open()
-                yield
+                yield self._backend
             finally:
                 self._leave()
 
@@ -50,8 +51,8 @@ class Gate:
     def _leave(self) -> None:
         try:
             self._depth -= 1
-            if self._closed and not self._depth and (release := self._release):
-                self._release = None
-                release()
+            if self._closed and not self._depth and not self._freed:
+                self._freed = True
+                self._backend.close()
         finally:
             self._lock.release()

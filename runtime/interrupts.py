@@ -4,9 +4,10 @@ Python raises it between any two steps: after an allocation and before that has 
 that gives a slot to another expert and before the one that fills it.
 """
 
+# `signal` wraps these functions in conversions to enums, which cost more than all else that guards a call.
+import _signal as signal  # type: ignore[import-not-found]
 import inspect
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 from strata_compile.formats.errors import InputError, StrataError
@@ -42,14 +42,12 @@ class Session:
         self.backend, self.model = backend, backend.manifest.model
         self._stage_of = stage_of_layers(backend.manifest)
         self._recorded: dict[int, list[Call | Transfer]] = {}  # by the thread that is capturing
-        self._gate = Gate(backend.close)
+        self._gate = Gate(backend)
         weakref.finalize(self, self._gate.close)
 
-    @contextmanager
-    def open(self) -> Iterator[Backend]:
+    def open(self) -> AbstractContextManager[Backend]:
         """The back end, for this thread alone. Ctrl-C waits meanwhile."""
-        with self._gate.turn():
-            yield self.backend
+        return self._gate.turn()
 
     def require_open(self) -> None:
         """For the owner of a framework's graph, whose replay would not notice."""

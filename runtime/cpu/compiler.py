@@ -20,6 +20,7 @@ from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import trace_raw
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NO_CACHE = OSError, RuntimeError, StrataError  # the second is for a user who has no home at all
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ def _machine_code(coding: Coding, path: CpuPath, machine: Any) -> bytes:
     block = trace_raw(coding)
     numbers = [value for value in vars(coding).values() if not callable(value)]
     inputs = (revision(), binding.llvm_version_info, machine.triple, path, numbers, block)
-    entry = cache_folder() / f"{path.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.bin"
-    with suppress(OSError):
-        stored = entry.read_bytes()
+    name = f"{path.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.bin"
+    with suppress(*_NO_CACHE):
+        stored = (cache_folder() / name).read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
             return stored[_DIGEST_BYTES:]
 
@@ -74,7 +75,7 @@ def _machine_code(coding: Coding, path: CpuPath, machine: Any) -> bytes:
     module.verify()
     code: bytes = machine.emit_object(module)
     try:
-        write_file(entry, hashlib.sha256(code).digest() + code)
-    except StrataError as error:
-        warnings.warn(f"{error} The kernels were not cached; set STRATA_CACHE_DIR.", stacklevel=2)
+        write_file(cache_folder() / name, hashlib.sha256(code).digest() + code)
+    except _NO_CACHE as error:
+        warnings.warn(f"The CPU's kernels were not cached; set STRATA_CACHE_DIR. {error}", stacklevel=2)
     return code

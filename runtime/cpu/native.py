@@ -32,15 +32,18 @@ def native(function: _Function) -> _Function:
 def entry(function: _Function) -> _Function:
     """Compiled for Python to call, and cached on disk with all that it calls."""
     function.__qualname__ += f"_{revision()}"  # numba itself notices changes in the function's own file only
+    with suppress(RuntimeError):  # numba found no folder that it may write
+        return cast(_Function, njit(function, cache=True, **_OPTIONS))
     usual = config.CACHE_DIR
     try:
-        for folder in (usual, str(cache_folder() / "numba")):
-            config.CACHE_DIR = folder  # numba has no argument for it, and reads it only now
-            with suppress(RuntimeError):  # it found no folder that it may write
-                return cast(_Function, njit(function, cache=True, **_OPTIONS))
+        config.CACHE_DIR = str(
+            cache_folder() / "numba"
+        )  # numba has no argument for it, and reads it only now
+        return cast(_Function, njit(function, cache=True, **_OPTIONS))
+    except RuntimeError:
+        return cast(_Function, njit(function, **_OPTIONS))
     finally:
         config.CACHE_DIR = usual
-    return cast(_Function, njit(function, **_OPTIONS))
 
 
 def first_call(function: Any, *arguments: Any) -> Any:

@@ -7,6 +7,9 @@ import sys
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
+from strata_compile.formats.codings import CODINGS
+from strata_compile.runtime.cpu import compiler
+from strata_compile.runtime.cpu.host import chosen_path
 from strata_compile.runtime.cpu.native import first_call
 
 _ABSENT = [
@@ -43,6 +46,16 @@ def test_it_runs_without_a_home_or_the_packages_that_build(tiny, name, request, 
     assert ended.stdout == "True\n", ended.stderr
     assert "set STRATA_CACHE_DIR" in ended.stderr or sys.platform == "win32"
     assert [each.name for each in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no home"), PermissionError("a home that is another's")])
+def test_kernels_are_compiled_where_the_cache_cannot_even_be_looked_for(monkeypatch, error):
+    def refuse():
+        raise error
+
+    monkeypatch.setattr(compiler, "cache_folder", refuse)
+    with pytest.warns(UserWarning, match=f"not cached; set STRATA_CACHE_DIR. {error}"):
+        assert compiler.load_kernels.__wrapped__(CODINGS["Q8_0"], chosen_path()).multiply
 
 
 @pytest.fixture
