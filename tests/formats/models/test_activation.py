@@ -126,7 +126,7 @@ def test_config(tmp_path, config, activation, form):
     assert forms_of(write_safetensors(tmp_path, separate_experts(1), **config)) == (activation, [form])
 
 
-def test_a_limit_without_a_gate_is_not_guessed(tmp_path: Path) -> None:
+def test_a_limit_without_a_gate_is_not_guessed(tmp_path):
     gateless = {name: tensor for name, tensor in separate_experts(0).items() if "gate" not in name}
     folder = write_safetensors(tmp_path / "b", gateless, model_type="deepseek_v4", hidden_act="relu2")
     assert read_model(str(folder)).activation == "other"
