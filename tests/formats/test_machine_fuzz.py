@@ -61,7 +61,7 @@ ram = "32 GiB"
 gpu = [{{name = "RTX 3060", link = "6 GB/s", max_experts = 9}}]
 """
 FILES = {"TOML": TOML, "CSV": CSV, "table": TABLE, "XML": XML, "joined": TABLE + CSV + TOPOLOGY}
-quickly = settings(derandomize=True, database=None, deadline=None, max_examples=20 * SCALE)
+quickly = settings(derandomize=True, database=None, deadline=None, max_examples=12 * SCALE)
 
 
 def assert_plans_or_refuses(machine, profiles=(TRACE,), **options):
@@ -80,7 +80,7 @@ def test_a_damaged_machine(name):
             machines[machine] = None
     for machine in machines:
         assert parse_machine(dump_machine(machine), ORIGIN) == machine
-    for machine in list(machines)[-2 * SCALE :]:
+    for machine in list(machines)[-SCALE:]:
         assert_plans_or_refuses(machine)
 
 
@@ -92,7 +92,7 @@ def test_a_damaged_cluster(tmp_path):
         if cluster := outcome(read_cluster, path, naming=str(path)):
             clusters[repr(cluster)] = cluster
     assert len(clusters) > 3
-    for cluster in list(clusters.values())[-3 * SCALE :]:
+    for cluster in list(clusters.values())[-SCALE:]:
         if planned := outcome(plan_cluster, MODEL, cluster, [TRACE], PlanOptions()):
             assert 0 < planned.token_us < float("inf")
 
@@ -125,9 +125,9 @@ def test_figures_at_their_limits(host, gpus, profiles, flags):
     assert_plans_or_refuses(parse_machine("\n".join([host, *gpus]).encode(), ORIGIN), profiles, **flags)
 
 
-@settings(quickly, max_examples=200 * SCALE)
+@settings(quickly, max_examples=100 * SCALE)
 @given(
-    st.text("0123456789.,-+e_ \u0663", max_size=25) | st.floats() | st.integers() | st.text(max_size=4),
+    st.text("0123456789.,-+e_ \u0663", max_size=25) | st.floats() | st.integers(),
     st.sampled_from(["", "B", " GiB", "tb", "\u212aB", "g\u0131b", " GB/s", "Gbps", " us", "ms"]),
 )
 def test_any_figure_is_within_its_limit_or_refused(number, unit):

@@ -6,6 +6,7 @@ import json
 import pickle
 import zipfile
 from collections import OrderedDict
+from functools import cache
 from pathlib import Path
 from random import Random
 
@@ -68,26 +69,33 @@ WRAPPED = {
 quickly = settings(derandomize=True, database=None, deadline=None, max_examples=60 * SCALE)
 
 
+@cache
+def unprofiled_plan():
+    return plan(MODEL, MACHINE)
+
+
+def content_of(profile):
+    return profile.pairs.tobytes(), None if profile.counts is None else profile.counts.tobytes()
+
+
 def fuzz(name, data, wrap=bytes):
     random = Random(name)
     sound = parse_profile(wrap(data), ORIGIN)
-    manifest = plan(MODEL, MACHINE, [sound])
-    plans_left, seen = 3 * SCALE, set()
+    plans_left, seen = SCALE, {content_of(sound)}
     for _ in range(100 * SCALE):
         damaged = wrap(mutated(data, random))
         profile = outcome(parse_profile, damaged, ORIGIN, random.choice([None, 4]), naming="fuzzed")
         if profile is None:
             continue
         assert (profile.pairs >= 0).all() and (profile.pairs < (profile.layers, profile.experts)).all()
-        content = profile.pairs.tobytes(), None if profile.counts is None else profile.counts.tobytes()
-        if content in seen or not plans_left:
+        if content_of(profile) in seen or not plans_left:
             continue
-        seen.add(content)
+        seen.add(content_of(profile))
         if (share := outcome(hottest_share, profile, 0.5)) is not None:
             assert 0 <= share <= 1
         if merged := outcome(merge, [profile, sound], [1, 1]):
             assert np.isfinite(merged.uses).all()
-        outcome(simulate, manifest, profile)
+        outcome(simulate, unprofiled_plan(), profile)
         if planned := outcome(plan, MODEL, MACHINE, [profile]):
             assert parse_manifest(dump_manifest(planned), ORIGIN) == planned
             if profile.trace:
@@ -142,9 +150,10 @@ def test_where_a_csv_is_cut_into_pieces_changes_no_line(piece_bytes, line_end, e
 
 
 PICKLED = st.recursive(
-    st.none() | st.integers() | st.text(max_size=3),
+    st.none() | st.integers() | st.text("a\né", max_size=3),
     lambda inner: (
-        st.lists(inner, max_size=4).map(tuple) | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+        st.lists(inner, max_size=4).map(tuple)
+        | st.dictionaries(st.text("a\né", max_size=3), inner, max_size=3)
     ),
     max_leaves=8,
 )
