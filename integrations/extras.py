@@ -23,7 +23,7 @@ def require_extra(extra: str, purpose: str) -> None:
     if faults:
         wanted = " ".join(f'"{name}>={least[name]}"' for name in faults)
         raise _MissingExtraError(
-            f"{purpose} needs the {extra} extra, but {' and '.join(faults.values())}.\n"
+            f"{purpose} needs {', '.join(least)} (the {extra} extra), but {' and '.join(faults.values())}.\n"
             f"Run: pip install {wanted}"
         )
 

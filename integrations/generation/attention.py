@@ -21,7 +21,7 @@ def attend_once(
 
     The heads that share keys are the rows of one product.
     """
-    scores = (query * scale).unflatten(0, (len(keys), -1)) @ keys.mT
+    scores = torch.unflatten(query * scale, 0, (len(keys), -1)) @ keys.mT
     shares = scores.masked_fill(~seen, -torch.inf).softmax(-1, dtype=torch.float32)
     return (shares.to(values.dtype) @ values).flatten(0, 1)
 
@@ -61,7 +61,8 @@ def _grouped(
 
 def _added_mask(*, dtype: torch.dtype, **options: Any) -> torch.Tensor:
     """As `eager_mask`, which in transformers 5.17 copies a zero to the card."""
-    seen: Any = sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    seen: Any = sdpa_mask(**options)
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
 
 

@@ -13,7 +13,7 @@ from strata_compile.integrations.anatomy import decoder_layers
 from strata_compile.integrations.generation.window import WindowLayer
 
 _BACKEND = "inductor"
-_CACHE_LAYERS = {StaticLayer, WindowLayer, LinearAttentionLayer}
+_CACHE_LAYERS: set[type] = {StaticLayer, WindowLayer, LinearAttentionLayer}
 _MOST_GRAPHS = 256  # of one function; torch's own 8 would not last a process through a few models
 
 

@@ -112,7 +112,7 @@ def test_without_torch_the_extra_is_named(small, tmp_path):
     ):
         result = subprocess.run([*hidden, *arguments], capture_output=True, text=True, check=False)
         assert result.returncode == 1
-        assert "needs the torch extra" in result.stderr
+        assert "(the torch extra)" in result.stderr
 
 
 @pytest.mark.torch

@@ -81,7 +81,7 @@ def test_without_fastapi_the_error_names_the_extra(artifact, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fastapi", None)
     outcome = run("serve", artifact, "--port", 0)
-    assert outcome.status == 1 and "serve extra, but fastapi is not installed" in outcome.stderr
+    assert outcome.status == 1 and "serve extra), but fastapi is not installed" in outcome.stderr
 
 
 @pytest.mark.torch

@@ -29,7 +29,8 @@ except ImportError as error:
     print(isinstance(error, StrataError), error)
 """
     said = python(code)
-    assert said.startswith("True Running a whole model needs the torch extra, but torch is not installed")
+    assert said.startswith("True Running a whole model needs torch")
+    assert "but torch is not installed" in said
     assert '\nRun: pip install "torch>=' in said and "strata" not in said
 
 
