@@ -9,7 +9,12 @@ from strata_compile.formats.files import read_file
 from strata_compile.formats.folders import standing
 from strata_compile.formats.form import Form
 from strata_compile.formats.id_ranges import format_ranges
-from strata_compile.formats.limits import MOST_MANIFEST_BYTES, MOST_MANIFEST_RECORDS
+from strata_compile.formats.limits import (
+    MOST_MANIFEST_BYTES,
+    MOST_MANIFEST_RECORDS,
+    MOST_MANIFEST_VALUES,
+    MOST_PAIRS,
+)
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.nesting import check_nesting
@@ -61,12 +66,10 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
     advice = "Make one with `strata-compile plan`."
     try:
         text = data.decode(json.detect_encoding(data))
-        if text.count("{") + text.count("[") > MOST_MANIFEST_RECORDS:
-            raise InputError(
-                f"{origin} has more than {MOST_MANIFEST_RECORDS:,} objects and lists, a manifest's limit."
-            )
-        check_nesting(text.encode(), origin)
+        _check_size(text, origin)
         document = json.loads(text)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"{origin} is not a manifest: it is not JSON ({error}).\n{advice}") from error
     if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
@@ -78,6 +81,17 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
             f"{_VERSION}.\nUpgrade strata-compile, or plan again."
         )
     return document
+
+
+def _check_size(text: str, origin: Path) -> None:
+    """Parsed, a short value takes some twenty times its bytes. A pair may have both a heat and an id."""
+    for count, most, what in (
+        (text.count("{") + text.count("["), MOST_MANIFEST_RECORDS, "objects and lists"),
+        (text.count(","), 2 * MOST_PAIRS + MOST_MANIFEST_VALUES, "items"),
+    ):
+        if count > most:
+            raise InputError(f"{origin} has more than {most:,} {what}, the limit for a manifest.")
+    check_nesting(text.encode(), origin)
 
 
 def _model_document(model: Model) -> dict[str, object]:

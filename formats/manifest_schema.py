@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, NonNegativeInt, Val
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import parse_ranges
-from strata_compile.formats.limits import MOST_MANIFEST_VALUES
+from strata_compile.formats.limits import MOST_MANIFEST_VALUES, MOST_PAIRS
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Role, Settings
 from strata_compile.formats.manifest_checks import check_manifest, check_model
@@ -81,16 +81,19 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
 
 
 def _check_values(body: dict[str, object]) -> None:
-    """What holds for all of them. The heat, which is the bulk, is left to the schema."""
-    waiting = [(key, value) for key, value in body.items() if key != "heat"]
-    count = len(waiting)
+    """What holds for all of them. The heat, which is the bulk, is only counted."""
+    heat = body.get("heat")
+    if isinstance(heat, list) and sum(len(row) if isinstance(row, list) else 1 for row in heat) > MOST_PAIRS:
+        raise InputError(f"its heat is for more than {MOST_PAIRS:,} experts, the limit")
+    waiting: list[tuple[str, object]] = [("", body | {"heat": None})]
+    count = 0
     while waiting:
         where, value = waiting.pop()
         if (count := count + (len(value) if isinstance(value, dict | list) else 0)) > MOST_MANIFEST_VALUES:
             raise InputError(f"it has more than {MOST_MANIFEST_VALUES:,} values, the limit")
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            waiting += [(f"{where:.80}.{key!s:.40}", item) for key, item in items]
+            waiting += [(f"{where:.80}.{key!s:.40}".lstrip("."), item) for key, item in items]
         elif _out_of_range(value) and ".form." not in where:  # forms have bounds of their own
             raise InputError(f"{where} is {value!s:.24}, which is out of range")
 

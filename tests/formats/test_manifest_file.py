@@ -185,13 +185,15 @@ def test_stages_must_cover_the_model_in_order(where, value, message):
     [
         (b"[" * 65, "nested more than 64 levels"),
         (b"[" + b"{}," * 40_000, "more than 32,768 objects and lists"),
+        (b"[" + b"0," * 2_300_000, "more than 2,228,224 items"),
+        (edited("heat", [[0] * (2**20 + 1)]), "heat is for more than 1,048,576 experts"),
         (DATA + b" " * 2**24, "larger than 16 MiB"),
         (
             edited("cards.0.layers", json.loads(DATA)["cards"][0]["layers"] * 9),
             "more experts than the model has",
         ),
     ],
-    ids=["deep", "wide", "long", "ranges"],
+    ids=["deep", "wide", "items", "heat", "long", "ranges"],
 )
 def test_limits(data, message, tmp_path):
     (tmp_path / "m.json").write_bytes(data)
