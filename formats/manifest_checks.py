@@ -121,7 +121,8 @@ def _check_prediction(manifest: Manifest) -> None:
     prediction = manifest.prediction
     _require(0 <= prediction.miss_rate <= 1, "the miss rate is not between 0 and 1")
     _require(prediction.times.token_us >= 0, "the predicted time must be zero or more")
-    named = [each.gpu for each in (*prediction.left_out, *prediction.times.waits) if each.gpu is not None]
+    named = [each.gpu for each in prediction.left_out]
+    named += [wait.gpu for wait in prediction.times.waits if wait.gpu is not None]
     for gpu in [*named, *(gpu for other in prediction.alternatives for gpu in other.gpus)]:
         _require(gpu < len(manifest.machine.gpus), f"the prediction names gpu{gpu}, which the machine lacks")
 

@@ -53,7 +53,7 @@ class CostModel:
         """[layers, misses]: a layer's time where that card is home to all its experts."""
         misses = np.arange(self.model.top_k + 1)
         card_us = self.card_us(position, is_peer=False).sum(axis=0)[:, self.model.top_k - misses, misses]
-        return np.maximum(card_us, self.cpu_us(position))
+        return np.asarray(np.maximum(card_us, self.cpu_us(position)))
 
     def send_us(self, position: int) -> float:
         """What a primary pays to send a layer's input to its peers, and to combine their results."""

@@ -47,7 +47,8 @@ def indexed_attention(
         result = _attend_token(module, query, probe, state, at.numbers)
     else:
         rows = max(_MOST_PAIRS // (start + len(x)), 1)
-        parts = zip(range(start, start + len(x), rows), query.split(rows), probe.split(rows), strict=True)
+        starts = range(start, start + len(x), rows)
+        parts = zip(starts, torch.split(query, rows), torch.split(probe, rows), strict=True)
         result = torch.cat([_attend_prompt(module, *part, state) for part in parts])
     return module.o_proj((result * gate.sigmoid()).flatten(1))
 
@@ -110,7 +111,7 @@ def _attend_prompt(
             chosen.scatter_(1, _best_blocks(probe, blocks, whole, most), True)
             seen &= chosen.repeat_interleave(size, dim=1)[:, :end]
     # With the kv heads as the batch, a group's heads share their keys without a copy.
-    grouped = query.transpose(0, 1).unflatten(0, (len(state.keys), -1))
+    grouped = torch.unflatten(query.transpose(0, 1), 0, (len(state.keys), -1))
     keys, values = (each[:, None, :end].expand(-1, grouped.shape[1], -1, -1) for each in state[:2])
     with for_any_length():
         result = scaled_dot_product_attention(
