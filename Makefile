@@ -4,13 +4,13 @@ BIN := $(CURDIR)/.venv/bin
 WORK := build/work
 PACKAGES := cli codegen formats integrations planner runtime templates
 
-.PHONY: demo test lint test-real test-exhaustive test-cu12 bench clean
+.PHONY: demo test lint test-real test-exhaustive test-cu12 test-install bench clean
 
 demo: .venv/installed
 	$(BIN)/strata-compile demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --dist worksteal -m "not real_model and not exhaustive and not torch"
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not real_model and not exhaustive and not install and not torch"
 
 lint: .venv/installed .venv/torch-installed
 	$(BIN)/ruff check .
@@ -21,6 +21,10 @@ lint: .venv/installed .venv/torch-installed
 # The tests on a real model, which download 2.6 GB, and those that need torch.
 test-real: granite
 	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m "real_model or torch"
+
+# The wheel and a git URL in fresh environments, and every example of the README and the manual.
+test-install: granite
+	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m install tests/install
 
 test-exhaustive: .venv/installed
 	$(BIN)/pytest -q -n auto -m exhaustive
@@ -33,7 +37,7 @@ test-cu12:
 	$(WORK)/cu12/bin/strata-compile build qwen3.8-flash-next-q2_0 --gpu P40 --gpu V100 -o $(WORK)/cu12/artifact
 	$(WORK)/cu12/bin/pytest -q -m exhaustive -k 'sm_61 or sm_70' tests/codegen/test_compile.py
 
-bench: granite $(WORK)/peer/lib/libggml.so
+bench: granite $(WORK)/peer/lib/libdriver.so
 	PATH="$(BIN):$$PATH" LD_LIBRARY_PATH="$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')/cu13/lib:$$LD_LIBRARY_PATH" \
 		python -m benchmarks $(if $(TRACES),--traces $(TRACES)) --peer $(WORK)/peer --activations $(WORK)/granite/activations.npz \
 		--granite $(WORK)/granite/granite-Q4_K_M.gguf --granite hf:ibm-granite/granite-3.1-1b-a400m-instruct
@@ -48,12 +52,12 @@ clean:
 	touch $@
 
 .venv/torch-installed: pyproject.toml | .venv/installed
-	$(BIN)/pip install --quiet torch==2.13.0 'transformers>=5.17' sentencepiece fastapi prometheus-client uvicorn httpx openai
+	$(BIN)/pip install --quiet -c .ci/constraints.txt torch 'transformers>=5.17' sentencepiece fastapi prometheus-client uvicorn httpx openai
 	touch $@
 
 .PHONY: granite
 granite: .venv/installed .venv/torch-installed
 	PATH="$(BIN):$$PATH" benchmarks/granite/prepare.sh $(WORK)/granite
 
-$(WORK)/peer/lib/libggml.so: | .venv/installed
+$(WORK)/peer/lib/libdriver.so: | .venv/installed
 	PATH="$(BIN):$$PATH" benchmarks/peer/build.sh $(WORK)/peer $(ARCH)
