@@ -70,9 +70,10 @@ def _rename_twice(draft: Path, final: Path) -> None:
     try:
         final.rename(aside)
         draft.rename(final)
-    finally:
-        if aside.exists() and not final.exists():
+    except BaseException:
+        if draft.exists() and aside.exists() and not final.exists():
             aside.rename(final)
+        raise
 
 
 def _sweep(final: Path) -> None:

@@ -34,7 +34,7 @@ def test_drivers_names_and_memory_variants(name, arch, memory_gib):
 
 
 def test_no_entry_hides_another():
-    rows = tomllib.loads(files("strata_compile.formats").joinpath("catalogue.toml").read_text())
+    rows = tomllib.loads(files("strata_compile.formats.machines").joinpath("catalogue.toml").read_text())
     for name, row in rows.items():
         assert {find_gpu(spelling).name for spelling in (name, *row.get("also", ()))} == {name}
 

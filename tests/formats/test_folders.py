@@ -118,6 +118,22 @@ def test_writers_at_once_all_succeed_and_one_stands_whole(folder):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+def test_a_writer_that_has_finished_does_not_bring_the_old_one_back(tmp_path, monkeypatch):
+    """The next writer has just set its folder aside."""
+    monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+    replace_folder(folder := tmp_path / "out", OLD)
+    rename = Path.rename
+
+    def rename_and_lose(path, target):
+        rename(path, target)
+        if target == folder:
+            rename(folder, tmp_path / "taken")
+
+    monkeypatch.setattr(Path, "rename", rename_and_lose)
+    replace_folder(folder, NEW)
+    assert contents(tmp_path / "taken") == NEW and not folder.exists()
+
+
 def test_an_artifact_that_was_set_aside_still_opens(small, tmp_path):
     write_artifact(folder := tmp_path / "artifact", artifact := read_artifact(small.artifact()))
     folder.rename(tmp_path / ".artifact.0123456789ab.old")

@@ -60,7 +60,7 @@ def fused_attention(query, _key, value, attn_mask=None, **_):
     ("family", "changes", "chunk", "context"),
     [
         ("gpt_oss", {}, 4096, 4096),
-        ("gpt_oss", {}, 64, 32768),
+        ("gpt_oss", {}, 256, 32768),
         ("qwen3_moe", {"head_dim": 128}, 4096, 4096),
         ("qwen3_moe", {"head_dim": 128}, 4096, 32768),
         ("glm4_moe", {"head_dim": 128}, 4096, 32768),
@@ -76,7 +76,7 @@ def test_a_prompt_stays_within_its_reserve(monkeypatch, family, changes, chunk, 
     attention.bound_attention(lm.eval())
     with LiveBytes() as live:
         stepper = Stepper(lm, context, chunk, static=True)
-        stepper.extend([1] * min(2 * chunk, context))
+        stepper.extend([1] * context)
     some = DenseWeights(1, 1)
     model = geometry(config.hidden_size, 32, 2, [("F16",) * 3])
     reserved = activation_bytes(

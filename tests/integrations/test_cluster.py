@@ -213,7 +213,7 @@ def assert_parts_equal_the_whole(source, folder, *flags, **slot_limits):
                 inbox.put(torch.tensor([0, 0]))
             for each in following:
                 each.result()
-    assert torch.equal(logits, logits_of(Stepper(whole, 64, 5)))
+    assert torch.equal(logits, logits_of(Stepper(whole, 64, 5, static=False)))
     return parts
 
 
