@@ -1,5 +1,6 @@
 """Renders a spec as CUDA source."""
 
+import re
 from collections.abc import Iterable
 from functools import cache
 
@@ -17,8 +18,10 @@ def render_module(spec: ModuleSpec) -> str:
     codings = {strands.matrix.coding for kind in spec.kinds for strands in kind.strands}
     codings |= {CODINGS[name] for name in spec.model.packed_types}
     template = _environment().get_template("module.cu.j2")
-    decoders = render_decoders(codings)
-    return template.render(spec=spec, model=spec.model, registers=spec.register_caps(), decoders=decoders)
+    source = template.render(spec=spec, model=spec.model, decoders=render_decoders(codings))
+    for name, registers in spec.register_caps().items():  # here, because many kernels stand in plain headers
+        source = re.sub(rf"KERNEL\(\w+\) {name}\(", f"KERNEL_WITH_REGISTERS({registers}) {name}(", source)
+    return source
 
 
 def render_decoders(codings: Iterable[Coding]) -> str:

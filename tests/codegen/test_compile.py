@@ -29,6 +29,14 @@ def test_a_common_model_compiles_without_spills():
     assert spills(geometry(2048, 768, 8, [("Q4_K", "Q4_K", "Q6_K")], experts=128), "sm_86") == {}
 
 
+def test_every_kernel_can_be_given_more_registers():
+    spec = choose_spec(geometry(256, 256, 2, [("Q8_0",) * 3]), "sm_86")
+    names = [kernel.name for kernel in spec.launch_table((0, 0)).kernels]
+    source = render_module(replace(spec, registers=dict.fromkeys(names, 72)))
+    others = [name for name in names if f"KERNEL_WITH_REGISTERS(72) {name}(" not in source]
+    assert others == ["route"]  # which has all that it wants
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("number", range(len(TYPES)), ids=TYPES)
 def test_every_type_compiles_without_spills(number):
