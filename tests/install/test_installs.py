@@ -60,7 +60,7 @@ def test_two_cold_builds_in_different_folders_are_the_same_bytes(base, small, tm
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is no clone")
 def test_a_slim_install_loads_with_a_read_only_home(base, small, tmp_path):
     slim = Install(tmp_path, "-r", CHECKOUT / "requirements-runtime.txt")
-    slim.add("--no-deps", f"strata-compile @ git+{CHECKOUT.as_uri()}")
+    slim.add("--no-deps", f"git+{CHECKOUT.as_uri()}")
     installed = slim.run("pip", "freeze").stdout.lower()
     assert not [name for name in ("nvrtc", "jinja2", "typer", "torch", "huggingface") if name in installed]
 
