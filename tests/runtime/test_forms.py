@@ -137,9 +137,8 @@ def test_config_and_reference_agree_with_transformers(package, module, config, s
     for key, value in (sizes | counts | settings | {"hidden_size": SHAPE["hidden"]}).items():
         setattr(config, key, value)
     config._experts_implementation = "eager"
-    theirs = module(
-        config, **({"layer_idx": 0} if "layer_idx" in signature(module.__init__).parameters else {})
-    )
+    own = {"layer_idx": 0, "swiglu_limit": form.value_limit}  # Step 3.7 takes the second in transformers 5.17
+    theirs = module(config, **{key: own[key] for key in own.keys() & signature(module.__init__).parameters})
     stated = config_forms(Settings("config.json", config.to_dict()), config.model_type)(0)
     assert stated == replace(form, biased=False)
 
