@@ -1,5 +1,6 @@
 """Ctrl-C at any moment leaks nothing, blocks nobody, and leaves later answers right."""
 
+import gc
 import signal
 import subprocess
 import sys
@@ -64,11 +65,24 @@ def at_line(number):
             ctrl_c()
         return trace if frame.f_code.co_filename.startswith(RUNTIME) else None
 
+    gc.disable()  # an earlier object's finaliser would add lines, and Python drops what one raises
     sys.settrace(trace)
     try:
         yield lines
     finally:
         sys.settrace(before)
+        gc.enable()
+
+
+def interrupted_at(number, action):
+    """Whether it got to that line, which a race with another thread may decide. If it did, it must raise."""
+    try:
+        with at_line(number) as lines:
+            action()
+    except KeyboardInterrupt:
+        return True
+    assert next(lines) <= number, f"Ctrl-C at line {number} was lost"
+    return False
 
 
 @contextmanager
@@ -151,8 +165,9 @@ def test_a_load_and_a_close_at_any_line(model, card_or_cpu, monkeypatch):
         assert pool_threads() <= before, number
     for number in spread(next(closing), 5, 5):
         experts = load(artifact, backend=card_or_cpu)
-        with pytest.raises(KeyboardInterrupt), at_line(number):
-            experts.close()
+        # A thread that has already ended takes fewer lines to wait for.
+        while not interrupted_at(number, experts.close):
+            experts, number = load(artifact, backend=card_or_cpu), number - 1
         with suppress(StrataError):  # unless it came before the close had begun
             assert np.isfinite(experts.forward(0, *model.tokens(1))).all()
         elsewhere(experts.close)
