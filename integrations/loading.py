@@ -15,6 +15,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.source import read_model
+from strata_compile.formats.reserves import DENSE_WEIGHTS
 from strata_compile.formats.units import format_size
 from strata_compile.integrations.cluster.part import for_all_layers
 from strata_compile.integrations.dense.opening import open_dense
@@ -77,7 +78,7 @@ def load_part(
     lm = dense_model(source, whole, devices, dtype, layers)
     if backend == "cuda":
         torch.cuda.empty_cache()  # the experts are priced against what the driver calls free
-    attach(lm, load(artifact, backend=backend, model=model, strict=strict, held=["dense weights"]), layers)
+    attach(lm, load(artifact, backend=backend, model=model, strict=strict, held=[DENSE_WEIGHTS]), layers)
     return lm
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strata_compile.formats import reserves
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
@@ -17,17 +18,7 @@ from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.slots import Room
 
-# What this runtime and torch take. The other reserves belong to the machine or the user.
-RUNTIME_RESERVES = (
-    "dense weights",
-    "KV cache",
-    "activations",
-    "scratch",
-    "biases",
-    "hand-off",
-    "spare slots",
-)
-_OWN_NAMES = ("in use", *RUNTIME_RESERVES, "driver", "margin")
+_OWN_NAMES = (*reserves.OF_THE_MACHINE, *reserves.OF_THE_DENSE_PART, *reserves.OF_THE_RUNTIME)
 _DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
 
 
@@ -44,8 +35,8 @@ def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> C
     `alone` says that the plan has no other card, and `fetches` that this one is home to experts on the host.
     """
     gpu = problem.machine.gpus[seat.gpu]
-    reserves = _reserves(problem, seat, alone, fetches)
-    budget_bytes = gpu.memory_bytes - sum(reserves.values())
+    sizes = _reserves(problem, seat, alone, fetches)
+    budget_bytes = gpu.memory_bytes - sum(sizes.values())
     if gpu.expert_budget_bytes is not None:
         excess_bytes = gpu.expert_budget_bytes - budget_bytes
         budget_bytes = -excess_bytes if excess_bytes > 0 else gpu.expert_budget_bytes
@@ -55,7 +46,7 @@ def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> C
         role=seat.role,
         first_layer=seat.layers.start,
         end_layer=seat.layers.stop,
-        reserves=reserves,
+        reserves=sizes,
         budget_bytes=budget_bytes,
         slot_limit=min((limit for limit in limits if limit is not None), default=None),
         spare_slots=spare_slots(problem.model) if fetches else 0,
@@ -124,7 +115,7 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
     remedies = []
     if context := bisect_right(contexts, room_bytes, key=for_context):
         remedies.append(f"--context {context}")
-    if (margin_bytes := card.reserves["margin"] - short_bytes) >= 0:
+    if (margin_bytes := card.reserves[reserves.MARGIN] - short_bytes) >= 0:
         remedies.append(f"--{'peer' if card.role == 'peer' else 'vram'}-reserve-mib {margin_bytes // MIB}")
     if remedies:
         return f"It would fit with {' or '.join(remedies)}, with no room for experts."
@@ -133,11 +124,11 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
 
 def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[str, int]:
     model, options = problem.model, problem.options
-    reserves = {
-        "scratch": scratch_for(model, problem.chunk_tokens).total_bytes,
-        "biases": bias_bytes(model, seat.role, seat.layers),
-        "hand-off": 0 if alone else handoff_bytes(model, problem.chunk_tokens),
-        "spare slots": spare_slots(model) * model.largest_slot_bytes if fetches else 0,
+    sizes = {
+        reserves.SCRATCH: scratch_for(model, problem.chunk_tokens).total_bytes,
+        reserves.BIASES: bias_bytes(model, seat.role, seat.layers),
+        reserves.HANDOFF: 0 if alone else handoff_bytes(model, problem.chunk_tokens),
+        reserves.SPARE_SLOTS: spare_slots(model) * model.largest_slot_bytes if fetches else 0,
     }
     for reserve in options.reserves:
         if reserve.name in _OWN_NAMES:
@@ -145,18 +136,18 @@ def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[
                 f"The planner has a reserve named {reserve.name!r}. Give --reserve another name."
             )
         if reserve.gpu == seat.gpu or (reserve.gpu is None and 0 in seat.layers):
-            reserves[reserve.name] = reserves.get(reserve.name, 0) + reserve.size_bytes
+            sizes[reserve.name] = sizes.get(reserve.name, 0) + reserve.size_bytes
     if problem.machine.gpus[seat.gpu].expert_budget_bytes is None:  # else the user has allowed for these
-        reserves = {
-            "in use": problem.machine.gpus[seat.gpu].in_use_bytes,
-            "dense weights": dense_bytes(model, seat.layers),
-            "KV cache": kv_cache_bytes(model, seat.layers, options.context_tokens),
-            "activations": _activation_bytes(problem, seat.layers, options.context_tokens),
-            **reserves,
-            "driver": _DRIVER_BYTES,
-            "margin": _margin_mib(problem, seat) * MIB,
+        sizes = {
+            reserves.IN_USE: problem.machine.gpus[seat.gpu].in_use_bytes,
+            reserves.DENSE_WEIGHTS: dense_bytes(model, seat.layers),
+            reserves.KV_CACHE: kv_cache_bytes(model, seat.layers, options.context_tokens),
+            reserves.ACTIVATIONS: _activation_bytes(problem, seat.layers, options.context_tokens),
+            **sizes,
+            reserves.DRIVER: _DRIVER_BYTES,
+            reserves.MARGIN: _margin_mib(problem, seat) * MIB,
         }
-    return {name: size for name, size in reserves.items() if size or name == "margin"}
+    return {name: size for name, size in sizes.items() if size or name == reserves.MARGIN}
 
 
 def _activation_bytes(problem: Problem, layers: range, context: int) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.reserves import DENSE_WEIGHTS, KV_CACHE
 from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.experts import Experts
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
@@ -16,7 +17,7 @@ from strata_compile.runtime.planned_weights import find_weights
 from strata_compile.runtime.residency import describe_differences
 
 _BACKENDS = ("cuda", "cpu")
-_USUAL_RESERVES = {"dense weights", "KV cache"}  # a caller may name these although a plan has no need of them
+_USUAL_RESERVES = {DENSE_WEIGHTS, KV_CACHE}  # a caller may name these although a plan has no need of them
 
 
 def load(

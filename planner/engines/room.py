@@ -5,12 +5,12 @@ A *key* names one expert: its row among the MoE layers × the experts in a layer
 
 import numpy as np
 
+from strata_compile.formats import reserves
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Ints
-from strata_compile.planner.budgets import RUNTIME_RESERVES
 from strata_compile.planner.placement import layer_slot_bytes
 
 
@@ -19,7 +19,8 @@ def room_bytes(manifest: Manifest, card: Card, engine_bytes: int) -> int:
     gpu = manifest.machine.gpus[card.gpu]
     if gpu.expert_budget_bytes is not None:
         return gpu.expert_budget_bytes
-    kept_bytes = sum(size for name, size in card.reserves.items() if name not in RUNTIME_RESERVES)
+    ours = (*reserves.OF_THE_DENSE_PART, *reserves.OF_THE_RUNTIME)
+    kept_bytes = sum(size for name, size in card.reserves.items() if name not in ours)
     return gpu.memory_bytes - kept_bytes - engine_bytes
 
 

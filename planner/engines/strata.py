@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strata_compile.formats.manifest import Card, Manifest
+from strata_compile.formats.reserves import MARGIN
 from strata_compile.formats.units import MIB
 from strata_compile.planner.arrays import Ints
 from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
@@ -136,9 +137,9 @@ def _largest_first(manifest: Manifest, keys: Ints) -> Ints:
 def _settings(manifest: Manifest, cards: list[Card]) -> list[str]:
     args = ["--max-context", str(manifest.settings.context)] if manifest.settings.context else []
     margins = {
-        "--peer-reserve-mib" if card.role == "peer" else "--vram-reserve-mib": card.reserves["margin"]
+        "--peer-reserve-mib" if card.role == "peer" else "--vram-reserve-mib": card.reserves[MARGIN]
         for card in cards
-        if "margin" in card.reserves
+        if MARGIN in card.reserves
     }
     for flag, margin_bytes in margins.items():
         args += [flag, str(margin_bytes // MIB)]

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 
+from strata_compile.formats import reserves
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError
 from strata_compile.runtime.residency import needed_bytes, refit
 
 # Reserves that are allocated before the arena, or counted with it.
-_TAKEN_BY_NOW = ("in use", "driver", "scratch", "biases", "hand-off", "spare slots", "margin")
+_TAKEN_BY_NOW = (*reserves.OF_THE_MACHINE, *reserves.OF_THE_RUNTIME)
 
 
 def allocate_arenas(
@@ -41,4 +42,4 @@ def _room(card: Card, context: Context, held: Collection[str]) -> int:
     """What the caller has yet to allocate stays free, and so does half of the margin. The other half is for
     what the plan could not know."""
     to_come = sum(size for name, size in card.reserves.items() if name not in (*_TAKEN_BY_NOW, *held))
-    return context.free_bytes() - to_come - card.reserves.get("margin", 0) // 2
+    return context.free_bytes() - to_come - card.reserves.get(reserves.MARGIN, 0) // 2
