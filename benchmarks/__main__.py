@@ -14,6 +14,7 @@ from benchmarks import (
     misses,
     placement,
     real_weights,
+    refusals,
     resident,
     streaming,
     traces,
@@ -41,6 +42,7 @@ def _token_counts(text: str) -> list[int]:
 # Each with the options that it takes.
 BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "build": (build_cost.report, ()),
+    "refusals": (refusals.report, ()),
     "batches": (resident.batches, ("peer", "only", "tokens")),
     "types": (resident.types, ("peer", "only", "tokens")),
     "bf16": (resident.bf16, ("only", "tokens")),
