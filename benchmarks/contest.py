@@ -21,7 +21,7 @@ from strata_compile.runtime.loading import start
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.timing import LayerGraph
 
-OURS, FLOOR = "strata", "floor"
+OURS, FLOOR = "strata-compile", "floor"
 MOST_ERROR, MOST_FLOAT_ERROR = 0.03, 0.005  # the second is for our side alone
 
 # Calls in a replay: enough that the launch and the final wait count for little on any side.

@@ -59,8 +59,8 @@ def report(peer: Path, threads: int) -> list[str]:
     header = [
         f"Threads: {threads}. Kernels: {chosen_path().name}.",
         "",
-        "| shape | types | strata µs | GB/s | one expert µs | llama.cpp µs | it repacks | ratio "
-        "| error: strata, llama.cpp |",
+        "| shape | types | strata-compile µs | GB/s | one expert µs | llama.cpp µs | it repacks | ratio "
+        "| error: strata-compile, llama.cpp |",
         "|---|---|--:|--:|--:|--:|---|--:|--:|",
     ]
     return header + [_row(shape, peer, threads) for shape in SHAPES]

@@ -48,8 +48,8 @@ def bf16(only: Sequence[str] = (), tokens: Sequence[int] = ()) -> Iterator[str]:
 
 def table(prepared: Mapping[Shape, Future[Prepared]], tokens: Sequence[int], peer: LoadPeer) -> Iterator[str]:
     yield (
-        "| shape | types | tokens | floor µs | strata µs | peer µs | ratio | over the floor "
-        "| error: strata, peer | peer |"
+        "| shape | types | tokens | floor µs | strata-compile µs | peer µs | ratio | over the floor "
+        "| error: strata-compile, peer | peer |"
     )
     yield "|---|---|--:|--:|--:|--:|--:|--:|--:|---|"
     wait(prepared.values())

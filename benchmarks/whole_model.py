@@ -43,7 +43,7 @@ QWEN3_30B = {
     "norm_topk_prob": True,
     "tie_word_embeddings": False,
 }
-OURS = "strata"
+OURS = "strata-compile"
 THEIRS = ("grouped_mm", "batched_mm")  # eager reads the ids on the host, and so cannot be captured
 
 _CACHE_TOKENS = 512
@@ -195,7 +195,7 @@ def _table(
     us: Mapping[str, list[float]], apart: Mapping[str, float], left_out: Mapping[str, str]
 ) -> Iterator[str]:
     medians = {name: float(np.median(turns)) for name, turns in us.items()}
-    yield f"| experts | µs per token | its turns | over strata's | logits against {THEIRS[0]} | |"
+    yield f"| experts | µs per token | its turns | over strata-compile's | logits against {THEIRS[0]} | |"
     yield "|---|--:|--:|--:|--:|---|"
     for name, turns in us.items():
         times = f"{medians[name]:,.0f} | {min(turns):,.0f} to {max(turns):,.0f}"
@@ -208,4 +208,4 @@ def _table(
     if not apart[OURS] <= _MOST_APART:
         raise TableError(f"The logits are over {_MOST_APART} apart, so the times prove nothing.")
     fastest = min(rivals, key=medians.__getitem__)
-    yield f"\nstrata is {medians[fastest] / medians[OURS]:.2f}× as fast as transformers with {fastest}."
+    yield f"\n{OURS} is {medians[fastest] / medians[OURS]:.2f}× as fast as transformers with {fastest}."

@@ -24,14 +24,12 @@ def bench(
 
     if as_json:
         links = [{"sender": ends[0], "receiver": ends[1], **asdict(pair)} for ends, pair in pairs.items()]
-        figures = asdict(timing)
-        figures["weights_bytes_per_s"] = round(figures.pop("weights_gb_per_s") * 1e9)
-        print_json({"backend": run.experts.backend, **figures, "links": links})
+        print_json({"backend": run.experts.backend, **asdict(timing), "links": links})
         return
     print(f"One token through {timing.layers} expert layers on the {run.experts.backend} back end:")
     print(f"  per layer  {timing.layer_us:,.1f} µs")
     print(f"  per token  {timing.token_us / 1000:,.3f} ms")
-    print(f"  weights    {timing.weights_gb_per_s:,.1f} GB/s")
+    print(f"  weights    {timing.weights_bytes_per_s / 1e9:,.1f} GB/s")
     print(f"  misses     {timing.miss_rate:.1%} of routed experts")
     print(f"Median of {timing.replays} replays with uniform routing. The dense part is not included.")
     for (sender, receiver), pair in pairs.items():

@@ -52,7 +52,7 @@ def explain(
     manifest = read_manifest(path)
     if html is not None:
         _write_page(html, manifest, trace)
-    prediction, crowded = manifest.prediction, _host_share(manifest) >= _MUCH_ON_HOST
+    prediction, crowded = manifest.prediction, _fraction_on_host(manifest) >= _MUCH_ON_HOST
     budget_bytes = sum(card.budget_bytes for card in manifest.cards)
     quant = (
         smaller_quant(manifest.model, budget_bytes) if crowded and not _is_slot_limited(manifest) else None
@@ -70,7 +70,7 @@ def explain(
         stdout.print(_alternatives_table(prediction))
     if crowded:
         stdout.print(
-            f"{_host_share(manifest):.0%} of the experts stay on the host. {_advice(manifest, quant)}"
+            f"{_fraction_on_host(manifest):.0%} of the experts stay on the host. {_advice(manifest, quant)}"
         )
     show_notes(manifest)
 
@@ -99,7 +99,7 @@ def _about_the_bound(prediction: Prediction) -> str:
     )
 
 
-def _host_share(manifest: Manifest) -> float:
+def _fraction_on_host(manifest: Manifest) -> float:
     on_host = sum(len(held.on_host) for card in manifest.cards for held in card.layers)
     return on_host / (len(manifest.model.layers) * manifest.model.experts)
 

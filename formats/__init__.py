@@ -1,1 +1,1 @@
-"""Files and their data types: models, quant types, profiles, machines, manifest and artifact."""
+"""Files and their data types: models, weight types, profiles, machines, manifest and artifact."""

@@ -1,4 +1,4 @@
-"""How much a file may ask for. Each is well above real use, and docs/limits.md lists them."""
+"""How much a file may ask for. Each is well above real use, and docs/limits.md has the main ones."""
 
 MOST_LAYERS = 1 << 10
 MOST_EXPERTS = 1 << 16  # of a layer; a profile names an expert in 16 bits

@@ -32,7 +32,7 @@ class DecodeTiming:
     replays: int
     layer_us: float
     token_us: float
-    weights_gb_per_s: float
+    weights_bytes_per_s: int
     miss_rate: float
 
 
@@ -129,7 +129,7 @@ def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     misses = sum(now.misses - then.misses for now, then in zip(experts.usage(), before, strict=True))
     miss_rate = misses / (len(times) * len(model.layers) * model.top_k)
     return DecodeTiming(
-        len(model.layers), len(times), layer_us, token_us, token_bytes / token_us / 1e3, miss_rate
+        len(model.layers), len(times), layer_us, token_us, round(token_bytes / token_us * 1e6), miss_rate
     )
 
 

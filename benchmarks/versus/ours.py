@@ -56,7 +56,11 @@ class Ours(Side):
         if self._stepper.remark:
             raise RuntimeError(self._stepper.remark)
         share = self._manifest.settings.cpu_share
-        return f"strata, with a CPU share of {share:g}" if self._manifest.prediction.miss_rate else "strata"
+        return (
+            f"strata-compile, with a CPU share of {share:g}"
+            if self._manifest.prediction.miss_rate
+            else "strata-compile"
+        )
 
     def transports(self) -> list[str]:
         return [handoff.transport for handoff in self._experts.handoffs]

@@ -75,13 +75,13 @@ def enable_peer_access(sender: Lane, receiver: Lane) -> str | None:
     return f"peer access could not be enabled ({status.name})"
 
 
-def byte_check(link: Link, size_bytes: int = _CHECK_BYTES) -> str | None:
+def byte_check(link: Link) -> str | None:
     """Sends fresh random bytes by each of the link's transports, and says what went wrong."""
     with ExitStack() as stack:
-        copy = make_copy(stack, link, size_bytes)
+        copy = make_copy(stack, link, _CHECK_BYTES)
         for name, transport in link.transports.items():
             if wrong := wrong_bytes(link, copy, transport):
-                return f"{wrong:,} of {size_bytes:,} bytes arrived wrong by {name}"
+                return f"{wrong:,} of {_CHECK_BYTES:,} bytes arrived wrong by {name}"
     return None
 
 

@@ -9,8 +9,9 @@ from strata_compile.formats.machines.machine_file import parse_machine, read_mac
 from strata_compile.formats.units import MIB
 from support.command import run
 from support.machine_files import CSV, TABLE, TOPOLOGY, XML
+from support.real_data import DATA
 
-REAL = Path(__file__).parents[3] / "shared" / "data" / "nvidia-smi"
+REAL = DATA / "nvidia-smi"
 
 
 def parse(data):

@@ -4,14 +4,12 @@ import csv
 import gzip
 import json
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from strata_compile.formats.profiles.profile import read_profile
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
+from support.real_data import DATA
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("traces/**/*.csv.gz")), ids=lambda path: path.name)

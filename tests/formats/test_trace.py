@@ -9,8 +9,9 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.profile import parse_profile, read_profile, read_trace
 from support.plans import strp
 from support.profile_files import dump
+from support.real_data import DATA
 
-REAL_TRACE = Path(__file__).parents[3] / "shared" / "data" / "traces" / "gpt-oss-20b" / "cs.csv.gz"
+REAL_TRACE = DATA / "traces" / "gpt-oss-20b" / "cs.csv.gz"
 
 HEADER = "seq,pos,layer,e0,e1\n"
 ROWS = "0,9,2,3,1\n0,9,10,0,2\n0,10,2,3,0\n0,10,10,2,4\n1,0,2,1,3\n1,0,10,2,0\n"

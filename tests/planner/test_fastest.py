@@ -12,9 +12,10 @@ from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from support.plans import held, machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of
+from support.real_data import DATA
 
 ROOT = Path(__file__).parents[2]
-TRACES = ROOT.parent / "shared/data/traces"
+TRACES = DATA / "traces"
 
 
 def sized(expert_gib, layers=12, experts=32, dense_gib=2):

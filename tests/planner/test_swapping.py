@@ -12,9 +12,10 @@ from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
 from support.plans import held, machine_of, skewed_tokens, toy_gpu, toy_model, trace_of
+from support.real_data import DATA
 
 ROOT = Path(__file__).parents[2]
-TRACES = ROOT.parent / "shared/data/traces"
+TRACES = DATA / "traces"
 MODEL = toy_model([MIB] * 2, experts=24)
 MACHINE = machine_of(toy_gpu(max_experts=24))
 

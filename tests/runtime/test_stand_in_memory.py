@@ -128,7 +128,7 @@ def test_whichever_allocation_fails_there_is_a_named_card_or_a_smaller_load_and_
     tiny, stand_in, monkeypatch, peer_access
 ):
     monkeypatch.setattr(link, "_PIECES", 2)  # less to poison, and fewer events that all fail alike
-    monkeypatch.setattr(connect.byte_check, "__defaults__", (1000,))
+    monkeypatch.setattr(connect, "_CHECK_BYTES", 1000)
     gpus = gpu("RTX 3090", 20), gpu("RTX 4090", 20)
     driver, artifact = stand_in(devices_for(*gpus), peer_access=True), tiny.artifact_for(*gpus, **PAIR)
     monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)

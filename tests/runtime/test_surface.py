@@ -41,6 +41,11 @@ def members(public):
     return [name + (parameters(member) if callable(member) else "") for name, member in own.items()]
 
 
+def spelled_in(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    return set(re.findall(r"`([^`\n]+)`", text))
+
+
 def test_nothing_else_is_exported():
     assert sorted(runtime.__all__) == sorted(SURFACE)
 
@@ -49,6 +54,18 @@ def test_nothing_else_is_exported():
 def test_it_is_as_released_and_documented(name):
     found = members(getattr(runtime, name))
     assert sorted(found) == sorted(SURFACE[name]) if isinstance(found, list) else found == SURFACE[name]
-    page = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text("utf-8")
-    spelled = set(re.findall(r"`([^`\n]+)`", page))
+    spelled = spelled_in("runtime.md")
     assert {name + found} <= spelled if isinstance(found, str) else {name, *found} <= spelled
+
+
+@pytest.mark.torch
+def test_the_functions_for_whole_models_are_as_released_and_documented():
+    pytest.importorskip("torch")
+    from strata_compile import integrations
+
+    found = {name + parameters(getattr(integrations, name)) for name in integrations.__all__}
+    assert found == {
+        "load_model(artifact, *, backend=None, model=None, dense=None, dtype=None, strict=False)",
+        "load_tokenizer(artifact, *, model=None, dense=None)",
+    }
+    assert found <= spelled_in("transformers.md")

@@ -7,8 +7,8 @@ _NUMBERS = (-1, 0, 1, 2, 3, 255, 256, 65_536, 2**31, 2**60, 2**64, 10**400, 0.5,
 _OTHERS = (None, True, "", "0-65535", "../x", "\ud800", "x" * 5000, [], [[]], [0], {}, {"": None})
 
 
-def json_mutants(data, count, seed=0):
-    rng = random.Random(seed)
+def json_mutants(data, count):
+    rng = random.Random(0)
     for _ in range(count):
         if rng.random() < 0.15:
             at = rng.randrange(len(data))

@@ -145,6 +145,8 @@ def save_tiny(family, folder, *, dtype=torch.bfloat16, seed=0, **settings) -> Pa
     return Path(folder)
 
 
-def plain(folder, dtype=torch.float32):
+def plain(folder):
     """The checkpoint in transformers alone."""
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").eval()
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    ).eval()

@@ -1,13 +1,13 @@
 import csv
-from pathlib import Path
 
 import pytest
 
 from strata_compile.formats.model import Attention
 from strata_compile.formats.models.builtin import BUILTINS
 from strata_compile.formats.models.source import read_model
+from support.real_data import DATA
 
-PUBLISHED = Path(__file__).parents[4] / "shared" / "data" / "models" / "qwen3.8-flash-next.tsv"
+PUBLISHED = DATA / "models" / "qwen3.8-flash-next.tsv"
 
 
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the Strata project's figures are absent")

@@ -23,8 +23,9 @@ from support.checkpoints import (
     write_gguf,
     write_split_gguf,
 )
+from support.real_data import DATA
 
-TENSOR_LISTS = Path(__file__).parents[4] / "shared" / "data" / "models"
+TENSOR_LISTS = DATA / "models"
 
 
 @pytest.fixture
