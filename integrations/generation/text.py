@@ -67,6 +67,7 @@ class TextStream:
         self.stopped = False
         self._tokenizer, self._stops, self._special = tokenizer, [stop for stop in stops if stop], special
         self._channels = _Channels(tokenizer)
+        self._hidden = set() if special else _special_ids_outside(tokenizer, self._stops)
         # Decoding depends on the token before, so the ids start with some whose text is already out.
         ends = (list(prompt[-count:]) for count in range(1, _MOST_CHARACTER_BYTES + 1))
         self._ids = next((end for end in ends if "\ufffd" not in self._decode(end)), [])
@@ -93,5 +94,15 @@ class TextStream:
         return text[:certain]
 
     def _decode(self, ids: list[int]) -> str:
-        options = {"skip_special_tokens": not self._special, "clean_up_tokenization_spaces": False}
-        return cast(str, self._tokenizer.decode(ids, **options))
+        shown = [token for token in ids if token not in self._hidden]
+        return cast(str, self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+
+def _special_ids_outside(tokenizer: PreTrainedTokenizerBase, stops: Sequence[str]) -> set[int]:
+    """A special token that a stop string spells counts as text, or that string could never be found."""
+    added, named = tokenizer.added_tokens_decoder, set(tokenizer.all_special_ids)
+    return {
+        token
+        for token, entry in added.items()
+        if (entry.special or token in named) and not any(entry.content in stop for stop in stops)
+    }

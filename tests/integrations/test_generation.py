@@ -138,6 +138,8 @@ def test_logits_that_are_not_numbers_are_an_error(built, generator):
         ("the tide, the tides 潮汐 turn", ["des 潮", "turn"], "the tide, the ti"),
         ("no aaab", ["aab"], "no a"),
         ("the tide", ["tides", ""], "the tide"),
+        ("the tide<|im_start|> turns", ["<|im_start|>"], "the tide"),
+        ("the tide\n<|im_start|>user turns", ["\n<|im_start|>user"], "the tide"),
     ],
 )
 def test_text_comes_in_whole_characters_up_to_a_stop_string(tokenizer, text, stops, shown):
@@ -192,3 +194,8 @@ def test_only_the_final_channel_is_the_answer():
     for special, stops, expected in ((False, ["them"], "It is 4"), (True, [], reply)):
         stream = TextStream(tokenizer, stops, special)
         assert "".join(map(stream.add, tokenizer.encode(reply, add_special_tokens=False))) == expected
+
+
+def test_a_special_token_stays_hidden_from_a_stop_string_that_is_part_of_it(tokenizer):
+    stream = TextStream(tokenizer, ["<|", "start"], special=False)
+    assert "".join(map(stream.add, tokenizer.encode("the<|im_start|> tide"))) == "the tide"
