@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import os
 import re
+import signal
 import socket
 import warnings
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from strata_compile.cli.common.with_torch import CompileOption, DenseOption, wit
 from strata_compile.formats.errors import InputError
 
 _KEY_VARIABLE = "STRATA_API_KEY"
+_SILENT_SECONDS = 2
 
 
 def serve(
@@ -66,6 +68,9 @@ def serve(
             url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
             ready = f"Serving {name} on the {experts.backend} back end at {url}. Ctrl-C stops it."
             Server(app, worker, lambda: note(ready)).run([listener])
+            if not worker.ends_within(_SILENT_SECONDS):
+                signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception could not end the model's thread
+                note("Stopping after the chunk in hand. Ctrl-C again quits at once.")
 
 
 def _api_key(flag: str | None) -> str | None:

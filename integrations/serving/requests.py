@@ -25,7 +25,7 @@ class _Object(BaseModel):
     def _without_idle_options(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if not cls._is_idle(name, value)}
+        return {name: _whole(value) for name, value in given.items() if not cls._is_idle(name, value)}
 
     @classmethod
     def _is_idle(cls, name: str, value: object) -> bool:
@@ -33,6 +33,11 @@ class _Object(BaseModel):
         # To Python 0 is False, but `logprobs: 0` asks for something.
         same = (value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral)
         return value is None or name in cls.ignored or any(same)
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and a slider may send 40 as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class _StreamOptions(_Object):
@@ -49,7 +54,7 @@ class _TextPart(_Object):
 
 
 class _Message(_Object):
-    ignored = ("annotations", "parsed")
+    ignored = ("annotations", "parsed", "id")
     neutral: ClassVar = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -60,6 +65,8 @@ class _Message(_Object):
     @field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, given: Any) -> Any:
+        if not isinstance(given, str | list):
+            raise ValueError("give a string, or a list of text parts")
         return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
     def turn(self) -> dict[str, str]:
@@ -74,6 +81,7 @@ class Request(_Object):
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     neutral: ClassVar = {
+        "max_tokens": (-1,),  # llama.cpp's word for no limit
         "n": (1,),
         "best_of": (1,),
         "echo": (False,),
@@ -83,6 +91,7 @@ class Request(_Object):
         "logit_bias": ({},),
         "frequency_penalty": (0,),
         "presence_penalty": (0,),
+        "repeat_penalty": (1,),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "functions": ([],),
@@ -101,7 +110,7 @@ class Request(_Object):
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
 
@@ -119,8 +128,8 @@ class Request(_Object):
 
     def sampling(self) -> Sampling:
         seed = None if self.seed is None else self.seed % 2**64
-        top_k = max(self.top_k, 0)
-        return Sampling(self.repetition_penalty, self.temperature, top_k, self.top_p, self.min_p, seed)
+        top_k, top_p = (max(self.top_k, 0), self.top_p) if self.top_p else (1, 1.0)
+        return Sampling(self.repetition_penalty, self.temperature, top_k, top_p, self.min_p, seed)
 
     def limit(self) -> int | None:
         return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
@@ -172,5 +181,7 @@ def _refusal(error: ValidationError) -> ApiError:
     if first["type"] == "extra_forbidden":
         message = f"`{param}` is not supported, and ignoring it could change the answer. Leave it out."
         return ApiError(400, "unsupported_parameter", message, param=param)
+    if param == "prompt" and first["type"] == "string_type":
+        return ApiError(400, "invalid_value", "`prompt`: give a string, or a list of token ids.", param=param)
     message = f"{f'`{param}`' if param else 'The body'}: {first['msg'].removeprefix('Value error, ')}."
     return ApiError(400, "invalid_value", message, param=param or None)

@@ -113,6 +113,11 @@ class Worker:
                 job.deliver(_stopped())
             self._changed.notify()
 
+    def ends_within(self, seconds: float) -> bool:
+        """After `stop`, which lets the chunk in hand finish."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
     def _run(self) -> None:
         try:
             self._warm_up()

@@ -4,6 +4,8 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -135,5 +137,34 @@ def test_it_answers_as_generate_does_until_ctrl_c(whole):
                 with pytest.raises(openai.APIError, match="shutting down"):
                     list(stream)
             assert (server.communicate(timeout=120), server.returncode) == (("", ""), 0)
+        finally:
+            server.kill()
+
+
+STUCK = """
+import sys, time
+from strata_compile.integrations.generation.prefix import PrefixCache
+PrefixCache.read = lambda *_: (print("reading", file=sys.stderr, flush=True), time.sleep(600))
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_a_second_ctrl_c_does_not_wait_for_a_long_chunk(whole, monkeypatch):
+    monkeypatch.delenv("STRATA_API_KEY", raising=False)
+    command = [sys.executable, "-c", STUCK + MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
+            with closing(HTTPConnection("127.0.0.1", port)) as client:
+                client.request(
+                    "POST", "/v1/completions", '{"prompt": "a"}', {"Content-Type": "application/json"}
+                )
+                assert server.stderr.readline() == "reading\n"
+                server.send_signal(signal.SIGINT)
+                assert client.getresponse().status == 503
+            assert "Ctrl-C again quits" in server.stderr.readline()
+            server.send_signal(signal.SIGINT)
+            assert server.wait(120) == -signal.SIGINT
         finally:
             server.kill()

@@ -225,6 +225,13 @@ def test_an_answer_ends_at_a_stop_string_and_at_the_end_of_the_context(model, sh
     assert (full.usage.total_tokens, full.choices[0].finish_reason) == (CONTEXT, "length")
 
 
+def test_what_other_servers_clients_send_is_taken(model, shared):
+    body = {"max_tokens": -1, "repeat_penalty": 1.0, "messages": [{**CHAT[0], "id": "a"}]}
+    answer = shared.chat(extra_body=body)
+    assert answer.choices[0].message.content == model.expected(CHAT_TEXT, answer.usage.completion_tokens)
+    assert answer.choices[0].finish_reason == "stop" or answer.usage.total_tokens == CONTEXT
+
+
 def test_the_options_of_sampling_reach_the_sampler(model, shared):
     options = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "min_p": 0.05, "repetition_penalty": 1.5}
     generator = Generator(model.lm, model.tokenizer, Stepper(model.lm, CONTEXT, CHUNK))
@@ -233,7 +240,7 @@ def test_the_options_of_sampling_reach_the_sampler(model, shared):
     same, other = (shared.text(seed=seed, extra_body=options).choices[0].text for seed in (5, -5))
     assert same == wanted != other
     likeliest = model.expected(QUESTION, repetition_penalty=1.5)
-    for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
+    for narrow in ({"top_k": 1}, {"top_k": 1.0}, {"top_p": 1e-6}, {"top_p": 0}, {"min_p": 1}):
         assert shared.text(extra_body=options | narrow).choices[0].text == likeliest
 
 
@@ -251,7 +258,10 @@ def test_the_options_of_sampling_reach_the_sampler(model, shared):
         ({"temperature": -1}, "temperature"),
         ({"repetition_penalty": 1e-300}, "repetition_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"top_k": 1.5}, "top_k"),
+        ({"repeat_penalty": 1.1}, "repeat_penalty"),
         ({"stop": [5]}, "stop[0]"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "5"}]}, "messages[0].role"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls"),
@@ -270,6 +280,7 @@ def test_what_cannot_be_followed_is_refused_by_name(shared, body, param):
     [
         ("", "has 0 tokens"),
         ([999], "not among"),
+        ([1, 2.5], "a string, or a list of token ids"),
         (["one", "two"], "several prompts"),
         ([7] * CONTEXT, f"{CONTEXT} tokens, which leaves no room"),
     ],
