@@ -10,7 +10,7 @@ import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
 from strata_compile.cli.common.output import JsonOption, announce, note, print_json
-from strata_compile.cli.common.ranks import follow, own_artifact, shared_part
+from strata_compile.cli.common.ranks import follow, meeting, own_artifact, shared_part
 from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
@@ -56,6 +56,7 @@ def generate(
     plan = read_artifact(folder).manifest
     settings, part = plan.settings, shared_part(plan)
     if part and part.rank:
+        announce(meeting(part))
         follow(folder, backend, model, dense)
         return
     text = _prompt(prompt, prompt_file)
@@ -63,7 +64,7 @@ def generate(
     if temperature is None:
         temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
     with with_torch(), ExitStack() as stack:
-        announce("Loading the model")
+        announce(meeting(part) if part else "Loading the model")
         from strata_compile.cli.reports.answer import follow_answer
         from strata_compile.integrations import load_model, load_tokenizer
         from strata_compile.integrations.cluster.step import joined

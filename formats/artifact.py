@@ -16,7 +16,12 @@ from strata_compile.formats.folders import replace_folder, standing
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.limits import MOST_CODE_BYTES, MOST_MANIFEST_BYTES, MOST_TABLE_BYTES
 from strata_compile.formats.manifest import Manifest
-from strata_compile.formats.manifest_file import MANIFEST_NAME, dump_manifest, parse_manifest
+from strata_compile.formats.manifest_file import (
+    MANIFEST_NAME,
+    dump_manifest,
+    parse_manifest,
+    refuse_folder_of_artifacts,
+)
 from strata_compile.formats.nesting import check_nesting
 
 _FORMAT = "strata-compile artifact"
@@ -163,6 +168,7 @@ def _read_index(folder: Path) -> _Index:
     path = folder / _INDEX
     try:
         if not path.exists():
+            refuse_folder_of_artifacts(folder)
             found = f"it has no {_INDEX}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not an artifact: {found}.\nMake one with `strata-compile build`.")
     except OSError as error:

@@ -1,6 +1,7 @@
 """manifest.json: the same bytes for the same manifest, and a layer to a line so that diffs read well."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -43,8 +44,18 @@ def dump_manifest(manifest: Manifest) -> bytes:
 def read_manifest(path: Path) -> Manifest:
     """From a manifest file, or from a folder that holds one, such as an artifact."""
     path = standing(path)
+    refuse_folder_of_artifacts(path)
     file = path / MANIFEST_NAME if path.is_dir() else path
     return parse_manifest(read_file(file, "manifest", MOST_MANIFEST_BYTES), file)
+
+
+def refuse_folder_of_artifacts(path: Path) -> None:
+    with suppress(OSError):  # reading it will tell
+        if not (path / MANIFEST_NAME).exists() and (files := sorted(path.glob(f"*/{MANIFEST_NAME}"))):
+            raise InputError(
+                f"{path} is a folder of artifacts, such as {files[0].parent}.\n"
+                "Name one of them. Only `generate`, under torchrun, runs a whole cluster."
+            )
 
 
 def parse_manifest(data: bytes, origin: Path) -> Manifest:

@@ -26,7 +26,9 @@ def parse_size(value: object, *, always_binary: bool = False) -> int:
 def parse_rate(value: object) -> int:
     """Bytes per second, from an integer or from text."""
     if isinstance(value, str) and _BITS.search(value):
-        raise InputError(f'{value!r} counts bits. Give bytes per second, such as "25 GB/s".')
+        raise InputError(
+            f'{value!r} counts bits. Give bytes per second, an eighth of that: 10 Gbit/s is "1.25 GB/s".'
+        )
     return _parse(value, _RATE, 1000, 'a rate such as "25 GB/s"')
 
 

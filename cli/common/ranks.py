@@ -30,6 +30,12 @@ def shared_part(plan: Manifest) -> Part | None:
     return plan.part if len(plan.part.hosts) > 1 else None
 
 
+def meeting(part: Part) -> str:
+    """What a rank does first. It may take long, and the cause may lie on another host."""
+    others = ", ".join(host for host in part.hosts if host != part.host)
+    return f"Waiting for {others} to start, and then loading the model"
+
+
 def follow(artifact: Path, backend: str | None, model: str | None, dense: str | None) -> None:
     """Runs a later host's layers for as long as rank 0 sends tokens."""
     with with_torch():

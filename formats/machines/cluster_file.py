@@ -10,7 +10,12 @@ from strata_compile.formats.files import read_file
 from strata_compile.formats.limits import MOST_HOSTS, MOST_MACHINE_BYTES
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.machines.machine_file import machine_of_tables, read_machine
-from strata_compile.formats.machines.toml_keys import NETWORK_KEYS, read_fields, refuse_unknown_keys
+from strata_compile.formats.machines.toml_keys import (
+    HOST_KEYS,
+    NETWORK_KEYS,
+    read_fields,
+    refuse_unknown_keys,
+)
 from strata_compile.formats.machines.toml_text import TomlError, parse_toml
 
 
@@ -54,6 +59,7 @@ def _hosts(tables: list[Any], folder: Path) -> dict[str, Machine]:
 
 
 def _machine(table: dict[str, Any], folder: Path) -> Machine:
+    refuse_unknown_keys(table, ("machine", "gpu", *HOST_KEYS), "it")
     if "machine" in table:
         name = table["machine"]
         if len(table) > 1 or not isinstance(name, str) or not name.isprintable():

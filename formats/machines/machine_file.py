@@ -61,6 +61,8 @@ def _either_kind(data: bytes) -> Machine:
 
 
 def machine_of_tables(document: dict[str, Any]) -> Machine:
+    if "network" in document:
+        raise InputError("it has a [network], so it is a cluster file. Give it as --cluster.")
     refuse_unknown_keys(document, ("host", "gpu"), "the top level")
     tables = document.get("gpu", [])
     if not isinstance(tables, list):

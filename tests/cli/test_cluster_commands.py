@@ -36,6 +36,8 @@ def test_a_host_is_inline_or_a_machine_file(tmp_path):
         (NETWORK + HOST + 'machine = "m.toml"', [], "either machine"),
         (NETWORK + HOST + "rom = 1", [], "Did you mean 'ram'"),
         (NETWORK + '[[host]]\nname = "a"', [], "no card"),
+        (NETWORK + '[[host]]\nname = "a"\nmachin = "a.toml"', [], "Did you mean 'machine'"),
+        (NETWORK + '[[host]]\nname = "a"\n[[host.gpus]]\nname = "T4"', [], "Did you mean 'gpu'"),
         ("[[host", [], "not valid TOML"),
         (NETWORK + HOST, ["--gpu", "H200"], "neither --machine nor --gpu"),
         (NETWORK + HOST, ["--layer-split", "1"], "one machine's cards"),
@@ -57,6 +59,9 @@ def test_each_hosts_artifact_verifies_and_a_new_build_replaces_them(small, tmp_p
         ("b", 2, 3),
     ]
     assert [run("verify", out / name, "--backend", "cpu").status for name in "ab"] == [0, 0]
+    for command in ("serve", "verify", "explain"):
+        assert f"is a folder of artifacts, such as {out / 'a'}" in run(command, out).stderr
+    assert "as --cluster" in run("plan", small.path, "--machine", file).stderr
     assert "one host's part" in run("export", out / "b", "--to", "csv").stderr
 
     outcome = run("build", small.path, "--cluster", write_cluster(file, a=12, c=24), "-o", out)
