@@ -1,4 +1,4 @@
-"""The time and memory of refusing a file that is past a limit. Each shows that as late as its format can."""
+"""The time and memory of refusing a file that is past a limit, and shows that late."""
 
 import gzip
 import json
