@@ -67,13 +67,7 @@ def _long_gzip(members: int) -> bytes:
 CASES = (
     Case("GGUF header, one string too many", _PLAN, "a.gguf", _gguf_strings, "strings"),
     Case("safetensors header, too many values", _PLAN, "a.safetensors", _safetensors, "values"),
-    Case(
-        "manifest, too many values",
-        ("explain",),
-        "a.json",
-        _manifest,
-        "values",
-    ),
+    Case("manifest, too many values", ("explain",), "a.json", _manifest, "values"),
     Case(
         "machine file, 10,000 cards", _MACHINE, "a.toml", lambda: b'[[gpu]]\nname = "T4"\n' * 10**4, "cards"
     ),

@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.limits import MOST_GZIP_MEMBERS, MOST_GZIP_RATIO, MOST_ZIPPED_BYTES
+from strata_compile.formats.limits import (
+    MOST_GZIP_MEMBERS,
+    MOST_GZIP_RATIO,
+    MOST_JOINED_GZIP_BYTES,
+    MOST_ZIPPED_BYTES,
+)
 
 Data = bytes | mmap.mmap  # a file's contents
 
@@ -38,6 +43,11 @@ def unzipped_pieces(data: Data, origin: Path | str, most_bytes: int) -> Iterator
         total_bytes += len(piece)
         if total_bytes > most_bytes:
             raise InputError(f"{too_large}.")
+        if total_bytes > max(stated_bytes, MOST_JOINED_GZIP_BYTES):
+            raise InputError(
+                f"{origin} unzips to more than {MOST_JOINED_GZIP_BYTES >> 20} MiB, which is the limit for "
+                "gzip files that are joined or padded. Unzip it first."
+            )
         if total_bytes > max(_ANY_RATIO_BYTES, MOST_GZIP_RATIO * read_bytes):
             raise InputError(
                 f"{origin} unzips to more than {MOST_GZIP_RATIO} times its size, which is the limit. "

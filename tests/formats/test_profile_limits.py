@@ -116,6 +116,15 @@ def test_gzip_stops_at_the_limit_whether_or_not_it_states_its_size():
         gzipped.unzipped(member[:-4] + struct.pack("<I", GIB), "big", MIB)
 
 
+def test_only_gzip_that_states_its_size_may_pass_the_limit_for_joined_files(monkeypatch):
+    monkeypatch.setattr(gzipped, "MOST_JOINED_GZIP_BYTES", MIB)
+    half = Random(0).randbytes(MIB // 2)
+    assert gzipped.unzipped(gzip.compress(half * 3, 0), "single", GIB) == half * 3
+    assert gzipped.unzipped(gzip.compress(half, 0) * 2, "joined", GIB) == half * 2
+    with pytest.raises(InputError, match="more than 1 MiB, which is the limit for gzip files that are join"):
+        gzipped.unzipped(gzip.compress(half, 0) * 3, "joined", GIB)
+
+
 def test_gzip_may_be_padded_and_joined_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(gzipped, "MOST_GZIP_MEMBERS", 3)
     member = gzip.compress(b"a") + bytes(5000)
