@@ -88,8 +88,9 @@ class DenseCheckpoint:
             if _VOCABULARY.fullmatch(name) or _BESIDE_VOCABULARY.fullmatch(name):
                 self._folder.fetch(name)
         with self._explained("the tokenizer"):
+            # mistral-common's class, if that is installed, has no chat template and no added tokens.
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self._directory(), trust_remote_code=False
+                self._directory(), trust_remote_code=False, mistral_format=False
             )
         return tokenizer
 

@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 import weakref
+from importlib import import_module
 from types import SimpleNamespace
 
 import psutil
@@ -185,3 +186,15 @@ def test_other_bad_input(artifact, copied):
     (copied / "tokenizer.json").unlink()
     with pytest.raises(InputError, match="no tokenizer"):
         load_tokenizer(artifact, dense=copied)
+
+
+def test_the_tokenizer_is_the_same_where_mistral_common_is_installed(tmp_path, monkeypatch):
+    """transformers then prefers that package's class for a tekken.json, and it has no added tokens."""
+    dense = open_dense(str(save_tiny("mixtral", tmp_path)))
+    expected = dense.tokenizer().get_added_vocab()
+    auto = "transformers.models.auto.tokenization_auto"
+    monkeypatch.setitem(import_module(auto).TOKENIZER_MAPPING_NAMES, "mixtral", "MistralCommonBackend")
+    monkeypatch.setattr(
+        "transformers.integrations.mistral.tokenizer.resolve_mistral_format", lambda *_, **__: (True, None)
+    )
+    assert dense.tokenizer().get_added_vocab() == expected
