@@ -7,15 +7,12 @@ from strata_compile.formats.artifact import Artifact, artifact_files, entries_to
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.folders import replace_folder, standing
-from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
+from strata_compile.formats.manifest_file import manifests_below, read_manifest
 
 
 def host_artifacts(folder: Path) -> dict[Path, Part]:
     """Empty for any other kind of folder."""
-    folder = standing(folder)
-    if (folder / MANIFEST_NAME).exists():
-        return {}
-    parts = {file.parent: read_manifest(file).part for file in sorted(folder.glob(f"*/{MANIFEST_NAME}"))}
+    parts = {file.parent: read_manifest(file).part for file in manifests_below(standing(folder))}
     return {path: part for path, part in parts.items() if part and part.host == path.name}
 
 

@@ -49,9 +49,14 @@ def read_manifest(path: Path) -> Manifest:
     return parse_manifest(read_file(file, "manifest", MOST_MANIFEST_BYTES), file)
 
 
+def manifests_below(folder: Path) -> list[Path]:
+    """Those of its subfolders, unless it has one of its own."""
+    return [] if (folder / MANIFEST_NAME).exists() else sorted(folder.glob(f"*/{MANIFEST_NAME}"))
+
+
 def refuse_folder_of_artifacts(path: Path) -> None:
     with suppress(OSError):  # reading it will tell
-        if not (path / MANIFEST_NAME).exists() and (files := sorted(path.glob(f"*/{MANIFEST_NAME}"))):
+        if files := manifests_below(path):
             raise InputError(
                 f"{path} is a folder of artifacts, such as {files[0].parent}.\n"
                 "Name one of them. Only `generate`, under torchrun, runs a whole cluster."
