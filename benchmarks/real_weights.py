@@ -78,8 +78,10 @@ def _replay_in_torch(experts: Experts, layer: int, arrays: list[Any]) -> Any:
 
 
 def _sanitize(tool: str, activations: Path, *artifacts: Path) -> str:
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-m", __name__]
-    done = subprocess.run([*command, activations, *artifacts], capture_output=True, text=True, check=False)
+    # The bindings probe for functions that a driver may lack, which is no error.
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
+    command = [*sanitizer, sys.executable, "-m", __name__, activations, *artifacts]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"compute-sanitizer's {tool} failed:\n{done.stdout[:3000]}{done.stderr[-1000:]}")
     return f"- compute-sanitizer {tool}: {done.stdout.splitlines()[-1].strip('= ')}"

@@ -160,11 +160,15 @@ def for_the_script(generated):
 @pytest.mark.gpu
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("tool", "verdict"),
-    [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "RACECHECK SUMMARY: 0 hazards")],
+    ("tool", "shares", "verdict"),
+    [
+        ("memcheck", "all,all", "ERROR SUMMARY: 0 errors"),
+        # It loses track of the launches in a graph that spans two contexts, unless they are green.
+        ("racecheck", "64,32", "RACECHECK SUMMARY: 0 hazards"),
+    ],
     ids=["memcheck", "racecheck"],
 )
-def test_compute_sanitizer_finds_nothing(tmp_path, tool, verdict):
+def test_compute_sanitizer_finds_nothing(tmp_path, tool, shares, verdict):
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     if not (
         sanitizer := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
@@ -176,7 +180,7 @@ def test_compute_sanitizer_finds_nothing(tmp_path, tool, verdict):
     paths = os.pathsep.join(filter(None, [str(SCRIPT.parents[1]), os.environ.get("PYTHONPATH")]))
     ended = subprocess.run(
         [sanitizer, *options, sys.executable, SCRIPT, *artifacts],
-        env=os.environ | {"PYTHONPATH": paths, "STRATA_SHARE_CARD": "all,all", "STRATA_SPLIT_P2P": "0"},
+        env=os.environ | {"PYTHONPATH": paths, "STRATA_SHARE_CARD": shares, "STRATA_SPLIT_P2P": "0"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
