@@ -14,6 +14,7 @@ A prompt is no step. Its misses are streamed, and it leaves scores and residents
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,12 +112,18 @@ class Caches:
     def _id_bits(self) -> int:
         return int(self.prior.shape[1] - 1).bit_length()
 
+    @cached_property
+    def _unused_keys(self) -> Keys:
+        """The keys at no rate of use. Narrow ones sort faster."""
+        dtype = np.int32 if _SCORE_BITS + self._id_bits < 32 else np.int64
+        scores: Keys = (self.prior >> _PRIOR_SHIFT).astype(dtype)
+        return scores << self._id_bits | np.arange(scores.shape[1], dtype=scores.dtype)
+
     def _keys(self) -> Keys:
-        """Each score with its id in the low bits, so that no two are equal. Narrow keys sort faster."""
-        score = self.fast + 2 * self.slow + (self.prior >> _PRIOR_SHIFT)
-        keys: Keys = score if _SCORE_BITS + self._id_bits < 32 else score.astype(np.int64)
+        """Each score with its id in the low bits, so that no two are equal."""
+        keys: Keys = (self.fast + 2 * self.slow).astype(self._unused_keys.dtype, copy=False)
         keys <<= self._id_bits
-        keys |= np.arange(keys.shape[1], dtype=keys.dtype)
+        keys += self._unused_keys
         return keys
 
     def _evict(self, keys: Keys, idle: Flags, wanted: Integers) -> Integers:

@@ -65,12 +65,13 @@ def chunked_traffic(
 def _fates(caches: Caches, cells: Ints, tokens: Ints) -> Ints:
     by_token = np.ascontiguousarray(_of_each(cells, tokens, -1).swapaxes(0, 1))
     fetched, on_cpu = np.empty((2, *by_token.shape), bool)
+    shape, size = caches.resident.shape, caches.resident.size
     for token, used in enumerate(by_token):
-        routed = np.zeros(caches.resident.shape, bool)
+        routed = np.zeros(size + 1, bool)  # the last is for −1
         routed.put(used, True)
-        outcome = caches.step(routed)
+        outcome = caches.step(routed[:size].reshape(shape))
         fetched[token], on_cpu[token] = outcome.fetched.take(used), outcome.on_cpu.take(used)
-    fates: Ints = _FETCHED * fetched + _ON_CPU * on_cpu
+    fates: Ints = np.where(by_token < 0, _HIT, _FETCHED * fetched + _ON_CPU * on_cpu)
     return fates.swapaxes(0, 1)
 
 
@@ -78,12 +79,12 @@ def _packed_caches(placement: Placement, heat: Ints, cpu_share: float, static: b
     """The caches that can miss, and each expert's flat index in their arrays, [layers, experts].
 
     A step costs by the cell, so a cache has columns only for its own experts, in the order of their ids.
-    The last cell belongs to nobody, and stands for all other experts.
+    All other experts have the index −1.
     """
     rows, homes = placement.missing_caches()
     cache, expert = np.nonzero(homes)
     column = homes.cumsum(axis=1)[cache, expert] - 1
-    shape = len(rows), int(column.max()) + 2
+    shape = len(rows), int(column.max()) + 1
     at_home, resident, packed_heat = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.int64)
     at_home[cache, column] = True
     resident[cache, column] = ~placement.on_host[rows[cache], expert]
