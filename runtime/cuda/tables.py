@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import Pins, batches
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.view import View
+
+_START_UP_BLOCKS = 256  # more than in a call, where the fill shares the card with the products
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def fill_slots(
     slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
     with ExitStack() as being_read:
         for held in card.layers:
+            fill = replace(launches.of_layer(held.layer).fill, blocks=_START_UP_BLOCKS)
             slots = iter(_first_slots(held, arena, slot_bytes[held.layer]))
             for keys in batches(
                 [(held.layer, expert) for expert in held.residents], slot_bytes, pins.loan_bytes
@@ -53,7 +56,7 @@ def fill_slots(
                     loan.callback(lane.wait)
                     being_read.close()
                     lane.upload(jobs, jobs_of(pinned.addresses, np.fromiter(slots, np.uint64, len(keys))))
-                    lane.launch(launches.of_layer(held.layer).fill, *fill_arguments(jobs))
+                    lane.launch(fill, *fill_arguments(jobs))
                     being_read.push(loan.pop_all())
 
 
