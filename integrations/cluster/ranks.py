@@ -37,11 +37,11 @@ class Ranks:
         self._group: Any = None
         with self._waiting_for("the other hosts", _START):
             dist.init_process_group("gloo", timeout=self._deadlines[_START])
-            own = (fingerprint, part.build, self._transport, part.host)
-            fields = torch.tensor([list(text.encode().ljust(_FIELD_BYTES)[:_FIELD_BYTES]) for text in own])
-            gathered = [torch.empty_like(fields) for _ in part.hosts]
-            dist.all_gather(gathered, fields)
-        check_agreement(part, [[bytes(row).decode().strip() for row in each.tolist()] for each in gathered])
+        try:
+            check_agreement(part, self._gather(fingerprint, part.build, self._transport, part.host))
+        except BaseException:
+            self.close()  # a thread of gloo's that outlives Python can abort the process
+            raise
 
     def start(self, device: torch.device) -> None:
         """Waits until all have loaded their weights. From then on the shorter deadline holds."""
@@ -71,6 +71,14 @@ class Ranks:
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+    def _gather(self, *own: str) -> list[list[str]]:
+        """Every rank's texts."""
+        fields = torch.tensor([list(text.encode().ljust(_FIELD_BYTES)[:_FIELD_BYTES]) for text in own])
+        gathered = [torch.empty_like(fields) for _ in self.part.hosts]
+        with self._waiting_for("the other hosts", _START):
+            dist.all_gather(gathered, fields)
+        return [[bytes(row).decode().strip() for row in each.tolist()] for each in gathered]
 
     def _name(self, rank: int) -> str:
         return f"host {self.part.hosts[rank]} (rank {rank})"

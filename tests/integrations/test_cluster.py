@@ -42,6 +42,17 @@ ranks = Ranks(plan.part, plan.model.fingerprint)
 ranks.start(torch.device("cpu"))
 signal.pause()
 """
+JOIN_AND_LIST_THREADS = """
+import pathlib, sys
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.integrations.cluster.ranks import Ranks
+
+try:
+    Ranks(read_manifest(pathlib.Path(sys.argv[1])).part, "model")
+except InputError:
+    print(*(file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
 
 
 def build(checkpoint, folder, *flags, cards=1, **slot_limits):
@@ -155,6 +166,14 @@ def test_artifacts_of_different_builds_are_refused_by_all(tiny_qwen, pair, start
     for status, errors in map(ending, list(start(generate(pair / "a"), generate(other / "b")))):
         assert status == 2
         assert "from different builds" in errors
+
+
+def test_a_refused_rank_leaves_no_thread_that_could_abort_its_exit(pair, start):
+    command = [sys.executable, "-c", JOIN_AND_LIST_THREADS, pair / "a"]
+    for process in list(start(command, command)):
+        names, errors = process.communicate(timeout=PATIENCE_SECONDS)
+        assert process.returncode == 0, errors.decode()
+        assert names and b"gloo" not in names
 
 
 @pytest.mark.parametrize(
