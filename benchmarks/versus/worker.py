@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
 
-_DEADLINE_S = 150
+_DEADLINE_S = 600  # compiling Flash-Next's dense part takes minutes
 
 
 class WorkerError(Exception):
