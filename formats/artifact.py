@@ -169,6 +169,11 @@ def _read_index(folder: Path) -> _Index:
     try:
         if not path.exists():
             refuse_folder_of_artifacts(folder)
+            if folder.is_file():
+                raise InputError(
+                    f"{folder} is a file, and an artifact is a folder.\n"
+                    f"If it is a model or a plan, make one with `strata-compile build {folder} -o DIR`."
+                )
             found = f"it has no {_INDEX}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not an artifact: {found}.\nMake one with `strata-compile build`.")
     except OSError as error:

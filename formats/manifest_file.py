@@ -21,13 +21,14 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.nesting import check_nesting
 
 MANIFEST_NAME = "manifest.json"
-_FORMAT = "strata-compile manifest"
+MANIFEST_FORMAT = "strata-compile manifest"
 _VERSION = 1
+_MAKE_ONE = "Make one with `strata-compile plan`."
 
 
 def dump_manifest(manifest: Manifest) -> bytes:
     document = {
-        "format": _FORMAT,
+        "format": MANIFEST_FORMAT,
         "version": _VERSION,
         "model": _model_document(manifest.model),
         "machine": asdict(manifest.machine),
@@ -46,7 +47,13 @@ def read_manifest(path: Path) -> Manifest:
     path = standing(path)
     refuse_folder_of_artifacts(path)
     file = path / MANIFEST_NAME if path.is_dir() else path
-    return parse_manifest(read_file(file, "manifest", MOST_MANIFEST_BYTES), file)
+    try:
+        data = read_file(file, "manifest", MOST_MANIFEST_BYTES)
+    except InputError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            raise InputError(f"{error}\n{_MAKE_ONE}") from error
+        raise
+    return parse_manifest(data, file)
 
 
 def manifests_below(folder: Path) -> list[Path]:
@@ -79,7 +86,6 @@ def parse_manifest(data: bytes, origin: Path) -> Manifest:
 
 def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
     """The document without its format and version, which decide whether the rest can be read."""
-    advice = "Make one with `strata-compile plan`."
     try:
         text = data.decode(json.detect_encoding(data))
         _check_size(text, origin)
@@ -87,9 +93,9 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{origin} is not a manifest: it is not JSON ({error}).\n{advice}") from error
-    if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
-        raise InputError(f'{origin} is not a manifest: its "format" is not "{_FORMAT}".\n{advice}')
+        raise InputError(f"{origin} is not a manifest: it is not JSON ({error}).\n{_MAKE_ONE}") from error
+    if not isinstance(document, dict) or document.pop("format", None) != MANIFEST_FORMAT:
+        raise InputError(f'{origin} is not a manifest: its "format" is not "{MANIFEST_FORMAT}".\n{_MAKE_ONE}')
     version = document.pop("version", None)
     if type(version) is not int or version != _VERSION:
         raise InputError(

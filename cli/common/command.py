@@ -16,7 +16,7 @@ class Command(TyperCommand):
         if ctx.args:
             raise InputError(
                 f"{' '.join(ctx.args)!r} follows no flag that could take it.\n"
-                'Put a value with spaces in quotes, as in --gpu "RTX 3090", and a flag before each value. '
+                "Put a flag before each value, and quotes around a value with spaces. "
                 f"`{ctx.command_path} --help` lists the flags."
             )
         return super().invoke(ctx)

@@ -10,6 +10,7 @@ import numpy as np
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.gzipped import Data
 from strata_compile.formats.limits import MOST_ENCODED_PROFILE_BYTES, MOST_EXPERTS, MOST_PROFILE_VALUES
+from strata_compile.formats.manifest_file import MANIFEST_FORMAT
 from strata_compile.formats.nesting import check_nesting
 from strata_compile.formats.profiles.counts import (
     Counts,
@@ -38,6 +39,10 @@ def is_json(data: Data) -> bool:
 def parse_json(data: Data, origin: Path) -> Counts | Ranks | Routes:
     """Keys that no format names are ignored."""
     document = _document(data, origin)
+    if document.get("format") == MANIFEST_FORMAT:
+        raise InputError(
+            f"{origin} is a plan, not a profile or a trace.\nRecord one with `strata-compile profile record`."
+        )
     if "logical_count" in document:
         return _logical_count(document["logical_count"], origin)
     if routed := _routed_experts(document):

@@ -15,7 +15,8 @@ def open_dense(source: str) -> DenseSource:
     if find_builtin(source):
         raise InputError(
             f"{source} is a built-in description of a model, and has no dense weights.\n"
-            "Name the real weights: as MODEL, or for an artifact with --model, or with model= in Python."
+            "Name the model's own file as MODEL, and build from that. An artifact of this name also takes "
+            "the file with --model, or model= in Python, but then holds fewer experts."
         )
     folder, name = locate(source)
     if pack_layout(folder, name):

@@ -71,16 +71,22 @@ def _is_local_gguf(manifest: Manifest) -> bool:
     return manifest.model.source.lower().endswith(".gguf") and not manifest.model.source.startswith("hf:")
 
 
+def _layers(layers: tuple[int, ...]) -> str:
+    return "1 layer" if len(layers) == 1 else f"{len(layers)} layers"
+
+
 def _notes(manifest: Manifest, plan: LayerPlan) -> tuple[str, ...]:
     notes = [
         f"gpu{stage.card.gpu} runs layers {stage.layers[0]} to {stage.layers[-1]}, and "
-        + ("caches their experts." if plan.cache_mib else f"holds the experts of {len(stage.resident)}.")
+        + ("caches their experts." if plan.cache_mib else f"holds the experts of {_layers(stage.resident)}.")
         for stage in plan.stages
     ]
     if plan.cache_mib:
         notes.append("The cache starts empty: llama.cpp cannot be told which experts are hot.")
     elif on_host := _host_layers(manifest, plan):
-        notes.append(f"llama.cpp places whole layers, and the CPU computes the experts of {len(on_host)}.")
+        notes.append(
+            f"llama.cpp places whole layers. The CPU computes the experts of {_layers(on_host)}."
+        )
     if len(manifest.machine.gpus) > 1:
         notes.append("Set CUDA_DEVICE_ORDER=PCI_BUS_ID, so that the cards are numbered as by nvidia-smi.")
     if not _is_local_gguf(manifest):

@@ -166,8 +166,8 @@ def _layout_notes(manifest: Manifest, fill: _Fill) -> list[str]:
         )
     elif others and others[0].gpu not in manifest.machine.gpus[first.gpu].peer_access:
         notes.append(
-            "These cards are not known to have peer access. Without it, one user measured the engine's peer "
-            "mode at half the speed of its split, so try a plan with --layout split too."
+            "These cards are not known to have peer access. Without it the engine's peer mode can be much "
+            "slower than its split, so try a plan with --layout split too."
         )
     return notes
 

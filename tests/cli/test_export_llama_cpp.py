@@ -89,3 +89,11 @@ def test_a_card_without_room_for_the_compute_buffer_is_refused(tmp_path):
     outcome = exported(tmp_path, toy_model(), toy_gpu(memory_bytes=2 * GIB + 100 * MIB))
     assert outcome.status == 2
     assert "short of what llama.cpp needs" in outcome.stderr
+
+
+def test_the_notes_count_layers(tmp_path):
+    model = toy_model([MIB] * 3)
+    outcome = exported(tmp_path, model, toy_gpu(model.experts * MIB))
+    said = " ".join(outcome.stderr.split())
+    assert "holds the experts of 1 layer." in said
+    assert "computes the experts of 2 layers." in said

@@ -176,7 +176,7 @@ def test_a_family_without_the_interface_is_refused(artifact, copied, model_type,
 
 
 def test_other_bad_input(artifact, copied):
-    with pytest.raises(InputError, match=r"(?s)built-in.*--model"):
+    with pytest.raises(InputError, match=r"(?s)built-in.*build from that.*--model"):
         open_dense("qwen3.8-flash-next-q2_0")
     with pytest.raises(InputError, match="dtype must be"):
         load_model(artifact, backend="cpu", dtype=torch.float64)
