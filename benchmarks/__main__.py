@@ -58,8 +58,10 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "transports": (cards.transports, ()),
     "hop": (cards.hop, ()),
     "predictions": (cards.predictions, ("traces",)),
-    "placement": (placement.report, ("traces",)),
+    "placement": (placement.speed, ("traces",)),
     "eviction": (eviction.report, ("traces",)),
+    "cpu-shares": (eviction.growth, ("traces",)),
+    "planning": (placement.effort, ()),
     "traces": (traces.report, ()),
 }
 

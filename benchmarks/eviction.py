@@ -4,7 +4,6 @@ Each trace is replayed with a profile made of its model's other traces. The riva
 with the profile's hottest experts, and never evict an expert that the current token uses in that layer.
 """
 
-import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -145,11 +144,3 @@ def growth(traces: Path) -> list[str]:
         )
         lines.append(f"| {model.name} | {' | '.join(f'{rate / none:.2f}×' for rate in rates)} |")
     return lines
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.eviction", description=__doc__)
-    parser.add_argument("--traces", type=Path, metavar="DIR", required=True, help="wide CSVs for each model")
-    parser.add_argument("--cpu-shares", action="store_true", help="how misses grow with the CPU's share")
-    options = parser.parse_args()
-    print(*(growth if options.cpu_shares else report)(options.traces), sep="\n")

@@ -4,7 +4,6 @@ Plans see the first half of every trace, and the second halves are scored. The s
 apart from the planner's cost model, and reads nothing but each expert's owner.
 """
 
-import argparse
 import re
 import subprocess
 import sys
@@ -181,13 +180,3 @@ def _made_up_trace(model: Model) -> Profile:
             [row.argpartition(model.top_k)[: model.top_k].copy() for row in waits], np.int32
         )
     return profile_of_trace("made up", trace)
-
-
-def report(traces: Path | None) -> list[str]:
-    return [*speed(traces), "", *effort()] if traces else effort()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.placement", description=__doc__)
-    parser.add_argument("--traces", type=Path, metavar="DIR", help="a folder of wide CSVs for each model")
-    print(*report(parser.parse_args().traces), sep="\n")
