@@ -64,10 +64,9 @@ def _is_manifest(path: Path) -> bool:
 
 def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> list[str]:
     """Builds the artifact, and gives its architectures."""
-    from strata_compile.formats.artifact import require_replaceable, write_artifact
+    from strata_compile.codegen.build import build_artifact
 
-    require_replaceable(folder)
-    write_artifact(folder, artifact := _compiled(manifest, tune=tune))
+    artifact = build_artifact(manifest, folder, partial(_compiled, tune=tune))
     return [target.launches.arch for target in artifact.targets]
 
 

@@ -23,9 +23,12 @@ from strata_compile.formats.model import align
 _PARALLEL_COMPILES = 2  # each takes some 200 MiB
 
 
-def build_artifact(manifest: Manifest, folder: Path) -> Artifact:
+def build_artifact(
+    manifest: Manifest, folder: Path, compiler: Callable[[Manifest], Artifact] | None = None
+) -> Artifact:
+    """Refuses the folder before it spends time on compiling."""
     require_replaceable(folder)
-    artifact = compile_artifact(manifest)
+    artifact = (compiler or compile_artifact)(manifest)
     write_artifact(folder, artifact)
     return artifact
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.counts import Counts
-from strata_compile.formats.profiles.profile_file import Contents, parse_contents, read_contents
+from strata_compile.formats.profiles.profile_file import Contents, read_contents
 from strata_compile.formats.profiles.ranks import Ranks
 from strata_compile.formats.profiles.trace import Trace, trace_of
 
@@ -42,12 +42,12 @@ def read_profile(path: Path, experts: int | None = None) -> Profile:
     Give the model's `experts` where it is known: a Strata trace's ids beyond it are skipped, as the engine
     skips them. No other format depends on it.
     """
-    return _profile_of(read_contents(path, "profile", experts), path)
+    return profile_of(read_contents(path, "profile", experts), path)
 
 
 def read_trace(path: Path, experts: int | None = None) -> Profile:
     """As `read_profile`, but the result's `trace` is never None."""
-    profile = _profile_of(read_contents(path, "trace", experts), path)
+    profile = profile_of(read_contents(path, "trace", experts), path)
     if profile.trace is None:
         raise InputError(
             f"{path}: this profile only ranks or counts the experts, and has no tokens to replay.\n"
@@ -55,10 +55,6 @@ def read_trace(path: Path, experts: int | None = None) -> Profile:
             "records."
         )
     return profile
-
-
-def parse_profile(data: bytes, origin: Path, experts: int | None = None) -> Profile:
-    return _profile_of(parse_contents(data, origin, experts), origin)
 
 
 def profile_of_trace(origin: str, trace: Trace, shape: tuple[int, int] | None = None) -> Profile:
@@ -70,7 +66,7 @@ def profile_of_trace(origin: str, trace: Trace, shape: tuple[int, int] | None = 
     return replace(_profile_of_counts(origin, counts), trace=trace)
 
 
-def _profile_of(contents: Contents, origin: Path) -> Profile:
+def profile_of(contents: Contents, origin: Path) -> Profile:
     if isinstance(contents, Ranks):
         return _profile_of_ranks(str(origin), contents)
     if isinstance(contents, Counts):

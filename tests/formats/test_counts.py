@@ -5,7 +5,7 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.counts import dump_counts
-from strata_compile.formats.profiles.profile import parse_profile
+from support.profile_files import parse_profile
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

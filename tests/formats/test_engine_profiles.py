@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profiles.profile import parse_profile, read_profile
+from strata_compile.formats.profiles.profile import read_profile
 from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
 from support.plans import machine_of, toy_gpu, toy_model
-from support.profile_files import TENSOR, imatrix, mct, npy, pt
+from support.profile_files import TENSOR, imatrix, mct, npy, parse_profile, pt
 
 MODEL = toy_model([1000, 1000], experts=4, first_layer=1)
 IDS = np.array([[[0, 1], [2, 0]], [[1, 2], [2, 1]], [[1, 0], [0, 2]]])  # [tokens, MoE layers, top_k]

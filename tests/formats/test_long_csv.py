@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profiles.profile import parse_profile
+from support.profile_files import parse_profile
 
 COUNTS = "layer,expert,count\n1,0,1200\n1,2,5\n2,1,7\n"
 ROUTES = "# layer=1 expert_bytes=9\nphase,step,layer,slot,expert,weight\n" + "".join(

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profiles.profile import parse_profile, read_profile
+from strata_compile.formats.profiles.profile import read_profile
 from support.plans import strp
+from support.profile_files import parse_profile
 
 GOOD = strp(2, 300, [(1, 299), (0, 0), (1, 299)])
 

@@ -14,11 +14,11 @@ import pytest
 from strata_compile.formats import gzipped
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles import profile_file
-from strata_compile.formats.profiles.profile import parse_profile, read_profile
+from strata_compile.formats.profiles.profile import read_profile
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.mixture import merge
 from support.mutation import refused
-from support.profile_files import TENSOR, dump, mct, npy, pt
+from support.profile_files import TENSOR, dump, mct, npy, parse_profile, pt
 
 HEADER = b"seq,pos,layer,e0\n"
 STORAGE = np.arange(12, dtype="<i4").tobytes()

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.profiles.profile import parse_profile, read_profile, read_trace
+from strata_compile.formats.profiles.profile import read_profile, read_trace
 from support.plans import strp
-from support.profile_files import dump
+from support.profile_files import dump, parse_profile
 from support.real_data import DATA
 
 REAL_TRACE = DATA / "traces" / "gpt-oss-20b" / "cs.csv.gz"

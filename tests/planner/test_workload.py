@@ -5,12 +5,13 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import HEAT_TOKENS
-from strata_compile.formats.profiles.profile import parse_profile, profile_of_trace
+from strata_compile.formats.profiles.profile import profile_of_trace
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.planner.tokens import draw_tokens
 from strata_compile.planner.workload import workload_of
 from support.plans import machine_of, profile_of, skewed_tokens, toy_gpu, toy_model, trace_of, wide_csv
+from support.profile_files import parse_profile
 
 MODEL = toy_model(first_layer=2)  # MoE layers 2, 3 and 4, of 8 experts, top-2
 IDS = skewed_tokens(MODEL, 200)

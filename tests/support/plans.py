@@ -9,8 +9,9 @@ import numpy as np
 from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import Model, MoeLayer
-from strata_compile.formats.profiles.profile import Profile, parse_profile, profile_of_trace
+from strata_compile.formats.profiles.profile import Profile, profile_of_trace
 from strata_compile.formats.units import GIB
+from support.profile_files import parse_profile
 
 Pairs = Sequence[tuple[int, int]]
 

@@ -7,6 +7,14 @@ import zipfile
 import gguf
 import numpy as np
 
+from strata_compile.formats.profiles.profile import profile_of
+from strata_compile.formats.profiles.profile_file import parse_contents
+
+
+def parse_profile(data, origin, experts=None):
+    """`read_profile` without the file."""
+    return profile_of(parse_contents(data, origin, experts), origin)
+
 
 def dump(*records):
     return b"".join(
