@@ -14,7 +14,7 @@ from strata_compile.cli.common.overwrite import Kind, check_output
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.exports.command_line import join_arguments
 from strata_compile.formats.exports.placement_csv import dump_placement_csv
-from strata_compile.formats.files import write_file
+from strata_compile.formats.files import destination, write_file
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import read_manifest
 
@@ -53,7 +53,7 @@ def _strata(manifest: Manifest, output: Path | None) -> _Export:
     if plan.pairs is not None:
         path = folder / "planned-profile.bin"
         files.append(_File(path, "Strata profile", dump_strp(plan.pairs, len(model.layers), model.experts)))
-        args = ("--expert-profile", str(path.absolute()), *args)
+        args = ("--expert-profile", str(destination(path).absolute()), *args)
     config = dump_strata_config(plan.gpus, plan.layer_split, args, plan.env)
     files.append(_File(folder / "planned-config.json", "planned Strata config", config))
     usage = "Merge these keys into the engine's config. In args, replace the same flags and keep the others."
@@ -81,7 +81,7 @@ def _ktransformers(manifest: Manifest, output: Path | None) -> _Export:
     if path.suffix != ".pt":
         raise InputError(f"{path}: KTransformers ignores a file unless its name ends in .pt. Give -o one.")
     plan = plan_for_ktransformers(manifest)
-    flags = plan.flags(str(path.absolute()))
+    flags = plan.flags(str(destination(path).absolute()))
     line = f"{join_arguments(flags, manifest.machine.host.system)}\n"
     file = _File(path, "planned KTransformers file", dump_logical_count(plan.counts))
     return _Export(line, {"flags": flags, "gpu": plan.gpu}, [file], plan.notes)

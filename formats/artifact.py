@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.files import read_file
+from strata_compile.formats.files import destination, read_file
 from strata_compile.formats.folders import replace_folder, standing
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.limits import MOST_CODE_BYTES, MOST_MANIFEST_BYTES, MOST_TABLE_BYTES
@@ -78,6 +78,7 @@ def artifact_files(artifact: Artifact) -> dict[str, bytes]:
 
 def require_replaceable(folder: Path) -> None:
     """Refuses a path where an artifact would take the place of anything that is not an artifact's own."""
+    folder = destination(folder)
     entries = entries_to_replace(folder)
     own = {_INDEX, *_read_index(folder).sha256} if folder / _INDEX in entries else set()
     for entry in entries:
@@ -205,7 +206,7 @@ def _parse(kind: type[_T], data: bytes, path: Path) -> _T:
 
 
 def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged: {cause}.\nRemove the folder. {_REBUILD}")
+    return InputError(f"{path} is damaged: {cause}.\n{_REBUILD} Name a new or an empty folder.")
 
 
 def _dump(record: Any) -> bytes:

@@ -6,6 +6,7 @@ from pathlib import Path
 from strata_compile.formats.artifact import Artifact, artifact_files, entries_to_replace, require_replaceable
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import destination
 from strata_compile.formats.folders import replace_folder, standing
 from strata_compile.formats.manifest_file import manifests_below, read_manifest
 
@@ -29,6 +30,7 @@ def write_hosts(folder: Path, artifacts: Mapping[str, Artifact]) -> None:
 
 def require_replaceable_hosts(folder: Path) -> None:
     """Refuses a folder that holds anything but the artifacts of an earlier build."""
+    folder = destination(folder)
     entries = entries_to_replace(folder)
     earlier = host_artifacts(folder)
     for entry in entries:

@@ -40,8 +40,17 @@ def sibling_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(6)}{DRAFT_SUFFIX}")
 
 
+def destination(path: Path) -> Path:
+    """What a write to `path` would replace, and so what any check before it must look at.
+
+    The system finds nothing at `absent/../model`, yet that resolves to `model`.
+    """
+    return path if os.path.exists(path) else Path(os.path.realpath(path))  # noqa: PTH110
+
+
 def write_file(path: Path, data: bytes) -> None:
     """Replaces the file by one rename, so that a reader finds the old bytes or the new, whole."""
+    path = destination(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.files import destination
 
 Kind = Literal[
     "recorded or merged profile",
@@ -39,6 +40,7 @@ def check_output(path: Path | None, kind: Kind) -> None:
     """Allows a new file, an empty one, and one of that kind. Call it before any long work."""
     if path is None:
         return
+    path = destination(path)
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file to write.")
@@ -61,8 +63,19 @@ def _is_of_kind(path: Path, kind: Kind) -> bool:
         from strata_compile.formats.profiles.writing import is_written_here
 
         return is_written_here(path)
+    text = _opening(path)
+    return not text.strip() or bool(re.search(_SIGNS[kind], text))
+
+
+def opens_as_manifest(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(re.search(_SIGNS["manifest"], _opening(path)))
+    except OSError:  # reading it will tell
+        return False
+
+
+def _opening(path: Path) -> str:
     with path.open("rb") as file:
         opening = file.read(_OPENING_BYTES)
     utf_16 = opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell redirects
-    text = opening.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace")
-    return not text.strip() or bool(re.search(_SIGNS[kind], text))
+    return opening.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace")

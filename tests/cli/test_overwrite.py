@@ -4,6 +4,7 @@ import pytest
 
 from strata_compile.formats.manifest_file import dump_manifest
 from strata_compile.planner.plan import plan
+from support.clusters import write_cluster
 from support.command import run
 from support.fake_nvml import FakeCard, install_nvml
 from support.plans import machine_of, toy_gpu, toy_model
@@ -23,6 +24,38 @@ def test_a_file_of_another_kind_is_left_alone(command, tmp_path, data):
     outcome = run(*command, "-o", tmp_path / "precious")
     assert (outcome.status, (tmp_path / "precious").read_bytes()) == (2, data)
     assert "precious exists and is not a" in outcome.stderr
+
+
+@pytest.fixture(params=["absent/..", "link"])
+def detour(request, tmp_path):
+    """A way to `tmp_path` that the system cannot follow, though `resolve` does."""
+    (tmp_path / "link").symlink_to("absent/..")
+    return tmp_path / request.param
+
+
+def test_a_file_is_left_alone_at_the_end_of_a_detour(command, tmp_path, detour):
+    (tmp_path / "precious").write_bytes(b"GGUF")
+    outcome = run(*command, "-o", detour / "precious")
+    assert (outcome.status, (tmp_path / "precious").read_bytes()) == (2, b"GGUF")
+
+
+@pytest.mark.parametrize("machine", [("--gpu", "T4"), ("--cluster", "cluster.toml")], ids=["one", "cluster"])
+def test_a_folder_is_left_alone_at_the_end_of_a_detour(small, tmp_path, detour, machine, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_cluster(tmp_path / "cluster.toml")
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "precious").write_bytes(b"GGUF")
+    outcome = run("build", small.path, *machine, "-o", detour / "models")
+    assert (outcome.status, (tmp_path / "models" / "precious").read_bytes()) == (2, b"GGUF")
+    assert "holds precious" in " ".join(outcome.stderr.split())
+
+
+def test_no_one_is_told_to_remove_a_folder_with_another_programs_index(small, tmp_path):
+    (tmp_path / "artifact.json").write_text('{"name": "mine"}')
+    outcome = run("build", small.path, "--gpu", "T4", "-o", tmp_path)
+    assert (outcome.status, (tmp_path / "artifact.json").read_text()) == (2, '{"name": "mine"}')
+    assert "a new or an empty folder" in " ".join(outcome.stderr.split())
+    assert "Remove" not in outcome.stderr
 
 
 def test_a_place_where_no_file_can_be_is_bad_input(command, tmp_path):
