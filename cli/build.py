@@ -9,6 +9,7 @@ import typer
 from strata_compile.cli.cluster import ClusterOption, build_for_cluster
 from strata_compile.cli.common import inputs
 from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.overwrite import opens_as_manifest
 from strata_compile.cli.reports.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
@@ -59,7 +60,9 @@ def _is_manifest(path: Path) -> bool:
     """A safetensors model may be named by a JSON file too."""
     if path.is_dir():
         return (path / MANIFEST_NAME).is_file() and not (path / "config.json").exists()
-    return path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json")
+    if path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json"):
+        return True
+    return opens_as_manifest(path)
 
 
 def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> list[str]:

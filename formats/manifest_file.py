@@ -39,6 +39,7 @@ def dump_manifest(manifest: Manifest) -> bytes:
     }
     if manifest.part is not None:
         document["part"] = asdict(manifest.part)
+    _check_text(document)
     return f"{_lay_out(document)}\n".encode()
 
 
@@ -114,6 +115,16 @@ def _check_size(text: str, origin: Path) -> None:
         if count > most:
             raise InputError(f"{origin} has more than {most:,} {what}, the limit for a manifest.")
     check_nesting(text.encode(), origin)
+
+
+def _check_text(document: object) -> None:
+    """A path or an argument may have any bytes, but a reader of JSON takes only Unicode."""
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        before, after = error.object[: error.start], error.object[error.start :]
+        name = before.rpartition('"')[2] + after.partition('"')[0]
+        raise InputError(f"{name!r} is not UTF-8, so a manifest cannot hold it. Rename it.") from error
 
 
 def _model_document(model: Model) -> dict[str, object]:

@@ -34,6 +34,21 @@ def test_a_cold_build_from_a_manifest_gives_the_same_bytes(tiny, tmp_path, monke
     assert contents(tmp_path / "later") == contents(tmp_path / "direct")
 
 
+@pytest.mark.parametrize("name", ["plan.out", "PLAN.JSON", "plan"])
+def test_a_manifest_builds_under_any_name(small, tmp_path, name):
+    data = (small.artifact() / "manifest.json").read_bytes()
+    (tmp_path / name).write_bytes(data)
+    assert run("build", tmp_path / name, "-o", tmp_path / "a").status == 0
+    assert (tmp_path / "a" / "manifest.json").read_bytes() == data
+
+
+@pytest.mark.parametrize("command", ["plan", "build"])
+def test_a_name_that_a_manifest_cannot_hold_is_refused(small, tmp_path, command):
+    done = run(command, small.path, "--gpu", "T4", "--reserve", "caf\udce9=1MiB", "-o", tmp_path / "a")
+    assert (done.status, list(tmp_path.iterdir())) == (2, [])
+    assert r"caf\udce9" in done.stderr and "UTF-8" in done.stderr
+
+
 def test_a_manifest_takes_no_inputs(small, tmp_path):
     done = run("build", small.artifact() / "manifest.json", "--gpu", "RTX 3090", "-o", tmp_path / "a")
     assert done.status == 2
