@@ -84,9 +84,7 @@ def _notes(manifest: Manifest, plan: LayerPlan) -> tuple[str, ...]:
     if plan.cache_mib:
         notes.append("The cache starts empty: llama.cpp cannot be told which experts are hot.")
     elif on_host := _host_layers(manifest, plan):
-        notes.append(
-            f"llama.cpp places whole layers. The CPU computes the experts of {_layers(on_host)}."
-        )
+        notes.append(f"llama.cpp places whole layers. The CPU computes the experts of {_layers(on_host)}.")
     if len(manifest.machine.gpus) > 1:
         notes.append("Set CUDA_DEVICE_ORDER=PCI_BUS_ID, so that the cards are numbered as by nvidia-smi.")
     if not _is_local_gguf(manifest):

@@ -2,60 +2,27 @@
 
 import ctypes
 import sys
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from llvmlite import binding, ir
-from numba import config, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from strata_compile.formats.files import cache_folder
-from strata_compile.runtime.cpu.compiler import revision
 from strata_compile.runtime.cpu.vectors import I32, I64, VOID, Value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Without reference counts, which would be atomic operations on lines that all threads share.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _INT = types.int64
 
 
 def native(function: _Function) -> _Function:
     """Compiled for other native functions alone. It cannot allocate."""
-    compiled: _Function = njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    compiled: _Function = njit(function, no_cpython_wrapper=True, **OPTIONS)
     return compiled
-
-
-def entry(function: _Function) -> _Function:
-    """Compiled for Python to call, and cached on disk with all that it calls."""
-    function.__qualname__ += f"_{revision()}"  # numba itself notices changes in the function's own file only
-    with suppress(RuntimeError):  # numba found no folder that it may write
-        return cast(_Function, njit(function, cache=True, **_OPTIONS))
-    usual = config.CACHE_DIR
-    try:
-        config.CACHE_DIR = str(
-            cache_folder() / "numba"
-        )  # numba has no argument for it, and reads it only now
-        return cast(_Function, njit(function, cache=True, **_OPTIONS))
-    except RuntimeError:
-        return cast(_Function, njit(function, **_OPTIONS))
-    finally:
-        config.CACHE_DIR = usual
-
-
-def first_call(function: Any, *arguments: Any) -> Any:
-    """Of an entry, which numba then loads or compiles. A fault of its cache, which it raises, is a miss."""
-    try:
-        return function(*arguments)
-    except Exception as error:  # a damaged pickle may raise anything; what is no such fault comes again
-        if function.signatures:
-            warnings.warn(f"The CPU pool's code was not cached: {error}", stacklevel=2)
-        else:
-            function.recompile()  # empties its cache
-        return function(*arguments)
 
 
 def _primitive(result: Any, arity: int, emit: Callable[..., Value]) -> Callable[..., Any]:

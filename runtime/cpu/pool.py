@@ -14,9 +14,10 @@ from strata_compile.runtime.backend import Key
 from strata_compile.runtime.cpu import team, watcher
 from strata_compile.runtime.cpu.addresses import Addresses
 from strata_compile.runtime.cpu.crew import Crew
+from strata_compile.runtime.cpu.entries import first_call
 from strata_compile.runtime.cpu.host import chosen_path, default_threads
 from strata_compile.runtime.cpu.mailbox import Mailbox
-from strata_compile.runtime.cpu.native import first_call, link_system_calls
+from strata_compile.runtime.cpu.native import link_system_calls
 from strata_compile.runtime.cpu.tables import Tables, build_tables
 
 _Open = tuple[Tables, Addresses, list[object]]

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.runtime.cpu import native as system
-from strata_compile.runtime.cpu.native import atomic_add, atomic_load, atomic_swap, entry, ints_at, native
+from strata_compile.runtime.cpu.entries import entry
+from strata_compile.runtime.cpu.native import atomic_add, atomic_load, atomic_swap, ints_at, native
 from strata_compile.runtime.cpu.tables import DOWN, GATE, PASS_TOKENS, Tables
 from strata_compile.runtime.cpu.tasks import (
     DOWN_PHASE,

@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import StrataError
+from strata_compile.runtime.cpu.entries import entry, first_call
 from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT, TOKENS_AT, Mailbox
 from strata_compile.runtime.cpu.native import (
     atomic_load,
     atomic_swap,
     await_bell,
-    entry,
-    first_call,
     ints_at,
     now_us,
 )

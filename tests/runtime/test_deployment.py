@@ -9,8 +9,8 @@ from numba.core.caching import IndexDataCacheFile
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime.cpu import compiler
+from strata_compile.runtime.cpu.entries import first_call
 from strata_compile.runtime.cpu.host import chosen_path
-from strata_compile.runtime.cpu.native import first_call
 
 _ABSENT = [
     *("strata_compile.planner", "strata_compile.codegen", "strata_compile.cli", "cuda.bindings.nvrtc"),
@@ -62,7 +62,7 @@ def test_kernels_are_compiled_where_the_cache_cannot_even_be_looked_for(monkeypa
 def import_entry(tmp_path, no_home):
     """From a package beside which nothing can be written."""
     source = tmp_path / "installed.py"
-    text = "from strata_compile.runtime.cpu.native import entry\n@entry\ndef double(n):\n    return 2 * n\n"
+    text = "from strata_compile.runtime.cpu.entries import entry\n@entry\ndef double(n):\n    return 2 * n\n"
     source.write_text(text, "ascii")
     (tmp_path / "__pycache__").touch()
 
@@ -76,9 +76,18 @@ def import_entry(tmp_path, no_home):
     del sys.modules["installed"]
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"], ids=["index", "code"])
+def cut(data):
+    return data[:-50]
+
+
+def changed_within(data):
+    """Still a sound pickle, and sound code, so that only a digest can tell."""
+    return data.replace(b"missing Env", b"MISSING Env")
+
+
+@pytest.mark.parametrize(("suffix", "damage"), [("nbi", cut), ("nbc", cut), ("nbc", changed_within)])
 def test_numba_uses_our_cache_as_a_last_resort_and_damage_is_a_miss(
-    import_entry, tmp_path, monkeypatch, suffix
+    import_entry, tmp_path, monkeypatch, suffix, damage
 ):
     def hits():
         double = import_entry()
@@ -89,7 +98,7 @@ def test_numba_uses_our_cache_as_a_last_resort_and_damage_is_a_miss(
     monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
     assert [hits(), hits()] == [0, 1]
     (entry,) = (tmp_path / "cache").rglob(f"*.{suffix}")
-    entry.write_bytes(entry.read_bytes()[:-50])
+    entry.write_bytes(damage(entry.read_bytes()))
     assert [hits(), hits()] == [0, 1]
 
 
