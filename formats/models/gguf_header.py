@@ -2,6 +2,7 @@
 
 import math
 import struct
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +58,13 @@ def read_gguf_header(
         raise damaged(head.source, f"general.alignment is {alignment!r:.60}, which is no power of two")
     tensors = _locate(head, entries, align(parser.position, alignment))
     check_tensors(head, tensors)
+    end = max((tensor.offset + tensor.size_bytes for tensor in tensors), default=head.size)
+    if head.size > align(end, alignment):  # llama.cpp loads such a file, so it is not refused
+        warnings.warn(
+            f"{head.source} has {head.size - end:,} bytes after its last tensor. If a piece was downloaded "
+            "twice, its weights are shifted: compare its checksum with the published one.",
+            stacklevel=2,
+        )
     return GgufHeader(metadata, tensors)
 
 

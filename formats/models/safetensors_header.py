@@ -40,6 +40,9 @@ def _tensors(head: Head, text: bytes) -> list[Tensor]:
     data_start = _LENGTH_BYTES + len(text)
     tensors = [_tensor(head, data_start, name, entry) for name, entry in table.items()]
     check_tensors(head, tensors)
+    # The format allows none. They are the only sign of a piece that was downloaded twice and shifts the rest.
+    if stray_bytes := head.size - data_start - sum(tensor.size_bytes for tensor in tensors):
+        raise damaged(head.source, f"no tensor accounts for {stray_bytes:,} of its bytes")
     return tensors
 
 

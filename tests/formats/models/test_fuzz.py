@@ -31,6 +31,8 @@ from support.raw_models import (
     write_safetensors_text,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*bytes after its last tensor")
+
 ROUNDS = int(os.environ.get("STRATA_FUZZ_ROUNDS", "120"))
 MOST_TENSOR_BYTES = 1 << 20
 SIZES = [0, 1, 2, 3, 4, 16, 31, 32, 33, 64, 128, 256, 1024, 1025, 2**16, 2**31, 2**32, 2**63, 2**64 - 1]
@@ -260,12 +262,12 @@ def test_safetensors_entries(checkpoint):
     def attempt(rng):
         path = checkpoint(*safetensors_model(rng))
         data = path.read_bytes()
-        table = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        table = json.loads(data[8 : (start := 8 + int.from_bytes(data[:8], "little"))])
         entry = table[rng.choice(list(table))]
         holder = rng.choice([table, entry, entry["shape"], entry["data_offsets"]])
         keys = [*holder, "__metadata__"] if isinstance(holder, dict) else range(len(holder))
         holder[rng.choice(keys)] = odd_value(rng)
-        return is_accepted(write_safetensors_text(path, json.dumps(table).encode(), len(data)))
+        return is_accepted(write_safetensors_text(path, json.dumps(table).encode(), len(data) - start))
 
     fuzz(attempt)
 

@@ -238,6 +238,15 @@ def test_truncated(path: Path, length: int) -> None:
         read_model(str(path))
 
 
+def test_a_piece_that_was_downloaded_twice_gets_a_warning(path: Path, recwarn) -> None:
+    data = write_gguf(path).read_bytes()
+    read_model(str(path))
+    assert not recwarn
+    path.write_bytes(data[:-100] + data[-1100:])
+    with pytest.warns(UserWarning, match=r"1,0\d\d bytes after its last tensor"):
+        read_model(str(path))
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -280,6 +289,7 @@ def test_dense_model(path: Path) -> None:
         read_model(str(path))
 
 
+@pytest.mark.filterwarnings("ignore:.*bytes after its last tensor")
 def test_any_damage_to_the_header_is_an_input_error_or_harmless(path: Path) -> None:
     writer = gguf_writer(path)
     writer.add_token_list(["a", "bc"])

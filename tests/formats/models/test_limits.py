@@ -21,6 +21,8 @@ from support.raw_models import (
     write_safetensors_text,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*bytes after its last tensor")
+
 STACKED = {
     "model.layers.0.mlp.experts.gate_up_proj": ["F16", [EXPERTS, 2 * FFN, HIDDEN]],
     "model.layers.0.mlp.experts.down_proj": ["F16", [EXPERTS, HIDDEN, FFN]],

@@ -294,3 +294,11 @@ def test_any_wrong_value_in_an_experts_entry_is_refused(tmp_path: Path) -> None:
             file.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
             with pytest.raises(InputError):
                 read_model(str(tmp_path))
+
+
+def test_a_piece_that_was_downloaded_twice_is_refused(tmp_path: Path) -> None:
+    write_safetensors(tmp_path, separate_experts(0))
+    data = (file := tmp_path / "model.safetensors").read_bytes()
+    file.write_bytes(data[:-100] + data[-1100:])
+    with pytest.raises(InputError, match="no tensor accounts for 1,000 of its bytes"):
+        read_model(str(tmp_path))
