@@ -7,6 +7,7 @@ memory at once. Here each sequence is an ordinary call of the model, in a thread
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.profiles.trace import Trace
+from strata_compile.integrations.anatomy import experts_modules
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import assemble
 from strata_compile.runtime import Experts
@@ -32,6 +34,8 @@ class Recorder:
         self._experts = _WatchedExperts(plan, self._backend)
         try:
             self._lm = assemble(dense, self._experts, getattr(torch, dtype))
+            for layer, module in experts_modules(self._lm).items():
+                module.register_forward_pre_hook(partial(_require_numbers, layer), with_kwargs=True)
         except BaseException:
             self.close()
             raise
@@ -61,6 +65,15 @@ class Recorder:
 
     def close(self) -> None:
         self._experts.close()
+
+
+def _require_numbers(layer: int, _module: object, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """A router still picks experts from NaN, the same for every token, which looks like a perfect profile."""
+    if not all(each.isfinite().all() for each in (*given, *named.values()) if torch.is_tensor(each)):
+        raise InputError(
+            f"The model's activations are not numbers in layer {layer}, so its routing means nothing.\n"
+            "Its weights may be damaged. Download or convert it again."
+        )
 
 
 def _passes(sequences: Sequence[Sequence[int]], pass_tokens: int) -> Iterator[list[Sequence[int]]]:

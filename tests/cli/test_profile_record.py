@@ -61,3 +61,32 @@ def test_a_recording_is_the_routers_and_serves_plan_and_simulate(tmp_path):
         json.loads(run("simulate", tmp_path / "plan.json", "--trace", output, "--json").stdout)["tokens"]
         == 60
     )
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("damaged", ["input_layernorm", "mlp.gate"])
+def test_a_model_that_computes_nan_leaves_no_profile(tmp_path, damaged, dtype):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file, save_file
+
+    from support.tiny_models import save_tiny
+
+    model = save_tiny("qwen3_moe", tmp_path / "model")
+    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    tensors[f"model.layers.1.{damaged}.weight"].view(-1)[0] = torch.nan
+    save_file(tensors, model / "model.safetensors")
+    (tmp_path / "prose.txt").write_text(PROSE)
+    outcome = run(
+        "profile",
+        "record",
+        model,
+        "--text",
+        tmp_path / "prose.txt",
+        "--dtype",
+        dtype,
+        "-o",
+        tmp_path / "t.csv",
+    )
+    assert outcome.status == 2 and "not numbers in layer 1" in outcome.stderr
+    assert not (tmp_path / "t.csv").exists()
