@@ -17,6 +17,7 @@ from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.limits import MOST_CODE_BYTES, MOST_MANIFEST_BYTES, MOST_TABLE_BYTES
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import (
+    INDEX_NAME,
     MANIFEST_NAME,
     dump_manifest,
     parse_manifest,
@@ -26,7 +27,6 @@ from strata_compile.formats.nesting import check_nesting
 
 _FORMAT = "strata-compile artifact"
 _VERSION = 1
-_INDEX = "artifact.json"
 _MOST_RECORDS = 1 << 13  # in a table, where each that is wrong costs the validator some 20 errors
 _LISTED_NAME = re.compile(r"manifest\.json|sm_[0-9]+\.(cu|cubin|launch\.json)")
 _REBUILD = "Build it again with `strata-compile build`."
@@ -73,14 +73,14 @@ def artifact_files(artifact: Artifact) -> dict[str, bytes]:
         names = _target_files(target.launches.arch)
         files |= zip(names, (_dump(target.launches), target.source.encode(), target.cubin), strict=True)
     checksums = {name: _sha256(data) for name, data in files.items()}
-    return files | {_INDEX: _dump(_Index(_FORMAT, _VERSION, checksums))}
+    return files | {INDEX_NAME: _dump(_Index(_FORMAT, _VERSION, checksums))}
 
 
 def require_replaceable(folder: Path) -> None:
     """Refuses a path where an artifact would take the place of anything that is not an artifact's own."""
     folder = destination(folder)
     entries = entries_to_replace(folder)
-    own = {_INDEX, *_read_index(folder).sha256} if folder / _INDEX in entries else set()
+    own = {INDEX_NAME, *_read_index(folder).sha256} if folder / INDEX_NAME in entries else set()
     for entry in entries:
         if entry.name not in own or entry.is_dir():
             raise InputError(
@@ -98,8 +98,8 @@ def entries_to_replace(folder: Path) -> list[Path]:
         return sorted(folder.iterdir())
     except FileNotFoundError:
         return []
-    except (OSError, RuntimeError) as error:  # the second is a loop of links
-        raise InputError(f"{folder} cannot be a folder: {getattr(error, 'strerror', error)}.") from error
+    except OSError as error:
+        raise InputError(f"{folder} cannot be a folder: {error.strerror}.") from error
 
 
 def read_artifact(folder: Path) -> Artifact:
@@ -166,7 +166,7 @@ def _target_files(arch: str) -> tuple[str, str, str]:
 
 
 def _read_index(folder: Path) -> _Index:
-    path = folder / _INDEX
+    path = folder / INDEX_NAME
     try:
         if not path.exists():
             refuse_folder_of_artifacts(folder)
@@ -175,11 +175,11 @@ def _read_index(folder: Path) -> _Index:
                     f"{folder} is a file, and an artifact is a folder.\n"
                     f"If it is a model or a plan, make one with `strata-compile build {folder} -o DIR`."
                 )
-            found = f"it has no {_INDEX}" if folder.is_dir() else "there is no such folder"
+            found = f"it has no {INDEX_NAME}" if folder.is_dir() else "there is no such folder"
             raise InputError(f"{folder} is not an artifact: {found}.\nMake one with `strata-compile build`.")
     except OSError as error:
         raise InputError(f"{folder}: cannot read the artifact: {error.strerror}.") from error
-    data = _read_inside(folder, _INDEX, MOST_TABLE_BYTES)
+    data = _read_inside(folder, INDEX_NAME, MOST_TABLE_BYTES)
     stamp = _parse(_Stamp, data, path)
     if stamp.format != _FORMAT:
         raise InputError(f"{path} is not an artifact's index: its format is {stamp.format[:40]!r}.")

@@ -45,7 +45,12 @@ def destination(path: Path) -> Path:
 
     The system finds nothing at `absent/../model`, yet that resolves to `model`.
     """
-    return path if os.path.exists(path) else Path(os.path.realpath(path))  # noqa: PTH110
+    if os.path.exists(path):  # noqa: PTH110
+        return path
+    final = Path(os.path.realpath(path))
+    if any(map(os.path.islink, (final, *final.parents))):  # `realpath` stops following links at a loop
+        raise InputError(f"{path}: cannot write there, as it leads through a loop of links.")
+    return final
 
 
 def write_file(path: Path, data: bytes) -> None:

@@ -21,6 +21,7 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.nesting import check_nesting
 
 MANIFEST_NAME = "manifest.json"
+INDEX_NAME = "artifact.json"  # beside a manifest that is part of an artifact
 MANIFEST_FORMAT = "strata-compile manifest"
 _VERSION = 1
 _MAKE_ONE = "Make one with `strata-compile plan`."

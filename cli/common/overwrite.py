@@ -8,6 +8,7 @@ from typing import Literal
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import destination
+from strata_compile.formats.manifest_file import INDEX_NAME, MANIFEST_NAME
 
 Kind = Literal[
     "recorded or merged profile",
@@ -48,6 +49,11 @@ def check_output(path: Path | None, kind: Kind) -> None:
             raise InputError(
                 f"{path} exists and is not a {kind}, so it is left as it is.\n"
                 "Give another name, or remove the file first."
+            )
+        if path.name == MANIFEST_NAME and path.with_name(INDEX_NAME).exists():
+            raise InputError(
+                f"{path} is part of an artifact, which would no longer load.\n"
+                "Give another name, or replace the whole artifact with `strata-compile build`."
             )
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.manifest_file import dump_manifest
 from strata_compile.planner.plan import plan
 from support.clusters import write_cluster
@@ -48,6 +49,25 @@ def test_a_folder_is_left_alone_at_the_end_of_a_detour(small, tmp_path, detour, 
     outcome = run("build", small.path, *machine, "-o", detour / "models")
     assert (outcome.status, (tmp_path / "models" / "precious").read_bytes()) == (2, b"GGUF")
     assert "holds precious" in " ".join(outcome.stderr.split())
+
+
+@pytest.mark.parametrize(
+    "way", ["loop", "loop/new", "loop/../link/precious", "absent/../loop/../link/precious"]
+)
+def test_no_write_goes_through_a_loop_of_links(small, tmp_path, way):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "link").symlink_to("absent/..")
+    (tmp_path / "precious").write_bytes(b"GGUF")
+    for name in ("plan", "build"):
+        outcome = run(name, small.path, "--gpu", "T4", "-o", tmp_path / way)
+        assert (outcome.status, (tmp_path / "precious").read_bytes()) == (2, b"GGUF")
+
+
+def test_a_plan_does_not_replace_an_artifacts_own(small, tmp_path):
+    assert run("build", small.path, "--gpu", "T4", "-o", tmp_path).status == 0
+    outcome = run("plan", small.path, "--gpu", "H100", "-o", tmp_path / "manifest.json")
+    assert outcome.status == 2 and "is part of an artifact" in " ".join(outcome.stderr.split())
+    assert read_artifact(tmp_path).manifest.machine.gpus[0].arch == "sm_75"
 
 
 def test_no_one_is_told_to_remove_a_folder_with_another_programs_index(small, tmp_path):
