@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 from transformers import PreTrainedTokenizerBase
 
-from strata_compile.integrations.serving.errors import ApiError, as_api_error
+from strata_compile.integrations.serving.errors import ApiError, as_api_error, shutting_down
 from strata_compile.integrations.serving.metrics import Outcome
 from strata_compile.integrations.serving.replies import Reply
 from strata_compile.integrations.serving.requests import ChatRequest, Request
@@ -36,7 +36,7 @@ class Completions:
         try:
             request = kind.parse(await self._body(HttpRequest(scope, receive)))
             outcome = await _while_connected(self._admit(request, scope, receive, send), receive)
-        except ClientDisconnect:
+        except (ClientDisconnect, asyncio.CancelledError):  # the second: it had stopped reading at shutdown
             outcome = "abandoned"
         except Exception as error:
             refusal = as_api_error(error)
@@ -50,9 +50,12 @@ class Completions:
             raise ApiError(415, "unsupported_media_type", "Send the header Content-Type: application/json.")
         self._require_size(int(http.headers.get("content-length", 0)))
         body = bytearray()
-        async for part in http.stream():
-            body += part
-            self._require_size(len(body))
+        try:
+            async for part in http.stream():
+                body += part
+                self._require_size(len(body))
+        except asyncio.CancelledError:  # the server has waited long enough for the rest
+            raise shutting_down() from None
         return bytes(body)
 
     def _require_size(self, size_bytes: int) -> None:

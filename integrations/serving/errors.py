@@ -40,3 +40,7 @@ def failure(error: Exception) -> ApiError:
     """It keeps only the message, since a traceback would keep the tensors of its frames."""
     message = str(error) if isinstance(error, StrataError) else f"unexpected {type(error).__name__}: {error}"
     return ApiError(500, "internal_error", message)
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "The server is shutting down.")

@@ -17,7 +17,7 @@ from strata_compile.integrations.generation.hits import HitCounter
 from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
 from strata_compile.integrations.generation.sampling import Sampling
 from strata_compile.integrations.generation.stepper import Stepper
-from strata_compile.integrations.serving.errors import ApiError, failure
+from strata_compile.integrations.serving.errors import ApiError, failure, shutting_down
 from strata_compile.integrations.serving.metrics import Metrics
 from strata_compile.runtime import Experts
 
@@ -93,7 +93,7 @@ class Worker:
         self._generator.check(job.prompt)
         with self._changed:
             if self._stopping:
-                raise _stopped()
+                raise shutting_down()
             self._waiting.append(job)
             self._changed.notify()
 
@@ -110,7 +110,7 @@ class Worker:
             self._stopping = True
             for job in filter(None, [self._running, *self._waiting]):
                 self.withdraw(job)
-                job.deliver(_stopped())
+                job.deliver(shutting_down())
             self._changed.notify()
 
     def ends_within(self, seconds: float) -> bool:
@@ -189,7 +189,3 @@ class Worker:
         self._prefix.forget()
         self._generator.warm_up()
         self._experts.check()
-
-
-def _stopped() -> ApiError:
-    return ApiError(503, "shutting_down", "The server is shutting down.")

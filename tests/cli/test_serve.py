@@ -141,6 +141,30 @@ def test_it_answers_as_generate_does_until_ctrl_c(whole):
             server.kill()
 
 
+@pytest.mark.torch
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_ctrl_c_answers_a_client_that_is_midway_through_its_body(whole):
+    command = [sys.executable, "-c", MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
+            with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as client:
+                headers = {
+                    "Content-Type": "application/json",
+                    "Content-Length": "99",
+                    "Expect": "100-continue",
+                }
+                client.request("POST", "/v1/completions", headers=headers)
+                assert client.sock.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 100"  # it waits for the body
+                server.send_signal(signal.SIGINT)
+                answer = client.getresponse()
+                assert answer.status == 503 and b"shutting_down" in answer.read()
+            assert "Traceback" not in server.communicate(timeout=120)[1]
+            assert server.returncode == 0
+        finally:
+            server.kill()
+
+
 STUCK = """
 import sys, time
 from strata_compile.integrations.generation.prefix import PrefixCache
