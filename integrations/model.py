@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from strata_compile.formats.errors import InputError
@@ -48,13 +48,7 @@ def dense_model(
     """
     if dtype not in _DTYPES:
         raise InputError(f"dtype must be {' or '.join(map(str, _DTYPES))}, not {dtype!r}.")
-    with torch.device("meta"):
-        lm: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            copy.deepcopy(dense.config()),
-            dtype=dtype,
-            experts_implementation=_IMPLEMENTATION,
-            trust_remote_code=False,
-        )
+    lm = _without_weights(dense.config(), dtype)
     check_fit(lm, geometry)
     bound_attention(lm)
     compute_buffers(lm)
@@ -72,6 +66,23 @@ def dense_model(
         lm.hf_device_map = {path: device.index for path, device in places.items()}  # type: ignore[assignment]
     lm.generation_config = dense.generation_config()
     lm.requires_grad_(False).train(False)
+    return lm
+
+
+def _without_weights(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    try:
+        with torch.device("meta"):
+            lm: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                copy.deepcopy(config),
+                dtype=dtype,
+                experts_implementation=_IMPLEMENTATION,
+                trust_remote_code=False,
+            )
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"transformers cannot make a {config.model_type} model from this config: {error!r}.\n"
+            "Check the model's config.json, or try a newer transformers."
+        ) from error
     return lm
 
 

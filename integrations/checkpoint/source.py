@@ -76,7 +76,14 @@ class DenseCheckpoint:
         if _GENERATION not in self._folder.names:
             return GenerationConfig.from_model_config(self._whole_config())
         with self._explained(_GENERATION):
-            return GenerationConfig.from_pretrained(self._folder.fetch(_GENERATION).parent)
+            config = GenerationConfig.from_pretrained(self._folder.fetch(_GENERATION).parent)
+        ends = config.eos_token_id
+        if not all(end is None or type(end) is int for end in (ends if isinstance(ends, list) else [ends])):
+            raise InputError(
+                f"{self._source}: eos_token_id in {_GENERATION} must be an id or a list of ids, "
+                f"not {ends!r:.60}."
+            )
+        return config
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if not any(map(_VOCABULARY.fullmatch, self._folder.names)):
@@ -87,11 +94,14 @@ class DenseCheckpoint:
         for name in sorted(self._folder.names):
             if _VOCABULARY.fullmatch(name) or _BESIDE_VOCABULARY.fullmatch(name):
                 self._folder.fetch(name)
+        if self._settings.text("model_type") in CONFIG_MAPPING:
+            self._whole_config()  # the tokenizer reads it too, and would be blamed for its faults
         with self._explained("the tokenizer"):
             # mistral-common's class, if that is installed, has no chat template and no added tokens.
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 self._directory(), trust_remote_code=False, mistral_format=False
             )
+            tokenizer.encode("a", verbose=False)  # some settings are first looked at here
         return tokenizer
 
     def replace_modules(

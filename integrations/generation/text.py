@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import cast
 
+from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from strata_compile.formats.errors import InputError
@@ -28,6 +29,8 @@ def encode_chat(tokenizer: PreTrainedTokenizerBase, chat: Sequence[Mapping[str, 
     turns = [dict(turn) for turn in chat]
     try:
         text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except TemplateSyntaxError as error:
+        raise InputError(f"The model's chat template is damaged in line {error.lineno}: {error}") from error
     except Exception as error:  # a template is a program, and may raise anything
         raise InputError(f"The model's chat template refuses this prompt: {error}") from error
     return list(tokenizer.encode(cast(str, text), add_special_tokens=False, verbose=False))

@@ -1,5 +1,6 @@
 """Where the dense part comes from, and what is refused."""
 
+import copy
 import gc
 import json
 import shutil
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from strata_compile.integrations import load_model, load_tokenizer
 from strata_compile.integrations.dense.opening import open_dense
+from strata_compile.integrations.generation.text import encode_prompt
 from strata_compile.integrations.model import assemble
 from strata_compile.runtime import InputError, load
 from strata_compile.runtime.experts import session_of
@@ -173,6 +175,34 @@ def test_a_family_without_the_interface_is_refused(artifact, copied, model_type,
     (copied / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
     with pytest.raises(InputError, match=message):
         load_model(artifact, backend="cpu", dense=copied)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "config.json",
+            {"rope_parameters": {"rope_type": "new", "rope_theta": 1e4}},
+            "(?s)'new'.*config.json",
+        ),
+        ("config.json", {"pad_token_id": 9999}, "(?s)Padding_idx.*config.json"),
+        ("config.json", {"dtype": "float7"}, "cannot read config.json.*float7"),
+        ("tokenizer_config.json", {"model_max_length": "long"}, "cannot read the tokenizer"),
+        ("generation_config.json", {"eos_token_id": [[2]]}, r"eos_token_id in generation_config.json"),
+    ],
+)
+def test_a_bad_setting_is_laid_to_its_file(artifact, copied, name, change, message):
+    (copied / name).write_text(json.dumps(json.loads((copied / name).read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        load_tokenizer(artifact, dense=copied)
+        load_model(artifact, backend="cpu", dense=copied)
+
+
+def test_a_cut_chat_template_is_not_the_prompts_fault():
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = "{% for turn in messages %}\n{{ turn"
+    with pytest.raises(InputError, match="template is damaged in line 2"):
+        encode_prompt(tokenizer, "Why?")
 
 
 def test_other_bad_input(artifact, copied):
