@@ -1,6 +1,7 @@
 """The native functions that Python calls, and their cache on disk."""
 
 import hashlib
+import os
 import pickle
 import warnings
 from collections.abc import Callable
@@ -22,13 +23,17 @@ class _CheckedResult(caching.CompileResultCacheImpl):  # type: ignore[misc]
 
     def reduce(self, result: Any) -> tuple[bytes, bytes]:
         data = serialize.dumps(super().reduce(result))
-        return hashlib.sha256(data).digest(), data
+        return self._digest(data), data
 
     def rebuild(self, context: Any, stored: tuple[bytes, bytes]) -> Any:
         digest, data = stored
-        if hashlib.sha256(data).digest() != digest:
+        if self._digest(data) != digest:
             return None  # a miss
         return super().rebuild(context, pickle.loads(data))
+
+    def _digest(self, data: bytes) -> bytes:
+        """With the entry's name, so that another function's code does not pass."""
+        return hashlib.sha256(os.fsencode(self.filename_base) + data).digest()
 
 
 class _CheckedCache(caching.FunctionCache):  # type: ignore[misc]

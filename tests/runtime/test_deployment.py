@@ -9,7 +9,7 @@ from numba.core.caching import IndexDataCacheFile
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime.cpu import compiler
-from strata_compile.runtime.cpu.entries import first_call
+from strata_compile.runtime.cpu.entries import entry, first_call
 from strata_compile.runtime.cpu.host import chosen_path
 
 _ABSENT = [
@@ -97,8 +97,8 @@ def test_numba_uses_our_cache_as_a_last_resort_and_damage_is_a_miss(
     assert [hits(), hits()] == [0, 0]
     monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
     assert [hits(), hits()] == [0, 1]
-    (entry,) = (tmp_path / "cache").rglob(f"*.{suffix}")
-    entry.write_bytes(damage(entry.read_bytes()))
+    (file,) = (tmp_path / "cache").rglob(f"*.{suffix}")
+    file.write_bytes(damage(file.read_bytes()))
     assert [hits(), hits()] == [0, 1]
 
 
@@ -110,3 +110,21 @@ def test_a_full_disk_only_keeps_numba_from_caching(import_entry, tmp_path, monke
     monkeypatch.setattr(IndexDataCacheFile, "save", full)
     with pytest.warns(UserWarning, match="not cached.*No space left"):
         assert first_call(import_entry(), 21) == 42
+
+
+def test_another_functions_cached_code_is_a_miss(tmp_path, monkeypatch):
+    def one(n):
+        return n + 1
+
+    def two(n):
+        return n + 2
+
+    def answers():
+        one.__qualname__, two.__qualname__ = "one", "two"
+        return [first_call(entry(function), 0) for function in (one, two)]
+
+    monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path))
+    assert answers() == [1, 2]
+    first, second = sorted(tmp_path.rglob("*.nbc"))
+    second.write_bytes(first.read_bytes())
+    assert answers() == [1, 2]
