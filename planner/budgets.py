@@ -10,8 +10,10 @@ from strata_compile.formats import reserves
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
+from strata_compile.formats.pinnable import pinnable_bytes
 from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for, spare_slots
 from strata_compile.formats.units import MIB, format_size
+from strata_compile.planner.arrays import Ints
 from strata_compile.planner.dense import activation_bytes, dense_bytes, kv_cache_bytes
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
 from strata_compile.planner.placement import Placement, Seat
@@ -55,6 +57,25 @@ def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> C
     )
 
 
+def stage_budgets(problem: Problem, gpu: int, fetches: bool) -> Ints:
+    """[first layer, end layer]: the budget that `empty_card` gives each stage of a split on this card."""
+
+    def reserved(layers: range) -> dict[str, int]:
+        return _reserves(problem, Seat(gpu, "stage", layers), False, fetches)
+
+    # A stage pays once for what it needs without layers, and for activations, which its layers share.
+    once_bytes = sum(reserved(range(0)).values()) + reserved(range(1)).get(reserves.ACTIVATIONS, 0)
+    each = [sum(reserved(range(n, n + 1)).values()) - once_bytes for n in range(problem.model.layer_count)]
+    before = np.cumsum([0, *each])
+    card = problem.machine.gpus[gpu]
+    left: Ints = card.memory_bytes - once_bytes - (before - before[:, None])
+    if card.expert_budget_bytes is None:
+        return left
+    return np.where(
+        left < card.expert_budget_bytes, left - card.expert_budget_bytes, card.expert_budget_bytes
+    )
+
+
 def slot_room(problem: Problem, card: Card) -> int:
     """The card's slot limit, or else a number that never binds."""
     return problem.workload.heat.size if card.slot_limit is None else card.slot_limit
@@ -72,15 +93,13 @@ def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
     computes is not pinned, but still needs RAM.
     """
     host = problem.machine.host
-    pinnable_bytes = host.pinnable_bytes
-    if pinnable_bytes is None and host.ram_bytes is not None and _is_windows(host):
-        pinnable_bytes = host.ram_bytes // 2
+    pinnable = pinnable_bytes(host, len(placement.cards))
     fetches = problem.costs.cpu_share < 1
     rows, kept = placement.missing_caches()
     if problem.options.static or not fetches:
         kept &= placement.on_host[rows]
     kept_bytes = int(kept.sum(axis=1) @ problem.slot_bytes[rows])
-    needs = [("RAM", kept_bytes, host.ram_bytes), ("pinnable memory", kept_bytes * fetches, pinnable_bytes)]
+    needs = [("RAM", kept_bytes, host.ram_bytes), ("pinnable memory", kept_bytes * fetches, pinnable)]
     return [HostNeed(name, size, budget) for name, size, budget in needs if budget is not None]
 
 

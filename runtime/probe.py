@@ -1,20 +1,19 @@
 """This machine, as the NVIDIA driver and the operating system describe it."""
 
 import os
-import platform
-import sys
 from dataclasses import replace
 from typing import Any
 
 import psutil
 
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.machine import Gpu, Host, Machine, System
+from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.machines.catalogue import look_up, pcie_bytes_per_s
 from strata_compile.formats.model import align
 from strata_compile.formats.units import MIB
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.shares import requested_shares
+from strata_compile.runtime.system import this_system
 
 _ADVICE = 'Describe the cards instead, with --gpu "RTX 3090" or --machine FILE on `plan` and `build`.'
 
@@ -39,7 +38,7 @@ def probe_machine() -> Machine:
         gpus = _as_cuda_shows(gpus)
     if not gpus:
         raise StrataError(f"CUDA_VISIBLE_DEVICES hides every card.\n{_ADVICE}")
-    return Machine(Host(ram_bytes=psutil.virtual_memory().total // MIB * MIB, system=_system()), gpus)
+    return Machine(Host(ram_bytes=psutil.virtual_memory().total // MIB * MIB, system=this_system()), gpus)
 
 
 def _as_cuda_shows(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
@@ -53,12 +52,6 @@ def _as_cuda_shows(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
         for card in cards
         if card.uuid.partition("/")[0] == gpu.uuid
     )
-
-
-def _system() -> System:
-    if sys.platform == "win32":
-        return "windows"
-    return "wsl" if "microsoft" in platform.release().lower() else "linux"
 
 
 def _probe_gpu(nvml: Any, index: int) -> Gpu:

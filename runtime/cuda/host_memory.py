@@ -1,20 +1,23 @@
 """Decides which experts stay pinned in host memory for the cards to fetch, and pins as many as it can."""
 
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.pinnable import kept_free_bytes, pinnable_bytes
 from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.backend import Key
 from strata_compile.runtime.cuda.pins import PinError, Pins
+from strata_compile.runtime.system import this_system
 from strata_compile.runtime.view import View
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -26,19 +29,23 @@ def pin_experts(stack: ExitStack, manifest: Manifest, pins: Pins) -> dict[Key, N
     wanted = _likeliest_misses(manifest)
     slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
     totals = np.cumsum([slot_bytes[layer] for layer, _ in wanted])
-    limit_bytes = _limit_bytes(manifest, pins)
+    host = replace(manifest.machine.host, ram_bytes=psutil.virtual_memory().total, system=this_system())
+    limit_bytes = _limit_bytes(host, len(manifest.cards), pins)
     while True:
         count = int(np.searchsorted(totals, limit_bytes, "right"))
         keys = sorted(wanted[:count])
         try:
             pinned = pins.keep(keys)
         except PinError as error:
-            # The driver needs some for itself, and other experts will round to other pages.
-            limit_bytes = max(min(error.reached_bytes, totals[count - 1]) * 15 // 16, totals[count - 1] // 2)
+            reached_bytes = min(error.reached_bytes, totals[count - 1])
+            if free_bytes := kept_free_bytes(host):  # other programs hold some of the budget
+                limit_bytes = reached_bytes - free_bytes
+            else:  # the driver needs some for itself, and other experts will round to other pages
+                limit_bytes = max(reached_bytes * 15 // 16, totals[count - 1] // 2)
             continue
         stack.callback(pinned.release)
         if count < len(wanted):
-            _say_what_is_not_pinned(manifest, wanted[count:], int(totals[count - 1]) if count else 0)
+            _say_what_is_not_pinned(manifest, host, wanted[count:], int(totals[count - 1]) if count else 0)
         return dict(zip(keys, pinned.addresses, strict=True))
 
 
@@ -76,22 +83,24 @@ def _likeliest_misses(manifest: Manifest) -> list[Key]:
     return sorted(absent, key=hotness, reverse=True) + sorted(present, key=hotness)
 
 
-def _limit_bytes(manifest: Manifest, pins: Pins) -> int:
+def _limit_bytes(host: Host, cards: int, pins: Pins) -> int:
     memory = psutil.virtual_memory()
     ram_bytes = memory.available - _RAM_LEFT_BYTES if pins.takes_ram else memory.total
-    limits = [ram_bytes, manifest.machine.host.pinnable_bytes]
+    limits = [ram_bytes, pinnable_bytes(host, cards)]
     with suppress(OSError, ValueError):  # no such file, or "max"
         limits.append(int(_CONTAINER_LIMIT.read_bytes()) - _RAM_LEFT_BYTES)
-    if sys.platform == "win32":
-        limits.append(memory.total // 2)
     return int(min(limit for limit in limits if limit is not None))
 
 
-def _say_what_is_not_pinned(manifest: Manifest, keys: Sequence[Key], pinned_bytes: int) -> None:
+def _say_what_is_not_pinned(manifest: Manifest, host: Host, keys: Sequence[Key], pinned_bytes: int) -> None:
     absent = {(held.layer, e) for card in manifest.cards for held in card.layers for e in held.on_host}
     for_cpu = len(absent.intersection(keys))
+    why = ""
+    if kept_free_bytes(host):
+        several = ", and more so with several cards" if manifest.cards[1:] else ""
+        why = f" Windows limits pinned memory{several}, and near that limit other allocations would fail."
     warnings.warn(
         f"Only {pinned_bytes >> 20:,} MiB of host memory could be pinned. The CPU will compute {for_cpu:,} "
-        f"experts from the model's file, and {len(keys) - for_cpu:,} residents will never be swapped out.",
+        f"experts from the model's file, and {len(keys) - for_cpu:,} residents will never be swapped out.{why}",
         stacklevel=2,
     )

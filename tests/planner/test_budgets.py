@@ -63,8 +63,10 @@ def test_the_margins_can_be_set():
 
 
 @pytest.mark.parametrize("system", ["windows", "wsl"])
-def test_windows_gets_a_larger_margin_and_pins_half_its_ram(system):
-    machine = Machine(Host(ram_bytes=40 * 1024, system=system), (toy_gpu(max_experts=0),))
+def test_windows_gets_a_larger_margin_and_keeps_some_of_its_pinnable_memory_free(system):
+    machine = Machine(
+        Host(ram_bytes=(4 * GIB + 20 * 1024) * 16 // 7 + 1, system=system), (toy_gpu(max_experts=0),)
+    )
     manifest = plan(MODEL, machine)
     assert manifest.cards[0].reserves["margin"] == 2 * GIB
     (warning,) = manifest.prediction.warnings

@@ -18,8 +18,8 @@ from strata_compile.formats.models import weights
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
-from strata_compile.runtime import StrataError, load
-from strata_compile.runtime.cuda import host_memory, pins, tmpfs
+from strata_compile.runtime import StrataError, load, system
+from strata_compile.runtime.cuda import pins, tmpfs
 from strata_compile.runtime.reference import relative_errors
 from support.artifacts import GeneratedModel
 from support.stand_in.machines import devices_for, gpu
@@ -194,12 +194,12 @@ def test_a_driver_that_offers_to_register_files_and_then_refuses_gets_copies(ran
         assert ranked.fates(experts, absent) == ["fetched"] * 16
 
 
-def test_windows_copies_into_half_of_ram_without_pread_or_madvise(ranked, driver, monkeypatch):
+def test_windows_copies_what_its_budget_allows_without_pread_or_madvise(ranked, driver, monkeypatch):
     artifact, residents, absent = ranked.build()
     driver.devices[0].registers_files = False
-    ram = psutil.virtual_memory()._replace(total=20 * ranked.slot_bytes)
+    ram = psutil.virtual_memory()._replace(total=((4 << 30) + 10 * ranked.slot_bytes) * 16 // 7 + 1)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
-    for module in (host_memory, weights):
+    for module in (system, weights):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
     for module, name in ((os, "pread"), (os, "preadv"), (mmap, "MADV_DONTNEED")):
         monkeypatch.delattr(module, name, raising=False)
