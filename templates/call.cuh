@@ -104,6 +104,8 @@ struct Mailbox {
     unsigned requested;
     int layer, tokens;
     alignas(128) unsigned served;
+    int stopped;  // the CPU will serve no more
+    int patient;  // the card may wait for as long as the CPU takes
 };
 
 struct Cpu {

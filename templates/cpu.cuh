@@ -36,18 +36,19 @@ KERNEL(HELPER_THREADS) ask_cpu(Call call) {
     if (__syncthreads_or(any)) request_cpu(call, addresses);
 }
 
-// Waits for a count that the CPU raises. It gives up well before Windows' 2 s watchdog would
-// reset the card, and much sooner if an earlier wait has, which `late` says.
-INLINE bool await_count(const volatile unsigned* count, unsigned wanted, const volatile int* late) {
+// Waits until the CPU has served a request. Unless it may be patient, it gives up well before a 2 s watchdog
+// would reset the card. It does so much sooner if the CPU has stopped, or an earlier wait gave up, which `late` says.
+INLINE bool await_served(const volatile Mailbox* mailbox, unsigned wanted, const volatile int* late) {
     const auto now_ns = [] {
         unsigned long long time;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
         return time;
     };
     const auto start = now_ns();
-    while (int(*count - wanted) < 0) {
+    while (int(mailbox->served - wanted) < 0) {
         const auto waited = now_ns() - start;
-        if (waited > 1'500'000'000 || (waited > 10'000'000 && *late)) return false;
+        if (waited > 10'000'000 && (*late || mailbox->stopped)) return false;
+        if (waited > 1'500'000'000 && !mailbox->patient) return false;
     }
     __threadfence();
     return true;
@@ -60,7 +61,7 @@ KERNEL(HELPER_THREADS) collect(Call call) {
     let_next_kernel_start();
     if (((const size_t*)call.slots.numbers.data)[pair] != CPU_SLOT) return;
 
-    const bool late = threadIdx.x == 0 && !await_count(&call.cpu.mailbox->served, *call.cpu.requests, &call.status->cpu_late);
+    const bool late = threadIdx.x == 0 && !await_served(call.cpu.mailbox, *call.cpu.requests, &call.status->cpu_late);
     if (late) call.status->cpu_late = call.layer + 1;
     const bool spoilt = __syncthreads_or(late);
 #pragma unroll 4

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from strata_compile.formats.errors import StrataError
 from strata_compile.runtime.cpu import team
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.native import Bell
+from strata_compile.runtime.process import Process
 
 _JOIN_SECONDS = 1
 
@@ -21,6 +23,14 @@ class Crew:
         self.team = team.make_team(self._shared.ctypes.data, [bell.address for bell in self._bells])
         self.failure: str | None = None
         self._threads: list[tuple[threading.Thread, threading.Event]] = []
+        self._process = Process()
+        self._at_stop: list[Callable[[], None]] = []
+
+    def at_stop(self, tell: Callable[[], None]) -> None:
+        """`tell` is called once, as soon as the team fails or is stopped: a thread may be long in ending."""
+        self._at_stop.append(tell)
+        if self.failure:
+            self._halt()
 
     def start(self, role: str, job: Callable[[], None]) -> None:
         """`job` runs until the team is stopped. If it raises, the whole team stops."""
@@ -31,7 +41,7 @@ class Crew:
                 job()
             except BaseException as error:
                 self.failure = self.failure or f"The CPU pool's {role} has died: {str(error) or repr(error)}."
-                team.stop(self.team)
+                self._halt()
             finally:
                 ended.set()
 
@@ -45,8 +55,14 @@ class Crew:
 
     def stop(self) -> None:
         """Once this returns, no thread touches the weights, a mailbox or a result."""
-        team.stop(self.team)
+        self._halt()
         for thread, ended in self._threads:
             if thread is not threading.current_thread() and thread.is_alive():
                 ended.wait()
                 thread.join(_JOIN_SECONDS)  # a finaliser may hold a lock that `threading` needs to end it
+
+    def _halt(self) -> None:
+        team.stop(self.team)
+        with suppress(IndexError):  # several threads may be here
+            while not self._process.forked:
+                self._at_stop.pop()()

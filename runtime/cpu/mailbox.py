@@ -1,11 +1,12 @@
 """The memory through which a GPU asks the CPU for experts. docs/cpu.md has the protocol."""
 
+from ctypes import c_int32
 from dataclasses import dataclass
 
 from strata_compile.formats.model import Model, align
 
 REQUESTED_AT, LAYER_AT, TOKENS_AT = 0, 4, 8  # the GPU writes these
-SERVED_AT = 128  # the CPU writes this, so it has a cache line of its own
+SERVED_AT, _STOPPED_AT, _PATIENT_AT = 128, 132, 136  # the CPU writes these, on a cache line of their own
 _IDS_AT = 256
 
 
@@ -29,6 +30,14 @@ class Mailbox:
     def rows_address(self) -> int:
         """float32 [most_tokens, top_k, hidden]"""
         return self.x_address + align(4 * self.most_tokens * self.model.hidden)
+
+    def mark_stopped(self) -> None:
+        """Tells the card that no more rows will come."""
+        c_int32.from_address(self.address + _STOPPED_AT).value = 1
+
+    def set_patient(self, patient: bool) -> None:
+        """Whether the card waits beyond its deadline."""
+        c_int32.from_address(self.address + _PATIENT_AT).value = patient
 
 
 def mailbox_bytes(model: Model, most_tokens: int) -> int:

@@ -86,6 +86,8 @@ class CpuPool:
             raise StrataError("The CPU pool is already watching its mailboxes.")
         addresses.locate(self._watched)
         self._watching = True
+        for mailbox in mailboxes:
+            self._crew.at_stop(mailbox.mark_stopped)
         self._crew.start("watcher", partial(watcher.watch, self._crew.team, tables, tuple(mailboxes)))
 
     def check(self) -> None:

@@ -21,7 +21,6 @@ from strata_compile.runtime.backend import (
     Slot,
     Stage,
     Transfer,
-    bad_id_error,
     stage_cards,
     stage_of_layers,
 )
@@ -32,6 +31,7 @@ from strata_compile.runtime.cuda.connect import connect, forced_peer_access, pre
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.dense import DenseKernels
 from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
+from strata_compile.runtime.cuda.faults import raise_reported
 from strata_compile.runtime.cuda.host_memory import PinnedWeights, pin_experts
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
@@ -152,6 +152,8 @@ class CudaBackend:
                 raise
             if on_card is not chunk:
                 np.asarray(chunk.y)[...] = lane.download(on_card.y)
+                if any(each.status.cpu_late for each in self.runners.values()):
+                    self.raise_faults()  # now, or after Ctrl-C it would spoil the next call
                 allow_interrupt()
 
     def _require_whole(self) -> None:
@@ -207,15 +209,7 @@ class CudaBackend:
         self._require_whole()
         if self._pool:
             self._pool.check()
-        for status in (runner.status for runner in self.runners.values()):
-            bad_id, cpu_late, status.bad_id, status.cpu_late = status.bad_id, status.cpu_late, 0, 0
-            if cpu_late:
-                raise StrataError(
-                    f"The CPU did not finish its experts of layer {cpu_late - 1} within 1.5 s, so the "
-                    "result is NaN.\nIf the model is read from a slow disk, send fewer tokens at a time."
-                )
-            if bad_id:
-                raise bad_id_error(self.manifest.model, bad_id - 1)
+        raise_reported(self.manifest.model, self.runners.values())
 
     def allocate(self, stage: int, shape: tuple[int, ...], dtype: str) -> Memory:
         return self._allocator.allocate(self._stage_runners[stage].lane.context.card, shape, dtype)

@@ -30,6 +30,7 @@ from strata_compile.runtime.cuda.arguments import (
 )
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.patience import Patience
 from strata_compile.runtime.cuda.prompts import Prompts
 from strata_compile.runtime.cuda.tables import CardLayer
 from strata_compile.runtime.view import View
@@ -53,6 +54,7 @@ class CardRunner:
         cpu_tokens = request_tokens(self._model, chunk_tokens)
         mailbox = context.allocate_host(mailbox_bytes(self._model, cpu_tokens))
         self.mailbox = Mailbox(mailbox, self._model, cpu_tokens)
+        self.patience = context.own(Patience(context, self.mailbox), Patience.close)
         self._capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
         self._prompts = Prompts(self._model, self.launches, self.lane, self._capacity)
         self._tiles_end = self.scratch.tiles + sizes["tiles"]
@@ -94,6 +96,8 @@ class CardRunner:
     def write_rows(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
         """A row for each pair whose expert is at home here. `early` is for the first kernel."""
         layer = self.layers[arguments.layer]
+        if layer.uses_cpu:
+            self.patience.begin()
         if arguments.tokens > WINDOW_TOKENS:
             self._prompts.write_rows(layer, arguments, lane, early=early)
             if layer.fetchable < layer.on_host:

@@ -33,7 +33,7 @@ def main(resident, *others):
         try:
             direct, chained, used_cpu = answers(artifact)
         except StrataError as error:
-            if "The CPU did not finish" not in str(error):  # that deadline is in the kernel
+            if "The CPU did not finish" not in str(error):  # on a card with a watchdog
                 raise
             print(f"late: {artifact}")
             continue

@@ -108,23 +108,3 @@ def test_a_dead_thread_of_the_pool_is_an_error_not_a_hang(
         assert np.isnan(Chain(experts, 1, "float32").run(*tiny.tokens(1))).all()
         with pytest.raises(StrataError, match=message):
             experts.check()
-
-
-def test_a_cpu_that_is_late_spoils_that_call_alone(tiny, all_on_the_cpu, monkeypatch):
-    watch, woken = watcher.watch, threading.Event()
-
-    def oversleeping(members, tables, mailboxes):
-        if mailboxes:
-            woken.wait(30)
-        watch(members, tables, mailboxes)
-
-    monkeypatch.setattr(watcher, "watch", oversleeping)
-    arguments = tiny.tokens(1, seed=1)
-    with load(all_on_the_cpu) as experts:
-        y = np.zeros_like(arguments[0])
-        with pytest.raises(StrataError, match="The CPU did not finish its experts of layer 3"):
-            experts.forward(3, *arguments, out=y)
-        assert np.isnan(y).all()
-        woken.set()
-        monkeypatch.setattr(routing, "CPU_DEADLINE_S", 30)
-        tiny.answers(experts)

@@ -15,6 +15,7 @@ class Device:
     taken_bytes: int = 0  # by another program
     largest_allocation_bytes: int | None = None  # beyond it they fail, however much is shown free
     registers_files: bool = True  # as its attributes tell
+    watchdog: bool = False  # whether its attributes tell of a limit on a kernel's time
     multiprocessors: int = 16
     filled: list[int] = field(default_factory=list, init=False, repr=False)  # each expert's gate's CRC-32
     retained: int = field(default=0, init=False)

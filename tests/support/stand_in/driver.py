@@ -88,6 +88,8 @@ class Driver:
             "COMPUTE_CAPABILITY_MAJOR": major,
             "COMPUTE_CAPABILITY_MINOR": minor,
             "MULTIPROCESSOR_COUNT": device.multiprocessors,
+            "KERNEL_EXEC_TIMEOUT": int(device.watchdog),
+            "TCC_DRIVER": 0,
             "READ_ONLY_HOST_REGISTER_SUPPORTED": int(device.registers_files),
             "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM": int(device.registers_files),
         }

@@ -20,6 +20,7 @@ from support.stand_in.arithmetic import DTYPES, load_floats, load_ids, store_row
 from support.stand_in.errors import require
 
 CPU_DEADLINE_S = 30.0  # far beyond the kernel's own, since a busy machine must not fail a test
+STOPPED_AT, PATIENT_AT = SERVED_AT + 4, SERVED_AT + 8  # as in templates/call.cuh
 
 
 def route(on, call):
@@ -112,7 +113,8 @@ def _await_cpu(on, cpu):
     """The pool's threads are real, so this wait is too."""
     wanted, deadline = on.memory.read(cpu.requests, 1, np.uint32), time.monotonic() + CPU_DEADLINE_S
     while on.memory.read(cpu.mailbox + SERVED_AT, 1, np.uint32) != wanted:
-        if time.monotonic() > deadline:
+        stopped, patient = (on.memory.read(cpu.mailbox + at, 1, np.int32) for at in (STOPPED_AT, PATIENT_AT))
+        if stopped or (time.monotonic() > deadline and not patient):
             return False
         time.sleep(0.0001)
     return True
