@@ -1,13 +1,17 @@
 """strata-compile verify"""
 
 import math
+from contextlib import closing
 from dataclasses import asdict
+from typing import Annotated
 
+import typer
 from rich.progress import track
 
-from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption, loaded
-from strata_compile.cli.common.output import JsonOption, print_json, stderr
+from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
+from strata_compile.cli.common.output import JsonOption, announce, print_json, stderr
 from strata_compile.formats.errors import StrataError
+from strata_compile.formats.units import format_size
 
 _FAULTS_SHOWN = 5
 
@@ -16,24 +20,44 @@ def verify(
     folder: ArtifactArgument,
     backend: BackendOption = None,
     model: ModelOption = None,
+    dense: Annotated[
+        str | None,
+        typer.Option("--dense", metavar="MODEL", help="Check this checkpoint's dense weights too."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check an artifact against its weights. Covers checksums, each slot's bytes and each layer's outputs."""
+    """Check an artifact against its weights. Covers checksums, every weight, the slots and the outputs."""
+    from strata_compile.formats.artifact import read_artifact
+    from strata_compile.formats.models.digests import DamagedWeightsError
+    from strata_compile.runtime.intact_weights import check_dense, check_weights
+    from strata_compile.runtime.loading import choose_backend, start
+    from strata_compile.runtime.planned_weights import find_weights
     from strata_compile.runtime.verify import verify_layers
 
-    with loaded(folder, backend, model) as run:
-        layers = verify_layers(run.experts, run.weights)
-        count, quiet = len(run.experts.layers), not stderr.is_terminal
-        reports = list(track(layers, "Verifying", count, console=stderr, transient=True, disable=quiet))
+    artifact, backend = read_artifact(folder), choose_backend(backend)
+    plan, reports = artifact.manifest, []
+    count, quiet = len(plan.model.layers), not stderr.is_terminal
+    announce("Reading the weights")
+    with closing(find_weights(plan.model, model, plan.part)) as weights:
+        try:
+            checked = [check_weights(artifact, weights, dense=dense is None, afresh=True)]
+            checked += [] if dense is None else [check_dense(artifact, dense, afresh=True)]
+        except DamagedWeightsError as error:
+            faults = [str(error)]
+        else:
+            announce("Loading the experts")
+            with start(backend, artifact, weights) as experts:
+                layers = verify_layers(experts, weights)
+                reports += track(layers, "Verifying", count, console=stderr, transient=True, disable=quiet)
+            faults = [f"layer {report.layer}: {fault}" for report in reports for fault in report.faults]
 
-    faults = [f"layer {report.layer}: {fault}" for report in reports for fault in report.faults]
     slots = sum(report.slots for report in reports)
     if as_json:
         errors = [{"layer": report.layer, **_finite(asdict(report.accuracy))} for report in reports]
         print_json(
             {
                 "ok": not faults,
-                "backend": run.experts.backend,
+                "backend": backend,
                 "slots": slots,
                 "faults": faults,
                 "layers": errors,
@@ -45,13 +69,24 @@ def verify(
     if not as_json:
         median = max(report.accuracy.median for report in reports)
         worst = max(report.accuracy.worst for report in reports)
-        print(f"Verified on the {run.experts.backend} back end:")
+        print(f"Verified on the {backend} back end:")
         print("  checksums  all match")
-        if run.experts.backend == "cpu":
+        read_bytes, new_bytes = (
+            sum(each.size_bytes for each in checked),
+            sum(each.new_bytes for each in checked),
+        )
+        print(f"  weights    {_compared(read_bytes, new_bytes)}")
+        if backend == "cpu":
             print("  slots      none to check, since the CPU reads the weights where they lie")
         else:
             print(f"  slots      all {slots:,} hold their experts")
         print(f"  outputs    {count} layers within bounds (median error {median:.2g}, worst {worst:.2g})")
+
+
+def _compared(read_bytes: int, new_bytes: int) -> str:
+    same = [f"{format_size(read_bytes - new_bytes)} as first loaded"] * (read_bytes > new_bytes)
+    new = [f"{format_size(new_bytes)} loaded for the first time, without holes"] * (new_bytes > 0)
+    return ", and ".join(same + new)
 
 
 def _finite(figures: dict[str, float]) -> dict[str, float | None]:

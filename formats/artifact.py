@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import destination, read_file
-from strata_compile.formats.folders import replace_folder, standing
+from strata_compile.formats.folders import standing
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.limits import MOST_CODE_BYTES, MOST_MANIFEST_BYTES, MOST_TABLE_BYTES
 from strata_compile.formats.manifest import Manifest
@@ -21,9 +22,11 @@ from strata_compile.formats.manifest_file import (
     MANIFEST_NAME,
     dump_manifest,
     parse_manifest,
+    read_manifest,
     refuse_folder_of_artifacts,
 )
 from strata_compile.formats.nesting import check_nesting
+from strata_compile.formats.overwrite import FolderKind, check_folder, write_folder
 
 _FORMAT = "strata-compile artifact"
 _VERSION = 1
@@ -47,6 +50,7 @@ class Target:
 class Artifact:
     manifest: Manifest
     targets: tuple[Target, ...]
+    written_ns: int = field(default=0, compare=False)  # the date of its files, if it was read from a folder
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,8 @@ class _Index(_Stamp):
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
     """In place of an earlier artifact, if there is one."""
-    files = artifact_files(artifact)
-    require_replaceable(folder)
-    replace_folder(folder, files)
+    _keep_cluster_whole(folder, artifact.manifest)
+    write_folder(folder, ARTIFACT, artifact_files(artifact))
 
 
 def artifact_files(artifact: Artifact) -> dict[str, bytes]:
@@ -76,30 +79,35 @@ def artifact_files(artifact: Artifact) -> dict[str, bytes]:
     return files | {INDEX_NAME: _dump(_Index(_FORMAT, _VERSION, checksums))}
 
 
-def require_replaceable(folder: Path) -> None:
-    """Refuses a path where an artifact would take the place of anything that is not an artifact's own."""
-    folder = destination(folder)
-    entries = entries_to_replace(folder)
-    own = {INDEX_NAME, *_read_index(folder).sha256} if folder / INDEX_NAME in entries else set()
-    for entry in entries:
-        if entry.name not in own or entry.is_dir():
-            raise InputError(
-                f"{folder} holds {entry.name}, which is no part of an artifact, so it is left alone.\n"
-                "Name a new or an empty folder."
-            )
+def require_replaceable(folder: Path, manifest: Manifest) -> None:
+    """Refuses now what `write_artifact` would refuse after the compiling."""
+    _keep_cluster_whole(folder, manifest)
+    check_folder(folder, ARTIFACT)
 
 
-def entries_to_replace(folder: Path) -> list[Path]:
-    try:
-        if folder.is_file():
-            raise InputError(f"{folder} is a file. Name a new folder for the artifact.")
-        if folder.resolve() == Path.cwd().resolve():
-            raise InputError(f"{folder} is the current folder, which cannot be replaced. Name a new one.")
-        return sorted(folder.iterdir())
-    except FileNotFoundError:
+def _own_files(folder: Path) -> list[Path]:
+    if not (folder / INDEX_NAME).exists():
         return []
-    except OSError as error:
-        raise InputError(f"{folder} cannot be a folder: {error.strerror}.") from error
+    return [
+        path for name in (INDEX_NAME, *_read_index(folder).sha256) if not (path := folder / name).is_dir()
+    ]
+
+
+ARTIFACT = FolderKind("an artifact", _own_files)
+
+
+def _keep_cluster_whole(folder: Path, manifest: Manifest) -> None:
+    """Beside the other hosts' artifacts, a host's may only be built again for the same part."""
+    final, part = destination(folder).resolve(), None
+    with suppress(InputError, OSError):  # there is none, or it would not run anyway
+        part = read_manifest(final).part if (final / INDEX_NAME).exists() else None
+    if part is None or part == manifest.part or part.host != final.name:
+        return
+    if any((final.with_name(host) / INDEX_NAME).exists() for host in part.hosts if host != part.host):
+        raise InputError(
+            f"{folder} is one host's part of a cluster, which would no longer run.\n"
+            "Name another folder, or replace all the hosts with `strata-compile build --cluster`."
+        )
 
 
 def read_artifact(folder: Path) -> Artifact:
@@ -135,7 +143,10 @@ def _read_listed(folder: Path, index: _Index) -> Artifact:
         if (code_bytes := code_bytes + len(source) + len(cubin)) > MOST_CODE_BYTES:
             raise InputError(f"{folder} holds more than {MOST_CODE_BYTES >> 20} MiB of code, the limit.")
         targets.append(Target(launches, source.decode(errors="replace"), cubin))
-    return Artifact(manifest, tuple(targets))
+    try:
+        return Artifact(manifest, tuple(targets), (folder / INDEX_NAME).stat().st_mtime_ns)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot read the artifact: {error.strerror}.") from error
 
 
 def _read_inside(folder: Path, name: str, most_bytes: int) -> bytes:

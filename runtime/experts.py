@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Manifest
-from strata_compile.formats.profiles.counts import dump_counts
+from strata_compile.formats.profiles.writing import write_uses
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Backend, Call, stage_cards
 from strata_compile.runtime.buffer import Buffer, stored_values
@@ -95,6 +94,7 @@ class Experts:
                 backend.run(call, handle)
             if not deferred:
                 backend.wait(self._session.stage_of(layer), handle)
+                self._session.watch.check()
                 backend.raise_faults()
             return dlpack.like(x, result) if isinstance(result, Buffer) and out is None else result
 
@@ -114,6 +114,7 @@ class Experts:
         """Waits for all work on the cards, and raises what went wrong in it since the last check."""
         with self._session.open() as backend:
             backend.wait()
+            self._session.watch.check()
             backend.raise_faults()
 
     def usage(self) -> tuple[Usage, ...]:
@@ -127,7 +128,7 @@ class Experts:
             uses = uses_by_layer(self._model, backend.counts())
         if not any(row.any() for row in uses.values()):
             raise InputError("No token has gone through the experts yet, so there is no profile to save.")
-        write_file(Path(path), dump_counts(uses))
+        write_uses(Path(path), uses)
 
     def close(self) -> None:
         """Waits for the work under way, and frees the arenas, scratch, graphs and pinned memory."""

@@ -11,7 +11,8 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.reserves import DENSE_WEIGHTS, KV_CACHE
 from strata_compile.runtime.backend import Backend
-from strata_compile.runtime.experts import Experts
+from strata_compile.runtime.experts import Experts, session_of
+from strata_compile.runtime.intact_weights import check_weights
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.planned_weights import find_weights
 from strata_compile.runtime.residency import describe_differences
@@ -43,6 +44,7 @@ def load(
         )
     name = choose_backend(backend)
     with closing(find_weights(built.manifest.model, model, built.manifest.part)) as weights:
+        check_weights(built, weights)
         return start(name, built, weights, strict=strict, held=held)
 
 
@@ -52,11 +54,10 @@ def load_with_weights(
 ) -> Iterator[tuple[Experts, Weights]]:
     """For those who check the experts against the weights."""
     name = choose_backend(backend)
-    with (
-        closing(find_weights(artifact.manifest.model, model, artifact.manifest.part)) as weights,
-        start(name, artifact, weights) as experts,
-    ):
-        yield experts, weights
+    with closing(find_weights(artifact.manifest.model, model, artifact.manifest.part)) as weights:
+        check_weights(artifact, weights)
+        with start(name, artifact, weights) as experts:
+            yield experts, weights
 
 
 def choose_backend(name: str | None) -> str:
@@ -75,6 +76,8 @@ def start(
     with uninterrupted(), ExitStack() as stack:
         running = _start_backend(backend, artifact, weights, strict=strict, held=held)
         experts = stack.enter_context(Experts(artifact.manifest, running))
+        session_of(experts).watch = weights.watch
+        weights.watch.check()
         if differences := describe_differences(experts.residency):
             advice = "If you have allocated some of the plan's reserves already, name them in load(held=...)."
             warnings.warn(f"There is less memory than planned: {differences}. {advice}", stacklevel=3)

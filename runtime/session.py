@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.models.watch import Watch
 from strata_compile.runtime import dlpack
 from strata_compile.runtime.backend import Backend, Call, Stage, Transfer, stage_of_layers
 from strata_compile.runtime.checks import is_integer, stream_handle
@@ -33,6 +34,7 @@ class Graph:
             if self._session.recording:
                 raise InputError("Inside `capture`, a graph cannot be replayed. Repeat its calls instead.")
             self._start(stream_handle(stream))
+            self._session.watch.check()
 
 
 class Session:
@@ -40,6 +42,7 @@ class Session:
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.model = backend, backend.manifest.model
+        self.watch = Watch()  # over the model's files. Whoever hands out a result calls its `check` first
         self._stage_of = stage_of_layers(backend.manifest)
         self._recorded: dict[int, list[Call | Transfer]] = {}  # by the thread that is capturing
         self._gate = Gate(backend)
@@ -55,6 +58,7 @@ class Session:
 
     def close(self) -> None:
         self._gate.close()
+        self.watch = Watch()
 
     def stage_of(self, layer: int) -> int:
         if not is_integer(layer) or not 0 <= layer < len(self._stage_of):
@@ -64,6 +68,7 @@ class Session:
     def raise_faults(self) -> None:
         """As `Experts.check`, for the work that has finished, and so without a wait."""
         with self.open() as backend:
+            self.watch.check()
             backend.raise_faults()
 
     @contextmanager

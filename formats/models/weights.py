@@ -14,15 +14,19 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.model import align
 from strata_compile.formats.models.conversion import convert, padded, to_singles
 from strata_compile.formats.models.experts import Checkpoint, Stack
+from strata_compile.formats.models.model_file import ModelFile
+from strata_compile.formats.models.watch import Watch
 
 
 class Weights:
     mapped = True  # whether the matrices are views of files
     converted = False  # whether some are made anew by each call, which takes time and memory
+    watch = Watch()  # over the files, once their digests have been taken
 
     def __init__(self, checkpoint: Checkpoint, fetch: Callable[[str], Path]) -> None:
         """Maps the files that hold experts. `fetch` says where one lies on this machine."""
-        self.model = checkpoint.model
+        self.model, self.tensors, self._fetch = checkpoint.model, checkpoint.tensors, fetch
+        self.opened: dict[str, ModelFile] = {}
         self._stacks = {layer.index: layer.stacks for layer in checkpoint.layers}
         self._biases = {layer.index: layer.biases for layer in checkpoint.layers}
         stacks = [stack for layer in checkpoint.layers for stack in (*layer.stacks, *layer.biases)]
@@ -32,7 +36,13 @@ class Weights:
         self.converted |= bool(self._padded)
         self.mapped = not self.converted
         names = {name for stack in stacks for name in stack.files}
-        self._files = {name: _map(fetch(name)) for name in sorted(names)}
+        self._files = {name: self.open(name).map() for name in sorted(names)}
+
+    def open(self, name: str) -> ModelFile:
+        """Each file is opened once, so that what is checked is what is mapped."""
+        if name not in self.opened:
+            self.opened[name] = ModelFile(self._fetch(name))
+        return self.opened[name]
 
     def narrow(self, layers: range) -> None:
         """From now on these are the weights of `model_part`."""
@@ -77,7 +87,7 @@ class Weights:
 
     def close(self) -> None:
         """Lets go of the files. Views stay valid: a file is unmapped when its last view goes."""
-        self._files = {}
+        self._files, self.opened, self.watch = {}, {}, Watch()
 
     def _require(self, layer: int, expert: int) -> None:
         if not self._files:
@@ -97,11 +107,3 @@ class Weights:
         offset = stack.offsets[expert]
         size_bytes = stack.stored.size_bytes if stack.stored else stack.matrix_bytes
         return self._files[stack.files[expert]][offset : offset + size_bytes]
-
-
-def _map(path: Path) -> NDArray[np.uint8]:
-    try:
-        with path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    except OSError as error:
-        raise StrataError(f"{path}: cannot map the file into memory: {error.strerror}.") from error

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.model_file import ModelFile
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.integrations.checkpoint.table import Shard
@@ -58,9 +58,8 @@ class TensorReader:
         if tensor.type not in _FLOATS or len(tensor.shape) != 2:
             raise self._unreadable(tensor, f"is {tensor.type} {list(tensor.shape)}, not a table of floats")
         dtype = self._dtype(tensor)
-        shape = tensor.shape[0], tensor.shape[1] * dtype.itemsize
-        rows = np.memmap(self._folder.fetch(tensor.file), np.uint8, "r", tensor.offset, shape)
-        return Shard(tensor, rows, dtype)
+        raw = ModelFile(self._folder.fetch(tensor.file)).map_table(tensor.offset, tensor.size_bytes)
+        return Shard(tensor, raw.reshape(tensor.shape[0], tensor.shape[1] * dtype.itemsize), dtype)
 
     def _spans(self, tensor: Tensor, scales: torch.Tensor) -> list[int]:
         """The rows and the columns that share a scale."""

@@ -1,15 +1,14 @@
 """A dense tensor's values as floats: all of them, a band at a time, or only some rows."""
 
 import math
-import mmap
-import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.models.model_file import ModelFile
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.quant import TYPES_BY_NAME
 from strata_compile.integrations.gguf.file import GgufFile
@@ -61,15 +60,7 @@ class MappedRows:
     def __init__(self, file: GgufFile, tensor: Tensor) -> None:
         check_type(file, tensor)
         self.tensor, self._scale = tensor, _scale(file, tensor)
-        path = file.fetch(tensor.file)
-        try:
-            with path.open("rb") as stream:
-                mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise StrataError(f"{path}: cannot map the file into memory: {error.strerror}.") from error
-        if sys.platform != "win32":  # else each row would bring in its neighbours too
-            mapping.madvise(mmap.MADV_RANDOM)
-        raw = np.frombuffer(mapping, np.uint8, tensor.size_bytes, tensor.offset)
+        raw = ModelFile(file.fetch(tensor.file)).map_table(tensor.offset, tensor.size_bytes)
         self._raw = raw.reshape(tensor.shape[0], -1)
 
     def gather(self, rows: NDArray[np.int64]) -> torch.Tensor:

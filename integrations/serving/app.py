@@ -60,8 +60,8 @@ def make_app(
         return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
-    async def show_health() -> dict[str, str]:
-        if worker.broken:  # the cause may name files, and this route needs no key
+    def show_health() -> dict[str, str]:
+        if not worker.is_healthy():  # the cause may name files, and this route needs no key
             raise ApiError(503, "model_failed", "The model no longer runs. The server's stderr says why.")
         return {"status": "ok"}
 

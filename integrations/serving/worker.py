@@ -12,6 +12,7 @@ from typing import Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from strata_compile.formats.errors import StrataError
 from strata_compile.integrations.generation.generator import Generator, Piece
 from strata_compile.integrations.generation.hits import HitCounter
 from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
@@ -20,6 +21,7 @@ from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.serving.errors import ApiError, failure, shutting_down
 from strata_compile.integrations.serving.metrics import Metrics
 from strata_compile.runtime import Experts
+from strata_compile.runtime.experts import session_of
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class Worker:
         self.context = stepper.capacity
         self.broken: str | None = None  # why the model has not run since a failure
         self._experts: Experts = vars(lm)["routed_experts"]
+        self._told_of_files = False
         self._generator = Generator(lm, tokenizer, stepper)
         self._prefix = PrefixCache(stepper, least_chunk(lm, least_chunk_tokens))
         self._waiting: deque[Job] = deque()
@@ -83,6 +86,17 @@ class Worker:
     def __exit__(self, *_exception: object) -> None:
         self.stop()
         self._thread.join()
+
+    def is_healthy(self) -> bool:
+        """Any thread may ask, but not the event loop: a model file that has a new date is read again."""
+        try:
+            session_of(self._experts).watch.check()
+        except StrataError as error:
+            if not self._told_of_files:
+                self._told_of_files = True
+                _log.error("error: %s", str(error))
+            return False
+        return not self.broken
 
     def open_jobs(self) -> int:
         """Those that wait for the model or have it, and are still wanted."""
@@ -153,6 +167,7 @@ class Worker:
 
     def _answer(self, job: Job) -> Piece | None:
         """Delivers all pieces but the last, which it returns if the job gets so far."""
+        session_of(self._experts).watch.check()  # before a long prompt. The generator checks each token
         start = time.perf_counter()
         logits = self._prefix.read(job.prompt, lambda: job.wanted)
         if logits is None:
