@@ -57,8 +57,13 @@ def check_weights(
     return checked
 
 
-def check_dense(artifact: Artifact | None, source: _Source, *, afresh: bool = False) -> Checked:
-    """For a checkpoint that gives only the dense weights. No byte of its experts is read."""
+def check_dense(
+    artifact: Artifact | None, source: _Source, *, afresh: bool = False, keep: bool = True
+) -> Checked:
+    """For a checkpoint that gives only the dense weights. No byte of its experts is read.
+
+    Without `keep` this does not count as a load, so the digests are neither compared nor noted.
+    """
     folder, name = locate(os.fspath(source))
     name = name or only_model(folder)
     if name.endswith((".safetensors", INDEX_SUFFIX)):
@@ -74,7 +79,9 @@ def check_dense(artifact: Artifact | None, source: _Source, *, afresh: bool = Fa
         header = _header(lambda file: ModelFile(folder.fetch(file)), whole)
     wanted = _wanted(tensors, artifact and artifact.manifest.part) + header
     identity = "dense", folder.source(name), fingerprint({}, tensors)
-    return _check(artifact, identity, lambda file: ModelFile(folder.fetch(file)), wanted, afresh)
+    return _check(
+        artifact if keep else None, identity, lambda file: ModelFile(folder.fetch(file)), wanted, afresh
+    )
 
 
 def _wanted(tensors: Sequence[Tensor], part: Part | None) -> list[Tensor]:
