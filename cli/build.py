@@ -9,9 +9,9 @@ import typer
 from strata_compile.cli.cluster import ClusterOption, build_for_cluster
 from strata_compile.cli.common import inputs
 from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
-from strata_compile.cli.common.overwrite import opens_as_manifest
 from strata_compile.cli.reports.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.file_kinds import kind_of
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
 
@@ -62,7 +62,10 @@ def _is_manifest(path: Path) -> bool:
         return (path / MANIFEST_NAME).is_file() and not (path / "config.json").exists()
     if path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json"):
         return True
-    return opens_as_manifest(path)
+    try:
+        return path.is_file() and kind_of(path) == "manifest"
+    except OSError:  # reading it will tell
+        return False
 
 
 def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> list[str]:

@@ -50,9 +50,10 @@ def build_for_cluster(
     compiled: Callable[[Manifest], "Artifact"],
     as_json: bool,
 ) -> None:
-    from strata_compile.formats.cluster_folder import require_replaceable_hosts, write_hosts
+    from strata_compile.formats.cluster_folder import CLUSTER, write_hosts
+    from strata_compile.formats.overwrite import check_folder
 
-    require_replaceable_hosts(folder)
+    check_folder(folder, CLUSTER)
     plan = plan_for_cluster(model, file, given)
     write_hosts(folder, {name: compiled(manifest) for name, manifest in plan.manifests.items()})
     show_cluster(plan, as_json)

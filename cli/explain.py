@@ -10,13 +10,12 @@ from rich.table import Table
 
 from strata_compile.cli.common.inputs import ManifestArgument
 from strata_compile.cli.common.output import JsonOption, new_table, note, print_json, stdout
-from strata_compile.cli.common.overwrite import check_output
 from strata_compile.cli.reports.placement import placement_summary, show_notes, show_table
 from strata_compile.cli.reports.times import format_us, show_times
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest import Basis, Manifest, Prediction
 from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.formats.overwrite import check_output, write_output
 from strata_compile.formats.units import format_size
 
 if TYPE_CHECKING:
@@ -80,7 +79,9 @@ def _write_page(html: Path, manifest: Manifest, trace: Path | None) -> None:
     from strata_compile.formats.profiles.profile import read_profile
 
     tokens = None if trace is None else read_profile(trace, manifest.model.experts)
-    write_file(html, render_page(manifest, tokens, _HIT_RATE_LABELS[manifest.prediction.basis]))
+    write_output(
+        html, "plan page", render_page(manifest, tokens, _HIT_RATE_LABELS[manifest.prediction.basis])
+    )
     note(f"Wrote {html}")
 
 

@@ -10,13 +10,14 @@ import typer
 
 from strata_compile.cli.common.inputs import ManifestArgument
 from strata_compile.cli.common.output import JsonOption, note, print_json
-from strata_compile.cli.common.overwrite import Kind, check_output
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.exports.command_line import join_arguments
 from strata_compile.formats.exports.placement_csv import dump_placement_csv
-from strata_compile.formats.files import destination, write_file
+from strata_compile.formats.file_kinds import Kind
+from strata_compile.formats.files import destination
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.formats.overwrite import check_output, write_output
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def export(
     for file in result.files:  # all of them first, so that a refusal leaves nothing half done
         check_output(file.path, file.kind)
     for file in result.files:
-        write_file(file.path, file.data)
+        write_output(file.path, file.kind, file.data)
     paths = [str(file.path) for file in result.files]
     if as_json:
         print_json({"to": to, **result.details, "files": paths, "notes": result.notes})

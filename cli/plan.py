@@ -8,11 +8,10 @@ import typer
 from strata_compile.cli.cluster import ClusterOption, plan_for_cluster, show_cluster
 from strata_compile.cli.common import inputs
 from strata_compile.cli.common.output import JsonOption, note, print_json
-from strata_compile.cli.common.overwrite import check_output
 from strata_compile.cli.reports.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.files import write_file
 from strata_compile.formats.manifest_file import dump_manifest
+from strata_compile.formats.overwrite import check_output, write_output
 
 
 @inputs.with_inputs
@@ -36,7 +35,7 @@ def plan(
     check_output(output, "manifest")
     manifest = inputs.plan_from_inputs(model, **given)
     if output is not None:
-        write_file(output, dump_manifest(manifest))
+        write_output(output, "manifest", dump_manifest(manifest))
     if as_json:
         print_json(placement_summary(manifest))
     else:

@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
-from strata_compile.cli.common.overwrite import check_output
-from strata_compile.formats.files import write_file
 from strata_compile.formats.machines.machine_file import dump_machine
+from strata_compile.formats.overwrite import check_output, write_output
 
 
 def probe(
@@ -28,7 +27,7 @@ def probe(
         machine = measure(machine)
     text = dump_machine(machine)
     if output is not None:
-        write_file(output, text)
+        write_output(output, "machine file", text)
     if as_json:
         print_json(asdict(machine))
     else:

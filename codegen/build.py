@@ -27,7 +27,7 @@ def build_artifact(
     manifest: Manifest, folder: Path, compiler: Callable[[Manifest], Artifact] | None = None
 ) -> Artifact:
     """Refuses the folder before it spends time on compiling."""
-    require_replaceable(folder)
+    require_replaceable(folder, manifest)
     artifact = (compiler or compile_artifact)(manifest)
     write_artifact(folder, artifact)
     return artifact

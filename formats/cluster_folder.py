@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from strata_compile.formats.artifact import Artifact, artifact_files, entries_to_replace, require_replaceable
+from strata_compile.formats.artifact import ARTIFACT, Artifact, artifact_files
 from strata_compile.formats.cluster import Part
-from strata_compile.formats.errors import InputError
-from strata_compile.formats.files import destination
-from strata_compile.formats.folders import replace_folder, standing
+from strata_compile.formats.folders import standing
 from strata_compile.formats.manifest_file import manifests_below, read_manifest
+from strata_compile.formats.overwrite import FolderKind, check_folder, write_folder
 
 
 def host_artifacts(folder: Path) -> dict[Path, Part]:
@@ -24,19 +23,14 @@ def write_hosts(folder: Path, artifacts: Mapping[str, Artifact]) -> None:
         for host, each in artifacts.items()
         for name, data in artifact_files(each).items()
     }
-    require_replaceable_hosts(folder)
-    replace_folder(folder, files)
+    write_folder(folder, CLUSTER, files)
 
 
-def require_replaceable_hosts(folder: Path) -> None:
-    """Refuses a folder that holds anything but the artifacts of an earlier build."""
-    folder = destination(folder)
-    entries = entries_to_replace(folder)
-    earlier = host_artifacts(folder)
-    for entry in entries:
-        if entry not in earlier or entry.is_symlink():
-            raise InputError(
-                f"{folder} holds {entry.name}, which is no host's artifact, so it is left alone.\n"
-                "Name a new or an empty folder."
-            )
-        require_replaceable(entry)
+def _own_folders(folder: Path) -> list[Path]:
+    hosts = [path for path in host_artifacts(folder) if not path.is_symlink()]
+    for path in hosts:
+        check_folder(path, ARTIFACT)
+    return hosts
+
+
+CLUSTER = FolderKind("a cluster's artifacts", _own_folders)

@@ -2,10 +2,12 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from strata_compile.formats.access import Access, access_of
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.limits import MOST_FILE_BYTES
 
@@ -53,8 +55,11 @@ def destination(path: Path) -> Path:
     return final
 
 
-def write_file(path: Path, data: bytes) -> None:
-    """Replaces the file by one rename, so that a reader finds the old bytes or the new, whole."""
+def write_file(path: Path, data: bytes, check: Callable[[Path], None] | None = None) -> None:
+    """Replaces the file by one rename, so that a reader finds the old bytes or the new, whole.
+
+    `check` may still refuse just before it. This is for the cache: a user's path takes `write_output`.
+    """
     path = destination(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
@@ -62,24 +67,29 @@ def write_file(path: Path, data: bytes) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device, which a rename would destroy
             path.write_bytes(data)
         else:
-            _replace(path.resolve(), data)
+            _replace(path.resolve(), data, check)
     except OSError as error:
         raise StrataError(f"{path}: cannot write the file: {error.strerror}.") from error
 
 
-def write_through(path: Path, data: bytes) -> None:
-    """The bytes are on the disk when it returns, so that no later rename can overtake them."""
-    with path.open("wb") as file:
+def write_through(path: Path, data: bytes, access: Access | None) -> None:
+    """A new file. The bytes are on the disk when it returns, so that no later rename can overtake them."""
+    mode = 0o600 if access else 0o666
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        if access:
+            access.grant(path)
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
 
 
-def _replace(path: Path, data: bytes) -> None:
+def _replace(path: Path, data: bytes, check: Callable[[Path], None] | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = sibling_of(path)
     try:
-        write_through(draft, data)
+        write_through(draft, data, access_of(path))
+        if check:
+            check(path)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,12 +5,15 @@ import errno
 import glob
 import os
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from strata_compile.formats.access import Access, access_of
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import DRAFT_SUFFIX, sibling_of, write_through
 
@@ -22,14 +25,16 @@ _RACES = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY)
 _FIXED_IN_PLACE = (errno.EACCES, errno.EBUSY, errno.EPERM, errno.EROFS, errno.EXDEV)
 
 
-def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """`files` are by relative path. All that the folder held is removed."""
+def replace_folder(
+    folder: Path, files: Mapping[str, bytes], check: Callable[[Path], None] | None = None
+) -> None:
+    """`files` are by relative path. All that the folder held is removed, unless `check` refuses."""
     final = folder.resolve()
     draft = sibling_of(final)
     try:
-        for name, data in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            write_through(draft / name, data)
+        _write_draft(draft, files, standing(final))
+        if check:
+            check(final)
         _put_in_place(draft, final)
     except OSError as error:
         advice = "\nThe folder is replaced as a whole. Name one inside a folder that you can write to."
@@ -37,13 +42,46 @@ def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             f"{folder}: cannot write the folder: {error.strerror}.{advice * (error.errno in _FIXED_IN_PLACE)}"
         ) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        _remove(draft)
     _sweep(final)
 
 
 def standing(folder: Path) -> Path:
     """The folder or, where a writer stopped between its two renames, the one that was set aside."""
     return folder if os.path.exists(folder) else next(iter(_siblings(folder, _ASIDE_SUFFIX)), folder)  # noqa: PTH110
+
+
+def _write_draft(draft: Path, files: Mapping[str, bytes], earlier: Path) -> None:
+    """A folder has its group and ACL before it is filled, as what is made in it may inherit them."""
+    names = sorted({parent for name in files for parent in Path(name).parents} | {Path()})
+    folders = {draft / name: _earlier_access(earlier, name, Path.is_dir) for name in names}
+    for folder, access in folders.items():
+        folder.mkdir(stat.S_IRWXU if access else 0o777, parents=True)
+        if access:
+            replace(access, mode=access.mode | stat.S_IRWXU).grant(folder)
+    for name, data in files.items():
+        write_through(draft / name, data, _earlier_access(earlier, Path(name), Path.is_file))
+    for folder, access in reversed(folders.items()):
+        if access:
+            access.grant(folder)
+
+
+def _earlier_access(earlier: Path, name: Path, is_alike: Callable[[Path], bool]) -> Access | None:
+    """A name that is new, such as another architecture's or host's, follows one at the same depth."""
+    if (access := access_of(earlier / name)) or not name.parts:
+        return access
+    with suppress(FileNotFoundError):  # another writer has just replaced it
+        for other in sorted(filter(is_alike, earlier.glob("/".join("*" * len(name.parts))))):
+            return access_of(other)
+    return None
+
+
+def _remove(folder: Path) -> None:
+    """As far as it can. A read-only folder cannot be emptied as it is."""
+    for inner, _, _ in os.walk(folder):
+        with suppress(OSError):
+            Path(inner).chmod(stat.S_IRWXU)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _put_in_place(draft: Path, final: Path) -> None:
@@ -81,11 +119,11 @@ def _sweep(final: Path) -> None:
     for aside in _siblings(final, _ASIDE_SUFFIX):
         with suppress(OSError):  # another writer is doing the same
             if final.exists():
-                shutil.rmtree(aside.rename(aside.with_suffix(DRAFT_SUFFIX)))
+                _remove(aside.rename(aside.with_suffix(DRAFT_SUFFIX)))
     for draft in _siblings(final, DRAFT_SUFFIX):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_S:
-                shutil.rmtree(draft)
+                _remove(draft)
 
 
 def _siblings(folder: Path, suffix: str) -> list[Path]:

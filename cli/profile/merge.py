@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from strata_compile.cli.common.output import JsonOption, print_json
-from strata_compile.cli.common.overwrite import check_output
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.overwrite import check_output
 
 _NUMBER = re.compile(r"[\d.]+%?")
 
@@ -33,14 +33,8 @@ def merge(
     stray = [file for file in files if weights and _NUMBER.fullmatch(str(file)) and not file.exists()]
     files = [file for file in files if file not in stray]
     shares = _shares([*weights, *map(str, stray)] if weights else ["1"] * len(files), len(files))
-    check_output(output, "recorded or merged profile")
+    check_output(output, "profile of counts")
     profiles = [read_profile(file) for file in files]
-    if output.exists() and any(
-        each.trace and output.samefile(file) for file, each in zip(files, profiles, strict=True)
-    ):
-        raise InputError(
-            f"{output} is one of the traces, and the merged counts would lose its tokens. Name another."
-        )
     merged = merge(profiles, shares)
     if len({ids.shape[1] for each in profiles if each.trace for ids in each.trace.values()}) > 1:
         warnings.warn("The traces differ in experts a token. Are they of one model?", stacklevel=1)
