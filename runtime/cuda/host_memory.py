@@ -101,6 +101,7 @@ def _say_what_is_not_pinned(manifest: Manifest, host: Host, keys: Sequence[Key],
         why = f" Windows limits pinned memory{several}, and near that limit other allocations would fail."
     warnings.warn(
         f"Only {pinned_bytes >> 20:,} MiB of host memory could be pinned. The CPU will compute {for_cpu:,} "
-        f"experts from the model's file, and {len(keys) - for_cpu:,} residents will never be swapped out.{why}",
+        f"experts from the model's file, and {len(keys) - for_cpu:,} residents will never be swapped out."
+        + why,
         stacklevel=2,
     )

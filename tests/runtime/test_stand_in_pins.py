@@ -20,6 +20,7 @@ from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import StrataError, load, system
 from strata_compile.runtime.cuda import pins, tmpfs
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.reference import relative_errors
 from support.artifacts import GeneratedModel
 from support.stand_in.machines import devices_for, gpu
@@ -232,7 +233,7 @@ def test_a_load_that_fails_after_pinning_unpins(ranked, driver, slack_bytes, mon
     assert driver.leaks() == []
 
 
-def test_the_cpu_reads_the_pinned_copies_and_not_the_file(tmp_path, driver):
+def test_the_cpu_reads_the_pinned_copies_and_not_the_file(tmp_path, driver, monkeypatch):
     driver.devices[0].registers_files = False
     own = Ranked(tmp_path)
     artifact, _, absent = own.build(cpu_share=0.5, static=True)
@@ -240,6 +241,7 @@ def test_the_cpu_reads_the_pinned_copies_and_not_the_file(tmp_path, driver):
     ids = np.array([[expert, expert]])
     expected = own.reference(layer, x, ids, routing).rounded
     with load(artifact) as experts:
+        monkeypatch.setattr(session_of(experts).watch, "check", lambda: None)  # it would refuse the new bytes
         with own.path.open("r+b") as file:
             file.write(bytes(own.path.stat().st_size))
         for _ in range(2):
