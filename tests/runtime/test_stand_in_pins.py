@@ -15,12 +15,12 @@ import pytest
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.models import weights
+from strata_compile.formats.models.watch import Watch
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime import StrataError, load, system
 from strata_compile.runtime.cuda import pins, tmpfs
-from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.reference import relative_errors
 from support.artifacts import GeneratedModel
 from support.stand_in.machines import devices_for, gpu
@@ -241,7 +241,7 @@ def test_the_cpu_reads_the_pinned_copies_and_not_the_file(tmp_path, driver, monk
     ids = np.array([[expert, expert]])
     expected = own.reference(layer, x, ids, routing).rounded
     with load(artifact) as experts:
-        monkeypatch.setattr(session_of(experts).watch, "check", lambda: None)  # it would refuse the new bytes
+        monkeypatch.setattr(Watch, "check", lambda _self: None)  # it would refuse the new bytes
         with own.path.open("r+b") as file:
             file.write(bytes(own.path.stat().st_size))
         for _ in range(2):
