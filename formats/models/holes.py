@@ -51,11 +51,11 @@ def find_hole(
     """The first run of zeros that is not the model's own, with a tensor that it spoils."""
     ordered = sorted((tensor for tensor in tensors if tensor.size_bytes), key=lambda tensor: tensor.offset)
     offsets = [tensor.offset for tensor in ordered]
-    for run in _joined(sorted(zeros)):
+    for pages in _joined(sorted(zeros)):
+        run = _widened(file, pages, Span(offsets[0], _end(ordered[-1])))
         touched = ordered[bisect_right(offsets, run.start) - 1 : bisect_left(offsets, run.end)]
-        exact = _widened(file, run, Span(touched[0].offset, _end(touched[-1])))
-        for tensor in _spoiled(file, exact, touched, len(touched) == len(ordered)):
-            return tensor, exact
+        for tensor in _spoiled(file, run, touched, len(touched) == len(ordered)):
+            return tensor, run
     return None
 
 
@@ -84,18 +84,18 @@ def _spoiled(file: ModelFile, run: Span, touched: Sequence[Tensor], touches_all:
     size_bytes, file_bytes = run.end - run.start, file.opened_as.size_bytes
     ends_file = file_bytes - run.end < PAGE_BYTES
     if size_bytes >= _LEAST_BYTES:
-        is_piece = _is_round(run.start) and (ends_file or _is_round(run.end))
-        yield from (t for t in (touched[0], touched[-1]) if _is_torn(file, t, run, is_piece))
+        yield from (t for t in (touched[0], touched[-1]) if _is_torn(file, t, run, ends_file))
     yield from (tensor for tensor in covered if _VITAL.search(tensor.name))
     if ends_file and size_bytes >= _LEAST_BYTES:
         is_empty = touches_all and len(covered) == len(touched) and size_bytes > file_bytes // 2
         yield from (tensor for tensor in covered if is_empty or not _MAY_END_A_FILE.search(tensor.name))
 
 
-def _is_torn(file: ModelFile, tensor: Tensor, run: Span, is_piece: bool) -> bool:
+def _is_torn(file: ModelFile, tensor: Tensor, run: Span, ends_file: bool) -> bool:
     """Whether the zeros start or stop within a row, among weights that otherwise have none.
 
-    Rows may happen to line up with a downloader's pieces. Those count anywhere within a matrix.
+    A hole may happen to start with a row. So anywhere within a matrix counts for zeros that line up with a
+    downloader's pieces, or that go on for more than two matrices to the file's end.
     """
     if len(tensor.shape) < 2:
         return False
@@ -103,7 +103,10 @@ def _is_torn(file: ModelFile, tensor: Tensor, run: Span, is_piece: bool) -> bool
     row_bytes = max(tensor.size_bytes // max(math.prod(tensor.shape[: 1 + stacked]), 1), 1)
     if run.end - run.start < 2 * row_bytes:
         return False
-    unit_bytes = row_bytes * tensor.shape[stacked] if is_piece else row_bytes
+    matrix_bytes = row_bytes * tensor.shape[stacked]
+    is_piece = _is_round(run.start) and (ends_file or _is_round(run.end))
+    is_tail = ends_file and run.end - run.start > 2 * matrix_bytes
+    unit_bytes = matrix_bytes if is_piece or is_tail else row_bytes
     reach = max(_LEAST_BYTES, 2 * row_bytes)
     edges = (
         (tensor.offset - run.start, Span(max(run.start - reach, tensor.offset), run.start)),

@@ -78,9 +78,9 @@ def write_gguf(
     return path
 
 
-def write_split_gguf(folder: Path, tensors: Tensors) -> list[Path]:
+def write_split_gguf(folder: Path, tensors: Tensors, **keys: object) -> list[Path]:
     """Three tensors to a shard, after a first shard with none."""
-    finish(gguf_writer(folder / "tiny.gguf", split_max_tensors=3, small_first_shard=True), tensors)
+    finish(gguf_writer(folder / "tiny.gguf", keys=keys, split_max_tensors=3, small_first_shard=True), tensors)
     return sorted(folder.glob("tiny-*.gguf"))
 
 
