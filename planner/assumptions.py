@@ -13,7 +13,7 @@ from strata_compile.formats.units import exact_rate, format_size
 from strata_compile.planner.budgets import empty_card, host_needs
 from strata_compile.planner.cost import HOST_BYTES_PER_S
 from strata_compile.planner.dense import dense_assumptions
-from strata_compile.planner.line_up import counts_of, ranks_of, untraced_layers
+from strata_compile.planner.line_up import about_other_models, counts_of, ranks_of, untraced_layers
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.rules import legacy_constants
@@ -113,6 +113,7 @@ def _why_untried(problem: Problem, policy: str, gpu: int) -> str:
 
 
 def _profile_faults(profile: Profile, model: Model) -> Iterator[str]:
+    yield from about_other_models(profile, model)
     ranks, total = ranks_of(profile, model), len(model.layers) * model.experts
     if dense := len(profile.pairs) - len(ranks):
         yield f"has {dense:,} ranks in layers that are dense here. Check that it is this model's profile."

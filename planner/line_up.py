@@ -1,13 +1,15 @@
 """A profile's layers matched with a model's, whether it counts them all or only the MoE layers."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.model import Model
+from strata_compile.formats.profiles.model_names import other_models
+from strata_compile.formats.profiles.narrow import Narrow
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 
@@ -26,21 +28,16 @@ def counts_of(profile: Profile, model: Model) -> Floats | None:
     return np.pad(profile.counts[_rows(profile, model)], ((0, 0), (0, model.experts - profile.experts)))
 
 
-def tokens_of(profile: Profile, model: Model) -> Ints | None:
-    """Ids [MoE layers, tokens, top_k], if the profile has a trace of every MoE layer. −1 is no expert."""
-    layers = traced_layers(profile, model)
-    return None if layers is None else tokens_between(layers, model, 0, profile.tokens)
-
-
-def traced_layers(profile: Profile, model: Model) -> list[NDArray[np.int32]] | None:
-    """What `tokens_of` gives, layer by layer as the profile has it, so that a long trace is not copied."""
+def traced_layers(profile: Profile, model: Model) -> list[Narrow] | None:
+    """Each MoE layer's ids [tokens, top_k], if the profile has a trace of them all. −1 is no expert."""
     if profile.trace is None or untraced_layers(profile, model):
         return None
     return [profile.trace[row] for row in _rows(profile, model)]
 
 
-def tokens_between(layers: list[NDArray[np.int32]], model: Model, start: int, stop: int) -> Ints:
-    ids = np.stack([layer[start:stop] for layer in layers], dtype=np.int64)
+def some_tokens(layers: list[Narrow], model: Model, which: slice | Ints) -> Ints:
+    """Ids [MoE layers, tokens, top_k]. They take up to eight times the memory that they do in the trace."""
+    ids = np.stack([layer[which] for layer in layers], dtype=np.int64)
     return np.pad(ids, ((0, 0), (0, 0), (0, model.top_k - ids.shape[2])), constant_values=-1)
 
 
@@ -48,6 +45,20 @@ def untraced_layers(profile: Profile, model: Model) -> list[int]:
     """The MoE layers that a trace leaves out, as llama.cpp's does with those that lie on a card."""
     rows = zip(model.layers, _rows(profile, model), strict=True)
     return [layer.index for layer, row in rows if profile.trace is not None and row not in profile.trace]
+
+
+def about_other_models(profile: Profile, model: Model) -> Iterator[str]:
+    """What to say of a profile that names another model. Its shape cannot tell, since relatives share one."""
+    for name in other_models(profile.models, model):
+        yield (
+            f'names the model "{name}", and this is {model.name}. '
+            "Another model uses other experts, so check that it was recorded with this one."
+        )
+
+
+def warn_of_other_models(profile: Profile, model: Model) -> None:
+    for fault in about_other_models(profile, model):
+        warnings.warn(f"{profile.origin} {fault}", stacklevel=2)
 
 
 def _rows(profile: Profile, model: Model) -> Sequence[int]:
@@ -66,6 +77,8 @@ def _rows(profile: Profile, model: Model) -> Sequence[int]:
         return indices
     if fits and covered == list(range(len(indices))):
         return covered
+    if fits and profile.named_layers and list(profile.trace or ()) == indices:  # all others are padding
+        return indices
     raise InputError(
         f"{profile.origin}: {shape}, but {model.name} has {len(indices)} MoE layers "
         f"({format_ranges(indices)} of {model.layer_count}) × {model.experts} experts, top-{model.top_k}.\n"

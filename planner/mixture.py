@@ -1,13 +1,16 @@
 """Profiles weighed against each other without a model: their mixture, their skew, and what each predicts."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.profiles.counts import Counts
+from strata_compile.formats.profiles.model_names import same_model
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.profiles.shape import check_shape
 from strata_compile.planner.arrays import Floats, Ints
@@ -30,10 +33,21 @@ class _Grid:
 def merge(profiles: Sequence[Profile], weights: Sequence[float]) -> Counts:
     """A workload of which each profile makes up its weight's share, however long it is."""
     grid = _grid(profiles)
+    warn_of_mixed_models(profiles)
     shares = [_shares(profile, rows, grid) for profile, rows in zip(profiles, grid.rows, strict=True)]
     uses = np.zeros((grid.layers[-1] + 1, grid.experts))
     uses[list(grid.used)] = np.rint(np.average(shares, axis=0, weights=weights) * _MERGED_USES)
-    return Counts(uses, grid.layers, any(profile.states_experts for profile in profiles))
+    models = tuple(dict.fromkeys(name for profile in profiles for name in profile.models))
+    return Counts(uses, grid.layers, any(profile.states_experts for profile in profiles), models)
+
+
+def warn_of_mixed_models(profiles: Sequence[Profile]) -> None:
+    named = [(profile.origin, name) for profile in profiles for name in profile.models]
+    for (first, ours), (second, theirs) in combinations(named, 2):
+        if not same_model(ours, theirs):
+            message = f'{first} names the model "{ours}", and {second} "{theirs}". Are they of one model?'
+            warnings.warn(message, stacklevel=2)
+            return
 
 
 def hottest_share(profile: Profile, fraction: float) -> float | None:

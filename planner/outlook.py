@@ -10,6 +10,7 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CostModel
+from strata_compile.planner.line_up import warn_of_other_models
 from strata_compile.planner.placement import Placement, layer_slot_bytes, placement_of, whole_heat_of
 from strata_compile.planner.simulate import by_layer_us
 from strata_compile.planner.tokens import count_uses, draw_tokens, in_runs
@@ -63,12 +64,13 @@ def outlook(manifest: Manifest, trace: Profile | None = None) -> Outlook:
 
 def _runs(model: Model, trace: Profile) -> Ints:
     tokens = whole_tokens(trace, model)
-    if tokens is None or tokens.shape[2] != model.top_k:
+    if tokens is None:
         raise InputError(
             f"{trace.origin} has no tokens with {model.top_k} experts in every layer of {model.name}.\n"
             "Give a trace that was recorded with this model."
         )
-    return in_runs(tokens, model.experts)
+    warn_of_other_models(trace, model)
+    return tokens.take(in_runs(len(tokens.numbers), len(model.layers), model.experts))
 
 
 def _growing(manifest: Manifest, planned_bytes: int) -> list[Placement]:

@@ -1,6 +1,6 @@
 """Tokens replayed against a plan: misses, each card's load, and what the time goes on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,10 +11,10 @@ from strata_compile.formats.manifest import Manifest, Times, Wait
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.cost import CAUSES, CostModel, LayerTimes
-from strata_compile.planner.line_up import tokens_between, traced_layers, untraced_layers
+from strata_compile.planner.line_up import some_tokens, traced_layers, untraced_layers, warn_of_other_models
 from strata_compile.planner.placement import Placement, moe_rows, placement_of, whole_heat_of
 from strata_compile.planner.tokens import count_uses
-from strata_compile.planner.traffic import Traffic, chunked_traffic
+from strata_compile.planner.traffic import Traffic, chunked_traffic, miss_rate
 
 _CHUNK_TOKENS = 1024
 
@@ -51,11 +51,12 @@ def simulate(manifest: Manifest, profile: Profile) -> Replay:
             f"{profile.origin} routes a token to at most {routed} experts, and {model.name} to "
             f"{model.top_k}.\nGive a trace that was recorded with this model."
         )
+    warn_of_other_models(profile, model)
     settings, placement, heat = manifest.settings, placement_of(manifest), whole_heat_of(manifest)
     starts = range(0, profile.tokens, _CHUNK_TOKENS)
-    chunks = (tokens_between(layers, model, start, start + _CHUNK_TOKENS) for start in starts)
+    chunks = (some_tokens(layers, model, slice(start, start + _CHUNK_TOKENS)) for start in starts)
     traffic = chunked_traffic(placement, heat, chunks, settings.cpu_share, static=settings.static)
-    return replay(CostModel(model, manifest.machine, settings.cpu_share), placement, traffic)
+    return _replay_chunks(CostModel(model, manifest.machine, settings.cpu_share), placement, traffic)
 
 
 def expert_us(costs: CostModel, placement: Placement, traffic: Traffic) -> float:
@@ -69,20 +70,28 @@ def by_layer_us(costs: CostModel, placement: Placement, traffic: Traffic) -> tup
 
 
 def replay(costs: CostModel, placement: Placement, traffic: Traffic) -> Replay:
+    return _replay_chunks(costs, placement, [traffic])
+
+
+def _replay_chunks(costs: CostModel, placement: Placement, chunks: Iterable[Traffic]) -> Replay:
+    """Keeps only sums, since a long trace's traffic is several times the size of the trace."""
     seats, times = placement.seats, _link_times(costs, placement)
     busy_us, waits_us = np.zeros(len(seats) + 1), np.zeros((len(seats) + 1, len(CAUSES)))
-    for row, (sizes, owners_us) in enumerate(_layers_us(costs, times, placement, traffic)):
-        busy_us += owners_us.mean(axis=1)
-        waits_us += _waits_us(times, row, sizes, traffic, owners_us)
+    tokens, uses = 0, np.zeros((3, len(seats)), np.int64)
+    for traffic in chunks:
+        for row, (sizes, owners_us) in enumerate(_layers_us(costs, times, placement, traffic)):
+            busy_us += owners_us.sum(axis=1)
+            waits_us += _waits_us(times, row, sizes, traffic, owners_us)
+        tokens += traffic.hits.shape[2]
+        uses += [n.sum(axis=(0, 2)) for n in (traffic.hits, traffic.misses, traffic.on_cpu)]
+    busy_us, waits_us = busy_us / tokens, waits_us / tokens
 
     owners = [*(seat.gpu for seat in seats), None]
     waits = [Wait(owners[o], CAUSES[c], rounded_us(us)) for (o, c), us in np.ndenumerate(waits_us)]
-    hits, misses, on_cpu = (
-        n.sum(axis=(0, 2)).tolist() for n in (traffic.hits, traffic.misses, traffic.on_cpu)
-    )
+    hits, misses, on_cpu = uses.tolist()
     return Replay(
-        tokens=traffic.hits.shape[2],
-        miss_rate=traffic.miss_rate,
+        tokens=tokens,
+        miss_rate=miss_rate(sum(hits), sum(misses)),
         loads=tuple(
             Load(seat.gpu, hits[index], misses[index], on_cpu[index], rounded_us(busy_us[index]))
             for index, seat in enumerate(seats)
@@ -122,7 +131,7 @@ def _layers_us(
 
 
 def _waits_us(times: LayerTimes, row: int, sizes: Ints, traffic: Traffic, owners_us: Floats) -> Floats:
-    """[cards + 1, causes]: a layer's mean time, charged to whichever owner was slowest for each token."""
+    """[cards + 1, causes]: a layer's total time, charged to whichever owner was slowest for each token."""
     slowest = owners_us.argmax(axis=0)
     waits_us = np.zeros((len(owners_us), len(CAUSES)))
     route_us, send_us = times.route_us(row, sizes), times.send_us(row, sizes)
@@ -132,4 +141,4 @@ def _waits_us(times: LayerTimes, row: int, sizes: Ints, traffic: Traffic, owners
         waits_us[card, CAUSES.index("launches")] += route_us[card] * waited.sum()
         waits_us[card, CAUSES.index("hops")] += send_us[card] * waited.sum()
     waits_us[-1, CAUSES.index("misses")] = owners_us[-1, slowest == len(owners_us) - 1].sum()
-    return waits_us / len(slowest)
+    return waits_us

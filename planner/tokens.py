@@ -35,22 +35,26 @@ def draw_tokens(heat: Floats, top_k: int) -> Ints:
 
 
 def thin_out(tokens: Ints, most_ids: int) -> Ints:
-    """Evenly spaced tokens that name about `most_ids` experts in all, or every token if that is fewer."""
     layers, count, top_k = tokens.shape
-    kept = max(most_ids // (layers * top_k), _LEAST_TOKENS)
-    return tokens if count <= kept else np.take(tokens, np.arange(kept) * count // kept, axis=1)
+    kept = evenly_spaced(count, layers * top_k, most_ids)
+    return tokens if len(kept) == count else np.take(tokens, kept, axis=1)
 
 
-def in_runs(tokens: Ints, experts: int) -> Ints:
-    """As many tokens as the caches can be stepped through quickly, in evenly spaced unbroken runs."""
-    layers, count, _ = tokens.shape
+def evenly_spaced(count: int, token_ids: int, most_ids: int) -> Ints:
+    """Which of `count` tokens to take so that they name about `most_ids` experts; all, if that is fewer."""
+    kept = min(max(most_ids // token_ids, _LEAST_TOKENS), count)
+    return np.arange(kept) * count // kept
+
+
+def in_runs(count: int, layers: int, experts: int) -> Ints:
+    """Which of `count` tokens the caches can be stepped through quickly, in evenly spaced unbroken runs."""
     kept = min(max(_STEPPED_CELLS // (layers * experts), _LEAST_TOKENS), _MOST_TOKENS)
     if count <= kept:
-        return tokens
+        return np.arange(count)
     runs = max(kept // _RUN_TOKENS, 1)
     length = kept // runs
     starts = (2 * np.arange(runs) + 1) * count // (2 * runs) - length // 2
-    return np.concatenate([tokens[:, start : start + length] for start in starts.clip(min=0)], axis=1)
+    return np.ravel(starts.clip(min=0)[:, None] + np.arange(length))
 
 
 def with_every_expert(tokens: Ints, experts: int) -> Ints:

@@ -1,6 +1,6 @@
 """What becomes of each token's experts: hits, fetches, and work for the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,14 +27,17 @@ class Traffic:
 
     @property
     def miss_rate(self) -> float:
-        misses = self.misses.sum()
-        return round(float(misses / max(misses + self.hits.sum(), 1)), 6)
+        return miss_rate(int(self.hits.sum()), int(self.misses.sum()))
 
     def divided(self, cpu_share: float) -> "Traffic":
         """The same misses, with the CPU's taken in whole experts by each cache's running credit."""
         misses = self.misses
         on_cpu = np.diff(misses.cumsum(axis=2) * round(cpu_share * WHOLE_SHARE) // WHOLE_SHARE, prepend=0)
         return Traffic(self.hits, misses - on_cpu, on_cpu)
+
+
+def miss_rate(hits: int, misses: int) -> float:
+    return round(misses / max(misses + hits, 1), 6)
 
 
 def fixed_traffic(placement: Placement, tokens: Ints, cpu_share: float) -> Traffic:
@@ -47,19 +50,16 @@ def cached_traffic(
     placement: Placement, heat: Ints, tokens: Ints, cpu_share: float, *, static: bool
 ) -> Traffic:
     """Steps every cache through `tokens` [layers, tokens, top_k]. `heat` is a manifest's."""
-    return chunked_traffic(placement, heat, [tokens], cpu_share, static=static)
+    return next(chunked_traffic(placement, heat, [tokens], cpu_share, static=static))
 
 
 def chunked_traffic(
     placement: Placement, heat: Ints, chunks: Iterable[Ints], cpu_share: float, *, static: bool
-) -> Traffic:
-    """As `cached_traffic`, for tokens that come a few at a time, so that memory holds only their counts."""
+) -> Iterator[Traffic]:
+    """As `cached_traffic` for each chunk of a long trace, with the caches as the one before left them."""
     packed = _packed_caches(placement, heat, cpu_share, static) if placement.on_host.any() else None
-    parts = []
     for tokens in chunks:
-        part = _count(placement, tokens, _fates(*packed, tokens) if packed else np.full(tokens.shape, _HIT))
-        parts.append(np.stack([part.hits, part.fetched, part.on_cpu]))
-    return Traffic(*np.concatenate(parts, axis=-1))
+        yield _count(placement, tokens, _fates(*packed, tokens) if packed else np.full(tokens.shape, _HIT))
 
 
 def _fates(caches: Caches, cells: Ints, tokens: Ints) -> Ints:

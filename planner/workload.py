@@ -7,11 +7,12 @@ import numpy as np
 
 from strata_compile.formats.manifest import HEAT_TOKENS, Basis
 from strata_compile.formats.model import Model
+from strata_compile.formats.profiles.narrow import Narrow, tally
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.arrays import Floats, Ints, capped_shares
-from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
+from strata_compile.planner.line_up import counts_of, ranks_of, some_tokens, traced_layers
 from strata_compile.planner.ranking import Ranking, assumed_uses, rank
-from strata_compile.planner.tokens import count_uses, draw_tokens, in_runs, thin_out
+from strata_compile.planner.tokens import draw_tokens, evenly_spaced, in_runs
 
 _TRACE_IDS = 2_000_000  # a longer trace is thinned out to this many expert ids
 
@@ -30,17 +31,36 @@ class Workload:
         return np.rint(self.heat * HEAT_TOKENS).astype(np.int64)
 
 
+@dataclass(frozen=True, eq=False)
+class WholeTokens:
+    """A trace's tokens that name top_k experts in every layer. Only samples are copied, as it may be long."""
+
+    model: Model
+    layers: list[Narrow]
+    numbers: Ints  # rising
+
+    def uses(self) -> Ints:
+        """[layers, experts]"""
+        every = len(self.numbers) == len(self.layers[0])
+        return np.stack(
+            [tally(ids if every else ids[self.numbers], self.model.experts) for ids in self.layers]
+        )
+
+    def take(self, which: Ints) -> Ints:
+        return some_tokens(self.layers, self.model, self.numbers[which])
+
+
 def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
     """Tokens if every profile has them, else the mean of the profiles' heat, else uniform routing."""
     layers, experts = len(model.layers), model.experts
     telling = [profile for profile in profiles if len(ranks_of(profile, model))]
     traces = [ids for profile in telling if (ids := whole_tokens(profile, model)) is not None]
     if telling and len(traces) == len(telling):
-        tokens = np.concatenate(traces, axis=1)
-        heat = count_uses(tokens, experts) / tokens.shape[1]
-        return Workload(
-            "tokens", heat, thin_out(tokens, _TRACE_IDS), _ranking_by(heat), in_runs(tokens, experts)
-        )
+        count = sum(len(trace.numbers) for trace in traces)
+        heat = np.sum([trace.uses() for trace in traces], axis=0) / count
+        tokens = _take(traces, evenly_spaced(count, layers * model.top_k, _TRACE_IDS))
+        runs = _take(traces, in_runs(count, layers, experts))
+        return Workload("tokens", heat, tokens, _ranking_by(heat), runs)
 
     basis: Basis
     if telling:
@@ -54,16 +74,28 @@ def workload_of(model: Model, profiles: Sequence[Profile]) -> Workload:
         named = ranks_of(telling[0], model) if telling else np.empty((0, 2), np.int64)
         ranking = rank(named, layers, experts)
     tokens = draw_tokens(heat, model.top_k)
-    return Workload(basis, heat, tokens, ranking, in_runs(tokens, experts))
+    return Workload(
+        basis, heat, tokens, ranking, tokens.take(in_runs(tokens.shape[1], layers, experts), axis=1)
+    )
 
 
-def whole_tokens(profile: Profile, model: Model) -> Ints | None:
-    """The trace's tokens that name top_k experts in every layer; None unless most do."""
-    ids = tokens_of(profile, model)
-    if ids is None:
+def whole_tokens(profile: Profile, model: Model) -> WholeTokens | None:
+    """None unless most of the trace's tokens are whole."""
+    layers = traced_layers(profile, model)
+    if layers is None or layers[0].shape[1] < model.top_k:
         return None
-    whole = (ids >= 0).all(axis=(0, 2))
-    return ids[:, whole] if whole.mean() > 0.5 else None
+    whole = np.ones(profile.tokens, bool)
+    for ids in layers:
+        if ids.min(initial=0) < 0:
+            whole &= (ids >= 0).all(axis=1)
+    return WholeTokens(model, layers, np.flatnonzero(whole)) if whole.mean() > 0.5 else None
+
+
+def _take(traces: Sequence[WholeTokens], which: Ints) -> Ints:
+    """The tokens of these rising numbers, which count on from one trace to the next."""
+    starts = np.cumsum([0, *(len(trace.numbers) for trace in traces[:-1])])
+    parts = zip(traces, np.split(which, which.searchsorted(starts[1:])), starts, strict=True)
+    return np.concatenate([trace.take(own - start) for trace, own, start in parts], axis=1)
 
 
 def _heat(profile: Profile, model: Model) -> Floats:

@@ -32,9 +32,10 @@ def show(
 ) -> None:
     """Compare profiles. Says how skewed each is, and how well each predicts the others."""
     from strata_compile.formats.profiles.profile import read_profile
-    from strata_compile.planner.mixture import hottest_share, used_layers
+    from strata_compile.planner.mixture import hottest_share, used_layers, warn_of_mixed_models
 
     profiles = [read_profile(file) for file in files]
+    warn_of_mixed_models(profiles)
     summaries = [
         _Summary(
             profile.origin,

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_COUNT
+from strata_compile.formats.profiles.narrow import Narrow, spans
+from strata_compile.formats.profiles.numbering import layers_in
 from strata_compile.formats.profiles.shape import check_shape
 
 
@@ -19,11 +21,13 @@ class Counts:
     uses: NDArray[np.float64]  # [layers, experts]
     named_layers: tuple[int, ...] | None = None  # None if the file has a row for every layer
     states_experts: bool = True  # if not, the model may have more than the file names
+    models: tuple[str, ...] = ()  # the names that the file gives its model
 
 
-def dump_counts(uses: Mapping[int, NDArray[np.int64]]) -> bytes:
+def dump_counts(uses: Mapping[int, NDArray[np.int64]], models: tuple[str, ...] = ()) -> bytes:
     lines = [json.dumps({"layer": layer, "heat": row.tolist()}) for layer, row in uses.items()]
-    return ('{"layers": [\n' + ",\n".join(lines) + "\n]}\n").encode()
+    named = f', "model": {json.dumps(models)}' if models else ""
+    return ('{"layers": [\n' + ",\n".join(lines) + f"\n]{named}}}\n").encode()
 
 
 def check_uses(uses: NDArray[Any], origin: Path) -> None:
@@ -31,16 +35,15 @@ def check_uses(uses: NDArray[Any], origin: Path) -> None:
         raise bad_counts(origin, f"they must be numbers from 0 up to {MOST_COUNT:,}, and not all zero")
 
 
-def counts_of_pairs(
-    layer: NDArray[np.int64], expert: NDArray[np.int64], count: NDArray[np.float64], origin: Path
-) -> Counts:
+def counts_of_pairs(layer: Narrow, expert: Narrow, count: NDArray[Any], origin: Path) -> Counts:
     """From a count for each (layer, expert). Those of a pair that repeats add up."""
     check_uses(count, origin)
     layers, experts = int(layer.max()) + 1, int(expert.max()) + 1
     check_shape(layers, experts, origin)
     uses = np.zeros((layers, experts))
-    np.add.at(uses, (layer, expert), count)
-    return Counts(uses, tuple(np.unique(layer).tolist()), states_experts=False)
+    for span in spans(len(count)):
+        np.add.at(uses, (layer[span], expert[span]), count[span].astype(np.float64))
+    return Counts(uses, tuple(layers_in(layer)), states_experts=False)
 
 
 def counts_of_steps(logical_count: NDArray[Any], origin: Path) -> Counts:

@@ -10,6 +10,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.gzipped import Data
 from strata_compile.formats.models.gguf_header import read_gguf_header
 from strata_compile.formats.profiles.counts import Counts, bad_counts, check_uses
+from strata_compile.formats.profiles.model_names import names_under_keys
 from strata_compile.formats.profiles.shape import check_shape
 
 _COUNTS = re.compile(r"blk\.([0-9]{1,9})\.ffn_down_exps\.weight\.counts")
@@ -35,8 +36,8 @@ class _OneFile:
 
 
 def parse_imatrix(data: Data, origin: Path) -> Counts:
-    tensors = read_gguf_header(_OneFile(data, origin), origin.name).tensors
-    found = {int(match[1]): tensor for tensor in tensors if (match := _COUNTS.fullmatch(tensor.name))}
+    header = read_gguf_header(_OneFile(data, origin), origin.name)
+    found = {int(match[1]): tensor for tensor in header.tensors if (match := _COUNTS.fullmatch(tensor.name))}
     if not found:
         raise InputError(
             f"{origin}: this GGUF has no blk.N.ffn_down_exps.weight.counts, so it is not the imatrix of a "
@@ -52,4 +53,4 @@ def parse_imatrix(data: Data, origin: Path) -> Counts:
     for layer, tensor in found.items():
         uses[layer] = np.frombuffer(data, "<f4", experts, tensor.offset)
     check_uses(uses, origin)
-    return Counts(uses.astype(np.float64), tuple(sorted(found)))
+    return Counts(uses.astype(np.float64), tuple(sorted(found)), models=names_under_keys(header.metadata))

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -14,6 +15,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.gzipped import Data
 from strata_compile.formats.limits import MOST_PICKLE_BYTES, MOST_PT_BYTES, MOST_PT_RECORDS
 from strata_compile.formats.profiles.counts import Counts, bad_counts, counts_of_steps
+from strata_compile.formats.profiles.model_names import names_under_keys
 from strata_compile.formats.profiles.pickled import Call, unpickle
 from strata_compile.formats.profiles.shape import check_shape
 
@@ -38,12 +40,13 @@ def parse_pt(data: Data, origin: Path) -> Counts:
         raise bad_counts(origin, f"it is larger than {MOST_PT_BYTES >> 20} MiB, the limit for a .pt file")
     try:
         with warnings.catch_warnings(action="ignore"), _archive(data, origin) as archive:
-            logical_count = _logical_count(archive, origin)
+            folder, items = _saved(archive, origin)
+            logical_count = _logical_count(archive, folder, items["logical_count"], origin)
     except InputError:
         raise
     except Exception as error:  # a damaged archive may raise nearly anything
         raise bad_counts(origin, f"the .pt file is damaged or cut short ({str(error)[:200]})") from error
-    return counts_of_steps(logical_count, origin)
+    return replace(counts_of_steps(logical_count, origin), models=names_under_keys(items))
 
 
 def _archive(data: Data, origin: Path) -> zipfile.ZipFile:
@@ -54,7 +57,8 @@ def _archive(data: Data, origin: Path) -> zipfile.ZipFile:
     raise bad_counts(origin, f"it has more than {MOST_PT_RECORDS:,} records, the limit for a .pt file")
 
 
-def _logical_count(archive: zipfile.ZipFile, origin: Path) -> NDArray[Any]:
+def _saved(archive: zipfile.ZipFile, origin: Path) -> tuple[str, dict[Any, Any]]:
+    """The folder within the archive, and the dict that was saved."""
     pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
     if not pickles:
         raise bad_counts(origin, "this zip archive is no .pt file; unpack it, and name the profile in it")
@@ -62,14 +66,18 @@ def _logical_count(archive: zipfile.ZipFile, origin: Path) -> NDArray[Any]:
     items = saved.items if isinstance(saved, Call) else saved
     if not isinstance(items, dict) or "logical_count" not in items:
         raise bad_counts(origin, f"it has no logical_count, {_STAT_MODE}")
-    match items["logical_count"]:
+    return pickles[0].removesuffix("data.pkl"), items
+
+
+def _logical_count(archive: zipfile.ZipFile, folder: str, saved: object, origin: Path) -> NDArray[Any]:
+    match saved:
         case Call(
             "torch._utils._rebuild_tensor_v2",
             ((_, str(kind), str(key), *_), int(offset), tuple(shape), tuple(strides), *_),
         ) if kind in _STORAGES and _are_lengths(offset, *shape, *strides):
             if len(shape) > 1:
                 check_shape(shape[-2], shape[-1], origin)
-            name = f"{pickles[0].removesuffix('data.pkl')}data/{key}"
+            name = f"{folder}data/{key}"
             storage = np.frombuffer(_record(archive, name, MOST_PT_BYTES, origin), _STORAGES[kind])
             tensor = _view(storage, offset, shape, strides)
             return (tensor.astype(np.uint32) << 16).view(np.float32) if kind == _BFLOAT16 else tensor

@@ -1,20 +1,30 @@
 """A CSV's headers and the lines under them, a piece at a time, since a trace may be a gigabyte."""
 
 import codecs
+import csv
 import re
 from collections.abc import Iterator, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.gzipped import Data
 from strata_compile.formats.limits import MOST_CSV_COLUMNS, MOST_CSV_LINE, MOST_JOINED_FILES
+from strata_compile.formats.profiles.model_names import NAME_KEYS, tidy_names
+from strata_compile.formats.profiles.narrow import release_pages
 from strata_compile.formats.text_file import plain_line_ends
 
 _DELIMITERS = ",;\t|"
 _INDEX_SUFFIX = re.compile(r"(?<=[a-z])[ _-](id|idx|index)$")
 _GLUED_ROW = re.compile(r'[-\d,;\t|." ]*\d"?(?="?[a-z])')
+# As in `# model=a.gguf arch=qwen3moe` or `Model: Qwen3 30B`, which a spreadsheet may quote or cut in cells.
+_MODEL_NOTE = re.compile(
+    r'model(?<![\w./-]model)(?:[ _](?:name|id|path))?"? {0,8}[=:][ \t,;"]{0,8}'
+    r'([^\n,;\t|"=]{1,256}?)(?= +\w+[=:]|[\n,;\t|"]|$)'
+)
 _PIECE_BYTES = 1 << 20
+_SAMPLE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,33 @@ class Lines:
     before: int  # the number of the line before them
     text: str
 
+    def sample(self) -> Iterator[tuple[str, str]]:
+        """The column and the text of each cell in the first few rows, unless it is empty."""
+        rows = (row for row in self.text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS] if not row.startswith("#"))
+        with suppress(csv.Error):  # whoever reads the cells names the fault
+            for cells in csv.reader(rows, delimiter=self.header.delimiter, skipinitialspace=True):
+                if len(cells) > 1:
+                    named = zip(self.header.names, map(str.strip, cells), strict=False)
+                    yield from ((name, cell) for name, cell in named if cell)
+
+
+class ModelNotes:
+    """Gathers what a CSV calls its model: above a header, in a comment, or in a column."""
+
+    def __init__(self) -> None:
+        self.names: tuple[str, ...] = ()
+
+    def read_text(self, text: str) -> None:
+        self.names = tidy_names([*self.names, *_MODEL_NOTE.findall(text)])
+
+    def read_lines(self, lines: Lines) -> Lines:
+        if "#" in lines.text:
+            self.read_text("\n".join(re.findall(r'(?m)^"?#.*', lines.text)))
+        if key := next((key for key in NAME_KEYS if key in lines.header.names), None):
+            cells = (cell for name, cell in lines.sample() if name == key and not cell.isdecimal())
+            self.names = tidy_names([*self.names, *cells])
+        return lines
+
 
 def first_header(data: Data, origin: Path, keys: Set[str]) -> Header | None:
     """The first that names any of `keys`. Only the opening is searched, as the file may be anything."""
@@ -48,20 +85,22 @@ def first_header(data: Data, origin: Path, keys: Set[str]) -> Header | None:
     return None
 
 
-def lines_under(data: Data, origin: Path, key: str) -> Iterator[Lines]:
+def lines_under(data: Data, origin: Path, key: str, notes: ModelNotes) -> Iterator[Lines]:
     """All that follows the headers that name `key`."""
     header, parts = None, 0
     for before, text in _whole_lines(data, origin):
         position = 0
         for start, end, delimiter, names in _headers(text, {key}):
             if header:
-                yield Lines(header, before, text[position:start])
+                yield notes.read_lines(Lines(header, before, text[position:start]))
+            else:
+                notes.read_text(text[:start])
             before += text.count("\n", position, start) + 1
             header, parts, position = Header(origin, parts, before, delimiter, names), parts + 1, end + 1
             if parts > MOST_JOINED_FILES:
                 raise header.fault(f"the file has more than {MOST_JOINED_FILES:,} headers, the limit")
         if header:
-            yield Lines(header, before, text[position:])
+            yield notes.read_lines(Lines(header, before, text[position:]))
 
 
 def _decoded(data: Data) -> Iterator[str]:
@@ -69,6 +108,7 @@ def _decoded(data: Data) -> Iterator[str]:
     encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
     pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
     for text in codecs.iterdecode(pieces, encoding, "replace"):
+        release_pages(data)
         yield text.replace("\ufeff", "").replace("\x1a", "").lower()
 
 

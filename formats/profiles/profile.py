@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.counts import Counts
+from strata_compile.formats.profiles.narrow import tally
 from strata_compile.formats.profiles.profile_file import Contents, read_contents
 from strata_compile.formats.profiles.ranks import Ranks
 from strata_compile.formats.profiles.trace import Trace, trace_of
@@ -29,6 +30,7 @@ class Profile:
     trace: Trace | None = None  # by rising layer, ids [tokens, top_k] in token order; −1 is no expert
     named_layers: tuple[int, ...] | None = None  # rising; None where the file states how many there are
     states_experts: bool = True
+    models: tuple[str, ...] = ()  # the names that the file gives its model
 
     @property
     def tokens(self) -> int:
@@ -57,21 +59,31 @@ def read_trace(path: Path, experts: int | None = None) -> Profile:
     return profile
 
 
-def profile_of_trace(origin: str, trace: Trace, shape: tuple[int, int] | None = None) -> Profile:
-    """The trace with its counts and ranks. `shape` is the layers and experts that its file states."""
-    uses = np.zeros(shape or (max(trace) + 1, max(int(ids.max(initial=-1)) for ids in trace.values()) + 1))
-    for layer, ids in trace.items():
-        uses[layer] = np.bincount(ids[ids >= 0], minlength=uses.shape[1])
-    counts = Counts(uses) if shape else Counts(uses, tuple(trace), states_experts=False)
-    return replace(_profile_of_counts(origin, counts), trace=trace)
+def profile_of_trace(origin: str, trace: Trace) -> Profile:
+    """The trace with its counts and ranks."""
+    return _profile_of_trace(origin, trace, tuple(trace), None)
 
 
 def profile_of(contents: Contents, origin: Path) -> Profile:
     if isinstance(contents, Ranks):
-        return _profile_of_ranks(str(origin), contents)
-    if isinstance(contents, Counts):
-        return _profile_of_counts(str(origin), contents)
-    return profile_of_trace(str(origin), trace_of(contents, origin), contents.shape)
+        profile = _profile_of_ranks(str(origin), contents)
+    elif isinstance(contents, Counts):
+        profile = _profile_of_counts(str(origin), contents)
+    else:
+        named = tuple(contents.ids)  # with the layers of padding, which still tell how the file numbers them
+        profile = _profile_of_trace(str(origin), trace_of(contents, origin), named, contents.shape)
+    return replace(profile, models=contents.models)
+
+
+def _profile_of_trace(
+    origin: str, trace: Trace, named_layers: tuple[int, ...], shape: tuple[int, int] | None
+) -> Profile:
+    highest = max(int(ids.max(initial=-1)) for ids in trace.values())
+    uses = np.zeros(shape or (max(named_layers) + 1, highest + 1))
+    for layer, ids in trace.items():
+        uses[layer] = tally(ids, uses.shape[1])
+    counts = Counts(uses) if shape else Counts(uses, named_layers, states_experts=False)
+    return replace(_profile_of_counts(origin, counts), trace=trace)
 
 
 def _profile_of_ranks(origin: str, ranks: Ranks) -> Profile:

@@ -4,6 +4,7 @@ import mmap
 import re
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.formats.errors import InputError, StrataError
@@ -11,8 +12,9 @@ from strata_compile.formats.files import read_file
 from strata_compile.formats.gzipped import Data, is_gzip, unzipped_pieces
 from strata_compile.formats.limits import MOST_PROFILE_BYTES
 from strata_compile.formats.profiles.counts import Counts
-from strata_compile.formats.profiles.csv_text import first_header, lines_under
+from strata_compile.formats.profiles.csv_text import ModelNotes, first_header, lines_under
 from strata_compile.formats.profiles.long_csv import parse_long_csv
+from strata_compile.formats.profiles.narrow import release_pages
 from strata_compile.formats.profiles.profile_json import is_json, parse_json
 from strata_compile.formats.profiles.ranks import STRP_MAGIC, Ranks, parse_strp
 from strata_compile.formats.profiles.trace import Routes
@@ -66,9 +68,12 @@ def parse_contents(data: Data, origin: Path, experts: int | None) -> Contents:
     if is_json(data):
         return parse_json(data, origin)
     if header := first_header(data, origin, {"e0", "expert"}):
+        notes = ModelNotes()
         if "e0" in header.names:
-            return parse_wide_csv(lines_under(data, origin, "e0"), origin)
-        return parse_long_csv(header, lines_under(data, origin, "expert"))
+            table: Counts | Routes = parse_wide_csv(lines_under(data, origin, "e0", notes), origin)
+        else:
+            table = parse_long_csv(header, lines_under(data, origin, "expert", notes))
+        return replace(table, models=notes.names)
     found = f"it starts with {opening[:24]!r}" if opening else "it is empty"
     raise InputError(
         f"{origin} is not a profile or a trace: {found}.\n"
@@ -116,6 +121,7 @@ def _unzipped(data: Data, origin: Path) -> Data:
         with tempfile.SpooledTemporaryFile(_HELD_BYTES) as file:
             for piece in unzipped_pieces(data, origin, MOST_PROFILE_BYTES):
                 file.write(piece)
+            release_pages(data)
             is_held = file.tell() <= _HELD_BYTES
             file.seek(0)  # which also flushes
             return file.read() if is_held else _Map(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from strata_compile.formats.profiles.counts import (
     counts_of_pairs,
     counts_of_steps,
 )
+from strata_compile.formats.profiles.model_names import names_under_keys
 from strata_compile.formats.profiles.ranks import Ranks
 from strata_compile.formats.profiles.shape import check_shape
 from strata_compile.formats.profiles.trace import Routes
@@ -39,6 +41,10 @@ def is_json(data: Data) -> bool:
 def parse_json(data: Data, origin: Path) -> Counts | Ranks | Routes:
     """Keys that no format names are ignored."""
     document = _document(data, origin)
+    return replace(_contents(document, origin), models=names_under_keys(document))
+
+
+def _contents(document: dict[str, Any], origin: Path) -> Counts | Ranks | Routes:
     if document.get("format") == MANIFEST_FORMAT:
         raise InputError(
             f"{origin} is a plan, not a profile or a trace.\nRecord one with `strata-compile profile record`."

@@ -22,6 +22,7 @@ _TABLE_ENTRY_BYTES = 4
 class Ranks:
     pairs: NDArray[np.int64]  # [ranks, 2] of (layer, expert), hottest first
     shape: tuple[int, int] | None = None  # layers and experts, if the file states them
+    models: tuple[str, ...] = ()  # the names that the file gives its model
 
 
 def parse_strp(data: Data, origin: Path) -> Ranks:

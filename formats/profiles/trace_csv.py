@@ -10,30 +10,36 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_EXPERTS, MOST_LAYERS, MOST_TOP_K
 from strata_compile.formats.profiles.csv_table import Column, read_cells
 from strata_compile.formats.profiles.csv_text import Header, Lines
-from strata_compile.formats.profiles.numbering import dense_rank, number_tokens
-from strata_compile.formats.profiles.trace import SKIPPED, Routes, routes_of_rows
+from strata_compile.formats.profiles.narrow import Growing
+from strata_compile.formats.profiles.numbering import by_layer, dense_rank, layers_in, number_tokens
+from strata_compile.formats.profiles.trace import SKIPPED, Routes, check_cells, in_step
 
 _KEYS = (Column("seq"), Column("pos"), Column("layer", 0, MOST_LAYERS - 1))
 _ID_COLUMN = re.compile(r"e\d{1,3}")
 
 
 def parse_wide_csv(body: Iterable[Lines], origin: Path) -> Routes:
-    keys, ids = [], []
+    parts, seq, pos, layers, all_ids = (Growing() for _ in range(5))
+    top_ks = set()
     for lines in body:
         if len(cells := read_cells(lines, [*_KEYS, *_id_columns(lines.header)], "seq,pos,layer,e0,e1,…")):
-            keys.append(np.vstack([np.full(len(cells), lines.header.part), cells[:, : len(_KEYS)].T]))
-            ids.append(cells[:, len(_KEYS) :].astype(np.int32))
-    if not ids:
+            parts.add(np.full(len(cells), lines.header.part))
+            for column, values in zip((seq, pos, layers), cells.T, strict=False):
+                column.add(values)
+            all_ids.add(cells[:, len(_KEYS) :])
+            top_ks.add(cells.shape[1] - len(_KEYS))
+    if not top_ks:
         raise InputError(f"{origin}: the trace has a header but no rows.\nRecord it again, with some tokens.")
-    if len(top_ks := sorted({chunk.shape[1] for chunk in ids})) > 1:
+    if len(top_ks) > 1:
         raise InputError(
-            f"{origin}: the file joins traces of {top_ks[0]} and {top_ks[-1]} experts a token.\n"
+            f"{origin}: the file joins traces of {min(top_ks)} and {max(top_ks)} experts a token.\n"
             "Join only traces of one model."
         )
-    parts, seq, pos, layer = np.concatenate(keys, axis=1)
-    keys.clear()
-    token = number_tokens(parts, dense_rank(seq, pos), layer)
-    return routes_of_rows(token, layer, np.concatenate(ids), origin)
+    layer, ids = layers.take(), all_ids.take().reshape(-1, min(top_ks))
+    token = number_tokens(parts.take(), dense_rank(seq.take(), pos.take()), layer)
+    tokens = int(token.max()) + 1
+    check_cells(len(layers_in(layer)), tokens, ids.shape[1], ids.size, origin)
+    return Routes({number: in_step(ids[rows], token[rows], tokens) for number, rows in by_layer(layer)})
 
 
 def _id_columns(header: Header) -> list[Column]:

@@ -5,6 +5,7 @@ import binascii
 import io
 import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ from strata_compile.formats.limits import (
     MOST_LAYERS,
     MOST_TOP_K,
 )
+from strata_compile.formats.profiles.narrow import narrow_type, release_pages
 from strata_compile.formats.profiles.shape import check_length
 from strata_compile.formats.profiles.trace import SKIPPED, Routes
 
 NPY_MAGIC = b"\x93NUMPY"
 _BASE64_MAGIC = b"k05VTVBZ"
 _FILLER = b"\0\xef\xbb\xbf\xff\xfe\"' \t\r\n"  # UTF-16's zeros, byte order marks, quotes and line breaks
+_PIECE_IDS = 1 << 22
 _HEADER_BYTES = 256  # that of any such array takes 128
 
 
@@ -61,11 +64,28 @@ def parse_npy(data: Data, origin: Path) -> Routes:
     if len({array.shape[1:] for array in arrays}) > 1:
         raise _bad(origin, "it joins arrays that differ in their layers or top-k")
     check_length(sum(array.size for array in arrays), origin)
+    lowest = highest = 0
+    for piece in _pieces(arrays, data):
+        lowest, highest = min(lowest, int(piece.min())), max(highest, int(piece.max()))
+    if lowest < SKIPPED or highest >= MOST_EXPERTS:
+        raise _bad(origin, f"its ids run from {lowest:,} to {highest:,}")
+    tokens, (_, layers, top_k) = sum(map(len, arrays)), arrays[0].shape
+    ids = {layer: np.empty((tokens, top_k), narrow_type(SKIPPED, highest)) for layer in range(layers)}
+    start = 0
+    for piece in _pieces(arrays, data):
+        for layer, own in ids.items():
+            own[start : start + len(piece)] = piece[:, layer]
+        start += len(piece)
+    return Routes(ids)
+
+
+def _pieces(arrays: list[NDArray[Any]], data: Data) -> Iterator[NDArray[Any]]:
+    """Some tokens at a time, so that the file is never in memory beside its copy."""
     for array in arrays:
-        if array.size and not SKIPPED <= int(array.min()) <= int(array.max()) < MOST_EXPERTS:
-            raise _bad(origin, f"its ids run from {array.min():,} to {array.max():,}")
-    ids = np.concatenate([array.swapaxes(0, 1) for array in arrays], axis=1, dtype=np.int32, casting="unsafe")
-    return Routes(list(range(len(ids))), ids)
+        step = _PIECE_IDS // math.prod(array.shape[1:])
+        for start in range(0, len(array), step):
+            yield array[start : start + step]
+            release_pages(data)
 
 
 def _array_at(data: Data, position: int, origin: Path) -> tuple[NDArray[Any], int]:

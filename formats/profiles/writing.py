@@ -40,10 +40,11 @@ def write_counts(path: Path, counts: Counts) -> None:
     layers = counts.named_layers or range(len(counts.uses))
     rows = {layer: counts.uses[layer].astype(np.int64) for layer in layers}
     if counts.states_experts:
-        write_uses(path, rows)
+        _write(path, "profile of counts", dump_counts(rows, counts.models))
     else:
         pairs = {f"{layer},{id_}": int(uses) for layer, row in rows.items() for id_, uses in enumerate(row)}
-        _write(path, "profile of counts", json.dumps(pairs).encode() + b"\n")
+        named = {"model": counts.models} if counts.models else {}
+        _write(path, "profile of counts", json.dumps({**pairs, **named}).encode() + b"\n")
 
 
 def write_uses(path: Path, uses: Mapping[int, NDArray[np.int64]]) -> None:

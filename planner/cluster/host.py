@@ -9,6 +9,7 @@ from strata_compile.formats.cluster import model_part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
+from strata_compile.formats.profiles.model_names import other_models
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Floats
@@ -17,7 +18,7 @@ from strata_compile.planner.cluster.estimate import estimate_us
 from strata_compile.planner.dense import bytes_by_layer
 from strata_compile.planner.line_up import counts_of, ranks_of, traced_layers
 from strata_compile.planner.placement import placement_of
-from strata_compile.planner.plan import plan
+from strata_compile.planner.plan import plan_within
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.relaxation import Relaxation
 
@@ -25,21 +26,42 @@ _BENEFIT = 0.98  # of the doubt: a guess that comes this near to the best plan i
 
 
 class HostPlans:
-    """`problem` is that of the whole model on this host."""
+    """`problem` is that of the whole model on this host. A plan may cut its chunk `most_cuts` times."""
 
-    def __init__(self, problem: Problem, profiles: Sequence[Profile], relaxation: Relaxation) -> None:
+    def __init__(
+        self, problem: Problem, profiles: Sequence[Profile], relaxation: Relaxation, most_cuts: int
+    ) -> None:
+        self._problem, self._profiles, self._relaxation = problem, profiles, relaxation
+        self._most_cuts = most_cuts
+        self._outcomes: dict[range, Manifest | str] = {}  # outlive a restart
+        self._loads = _loads(problem)
+        self.restart()
+
+    def restart(self) -> None:
         self.plans: dict[range, Manifest] = {}
         self.refusals: dict[range, str] = {}
-        self._problem, self._profiles = problem, profiles
-        self._estimate_us = estimate_us(problem, relaxation)
+        self._estimate_us = estimate_us(self._problem, self._relaxation)
         self._unfit = np.zeros(self._estimate_us.shape, bool)
-        self._loads = _loads(problem)
+
+    def set_aside_idle(self, layers: range) -> bool:
+        """After a restart, guesses ignore the cards that this range's plan leaves out. Whether any is new."""
+        used = {card.gpu for card in self.plans[layers].cards}
+        idle = set(self._problem.gpus) - used
+        if not idle or idle == set(self._problem.gpus):
+            return False
+        self._problem = self._problem.without(idle)
+        return True
 
     def try_layers(self, layers: range) -> None:
-        try:
-            self.plans[layers] = self._plan(layers)
-        except InputError as error:
-            self.refusals[layers] = str(error)
+        if layers not in self._outcomes:
+            try:
+                self._outcomes[layers] = self._plan(layers)
+            except InputError as error:
+                self._outcomes[layers] = str(error)
+        if isinstance(outcome := self._outcomes[layers], Manifest):
+            self.plans[layers] = outcome
+        else:
+            self.refusals[layers] = outcome
             self._unfit |= (self._loads >= self._loads[:, [[layers.start]], [[layers.stop]]]).all(axis=0)
 
     def times_us(self, *, guessing: bool) -> Floats:
@@ -58,11 +80,12 @@ class HostPlans:
 
     def _plan(self, layers: range) -> Manifest:
         whole, machine, options = self._problem.model, self._problem.machine, self._problem.options
-        manifest = plan(
+        manifest = plan_within(
             model_part(whole, layers),
             machine,
             [_profile_part(profile, whole, layers) for profile in self._profiles],
             replace(options, reserves=()) if layers.start else options,  # those go with layer 0
+            self._most_cuts,
         )
         planned = replace(self._problem, model=manifest.model).with_cpu_share(manifest.settings.cpu_share)
         for need in host_needs(planned, placement_of(manifest)):
@@ -103,4 +126,5 @@ def _profile_part(profile: Profile, model: Model, layers: range) -> Profile:
         pairs[(first <= pairs[:, 0]) & (pairs[:, 0] < end)] - [first, 0],
         None if counts is None else counts[first:end],
         None if trace is None else dict(enumerate(trace[first:end])),
+        models=other_models(profile.models, model),  # the part has a name of its own
     )

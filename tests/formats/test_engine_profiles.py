@@ -13,7 +13,7 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.profile import read_profile
-from strata_compile.planner.line_up import counts_of, ranks_of, tokens_of
+from strata_compile.planner.line_up import counts_of, ranks_of, traced_layers
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.planner.simulate import simulate
@@ -57,7 +57,7 @@ COUNTS = {
 @pytest.mark.parametrize("name", TRACES)
 @pytest.mark.filterwarnings("ignore:.*last record")
 def test_a_trace_lines_up_past_a_dense_layer(name):
-    assert tokens_of(parse(TRACES[name]), MODEL).tolist() == IDS.swapaxes(0, 1).tolist()
+    assert np.stack(traced_layers(parse(TRACES[name]), MODEL)).tolist() == IDS.swapaxes(0, 1).tolist()
 
 
 @pytest.mark.parametrize("name", COUNTS)

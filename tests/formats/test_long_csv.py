@@ -66,3 +66,42 @@ def test_a_fault_is_named(text, message):
 def test_a_fault_far_into_a_file_has_its_line():
     with pytest.raises(InputError, match="line 200005: expert is 'x'"):
         parse(COUNTS + "10,10,1\n" * 200_000 + "1,x,1\n")
+
+
+BY_PROMPT = "prompt,layer,expert,{}\n0,0,0,900\n0,0,1,5\n1,0,1,7\n1,0,2,30\n"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["num_tokens", "n_tokens", "Token Count", "numTokens", "hit_count", "tokens_routed", "cnt", "# of uses"],
+)
+@pytest.mark.parametrize("key", ["prompt", "step", "dataset"])
+def test_a_column_that_is_named_like_a_count_is_used(name, key):
+    profile = parse(BY_PROMPT.format(name).replace("prompt", key))
+    assert (profile.counts.tolist(), profile.trace) == ([[900, 12, 30]], None)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (BY_PROMPT.format("amount"), "amount"),
+        (BY_PROMPT.format("amount").replace("prompt", "step") + "1,0,3,4\n2,0,1,1\n", "amount"),
+        (BY_PROMPT.format("load").replace("prompt", "step").replace("1,0,2", "1,0,0"), "load"),
+        (BY_PROMPT.format("weight"), "weight"),
+        ("prompt;layer;expert;share\na;0;0;0,9\na;0;1;0,1\nb;0;1;1,0\n", "share"),
+        ("prompt,layer,expert,pct\na,0,0,90%\na,0,1,10%\nb,0,1,100%\n", "pct"),
+        ("prompt,layer,expert,num_tokens\n0,0,0,50\n0,0,1,50\n0,0,1,50\n1,0,2,8\n", "num_tokens"),
+        ("prompt,layer,expert,num_tokens,num_hits\n0,0,0,50,3\n0,0,1,50,4\n1,0,1,8,1\n", "num_hits"),
+    ],
+    ids=["unknown", "by step", "all by step", "sums", "shares", "per cent", "a prompt's length", "two"],
+)
+def test_numbers_that_may_be_counts_are_not_passed_over(text, name):
+    with pytest.raises(InputError, match=f"^rows, line 1: .*{name}.*name (it|that column) count"):
+        parse(text)
+
+
+def test_what_describes_a_use_or_a_token_is_no_count():
+    uses = "prompt,layer,expert,weight,text\na,0,0,0.7,x\na,0,1,0.3,7\na,0,1,0.6,y\n"
+    assert parse(uses).counts.tolist() == [[1, 2]]
+    for name in ("num_tokens", "residency"):
+        assert parse(ROUTES.replace("weight", name).replace("0.5", "3")).trace[1].tolist() == TOKENS

@@ -142,7 +142,7 @@ def test_where_a_csv_is_cut_into_pieces_changes_no_line(piece_bytes, line_end, e
         patch.setattr(csv_text, "_PIECE_BYTES", piece_bytes)
         found = [
             (lines.before + number, text)
-            for lines in csv_text.lines_under(data, ORIGIN, "e0")
+            for lines in csv_text.lines_under(data, ORIGIN, "e0", csv_text.ModelNotes())
             for number, text in enumerate(lines.text.splitlines(), 1)
         ]
     assert found == [(number, text) for number, text in enumerate((WIDE * 2).split(), 2) if "e0" not in text]

@@ -1,5 +1,6 @@
 """Profiles and traces as other engines write them."""
 
+import base64
 import io
 import struct
 import zipfile
@@ -59,3 +60,48 @@ TENSOR = (
     b"(dVlogical_count\nctorch._utils\n_rebuild_tensor_v2\n"
     b"((Vstorage\nctorch\nIntStorage\nV0\nVcpu\nI12\ntQI0\n(I3\nI4\nt(I4\nI1\nttRs."
 )
+
+
+def _rows(ids):
+    """[tokens × layers, 2 + top_k]: token, layer and ids."""
+    return np.column_stack([np.indices(ids.shape[:2]).reshape(2, -1).T, ids.reshape(-1, ids.shape[2])])
+
+
+def _csv(header, rows):
+    line = ",".join(["%d"] * rows.shape[1]) + "\n"
+    return (f"{header}\n" + line * len(rows) % tuple(rows.ravel().tolist())).encode()
+
+
+def _wide(ids):
+    header = "seq,pos,layer," + ",".join(f"e{slot}" for slot in range(ids.shape[2]))
+    return _csv(header, np.pad(_rows(ids), ((0, 0), (1, 0))))
+
+
+def _long(ids, columns):
+    rows = np.column_stack([np.indices(ids.shape).reshape(3, -1).T, ids.ravel()])
+    return _csv(",".join(np.array(["pos", "layer", "slot", "expert"])[columns]), rows[:, columns])
+
+
+def _dump(ids):
+    top_k = ids.shape[2]
+    return (
+        np.pad(np.insert(_rows(ids)[:, 1:], 1, top_k, axis=1), ((0, 0), (0, top_k))).astype("<i4").tobytes()
+    )
+
+
+def _mct(ids):
+    _, layers, top_k = ids.shape
+    header = struct.pack("<4s6I40xI", b"MCT1", layers, top_k, 1, 0, ids.max() + 1, 0, 0)
+    return header + np.insert(_rows(ids)[:, 1:], [1, 1], top_k, axis=1).astype("<i4").tobytes()
+
+
+# Each makes a file of ids [tokens, layers, top_k].
+TRACE_WRITERS = {
+    "npy": lambda ids: npy(ids, "u1" if ids.min() >= 0 else "i2"),
+    "base64": lambda ids: base64.b64encode(npy(ids, "i2")),
+    "dump": _dump,
+    "MCT1": _mct,
+    "wide CSV": _wide,
+    "long CSV": lambda ids: _long(ids, [0, 1, 2, 3]),
+    "long CSV without slots": lambda ids: _long(ids, [0, 1, 3]),
+}
