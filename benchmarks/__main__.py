@@ -10,6 +10,7 @@ from benchmarks import (
     build_cost,
     cards,
     cpu,
+    digests,
     eviction,
     misses,
     placement,
@@ -42,6 +43,7 @@ def _token_counts(text: str) -> list[int]:
 # Each with the options that it takes.
 BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "build": (build_cost.report, ()),
+    "digests": (digests.report, ("granite",)),
     "refusals": (refusals.report, ()),
     "batches": (resident.batches, ("peer", "only", "tokens")),
     "types": (resident.types, ("peer", "only", "tokens")),
