@@ -18,6 +18,7 @@ from benchmarks import (
     refusals,
     resident,
     streaming,
+    trace_memory,
     traces,
 )
 from strata_compile.codegen.nvrtc import compiler_version
@@ -65,6 +66,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "cpu-shares": (eviction.growth, ("traces",)),
     "planning": (placement.effort, ()),
     "traces": (traces.report, ()),
+    "trace-memory": (trace_memory.report, ()),
 }
 
 
