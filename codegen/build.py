@@ -34,7 +34,7 @@ def build_artifact(
 
 
 def compile_artifact(manifest: Manifest, tune: Callable[[ModuleSpec], ModuleSpec] | None = None) -> Artifact:
-    """Compiles the model's kernels for each architecture in the machine."""
+    """Compiles the model's kernels for each architecture that the plan uses."""
     specs = [choose_spec(manifest.model, arch) for arch in architectures(manifest)]
     specs = [tune(spec) for spec in specs] if tune else specs
     with ThreadPoolExecutor(_PARALLEL_COMPILES) as pool:

@@ -168,8 +168,8 @@ def _manifest_fault(data: bytes) -> str:
 
 
 def architectures(manifest: Manifest) -> Sequence[str]:
-    """Those that an artifact of this manifest has code for: each one in the machine."""
-    return sorted({gpu.arch for gpu in manifest.machine.gpus})
+    """Those that an artifact of this manifest has code for: those of the cards that the plan uses."""
+    return sorted({manifest.machine.gpus[card.gpu].arch for card in manifest.cards})
 
 
 def _target_files(arch: str) -> tuple[str, str, str]:

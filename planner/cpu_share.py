@@ -1,9 +1,11 @@
 """The share of the misses that the CPU computes, where the user has not fixed it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from strata_compile.planner.forecast import forecast
-from strata_compile.planner.placement import Placement
+from strata_compile.planner.placement import Placement, Seats, layout_of
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.simulate import expert_us, rounded_us
 from strata_compile.planner.traffic import Traffic
@@ -14,15 +16,31 @@ _SHARES = tuple(step / 16 for step in range(17))
 _GROWTH = {0: 1.0, 0.5: 1.06, 0.75: 1.14, 0.875: 1.21, 0.9375: 1.3, 1: 2.8}
 
 
-def first_cpu_share(problem: Problem) -> float:
-    """For the search, before there is a placement: the CPU and the links would finish together."""
-    cpu_bytes_per_s = problem.machine.host.bandwidth_bytes_per_s or 0
-    links = [gpu.link_bytes_per_s for gpu in problem.machine.gpus]
-    links_bytes_per_s = sum(links) if "peer" in problem.layouts else max(links)
-    return cpu_bytes_per_s / (cpu_bytes_per_s + links_bytes_per_s)
+def with_first_share(problem: Problem, gpus: Sequence[int]) -> Problem:
+    """For the search, before there is a placement: the CPU and these cards' links would finish together."""
+    cpu_bytes_per_s = problem.machine.host.bandwidth_bytes_per_s
+    if problem.options.cpu_share is not None or cpu_bytes_per_s is None:
+        return problem
+    links_bytes_per_s = sum(problem.machine.gpus[gpu].link_bytes_per_s for gpu in gpus)
+    return problem.with_cpu_share(cpu_bytes_per_s / (cpu_bytes_per_s + links_bytes_per_s))
 
 
-def best_cpu_share(problem: Problem, placement: Placement) -> float:
+def seated(problem: Problem, seats: Seats) -> Problem:
+    """With the first share of these seats. Stages take turns, so only the fastest link counts in a split."""
+    gpus = [seat.gpu for seat in seats]
+    if layout_of(seats) == "split":
+        gpus = [max(gpus, key=lambda gpu: problem.machine.gpus[gpu].link_bytes_per_s)]
+    return with_first_share(problem, gpus)
+
+
+def with_best_share(problem: Problem, placement: Placement) -> Problem:
+    """Without misses any share will do, and the first stands."""
+    if problem.options.cpu_share is None and placement.on_host.any():
+        return problem.with_cpu_share(_best_share(problem, placement))
+    return seated(problem, placement.seats)
+
+
+def _best_share(problem: Problem, placement: Placement) -> float:
     """The least of the shares with which this placement is fastest."""
     if problem.machine.host.bandwidth_bytes_per_s is None:
         return 0.0

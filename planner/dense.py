@@ -26,7 +26,9 @@ def dense_read_bytes(model: Model, layers: range) -> int:
     """What a token reads of `dense_bytes`: not the embedding, unless it serves as the head."""
     parts = model.dense
     if parts is None:
-        return -(-model.dense_bytes * len(layers) // model.layer_count)
+        # Rounded at the edges, so that a range takes exactly the sum of its layers.
+        start, stop = (model.dense_bytes * edge // model.layer_count for edge in (layers.start, layers.stop))
+        return stop - start
     read_bytes = sum(_loaded_bytes(parts.layers[layer]) for layer in layers)
     if model.layer_count - 1 in layers:
         read_bytes += _loaded_bytes(parts.head) + (_loaded_bytes(parts.embedding) if parts.tied else 0)

@@ -7,6 +7,7 @@ import numpy as np
 from strata_compile.formats.manifest import Card
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.budgets import empty_card, room_of
+from strata_compile.planner.cpu_share import seated
 from strata_compile.planner.deal import deal
 from strata_compile.planner.placement import Placement, Seats, layout_of, moe_rows
 from strata_compile.planner.problem import Problem
@@ -51,7 +52,7 @@ class Drafter:
 
     def aim(self, seats: Seats) -> Aim:
         """Shares with which the cards would finish a typical layer together."""
-        problem, top_k = self._problem, self._problem.model.top_k
+        problem, top_k = seated(self._problem, seats), self._problem.model.top_k
         room = room_of(self._problem, self._cards(seats, np.zeros(len(seats), bool)))
         queue = self._queue_for_bytes
         fitting = np.searchsorted(problem.slot_bytes[queue.layer].cumsum(), room.free_bytes.sum(), "right")

@@ -11,6 +11,7 @@ from strata_compile.planner import simulate
 from strata_compile.planner.arrays import Ints
 from strata_compile.planner.budgets import host_needs
 from strata_compile.planner.cost import LayerTimes
+from strata_compile.planner.cpu_share import seated, with_best_share
 from strata_compile.planner.draft import Aim, Drafter
 from strata_compile.planner.forecast import forecast
 from strata_compile.planner.placement import Placement, Seats, layout_of, peer_seats
@@ -20,7 +21,7 @@ from strata_compile.planner.stages import Split
 from strata_compile.planner.tokens import SAMPLE_IDS, thin_out, with_every_expert
 
 _CARD_TOLL = 0.005  # a card must save this share of the expert time, which is about the noise of a sample
-_CLOSE = 0.1  # a second choice of peers that is within this share of the expert time is adjusted too
+_CLOSE = 0.1  # a layout's second choice within this share of the expert time is followed up too
 _STEPS = (0.2, 0.1, 0.05)  # of a share, or of the layers
 _WITHIN_REACH = 0.3  # adjusting and refining seldom save more than this share of the expert time
 _FINALISTS = 8
@@ -109,15 +110,15 @@ class _Search:
 
     def placements(self) -> list[Placement]:
         trials = sorted(filter(None, self._trials.values()), key=_cost)
-        if trials and self._problem.replays_swaps:
-            # Swapping makes misses rarer, which may favour another layout than fixed residents do.
-            leaders = {layout_of(trial.placement.seats): trial for trial in reversed(trials)}
-            if len(leaders) > 1 and any(trial.placement.on_host.any() for trial in leaders.values()):
-                trials.insert(0, trials.pop(trials.index(min(leaders.values(), key=self._swapping_cost))))
+        if trials and (self._problem.replays_swaps or self._problem.chooses_cpu_share):
+            # Swapping makes misses rarer, and the CPU takes them whole. Either may favour another layout.
+            leaders = _leaders(trials)
+            if len(leaders) > 1 and any(trial.placement.on_host.any() for trial in leaders):
+                trials.insert(0, trials.pop(trials.index(min(leaders, key=self._replayed_cost))))
         return [trial.placement for trial in trials]
 
-    def _swapping_cost(self, trial: _Trial) -> tuple[bool, float]:
-        problem, placement = self._problem, trial.placement
+    def _replayed_cost(self, trial: _Trial) -> tuple[bool, float]:
+        problem, placement = with_best_share(self._problem, trial.placement), trial.placement
         return self._tolled(
             placement, simulate.expert_us(problem.costs, placement, forecast(problem, placement))
         )
@@ -127,7 +128,7 @@ class _Search:
         for start in starts:
             if work < least_work(start, self._tokens):
                 break
-            placement, work = refine(self._problem, start, self._tokens, work)
+            placement, work = refine(seated(self._problem, start.seats), start, self._tokens, work)
             trial = self._trial(placement, self._tokens)
             self._trials[start.seats] = min(self._trials[start.seats], trial, key=_cost)
         return work
@@ -188,7 +189,8 @@ class _Search:
         return None if placement is None else self._trial(placement, self._sample)
 
     def _trial(self, placement: Placement, tokens: Ints) -> _Trial:
-        expert_us = LayerTimes(self._problem.costs, placement.seats).expert_us(placement.spots, tokens)
+        costs = seated(self._problem, placement.seats).costs
+        expert_us = LayerTimes(costs, placement.seats).expert_us(placement.spots, tokens)
         return _Trial(placement, expert_us, self._tolled(placement, expert_us))
 
     def _tolled(self, placement: Placement, expert_us: float) -> tuple[bool, float]:
@@ -199,6 +201,20 @@ class _Search:
 
 def _cost(trial: _Trial | None) -> tuple[bool, float]:
     return (True, np.inf) if trial is None else trial.cost
+
+
+def _leaders(trials: Sequence[_Trial]) -> list[_Trial]:
+    """Of `trials`, which come best first: each layout's best, and its best on other cards if that is near."""
+
+    def gpus(trial: _Trial) -> set[int]:
+        return {card.gpu for card in trial.placement.cards}
+
+    leaders = []
+    for layout in dict.fromkeys(layout_of(trial.placement.seats) for trial in trials):
+        best, *rest = (trial for trial in trials if layout_of(trial.placement.seats) == layout)
+        near = (best.cost[0], best.cost[1] + _CLOSE * best.expert_us)
+        leaders += [best, *[trial for trial in rest if trial.cost <= near and gpus(trial) != gpus(best)][:1]]
+    return leaders
 
 
 def _shifted(seats: Seats) -> Iterator[Seats]:

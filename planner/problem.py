@@ -1,5 +1,6 @@
 """All that a plan depends on, and what the flags leave to choose."""
 
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from strata_compile.formats.limits import MOST_PLANNED_CARDS
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Layout
 from strata_compile.formats.model import Model
+from strata_compile.formats.scratch import choose_chunk_tokens
 from strata_compile.planner.arrays import Ints
 from strata_compile.planner.cost import CostModel
 from strata_compile.planner.options import PlanOptions
@@ -22,6 +24,18 @@ class Problem:
     options: PlanOptions
     workload: Workload
     chunk_tokens: int
+    set_aside: frozenset[int] = frozenset()  # cards that are taken not to be there
+
+    @classmethod
+    def of(cls, model: Model, machine: Machine, options: PlanOptions, workload: Workload) -> "Problem":
+        return cls(model, machine, options, workload, choose_chunk_tokens(model, machine))
+
+    def without(self, gpus: Iterable[int]) -> "Problem":
+        """With the chunk that suits the remaining cards."""
+        set_aside = self.set_aside.union(gpus)
+        kept = tuple(gpu for position, gpu in enumerate(self.machine.gpus) if position not in set_aside)
+        chunk_tokens = choose_chunk_tokens(self.model, replace(self.machine, gpus=kept))
+        return replace(self, chunk_tokens=chunk_tokens, set_aside=set_aside)
 
     @property
     def costs(self) -> CostModel:
@@ -31,6 +45,10 @@ class Problem:
     def replays_swaps(self) -> bool:
         """Drawn tokens have no order, so only traces can show what swapping gains."""
         return not self.options.static and self.workload.basis == "tokens"
+
+    @property
+    def chooses_cpu_share(self) -> bool:
+        return self.options.cpu_share is None and self.machine.host.bandwidth_bytes_per_s is not None
 
     def with_cpu_share(self, cpu_share: float) -> "Problem":
         return replace(self, options=replace(self.options, cpu_share=cpu_share))
@@ -42,13 +60,13 @@ class Problem:
     @property
     def layouts(self) -> tuple[Layout, ...]:
         most = {"single": 1, "peer": MOST_PLANNED_CARDS, "split": self.model.layer_count}
-        cards = len(self.machine.gpus)
+        cards = len(self.gpus)
         return tuple(name for name in self.options.layouts if name == "single" or min(cards, most[name]) > 1)
 
     @cached_property
     def gpus(self) -> tuple[int, ...]:
         """The cards' positions, fastest first, so that the order of their listing decides nothing."""
-        return tuple(sorted(range(len(self.machine.gpus)), key=self.kind))
+        return tuple(sorted(sorted(set(range(len(self.machine.gpus))) - self.set_aside), key=self.kind))
 
     def kind(self, position: int) -> tuple[int, str]:
         """Equal for cards that can stand in for each other, and lower for faster ones."""

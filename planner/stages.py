@@ -7,7 +7,8 @@ from itertools import combinations, pairwise
 import numpy as np
 
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.budgets import empty_card, slot_room
+from strata_compile.planner.budgets import empty_card, slot_room, stage_budgets
+from strata_compile.planner.cpu_share import with_first_share
 from strata_compile.planner.placement import Seat, Seats
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.relaxation import Relaxation
@@ -24,6 +25,8 @@ class Split:
 
 def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
     """For each number of stages that the flags allow, the split whose bound is least; the best first."""
+    if "split" not in problem.layouts:
+        return []
     kinds = {problem.kind(gpu): gpu for gpu in problem.gpus}
     by_kind = {kind: _stage_us(problem, relaxation, gpu) for kind, gpu in kinds.items()}
     tables = {gpu: by_kind[problem.kind(gpu)] for gpu in problem.gpus}
@@ -74,12 +77,12 @@ def _without(gpus: tuple[int, ...], gpu: int) -> tuple[int, ...]:
 
 def _stage_us(problem: Problem, relaxation: Relaxation, gpu: int) -> Floats:
     """[first layer, end layer]: the least time per token of that stage on this card."""
-    model, costs = problem.model, problem.costs
+    model, costs = problem.model, with_first_share(problem, [gpu]).costs
     first, end = np.triu_indices(model.layer_count + 1, 1)
     rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
     slots = slot_room(problem, empty_card(problem, Seat(gpu, "stage", range(0)), alone=False, fetches=False))
     expert_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
-    plain, fetching = (_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
+    plain, fetching = (stage_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
     holds_all = expert_bytes[end] - expert_bytes[first] <= plain
     holds_all &= (rows[end] - rows[first]) * model.experts <= slots
     budget_bytes = np.where(holds_all, plain, fetching)
@@ -92,24 +95,3 @@ def _stage_us(problem: Problem, relaxation: Relaxation, gpu: int) -> Floats:
     table = np.full((model.layer_count + 1,) * 2, np.inf)
     table[first, end] = np.where(budget_bytes < 0, _UNFIT_US - budget_bytes, time_us)
     return table
-
-
-def _budgets(problem: Problem, gpu: int, fetches: bool) -> Ints:
-    """[first layer, end layer], as `empty_card` would give. A stage's reserves add up layer by layer."""
-
-    def reserved_bytes(layers: range) -> int:
-        card = empty_card(problem, Seat(gpu, "stage", layers), alone=False, fetches=fetches)
-        return sum(card.reserves.values())
-
-    fixed_bytes = reserved_bytes(range(0))
-    each = [
-        reserved_bytes(range(layer, layer + 1)) - fixed_bytes for layer in range(problem.model.layer_count)
-    ]
-    before = np.cumsum([0, *each])
-    card = problem.machine.gpus[gpu]
-    left: Ints = card.memory_bytes - fixed_bytes - (before - before[:, None])
-    if card.expert_budget_bytes is None:
-        return left
-    return np.where(
-        left < card.expert_budget_bytes, left - card.expert_budget_bytes, card.expert_budget_bytes
-    )

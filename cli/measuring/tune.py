@@ -46,7 +46,8 @@ def tuner(manifest: Manifest) -> Callable[[ModuleSpec], ModuleSpec]:
         if spec.arch not in present:
             note(f"The kernels for {spec.arch} are not tuned, since no card here has that architecture.")
             return spec
-        gpu = next(gpu for gpu in manifest.machine.gpus if gpu.arch == spec.arch)
+        used = (manifest.machine.gpus[card.gpu] for card in manifest.cards)
+        gpu = next(gpu for gpu in used if gpu.arch == spec.arch)
         return replace(spec, kinds=tuple(_tune_kind(spec, kind, gpu) for kind in spec.kinds))
 
     return tune

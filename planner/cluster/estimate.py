@@ -6,7 +6,7 @@ import numpy as np
 
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.budgets import empty_card, slot_room
-from strata_compile.planner.cpu_share import first_cpu_share
+from strata_compile.planner.cpu_share import with_first_share
 from strata_compile.planner.dense import bytes_by_layer
 from strata_compile.planner.placement import Seat
 from strata_compile.planner.problem import Problem
@@ -15,8 +15,7 @@ from strata_compile.planner.relaxation import Relaxation
 
 def estimate_us(problem: Problem, relaxation: Relaxation) -> Floats:
     """[first layer, end layer], for the whole model on one host. Infinite for a range without experts."""
-    if problem.options.cpu_share is None:
-        problem = problem.with_cpu_share(first_cpu_share(problem))
+    problem = with_first_share(problem, problem.gpus if "peer" in problem.layouts else problem.gpus[:1])
     model, costs, gpu = problem.model, problem.costs, problem.gpus[0]
     first, end = np.triu_indices(model.layer_count + 1, 1)
     rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))

@@ -28,10 +28,8 @@ _BENEFIT = 0.98  # of the doubt: a guess that comes this near to the best plan i
 class HostPlans:
     """`problem` is that of the whole model on this host. A plan may cut its chunk `most_cuts` times."""
 
-    def __init__(
-        self, problem: Problem, profiles: Sequence[Profile], relaxation: Relaxation, most_cuts: int
-    ) -> None:
-        self._problem, self._profiles, self._relaxation = problem, profiles, relaxation
+    def __init__(self, problem: Problem, profiles: Sequence[Profile], most_cuts: int) -> None:
+        self._problem, self._profiles, self._relaxation = problem, profiles, Relaxation(problem)
         self._most_cuts = most_cuts
         self._outcomes: dict[range, Manifest | str] = {}  # outlive a restart
         self._loads = _loads(problem)

@@ -7,6 +7,7 @@ correct the guesses, and this repeats until the split that looks best is one who
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -16,12 +17,11 @@ from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import dump_manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.profiles.profile import Profile
-from strata_compile.formats.scratch import choose_chunk_tokens
 from strata_compile.planner.arrays import Floats
+from strata_compile.planner.choice import MOST_CHUNK_CUTS
 from strata_compile.planner.cluster.host import HostPlans
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.problem import Problem, check_inputs
-from strata_compile.planner.relaxation import Relaxation
 from strata_compile.planner.workload import workload_of
 
 _VALUE_BYTES = 4
@@ -48,10 +48,12 @@ def plan_cluster(
 ) -> ClusterPlan:
     """The hosts run in the order listed, and `options` hold for each."""
     _check_options(options)
-    search = _Search(model, cluster, profiles, options)
-    search.explore(_ROUNDS)
-    if (split := search.best(guessing=False)) is None:
-        raise search.why_nothing_fits()
+    for name, machine in cluster.hosts.items():
+        try:
+            check_inputs(model, machine, options)
+        except InputError as error:
+            raise InputError(f"Host {name}: {error}") from error
+    search, split = _with_largest_chunks(model, cluster, profiles, options)
     for name in cluster.hosts:
         if name not in split:
             search.explore(_ROUNDS_FOR_A_REASON, name)
@@ -76,21 +78,45 @@ def _check_options(options: PlanOptions) -> None:
             raise InputError(f"{flag} is about one machine's cards, and a cluster has several. Drop it.")
 
 
+def _with_largest_chunks(
+    model: Model, cluster: Cluster, profiles: Sequence[Profile], options: PlanOptions
+) -> tuple["_Search", _Split]:
+    """As on one machine, a chunk is cut only where nothing fits otherwise."""
+    workload = workload_of(model, profiles)
+
+    @cache
+    def settled(most_cuts: int) -> tuple[_Search, _Split | None]:
+        hosts = {
+            name: HostPlans(Problem.of(model, machine, options, workload), profiles, most_cuts)
+            for name, machine in cluster.hosts.items()
+        }
+        search = _Search(model, cluster.network, hosts)
+        return search, search.settle()
+
+    for most_cuts in range(MOST_CHUNK_CUTS + 1):
+        search, split = settled(most_cuts)
+        if split is not None:
+            return search, split
+        if settled(MOST_CHUNK_CUTS)[1] is None:  # so the steps between need not be tried
+            break
+    raise settled(MOST_CHUNK_CUTS)[0].why_nothing_fits()
+
+
 class _Search:
-    def __init__(
-        self, model: Model, cluster: Cluster, profiles: Sequence[Profile], options: PlanOptions
-    ) -> None:
-        self.hosts: dict[str, HostPlans] = {}
-        self._model, self._network_us = model, _network_us(model, cluster.network)
-        for name, machine in cluster.hosts.items():
-            try:
-                check_inputs(model, machine, options)
-            except InputError as error:
-                raise InputError(f"Host {name}: {error}") from error
-        workload = workload_of(model, profiles)
-        for name, machine in cluster.hosts.items():
-            problem = Problem(model, machine, options, workload, choose_chunk_tokens(model, machine))
-            self.hosts[name] = HostPlans(problem, profiles, Relaxation(problem))
+    def __init__(self, model: Model, network: Network, hosts: dict[str, HostPlans]) -> None:
+        self.hosts = hosts
+        self._model, self._network_us = model, _network_us(model, network)
+
+    def settle(self) -> _Split | None:
+        """The best split. Idle cards sway the guesses, so the search starts again without them."""
+        while True:
+            self.explore(_ROUNDS)
+            split = self.best(guessing=False)
+            had_idle = [self.hosts[name].set_aside_idle(layers) for name, layers in (split or {}).items()]
+            if not any(had_idle):
+                return split
+            for host in self.hosts.values():
+                host.restart()
 
     def explore(self, rounds: int, required: str | None = None) -> None:
         while rounds and (split := self.best(required, guessing=True)):

@@ -18,7 +18,8 @@ def contents(folder):
 
 @pytest.mark.compiles
 def test_build_makes_a_cubin_for_each_architecture(tiny, tmp_path):
-    done = run("build", tiny.path, "--gpu", "RTX 4090", "--gpu", "rtx3090", "-o", tmp_path / "a", "--json")
+    cards = "--gpu", "RTX 4090", "--gpu", "rtx3090", "--layout", "peer"
+    done = run("build", tiny.path, *cards, "-o", tmp_path / "a", "--json")
     assert (done.status, json.loads(done.stdout)["architectures"]) == (0, ["sm_86", "sm_89"])
     files = contents(tmp_path / "a")
     assert files["sm_86.cubin"].startswith(b"\x7fELF")

@@ -45,7 +45,8 @@ def test_each_kind_of_kernel_keeps_its_own_fastest(model, stand_in, tmp_path, mo
     us = np.array([[10, 40, 50, 200], [11, 40, 40, 199], [8, 40, 60, 250], [9, 44, 50, 300]], float)
     monkeypatch.setattr(tune, "_time", lambda *_: us)
     stand_in(devices_for(gpu("RTX 3090")))
-    done = run("build", model.path, "--gpu", "RTX 3090", "--gpu", "RTX 4090", "-o", tmp_path / "a", "--tune")
+    cards = "--gpu", "RTX 3090", "--gpu", "RTX 4090", "--layout", "peer"
+    done = run("build", model.path, *cards, "-o", tmp_path / "a", "--tune")
     assert "sm_89 are not tuned" in done.stderr
 
     spec = choose_spec(model.model, "sm_86")

@@ -1,0 +1,108 @@
+"""The planner's own choice against every `--layer-split` that a user could give."""
+
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.cluster import Cluster, Network
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.machines.catalogue import find_gpu
+from strata_compile.formats.units import GIB
+from strata_compile.planner.cluster.split import plan_cluster
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
+from support.large_models import glm_4_7, qwen3_30b
+from support.plans import machine_of
+from support.random_problems import SEEDS, random_problem
+
+CARD_TOLL = 0.005  # of the expert time, which docs/planning.md asks each card to save
+NETWORK = Network(10**9, 100.0)
+
+
+def assert_no_slower(chosen, given):
+    times, cards = given.prediction.times, max(len(given.cards) - len(chosen.cards), 1)
+    assert chosen.prediction.times.token_us <= times.token_us + CARD_TOLL * cards * times.expert_us
+
+
+def splits_that_fit(model, machine, profiles, options):
+    for stages in range(2, len(machine.gpus) + 1):
+        for starts in combinations(range(1, model.layer_count), stages - 1):
+            with suppress(InputError):
+                yield plan(model, machine, profiles, replace(options, layer_split=starts))
+
+
+@pytest.mark.parametrize(
+    ("model_in", "names", "context", "starts"),
+    [
+        (qwen3_30b, ["RTX 4080"] * 2, 131_072, (24,)),
+        (glm_4_7, ["RTX 3090"] * 2, 16_384, (46,)),
+        (glm_4_7, ["RTX 3090", "RTX 3090", "RTX 3060"], 4096, (43, 86)),
+    ],
+)
+def test_a_model_that_only_a_split_holds_gets_every_card_and_the_whole_chunk(
+    tmp_path, model_in, names, context, starts
+):
+    model, machine = model_in(tmp_path), machine_of(*map(find_gpu, names))
+    given = plan(model, machine, options=PlanOptions(context=context, layer_split=starts))
+    chosen = plan(model, machine, options=PlanOptions(context=context))
+    assert len(chosen.cards) == len(names)
+    assert chosen.settings.chunk_tokens == given.settings.chunk_tokens >= 2048
+    assert_no_slower(chosen, given)
+
+
+def test_a_clusters_host_splits_its_layers_among_its_cards(tmp_path):
+    model, machine = qwen3_30b(tmp_path), machine_of(*[find_gpu("RTX 4080")] * 2)
+    found = plan_cluster(model, Cluster({"a": machine}, NETWORK), [], PlanOptions(context=131_072))
+    given = plan(model, machine, options=PlanOptions(context=131_072, layer_split=(24,)))
+    assert_no_slower(found.manifests["a"], given)
+
+
+def test_a_cluster_does_not_cut_a_chunk_to_crowd_layers_onto_its_faster_host(tmp_path):
+    gpu = find_gpu("RTX 3090")
+    hosts = {"fast": machine_of(gpu), "slow": machine_of(replace(gpu, link_bytes_per_s=6 * 10**9))}
+    found = plan_cluster(glm_4_7(tmp_path), Cluster(hosts, NETWORK), [], PlanOptions())
+    assert [manifest.settings.chunk_tokens for manifest in found.manifests.values()] == [2048, 2048]
+
+
+def test_a_cluster_cuts_a_chunk_where_nothing_fits_otherwise(tmp_path):
+    model, machine = qwen3_30b(tmp_path), machine_of(find_gpu("RTX 4080"))
+    options = PlanOptions(context=100_000)
+    (manifest,) = plan_cluster(model, Cluster({"a": machine}, NETWORK), [], options).manifests.values()
+    assert replace(manifest, part=None) == plan(model, machine, options=options)
+    assert manifest.settings.chunk_tokens == 512
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_split_that_fits_to_the_byte_is_found(seed):
+    """Other programs take all that one split can spare."""
+    model, machine, profiles, options = random_problem(seed)
+    starts = np.random.default_rng(seed).choice(range(1, model.layer_count), len(machine.gpus) - 1, False)
+    fixed = replace(options, layer_split=tuple(sorted(starts.tolist())))
+    roomy = [replace(gpu, memory_bytes=4 * gpu.memory_bytes + 32 * GIB) for gpu in machine.gpus]
+    full = []
+    for card in plan(model, replace(machine, gpus=tuple(roomy)), profiles, fixed).cards:
+        spare_bytes = card.budget_bytes - (0 if card.spare_slots else card.arena_bytes)
+        full.append(replace(roomy[card.gpu], in_use_bytes=roomy[card.gpu].in_use_bytes + spare_bytes))
+    machine = replace(machine, gpus=tuple(full))
+    given = plan(model, machine, profiles, fixed)
+    chosen = plan(model, machine, profiles, replace(options, layout="split"))
+    assert chosen.settings.chunk_tokens == given.settings.chunk_tokens == 4096
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(seed):
+    """A split loses whatever its time if it takes a smaller chunk, or more than the host has."""
+    problem = random_problem(seed)
+    splits = list(splits_that_fit(*problem))
+    try:
+        chosen = plan(*problem)
+    except InputError:
+        assert not splits
+        return
+    for given in splits:
+        overflows = any(each.startswith("The host's experts") for each in given.prediction.warnings)
+        if given.settings.chunk_tokens >= chosen.settings.chunk_tokens and not overflows:
+            assert_no_slower(chosen, given)
