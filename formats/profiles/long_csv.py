@@ -38,6 +38,7 @@ _OF_ONE_USE = re.compile(
     r"|gpu|device|time|timestamp|.*bytes|id|index|unnamed: 0|"
 )
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' \u00a0\u202f\u2019]*(e[-+]?\d+|[%km])?")
+_TOTAL = re.compile(r'^"?(grand )?totals?:?"? *[,;\t|]', re.MULTILINE)
 _LAYER = Column("layer", 0, MOST_LAYERS - 1)
 
 
@@ -99,6 +100,8 @@ def _read(first: Header, body: Iterable[Lines], lowest_expert: int, others: list
         if _count_column(lines.header) != _count_column(first):
             raise lines.header.fault("this header has other columns than the file's first")
         cells = read_cells(lines, columns, example)
+        if "total" in lines.text and not _among(_POSITIONS, first.names):  # with tokens, it may be their text
+            _refuse_totals(lines)
         parts.add(np.full(len(cells), lines.header.part))
         for column, values in zip(gathered, cells.T, strict=True):
             column.add(values)
@@ -109,6 +112,13 @@ def _read(first: Header, body: Iterable[Lines], lowest_expert: int, others: list
         raise InputError(f"{first.origin}: the file has a header but no rows.\nRecord it again.")
     unread = [name for name, lead in numbers_over_texts.items() if lead >= 0 and name not in read]
     return _Table(first, parts.take(), read.pop("layer"), read.pop("expert"), read, unread)
+
+
+def _refuse_totals(lines: Lines) -> None:
+    """A spreadsheet's row of sums would pass for a prompt of that name."""
+    if total := _TOTAL.search(lines.text):
+        line = lines.before + lines.text.count("\n", 0, total.start()) + 1
+        raise lines.header.fault("this row is a total, not an expert's; delete it", line)
 
 
 def _tells_experts_apart(table: _Table, count: Narrow) -> bool:

@@ -52,6 +52,7 @@ def test_routes_make_tokens(text, copies):
         (COUNTS.replace("1200", "1.200"), "line 2: count is 1.200, whose point may mark thousands"),
         (COUNTS.replace("1200", "-3"), "line 2: count is -3, outside"),
         (COUNTS + "total,,1212\n", "line 5: layer is 'total'"),
+        ("prompt,layer,expert,count\na,1,1,5\na,1,2,7\nTotal,2,3,12\n", "line 4: this row is a total"),
         (COUNTS.replace("count", "amount"), "no column is named count"),
         (COUNTS + ROUTES, "line 6: this header has other columns"),
         ("layer,expert,count\n0,0,0\n", "not all zero"),
