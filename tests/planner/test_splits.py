@@ -84,7 +84,8 @@ def test_a_split_that_fits_to_the_byte_is_found(seed):
     roomy = [replace(gpu, memory_bytes=4 * gpu.memory_bytes + 32 * GIB) for gpu in machine.gpus]
     full = []
     for card in plan(model, replace(machine, gpus=tuple(roomy)), profiles, fixed).cards:
-        spare_bytes = card.budget_bytes - (0 if card.spare_slots else card.arena_bytes)
+        lacks_slots = bool(card.layers) * model.top_k - card.spare_slots  # it will need them for misses
+        spare_bytes = card.budget_bytes - lacks_slots * model.largest_slot_bytes
         full.append(replace(roomy[card.gpu], in_use_bytes=roomy[card.gpu].in_use_bytes + spare_bytes))
     machine = replace(machine, gpus=tuple(full))
     given = plan(model, machine, profiles, fixed)
