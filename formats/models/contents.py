@@ -1,12 +1,15 @@
 """Which model a folder, or a file in it, stands for."""
 
 import re
+from collections.abc import Sequence
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.experts import Checkpoint
-from strata_compile.formats.models.folder import Folder, first_shard
-from strata_compile.formats.models.gguf_model import read_gguf
-from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX, read_safetensors
+from strata_compile.formats.models.folder import Folder, first_shard, shards_of
+from strata_compile.formats.models.gguf_header import is_gguf
+from strata_compile.formats.models.gguf_model import join_shards, read_gguf
+from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX, read_safetensors, read_tensors
+from strata_compile.formats.models.tensor import Tensor
 
 _USUAL = ("model.safetensors", f"model{INDEX_SUFFIX}")
 _COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")  # published beside a model
@@ -16,10 +19,23 @@ _MOST_LISTED = 30
 def read_checkpoint(folder: Folder, name: str | None) -> Checkpoint:
     """The model that file `name` is part of, or else the one model in the folder."""
     name = name or only_model(folder)
-    if not name.endswith((".safetensors", INDEX_SUFFIX)):
+    if not is_safetensors(folder, name):
         return read_gguf(folder, name)
     entry = entry_file(folder, name)
     return read_safetensors(folder, entry, folder.source("" if _models(folder) == [entry] else entry))
+
+
+def model_tensors(folder: Folder, name: str | None) -> Sequence[Tensor]:
+    """Of the same model as `read_checkpoint`, whose experts need not be readable."""
+    name = name or only_model(folder)
+    if is_safetensors(folder, name):
+        return read_tensors(folder, entry_file(folder, name))
+    return join_shards(folder, shards_of(name)).tensors
+
+
+def is_safetensors(folder: Folder, name: str) -> bool:
+    """A GGUF is known by its first bytes, whatever its name. safetensors have no such mark."""
+    return name.endswith((".safetensors", INDEX_SUFFIX)) and not is_gguf(folder, name)
 
 
 def only_model(folder: Folder) -> str:
@@ -51,7 +67,9 @@ def _models(folder: Folder) -> list[str]:
     others = {
         entry_file(folder, name) for name in folder.names if name.endswith(".safetensors") and "/" not in name
     }
-    return sorted(ggufs | others)
+    # Ollama names its blobs after their digests.
+    bare = (name for name in sorted(folder.names) if "." not in name and "/" not in name)
+    return sorted(ggufs | others) or [name for name in bare if is_gguf(folder, name)]
 
 
 def entry_file(folder: Folder, name: str) -> str:

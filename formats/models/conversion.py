@@ -26,6 +26,9 @@ def convert(stack: Stack, raw: Bytes, raw_scales: Bytes | None) -> Bytes:
         rows = _transpose(raw.view(element).reshape(-1, stored.rows)[:, picks]).view(np.uint8)
     else:
         rows = raw.reshape(stored.rows, -1)[picks]
+    if stored.paired:
+        blocks = rows.reshape(len(rows), -1, 1 + MXFP4_BLOCK_WEIGHTS // 2)
+        return _mxfp4(blocks[..., 1:].copy().reshape(len(rows), -1), blocks[..., 0])
     if stored.scales is None or raw_scales is None:
         return rows.reshape(-1) if stored.transposed else rows.flatten()
     if stack.type == "MXFP4":

@@ -29,6 +29,7 @@ class _Stored:
     transposed: bool = False
     scales: "Stack | None" = None  # as the file has them, so transposed if the weights are
     scale_block: tuple[int, int] = (1, 1)  # the rows and columns that share one
+    paired: bool = False  # MXFP4 blocks with their scales, but with the codes in the hub's order
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from strata_compile.formats.models.head import Head, damaged
 from strata_compile.formats.models.tensor import Tensor, check_tensors
 from strata_compile.formats.quant import TYPES_BY_ID
 
+_MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LONGEST_KEPT_ARRAY = 4096  # enough for a value per layer; longer ones belong to the tokenizer
@@ -32,6 +33,8 @@ class GgufHeader:
     # Very long strings are None. Without `vocabulary`, so are arrays of strings and very long arrays.
     metadata: dict[str, object]
     tensors: tuple[Tensor, ...]
+    interleaved: bool = False  # whether the rows of a fused gate and up take turns
+    paired: frozenset[str] = frozenset()  # MXFP4 tensors whose bytes hold neighbouring weights
 
 
 class _Entry(NamedTuple):
@@ -39,6 +42,10 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
     type_id: int
     offset: int  # from the end of the header
+
+
+def is_gguf(folder: Starts, name: str) -> bool:
+    return folder.start(name, len(_MAGIC))[0].startswith(_MAGIC)
 
 
 def read_gguf_header(
@@ -97,7 +104,7 @@ class _Parser:
 
     def preamble(self) -> tuple[int, int]:
         """The numbers of tensors and of metadata keys."""
-        if not self._head.data.startswith(b"GGUF"):
+        if not self._head.data.startswith(_MAGIC):
             raise InputError(
                 f"{self._source}: this is not a GGUF file: it starts with {self._head.data[:8]!r}.\n"
                 "Name a .gguf file, or a folder with config.json and .safetensors files."

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -23,6 +24,7 @@ from strata_compile.formats.models.experts import (
 from strata_compile.formats.models.folder import Folder, read_shards, shards_of
 from strata_compile.formats.models.gguf_attention import gguf_attention
 from strata_compile.formats.models.gguf_header import GgufHeader, read_gguf_header
+from strata_compile.formats.models.gguf_ollama import normalised
 from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.models.packed import is_packed
 from strata_compile.formats.models.settings import Settings
@@ -48,7 +50,8 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     """`name` may be any shard."""
     shards = shards_of(name)
     source = folder.source(shards[0])
-    header = join_shards(folder, shards)
+    stored = _stored_header(folder, shards, vocabulary=False)
+    header = normalised(source, stored)
     settings = Settings(source, header.metadata)
     architecture = _architecture(settings, header)
 
@@ -57,8 +60,8 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     experts = settings.count(f"{architecture}.expert_count")
     top_k = settings.count(f"{architecture}.expert_used_count")
     check_counts(source, layer_count, experts, top_k)
-    stacks = _stacks(tensors, _ROLES, lambda tensor: unstack(source, tensor, experts))
-    biases = _stacks(tensors, _BIASES, lambda tensor: unstack_biases(source, tensor, experts))
+    stacks = _stacks(header, tensors, _ROLES, lambda tensor: unstack(source, tensor, experts))
+    biases = _stacks(header, tensors, _BIASES, lambda tensor: unstack_biases(source, tensor, experts))
     plain = expert_layers(source, stacks, _widths(settings, architecture))
     biased = [with_biases(source, layer, biases[layer.index]) for layer in plain]
     layers = tuple(whole or layer for whole, layer in zip(biased, plain, strict=True))
@@ -71,11 +74,11 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         others = [tensor for tensor in others if _block(tensor)[1] not in _BIASES]
     dense = [tensor for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)]
     packed = {tensor for tensor in dense if is_packed(architecture, tensor)}
-    identity = {key: value for key, value in header.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
+    identity = {key: value for key, value in stored.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
     model = Model(
         name=_name(settings, shards[0]),
         source=source,
-        fingerprint=fingerprint(identity, header.tensors),
+        fingerprint=fingerprint(identity, stored.tensors),
         architecture=architecture,
         activation=activation,
         hidden=layers[0].up.columns,
@@ -93,7 +96,11 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
 
 
 def join_shards(folder: Folder, shards: list[str], *, vocabulary: bool = False) -> GgufHeader:
-    """The first shard's metadata with the tensors of all."""
+    """The first shard's metadata with the tensors of all, under llama.cpp's names."""
+    return normalised(folder.source(shards[0]), _stored_header(folder, shards, vocabulary=vocabulary))
+
+
+def _stored_header(folder: Folder, shards: list[str], *, vocabulary: bool) -> GgufHeader:
     headers = read_shards(
         folder, shards, partial(read_gguf_header, folder, vocabulary=vocabulary, tally=Tally())
     )
@@ -171,13 +178,20 @@ def _widths(settings: Settings, architecture: str) -> set[int]:
 
 
 def _stacks(
-    tensors: list[Tensor], roles: Mapping[str, Role], cut: Callable[[Tensor], Stack]
+    header: GgufHeader, tensors: list[Tensor], roles: Mapping[str, Role], cut: Callable[[Tensor], Stack]
 ) -> dict[int, dict[Role, Stack]]:
     stacks: dict[int, dict[Role, Stack]] = defaultdict(dict)
     for tensor in tensors:
         index, rest = _block(tensor)
-        if rest in roles:
-            stacks[index][roles[rest]] = cut(tensor)
+        if rest not in roles:
+            continue
+        stack = cut(tensor)
+        if tensor.name in header.paired:
+            stack = replace(stack, stored=replace(stack.as_stored, paired=True))
+        if header.interleaved and roles[rest] == "gate_up" and not stack.rows % 2:
+            stacks[index]["gate"], stacks[index]["up"] = stack.halves(interleaved=True)
+        else:
+            stacks[index][roles[rest]] = stack
     return stacks
 
 
@@ -192,4 +206,4 @@ def _name(settings: Settings, file: str) -> str:
     # Converting straight from the hub's cache names a model after its commit, which tells a reader nothing.
     if stated and not re.fullmatch(r"[0-9a-fA-F]{40}", stated):
         return stated
-    return re.sub(r"-00001-of-\d{5}$", "", PurePosixPath(file).stem)
+    return re.sub(r"(?i)(?<=.)(-00001-of-\d{5})?\.gguf$", "", PurePosixPath(file).name)

@@ -9,6 +9,7 @@ from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.models.bounds import check_counts, require_within
 from strata_compile.formats.models.builtin import BUILTINS
 from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.gguf_header import is_gguf
 from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.quant import TYPES_BY_ID
 
@@ -26,7 +27,7 @@ def pack_layout(folder: Folder, name: str | None) -> str | None:
         return _LAYOUT if _LAYOUT in folder.names else None
     if name == "experts.bin" and _LAYOUT in folder.names:
         return _LAYOUT
-    return name if name.endswith(".txt") else None
+    return name if name.endswith(".txt") and not is_gguf(folder, name) else None
 
 
 def read_pack(folder: Folder, name: str) -> Model:

@@ -2,9 +2,8 @@
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.builtin import find_builtin
-from strata_compile.formats.models.contents import entry_file, only_model
+from strata_compile.formats.models.contents import entry_file, is_safetensors, only_model
 from strata_compile.formats.models.pack import pack_layout
-from strata_compile.formats.models.safetensors_model import INDEX_SUFFIX
 from strata_compile.formats.models.source import locate
 from strata_compile.integrations.checkpoint.source import DenseCheckpoint
 from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT, DenseSource
@@ -24,6 +23,6 @@ def open_dense(source: str) -> DenseSource:
             f"{source} is a Strata pack, whose dense weights cannot be loaded.\n{NAME_A_CHECKPOINT}"
         )
     name = name or only_model(folder)
-    if name.endswith((".safetensors", INDEX_SUFFIX)):
+    if is_safetensors(folder, name):
         return DenseCheckpoint(folder, entry_file(folder, name))
     return open_gguf(source)

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.formats.models.contents import read_checkpoint
+from strata_compile.formats.models.contents import is_safetensors, read_checkpoint
 from strata_compile.formats.models.folder import shards_of
 from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
 from strata_compile.formats.models.source import locate
@@ -35,7 +35,7 @@ def open_gguf(source: str) -> DenseSource:
     folder, name = locate(source)
     checkpoint = read_checkpoint(folder, name)
     model, shard = checkpoint.model, checkpoint.layers[0].stacks[0].files[0]
-    if shard.endswith(".safetensors"):
+    if is_safetensors(folder, shard):
         raise InputError(f"{model.source}: this is a safetensors checkpoint, not a GGUF.")
     if model.architecture not in _ARCHITECTURES:
         raise InputError(

@@ -89,6 +89,8 @@ def special_ids(keys: Keys) -> dict[str, int]:
 def build_generation_config(keys: Keys) -> GenerationConfig:
     tokens, types = _vocabulary(keys)
     ends = [token for name in ("eos", "eot", "eom") if (token := _token_id(keys, name)) is not None]
+    if (several := "tokenizer.ggml.eos_token_ids") in keys:  # Ollama's
+        ends += [token for token in keys.array(several, int) if 0 <= token < len(tokens)]
     ends += [i for i, kind in enumerate(types) if kind == TokenType.CONTROL and tokens[i] in _ENDS]
     if not ends:
         raise keys.unusable("tokenizer.ggml.eos_token_id", "is needed")

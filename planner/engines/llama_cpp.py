@@ -68,7 +68,11 @@ def _host_layers(manifest: Manifest, plan: LayerPlan) -> tuple[int, ...]:
 
 
 def _is_local_gguf(manifest: Manifest) -> bool:
-    return manifest.model.source.lower().endswith(".gguf") and not manifest.model.source.startswith("hf:")
+    """By its tensors' names: the file may be called anything, and need not be on this machine."""
+    model = manifest.model
+    return not model.source.startswith("hf:") and any(
+        each.tensor.startswith("blk.") for each in model.samples
+    )
 
 
 def _layers(layers: tuple[int, ...]) -> str:

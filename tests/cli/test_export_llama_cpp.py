@@ -11,6 +11,7 @@ import pytest
 
 from strata_compile.formats.exports.command_line import join_arguments
 from strata_compile.formats.manifest_file import dump_manifest
+from strata_compile.formats.model import Sample
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.plan import PlanOptions, plan
 from support.command import run
@@ -73,7 +74,8 @@ def test_skewed_routing_gets_a_cache_and_flags_for_older_builds(tmp_path):
 
 
 def test_the_path_is_quoted_and_only_earlier_flags_are_replaced(tmp_path):
-    model = replace(toy_model(), source="/my models/it's $here.gguf")
+    samples = (Sample("blk.0.ffn_up_exps.weight", "0123456789abcdef"),)
+    model = replace(toy_model(), source="/my models/it's $here.gguf", samples=samples)
     for _ in range(2):
         outcome = exported(tmp_path, model, toy_gpu(), arguments=["-o", tmp_path / "flags"])
         assert flags_of(outcome)["-m"] == model.source
