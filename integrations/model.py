@@ -18,6 +18,7 @@ from strata_compile.integrations.cluster.part import bypass_others, for_all_laye
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.dense.weights import compute_buffers, leave_out, load_weights
 from strata_compile.integrations.packed import PackedLinear
+from strata_compile.integrations.rope import scale_by_whole_prompts
 from strata_compile.integrations.stages import connect_stages, device_map
 from strata_compile.runtime import Experts
 from strata_compile.runtime.experts import session_of
@@ -64,6 +65,7 @@ def dense_model(
     bypass_others(lm, layers, places)
     if len(set(devices)) > 1:
         lm.hf_device_map = {path: device.index for path, device in places.items()}  # type: ignore[assignment]
+    scale_by_whole_prompts(lm)
     lm.generation_config = dense.generation_config()
     lm.requires_grad_(False).train(False)
     return lm

@@ -1,7 +1,7 @@
 """Steps a model whose layers lie on several hosts. Rank 0 leads, and the others follow.
 
-For each chunk, its position and tokens go down the ranks first. The hidden state follows as each host
-finishes its layers, and the last host sends the logits to rank 0.
+For each chunk, its position, the prompt's length and its tokens go down the ranks first. The hidden state
+follows as each host finishes its layers, and the last host sends the logits to rank 0.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,7 @@ from strata_compile.integrations.cluster.ranks import Ranks
 from strata_compile.integrations.generation.stepper import Then, just_logits, require_room
 from strata_compile.integrations.generation.transformers_pass import last_logits, longest_chunk
 from strata_compile.integrations.loading import load_part
+from strata_compile.integrations.rope import RopeScaling
 from strata_compile.integrations.stages import Arguments
 
 
@@ -31,6 +32,7 @@ class ClusterStepper:
     def __init__(self, lm: PreTrainedModel, ranks: Ranks, capacity: int, chunk_tokens: int) -> None:
         self.lm, self.capacity, self.length = lm, capacity, 0
         self.remark = "A cluster decodes without a CUDA graph." if lm.device.type == "cuda" else None
+        self.rope = RopeScaling(lm)
         self._ranks, self._layers = ranks, ranks.part.layers
         self._chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
         self._is_last = ranks.part.rank == len(ranks.part.hosts) - 1
@@ -47,8 +49,9 @@ class ClusterStepper:
         """Appends at least one token, and gives the logits [vocabulary] after the last."""
         require_room(len(ids), self.length, self.capacity)
         vocabulary = len(self.lm.get_output_embeddings().weight)  # type: ignore[no-untyped-call]
+        end = self.length + len(ids)
         for chunk in torch.split(torch.tensor(ids), self._chunk_tokens):
-            self._run(self.length, chunk)
+            self._run(self.length, end, chunk)
             self.length += len(chunk)
             logits = self._ranks.receive((vocabulary,), torch.float32)
         return logits.to(self.lm.device)
@@ -59,24 +62,25 @@ class ClusterStepper:
     def follow(self) -> None:
         """Until rank 0 has finished."""
         while True:
-            position, count = self._ranks.receive((2,), torch.long).tolist()
+            position, end, count = self._ranks.receive((3,), torch.long).tolist()
             if not count:
                 return
-            self._run(position, self._ranks.receive((count,), torch.long))
+            self._run(position, end, self._ranks.receive((count,), torch.long))
 
     def finish(self) -> None:
         if not self._is_last:
-            self._ranks.send(torch.tensor([0, 0]))
+            self._ranks.send(torch.tensor([0, 0, 0]))
 
-    def _run(self, position: int, ids: torch.Tensor) -> None:
+    def _run(self, position: int, end: int, ids: torch.Tensor) -> None:
         if not self._is_last:
-            self._ranks.send(torch.tensor([position, len(ids)]))
+            self._ranks.send(torch.tensor([position, end, len(ids)]))
             self._ranks.send(ids)
         if not position:
             self._cache = self._new_cache()
         device = self.lm.device
         positions = torch.arange(position, position + len(ids), device=device)
-        logits = last_logits(self.lm, ids[None].to(device), self._cache, position_ids=positions[None])
+        with self.rope.for_length(end):
+            logits = last_logits(self.lm, ids[None].to(device), self._cache, position_ids=positions[None])
         vars(self.lm)["routed_experts"].check()  # rank 0 would see only NaN
         if self._is_last:
             self._ranks.send(logits)

@@ -11,6 +11,7 @@ from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.integrations.generation.sampling import NO_TOKEN, Sampler, Sampling
 from strata_compile.integrations.generation.stepper import Steps
 from strata_compile.integrations.generation.text import TextStream
+from strata_compile.runtime.experts import session_of
 
 Ending = Literal["stop", "length"]
 _GREEDY = Sampling()
@@ -71,9 +72,11 @@ class Generator:
         end = min(len(prompt) + max_tokens, self._stepper.capacity)
         text = TextStream(self._tokenizer, stops, special, prompt)
         choose = self._sampler.start(prompt, sampling)
-        chosen = choose(logits)
+        chosen, sequence = choose(logits), list(prompt)
         for length in range(len(prompt), end):
-            if (token := int(chosen)) == NO_TOKEN:
+            token = int(chosen)
+            self._check_files()
+            if token == NO_TOKEN:
                 self._raise_cause()
             stop, full = token in self.stop_tokens, length + 1 == end
             certain = text.add(None if stop else token, last=stop or full)
@@ -81,7 +84,12 @@ class Generator:
             yield Piece(token, certain, ending)
             if ending:
                 return
-            chosen = self._stepper.step(token, choose)
+            sequence.append(token)
+            if self._stepper.rope.switches_after(length):
+                self._stepper.reset()
+                chosen = choose(self._stepper.extend(sequence))
+            else:
+                chosen = self._stepper.step(token, choose)
 
     def check(self, prompt: Sequence[int]) -> None:
         """Refuses a prompt that cannot run. Any thread may ask."""
@@ -90,6 +98,11 @@ class Generator:
             raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {capacity - 1:,}.")
         if not 0 <= min(prompt) <= max(prompt) < vocabulary:
             raise InputError(f"The prompt has tokens that are not among the model's {vocabulary:,}.")
+
+    def _check_files(self) -> None:
+        """No token goes out that may have come from weights which changed under the model."""
+        if experts := getattr(self._lm, "routed_experts", None):
+            session_of(experts).watch.check()
 
     def _raise_cause(self) -> NoReturn:
         """A fault within a replay makes the result NaN, and `check` knows the cause."""

@@ -13,7 +13,7 @@ class PrefixCache:
     """A token's bits depend on the chunk that it was computed in.
 
     So a prompt's length alone decides where it is cut, and only equal leading chunks are reused: never
-    what decoding added. Others may step the stepper, but not reset or extend it.
+    what decoding added. Others may continue the stepper's sequence, but not start another.
     """
 
     def __init__(self, stepper: Stepper, least_tokens: int | None = None) -> None:
@@ -21,6 +21,7 @@ class PrefixCache:
         self.reused_tokens = 0  # of the latest prompt
         self._stepper, self._least_tokens = stepper, least_tokens or stepper.chunk_tokens
         self._chunks: list[Sequence[int]] = []
+        self._prompt_tokens = 0  # of the prompt that those chunks were computed for
 
     def forget(self) -> None:
         """Call it after any failure, which may have left the cache half written."""
@@ -31,6 +32,9 @@ class PrefixCache:
         spans = _cut(len(prompt), self._stepper.chunk_tokens, self._least_tokens)
         chunks = [tuple(prompt[span]) for span in spans]
         shared, most = 0, min(len(self._chunks), len(chunks) - 1)  # the last one runs, for its logits
+        if not self._stepper.rope.alike(self._prompt_tokens, self._stepper.length, len(prompt)):
+            most = 0
+        self._prompt_tokens = len(prompt)
         while shared < most and chunks[shared] == self._chunks[shared]:
             shared += 1
         self._stepper.keep(sum(map(len, chunks[:shared])))
@@ -40,7 +44,7 @@ class PrefixCache:
         for chunk in chunks[len(self._chunks) :]:
             if not wanted():
                 return None
-            logits = self._stepper.extend(chunk)
+            logits = self._stepper.extend(chunk, len(prompt))
             self._chunks.append(chunk)
         return logits
 
@@ -50,7 +54,7 @@ def least_chunk(lm: PreTrainedModel, wanted: int) -> int | None:
 
     A cut would then only cost time, and some recurrent layers would start afresh at it.
     """
-    return wanted if rewind(lm, DynamicCache(config=lm.config), wanted + 1, wanted) else None
+    return wanted if rewind(DynamicCache(config=lm.config), wanted + 1, wanted) else None
 
 
 def _cut(tokens: int, most: int, least: int) -> Iterator[slice]:

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from strata_compile.integrations.generation.window import WindowLayer
 
 
-def rewind(lm: PreTrainedModel, cache: Cache, length: int, kept: int) -> bool:
+def rewind(cache: Cache, length: int, kept: int) -> bool:
     """From `length` tokens to the first `kept`. False, with nothing changed, where that state is lost."""
     layers: list[Any] = cache.layers
-    if _rescales_positions(lm) or not all(_holds_every_token(layer, length) for layer in layers):
+    if not all(_holds_every_token(layer, length) for layer in layers):
         return False
     for layer in layers:
         if not layer.is_initialized:
@@ -30,11 +30,6 @@ def _holds_every_token(layer: Any, length: int) -> bool:
     if type(layer) is DynamicSlidingWindowLayer:
         return bool(length < layer.sliding_window)
     return type(layer) in (DynamicLayer, StaticLayer)
-
-
-def _rescales_positions(lm: PreTrainedModel) -> bool:
-    """Dynamic RoPE remembers the longest sequence so far, outside the cache."""
-    return any("dynamic" in str(getattr(module, "rope_type", "")) for module in lm.modules())
 
 
 def _blank(layer: Any, kept: int) -> None:

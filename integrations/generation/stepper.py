@@ -15,6 +15,7 @@ from strata_compile.integrations.generation.transformers_pass import (
     longest_chunk,
     why_not_static,
 )
+from strata_compile.integrations.rope import RopeScaling
 
 Then = Callable[[torch.Tensor], torch.Tensor]  # what a step makes of its logits, without waiting for the card
 
@@ -27,6 +28,7 @@ class Steps(Protocol):
     """What generating needs of a `Stepper`."""
 
     capacity: int
+    rope: RopeScaling
 
     @property
     def captured(self) -> bool: ...
@@ -80,7 +82,7 @@ class Stepper:
         request. Giving `static` asks for transformers' own code, with that kind of cache."""
         self.capacity, self.length = capacity, 0
         self.chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
-        self._device = lm.device
+        self.rope, self._device = RopeScaling(lm), lm.device
         on_card = static is None and lm.device.type == "cuda"
         unfused = why_unfused(lm) if on_card else None
         self._pass: Pass
@@ -117,11 +119,15 @@ class Stepper:
         else:
             self.reset()
 
-    def extend(self, ids: Sequence[int]) -> torch.Tensor:
-        """Appends at least one token, and gives the logits [vocabulary] after the last."""
+    def extend(self, ids: Sequence[int], prompt_tokens: int = 0) -> torch.Tensor:
+        """Appends at least one token, and gives the logits [vocabulary] after the last.
+
+        `prompt_tokens` is the length of the whole prompt, if more of it follows.
+        """
         self._claim(len(ids))
-        for chunk in torch.split(torch.tensor([ids], device=self._device), self.chunk_tokens, dim=1):
-            logits = self._pass.extend(chunk)
+        with self.rope.for_length(max(self.length, prompt_tokens)):
+            for chunk in torch.split(torch.tensor([ids], device=self._device), self.chunk_tokens, dim=1):
+                logits = self._pass.extend(chunk)
         return logits
 
     def step(self, token: int, then: Then = just_logits) -> torch.Tensor:

@@ -15,6 +15,7 @@ from strata_compile.integrations.generation.attention import adapt_attention
 from strata_compile.integrations.generation.compiling import compile_layers, compile_now, uncompilable
 from strata_compile.integrations.generation.rewind import rewind
 from strata_compile.integrations.generation.static import filled_part, static_cache
+from strata_compile.integrations.rope import RopeScaling
 from strata_compile.runtime.experts import session_of
 
 
@@ -30,7 +31,9 @@ class TransformersPass:
         if compiled and (cause := "its cache is not static" if static is False else why_not_static(lm)):
             raise uncompilable(lm, cause)
         if static is None:
-            static = compiled or is_flash_next(lm) or (on_card and not self.obstacle)
+            static = compiled or (
+                not why_not_static(lm) if is_flash_next(lm) else on_card and not self.obstacle
+            )
         self.capturable = on_card and static and not self.obstacle
         self._model: FlashNext | _Forward
         if static and is_flash_next(lm):
@@ -84,7 +87,7 @@ class _Forward:
             self._cache = DynamicCache(config=self._lm.config)
 
     def rewind(self, length: int, kept: int) -> bool:
-        if possible := rewind(self._lm, self._cache, length, kept):
+        if possible := rewind(self._cache, length, kept):
             self._length = kept
         return possible
 
@@ -128,6 +131,9 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
 
 
 def why_not_static(lm: PreTrainedModel) -> str | None:
+    rope = RopeScaling(lm)
+    if rope.grows or (rope.varies and is_flash_next(lm)):
+        return "its rotary frequencies depend on the sequence's length"
     if is_flash_next(lm):
         return None
     if not lm._can_compile_fullgraph:

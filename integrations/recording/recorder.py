@@ -21,6 +21,7 @@ from strata_compile.formats.profiles.trace import Trace
 from strata_compile.integrations.anatomy import experts_modules
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import assemble
+from strata_compile.integrations.rope import RopeScaling
 from strata_compile.runtime import Experts
 from strata_compile.runtime.cpu.backend import CpuBackend
 
@@ -53,11 +54,12 @@ class Recorder:
         for together in _passes(sequences, pass_tokens):
             calls = [_Call(self._lm, ids) for ids in together]
             try:
-                for layer in self._experts.layers:
-                    for call in calls:
-                        call.run_through(layer)
-                        advance(len(call.trace[layer]))
-                    self._backend.release(layer)
+                with RopeScaling(self._lm).for_length(1):  # each by its own length, not by a longer one's
+                    for layer in self._experts.layers:
+                        for call in calls:
+                            call.run_through(layer)
+                            advance(len(call.trace[layer]))
+                        self._backend.release(layer)
             finally:
                 for call in calls:
                     call.abandon()

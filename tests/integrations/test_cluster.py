@@ -229,7 +229,7 @@ def assert_parts_equal_the_whole(source, folder, *flags, **slot_limits):
             logits = logits_of(leader)
         finally:
             for inbox in inboxes[1:]:
-                inbox.put(torch.tensor([0, 0]))
+                inbox.put(torch.tensor([0, 0, 0]))
             for each in following:
                 each.result()
     assert torch.equal(logits, logits_of(Stepper(whole, 64, 5, static=False)))
@@ -248,6 +248,12 @@ def test_three_parts_give_the_logits_of_the_whole_and_hold_only_their_own(family
 
     assert list(map(held, parts)) == [({0, 1}, True, False), ({2}, False, False), ({3}, False, True)]
     assert [len(lm.routed_experts.layers) for lm in parts] == [first // 8, 1, 1]
+
+
+def test_parts_scale_positions_by_the_whole_prompt(tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
+    source = save_tiny("qwen3_moe", tmp_path / "model", max_position_embeddings=8, rope_parameters=rope)
+    assert_parts_equal_the_whole(source, tmp_path, a=16, b=16)
 
 
 def test_parts_of_a_gguf(tmp_path):

@@ -134,7 +134,7 @@ def test_a_spoilt_answer_does_not_reach_the_next_prompt(tiny_qwen):
     assert prefix.reused_tokens == CHUNK
 
 
-def test_positions_that_depend_on_the_longest_sequence_are_not_reused(tmp_path):
+def test_a_longer_sequence_leaves_no_mark_on_dynamic_rope(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
     lm = plain(save_tiny("qwen3_moe", tmp_path, max_position_embeddings=16, rope_parameters=rope))
     _, prefix = started(lm, static=False)

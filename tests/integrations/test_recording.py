@@ -107,3 +107,14 @@ def test_every_sequence_opens_as_the_tokenizer_opens_a_text():
     tokenizer = tiny_tokenizer()
     prose, tokenizer.add_bos_token = tokenizer.encode(PROSE), True
     assert sequences_of([PROSE], tokenizer, 4, 7) == [[0, *prose[:3]], [0, *prose[3:5]]]
+
+
+def test_dynamic_rope_scales_each_sequence_by_its_own_length(tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 16.0}
+    save_tiny("qwen3_moe", tmp_path, max_position_embeddings=16, rope_parameters=rope)
+    sequences = [SEQUENCES[0], SEQUENCES[2]]
+    with recorder_of(tmp_path) as (recorder, _):
+        traces = list(recorder.record(sequences, pass_tokens=50))
+    for ids, trace in zip(sequences, traces, strict=True):
+        expected = routed_by_transformers(plain(tmp_path), ids)
+        np.testing.assert_array_equal(np.sort(list(trace.values())), np.sort(list(expected.values())))
