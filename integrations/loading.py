@@ -4,6 +4,7 @@ import gc
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -21,10 +22,11 @@ from strata_compile.integrations.cluster.part import for_all_layers
 from strata_compile.integrations.dense.opening import open_dense
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import attach, dense_model
-from strata_compile.runtime import load
 from strata_compile.runtime.backend import stage_cards, stage_of_layers
-from strata_compile.runtime.loading import choose_backend
+from strata_compile.runtime.intact_weights import check_dense, check_weights
+from strata_compile.runtime.loading import choose_backend, start
 from strata_compile.runtime.planned_weights import find_weights, require_in_place
+from strata_compile.runtime.routers import require_same_routers
 
 _Source = str | os.PathLike[str]
 
@@ -62,23 +64,33 @@ def load_part(
     strict: bool = False,
 ) -> PreTrainedModel:
     """The layers that the artifact is for: all of them, or one host's."""
-    plan = read_artifact(Path(artifact)).manifest
-    backend = choose_backend(backend)
+    built = read_artifact(Path(artifact))
+    plan, backend = built.manifest, choose_backend(backend)
     devices = _devices(plan, backend)
     source = _open(plan.model, model, dense)
-    find_weights(plan.model, model, plan.part).close()  # the wrong weights are refused before the long part
-    whole, layers = plan.model, None
-    if plan.part is not None:
-        whole, layers = read_model(os.fspath(model or plan.model.source)), plan.part.layers
-        devices = for_all_layers(devices, layers, whole.layer_count)
-    if dtype is None:
-        dtype = _default_dtype(source.config(), plan.model, devices)
-    if backend == "cuda":
-        gc.collect()  # a model that was dropped may still hold the cards
-    lm = dense_model(source, whole, devices, dtype, layers)
-    if backend == "cuda":
-        torch.cuda.empty_cache()  # the experts are priced against what the driver calls free
-    attach(lm, load(artifact, backend=backend, model=model, strict=strict, held=[DENSE_WEIGHTS]), layers)
+    with closing(find_weights(plan.model, model, plan.part)) as weights:
+        check_weights(built, weights, dense=dense is None)  # wrong weights are refused before the long part
+        whole, layers = plan.model, None
+        if plan.part is not None:
+            whole, layers = read_model(os.fspath(model or plan.model.source)), plan.part.layers
+            devices = for_all_layers(devices, layers, whole.layer_count)
+        if dense is not None:
+            experts = os.fspath(plan.model.source if model is None else model)
+            try:
+                require_same_routers(experts, os.fspath(dense), layers or range(whole.layer_count))
+            except InputError:
+                check_dense(built, dense, keep=False)  # a hole in a router is no sign of another model
+                raise
+            weights.watch += check_dense(built, dense).watch
+        if dtype is None:
+            dtype = _default_dtype(source.config(), plan.model, devices)
+        if backend == "cuda":
+            gc.collect()  # a model that was dropped may still hold the cards
+        lm = dense_model(source, whole, devices, dtype, layers)
+        weights.watch.check_names()
+        if backend == "cuda":
+            torch.cuda.empty_cache()  # the experts are priced against what the driver calls free
+        attach(lm, start(backend, built, weights, strict=strict, held=[DENSE_WEIGHTS]), layers)
     return lm
 
 

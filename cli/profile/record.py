@@ -10,7 +10,6 @@ from rich.progress import Progress
 
 from strata_compile.cli.common.inputs import WEIGHTS_HELP
 from strata_compile.cli.common.output import JsonOption, announce, note, print_json, stderr
-from strata_compile.cli.common.overwrite import check_output
 from strata_compile.cli.common.with_torch import DenseOption, with_torch
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
@@ -18,6 +17,7 @@ from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
+from strata_compile.formats.overwrite import check_output
 from strata_compile.formats.text_file import decode_text
 from strata_compile.planner.options import PlanOptions
 
@@ -57,18 +57,25 @@ def record(
     contents = [
         decode_text(read_file(path, "text file"), str(path)) for path in (*texts, *(more_texts or ()))
     ]
-    check_output(output, "recorded or merged profile")
+    check_output(output, "recorded trace")
     geometry = read_model(model)
     with with_torch(), ExitStack() as stack:
         announce("Reading the texts")  # before the weights, which may be a long download
         from strata_compile.integrations.dense.opening import open_dense
         from strata_compile.integrations.recording.recorder import Recorder
         from strata_compile.integrations.recording.sequences import sequences_of
+        from strata_compile.runtime.intact_weights import check_dense, check_weights
+        from strata_compile.runtime.routers import require_same_routers
 
         source = open_dense(dense or model)
+        if dense:
+            require_same_routers(model, dense, range(geometry.layer_count))
         length = context or min(_CONTEXT_TOKENS, geometry.trained_context or _CONTEXT_TOKENS)
         sequences = sequences_of(contents, source.tokenizer(), length, max_tokens)
         weights = stack.enter_context(closing(open_weights(model)))
+        watch = check_weights(None, weights, dense=not dense).watch
+        if dense:
+            watch += check_dense(None, dense).watch
         announce("Loading the dense weights")
         recorder = Recorder(_plan_without_misses(weights.model), weights, source, dtype)
         tokens = sum(map(len, sequences))
@@ -79,6 +86,7 @@ def record(
         ):
             task = bar.add_task("Recording", total=tokens * len(geometry.layers))
             traces = list(recorder.record(sequences, pass_tokens, lambda done: bar.advance(task, done)))
+        watch.check_names()
     write_trace(output, traces)
     if as_json:
         print_json({"output": str(output), "tokens": tokens, "sequences": len(sequences)})
