@@ -32,10 +32,11 @@ def verify(
     from strata_compile.runtime.intact_weights import check_dense, check_weights
     from strata_compile.runtime.loading import choose_backend, start
     from strata_compile.runtime.planned_weights import find_weights
-    from strata_compile.runtime.verify import verify_layers
+    from strata_compile.runtime.verify import LayerReport, verify_layers
 
     artifact, backend = read_artifact(folder), choose_backend(backend)
-    plan, reports = artifact.manifest, []
+    plan = artifact.manifest
+    reports: list[LayerReport] = []
     count, quiet = len(plan.model.layers), not stderr.is_terminal
     announce("Reading the weights")
     with closing(find_weights(plan.model, model, plan.part)) as weights:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata_compile.formats.artifact import Artifact
-from strata_compile.formats.cluster import Part
 from strata_compile.formats.models.contents import entry_file, only_model, read_checkpoint
 from strata_compile.formats.models.dense import host_tensors
 from strata_compile.formats.models.digests import DamagedWeightsError, file_digests, read_entry, write_entry
@@ -45,7 +44,7 @@ def check_weights(
     even the files that seem unchanged.
     """
     model, tensors = weights.model, weights.tensors
-    wanted = _wanted(tensors, artifact and artifact.manifest.part)
+    wanted = _wanted(tensors, artifact)
     if model.source.startswith("hf:") and not dense:
         wanted = [tensor for tensor in wanted if tensor.file in weights.opened]
     else:
@@ -77,16 +76,16 @@ def check_dense(
         name, whole = shards_of(name)[0], read_checkpoint(folder, name).tensors
         tensors = [tensor for tensor in whole if "_exps." not in tensor.name]
         header = _header(lambda file: ModelFile(folder.fetch(file)), whole)
-    wanted = _wanted(tensors, artifact and artifact.manifest.part) + header
+    wanted = _wanted(tensors, artifact) + header
     identity = "dense", folder.source(name), fingerprint({}, tensors)
     return _check(
         artifact if keep else None, identity, lambda file: ModelFile(folder.fetch(file)), wanted, afresh
     )
 
 
-def _wanted(tensors: Sequence[Tensor], part: Part | None) -> list[Tensor]:
+def _wanted(tensors: Sequence[Tensor], artifact: Artifact | None) -> list[Tensor]:
     """A host may have holes where the other hosts' layers are."""
-    if part is None:
+    if artifact is None or (part := artifact.manifest.part) is None:
         return list(tensors)
     return host_tensors(tensors, part.layers, last=part.rank == len(part.hosts) - 1)
 
@@ -115,7 +114,8 @@ def _check(
     # Building again may give the very same bytes, so it is the artifact's date that starts a new record.
     key = artifact and (*identity, artifact.written_ns)
     first: dict[str, str] = read_entry(key) if key else {}
-    watched, found = [], {}
+    found: dict[Tensor, str] = {}
+    watched = []
     for name in sorted(by_file):
         file = open_file(name)
         digests = file_digests(file, by_file[name], afresh=afresh)
