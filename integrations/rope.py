@@ -7,7 +7,7 @@ for a short sequence. For dynamic NTK it also remembers the longest sequence so 
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -60,7 +60,7 @@ class RopeScaling:
 
 def scale_by_whole_prompts(lm: PreTrainedModel) -> None:
     """For transformers' own `generate`, which cuts a prompt by `prefill_chunk_size`."""
-    scaling, prefill = RopeScaling(lm), lm._prefill
+    scaling, prefill = RopeScaling(lm), cast(Any, lm)._prefill
 
     def whole(ids: torch.Tensor, config: Any, inputs: dict[str, Any], *rest: Any, **options: Any) -> Any:
         positions = inputs.get("position_ids")  # which leave padding out
