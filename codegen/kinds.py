@@ -43,7 +43,7 @@ class Strands:
     def of(cls, matrix: Matrix, count: int, batch_bytes: int = _BATCH_BYTES) -> "Strands":
         coding = matrix.coding
         most = min(batch_bytes // align(coding.block_bytes, 4), _BATCH_WEIGHTS // coding.block_weights)
-        return cls(matrix, count, batch=_balanced(-(-matrix.row_blocks // count), max(1, most)))
+        return cls(matrix, count, batch=balanced(-(-matrix.row_blocks // count), max(1, most)))
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,11 @@ def layer_spec(
 ) -> LayerSpec:
     *gate, up, down = matrices
     row_blocks = min(matrix.row_blocks for matrix in (*gate, up))
-    up_strands = row_blocks if row_blocks <= _MOST_SINGLE_STRANDS else _balanced(row_blocks, _MOST_STRANDS)
+    up_strands = row_blocks if row_blocks <= _MOST_SINGLE_STRANDS else balanced(row_blocks, _MOST_STRANDS)
     # On an H200 whole tiles are 7% faster at 2880 × 2880 and 7168 × 2048, and 6% slower at 2048 × 768.
     large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * top_k <= MOST_THREADS
     down_rows = TILE_ROWS if large else _LEAST_DOWN_ROWS
-    down_strands = _balanced(down.row_blocks, min(MOST_THREADS // (down_rows * top_k), _MOST_STRANDS))
+    down_strands = balanced(down.row_blocks, min(MOST_THREADS // (down_rows * top_k), _MOST_STRANDS))
     return LayerSpec(
         name,
         layers,
@@ -109,7 +109,7 @@ def down_row_choices(down: Strands, top_k: int) -> list[int]:
     return [rows for rows in (_LEAST_DOWN_ROWS, TILE_ROWS) if rows * down.count * top_k <= MOST_THREADS]
 
 
-def _balanced(items: int, most_shares: int) -> int:
+def balanced(items: int, most_shares: int) -> int:
     """The fewest shares that are each as small as with `most_shares` of them."""
     return -(-items // -(-items // most_shares))
 

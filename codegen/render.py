@@ -17,7 +17,7 @@ def render_module(spec: ModuleSpec) -> str:
     """All kernels of one model for one architecture, as a source that includes nothing."""
     codings = {strands.matrix.coding for kind in spec.kinds for strands in kind.strands}
     codings |= {CODINGS[name] for name in spec.model.packed_types}
-    template = _environment().get_template("module.cu.j2")
+    template = environment().get_template("experts/module.cu.j2")
     source = template.render(spec=spec, model=spec.model, decoders=render_decoders(codings))
     for name, registers in spec.register_caps().items():  # here, because many kernels stand in plain headers
         source = re.sub(rf"KERNEL\(\w+\) {name}\(", f"KERNEL_WITH_REGISTERS({registers}) {name}(", source)
@@ -28,18 +28,18 @@ def render_decoders(codings: Iterable[Coding]) -> str:
     """The types' block decoders. They are plain C++, given the few names in decoding.cuh."""
     decoders = [trace_decoder(coding) for coding in sorted(codings, key=lambda coding: coding.name)]
     books = sorted({book for decoder in decoders for book in decoder.books}, key=lambda book: book.name)
-    return _environment().get_template("decoders.cuh.j2").render(decoders=decoders, books=books)
+    return environment().get_template("common/decoders.cuh.j2").render(decoders=decoders, books=books)
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader(templates.__name__, "")
-    environment = jinja2.Environment(
+    loaded = jinja2.Environment(
         loader=loader,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals["verbatim"] = lambda name: loader.get_source(environment, name)[0]
-    return environment
+    loaded.globals["verbatim"] = lambda name: loader.get_source(loaded, name)[0]
+    return loaded

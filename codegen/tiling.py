@@ -14,7 +14,7 @@ _OTHER_REGISTERS = 72
 
 @dataclass(frozen=True)
 class Tiling:
-    """As in templates/product.cuh."""
+    """As in templates/common/product.cuh."""
 
     warps: int
     columns: int

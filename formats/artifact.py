@@ -27,6 +27,7 @@ from strata_compile.formats.manifest_file import (
 )
 from strata_compile.formats.nesting import check_nesting
 from strata_compile.formats.overwrite import FolderKind, check_folder, write_folder
+from strata_compile.formats.program import Program
 
 _FORMAT = "strata-compile artifact"
 _VERSION = 1
@@ -44,6 +45,7 @@ class Target:
     launches: LaunchTable
     source: str
     cubin: bytes
+    program: Program | None = None  # where the model has a graph
 
 
 @dataclass(frozen=True)

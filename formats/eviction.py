@@ -1,5 +1,5 @@
 """The policy by which slots follow the workload. `simulate` and the cpu back end run this code, and
-templates/route.cuh is held to it by a test. All of it is integers, so that they agree exactly.
+templates/experts/route.cuh is held to it by a test. All of it is integers, so that they agree exactly.
 
 A *cache* is one layer's experts at home on one card, and a *step* is one call of that layer on a token or
 a window. An expert's score is its rate of use over about 8 steps, plus twice that over about 128, plus an

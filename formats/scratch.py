@@ -1,7 +1,8 @@
 """The working memory of a card: what the planner reserves and the runtime allocates."""
 
-from collections.abc import Collection
-from dataclasses import astuple, dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
+from itertools import accumulate
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.machine import Machine
@@ -12,7 +13,10 @@ WINDOW_TOKENS = 8  # a call of more is a prompt
 LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
 _SHARE_OF_LARGEST, _SHARE_OF_SMALLEST = 1 / 32, 1 / 8  # of the cards' memory, for scratch
 _REQUEST_PRODUCTS, _MOST_REQUEST_TOKENS = 1 << 33, 256
-_JOB_BYTES, _EXPERT_BYTES, _TILE_BYTES, _LEAST_TILE_PAIRS = 32, 64, 16, 8  # as in templates/call.cuh
+_JOB_BYTES, _EXPERT_BYTES, _TILE_BYTES, _LEAST_TILE_PAIRS = 32, 64, 16, 8  # as in templates/experts/call.cuh
+# Of `Scratch`. A call's *workspace* is dead once it has ended, and so is the whole *pool* between calls.
+_WORKSPACE = ("inputs", "gates", "inner", "rows", "addresses", "order", "tiles")
+_POOL = (*_WORKSPACE, "x", "ids", "weights", "y")
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,32 @@ class Scratch:
     def total_bytes(self) -> int:
         return sum(astuple(self))
 
+    @property
+    def pool_bytes(self) -> int:
+        return sum(getattr(self, name) for name in _POOL)
+
+    def placed(self, pool: int, others: int) -> "Scratch":
+        """The buffers' addresses: the pool's back to back from `pool`, and the rest from `others`."""
+        rest = [name for name in asdict(self) if name not in _POOL]
+        return Scratch(**self._from(pool, _POOL), **self._from(others, rest))
+
+    def moved(self, addresses: "Scratch", workspace: int) -> "Scratch":
+        """Those addresses, but with a workspace of these sizes elsewhere."""
+        return replace(addresses, **self._from(workspace, _WORKSPACE))
+
+    def _from(self, address: int, names: Sequence[str]) -> dict[str, int]:
+        starts = accumulate((getattr(self, name) for name in names), initial=address)
+        return dict(zip(names, starts, strict=False))
+
 
 def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
     """The buffers for running up to `chunk_tokens` tokens at once."""
     pairs, hidden = chunk_tokens * model.top_k, model.hidden
     kinds = {(layer.gate, layer.up, layer.down, layer.ffn) for layer in model.layers}
     return Scratch(
-        inputs=align(chunk_tokens * max(_input_bytes({gate or up, up}, hidden) for gate, up, _, _ in kinds)),
+        inputs=align(chunk_tokens * max(input_bytes({gate or up, up}, hidden) for gate, up, _, _ in kinds)),
         gates=align(pairs * max(ffn * 4 * bool(gate) for gate, _, _, ffn in kinds)),
-        inner=align(pairs * max(_input_bytes({down}, ffn) for _, _, down, ffn in kinds)),
+        inner=align(pairs * max(input_bytes({down}, ffn) for _, _, down, ffn in kinds)),
         rows=align(pairs * hidden * 4),
         addresses=align(pairs * 12),
         order=align(pairs * 4),
@@ -61,6 +82,12 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         weights=align(pairs * 4),
         y=align(chunk_tokens * hidden * 4),
     )
+
+
+def workspace_row_bytes(model: Model) -> int:
+    """For each token, where their number is rounded up to whole windows."""
+    sizes = scratch_for(model, WINDOW_TOKENS)
+    return sum(getattr(sizes, name) for name in _WORKSPACE) // WINDOW_TOKENS
 
 
 def choose_chunk_tokens(model: Model, machine: Machine) -> int:
@@ -110,7 +137,7 @@ def handoff_bytes(model: Model, chunk_tokens: int) -> int:
     return message_bytes(model, chunk_tokens) + align(len(model.layers) * model.experts)
 
 
-def _input_bytes(types: Collection[str], columns: int) -> int:
-    """Of a row of activations in the form of each of these types, as `Input` in templates/input.cuh."""
+def input_bytes(types: Collection[str], columns: int) -> int:
+    """Of a row of activations in the form of each of these types, as in templates/common/input.cuh."""
     floats = [name in CODINGS and not CODINGS[name].quantised for name in types]
     return sum(columns * 4 if is_float else columns * 3 // 2 for is_float in floats)

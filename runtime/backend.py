@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model, MoeLayer
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.usage import Counts
 from strata_compile.runtime.view import View
 
@@ -26,10 +27,18 @@ class Call:
     ids: View
     weights: View
     y: View
+    of_a_prompt: bool = False  # however few its tokens are
+    addend: int = 0  # on a card: the address of float32 [tokens, hidden] to add to y,
+    workspace: int = 0  # and of a workspace to use in place of the card's own
 
     @property
     def tokens(self) -> int:
         return self.x.shape[0]
+
+    @property
+    def is_prompt(self) -> bool:
+        """A prompt leaves residents and scores as they are, and streams its misses."""
+        return self.of_a_prompt or self.tokens > WINDOW_TOKENS
 
     def chunks(self, size: int) -> list["Call"]:
         """Of nearly one size, so that the end of a prompt is a prompt too."""

@@ -71,10 +71,17 @@ def choose_backend(name: str | None) -> str:
 
 
 def start(
-    backend: str, artifact: Artifact, weights: Weights, *, strict: bool = False, held: Collection[str] = ()
+    backend: str,
+    artifact: Artifact,
+    weights: Weights,
+    *,
+    strict: bool = False,
+    held: Collection[str] = (),
+    pool_bytes: int = 0,
 ) -> Experts:
+    """`pool_bytes` is what a whole model's values need of each stage's scratch."""
     with uninterrupted(), ExitStack() as stack:
-        running = _start_backend(backend, artifact, weights, strict=strict, held=held)
+        running = _start_backend(backend, artifact, weights, strict=strict, held=held, pool_bytes=pool_bytes)
         experts = stack.enter_context(Experts(artifact.manifest, running))
         session_of(experts).watch = weights.watch
         weights.watch.check()
@@ -87,7 +94,7 @@ def start(
 
 
 def _start_backend(
-    name: str, artifact: Artifact, weights: Weights, *, strict: bool, held: Collection[str]
+    name: str, artifact: Artifact, weights: Weights, *, strict: bool, held: Collection[str], pool_bytes: int
 ) -> Backend:
     """Each is imported only when wanted: numba takes a while, and the CPU needs no CUDA."""
     if name == "cpu":
@@ -96,4 +103,4 @@ def _start_backend(
         return CpuBackend(artifact.manifest, weights)
     from strata_compile.runtime.cuda.backend import CudaBackend
 
-    return CudaBackend(artifact, weights, strict=strict, held=held)
+    return CudaBackend(artifact, weights, strict=strict, held=held, pool_bytes=pool_bytes)

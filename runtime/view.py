@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 ID_DTYPES = ("int32", "int64")
-DTYPES = FLOAT_DTYPES + ID_DTYPES  # in the order of `Dtype` in templates/call.cuh
+DTYPES = FLOAT_DTYPES + ID_DTYPES  # in the order of `Dtype` in templates/experts/call.cuh
 
 
 def storage_dtype(dtype: str) -> np.dtype[Any]:

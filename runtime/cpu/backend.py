@@ -9,7 +9,6 @@ from strata_compile.formats.eviction import Caches
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
-from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.backend import Call, Memory, Slot, Stage, Transfer, bad_id_error, stage_cards
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.pool import CpuPool
@@ -93,7 +92,7 @@ class CpuBackend:
     def _follow(self, call: Call, pairs: NDArray[np.int64]) -> None:
         """Counts what the cards would have done."""
         caches = self._caches[call.layer.index]
-        outcome = (caches.step if call.tokens <= WINDOW_TOKENS else caches.stream)(pairs > 0)
+        outcome = (caches.stream if call.is_prompt else caches.step)(pairs > 0)
         missed = outcome.fetched | outcome.on_cpu
         shares = np.stack([caches.at_home, missed, outcome.on_cpu])
         self._counts[call.layer.index] += np.concatenate([pairs * shares, outcome.fetched[None]])

@@ -1,4 +1,4 @@
-"""The kernels' arguments, laid out as in templates/call.cuh."""
+"""The kernels' arguments, laid out as in templates/experts/call.cuh."""
 
 import ctypes
 from ctypes import c_int32, c_uint64
@@ -60,7 +60,12 @@ class CallArguments(ctypes.Structure):
         *((name, c_uint64) for name in ("far_x", "far_rows", "is_far", "jobs", "first_spare", "spare_bytes")),
         ("cpu", Cpu),
         ("prompt", Prompt),
+        ("addend", c_uint64),
     )
+
+    @property
+    def is_prompt(self) -> bool:
+        return bool(self.prompt.tile_pairs)
 
 
 Messages = c_uint64 * 7

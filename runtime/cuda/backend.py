@@ -50,7 +50,15 @@ if TYPE_CHECKING:
 class CudaBackend:
     name = "cuda"
 
-    def __init__(self, artifact: Artifact, weights: Weights, *, strict: bool, held: Collection[str]) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        weights: Weights,
+        *,
+        strict: bool,
+        held: Collection[str],
+        pool_bytes: int = 0,
+    ) -> None:
         """Scratch and links come first, so that experts are priced against what really remains."""
         self.manifest = plan = artifact.manifest
         self._cut_short = False
@@ -59,7 +67,10 @@ class CudaBackend:
         with ExitStack() as stack:
             self._allocator = stack.enter_context(closing(Allocator(self.wait)))
             self.runners = {
-                card.gpu: _start(stack, artifact, card, cards[card.gpu], weights) for card in plan.cards
+                card.gpu: _start(
+                    stack, artifact, card, cards[card.gpu], weights, pool_bytes * (card.role != "peer")
+                )
+                for card in plan.cards
             }
             contexts = {gpu: runner.lane.context for gpu, runner in self.runners.items()}
             stages = [card.gpu for card in stage_cards(plan)]
@@ -139,22 +150,28 @@ class CudaBackend:
 
     def run(self, call: Call, stream: int | None = None) -> None:
         runner = self._stage_runners[self._stage_of[call.layer.index]]
-        lane, launch = runner.lane.on(stream), self._peers.run if self._peers else runner.run_alone
+        lane = runner.lane.on(stream)
         self._require_whole()
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
             on_card = chunk if chunk.x.device is not None else _upload(chunk, runner, lane)
-            try:
-                launch(on_card, lane)
-            except StrataError:  # the driver refused the stream, lost a capture, or refuses all from now on
-                raise
-            except BaseException:
-                self._cut_short = True
-                raise
+            self.launch(on_card, stream)
             if on_card is not chunk:
                 np.asarray(chunk.y)[...] = lane.download(on_card.y)
                 if any(each.status.cpu_late for each in self.runners.values()):
                     self.raise_faults()  # now, or after Ctrl-C it would spoil the next call
                 allow_interrupt()
+
+    def launch(self, call: Call, stream: int | None = None) -> None:
+        """A call on its card's tensors, whose workspace has room for all its tokens."""
+        runner = self._stage_runners[self._stage_of[call.layer.index]]
+        self._require_whole()
+        try:
+            (self._peers.run if self._peers else runner.run_alone)(call, runner.lane.on(stream))
+        except StrataError:  # the driver refused the stream, lost a capture, or refuses all from now on
+            raise
+        except BaseException:
+            self._cut_short = True
+            raise
 
     def _require_whole(self) -> None:
         """Only Ctrl-C is kept out of a layer's launches. Another signal's handler may raise among them."""
@@ -174,20 +191,27 @@ class CudaBackend:
         link.copy(Copy(*lanes, source.address, transfer.target.address, source.size_bytes))
 
     def capture(self, steps: Sequence[Call | Transfer]) -> Callable[[int | None], None]:
+        def work() -> None:
+            for step in steps:
+                self.run(step) if isinstance(step, Call) else self.hand_off(step)
+
+        return self.capture_launches(work)
+
+    def capture_launches(self, work: Callable[[], None]) -> Callable[[int | None], None]:
+        """As `capture`, for all that `work` puts on the stages' own streams."""
         first, *later = (runner.lane for runner in self._stage_runners)
 
         def launch() -> None:
             for lane in later:
                 lane.follow(first)
-            for step in steps:
-                self.run(step) if isinstance(step, Call) else self.hand_off(step)
+            work()
             for lane in later:
                 first.follow(lane)
 
         with self._allocator.lock:
             graph = first.capture(launch)
 
-        def replay(stream: int | None, _kept_alive: object = steps) -> None:
+        def replay(stream: int | None, _kept_alive: object = work) -> None:
             self._require_whole()
             origin = first.on(stream)
             for lane in later:
@@ -250,12 +274,14 @@ class CudaBackend:
 
 
 def _start(
-    stack: ExitStack, artifact: Artifact, card: Card, seen: VisibleCard, weights: Weights
+    stack: ExitStack, artifact: Artifact, card: Card, seen: VisibleCard, weights: Weights, pool_bytes: int
 ) -> CardRunner:
     target = next(target for target in artifact.targets if target.launches.arch == seen.arch)
     require_driver_for(target.launches.compiler)
     try:
-        runner = CardRunner(stack.enter_context(closing(Context(seen))), artifact.manifest, target)
+        runner = CardRunner(
+            stack.enter_context(closing(Context(seen))), artifact.manifest, target, pool_bytes
+        )
         runner.load_biases(card, weights)
         return runner
     except OutOfMemoryError as error:  # the plan cannot fit, as when there is no room for the spare slots

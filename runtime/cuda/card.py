@@ -1,7 +1,8 @@
 """One card at work: its scratch, and the kernels that a call launches there."""
 
 import ctypes
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import lru_cache, partial
 
 from strata_compile.formats.artifact import Target
 from strata_compile.formats.eviction import WHOLE_SHARE
@@ -9,8 +10,6 @@ from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import (
-    WINDOW_TOKENS,
-    Scratch,
     biased_layers,
     handoff_bytes,
     request_tokens,
@@ -40,14 +39,17 @@ _DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes
 
 
 class CardRunner:
-    def __init__(self, context: Context, manifest: Manifest, target: Target) -> None:
-        """Takes the scratch. `settle` follows once the experts are in place."""
+    def __init__(self, context: Context, manifest: Manifest, target: Target, pool_bytes: int = 0) -> None:
+        """Takes the scratch, with a pool of `pool_bytes` or more. `settle` follows the experts' placing."""
         self._model, self._settings = manifest.model, manifest.settings
         chunk_tokens = self._settings.chunk_tokens
         self.launches = target.launches
         self.lane = Lane.open(context, target.cubin, target.launches.kernels)
-        sizes = asdict(scratch_for(self._model, chunk_tokens))
-        self.scratch = Scratch(**{name: context.allocate(size) for name, size in sizes.items()})  # addresses
+        sizes = scratch_for(self._model, chunk_tokens)
+        self.pool_bytes = max(pool_bytes, sizes.pool_bytes)
+        self.pool = context.allocate(self.pool_bytes + sizes.total_bytes - sizes.pool_bytes)
+        self.scratch = sizes.placed(self.pool, self.pool + self.pool_bytes)  # addresses
+        self._sizes_for = lru_cache(maxsize=16)(partial(scratch_for, self._model))
         self.message = context.allocate(handoff_bytes(self._model, chunk_tokens)) if manifest.cards[1:] else 0
         self.status = Status.from_address(context.allocate_host(ctypes.sizeof(Status)))
         # Taken now, in case the experts leave nothing more to pin.
@@ -57,7 +59,6 @@ class CardRunner:
         self.patience = context.own(Patience(context, self.mailbox), Patience.close)
         self._capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
         self._prompts = Prompts(self._model, self.launches, self.lane, self._capacity)
-        self._tiles_end = self.scratch.tiles + sizes["tiles"]
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self._first_spare = self._spares = 0
@@ -78,7 +79,7 @@ class CardRunner:
         """A layer whose experts are all at home here."""
         layer, arguments = self.layers[call.layer.index], self.arguments(call)
         early = self.launches.dependent_launch
-        if call.tokens > WINDOW_TOKENS or self._rounds(arguments) > 1 or layer.uses_cpu:
+        if call.is_prompt or self._rounds(arguments) > 1 or layer.uses_cpu:
             self.write_rows(arguments, lane, early=early)
             self.combine(arguments, lane, early=early)
             return
@@ -98,7 +99,7 @@ class CardRunner:
         layer = self.layers[arguments.layer]
         if layer.uses_cpu:
             self.patience.begin()
-        if arguments.tokens > WINDOW_TOKENS:
+        if arguments.is_prompt:
             self._prompts.write_rows(layer, arguments, lane, early=early)
             if layer.fetchable < layer.on_host:
                 self._ask_cpu(arguments, lane)
@@ -113,17 +114,24 @@ class CardRunner:
             self._launch_by_pair(self.launches.collect, arguments, lane)
 
     def combine(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
-        kernel = self.launches.combine_prompt if arguments.tokens > WINDOW_TOKENS else self.launches.combine
+        kernel = self.launches.combine_prompt if arguments.is_prompt else self.launches.combine
         lane.launch(kernel, arguments, grid_yz=(1, arguments.tokens), early=early)
 
     def arguments(self, call: Call) -> CallArguments:
         layer, scratch = self.layers.get(call.layer.index), self.scratch
+        sizes = self._sizes_for(call.tokens if call.workspace else self._settings.chunk_tokens)
+        if call.workspace:
+            scratch = sizes.moved(scratch, call.workspace)
+        tiles = scratch.tiles, scratch.tiles + sizes.tiles, scratch.tile_counts
         addresses = Tensor.of(self.view(scratch.addresses, call.ids.shape, "int64"))
         return CallArguments(
             *map(Tensor.of, (call.x, call.ids, call.weights, call.y)),
             Slots(addresses, 0, 1, CPU_SLOT),
             cpu=self._cpu(layer) if layer and layer.uses_cpu else Cpu(),
-            prompt=Prompt(scratch.tiles, self._tiles_end, scratch.tile_counts, scratch.order, scratch.gates),
+            prompt=Prompt(
+                *tiles, scratch.order, scratch.gates, tile_pairs=call.is_prompt
+            ),  # until it is chosen
+            addend=call.addend,
             biases=self._biases.get(call.layer.index, 0),
             inputs=scratch.inputs,
             inner=scratch.inner,

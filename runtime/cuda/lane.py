@@ -28,16 +28,19 @@ class Lane:
 
     @classmethod
     def open(cls, context: Context, cubin: bytes, kernels: Sequence[Kernel]) -> "Lane":
+        return cls(context, context.stream(), context.event(), {}).with_module(cubin, kernels)
+
+    def with_module(self, cubin: bytes, kernels: Sequence[Kernel]) -> "Lane":
         """Finds every kernel now, since that loads it, which a launch inside a capture must not do."""
-        module = context.make(cu.cuModuleLoadData, cu.cuModuleUnload, cubin)
-        with context:
+        module = self.context.make(cu.cuModuleLoadData, cu.cuModuleUnload, cubin)
+        with self.context:
             functions = {
                 each.name: call(cu.cuModuleGetFunction, module, each.name.encode()) for each in kernels
             }
             for each in kernels:
                 if each.shared_bytes:
                     call(cu.cuFuncSetAttribute, functions[each.name], _SHARED_BYTES, each.shared_bytes)
-        return cls(context, context.stream(), context.event(), functions)
+        return replace(self, functions={**self.functions, **functions})
 
     def on(self, stream: int | None) -> "Lane":
         """The same card, on a stream of the caller's."""

@@ -49,7 +49,7 @@ class Peers:
         if self._by_host:
             arguments.far_rows, arguments.is_far = self._host_rows, self._is_far[call.layer.index]
         for peer, message in zip(peers, self._send(arguments, lane, peers), strict=True):
-            self._serve(peer, call, message)
+            self._serve(peer, call, message, arguments.rows)
         if call.layer.index in primary.layers:
             primary.write_rows(arguments, lane, early=primary.launches.dependent_launch)
         for peer in peers:
@@ -58,7 +58,7 @@ class Peers:
 
     def _send(self, arguments: CallArguments, lane: Lane, peers: list[Peer]) -> list[int]:
         """Gives the address of each peer's message. `send` puts a window there, and the links a prompt."""
-        window = arguments.tokens <= WINDOW_TOKENS
+        window = not arguments.is_prompt
         messages = [self._host_message if window and not p.out.direct else p.runner.message for p in peers]
         targets = sorted(set(messages)) if window else [self._primary.message]
         launches, grid_yz = self._primary.launches, (1, arguments.tokens)
@@ -73,12 +73,12 @@ class Peers:
                 peer.out.copy(Copy(lane, peer.runner.lane, self._primary.message, peer.runner.message, size))
         return messages
 
-    def _serve(self, peer: Peer, call: Call, message: int) -> None:
+    def _serve(self, peer: Peer, call: Call, message: int, rows: int) -> None:
         """The peer stores its rows where `combine` reads them, since only it knows which are its own."""
         runner = peer.runner
         x = runner.view(runner.message, call.x.shape, call.x.dtype)
         ids = runner.view(message + call.tokens * x.strides[0], call.ids.shape, "int32")
-        arguments = runner.arguments(replace(call, x=x, ids=ids))
+        arguments = runner.arguments(replace(call, x=x, ids=ids, workspace=0))
         arguments.far_x = message if message != runner.message else 0
-        arguments.rows = self._primary.scratch.rows if peer.back.direct else self._host_rows
+        arguments.rows = rows if peer.back.direct else self._host_rows
         runner.write_rows(arguments, runner.lane, early=False)

@@ -20,7 +20,7 @@ def library(tmp_path_factory):
         pytest.skip("no C++ compiler")
     folder = tmp_path_factory.mktemp("decoders")
     (folder / "decoders.h").write_text(render_decoders(ALL_CODINGS))
-    shutil.copy(Path(templates.__file__).with_name("decoding.cuh"), folder)
+    shutil.copy(Path(templates.__file__).with_name("common") / "decoding.cuh", folder)
     exports = "".join(f"EXPORT({coding.name})\n" for coding in ALL_CODINGS)
     (folder / "all.cpp").write_text(Path(__file__).with_name("decoders_on_host.cpp").read_text() + exports)
     subprocess.run(

@@ -11,7 +11,8 @@ from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.options import PlanOptions, Reserve
 from support.plans import skewed_tokens, toy_gpu, toy_model, trace_of
 
-SEEDS = [*range(20), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(20, 160))]
+_QUICK = {*range(20), 48}  # in the last, the host's budget rules out the fastest split
+SEEDS = [seed if seed in _QUICK else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(160)]
 
 
 def random_problem(seed):

@@ -1,0 +1,1 @@
+"""From a graph to a program: a kernel for each step, specialised to its shapes and types."""

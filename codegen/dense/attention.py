@@ -1,0 +1,165 @@
+"""The kernels of attention, in each regime."""
+
+from dataclasses import dataclass, replace
+
+from strata_compile.codegen.dense.kernel import (
+    BATCH,
+    ONE,
+    ROWS,
+    Bound,
+    Constant,
+    KernelSpec,
+    Places,
+    constants,
+)
+from strata_compile.codegen.limits import WARP, Limits, most_registers
+from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
+from strata_compile.formats.graph.fusion import Attention
+from strata_compile.formats.graph.memory import attention_slices, cached_head_dim, head_blocks
+from strata_compile.formats.graph.operators import Attend, Rotation
+from strata_compile.formats.program import Argument, Extent, Regime
+
+_APPEND_WARPS, _WARP_HEADS = 4, 4
+_UNTURNED = Rotation((), adjacent=True)
+
+
+@dataclass(frozen=True)
+class PromptTiling:
+    """As in templates/attention/prompt.cuh."""
+
+    warps: int
+    warp_tiles: int
+    keys: int
+
+    @property
+    def lines(self) -> int:
+        return self.warps * self.warp_tiles * 16
+
+    def shared_bytes(self, attend: Attend) -> int:
+        return (self.lines + 2 * self.keys) * cached_head_dim(attend) * 2
+
+
+def tile_prompt(attend: Attend, limits: Limits) -> PromptTiling:
+    """As many lines as a warp has registers for, and as many keys as leave room for a second block."""
+    if limits.number < 75:  # its products are long runs of code
+        return PromptTiling(4, 1, 16)
+    tiling = PromptTiling(4, 2 if cached_head_dim(attend) <= 128 else 1, PAGE_TOKENS)
+    return tiling if tiling.shared_bytes(attend) <= limits.shared_bytes(2) else replace(tiling, keys=32)
+
+
+def decode_threads(attend: Attend) -> int:
+    """A wide head leaves shared memory for fewer warps' sums."""
+    return 256 if cached_head_dim(attend) <= 128 else 128
+
+
+def lower_attention(step: Attention, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
+    if regime == "one":
+        return [_decode(step, at, appends=True)]
+    attending = _prompt(step, at, limits) if regime == "prompt" else _decode(step, at, appends=False)
+    return [_append(step, at), attending]
+
+
+def _append(step: Attention, at: Places) -> Bound:
+    heads = step.attend.heads + 2 * step.attend.kv_heads
+    return KernelSpec(
+        "append",
+        f"Queries, keys and values for {_described(step.attend)}.",
+        ("attention/pages", "attention/heads", "attention/append"),
+        "append",
+        (Extent(-(-heads // (_APPEND_WARPS * _WARP_HEADS))), ROWS, ONE),
+        _APPEND_WARPS * WARP,
+        _cache_constants(step.attend) + _head_constants(step) + constants(WARP_HEADS=_WARP_HEADS),
+    ).bind(_cache_arguments(step, at) | _head_arguments(step, at))
+
+
+def _decode(step: Attention, at: Places, *, appends: bool) -> Bound:
+    attend, slices = step.attend, attention_slices(step.attend)
+    return KernelSpec(
+        "attend_one" if appends else "attend_window",
+        f"Attention for {'one row' if appends else 'a window'}, with {_described(attend)}.",
+        ("attention/pages", "attention/heads", "attention/halves", "attention/decode"),
+        "attend",
+        (Extent(slices), Extent(attend.kv_heads * head_blocks(attend)), ROWS),
+        decode_threads(attend),
+        _cache_constants(attend) + _head_constants(step) + constants(SLICES=slices, APPENDS=appends),
+    ).bind(
+        {
+            **_cache_arguments(step, at),
+            **_head_arguments(step, at),
+            **_output_arguments(step, at),
+            "float* partials": ("partials", 0),
+            "unsigned* tickets": ("tickets", 0),
+        }
+    )
+
+
+def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
+    attend, tiling = step.attend, tile_prompt(step.attend, limits)
+    tiles = Extent(attend.heads // attend.kv_heads, "longest segment", tiling.lines)
+    return KernelSpec(
+        "attend_prompt",
+        f"Attention for a prompt, with {_described(attend)}.",
+        ("attention/pages", "attention/halves", "attention/prompt"),
+        "attend_prompt",
+        (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
+        tiling.warps * WARP,
+        _cache_constants(attend) + constants(WARP_TILES=tiling.warp_tiles, KEYS=tiling.keys),
+        shared_bytes=tiling.shared_bytes(attend),
+        registers=most_registers(tiling.warps * WARP),
+    ).bind(_cache_arguments(step, at) | _output_arguments(step, at))
+
+
+def _cache_constants(attend: Attend) -> tuple[tuple[str, Constant], ...]:
+    return constants(
+        HEADS=attend.heads,
+        KV_HEADS=attend.kv_heads,
+        HEAD_DIM=attend.head_dim,
+        CACHED_DIM=cached_head_dim(attend),
+        WINDOW_LENGTH=attend.window or 0,
+        PAGE_TOKENS=PAGE_TOKENS,
+        MOST_SEQUENCES=MOST_SEQUENCES,
+    )
+
+
+def _head_constants(step: Attention) -> tuple[tuple[str, Constant], ...]:
+    rotation = step.rotation or _UNTURNED
+    return constants(
+        SCORE_SCALE=float(step.attend.scale),
+        QUERY_NORMED=step.queries.norm is not None,
+        QUERY_EPSILON=float(step.queries.norm.epsilon if step.queries.norm else 0),
+        KEY_NORMED=step.keys.norm is not None,
+        KEY_EPSILON=float(step.keys.norm.epsilon if step.keys.norm else 0),
+        TURNING_PAIRS=len(rotation.frequencies),
+        ADJACENT=rotation.adjacent,
+        ROTARY_SCALE=float(rotation.scale),
+        FREQUENCIES=rotation.frequencies,
+    )
+
+
+def _cache_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
+    return {
+        "const Batch* batch": BATCH,
+        "const int* pages": ("pages", step.attend.window or 0),
+        "uint4* cache": ("cache", step.attend.out),
+        "uint4* queries": at.temporary(0),
+        "uint4* passing": at.temporary(1),
+    }
+
+
+def _head_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
+    return {
+        "const float* q": at.value(step.queries.x),
+        "const float* k": at.value(step.keys.x),
+        "const float* v": at.value(step.attend.value),
+        "const float* query_norm": at.weight(step.queries.norm.weight if step.queries.norm else None),
+        "const float* key_norm": at.weight(step.keys.norm.weight if step.keys.norm else None),
+    }
+
+
+def _output_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
+    return {"const float* sinks": at.weight(step.attend.sinks), "float* y": at.value(step.attend.out)}
+
+
+def _described(attend: Attend) -> str:
+    window = f" and a window of {attend.window}" if attend.window else ""
+    return f"{attend.heads} and {attend.kv_heads} heads of {attend.head_dim}{window}"

@@ -1,0 +1,248 @@
+"""The kernels of a projection, in each regime."""
+
+from dataclasses import dataclass
+
+from strata_compile.codegen.decoder import trace_decoder
+from strata_compile.codegen.dense.kernel import (
+    ONE,
+    ROW_COUNT,
+    ROWS,
+    Bound,
+    Constant,
+    KernelSpec,
+    Places,
+    constants,
+    matrix_of,
+    matrix_type,
+)
+from strata_compile.codegen.kinds import MOST_THREADS, Strands, balanced
+from strata_compile.codegen.limits import STATIC_SHARED_BYTES, WARP, Limits, most_registers
+from strata_compile.codegen.tiling import choose_tilings
+from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.graph.fusion import Choice, Product, Projection
+from strata_compile.formats.graph.memory import input_types
+from strata_compile.formats.model import align
+from strata_compile.formats.program import Argument, Extent, Regime
+from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes
+from strata_compile.formats.slot import Matrix
+
+_FLOAT_TERMS = 2  # 16 bits of each activation
+_ROUTE_THREADS = 128
+_FEW_ROWS, _MANY_ROWS = 512, 16384  # of all a projection's matrices
+_PRODUCT_HEADERS = ("common/mma", "common/warpgroup", "common/staging", "common/product")
+
+
+@dataclass(frozen=True)
+class Division:
+    """Of a projection among threads. `strands` fixes the order of sums, so types and shapes alone set it."""
+
+    block_rows: int
+    strands: int
+
+    @property
+    def threads(self) -> int:
+        return self.block_rows * self.strands
+
+
+def divide(matrices: list[Matrix]) -> Division:
+    """Each thread gets one batch of weights if it can, so that all are in flight before x is there."""
+    rows = sum(matrix.rows for matrix in matrices)
+    block_rows = 8 if rows <= _FEW_ROWS else 16 if rows < _MANY_ROWS else 32
+    batches = max(-(-matrix.row_blocks // Strands.of(matrix, 1).batch) for matrix in matrices)
+    return Division(block_rows, align(balanced(batches, MOST_THREADS // block_rows), WARP // block_rows))
+
+
+def lower_projection(step: Projection, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
+    if not step.products:
+        return [_prepare(step, at, regime)]
+    if regime == "one" and _fits_one_kernel(step, at):
+        return [_one(step, at)]
+    if regime == "prompt":
+        products = [_prompt(step, product, at, limits) for product in step.products]
+    else:
+        products = [_window(step, at)]
+    return [_prepare(step, at, regime), *products, *([_route(step, step.choice, at)] if step.choice else [])]
+
+
+def _one(step: Projection, at: Places) -> Bound:
+    division, listed, blocks = _divided(step)
+    settings = _row_constants(step, at) + _strand_constants(step, division)
+    settings += constants(INPUT_CHUNKS=_input_bytes(step, at) // 16, WRITES_NORMED=step.normed is not None)
+    role, headers = "linear_one", ("linear/row", "linear/strands", "linear/one")
+    arguments = _row_arguments(step, at) | _product_arguments(step, at)
+    more: tuple[str, ...] = ()
+    if step.choice:
+        role, more = "route_one", ("linear/choose", "linear/route_one")
+        settings += _choice_constants(step, step.choice, at)
+        arguments |= _choice_arguments(step.choice, at) | {"unsigned* ticket": ("tickets", 0)}
+    title, grid = f"One row through {_described(step)}.", (Extent(blocks), ONE, ONE)
+    return KernelSpec(
+        role, title, headers + more, role + listed, grid, division.threads, settings, _types(step)
+    ).bind(arguments)
+
+
+def _window(step: Projection, at: Places) -> Bound:
+    division, listed, blocks = _divided(step)
+    return KernelSpec(
+        "linear_window",
+        f"A window of rows through {_described(step)}.",
+        ("linear/strands", "linear/window"),
+        f"linear_window{listed}",
+        (Extent(blocks), ONE, ONE),
+        division.threads,
+        _strand_constants(step, division) + constants(WINDOW_TOKENS=WINDOW_TOKENS),
+        _types(step),
+    ).bind(
+        {
+            "size_t rows": ROW_COUNT,
+            "const float* factors": at.temporary(0),
+            "const char* inputs": [_input_of(step, product, at) for product in step.products],
+            **_product_arguments(step, at),
+        }
+    )
+
+
+def _prompt(step: Projection, product: Product, at: Places, limits: Limits) -> Bound:
+    matrix = matrix_of(product.weight)
+    codings = [matrix.coding]
+    tiling = choose_tilings(codings * 2, limits)[-1]
+    shared_bytes = tiling.shared_bytes(codings)
+    tile_tokens = tiling.columns // (1 if matrix.coding.quantised else _FLOAT_TERMS)
+    return KernelSpec(
+        "linear_prompt",
+        f"A prompt through {_shape(product)}.",
+        (*_PRODUCT_HEADERS, "linear/prompt"),
+        f"linear_prompt<{matrix_type(matrix)},\n    Tiling</* warps */ {tiling.warps}, /* columns */ "
+        f"{tiling.columns}, /* stages */ {tiling.stages}, /* shared */ {shared_bytes}>>",
+        (Extent(-(-matrix.rows // tiling.threads)), Extent(1, "rows", tile_tokens), ONE),
+        tiling.threads,
+        constants(HAS_NORM=step.norm is not None, SCALE=float(product.scale), FLOAT_TERMS=_FLOAT_TERMS),
+        (matrix.coding.name,),
+        shared_bytes,
+        most_registers(tiling.blocks(codings, limits) * tiling.threads),
+    ).bind(
+        {
+            "size_t rows": ROW_COUNT,
+            "const float* factors": at.temporary(0),
+            "const char* input": _input_of(step, product, at),
+            "const char* weights": at.weight(product.weight),
+            "const float* bias": at.weight(product.bias),
+            "const float* addend": at.value(product.addend),
+            "float* y": at.value(product.out),
+        }
+    )
+
+
+def _prepare(step: Projection, at: Places, regime: Regime) -> Bound:
+    columns, types = at.graph.widths[step.x], _types(step)
+    listed = ",\n    ".join(matrix_type(Matrix(CODINGS[name], WARP, columns, 0)) for name in types)
+    has_floats = not all(CODINGS[name].quantised for name in types)
+    return KernelSpec(
+        "prepare",
+        f"Rows of {columns} for {' and '.join(types) or 'no matrix'}.",
+        ("linear/row", "linear/prepare"),
+        f"prepare<{listed}>",
+        (ROWS, ONE, ONE),
+        min(align(-(-columns // 16), WARP), MOST_THREADS),
+        _row_constants(step, at) + constants(FLOAT_TERMS=_FLOAT_TERMS * (has_floats and regime == "prompt")),
+        types,
+    ).bind(
+        {
+            **_row_arguments(step, at),
+            "float* factors": at.temporary(0),
+            "char* inputs": [at.temporary(1 + n) for n in range(len(types))],
+        }
+    )
+
+
+def _route(step: Projection, choice: Choice, at: Places) -> Bound:
+    return KernelSpec(
+        "route_rows",
+        "The router's choice for each row.",
+        ("linear/choose", "linear/route_rows"),
+        "route_rows",
+        (Extent(1, "rows", _ROUTE_THREADS // WARP), ONE, ONE),
+        _ROUTE_THREADS,
+        _choice_constants(step, choice, at),
+    ).bind(
+        {
+            "size_t rows": ROW_COUNT,
+            "const float* logits": at.value(step.products[0].out),
+            **_choice_arguments(choice, at),
+        }
+    )
+
+
+def _fits_one_kernel(step: Projection, at: Places) -> bool:
+    books = sum(trace_decoder(CODINGS[name]).book_bytes for name in input_types(step))
+    return _input_bytes(step, at) + at.graph.widths[step.x] // 8 + books <= STATIC_SHARED_BYTES - 4096
+
+
+def _divided(step: Projection) -> tuple[Division, str, int]:
+    """Also the matrices as template arguments, and the number of blocks."""
+    matrices = [matrix_of(product.weight) for product in step.products]
+    division = divide(matrices)
+    types = (
+        matrix_type(each, division.strands, Strands.of(each, division.strands).batch) for each in matrices
+    )
+    listed = ",\n    ".join(types)
+    return division, f"<{listed}>", sum(matrix.rows for matrix in matrices) // division.block_rows
+
+
+def _types(step: Projection) -> tuple[str, ...]:
+    return tuple(input_types(step))
+
+
+def _input_bytes(step: Projection, at: Places) -> int:
+    return max(input_bytes([name], at.graph.widths[step.x]) for name in input_types(step))
+
+
+def _input_of(step: Projection, product: Product, at: Places) -> Argument:
+    return at.temporary(1 + input_types(step).index(product.weight.type))
+
+
+def _row_constants(step: Projection, at: Places) -> tuple[tuple[str, Constant], ...]:
+    epsilon = float(step.norm.epsilon) if step.norm else 0.0
+    return constants(COLUMNS=at.graph.widths[step.x], HAS_NORM=step.norm is not None, EPSILON=epsilon)
+
+
+def _strand_constants(step: Projection, division: Division) -> tuple[tuple[str, Constant], ...]:
+    return constants(BLOCK_ROWS=division.block_rows, SCALES=tuple(each.scale for each in step.products))
+
+
+def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tuple[str, Constant], ...]:
+    return constants(
+        EXPERTS=at.graph.widths[step.products[0].out],
+        TOP_K=at.graph.widths[choice.ids],
+        NORMALISE=choice.normalise,
+        ROUTING_SCALE=float(choice.scale),
+    )
+
+
+def _row_arguments(step: Projection, at: Places) -> dict[str, Argument | list[Argument]]:
+    return {
+        "const float* x": at.value(step.x),
+        "const float* norm": at.weight(step.norm.weight if step.norm else None),
+        "float* normed": at.value(step.normed),
+    }
+
+
+def _product_arguments(step: Projection, at: Places) -> dict[str, Argument | list[Argument]]:
+    return {
+        "const char* weights": [at.weight(each.weight) for each in step.products],
+        "const float* biases": [at.weight(each.bias) for each in step.products],
+        "const float* addends": [at.value(each.addend) for each in step.products],
+        "float* y": [at.value(each.out) for each in step.products],
+    }
+
+
+def _choice_arguments(choice: Choice, at: Places) -> dict[str, Argument | list[Argument]]:
+    return {"int* ids": at.value(choice.ids), "float* routing": at.value(choice.weights)}
+
+
+def _shape(product: Product) -> str:
+    return f"{product.weight.shape[0]} by {product.weight.shape[1]} in {product.weight.type}"
+
+
+def _described(step: Projection) -> str:
+    return ", ".join(["a norm"] * bool(step.norm) + [*map(_shape, step.products)])

@@ -1,0 +1,109 @@
+"""Lowers a graph's steps to launches, and compiles the kernels that those name."""
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
+from typing import get_args
+
+from strata_compile.codegen.cache import compile_cached
+from strata_compile.codegen.dense.attention import lower_attention
+from strata_compile.codegen.dense.kernel import Bound, KernelSpec, Places, render_kernel
+from strata_compile.codegen.dense.linear import lower_projection
+from strata_compile.codegen.dense.rows import gather, lay_out, lower_lookup, lower_map
+from strata_compile.codegen.dense.sample import lower_greedy, lower_sampled
+from strata_compile.codegen.limits import Limits, most_registers
+from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, Step
+from strata_compile.formats.graph.memory import Pool, all_weights, crossing, pools
+from strata_compile.formats.graph.operators import Graph, Map
+from strata_compile.formats.model import Model, align
+from strata_compile.formats.program import DenseKernel, ExpertsCall, Launch, Program, Regime, Space
+from strata_compile.formats.scratch import workspace_row_bytes
+
+
+def compile_program(
+    model: Model, graph: Graph, arch: str, limits: Limits | None = None, pool: Executor | None = None
+) -> Program:
+    """With the `limits` of an older architecture, it takes that one's code path."""
+    lowering = _Lowering(model, graph, limits or Limits.of(arch))
+    program = lowering.program()
+    with ThreadPoolExecutor(os.cpu_count()) as own:
+        kernels = (pool or own).map(lambda spec: _compile(spec, arch, lowering.limits), lowering.names)
+        return replace(program, kernels=tuple(kernels))
+
+
+def _compile(spec: KernelSpec, arch: str, limits: Limits) -> DenseKernel:
+    """Left to itself, the assembler may spill to fit one more block. It then gets more registers."""
+    name, registers = spec.name, spec.registers
+    while True:
+        source = render_kernel(spec, arch, limits, registers)
+        compiled = compile_cached(source, arch)
+        usage = compiled.usage[name]
+        more = min(align(max(usage.registers, registers or 0), 8) + 16, most_registers(spec.threads))
+        if spec.registers or not usage.local_bytes or more == registers:
+            return DenseKernel(name, spec.grid, spec.threads, spec.shared_bytes, source, compiled.cubin)
+        registers = more
+
+
+class _Lowering:
+    def __init__(self, model: Model, graph: Graph, limits: Limits) -> None:
+        self._graph, self.limits = graph, limits
+        self._pools = pools(graph, workspace_row_bytes(model))
+        self._weights = {weight: n for n, weight in enumerate(all_weights(graph.operators))}
+        self.names: dict[KernelSpec, str] = {}
+
+    def program(self) -> Program:
+        """Without its kernels, which are then in `names`."""
+        graph, body, head = self._graph, self._pools.body, self._pools.head
+        regimes: tuple[Regime, ...] = get_args(Regime)
+        in_body, in_head = self._places("values", body, 0), self._places("head", head, 0)
+        gathers = [gather(value, in_body, in_head) for value in crossing(graph, graph.layer_count)]
+        logits = in_head.value(graph.logits)
+        return Program(
+            kernels=(),
+            bodies={
+                each: tuple(self._steps(self._pools.body_steps, "values", body, each)) for each in regimes
+            },
+            heads={
+                each: self._launches(graph.layer_count, gathers) + self._head(each) for each in regimes[:2]
+            },
+            greedy=self._launches(graph.layer_count, lower_greedy(graph.vocabulary, logits)),
+            sampled=self._launches(graph.layer_count, lower_sampled(graph.vocabulary, logits)),
+            lay_out=self._name(lay_out()),
+        )
+
+    def _head(self, regime: Regime) -> tuple[Launch, ...]:
+        steps = self._steps(self._pools.head_steps, "head", self._pools.head, regime)
+        return tuple(each for each in steps if isinstance(each, Launch))
+
+    def _steps(
+        self, steps: Iterable[Step], space: Space, pool: Pool, regime: Regime
+    ) -> Iterator[Launch | ExpertsCall]:
+        for index, step in enumerate(steps):
+            at = self._places(space, pool, index)
+            match step:
+                case Lookup():
+                    yield from self._launches(step.layer, [lower_lookup(step, at)])
+                case Projection():
+                    yield from self._launches(step.layer, lower_projection(step, at, regime, self.limits))
+                case Attention():
+                    yield from self._launches(step.layer, lower_attention(step, at, regime, self.limits))
+                case Map():
+                    yield from self._launches(step.layer, [lower_map(step, at)])
+                case Mixture():
+                    x, ids, weights, y = (
+                        pool.values[each] for each in (step.x, step.ids, step.weights, step.out)
+                    )
+                    addend = None if step.addend is None else pool.values[step.addend]
+                    yield ExpertsCall(step.layer, x, ids, weights, y, addend, at.temporaries[0])
+
+    def _places(self, space: Space, pool: Pool, step: int) -> Places:
+        return Places(self._graph, self._weights, space, pool.values, pool.temporaries[step])
+
+    def _launches(self, layer: int, kernels: Iterable[Bound]) -> tuple[Launch, ...]:
+        return tuple(Launch(layer, self._name(each.spec), each.arguments) for each in kernels)
+
+    def _name(self, spec: KernelSpec) -> str:
+        if spec not in self.names:
+            self.names[spec] = spec.name
+        return self.names[spec]

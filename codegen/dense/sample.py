@@ -1,0 +1,31 @@
+"""The kernels that choose a token from each output's logits."""
+
+from strata_compile.codegen.dense.kernel import ONE, ROWS, Bound, KernelSpec, constants
+from strata_compile.formats.batch import NO_TOKEN
+from strata_compile.formats.program import Argument, Extent
+
+_THREADS, _THREAD_QUADS = 256, 4
+
+
+def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:
+    blocks = -(-vocabulary // (4 * _THREAD_QUADS * _THREADS))
+    kernel = KernelSpec(
+        "greedy",
+        f"The likeliest of {vocabulary} tokens.",
+        ("sample/greedy",),
+        "greedy",
+        (Extent(blocks), ROWS, ONE),
+        _THREADS,
+        constants(VOCABULARY=vocabulary, THREAD_QUADS=_THREAD_QUADS, NO_TOKEN=NO_TOKEN),
+    )
+    arguments: dict[str, Argument | list[Argument]] = {
+        "const float* logits": logits,
+        "uint2* candidates": ("sampling", 0),
+        "unsigned* tickets": ("tickets", 0),
+        "int* chosen": ("chosen", 0),
+    }
+    return [kernel.bind(arguments)]
+
+
+def lower_sampled(vocabulary: int, logits: Argument) -> list[Bound]:
+    return []

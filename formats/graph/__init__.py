@@ -1,0 +1,1 @@
+"""A whole model as a list of operators, and what follows from that list alone: fused steps and memory."""

@@ -1,0 +1,248 @@
+"""Joins a graph's operators into *steps*, each of which is one kernel for one token. The rules are fixed:
+
+- Linears that share an input are one step, with the norm before them and the router's choice after them.
+- A scale, and then a sum with an earlier value, join the embedding, Linear or experts before them.
+- The norms and rotations of queries and keys join attention.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeVar
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import (
+    Attend,
+    Embed,
+    Experts,
+    Graph,
+    Linear,
+    Map,
+    Norm,
+    Operator,
+    Rope,
+    Rotation,
+    Route,
+    Value,
+    Weight,
+    inputs_of,
+    outputs_of,
+)
+
+_O = TypeVar("_O", bound=Operator)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    layer: int
+    out: Value
+    table: Weight
+    scale: float
+
+
+@dataclass(frozen=True)
+class Product:
+    """out = addend + scale × (weight · input + bias)"""
+
+    out: Value
+    weight: Weight
+    bias: Weight | None
+    scale: float
+    addend: Value | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A Route, whose weights are also scaled."""
+
+    ids: Value
+    weights: Value
+    normalise: bool
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Projection:
+    layer: int
+    x: Value
+    norm: Norm | None
+    normed: Value | None  # where others need the norm's result too
+    products: tuple[Product, ...]
+    choice: Choice | None  # from the logits that the one product makes
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Queries or keys as they are projected, and the norm of each head."""
+
+    x: Value
+    norm: Norm | None
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int
+    attend: Attend
+    queries: Heads
+    keys: Heads
+    rotation: Rotation | None  # of both, after their norms
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """out = addend + the routed experts"""
+
+    layer: int
+    out: Value
+    x: Value
+    ids: Value
+    weights: Value
+    addend: Value | None
+
+
+Step = Lookup | Projection | Attention | Mixture | Map
+
+
+def reads(step: Step) -> set[Value]:
+    values: list[Value | None]
+    match step:
+        case Lookup():
+            values = []
+        case Projection():
+            values = [step.x, *(product.addend for product in step.products)]
+        case Attention():
+            values = [step.queries.x, step.keys.x, step.attend.value]
+        case Mixture():
+            values = [step.x, step.ids, step.weights, step.addend]
+        case Map():
+            values = [*step.inputs]
+    return {value for value in values if value is not None}
+
+
+def writes(step: Step) -> list[Value]:
+    match step:
+        case Projection():
+            chosen = [step.choice.ids, step.choice.weights] if step.choice else []
+            normed = [] if step.normed is None else [step.normed]
+            return [*normed, *(product.out for product in step.products), *chosen]
+        case Attention():
+            return [step.attend.out]
+        case _:
+            return [step.out]
+
+
+@lru_cache(maxsize=4)
+def fuse(graph: Graph) -> tuple[Step, ...]:
+    return _Fusion(graph).steps()
+
+
+class _Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._writer = {value: each for each in graph.operators for value in outputs_of(each)}
+        self._readers: dict[Value, list[Operator]] = defaultdict(list)
+        for operator in graph.operators:
+            for value in inputs_of(operator):
+                self._readers[value].append(operator)
+        self._joined: set[Value] = set()  # the outputs of operators that are part of another's step
+        self._ready: set[Value] = set()
+        self._steps: list[Step] = []
+
+    def steps(self) -> tuple[Step, ...]:
+        attention = {
+            each.out: self._attention(each) for each in self._graph.operators if isinstance(each, Attend)
+        }
+        for operator in self._graph.operators:
+            if operator.out not in self._joined:
+                self._steps.append(attention.get(operator.out) or self._step(operator))
+                self._ready.update(writes(self._steps[-1]))
+        return tuple(self._steps)
+
+    def _step(self, operator: Operator) -> Step:
+        match operator:
+            case Embed():
+                out, scale = self._scaled(operator.out)
+                return Lookup(operator.layer, out, operator.table, scale)
+            case Norm() if operator.weight.shape[0] == self._graph.widths[operator.x]:
+                return self._projection(operator.layer, operator.out, operator)
+            case Linear():
+                return self._projection(operator.layer, operator.x, None)
+            case Experts():
+                return self._mixture(operator)
+            case Map():
+                return operator
+        raise InputError(f"Layer {operator.layer} has a {operator.kind} in a place that no kernel serves.")
+
+    def _attention(self, attend: Attend) -> Attention:
+        query, key, rotation = attend.query, attend.key, None
+        of_query, of_key = self._only_writer(query, Rope), self._only_writer(key, Rope)
+        alike = of_query and of_key and of_query.rotation == of_key.rotation
+        if of_query and of_key and alike and of_query.head_dim == of_key.head_dim == attend.head_dim:
+            self._joined |= {query, key}
+            query, key, rotation = of_query.x, of_key.x, self._graph.rotations[of_query.rotation]
+        return Attention(attend.layer, attend, self._heads(attend, query), self._heads(attend, key), rotation)
+
+    def _heads(self, attend: Attend, x: Value) -> Heads:
+        norm = self._only_writer(x, Norm)
+        if not norm or norm.weight.shape[0] != attend.head_dim:
+            return Heads(x, None)
+        self._joined.add(x)
+        return Heads(norm.x, norm)
+
+    def _projection(self, layer: int, x: Value, norm: Norm | None) -> Projection:
+        waiting = (each for each in self._readers[x] if each.layer == layer and each.out not in self._joined)
+        linears = [each for each in waiting if isinstance(each, Linear)]
+        routers = [(each, route) for each in linears if (route := self._only_reader(each.out, Route))]
+        choice = None
+        if routers:  # alone, so that the experts wait for nothing else
+            router, route = routers[0]
+            linears, choice = [router], Choice(route.ids, route.out, route.normalise)
+            self._joined.add(route.out)
+        products = []
+        for linear in linears:
+            self._joined.add(linear.out)
+            out, scale = self._scaled(linear.out)
+            out, addend = self._summed(out)
+            products.append(Product(out, linear.weight, linear.bias, scale, addend))
+        normed = x if norm and len(self._readers[x]) > len(linears) else None
+        return Projection(layer, norm.x if norm else x, norm, normed, tuple(products), choice)
+
+    def _mixture(self, experts: Experts) -> Mixture:
+        out = experts.out
+        for place, step in enumerate(self._steps):
+            if not isinstance(step, Projection) or not (choice := step.choice):
+                continue
+            if choice.weights == experts.weights and len(self._readers[choice.weights]) == 1:
+                out, scale = self._scaled(out)  # it goes into the weights
+                self._steps[place] = replace(step, choice=replace(choice, scale=scale))
+        out, addend = self._summed(out)
+        return Mixture(experts.layer, out, experts.x, experts.ids, experts.weights, addend)
+
+    def _scaled(self, value: Value) -> tuple[Value, float]:
+        scale = 1.0
+        while (following := self._only_reader(value, Map)) and following.function == "scale":
+            value, scale = following.out, scale * following.constant
+            self._joined.add(value)
+        return value, scale
+
+    def _summed(self, value: Value) -> tuple[Value, Value | None]:
+        following = self._only_reader(value, Map)
+        if not following or following.function != "add":
+            return value, None
+        (other,) = (each for each in following.inputs if each != value)
+        if other not in self._ready:
+            return value, None
+        self._joined.add(following.out)
+        return following.out, other
+
+    def _only_reader(self, value: Value, kind: type[_O]) -> _O | None:
+        """Within one layer, since cards may part between layers."""
+        first, *others = self._readers[value] or [None]
+        if isinstance(first, kind) and not others and first.layer == self._writer[value].layer:
+            return first
+        return None
+
+    def _only_writer(self, value: Value, kind: type[_O]) -> _O | None:
+        """The operator that writes a value which has one reader."""
+        writer = self._writer[value]
+        return writer if isinstance(writer, kind) and len(self._readers[value]) == 1 else None

@@ -1,0 +1,225 @@
+"""Where a graph's weights, KV cache and values lie. The planner reserves what the runtime takes.
+
+`layers` is a stage's range of the model's layers. The last stage also runs the head.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+from strata_compile.formats import reserves
+from strata_compile.formats.batch import BATCH, MOST_SEQUENCES, PAGE_TOKENS
+from strata_compile.formats.graph.fusion import Attention, Mixture, Projection, Step, fuse, reads, writes
+from strata_compile.formats.graph.operators import Attend, Embed, Graph, Operator, Value, Weight, weights_of
+from strata_compile.formats.model import Model, align
+from strata_compile.formats.quant import TYPES_BY_NAME
+from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_for, workspace_row_bytes
+
+WARP_ROWS = 32  # a matrix's rows and a value's width are padded to whole warps
+HEAD_ALIGNMENT = 64  # and a cached head to what eight lanes load at once
+BLOCK_HEADS = 8  # query heads that share one pass over the cache
+TICKET_BYTES = 1 << 14  # counters by which the last of some blocks knows that it is the last
+_ATTENTION_BLOCKS = 128
+_ROW_ALIGNMENT = 32  # a pool's rows are a multiple of 8, so every buffer starts on 256 bytes
+
+
+def operators_of(graph: Graph, layers: range) -> list[Operator]:
+    end = layers.stop + (layers.stop == graph.layer_count)
+    return [each for each in graph.operators if layers.start <= each.layer < end] if layers else []
+
+
+def all_weights(operators: Iterable[Operator]) -> list[Weight]:
+    return list(dict.fromkeys(weight for each in operators for weight in weights_of(each)))
+
+
+def stage_weights(graph: Graph, layers: range) -> tuple[list[Weight], list[Weight]]:
+    """Those on the card, and those in pinned host memory: a table of which a token reads just one row."""
+    operators = operators_of(graph, layers)
+    on_card = all_weights(each for each in operators if not isinstance(each, Embed))
+    tables = all_weights(each for each in operators if isinstance(each, Embed))
+    return on_card, [table for table in tables if table not in on_card]
+
+
+def weight_bytes(weight: Weight) -> int:
+    rows, *columns = weight.shape
+    row_bytes = TYPES_BY_NAME[weight.type].size_bytes(*columns) if columns else 4
+    return align(align(rows, WARP_ROWS) * row_bytes)
+
+
+def attends_of(graph: Graph, layers: range) -> list[Attend]:
+    return [each for each in operators_of(graph, layers) if isinstance(each, Attend)]
+
+
+def cached_head_dim(attend: Attend) -> int:
+    return align(attend.head_dim, HEAD_ALIGNMENT)
+
+
+def page_bytes(attend: Attend) -> int:
+    """A page is float16 [kv_heads, keys and values, PAGE_TOKENS, cached_head_dim]."""
+    return attend.kv_heads * 2 * PAGE_TOKENS * cached_head_dim(attend) * 2
+
+
+def kept_tokens(window: int) -> int:
+    """So that a window of drafts can be taken back."""
+    return window + WINDOW_TOKENS
+
+
+def sequence_pages(window: int | None, context: int) -> int:
+    """The most that a sequence holds. During a step, a sliding window has its old pages and its new ones."""
+    pages = -(-context // PAGE_TOKENS)
+    return pages if window is None else min(pages, 2 * (-(-kept_tokens(window) // PAGE_TOKENS) + 1))
+
+
+def page_table_bytes(context: int) -> int:
+    """int32 [pages, MOST_SEQUENCES]. Layers with the same window share one."""
+    return align(sequence_pages(None, context) * MOST_SEQUENCES * 4)
+
+
+def cache_bytes(graph: Graph, layers: range, context: int, sequences: int = 1) -> int:
+    attends = attends_of(graph, layers)
+    pages = sum(sequence_pages(each.window, context) * page_bytes(each) for each in attends)
+    return sequences * pages + len({each.window for each in attends}) * page_table_bytes(context)
+
+
+def head_blocks(attend: Attend) -> int:
+    """For each KV head."""
+    return -(-attend.heads // attend.kv_heads // BLOCK_HEADS)
+
+
+def attention_slices(attend: Attend) -> int:
+    """The most blocks that share one row's pass over the cache. It fixes the order of sums."""
+    return max(1, min(_ATTENTION_BLOCKS // (attend.kv_heads * head_blocks(attend)), 64))
+
+
+def partial_bytes(attend: Attend) -> int:
+    """Each slice's sums, peak and total for each head, for the rows of a window."""
+    heads = attend.kv_heads * head_blocks(attend) * BLOCK_HEADS
+    return align(WINDOW_TOKENS * heads * attention_slices(attend) * (cached_head_dim(attend) + 4) * 4)
+
+
+def sampling_bytes(vocabulary: int) -> int:
+    """What the sampler's kernels hand to each other, for all outputs."""
+    return align(WINDOW_TOKENS * vocabulary * 4)
+
+
+def value_row_bytes(graph: Graph, value: Value) -> int:
+    return align(graph.widths[value], WARP_ROWS) * 4
+
+
+def input_types(step: Projection) -> list[str]:
+    return list(dict.fromkeys(product.weight.type for product in step.products))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Buffers that share memory as far as their lifetimes allow. All figures are bytes for each row, so in a
+    pool with room for n rows, a buffer starts n times its offset from the pool's start."""
+
+    values: Mapping[Value, int]
+    temporaries: Sequence[Sequence[int]]  # by step
+    row_bytes: int
+
+    def size_bytes(self, rows: int) -> int:
+        return align(rows, WINDOW_TOKENS) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Pools:
+    body_steps: tuple[Step, ...]
+    head_steps: tuple[Step, ...]
+    body: Pool  # a row for each token
+    head: Pool  # a row for each output
+
+
+@lru_cache(maxsize=4)
+def pools(graph: Graph, experts_row_bytes: int) -> Pools:
+    """The same on every card, so a value keeps its offset from stage to stage."""
+    body = tuple(step for step in fuse(graph) if step.layer < graph.layer_count)
+    head = tuple(step for step in fuse(graph) if step.layer == graph.layer_count)
+    body_pool = _pool(graph, body, crossing(graph, graph.layer_count), experts_row_bytes)
+    return Pools(body, head, body_pool, _pool(graph, head, [graph.logits], experts_row_bytes))
+
+
+def crossing(graph: Graph, layer: int) -> list[Value]:
+    """The values that earlier layers hand to this one and to those after it."""
+    made = {value for step in fuse(graph) if step.layer < layer for value in writes(step)}
+    return sorted({value for step in fuse(graph) if step.layer >= layer for value in reads(step)} & made)
+
+
+def fixed_bytes(graph: Graph, layers: range, experts_row_bytes: int) -> dict[str, int]:
+    """A stage's buffers whose sizes depend neither on the rows of a step nor on the context."""
+    sizes = {
+        "batch": align(BATCH.itemsize),
+        "tickets": TICKET_BYTES,
+        "partials": max(map(partial_bytes, attends_of(graph, layers)), default=0),
+    }
+    if layers.stop == graph.layer_count:
+        sizes["head"] = pools(graph, experts_row_bytes).head.size_bytes(WINDOW_TOKENS)
+        sizes["sampling"] = sampling_bytes(graph.vocabulary)
+    return sizes
+
+
+def stage_reserves(
+    model: Model, graph: Graph, layers: range, chunk_tokens: int, context: int, sequences: int = 1
+) -> dict[str, int]:
+    """All that a card takes for the dense part. The body's pool is the experts' scratch, made larger."""
+    if not layers:
+        return dict.fromkeys(reserves.OF_THE_DENSE_PART, 0)
+    row_bytes = workspace_row_bytes(model)
+    more_bytes = (
+        pools(graph, row_bytes).body.size_bytes(chunk_tokens) - scratch_for(model, chunk_tokens).pool_bytes
+    )
+    return {
+        reserves.DENSE_WEIGHTS: sum(map(weight_bytes, stage_weights(graph, layers)[0])),
+        reserves.KV_CACHE: cache_bytes(graph, layers, context, sequences),
+        reserves.ACTIVATIONS: max(more_bytes, 0) + sum(fixed_bytes(graph, layers, row_bytes).values()),
+    }
+
+
+def _temporaries(graph: Graph, step: Step, experts_row_bytes: int) -> list[int]:
+    match step:
+        case Projection():  # the norm's factor, and the input in each type's form
+            return [4, *(input_bytes([name], graph.widths[step.x]) for name in input_types(step))]
+        case Attention():  # the queries, and the pages of a prompt that are out of the window by its end
+            passing = page_bytes(step.attend) // PAGE_TOKENS if step.attend.window else 0
+            return [step.attend.heads * cached_head_dim(step.attend) * 2, passing]
+        case Mixture():
+            return [experts_row_bytes]
+        case _:
+            return []
+
+
+def _pool(graph: Graph, steps: Sequence[Step], kept: Iterable[Value], experts_row_bytes: int) -> Pool:
+    lives: dict[Value, range] = {}
+    for time, step in enumerate(steps):
+        lives |= {value: range(time, time + 1) for value in writes(step)}
+        lives |= {value: range(lives.get(value, range(0)).start, time + 1) for value in sorted(reads(step))}
+    lives |= {value: range(lives[value].start, len(steps)) for value in kept}
+    sizes = [
+        [align(size, _ROW_ALIGNMENT) for size in _temporaries(graph, step, experts_row_bytes)]
+        for step in steps
+    ]
+    buffers = [(value_row_bytes(graph, value), life) for value, life in lives.items()]
+    buffers += [(sum(each), range(time, time + 1)) for time, each in enumerate(sizes)]
+    offsets = _first_fit(buffers, len(steps))
+    starts = offsets[len(lives) :]
+    return Pool(
+        dict(zip(lives, offsets, strict=False)),
+        [list(accumulate(each[:-1], initial=start)) for start, each in zip(starts, sizes, strict=True)],
+        max(offset + size for offset, (size, _) in zip(offsets, buffers, strict=True)),
+    )
+
+
+def _first_fit(buffers: Sequence[tuple[int, range]], times: int) -> list[int]:
+    """An offset for each size and lifetime. The largest go first."""
+    taken: list[list[tuple[int, int]]] = [[] for _ in range(times)]
+    offsets = [0] * len(buffers)
+    for index, (size, life) in sorted(enumerate(buffers), key=lambda each: -each[1][0]):
+        for start, end in sorted(span for time in life for span in taken[time]):
+            if start >= offsets[index] + size:
+                break
+            offsets[index] = max(offsets[index], end)
+        for time in life:
+            taken[time].append((offsets[index], offsets[index] + size))
+    return offsets

@@ -1,0 +1,176 @@
+"""The graph: a flat list of operators, in running order.
+
+A *value* is [rows, width] in float32, with a row for each token of a step. It is known by its number, and one
+operator writes it. Weights keep the names, types and shapes that a GGUF gives them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Value = int
+Function = Literal["add", "multiply", "scale", "sigmoid", "silu"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix stays in its type. A vector is read as float32, whatever its type in the file."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]  # [rows, columns] or [width]
+
+
+class WeightSource(Protocol):
+    """The bytes of a graph's weights."""
+
+    def matrix(self, weight: Weight) -> NDArray[np.uint8]:
+        """Its blocks, row by row, in one flat array."""
+
+    def vector(self, weight: Weight) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Pair i of a head turns by position × frequencies[i]. Numbers beyond the pairs stay as they are."""
+
+    frequencies: tuple[float, ...]
+    adjacent: bool  # pair i is numbers 2i and 2i + 1, and not i and i + len(frequencies) as in NeoX
+    scale: float = 1.0  # of the numbers that turn
+
+
+@dataclass(frozen=True)
+class _Operator:
+    layer: int  # the embedding belongs to layer 0, and the head to the one after the last
+    out: Value
+
+
+@dataclass(frozen=True)
+class Embed(_Operator):
+    """The table's row for each token."""
+
+    table: Weight
+    kind: Literal["embed"] = "embed"
+
+
+@dataclass(frozen=True)
+class Norm(_Operator):
+    """x / √(mean(x²) + epsilon) × weight, over each run of x that is as wide as the weight."""
+
+    x: Value
+    weight: Weight
+    epsilon: float
+    kind: Literal["norm"] = "norm"
+
+
+@dataclass(frozen=True)
+class Linear(_Operator):
+    x: Value
+    weight: Weight
+    bias: Weight | None = None
+    kind: Literal["linear"] = "linear"
+
+
+@dataclass(frozen=True)
+class Rope(_Operator):
+    x: Value
+    head_dim: int
+    rotation: int  # its place in `Graph.rotations`
+    kind: Literal["rope"] = "rope"
+
+
+@dataclass(frozen=True)
+class Attend(_Operator):
+    """Appends each row's key and value to its sequence's KV cache, as float16, and attends causally."""
+
+    query: Value
+    key: Value
+    value: Value
+    heads: int
+    kv_heads: int  # each serves a run of heads // kv_heads query heads
+    head_dim: int
+    scale: float  # of the scores
+    window: int | None = None  # a row sees so many positions, its own included
+    sinks: Weight | None = None  # for each head, one more score, which has no value and is not scaled
+    kind: Literal["attend"] = "attend"
+
+
+@dataclass(frozen=True)
+class Map(_Operator):
+    """Number by number. "add" and "multiply" take two values, and "scale" multiplies one by `constant`."""
+
+    function: Function
+    inputs: tuple[Value, ...]
+    constant: float = 1.0
+    kind: Literal["map"] = "map"
+
+
+@dataclass(frozen=True)
+class Route(_Operator):
+    """`ids` gets the experts with the largest logits, as int32: the largest first, of equals the lower id.
+
+    `out` gets their softmax, which is over those alone if `normalise` is set, and else over all.
+    """
+
+    ids: Value
+    logits: Value
+    normalise: bool
+    kind: Literal["route"] = "route"
+
+
+@dataclass(frozen=True)
+class Experts(_Operator):
+    """The layer's routed experts, summed by their weights. The manifest says what and where they are."""
+
+    x: Value
+    ids: Value
+    weights: Value
+    kind: Literal["experts"] = "experts"
+
+
+Operator = Embed | Norm | Linear | Rope | Attend | Map | Route | Experts
+
+
+@dataclass(frozen=True)
+class Graph:
+    widths: tuple[int, ...]  # by value
+    rotations: tuple[Rotation, ...]
+    operators: tuple[Operator, ...]  # the last one writes the logits
+
+    @property
+    def layer_count(self) -> int:
+        return self.operators[-1].layer
+
+    @property
+    def logits(self) -> Value:
+        return self.operators[-1].out
+
+    @property
+    def vocabulary(self) -> int:
+        return self.widths[self.logits]
+
+
+def inputs_of(operator: Operator) -> tuple[Value, ...]:
+    match operator:
+        case Embed():
+            return ()
+        case Norm() | Linear() | Rope():
+            return (operator.x,)
+        case Attend():
+            return operator.query, operator.key, operator.value
+        case Map():
+            return operator.inputs
+        case Route():
+            return (operator.logits,)
+        case Experts():
+            return operator.x, operator.ids, operator.weights
+
+
+def outputs_of(operator: Operator) -> tuple[Value, ...]:
+    return (operator.out, operator.ids) if isinstance(operator, Route) else (operator.out,)
+
+
+def weights_of(operator: Operator) -> tuple[Weight, ...]:
+    return tuple(field for field in vars(operator).values() if isinstance(field, Weight))

@@ -1,0 +1,81 @@
+"""The program: the kernels of a whole model for one architecture, and the launches that make a step.
+
+It holds no address and no context length. The runtime binds those, and cuts it into stages between layers.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# One row; up to WINDOW_TOKENS rows, each with the bits that it would have alone; and a prompt.
+Regime = Literal["one", "window", "prompt"]
+
+# Every argument is 8 bytes, and a kernel takes them as one struct, in this order. The number is
+#   values, head   an offset in that pool of formats/graph/memory.py
+#   weight         a place among `all_weights` of the graph
+#   cache          the output of the Attend whose pages are meant
+#   pages          a window's length, or 0 for full attention: its page table
+#   rows           nothing: it is the count of rows, or in the head of outputs
+# and for the rest an offset in that buffer. `seen` and `chosen` lie in host memory: for each output, a bit
+# for every token that its repetition penalty applies to, in whole words, and the int32 that is sampled.
+Space = Literal[
+    "null", "rows", "values", "head", "weight", "cache", "pages",
+    "batch", "tickets", "partials", "sampling", "seen", "chosen",
+]  # fmt: skip
+Argument = tuple[Space, int]
+
+# The arguments of `Program.lay_out`, which the runtime gives for each matrix.
+LAY_OUT_FIELDS = (
+    "const unsigned char* source", "uint4* target",
+    "size_t rows", "size_t row_blocks", "size_t block_bytes", "size_t lead_bytes", "size_t chunks",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One side of a grid: enough blocks for `times` × the quantity, at `per` a block."""
+
+    times: int = 1
+    quantity: Literal["one", "rows", "segments", "longest segment"] = "one"
+    per: int = 1
+
+
+@dataclass(frozen=True)
+class DenseKernel:
+    """Each is a module of its own."""
+
+    name: str
+    grid: tuple[Extent, Extent, Extent]
+    threads: int
+    shared_bytes: int  # dynamic
+    source: str
+    cubin: bytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    layer: int
+    kernel: str
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class ExpertsCall:
+    """The runtime lowers it further, by where the layer's experts are. All are offsets in the body's pool."""
+
+    layer: int
+    x: int
+    ids: int
+    weights: int
+    y: int
+    addend: int | None
+    workspace: int
+
+
+@dataclass(frozen=True)
+class Program:
+    kernels: tuple[DenseKernel, ...]
+    bodies: dict[Regime, tuple[Launch | ExpertsCall, ...]]
+    heads: dict[Regime, tuple[Launch, ...]]  # from the body's output rows to logits; never as a prompt
+    greedy: tuple[Launch, ...]  # from logits to tokens, where no output has a temperature or a penalty
+    sampled: tuple[Launch, ...]
+    lay_out: str  # the kernel that turns a matrix as the file has it into panels

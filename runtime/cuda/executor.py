@@ -1,0 +1,181 @@
+"""Runs a whole model's steps on its cards. A step of a few rows is one replay of a CUDA graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.batch import BATCH, Mode, record_bytes
+from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.program import Program, Regime
+from strata_compile.formats.scratch import WINDOW_TOKENS, workspace_row_bytes
+from strata_compile.runtime.backend import Call, Transfer, stage_cards
+from strata_compile.runtime.cuda.backend import CudaBackend
+from strata_compile.runtime.cuda.stage_program import Rows, StageProgram
+from strata_compile.runtime.model.steps import Batch, Draw
+from strata_compile.runtime.view import View
+
+_Ending = Literal["body", "logits", "greedy", "sampled"]
+
+
+class CudaExecutor:
+    def __init__(
+        self,
+        backend: CudaBackend,
+        graph: Graph,
+        programs: Mapping[str, Program],
+        source: WeightSource,
+        sequences: int,
+    ) -> None:
+        """`programs` is by architecture. All that it allocates belongs to the back end's contexts."""
+        plan = backend.manifest
+        self._backend, self._graph, self.most_rows = backend, graph, plan.settings.chunk_tokens
+        runners = [backend.runners[card.gpu] for card in stage_cards(plan)]
+
+        def on_host(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+            size_bytes = int(np.prod(shape)) * dtype.itemsize
+            address = runners[0].lane.context.allocate_host(size_bytes)
+            return (
+                np.asarray(View.packed(address, (size_bytes,), "uint8", None, None))
+                .view(dtype)
+                .reshape(shape)
+            )
+
+        self._record = on_host((1,), BATCH)
+        self._fields = {name: self._record[name][0] for name in BATCH.names or ()}
+        self._seen = on_host((WINDOW_TOKENS, -(-graph.vocabulary // 32) * 4), np.dtype(np.uint8))
+        self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
+        spaces = {"seen": self._seen.ctypes.data, "chosen": self._chosen.ctypes.data}
+        self._stages = [
+            StageProgram(
+                runner, plan.model, graph, programs[runner.launches.arch],
+                range(card.first_layer, card.end_layer), plan.settings.context, sequences, spaces,
+            )
+            for runner, card in zip(runners, stage_cards(plan), strict=True)
+        ]  # fmt: skip
+        offsets = memory.pools(graph, workspace_row_bytes(plan.model)).body.values
+        self._messages = [
+            [
+                (offsets[each], memory.value_row_bytes(graph, each))
+                for each in memory.crossing(graph, stage.layers.start)
+            ]
+            for stage in self._stages
+        ]
+        self._replays: dict[tuple[int, int, _Ending], Callable[[int | None], None]] = {}
+        for stage in self._stages:
+            stage.load_weights(source)
+        self._wait()
+
+    def logits(self, batch: Batch) -> NDArray[np.float32]:
+        outputs, last = batch.outputs, self._stages[-1]
+        logits = np.empty((len(outputs), self._graph.vocabulary), np.float32)
+        rows = self._run(batch, outputs[:WINDOW_TOKENS], "logits" if outputs else "body")
+        for first in range(0, len(outputs), WINDOW_TOKENS):
+            some = outputs[first : first + WINDOW_TOKENS]
+            if first:
+                self._fields["outputs"][: len(some)] = some
+                last.fetch_record(self._record.ctypes.data, record_bytes(0))
+                last.run_head(rows[-1], len(some))
+            logits[first : first + len(some)] = last.read_logits(len(some))
+        return logits
+
+    def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
+        greedy = all(draw.is_greedy for draw in draws)
+        for n, draw in enumerate(() if greedy else draws):
+            record = self._fields["draws"]
+            record[n] = tuple(getattr(draw, name) for name in record.dtype.names)
+            if draw.repetition_penalty != 1:
+                bits = np.packbits(() if draw.seen is None else draw.seen, bitorder="little")
+                self._seen[n] = np.pad(bits, (0, self._seen.shape[1] - len(bits)))
+        self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
+        return [int(token) for token in self._chosen[: len(draws)]]
+
+    def routes(self, batch: Batch) -> NDArray[np.int32]:
+        chosen: list[NDArray[np.int32]] = []
+
+        def run_experts(call: Call) -> None:
+            lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)
+            padded = View.packed(
+                call.ids.address, (call.tokens, call.ids.strides[0] // 4), "int32", None, None
+            )
+            chosen.append(lane.download(padded)[:, : call.ids.shape[1]])
+            self._backend.launch(call)
+
+        self._run(batch, [], "body", run_experts)
+        return np.stack(chosen)
+
+    def copy_page(self, window: int | None, source: int, target: int) -> None:
+        for stage in self._stages:
+            stage.copy_page(window, source, target)
+
+    def _run(
+        self,
+        batch: Batch,
+        outputs: Sequence[int],
+        ending: _Ending,
+        run_experts: Callable[[Call], None] | None = None,
+    ) -> list[Rows]:
+        """It waits even after an error, since the next step rewrites the record."""
+        count, longest = batch.rows, max(len(feed.tokens) for feed in batch.feeds)
+        regime: Regime = "prompt" if batch.mode == Mode.PROMPT else "one" if count == 1 else "window"
+        rows = [Rows(count, len(batch.feeds), longest, stage.runner.pool) for stage in self._stages]
+        self._write_record(batch, outputs)
+
+        def launch() -> None:
+            self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
+
+        try:
+            for stage in self._stages:
+                stage.update_pages(batch.pages)
+            if regime == "prompt" or run_experts:
+                launch()
+            else:
+                if (key := (count, len(outputs), ending)) not in self._replays:
+                    self._replays[key] = self._backend.capture_launches(launch)
+                self._replays[key](None)
+        finally:
+            self._wait()
+        return rows
+
+    def _launch(
+        self,
+        regime: Regime,
+        rows: Sequence[Rows],
+        outputs: int,
+        ending: _Ending,
+        run_experts: Callable[[Call], None],
+    ) -> None:
+        for n, stage in enumerate(self._stages):
+            stage.fetch_record(self._record.ctypes.data, record_bytes(rows[n].count))
+            for offset, row_bytes in self._messages[n]:
+                source, target = (
+                    View.packed(each.address(offset), (each.count, row_bytes), "uint8", None, None)
+                    for each in rows[n - 1 : n + 1]
+                )
+                self._backend.hand_off(Transfer(n, source, target))
+            stage.run_body(regime, rows[n], run_experts, early=n == 0)
+        if ending != "body":
+            stage.run_head(
+                rows[-1], outputs, () if ending == "logits" else stage.choosers(greedy=ending == "greedy")
+            )
+
+    def _write_record(self, batch: Batch, outputs: Sequence[int]) -> None:
+        fields, first = self._fields, 0
+        for n, output in enumerate(outputs):
+            fields["outputs"][n] = output
+        for n, (feed, position) in enumerate(zip(batch.feeds, batch.positions, strict=True)):
+            count = len(feed.tokens)
+            fields["segments"][n] = first, count, feed.sequence, position
+            if count == 1:
+                fields["rows"][first] = feed.tokens[0], position, feed.sequence, 0
+            else:
+                rows = fields["rows"][first : first + count]
+                rows["token"], rows["sequence"] = feed.tokens, feed.sequence
+                rows["position"] = np.arange(position, position + count)
+            first += count
+
+    def _wait(self) -> None:
+        for stage in self._stages:
+            stage.lane.wait()

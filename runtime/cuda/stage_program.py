@@ -1,0 +1,211 @@
+"""One card's part of a program: its dense weights, its KV cache, and its launches with their addresses."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.operators import Graph, Weight, WeightSource
+from strata_compile.formats.launch import Kernel
+from strata_compile.formats.model import Model, align
+from strata_compile.formats.program import Argument, ExpertsCall, Launch, Program, Regime
+from strata_compile.formats.scratch import WINDOW_TOKENS, workspace_row_bytes
+from strata_compile.runtime.backend import Call
+from strata_compile.runtime.cuda.card import CardRunner
+from strata_compile.runtime.interrupts import allow_interrupt
+from strata_compile.runtime.model.pages import Pages
+from strata_compile.runtime.view import View
+
+_MOST_BAND_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Those of one step, and the pool that holds their values."""
+
+    count: int
+    segments: int
+    longest_segment: int
+    pool: int
+
+    @property
+    def capacity(self) -> int:
+        return align(self.count, WINDOW_TOKENS)
+
+    def address(self, offset: int) -> int:
+        return self.pool + offset * self.capacity
+
+
+class StageProgram:
+    def __init__(
+        self, runner: CardRunner, model: Model, graph: Graph, program: Program, layers: range, context: int,
+        sequences: int, on_host: Mapping[str, int],
+    ) -> None:  # fmt: skip
+        """Allocates all that it needs. `on_host` has the addresses of the spaces in host memory."""
+        self.runner, self.layers = runner, layers
+        self._model, self._graph, self._program = model, graph, program
+        self._kernels = {kernel.name: kernel for kernel in program.kernels}
+        self.lane = runner.lane
+        for each in program.kernels:
+            self.lane = self.lane.with_module(
+                each.cubin, [Kernel(each.name, 1, each.threads, each.shared_bytes)]
+            )
+
+        self._attends = memory.attends_of(graph, layers)
+        on_card, tables = memory.stage_weights(graph, layers)
+        self._numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
+        sizes: dict[tuple[str, int], int] = {
+            ("weight", self._numbers[w]): memory.weight_bytes(w) for w in on_card
+        }
+        for attend in self._attends:
+            pages = sequences * memory.sequence_pages(attend.window, context)
+            sizes["cache", attend.out] = pages * memory.page_bytes(attend)
+            sizes["pages", attend.window or 0] = memory.page_table_bytes(context)
+        fixed = memory.fixed_bytes(graph, layers, workspace_row_bytes(model))
+        sizes |= {(name, 0): size for name, size in fixed.items()}
+
+        self._addresses = {(name, 0): address for name, address in on_host.items()}
+        address = self.lane.context.allocate(sum(sizes.values()))
+        for key, size in sizes.items():
+            self._addresses[key], address = address, address + size
+        for table in tables:
+            self._addresses["weight", self._numbers[table]] = self.lane.context.allocate_host(
+                memory.weight_bytes(table)
+            )
+        self.lane.upload(self._addresses["tickets", 0], np.zeros(memory.TICKET_BYTES, np.uint8))
+        self._weights, self._versions = on_card + tables, dict[int | None, int]()
+        self._layer_of = {layer.index: layer for layer in model.layers}
+        self._bodies = {
+            regime: [each for each in body if each.layer in layers] for regime, body in program.bodies.items()
+        }
+
+    def load_weights(self, source: WeightSource) -> None:
+        for weight in self._weights:
+            allow_interrupt()
+            target = self._addresses["weight", self._numbers[weight]]
+            if len(weight.shape) == 1:
+                self.lane.upload(
+                    target, np.pad(source.vector(weight), (0, -weight.shape[0] % memory.WARP_ROWS))
+                )
+            else:
+                self._lay_out(weight, source.matrix(weight).reshape(weight.shape[0], -1), target)
+
+    def _lay_out(self, weight: Weight, rows: NDArray[np.uint8], target: int) -> None:
+        """A band of rows at a time, by way of the pool."""
+        coding, row_bytes, kernel = CODINGS[weight.type], rows.shape[1], self._kernels[self._program.lay_out]
+        room_bytes = min(self.runner.pool_bytes, _MOST_BAND_BYTES)
+        band_rows = max(room_bytes // row_bytes // memory.WARP_ROWS, 1) * memory.WARP_ROWS
+        for first in range(0, len(rows), band_rows):
+            band = rows[first : first + band_rows]
+            chunks = align(len(band), memory.WARP_ROWS) * row_bytes // 16
+            shape = len(band), row_bytes // coding.block_bytes, coding.block_bytes, coding.lead_bytes, chunks
+            self.lane.upload(self.runner.pool, band)
+            blocks = min(kernel.grid[0].times, -(-chunks // kernel.threads))
+            arguments = _packed([self.runner.pool, target + first * row_bytes, *shape])
+            self.lane.launch(Kernel(kernel.name, blocks, kernel.threads), arguments)
+
+    def update_pages(self, pages: Mapping[int | None, Pages]) -> None:
+        for window in {attend.window for attend in self._attends}:
+            if self._versions.get(window) != pages[window].version:
+                self.lane.upload(self._addresses["pages", window or 0], pages[window].table)
+                self._versions[window] = pages[window].version
+
+    def copy_page(self, window: int | None, source: int, target: int) -> None:
+        for attend in self._attends:
+            if attend.window == window:
+                first, size = self._addresses["cache", attend.out], memory.page_bytes(attend)
+                self._copy(first + target * size, first + source * size, size)
+
+    def fetch_record(self, source: int, size_bytes: int) -> None:
+        self._copy(self._addresses["batch", 0], source, size_bytes)
+
+    def run_body(
+        self, regime: Regime, rows: Rows, run_experts: Callable[[Call], None], *, early: bool
+    ) -> None:
+        """`early` says that a kernel comes just before it."""
+        for step in self._bodies[regime]:
+            if isinstance(step, ExpertsCall):
+                run_experts(self._call(step, rows, is_prompt=regime == "prompt"))
+            else:
+                self._launch(step, rows, early=early)
+            early = True
+
+    def run_head(self, rows: Rows, outputs: int, then: Sequence[Launch] = ()) -> None:
+        for launch in (*self._program.heads["one" if outputs == 1 else "window"], *then):
+            self._launch(launch, rows, outputs, early=True)
+
+    def choosers(self, *, greedy: bool) -> Sequence[Launch]:
+        return self._program.greedy if greedy else self._program.sampled
+
+    def read_logits(self, outputs: int) -> NDArray[np.float32]:
+        graph = self._graph
+        offset = memory.pools(graph, workspace_row_bytes(self._model)).head.values[graph.logits]
+        shape = outputs, memory.value_row_bytes(graph, graph.logits) // 4
+        view = View.packed(self._address(("head", offset)), shape, "float32", None, None)
+        return self.lane.download(view)[:, : graph.vocabulary]
+
+    def _launch(self, launch: Launch, rows: Rows, count: int | None = None, *, early: bool) -> None:
+        kernel, count = self._kernels[launch.kernel], count or rows.count
+        quantities = {
+            "one": 1,
+            "rows": count,
+            "segments": rows.segments,
+            "longest segment": rows.longest_segment,
+        }
+        x, y, z = (-(-side.times * quantities[side.quantity] // side.per) for side in kernel.grid)
+        values = [
+            rows.address(each[1])
+            if each[0] == "values"
+            else count
+            if each[0] == "rows"
+            else self._address(each)
+            for each in launch.arguments
+        ]
+        self.lane.launch(
+            Kernel(kernel.name, x, kernel.threads, kernel.shared_bytes),
+            _packed(values),
+            grid_yz=(y, z),
+            early=early and self.runner.launches.dependent_launch,
+        )
+
+    def _address(self, argument: Argument) -> int:
+        space, number = argument
+        if space in ("weight", "cache", "pages"):
+            return self._addresses[argument]
+        return (
+            0
+            if space == "null"
+            else self._addresses[space, 0] + number * (WINDOW_TOKENS if space == "head" else 1)
+        )
+
+    def _call(self, step: ExpertsCall, rows: Rows, *, is_prompt: bool) -> Call:
+        def view(offset: int, width: int, dtype: str) -> View:
+            padded = self.runner.view(
+                rows.address(offset), (rows.count, align(width, memory.WARP_ROWS)), dtype
+            )
+            return replace(padded, shape=(rows.count, width))
+
+        hidden, top_k = self._model.hidden, self._model.top_k
+        return Call(
+            self._layer_of[step.layer],
+            view(step.x, hidden, "float32"),
+            view(step.ids, top_k, "int32"),
+            view(step.weights, top_k, "float32"),
+            view(step.y, hidden, "float32"),
+            of_a_prompt=is_prompt,
+            addend=0 if step.addend is None else rows.address(step.addend),
+            workspace=rows.address(step.workspace),
+        )
+
+    def _copy(self, target: int, source: int, size_bytes: int) -> None:
+        kernel = self.runner.launches.peer_store
+        blocks = min(kernel.blocks, -(-size_bytes // (16 * kernel.threads)))
+        self.lane.launch(replace(kernel, blocks=blocks), *map(ctypes.c_uint64, (target, source, size_bytes)))
+
+
+def _packed(values: Sequence[int]) -> "ctypes.Array[ctypes.c_uint64]":
+    return (ctypes.c_uint64 * len(values))(*values)

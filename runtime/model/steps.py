@@ -1,0 +1,80 @@
+"""What a step is made of, and what a back end does with one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.batch import Mode
+from strata_compile.runtime.model.pages import Pages
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Tokens to append to a sequence."""
+
+    sequence: int
+    tokens: Sequence[int]
+    outputs: int = 1  # so many of the last go on to the head
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How one token is sampled. The settings apply in this order, and the defaults are greedy.
+
+    `top_k` keeps ties with the last, and `top_p` the likeliest until their share reaches it.
+    """
+
+    repetition_penalty: float = 1.0
+    seen: NDArray[np.bool_] | None = None  # [vocabulary]: the tokens that the penalty applies to
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # the random number, from 0 up to 1
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 and self.repetition_penalty == 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Feeds that have been checked, and given their pages. Their rows follow one another."""
+
+    mode: Mode
+    feeds: Sequence[Feed]
+    positions: Sequence[int]  # of each feed's first token
+    pages: Mapping[int | None, Pages]  # by window
+
+    @property
+    def rows(self) -> int:
+        return sum(len(feed.tokens) for feed in self.feeds)
+
+    @property
+    def outputs(self) -> list[int]:
+        rows, end = [], 0
+        for feed in self.feeds:
+            end += len(feed.tokens)
+            rows += range(end - feed.outputs, end)
+        return rows
+
+
+class Executor(Protocol):
+    """Runs a graph on a back end. Each method has finished when it returns."""
+
+    most_rows: int  # of a prompt's step
+
+    def logits(self, batch: Batch) -> NDArray[np.float32]:
+        """[outputs, vocabulary], for any number of outputs."""
+
+    def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
+        """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs."""
+
+    def routes(self, batch: Batch) -> NDArray[np.int32]:
+        """The experts that were chosen, as [MoE layers, rows, top_k]."""
+
+    def copy_page(self, window: int | None, source: int, target: int) -> None:
+        """In every layer with that window."""

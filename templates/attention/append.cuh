@@ -1,0 +1,26 @@
+// For a window or a prompt: makes the queries, and appends keys and values to the cache. A row's heads are numbered
+// through all three, and a warp has WARP_HEADS of them. The grid is (enough for those, rows).
+
+INLINE void append(const Arguments& a) {
+    constexpr int QUERY_STRIDE = ceil_div(HEADS * HEAD_DIM, WARP) * WARP, KEY_STRIDE = ceil_div(KV_HEADS * HEAD_DIM, WARP) * WARP;
+    const size_t r = blockIdx.y;
+    const int first = (blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP) * WARP_HEADS;
+    const Row row = row_of(a, r);
+    const int page = page_of(a, row.sequence, row.position);
+    const HeadMaker maker(a, row.position);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    Head heads[WARP_HEADS];
+#pragma unroll
+    for (int i = 0, h = first; i < WARP_HEADS; i++, h++)
+        heads[i].load(h < HEADS                  ? a.q + r * QUERY_STRIDE + h * HEAD_DIM
+                      : h < HEADS + KV_HEADS     ? a.k + r * KEY_STRIDE + (h - HEADS) * HEAD_DIM
+                      : h < HEADS + 2 * KV_HEADS ? a.v + r * KEY_STRIDE + (h - HEADS - KV_HEADS) * HEAD_DIM : nullptr);
+#pragma unroll
+    for (int i = 0, h = first; i < WARP_HEADS; i++, h++) {
+        if (h < HEADS) maker.store_query(heads[i], a.queries + (r * HEADS + h) * HEAD_CHUNKS);
+        else if (h < HEADS + KV_HEADS) maker.make_key(heads[i]), heads[i].store(key_in(a, page, h - HEADS, row.position));
+        else if (h < HEADS + 2 * KV_HEADS) heads[i].store(key_in(a, page, h - HEADS - KV_HEADS, row.position) + SIDE_CHUNKS);
+    }
+}

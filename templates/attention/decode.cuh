@@ -1,0 +1,243 @@
+// Attention for a few rows. The grid is (SLICES, blocks of eight heads, rows). A warp takes a *tile* of 16 tokens at
+// a time, straight from the cache into the tensor cores' operands, and keeps a softmax of its own. Those are merged
+// within the block, and then by the block that ends last. A row's position alone decides how its work is divided.
+//
+// With APPENDS there is one row, and the kernel does `append`'s work too.
+
+constexpr int WARPS = THREADS / WARP, TILE_TOKENS = 16, PASS_TOKENS = WARPS * TILE_TOKENS, BLOCK_HEADS = 8;
+constexpr int HEAD_BLOCKS = ceil_div(GROUP, BLOCK_HEADS), HEAD_QUADS = CACHED_DIM / 4;
+
+// One head's softmax over some tokens.
+struct Partial {
+    float4 sums[HEAD_QUADS];  // of the values, each times 2^(its score - peak)
+    float4 peak_and_total;
+};
+
+// Four numbers of one.
+struct Merged {
+    float4 sums = {};
+    float peak = minus_infinity(), total = 0;
+
+    // Takes in the first `count` of MOST, which lie BLOCK_HEADS apart. One of them must have seen a token.
+    template <int MOST, class Load> INLINE void add(const Partial* partials, int count, int quad, Load load) {
+        float4 others[MOST];
+        float2 sizes[MOST];
+        float new_peak = peak;
+#pragma unroll
+        for (int i = 0; i < MOST; i++) {
+            const Partial* other = partials + i * BLOCK_HEADS;
+            others[i] = i < count ? load(other->sums + quad) : float4{};
+            sizes[i] = i < count ? load((const float2*)&other->peak_and_total) : float2{minus_infinity(), 0};
+            new_peak = fmaxf(new_peak, sizes[i].x);
+        }
+        const float fading = fast_exp2(peak - new_peak);
+        peak = new_peak, sums = sums * fading, total *= fading;
+#pragma unroll
+        for (int i = 0; i < MOST; i++) {
+            const float weight = fast_exp2(sizes[i].x - peak);
+            sums = sums + others[i] * weight, total = fmaf(sizes[i].y, weight, total);
+        }
+    }
+};
+
+// A sum does not mind the order of its terms, so a lane takes whole chunks: of keys every fourth for tokens g and
+// g + 8, and of values every eighth for the four tokens whose scores it gets.
+struct Tile {
+    uint4 keys[2][HEAD_CHUNKS / 4], values[4][HEAD_CHUNKS / 8];
+
+    static INLINE int key_token(int i) { return 8 * i + threadIdx.x % WARP / 4; }
+    static INLINE int value_token(int i) { return 8 * (i / 2) + threadIdx.x % 4 * 2 + i % 2; }
+
+    // Only the first `count` tokens exist.
+    INLINE void load_keys(const uint4* first, int count) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+#pragma unroll
+            for (int c = 0; c < HEAD_CHUNKS / 4; c++)
+                keys[i][c] = key_token(i) < count ? __ldcg(first + key_token(i) * HEAD_CHUNKS + 4 * c + threadIdx.x % 4) : uint4{};
+    }
+
+    INLINE void load_values(const uint4* first, int count) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+#pragma unroll
+            for (int c = 0; c < HEAD_CHUNKS / 8; c++)
+                values[i][c] = value_token(i) < count ? __ldcg(first + SIDE_CHUNKS + value_token(i) * HEAD_CHUNKS + 8 * c + threadIdx.x % WARP / 4) : uint4{};
+    }
+
+    INLINE void put(int token, const uint4* key, const uint4* value) {
+#pragma unroll
+        for (int c = 0; c < HEAD_CHUNKS / 4; c++)
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                if (key_token(i) == token) keys[i][c] = key[4 * c + threadIdx.x % 4];
+#pragma unroll
+        for (int c = 0; c < HEAD_CHUNKS / 8; c++)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (value_token(i) == token) values[i][c] = value[8 * c + threadIdx.x % WARP / 4];
+    }
+
+    // Head g's, for the lane's value tokens.
+    INLINE void score(const uint4* query, float (&scores)[4]) const {
+        float d[2][2][4] = {};
+#pragma unroll
+        for (int c = 0; c < HEAD_CHUNKS / 4; c++) {
+            const uint4 q = query[4 * c + threadIdx.x % 4];
+            const unsigned low[4] = {q.x, 0, q.y, 0}, high[4] = {q.z, 0, q.w, 0};
+#pragma unroll
+            for (int i = 0; i < 2; i++) add_products(d[i][0], low, keys[i][c].x, keys[i][c].y), add_products(d[i][1], high, keys[i][c].z, keys[i][c].w);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) scores[i] = d[i / 2][0][i % 2] + d[i / 2][1][i % 2];
+    }
+
+    // Eight heads fill half of the product's rows, so the halves sum the two numbers of a word. sums[c][j][2h + n]
+    // is then number 64c + 16t + 8n + 2j + h of head g.
+    INLINE void add_values(const float (&weights)[4], float (&sums)[HEAD_CHUNKS / 8][4][4]) const {
+        const unsigned first = pack_halves(weights[0], weights[1]), second = pack_halves(weights[2], weights[3]);
+        const unsigned upper[4] = {first, 0, second, 0}, lower[4] = {0, first, 0, second};
+#pragma unroll
+        for (int c = 0; c < HEAD_CHUNKS / 8; c++)
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                const auto word = [&](int i) { return j == 0 ? values[i][c].x : j == 1 ? values[i][c].y : j == 2 ? values[i][c].z : values[i][c].w; };
+                add_products(sums[c][j], upper, permute(word(0), word(1), 0x5410), permute(word(2), word(3), 0x5410));
+                add_products(sums[c][j], lower, permute(word(0), word(1), 0x7632), permute(word(2), word(3), 0x7632));
+            }
+    }
+};
+
+struct Attending {
+    uint4 queries[BLOCK_HEADS][HEAD_CHUNKS + 4];  // padded, to spread the banks
+    uint4 newest[2][HEAD_CHUNKS];
+    Partial partials[WARPS][BLOCK_HEADS];
+};
+
+// Warp 0 makes the key and warp 1 the value, where the block has a use for them.
+INLINE void make_heads(const Arguments& a, const HeadMaker& maker, int kv_head, int first_head, int heads, uint4* in_cache, Attending& shared) {
+    constexpr int WARP_HEADS = BLOCK_HEADS / WARPS;
+    const int warp = threadIdx.x / WARP;
+    Head queries[WARP_HEADS], own;
+#pragma unroll
+    for (int i = 0, h = warp; i < WARP_HEADS; i++, h += WARPS) queries[i].load(h < heads ? a.q + (first_head + h) * HEAD_DIM : nullptr);
+    own.load(in_cache && warp < 2 ? (warp ? a.v : a.k) + kv_head * HEAD_DIM : nullptr);
+#pragma unroll
+    for (int i = 0; i < WARP_HEADS; i++) maker.store_query(queries[i], shared.queries[warp + i * WARPS]);
+    if (!in_cache || warp >= 2) return;
+    if (warp == 0) maker.make_key(own);
+    own.store(shared.newest[warp]);
+    if (first_head % GROUP == 0) own.store(in_cache + warp * SIDE_CHUNKS);
+}
+
+INLINE void store_head(const Arguments& a, int head, int quad, Merged& merged, float sink) {
+    constexpr int STRIDE = ceil_div(HEADS * HEAD_DIM, WARP) * WARP;
+    if (4 * quad >= HEAD_DIM) return;
+    const float total = merged.total + fast_exp2(fmaf(sink, LOG2_E, -merged.peak));
+    ((float4*)(a.y + blockIdx.z * STRIDE + head * HEAD_DIM))[quad] = merged.sums * __fdividef(1, total);
+}
+
+INLINE void attend(const Arguments& a) {
+    constexpr int ITEMS = ceil_div(BLOCK_HEADS * HEAD_QUADS, THREADS), MERGED_AT_ONCE = 16;
+    __shared__ Attending shared;
+    const int t = threadIdx.x, warp = t / WARP, g = t % WARP / 4;
+    const int kv_head = blockIdx.y / HEAD_BLOCKS, skipped = blockIdx.y % HEAD_BLOCKS * BLOCK_HEADS;
+    const int first_head = kv_head * GROUP + skipped, heads = min(BLOCK_HEADS, GROUP - skipped);
+
+    // The kernel before this one has waited for the batch record, and for all earlier steps' entries.
+    const Row row = row_of(a, blockIdx.z);
+    const int end = row.position + 1, cached_end = end - APPENDS, oldest = oldest_seen_from(row.position), start = oldest / TILE_TOKENS * TILE_TOKENS;
+    const int passes = ceil_div(end - start, PASS_TOKENS), slices = passes <= 2 ? 1 : min(passes, SLICES), stride = slices * PASS_TOKENS;
+    if (blockIdx.x >= slices) return;
+
+    int first = start + blockIdx.x * PASS_TOKENS + warp * TILE_TOKENS;
+    const auto page_at = [&](int position) { return position < end ? page_of(a, row.sequence, position) : 0; };
+    const uint4* tokens = key_in(a, page_at(first), kv_head, first);
+    int next_page = page_at(first + stride);
+    float sinks[ITEMS];
+#pragma unroll
+    for (int i = 0, h = t / HEAD_QUADS; i < ITEMS; i++, h = (i * THREADS + t) / HEAD_QUADS)
+        sinks[i] = a.sinks && h < heads ? __ldg(a.sinks + first_head + h) : minus_infinity();
+    Tile tile;
+    if constexpr (APPENDS) {
+        tile.load_keys(tokens, cached_end - first), tile.load_values(tokens, cached_end - first);
+        const HeadMaker maker(a, row.position);
+        const bool has_newest = (passes - 1) % slices == blockIdx.x;
+        uint4* in_cache = has_newest ? key_in(a, page_at(row.position), kv_head, row.position) : nullptr;
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+        make_heads(a, maker, kv_head, first_head, heads, in_cache, shared);
+    } else {
+        wait_for_previous_kernel();
+        let_next_kernel_start();
+        tile.load_keys(tokens, cached_end - first), tile.load_values(tokens, cached_end - first);
+        const uint4* queries = a.queries + (blockIdx.z * HEADS + first_head) * HEAD_CHUNKS;
+        for (int i = t; i < BLOCK_HEADS * HEAD_CHUNKS; i += THREADS)
+            shared.queries[i / HEAD_CHUNKS][i % HEAD_CHUNKS] = i < heads * HEAD_CHUNKS ? __ldcg(queries + i) : uint4{};
+    }
+    __syncthreads();
+
+    float sums[HEAD_CHUNKS / 8][4][4] = {}, peak = minus_infinity(), total = 0;
+#pragma unroll 1
+    for (; first < end; first += stride) {
+        if (APPENDS && first + TILE_TOKENS >= end) tile.put(row.position - first, shared.newest[0], shared.newest[1]);
+        float scores[4];
+        tile.score(shared.queries[g], scores);
+        tokens = key_in(a, next_page, kv_head, first + stride);
+        tile.load_keys(tokens, cached_end - first - stride);
+        next_page = page_at(first + 2 * stride);
+
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (const int position = first + Tile::value_token(i); position < oldest || position >= end) scores[i] = minus_infinity();
+        const float new_peak = fmaxf(peak, lanes_float_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
+        const float fading = fast_exp2(peak - new_peak);
+        peak = new_peak, total *= fading;
+#pragma unroll
+        for (int i = 0; i < 4; i++) total += scores[i] = fast_exp2(scores[i] - peak);
+#pragma unroll
+        for (int i = 0; i < CACHED_DIM / 4; i++) sums[i / 16][i / 4 % 4][i % 4] *= fading;
+        tile.add_values(scores, sums);
+        tile.load_values(tokens, cached_end - first - stride);
+    }
+
+    Partial& own = shared.partials[warp][g];
+    total = lanes_float_sum<4>(total);
+    if (t % 4 == 0) own.peak_and_total = {peak, total, 0, 0};
+#pragma unroll
+    for (int i = 0; i < CACHED_DIM / 16; i++) {
+        const int c = i / 4, n = i / 2 % 2, j = i % 2 * 2;
+        own.sums[16 * c + t % 4 * 4 + i % 4] = {sums[c][j][n], sums[c][j][2 + n], sums[c][j + 1][n], sums[c][j + 1][2 + n]};
+    }
+    __syncthreads();
+
+    Partial* all_slices = (Partial*)a.partials + size_t(blockIdx.z * gridDim.y + blockIdx.y) * SLICES * BLOCK_HEADS;
+#pragma unroll
+    for (int i = 0, item = t; i < ITEMS; i++, item += THREADS) {
+        const int h = item / HEAD_QUADS, quad = item % HEAD_QUADS;
+        if (h >= heads) break;
+        Merged merged;
+        merged.add<WARPS>(shared.partials[0] + h, WARPS, quad, [](auto* from) { return *from; });
+        if (slices == 1) {
+            store_head(a, first_head + h, quad, merged, sinks[i]);
+            continue;
+        }
+        Partial& slice = all_slices[blockIdx.x * BLOCK_HEADS + h];
+        slice.sums[quad] = merged.sums;
+        if (quad == 0) slice.peak_and_total = {merged.peak, merged.total, 0, 0};
+    }
+    if (slices == 1) return;
+    __syncthreads();
+    if (!__syncthreads_or(t == 0 && arrives_last(a.tickets + blockIdx.z * gridDim.y + blockIdx.y, slices))) return;
+
+#pragma unroll
+    for (int i = 0, item = t; i < ITEMS; i++, item += THREADS) {
+        const int h = item / HEAD_QUADS, quad = item % HEAD_QUADS;
+        if (h >= heads) break;
+        Merged merged;
+#pragma unroll 1
+        for (int s = 0; s < slices; s += MERGED_AT_ONCE)
+            merged.add<MERGED_AT_ONCE>(all_slices + s * BLOCK_HEADS + h, slices - s, quad, [](auto* from) { return __ldcg(from); });
+        store_head(a, first_head + h, quad, merged, sinks[i]);
+    }
+}

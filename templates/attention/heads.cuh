@@ -1,0 +1,78 @@
+// Makes a projected head a query, a key or a value: normalised, rotated and in float16. A warp has one head.
+
+constexpr int LANE_PAIRS = CACHED_DIM / 2 / WARP;
+
+// The cosine and sine for each of a lane's pairs.
+struct Turns {
+    float2 of[LANE_PAIRS];
+
+    INLINE Turns(int position) {
+#pragma unroll
+        for (int i = 0, pair = threadIdx.x % WARP; i < LANE_PAIRS; i++, pair += WARP) {
+            // The fast functions are exact enough only near zero, so whole turns go first, with 2π in two parts.
+            const float angle = position * FREQUENCIES[pair < TURNING_PAIRS ? pair : 0];
+            const float turns = rintf(angle * 0.15915494f), rest = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
+            of[i] = pair < TURNING_PAIRS ? float2{ROTARY_SCALE * __cosf(rest), ROTARY_SCALE * __sinf(rest)} : float2{1, 0};
+        }
+    }
+};
+
+struct Head {
+    float numbers[LANE_PAIRS][2];
+
+    static INLINE int place(int i, int side) {
+        const int pair = i * WARP + threadIdx.x % WARP;
+        return !ADJACENT && pair < TURNING_PAIRS ? pair + side * TURNING_PAIRS : 2 * pair + side;
+    }
+
+    // Zeros from null.
+    INLINE void load(const float* head) {
+#pragma unroll
+        for (int i = 0; i < 2 * LANE_PAIRS; i++) {
+            const int at = place(i / 2, i % 2);
+            numbers[i / 2][i % 2] = head && (HEAD_DIM == CACHED_DIM || at < HEAD_DIM) ? __ldcg(head + at) : 0;
+        }
+    }
+
+    INLINE void normalise(const Head& weights, float epsilon) {
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < LANE_PAIRS; i++) squares = fmaf(numbers[i][0], numbers[i][0], fmaf(numbers[i][1], numbers[i][1], squares));
+        const float factor = rsqrtf(fmaf(lanes_float_sum<WARP>(squares), 1.0f / HEAD_DIM, epsilon));
+#pragma unroll
+        for (int i = 0; i < 2 * LANE_PAIRS; i++) numbers[i / 2][i % 2] *= factor * weights.numbers[i / 2][i % 2];
+    }
+
+    INLINE void turn(const Turns& turns) {
+#pragma unroll
+        for (int i = 0; i < LANE_PAIRS; i++) {
+            const float first = numbers[i][0], second = numbers[i][1];
+            numbers[i][0] = fmaf(first, turns.of[i].x, -second * turns.of[i].y);
+            numbers[i][1] = fmaf(second, turns.of[i].x, first * turns.of[i].y);
+        }
+    }
+
+    INLINE void store(uint4* to, float scale = 1) const {
+#pragma unroll
+        for (int i = 0; i < 2 * LANE_PAIRS; i++) ((unsigned short*)to)[place(i / 2, i % 2)] = half_bits(scale * numbers[i / 2][i % 2]);
+    }
+};
+
+// All that a row's heads need besides themselves.
+struct HeadMaker {
+    Turns turns;
+    Head query_norm, key_norm;
+
+    INLINE HeadMaker(const Arguments& a, int position) : turns(position) { query_norm.load(a.query_norm), key_norm.load(a.key_norm); }
+
+    // Its scores come out as powers of two.
+    INLINE void store_query(Head& head, uint4* to) const {
+        if (QUERY_NORMED) head.normalise(query_norm, QUERY_EPSILON);
+        head.turn(turns), head.store(to, SCORE_SCALE * LOG2_E);
+    }
+
+    INLINE void make_key(Head& head) const {
+        if (KEY_NORMED) head.normalise(key_norm, KEY_EPSILON);
+        head.turn(turns);
+    }
+};

@@ -1,0 +1,96 @@
+// A matrix in a slot, laid out as formats/slot.py describes: tiles of 16 rows, panels of 16 blocks, planes.
+
+constexpr int TILE_ROWS = 16;
+
+// The width of the plane that holds this byte of a block. The plane starts at a multiple of it.
+template <class Type> __device__ constexpr int plane_width(int byte) {
+    int width = 16;
+    while (byte >= Type::BYTES / width * width && width > 1) width /= 2;
+    return width;
+}
+
+// `chunks` is the row's place in the panel's first plane, were that 16 bytes wide.
+template <class Type, int OFFSET, int BYTE = 0> INLINE void load_block(unsigned* w, const char* chunks, int tile_row) {
+    if constexpr (BYTE < Type::BYTES) {
+        constexpr int WIDTH = plane_width<Type>(BYTE);
+        static_assert(BYTE % 4 == 0, "a plane must start a word");
+        load_weights<WIDTH, OFFSET + BYTE * TILE_ROWS>(w + BYTE / 4, chunks - tile_row * (16 - WIDTH));
+        load_block<Type, OFFSET, BYTE + WIDTH>(w, chunks, tile_row);
+    }
+}
+
+// STRANDS threads share a row. Strand s sums blocks s, s + STRANDS and so on, and loads BATCH at a time.
+template <class Type_, int ROWS_, int COLUMNS, size_t OFFSET_, int STRANDS_, int BATCH_> struct Matrix {
+    using Type = Type_;
+    static constexpr size_t OFFSET = OFFSET_;
+    static constexpr int ROWS = ROWS_, STRANDS = STRANDS_, BATCH = BATCH_, PARTS = COLUMNS / PART;
+    static constexpr int ROW_BLOCKS = COLUMNS / Type::WEIGHTS, PANEL_BYTES = TILE_ROWS * Type::BYTES;
+    static constexpr int BLOCK_WORDS = ceil_div(Type::BYTES, 4), BATCH_WORDS = BATCH * BLOCK_WORDS;
+
+    static INLINE bool exists(int block) { return ROW_BLOCKS % (STRANDS * BATCH) == 0 || block < ROW_BLOCKS; }
+
+    // Where a strand starts within the slot.
+    static INLINE size_t start(unsigned row, int strand) {
+        const unsigned panel = row / TILE_ROWS * ROW_BLOCKS + strand;
+        if constexpr (size_t(ROWS) * ROW_BLOCKS * Type::BYTES >> 32) return OFFSET + size_t(panel) * PANEL_BYTES + row % TILE_ROWS * 16;
+        else return OFFSET + panel * PANEL_BYTES + row % TILE_ROWS * 16;
+    }
+
+    // Starts the loads of the batch that begins with `block`, at `chunks`.
+    template <int I = 0> static INLINE void load(unsigned* w, const char* chunks, unsigned row, int block) {
+        if constexpr (I < BATCH) {
+            if (exists(block)) load_block<Type, I * STRANDS * PANEL_BYTES>(w + I * BLOCK_WORDS, chunks, row % TILE_ROWS);
+            load<I + 1>(w, chunks, row, block + STRANDS);
+        }
+    }
+
+    // One strand's share of a row, whose first batch `load` has put in `w`.
+    static INLINE float sum(unsigned* w, const char* chunks, unsigned row, int strand, const Input<Type>* input) {
+        float total = 0;
+#pragma unroll 1
+        for (int first = 0; first < ROW_BLOCKS; first += STRANDS * BATCH) {
+            if (first) load(w, chunks + first * PANEL_BYTES, row, first + strand);
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                const int block = first + strand + i * STRANDS;
+                if (exists(block)) total = add_block<Type>(total, w + i * BLOCK_WORDS, input + block * (Type::WEIGHTS / PART));
+            }
+        }
+        return total;
+    }
+};
+
+template <class M> constexpr int INPUT_ROW_BYTES = M::PARTS * sizeof(Input<typename M::Type>);
+
+// Tensor cores take a float as a sum of bfloat16 *terms*: the nearest, and the nearest to what that leaves.
+INLINE void split_terms(float low, float high, unsigned& first, unsigned& second) {
+    first = pack_bfloats(low, high);
+    second = pack_bfloats(low - float_from_bits(first << 16), high - float_from_bits(first & 0xffff0000u));
+}
+
+// Writes four values of a row of M's input. In a prompt, a row of floats is all its first terms and then all its
+// second; outside one, `float_terms` is 0. The whole warp must call it.
+template <class M> INLINE void write_quad(int float_terms, char* row, int first, const float (&values)[4], bool wanted) {
+    if (M::Type::QUANTISED || !float_terms) return write_input((Input<typename M::Type>*)row + first / PART, values, wanted);
+    uint2 terms[2];
+    split_terms(values[0], values[1], terms[0].x, terms[1].x);
+    split_terms(values[2], values[3], terms[0].y, terms[1].y);
+#pragma unroll
+    for (int term = 0; term < 2; term++)
+        if (wanted && term < float_terms) *(uint2*)(row + term * INPUT_ROW_BYTES<M> / 2 + first * 2) = terms[term];
+}
+
+// One part of a block, as the weights that it stands for.
+template <class Type> INLINE void dequantise_part(const unsigned* w, int part, float (&weights)[PART]) {
+#pragma unroll
+    for (int i = 0; i < PART; i++) {
+        if constexpr (Type::QUANTISED) {
+            const int at = Type::place(i), group = (part * PART + i) / Type::GROUP_WEIGHTS;
+            const int code = int8(Type::four_codes(w, part * (PART / 4) + at / 4) >> at % 4 * 8) - Type::BIAS;
+            weights[i] = Type::scale(w) * Type::group_scale(w, group) * code;
+            if constexpr (Type::HAS_MINIMUM) weights[i] -= Type::minimum(w) * Type::group_minimum(w, group);
+        } else {
+            weights[i] = Type::weight(w, part * PART + i);
+        }
+    }
+}

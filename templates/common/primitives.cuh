@@ -1,0 +1,78 @@
+// What the kernels need besides ptx.cuh and decoding.cuh.
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr float LOG2_E = 1.44269504f;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+INLINE float not_a_number() { return float_from_bits(0x7fc00000u); }
+INLINE float minus_infinity() { return float_from_bits(0xff800000u); }
+
+// Keys are ordered as their floats, with NaN at the ends. None is 0.
+INLINE unsigned key_of(float value) {
+    const int bits = __float_as_int(value);
+    return max(unsigned(bits ^ (bits >> 31 | 0x80000000u)), 1u);
+}
+
+INLINE float float_of(unsigned key) { return float_from_bits(key >> 31 ? key ^ 0x80000000u : ~key); }
+
+INLINE unsigned short bfloat_bits(float value) {
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE unsigned pack_bfloats(float low, float high) {
+#if ARCH >= 80
+    return round_to_bfloats(low, high);
+#else
+    return bfloat_bits(low) | unsigned(bfloat_bits(high)) << 16;
+#endif
+}
+
+INLINE unsigned pack_halves(float low, float high) {
+#if ARCH >= 80
+    return round_to_halves(low, high);
+#else
+    return half_bits(low) | unsigned(half_bits(high)) << 16;
+#endif
+}
+
+INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+INLINE float squares_of(float4 a) { return fmaf(a.x, a.x, fmaf(a.y, a.y, fmaf(a.z, a.z, a.w * a.w))); }
+
+// Reductions over runs of LANES neighbouring lanes. The whole warp must call them.
+template <int LANES> INLINE unsigned lanes_max(unsigned value) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+template <int LANES> INLINE int lanes_sum(int value) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+template <int LANES> INLINE float lanes_float_max(float value) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+template <int LANES> INLINE float lanes_float_sum(float value) {
+#pragma unroll
+    for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+#if ARCH >= 80
+template <> INLINE unsigned lanes_max<WARP>(unsigned value) { return __reduce_max_sync(ALL_LANES, value); }
+template <> INLINE int lanes_sum<WARP>(int value) { return __reduce_add_sync(ALL_LANES, value); }
+#endif

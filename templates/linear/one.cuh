@@ -1,0 +1,28 @@
+// One row through the norm and some matrices. Every block quantises x for itself, while its weights are in flight.
+
+struct OneRow {
+    uint4 input[INPUT_CHUNKS];
+    Shares shares;
+    float squares[ROW_PARTS];
+};
+
+template <class M, int INDEX> INLINE void multiply_one(const Arguments& a, Strand<M, INDEX>& own, OneRow& shared) {
+    InputRow x(a.norm);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    const float addend = own.strand == 0 ? own.addend(a, 0) : 0;
+    x.load(a.x, shared.squares);
+    x.write<M>(0, (char*)shared.input);
+    __syncthreads();
+    const float factor = WRITES_NORMED || threadIdx.x < WARP ? InputRow::factor(shared.squares) : 0;
+    if (WRITES_NORMED && blockIdx.x == 0) x.store_normed(a.normed, factor);
+    shared.shares.own() = M::sum(own.w, own.chunks, own.row, own.strand, (const Input<typename M::Type>*)shared.input);
+    __syncthreads();
+    if (own.strand == 0) own.store(a, 0, shared.shares.total(), factor, addend);
+}
+
+template <class... Matrices> INLINE void linear_one(const Arguments& a) {
+    __shared__ OneRow shared;
+    with_strand<0, Matrices...>(a, blockIdx.x, [&](auto& own) { multiply_one(a, own, shared); });
+}

@@ -1,0 +1,19 @@
+// For a window or a prompt: puts each row of x in the form that each type of matrix takes. A block has one row.
+
+template <class... Matrices> INLINE void prepare(const Arguments& a) {
+    __shared__ float squares[ROW_PARTS];
+    const size_t row = blockIdx.x;
+    InputRow x(a.norm);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    x.load(a.x + row * COLUMNS, squares);
+    if constexpr (sizeof...(Matrices) > 0) {
+        int i = 0;
+        (x.write<Matrices>(FLOAT_TERMS, a.inputs[i++] + row * INPUT_ROW_BYTES<Matrices>), ...);
+    }
+    __syncthreads();
+    const float factor = InputRow::factor(squares);
+    if (threadIdx.x == 0) a.factors[row] = factor;
+    if (a.normed) x.store_normed(a.normed + row * COLUMNS, factor);
+}

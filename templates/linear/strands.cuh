@@ -1,0 +1,48 @@
+// What the kernels for one row and for a window share, which gives a row the same bits in both. The matrices' rows
+// follow one another in the grid. A block makes BLOCK_ROWS of them, and STRANDS threads share each.
+
+constexpr int STRANDS = THREADS / BLOCK_ROWS;
+
+// Each thread's share of a row of the matrix. The count of chunks is odd, to spread the banks.
+struct alignas(16) Shares {
+    float sums[BLOCK_ROWS][(ceil_div(STRANDS, 4) | 1) * 4];
+
+    INLINE float& own() { return sums[threadIdx.x % BLOCK_ROWS][threadIdx.x / BLOCK_ROWS]; }
+
+    INLINE float total() const {
+        float quarters[4] = {};
+#pragma unroll
+        for (int s = 0; s < STRANDS; s++) quarters[s % 4] += sums[threadIdx.x % BLOCK_ROWS][s];
+        return (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    }
+};
+
+template <class M, int INDEX_> struct Strand {
+    using Matrix = M;
+    static constexpr int INDEX = INDEX_;
+    const int row, strand = threadIdx.x / BLOCK_ROWS;
+    const char* chunks;
+    unsigned w[M::BATCH_WORDS];
+    float bias;
+
+    // Starts the loads that need no earlier kernel.
+    INLINE Strand(const Arguments& a, int block) : row(block * BLOCK_ROWS + threadIdx.x % BLOCK_ROWS), chunks(a.weights[INDEX] + M::start(row, strand)) {
+        M::load(w, chunks, row, strand);
+        M::Type::load_books(threadIdx.x, THREADS);
+        bias = a.biases[INDEX] ? __ldg(a.biases[INDEX] + row) : 0;
+    }
+
+    INLINE float addend(const Arguments& a, size_t token) const { return a.addends[INDEX] ? __ldcg(a.addends[INDEX] + token * M::ROWS + row) : 0; }
+
+    INLINE void store(const Arguments& a, size_t token, float sum, float factor, float addend) const {
+        a.y[INDEX][token * M::ROWS + row] = fmaf(SCALES[INDEX], fmaf(factor, sum, bias), addend);
+    }
+};
+
+// Calls use(strand) for the matrix that this block belongs to.
+template <int INDEX, class M, class... Rest, class Use> INLINE void with_strand(const Arguments& a, int block, Use use) {
+    if constexpr (sizeof...(Rest) > 0)
+        if (block >= M::ROWS / BLOCK_ROWS) return with_strand<INDEX + 1, Rest...>(a, block - M::ROWS / BLOCK_ROWS, use);
+    Strand<M, INDEX> strand(a, block);
+    use(strand);
+}

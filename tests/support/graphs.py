@@ -1,0 +1,247 @@
+"""Graphs of any shape with random weights and no file, and what they compute in float64."""
+
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from strata_compile.codegen.build import build_target
+from strata_compile.codegen.dense.lowering import compile_program
+from strata_compile.codegen.limits import Limits
+from strata_compile.codegen.spec import choose_spec
+from strata_compile.formats.artifact import Artifact
+from strata_compile.formats.graph import operators as op
+from strata_compile.formats.models.random_blocks import random_blocks
+from strata_compile.formats.models.synthetic import RandomWeights, geometry
+from strata_compile.formats.quant import TYPES_BY_NAME
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
+from strata_compile.runtime.dequantise import dequantise
+from strata_compile.runtime.model.starting import start_model
+from strata_compile.runtime.reference import reference
+from support.artifacts import machine_for
+
+_MOST_DRAWN_BLOCKS = 100_003  # a larger matrix repeats these
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    hidden: int = 64
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 64
+    vocabulary: int = 203
+    windows: tuple = (None, None)  # one for each layer
+    experts: int = 6
+    top_k: int = 2
+    ffn: int = 32
+    expert_types: tuple = ("F16", "F16", "F16")
+    types: tuple = ("F16",) * 6  # of q, k, v, the output, the embedding and the head, which None ties
+    turning: float = 1  # the share of a head that rotates
+    adjacent: bool = False
+    head_norms: bool = True
+    biases: bool = False  # and sinks
+    scaled: bool = False  # as Granite is
+    shared_expert: bool = False
+    normalise: bool = True
+
+    @cached_property
+    def graph(self):
+        return _Builder(self).graph()
+
+    @cached_property
+    def model(self):
+        layers = [self.expert_types] * len(self.windows)
+        return geometry(self.hidden, self.ffn, self.top_k, layers, self.experts)
+
+    @cached_property
+    def weights(self):
+        return RandomWeights(self.model)
+
+    def matrix(self, weight):
+        rows, columns = weight.shape
+        quant, size = TYPES_BY_NAME[weight.type], 1 if weight.name == "embedding" else columns**-0.5
+        count = rows * columns // quant.block_weights
+        drawn = random_blocks(weight.type, min(count, _MOST_DRAWN_BLOCKS), size, _generator(weight))
+        return np.resize(drawn, count * quant.block_bytes)
+
+    def vector(self, weight):
+        noise = _generator(weight).standard_normal(weight.shape, np.float32)
+        return 1 + noise / 4 if "norm" in weight.name else noise / (1 if "sinks" in weight.name else 4)
+
+    def load(self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, **options):
+        """`path` is an older architecture, whose code the card at hand is to run."""
+        machine = machine_for(*slot_limits)
+        manifest = plan(self.model, machine, options=PlanOptions(**{"cpu_share": 0} | options))
+        settings = replace(manifest.settings, chunk_tokens=chunk_tokens, context=context)
+        targets = () if backend == "cpu" else (self.target(machine.gpus[0].arch, path),)
+        artifact = Artifact(replace(manifest, settings=settings), targets)
+        return start_model(
+            backend, artifact, self.graph, self.weights, self, strict=True, sequences=sequences
+        )
+
+    def target(self, arch, path=None):
+        experts = build_target(replace(choose_spec(self.model, path or arch), arch=arch))
+        return replace(
+            experts, program=compile_program(self.model, self.graph, arch, Limits.of(path or arch))
+        )
+
+    def tokens(self, count, seed=0):
+        return np.random.default_rng(seed).integers(self.vocabulary, size=count).tolist()
+
+    def logits(self, tokens):
+        """Of one sequence."""
+        return self._values(tokens)[self.graph.logits]
+
+    def routes(self, tokens):
+        values = self._values(tokens)
+        return np.array([values[each.ids] for each in self.graph.operators if isinstance(each, op.Route)])
+
+    def _values(self, tokens):
+        values = {}
+        for operator in self.graph.operators:
+            values[operator.out] = self._compute(operator, values, tokens)
+        return values
+
+    def _floats(self, weight):
+        if len(weight.shape) == 1:
+            return self.vector(weight).astype(np.float64)
+        return dequantise(weight.type, self.matrix(weight)).reshape(weight.shape).astype(np.float64)
+
+    def _compute(self, o, values, tokens):
+        inputs, rows = [values[each] for each in op.inputs_of(o)], len(tokens)
+        match o:
+            case op.Embed():
+                return self._floats(o.table)[tokens]
+            case op.Norm():
+                x = inputs[0].reshape(rows, -1, o.weight.shape[0])
+                x = x / np.sqrt((x * x).mean(-1, keepdims=True) + o.epsilon)
+                return (x * self._floats(o.weight)).reshape(rows, -1)
+            case op.Linear():
+                return inputs[0] @ self._floats(o.weight).T + (self._floats(o.bias) if o.bias else 0)
+            case op.Rope():
+                heads = inputs[0].reshape(rows, -1, o.head_dim)
+                return _rotated(heads, self.graph.rotations[o.rotation]).reshape(rows, -1)
+            case op.Attend():
+                heads = (each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs)
+                return _attended(o, *heads, self._floats(o.sinks) if o.sinks else -np.inf)
+            case op.Map():
+                return _FUNCTIONS[o.function](*inputs) * o.constant
+            case op.Route():
+                values[o.ids] = ids = np.argsort(-inputs[0], axis=1, kind="stable")[:, : self.top_k]
+                terms = np.exp(inputs[0] - inputs[0].max(axis=1, keepdims=True))
+                chosen = np.take_along_axis(terms, ids, axis=1)
+                return chosen / (chosen if o.normalise else terms).sum(axis=1, keepdims=True)
+            case op.Experts():
+                return reference(self.weights, self.model.layers[o.layer], *inputs).exact
+
+
+def apart(ours, exact):
+    """Each row's relative error. A close choice of the router's can tip, so tests bound most rows."""
+    return np.linalg.norm(ours - exact, axis=1) / np.linalg.norm(exact, axis=1)
+
+
+_FUNCTIONS = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "scale": np.positive,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+
+
+def _generator(weight):
+    return np.random.default_rng(zlib.crc32(weight.name.encode()))
+
+
+def _rotated(heads, rotation):
+    pairs, result = len(rotation.frequencies), heads.copy()
+    first = slice(0, 2 * pairs, 2) if rotation.adjacent else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if rotation.adjacent else slice(pairs, 2 * pairs)
+    angles = np.arange(len(heads))[:, None, None] * np.array(rotation.frequencies)
+    turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles) * rotation.scale
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result
+
+
+def _attended(attend, q, k, v, sinks):
+    k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
+    ages = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
+    scores = np.where((ages >= 0) & (ages < (attend.window or np.inf)), q @ k.swapaxes(1, 2), -np.inf)
+    peaks = attend.scale * scores.max(axis=2, keepdims=True)
+    terms = np.exp(attend.scale * scores - peaks)
+    totals = terms.sum(axis=2, keepdims=True) + np.exp(np.reshape(sinks, (-1, 1, 1)) - peaks)
+    return (terms / totals @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
+
+
+class _Builder:
+    def __init__(self, shape):
+        self._shape, self._widths, self._operators, self._layer = shape, [], [], 0
+
+    def graph(self):
+        shape = self._shape
+        table = op.Weight("embedding", shape.types[4], (shape.vocabulary, shape.hidden))
+        x = self._scaled(self._add(op.Embed, shape.hidden, table), 1.5)
+        for self._layer, window in enumerate(shape.windows):
+            x = self._map("add", x, self._scaled(self._attention(self._norm(x, "attention"), window), 0.7))
+            x = self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
+        self._layer += 1
+        head = replace(table, name="head", type=shape.types[5]) if shape.types[5] else table
+        self._scaled(self._add(op.Linear, shape.vocabulary, self._norm(x, "head"), head), 0.25)
+        pairs = int(shape.head_dim * shape.turning) // 2
+        frequencies = tuple(float(np.float32(1e4 ** (-n / pairs))) for n in range(pairs))
+        rotation = op.Rotation(frequencies, shape.adjacent, 1.1 if shape.scaled else 1)
+        return op.Graph(tuple(self._widths), (rotation,), tuple(self._operators))
+
+    def _attention(self, x, window):
+        shape, size = self._shape, self._shape.head_dim
+        counts = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+        q, k, v = (
+            self._linear(x, name, counts[name] * size, shape.types[n]) for n, name in enumerate(counts)
+        )
+        if shape.head_norms:
+            q, k = self._norm(q, "q", size), self._norm(k, "k", size)
+        q, k = (self._add(op.Rope, self._widths[each], each, size, 0) for each in (q, k))
+        sinks = self._vector("sinks", shape.heads) if shape.biases else None
+        geometry = shape.heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks
+        attended = self._add(op.Attend, shape.heads * size, q, k, v, *geometry)
+        return self._linear(attended, "output", shape.hidden, shape.types[3])
+
+    def _mixture(self, x):
+        shape = self._shape
+        logits = self._linear(x, "router", shape.experts, "F32")
+        self._widths.append(shape.top_k)
+        ids = len(self._widths) - 1
+        weights = self._add(op.Route, shape.top_k, ids, logits, shape.normalise)
+        routed = self._add(op.Experts, shape.hidden, x, ids, weights)
+        if not shape.shared_expert:
+            return routed
+        gate, up = (self._linear(x, name, shape.ffn, shape.types[0]) for name in ("gate", "up"))
+        inner = self._map("multiply", self._map("silu", gate), self._map("sigmoid", up))
+        return self._map("add", routed, self._linear(inner, "down", shape.hidden, shape.types[0]))
+
+    def _linear(self, x, name, rows, type_name):
+        weight = op.Weight(f"{self._layer}.{name}", type_name, (rows, self._widths[x]))
+        return self._add(
+            op.Linear, rows, x, weight, self._vector(f"{name}.bias", rows) if self._shape.biases else None
+        )
+
+    def _norm(self, x, name, width=None):
+        return self._add(
+            op.Norm, self._widths[x], x, self._vector(f"{name}.norm", width or self._widths[x]), 1e-5
+        )
+
+    def _vector(self, name, width):
+        return op.Weight(f"{self._layer}.{name}", "F32", (width,))
+
+    def _scaled(self, x, factor):
+        return self._map("scale", x, constant=factor) if self._shape.scaled else x
+
+    def _map(self, function, *inputs, constant=1.0):
+        return self._add(op.Map, self._widths[inputs[0]], function, inputs, constant)
+
+    def _add(self, kind, width, *fields):
+        self._operators.append(kind(self._layer, len(self._widths), *fields))
+        self._widths.append(width)
+        return len(self._widths) - 1
