@@ -96,11 +96,23 @@ def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
     pinnable = pinnable_bytes(host, len(placement.cards))
     fetches = problem.costs.cpu_share < 1
     rows, kept = placement.missing_caches()
-    if problem.options.static or not fetches:
+    if not keeps_residents(problem):
         kept &= placement.on_host[rows]
     kept_bytes = int(kept.sum(axis=1) @ problem.slot_bytes[rows])
     needs = [("RAM", kept_bytes, host.ram_bytes), ("pinnable memory", kept_bytes * fetches, pinnable)]
     return [HostNeed(name, size, budget) for name, size, budget in needs if budget is not None]
+
+
+def keeps_residents(problem: Problem) -> bool:
+    """Whether the host has copies of the residents too, in a layer that can miss."""
+    return not problem.options.static and problem.costs.cpu_share < 1
+
+
+def host_room_bytes(problem: Problem, cards: int) -> float:
+    """The tightest of the limits in `host_needs`. Infinite if none is known."""
+    host = problem.machine.host
+    limits = (host.ram_bytes, pinnable_bytes(host, cards) if problem.costs.cpu_share < 1 else None)
+    return min((limit for limit in limits if limit is not None), default=np.inf)
 
 
 def shortfall(problem: Problem, card: Card) -> InputError:

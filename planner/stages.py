@@ -7,7 +7,13 @@ from itertools import combinations, pairwise
 import numpy as np
 
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.budgets import empty_card, slot_room, stage_budgets
+from strata_compile.planner.budgets import (
+    empty_card,
+    host_room_bytes,
+    keeps_residents,
+    slot_room,
+    stage_budgets,
+)
 from strata_compile.planner.cpu_share import with_first_share
 from strata_compile.planner.placement import Seat, Seats
 from strata_compile.planner.problem import Problem
@@ -15,6 +21,7 @@ from strata_compile.planner.relaxation import Relaxation
 
 # A stage that cannot fit costs this plus its shortfall, so that the nearest miss can be reported.
 _UNFIT_US = 1e15
+_HOST_PRICES = (1 / 64, 1 / 16, 1 / 4, 1, 16)  # for all the host's room, in the best split's time per token
 
 
 @dataclass(frozen=True)
@@ -24,12 +31,36 @@ class Split:
 
 
 def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
-    """For each number of stages that the flags allow, the split whose bound is least; the best first."""
+    """For each number of stages that the flags allow, the split whose bound is least.
+
+    A plan that fits the host is preferred. So where a split would overflow it, the host's memory is given
+    an ever higher price, and the first split of as many stages that would fit is added.
+    """
     if "split" not in problem.layouts:
         return []
     kinds = {problem.kind(gpu): gpu for gpu in problem.gpus}
-    by_kind = {kind: _stage_us(problem, relaxation, gpu) for kind, gpu in kinds.items()}
-    tables = {gpu: by_kind[problem.kind(gpu)] for gpu in problem.gpus}
+    by_kind = {kind: _stages(problem, relaxation, gpu) for kind, gpu in kinds.items()}
+    times_us = {gpu: by_kind[problem.kind(gpu)][0] for gpu in problem.gpus}
+    kept_bytes = {gpu: by_kind[problem.kind(gpu)][1] for gpu in problem.gpus}
+    splits, room_bytes = _best_by_count(problem, times_us), host_room_bytes(problem, cards=2)
+    over = {len(s.seats) for s in splits if s.least_us < _UNFIT_US and _sum(kept_bytes, s.seats) > room_bytes}
+    for price in _HOST_PRICES:
+        if not over:
+            break
+        us_a_byte = price * splits[0].least_us / max(room_bytes, 1)
+        priced = {gpu: times_us[gpu] + us_a_byte * kept_bytes[gpu] for gpu in problem.gpus}
+        for seats in (split.seats for split in _best_by_count(problem, priced)):
+            if len(seats) in over and _sum(kept_bytes, seats) <= room_bytes:
+                over.remove(len(seats))
+                splits.append(Split(_sum(times_us, seats), seats))
+    return splits
+
+
+def _sum(tables: dict[int, Floats], seats: Seats) -> float:
+    return sum(float(tables[seat.gpu][seat.layers.start, seat.layers.stop]) for seat in seats)
+
+
+def _best_by_count(problem: Problem, tables: dict[int, Floats]) -> list[Split]:
     starts, end = problem.options.layer_split, problem.model.layer_count
     splits = _any_splits(tables) if starts is None else _splits_at((0, *starts, end), tables)
     best: dict[int, Split] = {}
@@ -44,7 +75,7 @@ def _splits_at(edges: tuple[int, ...], tables: dict[int, Floats]) -> Iterator[Sp
         seats = tuple(
             Seat(gpu, "stage", range(*span)) for gpu, span in zip(gpus, pairwise(edges), strict=True)
         )
-        yield Split(sum(float(tables[s.gpu][s.layers.start, s.layers.stop]) for s in seats), seats)
+        yield Split(_sum(tables, seats), seats)
 
 
 def _any_splits(tables: dict[int, Floats]) -> Iterator[Split]:
@@ -75,15 +106,17 @@ def _without(gpus: tuple[int, ...], gpu: int) -> tuple[int, ...]:
     return tuple(other for other in gpus if other != gpu)
 
 
-def _stage_us(problem: Problem, relaxation: Relaxation, gpu: int) -> Floats:
-    """[first layer, end layer]: the least time per token of that stage on this card."""
+def _stages(problem: Problem, relaxation: Relaxation, gpu: int) -> tuple[Floats, Floats]:
+    """[first layer, end layer]: the least time per token of that stage on this card, and what the host
+    keeps for it, if a stage that misses does so in all its layers."""
     model, costs = problem.model, with_first_share(problem, [gpu]).costs
     first, end = np.triu_indices(model.layer_count + 1, 1)
     rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
     slots = slot_room(problem, empty_card(problem, Seat(gpu, "stage", range(0)), alone=False, fetches=False))
     expert_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
     plain, fetching = (stage_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
-    holds_all = expert_bytes[end] - expert_bytes[first] <= plain
+    stage_bytes = expert_bytes[end] - expert_bytes[first]
+    holds_all = stage_bytes <= plain
     holds_all &= (rows[end] - rows[first]) * model.experts <= slots
     budget_bytes = np.where(holds_all, plain, fetching)
 
@@ -94,4 +127,6 @@ def _stage_us(problem: Problem, relaxation: Relaxation, gpu: int) -> Floats:
 
     table = np.full((model.layer_count + 1,) * 2, np.inf)
     table[first, end] = np.where(budget_bytes < 0, _UNFIT_US - budget_bytes, time_us)
-    return table
+    kept_bytes = np.zeros(table.shape)
+    kept_bytes[first, end] = ~holds_all * (stage_bytes - budget_bytes * (not keeps_residents(problem)))
+    return table, kept_bytes
