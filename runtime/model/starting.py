@@ -12,6 +12,7 @@ from strata_compile.formats.graph.operators import Graph, WeightSource
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import scratch_for, workspace_row_bytes
+from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.loading import start
 from strata_compile.runtime.model.language_model import LanguageModel
@@ -37,19 +38,29 @@ def start_model(
     artifact = replace(artifact, manifest=replace(plan, cards=cards))
     with ExitStack() as stack:
         experts = stack.enter_context(start(backend, artifact, weights, strict=strict, pool_bytes=pool_bytes))
-        executor: Executor
         with session_of(experts).open() as running:
-            if backend == "cpu":
-                raise NotImplementedError
-            from strata_compile.runtime.cuda.backend import CudaBackend
-            from strata_compile.runtime.cuda.executor import CudaExecutor
-
-            assert isinstance(running, CudaBackend)
-            programs = {target.launches.arch: target.program for target in artifact.targets if target.program}
-            executor = CudaExecutor(running, graph, programs, dense, sequences)
+            executor = _executor(running, artifact, graph, dense, sequences)
         model = LanguageModel(experts, graph, executor, plan.settings.context, sequences)
         stack.pop_all()
     return model
+
+
+def _executor(
+    running: Backend, artifact: Artifact, graph: Graph, dense: WeightSource, sequences: int
+) -> Executor:
+    """Each is imported only when wanted, as its back end is."""
+    if running.name == "cpu":
+        from strata_compile.runtime.cpu.backend import CpuBackend
+        from strata_compile.runtime.cpu.executor import CpuExecutor
+
+        assert isinstance(running, CpuBackend)
+        return CpuExecutor(running, graph, dense, sequences)
+    from strata_compile.runtime.cuda.backend import CudaBackend
+    from strata_compile.runtime.cuda.executor import CudaExecutor
+
+    assert isinstance(running, CudaBackend)
+    programs = {target.launches.arch: target.program for target in artifact.targets if target.program}
+    return CudaExecutor(running, graph, programs, dense, sequences)
 
 
 def _leaving_room(plan: Manifest, card: Card, graph: Graph, sequences: int, pool_bytes: int) -> Card:
