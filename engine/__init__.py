@@ -1,0 +1,1 @@
+"""Generates text with a whole model, without torch."""

@@ -1,0 +1,120 @@
+"""From an artifact's folder to a running model, on weights that have been found and checked."""
+
+import os
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from strata_compile.families import dense_weights, read_graph
+from strata_compile.formats.artifact import Artifact, read_artifact
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import Experts, Graph, Route
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.weights import Weights
+from strata_compile.runtime.intact_weights import check_dense, check_weights
+from strata_compile.runtime.loading import choose_backend
+from strata_compile.runtime.model.language_model import LanguageModel
+from strata_compile.runtime.model.starting import start_model
+from strata_compile.runtime.planned_weights import find_weights, require_in_place
+from strata_compile.runtime.recompile import runnable
+from strata_compile.runtime.routers import require_same_routers
+
+Source = str | os.PathLike[str]
+
+
+def open_model(
+    artifact: Source,
+    *,
+    backend: str | None = None,
+    model: Source | None = None,
+    dense: Source | None = None,
+    strict: bool = False,
+    sequences: int = 1,
+) -> LanguageModel:
+    """`backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
+    routed experts. It raises `NoFamilyError` before any weight is read."""
+    built, backend = read_artifact(Path(artifact)), choose_backend(backend)
+    plan = built.manifest
+    require_all_layers(plan, artifact)
+    source = dense_source(plan.model, model, dense)
+    with closing(find_weights(plan.model, model, plan.part)) as weights:
+        graph = read_graph(source)
+        require_fit(graph, plan.model)
+        check_sources(built, weights, dense)
+        built = runnable(built, backend, graph)
+        return start_checked(backend, built, graph, weights, source, strict=strict, sequences=sequences)
+
+
+def start_checked(
+    backend: str,
+    artifact: Artifact,
+    graph: Graph,
+    weights: Weights,
+    source: str,
+    *,
+    strict: bool = False,
+    sequences: int = 1,
+) -> LanguageModel:
+    """After `check_sources`. `source` has the dense weights."""
+    dense = dense_weights(source)
+    with ExitStack() as stack:
+        lm = stack.enter_context(
+            start_model(backend, artifact, graph, weights, dense, strict=strict, sequences=sequences)
+        )
+        weights.watch.check_names()  # the dense weights were opened by name, after their files were checked
+        stack.pop_all()
+    return lm
+
+
+def dense_source(planned: Model, model: Source | None, dense: Source | None) -> str:
+    """Where the dense weights, the tokenizer and the chat template are."""
+    if (named := model if dense is None else dense) is not None:
+        return os.fspath(named)
+    require_in_place(planned)
+    return planned.source
+
+
+def check_sources(artifact: Artifact | None, weights: Weights, dense: Source | None) -> None:
+    """Refuses damaged weights and another model's dense part, and sets `weights.watch` over all their files.
+
+    Without an artifact, the only damage that shows is a hole.
+    """
+    check_weights(artifact, weights, dense=dense is None)
+    if dense is None:
+        return
+    part = artifact.manifest.part if artifact else None
+    layers = part.layers if part else range(weights.model.layer_count)
+    try:
+        require_same_routers(weights.model.source, os.fspath(dense), layers)
+    except InputError:
+        check_dense(artifact, dense, keep=False)  # a hole in a router is no sign of another model
+        raise
+    weights.watch += check_dense(artifact, dense).watch
+
+
+def require_all_layers(plan: Manifest, artifact: Source) -> None:
+    if (part := plan.part) is not None and len(part.hosts) > 1:
+        raise InputError(
+            f"{artifact} has only layers {part.layers[0]} to {part.layers[-1]}, as host {part.host} of a "
+            "cluster.\nRun `strata-compile generate` under torchrun, or build for one machine."
+        )
+
+
+def require_fit(graph: Graph, geometry: Model) -> None:
+    """The graph may come from another checkpoint than the experts."""
+    experts = [operator for operator in graph.operators if isinstance(operator, Experts)]
+    route = next(operator for operator in graph.operators if isinstance(operator, Route))
+    facts = {
+        "number of layers": (graph.layer_count, geometry.layer_count),
+        "layers with experts": ([each.layer for each in experts], [each.index for each in geometry.layers]),
+        "hidden size": (graph.widths[experts[0].x], geometry.hidden),
+        "number of experts": (graph.widths[route.logits], geometry.experts),
+        "top-k": (graph.widths[route.ids], geometry.top_k),
+    }
+    for name, (found, planned) in facts.items():
+        if found != planned:
+            raise InputError(
+                f"The dense weights do not fit the experts of {geometry.name} in their {name}: "
+                f"{found} against {planned}.\n"
+                "Name a checkpoint of the same model with --dense, or with dense= in Python."
+            )
