@@ -1,10 +1,11 @@
 """The kernels that choose a token from each output's logits."""
 
-from strata_compile.codegen.dense.kernel import ONE, ROWS, Bound, KernelSpec, constants
+from strata_compile.codegen.dense.kernel import BATCH, ONE, ROWS, Bound, KernelSpec, constants
 from strata_compile.formats.batch import NO_TOKEN
 from strata_compile.formats.program import Argument, Extent
 
 _THREADS, _THREAD_QUADS = 256, 4
+_DRAW_THREADS = 1024
 
 
 def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:
@@ -28,4 +29,15 @@ def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:
 
 
 def lower_sampled(vocabulary: int, logits: Argument) -> list[Bound]:
-    return []
+    settings = constants(VOCABULARY=vocabulary, NO_TOKEN=NO_TOKEN)
+    grid = Extent(-(-vocabulary // (4 * _THREADS))), ROWS, ONE
+    score = KernelSpec(
+        "score", f"The scores of {vocabulary} tokens.", ("sample/score",), "score", grid, _THREADS, settings
+    )
+    title = f"One of {vocabulary} tokens, by chance."
+    draw = KernelSpec("draw", title, ("sample/draw",), "draw", (ROWS, ONE, ONE), _DRAW_THREADS, settings)
+    shared: dict[str, Argument] = {"const Batch* batch": BATCH, "unsigned* run_keys": ("sampling", 0)}
+    return [
+        score.bind({**shared, "float* logits": logits, "const unsigned* seen": ("seen", 0)}),
+        draw.bind({**shared, "const float* scores": logits, "int* chosen": ("chosen", 0)}),
+    ]

@@ -99,8 +99,8 @@ def partial_bytes(attend: Attend) -> int:
 
 
 def sampling_bytes(vocabulary: int) -> int:
-    """What the sampler's kernels hand to each other, for all outputs."""
-    return align(WINDOW_TOKENS * vocabulary * 4)
+    """What the sampler's kernels hand to each other, for all outputs: 8 bytes for each 128 tokens."""
+    return align(WINDOW_TOKENS * -(-vocabulary // 128) * 8)
 
 
 def value_row_bytes(graph: Graph, value: Value) -> int:

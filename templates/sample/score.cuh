@@ -1,0 +1,26 @@
+// Turns logits into *scores*, in place, by the repetition penalty. A warp has one *run* of 128 tokens, and notes the
+// key of its best score. The grid is (enough for the runs, outputs).
+
+INLINE void score(const Arguments& a) {
+    constexpr int QUADS = ceil_div(VOCABULARY, WARP) * WARP / 4, RUNS = ceil_div(QUADS, WARP);
+    const int quad = blockIdx.x * THREADS + threadIdx.x;
+    const float penalty = __ldcg(&a.batch->draws[blockIdx.y].repetition_penalty);
+    const unsigned seen = penalty != 1 && quad < QUADS ? __ldcv(a.seen + blockIdx.y * (QUADS / 8) + quad / 8) >> quad % 8 * 4 : 0;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    float4* at = (float4*)a.logits + blockIdx.y * QUADS + quad;
+    const float4 logits = quad < QUADS ? __ldcg(at) : float4{};
+    float scores[4] = {logits.x, logits.y, logits.z, logits.w};
+    unsigned best = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        // The penalty leaves a finite logit finite, so only the model's own faults give no token.
+        if (seen >> i & 1 && fabsf(scores[i]) <= LARGEST) scores[i] = fmaxf(fminf(scores[i] < 0 ? scores[i] * penalty : scores[i] / penalty, LARGEST), -LARGEST);
+        if (4 * quad + i >= VOCABULARY) scores[i] = minus_infinity();
+        best = max(best, scores[i] != scores[i] ? ~0u : key_of(scores[i]));
+    }
+    if (quad < QUADS) *at = {scores[0], scores[1], scores[2], scores[3]};
+    best = lanes_max<WARP>(best);
+    if (threadIdx.x % WARP == 0 && quad / WARP < RUNS) a.run_keys[blockIdx.y * RUNS + quad / WARP] = best;
+}
