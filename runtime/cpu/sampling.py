@@ -52,11 +52,10 @@ def _penalised(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
 
 
 def _nucleus(scores: NDArray[np.float32], weights: NDArray[np.int64], top_p: float) -> NDArray[np.bool_]:
-    """The likeliest tokens until their share reaches `top_p`. Of equals, the lower id comes first."""
+    """The likeliest tokens until their share reaches `top_p`. Ties with the last are kept."""
     total = int(weights.sum())
     # All tokens below this weight hold less than the share that is cut off, so they need no sorting.
     heavy = np.flatnonzero(weights >= int((1 - top_p) * total / len(weights)) - 1)
-    order = heavy[np.argsort(-scores[heavy], kind="stable")]
-    kept = np.zeros(len(scores), np.bool_)
-    kept[order] = weights[order].cumsum() - weights[order] < top_p * total
-    return kept
+    order = heavy[np.argsort(-scores[heavy])]
+    last = order[weights[order].cumsum() - weights[order] < top_p * total][-1]
+    return np.greater_equal(scores, scores[last])

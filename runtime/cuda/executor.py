@@ -1,6 +1,7 @@
 """Runs a whole model's steps on its cards. A step of a few rows is one replay of a CUDA graph."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -85,9 +86,10 @@ class CudaExecutor:
         greedy = all(draw.is_greedy for draw in draws)
         for n, draw in enumerate(() if greedy else draws):
             record = self._fields["draws"]
-            record[n] = tuple(getattr(draw, name) for name in record.dtype.names)
+            fitting = replace(draw, top_k=min(draw.top_k, self._graph.vocabulary))
+            record[n] = tuple(getattr(fitting, name) for name in record.dtype.names)
             if draw.repetition_penalty != 1:
-                bits = np.packbits(() if draw.seen is None else draw.seen, bitorder="little")
+                bits = np.packbits([False] if draw.seen is None else draw.seen, bitorder="little")
                 self._seen[n] = np.pad(bits, (0, self._seen.shape[1] - len(bits)))
         self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
         return [int(token) for token in self._chosen[: len(draws)]]

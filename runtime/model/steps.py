@@ -24,7 +24,7 @@ class Feed:
 class Draw:
     """How one token is sampled. The settings apply in this order, and the defaults are greedy.
 
-    `top_k` keeps ties with the last, and `top_p` the likeliest until their share reaches it.
+    `top_p` keeps the likeliest until their share reaches it. It and `top_k` keep ties with the last.
     """
 
     repetition_penalty: float = 1.0
