@@ -192,3 +192,30 @@ def test_experts_on_the_host_change_no_bit(backend):
     with PLAIN.load(backend, 6) as model:
         np.testing.assert_array_equal(_every_regime(model, tokens), expected)
         assert sum(use.misses for use in model.experts.usage())
+
+
+@pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])
+@pytest.mark.parametrize("name", ["plain", pytest.param("wide", marks=pytest.mark.exhaustive)])
+def test_the_code_for_older_cards_gives_the_graphs_logits(backend, name, path):
+    if backend == "cpu":
+        pytest.skip("it has one path")
+    shape = SHAPES[name]
+    tokens = shape.tokens(100)
+    with shape.load(backend, path=path) as model:
+        _require_close(_every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
+
+
+class _Massive(RandomModel):
+    """Its residual is far beyond float16's 65,504, as that of gpt-oss-120b is."""
+
+    def matrix(self, weight):
+        raw = super().matrix(weight)
+        is_loud = weight.name == "embedding" or "output" in weight.name
+        return (raw.view(np.float32) * 1e6).view(np.uint8) if is_loud else raw
+
+
+def test_a_huge_residual_survives_on_a_card_without_bfloat16(backend):
+    shape = _Massive(types=("F16", "F16", "F16", "F32", "F32", "F16"))
+    tokens = shape.tokens(20)
+    with shape.load(backend, path="sm_75") as model:
+        _require_close(_every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)

@@ -1,0 +1,41 @@
+"""The dense kernels at real sizes. NVRTC runs here."""
+
+from dataclasses import replace
+
+import pytest
+
+from strata_compile.codegen.cache import compile_cached
+from strata_compile.codegen.dense.lowering import compile_program
+from strata_compile.codegen.limits import Limits
+from strata_compile.codegen.nvrtc import compiler_version
+from support.graphs import RandomModel
+
+ARCHS = ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+QWEN3 = RandomModel(
+    hidden=2048, heads=32, kv_heads=4, head_dim=128, vocabulary=151_936, experts=128, top_k=8, ffn=768,
+    types=("Q4_K", "Q4_K", "Q6_K", "Q4_K", "Q4_K", "Q6_K"),
+)  # fmt: skip
+OTHER_HEADS = [
+    RandomModel(heads=64, kv_heads=8, head_dim=64, windows=(128,), biases=True),
+    RandomModel(heads=24, kv_heads=2, head_dim=256, windows=(None,), turning=0.25),
+]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_architecture_compiles_the_dense_kernels_with_few_spills(arch):
+    """None where one row is multiplied. Attention and prompts may keep a few addresses in local memory."""
+    if arch in ARCHS[:2] and compiler_version() >= (13, 0):
+        pytest.skip("it needs the cu12 extra: run `make test-cu12`")
+    for shape in (QWEN3, *OTHER_HEADS):
+        for kernel in compile_program(shape.model, shape.graph, arch).kernels:
+            allowed = 0 if kernel.name.startswith(("linear_one", "route")) else 256
+            assert compile_cached(kernel.source, arch).usage[kernel.name].local_bytes <= allowed, kernel.name
+            assert kernel.shared_bytes <= Limits.of(arch).shared_bytes(1)
+
+
+def test_layers_that_are_alike_share_their_kernels():
+    two, five = (replace(RandomModel(), windows=(None,) * count) for count in (2, 5))
+    programs = [compile_program(each.model, each.graph, "sm_86") for each in (two, five)]
+    assert programs[0].kernels == programs[1].kernels
+    assert len(programs[1].bodies["one"]) == 1 + 5 * 5

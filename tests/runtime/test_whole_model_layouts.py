@@ -1,0 +1,59 @@
+"""A whole model on several cards. On a GPU they are shares of it."""
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.batch import Mode
+from strata_compile.runtime.model.steps import Draw, Feed
+from support.graphs import RandomModel
+from support.stand_in.machines import devices_like_the_card_at_hand
+
+SHAPE = RandomModel(windows=(None,) * 3)
+# Slot limits by card, for 3 layers of 6 experts, and the plan's options.
+LAYOUTS = {
+    "peers": ((9, 9), {"policy": "capacity-aware"}),
+    "peers with misses": ((4, 4, 4), {"layout": "peer"}),
+    "split": ((12, 6), {"layout": "split", "layer_split": (2,)}),
+    "three stages with misses": ((6, 3, 6), {"layout": "split", "layer_split": (1, 2)}),
+}
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((None, "0"), id="stand-in, host"),
+        pytest.param((None, "1"), id="stand-in, peer access"),
+        pytest.param(("8,4,4", "0"), id="green, host", marks=pytest.mark.gpu),
+        pytest.param(("8,4,4", "1"), id="green, peer access", marks=pytest.mark.gpu),
+        pytest.param(("all,all,all", "0"), id="separate contexts", marks=pytest.mark.gpu),
+    ]
+)
+def _cards(request, stand_in, monkeypatch):
+    shares, peer_access = request.param
+    if shares:
+        monkeypatch.setenv("STRATA_SHARE_CARD", shares)
+    else:
+        stand_in(devices_like_the_card_at_hand(3), peer_access=peer_access == "1")
+    monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
+
+
+def _answers(model):
+    sequence, tokens = model.new_sequence(), SHAPE.tokens(30)
+    steps = [(20, Mode.PROMPT), (3, Mode.PROMPT), (1, Mode.DECODE), (1, Mode.DECODE), (4, Mode.VERIFY)]
+    logits = []
+    for count, mode in steps:
+        logits += [*model.logits([Feed(sequence, tokens[model.length(sequence) :][:count])], mode)]
+    return np.array(logits), model.sample([Feed(sequence, tokens[-1:])], Mode.DECODE, [Draw()])
+
+
+@pytest.mark.usefixtures("_cards")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_one_cards_bits(layout):
+    slot_limits, options = LAYOUTS[layout]
+    with SHAPE.load("cuda") as one:
+        logits, token = _answers(one)
+    with SHAPE.load("cuda", *slot_limits, **options) as several:
+        assert len(several.experts.residency) == len(slot_limits)
+        theirs = _answers(several)
+    assert np.isfinite(logits).all()
+    np.testing.assert_array_equal(theirs[0], logits)
+    assert theirs[1] == token
