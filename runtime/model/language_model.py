@@ -104,6 +104,7 @@ class LanguageModel:
                     for source, target in pages.extend(spans):
                         self._executor.copy_page(window, source, target)
                 result = run(batch)
+                self._session.watch.check()
                 backend.raise_faults()
             except BaseException:
                 for sequence, start, _ in spans:
