@@ -6,6 +6,7 @@ set(CMAKE_BUILD_RPATH "$ORIGIN")  # so that lib/ can be copied to another machin
 set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PEER_DIR}/lib")
 add_subdirectory("${PEER_DIR}/llama.cpp/ggml" ggml)
+target_sources(ggml-cuda PRIVATE "${PEER_DIR}/trimmed.c")  # which build.sh writes
 add_subdirectory("${PEER_DIR}/llama.cpp" llama)
 set_target_properties(llama PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PEER_DIR}/lib")
 

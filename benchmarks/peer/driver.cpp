@@ -13,7 +13,10 @@ struct Session {
 
 extern "C" {
 
+bool driver_has_card() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU); }
+
 // The experts of the first `host_layers` stay on the host, as with --n-cpu-moe, and are pinned there.
+// With no card in sight, as under an empty CUDA_VISIBLE_DEVICES, the CPU back end has the whole model.
 llama_model* driver_load(const char* path, int host_layers, ggml_log_callback log) {
     llama_log_set(log, nullptr);
     llama_backend_init();
@@ -25,23 +28,24 @@ llama_model* driver_load(const char* path, int host_layers, ggml_log_callback lo
     overrides.push_back({nullptr, nullptr});
 
     llama_model_params options = llama_model_default_params();
-    options.n_gpu_layers = -1;
-    options.split_mode = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) ? LLAMA_SPLIT_MODE_NONE : options.split_mode;
+    options.n_gpu_layers = driver_has_card() ? -1 : 0;
+    if (driver_has_card()) options.split_mode = LLAMA_SPLIT_MODE_NONE;
     options.load_mode = LLAMA_LOAD_MODE_NONE;
     options.tensor_buft_overrides = overrides.data();
     options.progress_callback = [](float, void*) { return true; };
     return llama_model_load_from_file(path, options);
 }
 
-bool driver_has_card() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU); }
-
-Session* driver_open(llama_model* model, int capacity, int micro_batch, int threads, size_t cache_bytes, float cpu_share) {
+// `outputs` is the most tokens of one call whose logits are asked for. It keeps room on the card for them.
+Session* driver_open(llama_model* model, int capacity, int micro_batch, int outputs, int threads, bool flash_attention,
+                     size_t cache_bytes, float cpu_share) {
     llama_context_params options = llama_context_default_params();
     options.n_ctx = options.n_batch = capacity;
     options.n_ubatch = micro_batch;
-    options.n_outputs_max = 1;  // or it would keep room on the card for every token's logits
+    options.n_outputs_max = options.n_outputs_max_per_seq = outputs;
+    options.swa_full = false;  // as in llama.cpp's programs
     options.n_threads = options.n_threads_batch = threads;
-    options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    options.flash_attn_type = flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     options.moe_cache_size = cache_bytes;
     options.moe_cache_cpu_share = cpu_share;
     llama_context* context = llama_init_from_model(model, options);
@@ -52,17 +56,17 @@ Session* driver_open(llama_model* model, int capacity, int micro_batch, int thre
     return session;
 }
 
-// The logits after the last token, or null. Position 0 starts a new sequence.
-const float* driver_feed(Session* session, const llama_token* tokens, int count, llama_pos position) {
+// The logits after each of the last `outputs` tokens, row by row, or null. Position 0 starts a new sequence.
+const float* driver_feed(Session* session, const llama_token* tokens, int count, llama_pos position, int outputs) {
     if (position == 0) llama_memory_clear(llama_get_memory(session->context), false);
     llama_batch_ext_clear(session->batch);
     for (int at = 0; at < count; ++at, ++position) {
         if (llama_batch_ext_add_token(session->batch, 0, tokens[at]) != at) return nullptr;
         llama_batch_ext_set_pos(session->batch, at, &position);
+        if (at >= count - outputs) llama_batch_ext_set_output_logits(session->batch, at, true);
     }
-    llama_batch_ext_set_output_logits(session->batch, count - 1, true);
     if (llama_process(session->context, LLAMA_PROCESS_TYPE_DECODE, session->batch)) return nullptr;
-    return llama_get_logits_ith(session->context, -1);
+    return llama_get_logits(session->context);
 }
 
 void driver_close(Session* session) {
