@@ -1,7 +1,6 @@
-"""From a prompt's tokens to an answer's: what the token loop needs of a model, and the compiled model's way."""
+"""From a prompt's tokens to an answer's: what the token loop needs, and how a compiled model gives it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import Protocol
 
 from strata_compile.engine.sampling import Draws, Sampling
@@ -54,7 +53,7 @@ class CompiledDecoder:
     def tokens(self, prompt: Sequence[int], sampling: Sampling, wanted: Wanted) -> Iterator[int]:
         lm, sequence, draws = self._lm, self._sequence, Draws(sampling, prompt, self.vocabulary)
         self.reused_tokens = self._keep_start_of(prompt[:-1])  # the last token runs, for its logits
-        for start, end in even_chunks(self.reused_tokens, len(prompt), lm.most_rows):
+        for start, end in lm.chunks(self.reused_tokens, len(prompt)):
             if not wanted():
                 return
             chunk = prompt[start:end]
@@ -77,9 +76,3 @@ class CompiledDecoder:
         kept = self._lm.commit(self._sequence, shared)
         del self._prompt[kept:]
         return kept
-
-
-def even_chunks(start: int, end: int, most: int) -> Iterator[tuple[int, int]]:
-    """The fewest, since each streams the misses, and of equal size, so that none is too short to hide that."""
-    count = -(-(end - start) // most)
-    return pairwise(start + (end - start) * n // count for n in range(count + 1))

@@ -1,6 +1,7 @@
 """A loaded model: the one interface to a graph on either back end."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Self, TypeVar
 
 import numpy as np
@@ -68,6 +69,12 @@ class LanguageModel:
     def free(self, sequence: int) -> None:
         self.commit(sequence, 0)
         del self._lengths[sequence]
+
+    def chunks(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The steps of a prompt, as spans. They are the fewest, since each streams the misses, and of even
+        size, so that none is too short to hide that."""
+        count = -(-(end - start) // self.most_rows)
+        return list(pairwise(start + (end - start) * n // count for n in range(count + 1)))
 
     def logits(self, feeds: Sequence[Feed], mode: Mode) -> NDArray[np.float32]:
         """[outputs, vocabulary]"""
