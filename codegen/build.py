@@ -1,11 +1,13 @@
 """From a manifest to an artifact."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.codegen.cache import compile_cached
+from strata_compile.codegen.dense.lowering import compile_program
 from strata_compile.codegen.limits import most_registers
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.codegen.render import render_module
@@ -20,7 +22,7 @@ from strata_compile.formats.artifact import (
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import align
 
-_PARALLEL_COMPILES = 2  # each takes some 200 MiB
+_MOST_PARALLEL_COMPILES = 4  # each takes up to some 200 MiB
 
 
 def build_artifact(
@@ -37,8 +39,16 @@ def compile_artifact(manifest: Manifest, tune: Callable[[ModuleSpec], ModuleSpec
     """Compiles the model's kernels for each architecture that the plan uses."""
     specs = [choose_spec(manifest.model, arch) for arch in architectures(manifest)]
     specs = [tune(spec) for spec in specs] if tune else specs
-    with ThreadPoolExecutor(_PARALLEL_COMPILES) as pool:
-        return Artifact(manifest, tuple(pool.map(build_target, specs)))
+    model = manifest.model
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PARALLEL_COMPILES)) as pool:
+        modules = pool.map(build_target, specs)  # first, as each takes far longer than a dense kernel
+        programs = [
+            model.graph and compile_program(model, model.graph, each.arch, pool=pool) for each in specs
+        ]
+        targets = (
+            replace(module, program=program) for module, program in zip(modules, programs, strict=True)
+        )
+        return Artifact(manifest, tuple(targets))
 
 
 def build_target(spec: ModuleSpec) -> Target:

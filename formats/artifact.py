@@ -1,21 +1,29 @@
-"""The artifact: a manifest, each architecture's source, cubin and launch table, and their checksums."""
+"""The artifact: a manifest, each architecture's kernels and launches, and their checksums."""
 
 import hashlib
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from strata_compile.formats.abi import kernel_abi
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import destination, read_file
-from strata_compile.formats.folders import standing
+from strata_compile.formats.folders import replace_folder, standing
+from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.launch import LaunchTable
-from strata_compile.formats.limits import MOST_CODE_BYTES, MOST_MANIFEST_BYTES, MOST_TABLE_BYTES
+from strata_compile.formats.limits import (
+    MOST_CODE_BYTES,
+    MOST_MANIFEST_BYTES,
+    MOST_PROGRAM_BYTES,
+    MOST_PROGRAM_VALUES,
+    MOST_TABLE_BYTES,
+)
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import (
     INDEX_NAME,
@@ -25,14 +33,17 @@ from strata_compile.formats.manifest_file import (
     read_manifest,
     refuse_folder_of_artifacts,
 )
+from strata_compile.formats.model import Model
 from strata_compile.formats.nesting import check_nesting
 from strata_compile.formats.overwrite import FolderKind, check_folder, write_folder
 from strata_compile.formats.program import Program
+from strata_compile.formats.program_checks import program_misfit
 
 _FORMAT = "strata-compile artifact"
-_VERSION = 1
+_VERSION = 2
+_MOST_FAULTS = 1 << 12  # that are turned into objects, to name the first
 _MOST_RECORDS = 1 << 13  # in a table, where each that is wrong costs the validator some 20 errors
-_LISTED_NAME = re.compile(r"manifest\.json|sm_[0-9]+\.(cu|cubin|launch\.json)")
+_LISTED_NAME = re.compile(r"manifest\.json|sm_[0-9]+\.((\w+\.)?(cu|cubin)|(launch|program)\.json)", re.ASCII)
 _REBUILD = "Build it again with `strata-compile build`."
 
 _T = TypeVar("_T")
@@ -51,8 +62,9 @@ class Target:
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
-    targets: tuple[Target, ...]
+    targets: tuple[Target, ...]  # none where its cubins have another ABI: those are never read
     written_ns: int = field(default=0, compare=False)  # the date of its files, if it was read from a folder
+    folder: Path | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,7 @@ class _Stamp:
 @dataclass(frozen=True)
 class _Index(_Stamp):
     sha256: dict[str, str]  # by file name
+    abi: str | None = None  # version 1 has no stamp
 
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
@@ -73,12 +86,29 @@ def write_artifact(folder: Path, artifact: Artifact) -> None:
 
 
 def artifact_files(artifact: Artifact) -> dict[str, bytes]:
-    files = {MANIFEST_NAME: dump_manifest(artifact.manifest)}
-    for target in artifact.targets:
-        names = _target_files(target.launches.arch)
-        files |= zip(names, (_dump(target.launches), target.source.encode(), target.cubin), strict=True)
+    return _indexed({MANIFEST_NAME: dump_manifest(artifact.manifest)} | _code_files(artifact.targets))
+
+
+def _code_files(targets: Sequence[Target]) -> dict[str, bytes]:
+    """A program's table gives the names of the files that hold its sources and cubins."""
+    files: dict[str, bytes] = {}
+    for target in targets:
+        arch = target.launches.arch
+        files[f"{arch}.launch.json"] = _dump(target.launches)
+        code = {arch: (target.source, target.cubin)}
+        if program := target.program:
+            kernels = {f"{arch}.{each.name}": (each.source, each.cubin) for each in program.kernels}
+            table = _with_code(program, [(f"{stem}.cu", f"{stem}.cubin".encode()) for stem in kernels])
+            files[f"{arch}.program.json"] = TypeAdapter(Program).dump_json(table) + b"\n"
+            code |= kernels
+        for stem, (source, cubin) in code.items():
+            files |= {f"{stem}.cu": source.encode(), f"{stem}.cubin": cubin}
+    return files
+
+
+def _indexed(files: dict[str, bytes]) -> dict[str, bytes]:
     checksums = {name: _sha256(data) for name, data in files.items()}
-    return files | {INDEX_NAME: _dump(_Index(_FORMAT, _VERSION, checksums))}
+    return files | {INDEX_NAME: _dump(_Index(_FORMAT, _VERSION, checksums, kernel_abi()))}
 
 
 def require_replaceable(folder: Path, manifest: Manifest) -> None:
@@ -113,7 +143,7 @@ def _keep_cluster_whole(folder: Path, manifest: Manifest) -> None:
 
 
 def read_artifact(folder: Path) -> Artifact:
-    """Reads every file, and refuses one whose checksum is wrong."""
+    """Reads every file that this release can use, and refuses one whose checksum is wrong."""
     index = _read_index(standing(folder))
     while True:
         try:
@@ -125,30 +155,80 @@ def read_artifact(folder: Path) -> Artifact:
 
 
 def _read_listed(folder: Path, index: _Index) -> Artifact:
-    def checked(name: str, most_bytes: int) -> bytes:
-        data = _read_inside(folder, name, most_bytes)
-        if _sha256(data) != index.sha256.get(name):
-            fault = _manifest_fault(data) if name == MANIFEST_NAME else ""
-            raise InputError(
-                f"{folder / name} has changed since the build: its checksum is wrong.\n{fault}{_REBUILD}"
-            )
-        return data
-
-    manifest = parse_manifest(checked(MANIFEST_NAME, MOST_MANIFEST_BYTES), folder / MANIFEST_NAME)
-    targets, code_bytes = [], 0
-    for arch in architectures(manifest):
-        table, *code = _target_files(arch)
-        launches = _parse(LaunchTable, checked(table, MOST_TABLE_BYTES), folder / table)
-        if fault := launches.misfit(manifest.model, arch):
-            raise InputError(f"{folder / table} does not fit the manifest: {fault}.\n{_REBUILD}")
-        source, cubin = (checked(name, MOST_CODE_BYTES) for name in code)
-        if (code_bytes := code_bytes + len(source) + len(cubin)) > MOST_CODE_BYTES:
-            raise InputError(f"{folder} holds more than {MOST_CODE_BYTES >> 20} MiB of code, the limit.")
-        targets.append(Target(launches, source.decode(errors="replace"), cubin))
+    files = _Files(folder, index)
+    manifest = parse_manifest(files.read(MANIFEST_NAME, MOST_MANIFEST_BYTES), folder / MANIFEST_NAME)
+    targets = files.targets(manifest) if index.abi == kernel_abi() else ()
     try:
-        return Artifact(manifest, tuple(targets), (folder / INDEX_NAME).stat().st_mtime_ns)
+        return Artifact(manifest, targets, (folder / INDEX_NAME).stat().st_mtime_ns, folder)
     except OSError as error:
         raise InputError(f"{folder}: cannot read the artifact: {error.strerror}.") from error
+
+
+def write_targets(folder: Path, targets: Sequence[Target]) -> None:
+    """An entry of the cache: an artifact without its manifest."""
+    replace_folder(folder, _indexed(_code_files(targets)))
+
+
+def read_targets(folder: Path, manifest: Manifest) -> tuple[Target, ...]:
+    index = _read_index(folder)
+    if index.abi != kernel_abi():
+        raise InputError(f"{folder} has the kernels of another release.")
+    return _Files(folder, index).targets(manifest)
+
+
+class _Files:
+    """Those that an index lists."""
+
+    def __init__(self, folder: Path, index: _Index) -> None:
+        self._folder, self._index, self._code_bytes = folder, index, 0
+
+    def read(self, name: str, most_bytes: int) -> bytes:
+        data = _read_inside(self._folder, name, most_bytes)
+        if _sha256(data) != self._index.sha256.get(name):
+            fault = _manifest_fault(data) if name == MANIFEST_NAME else ""
+            path = self._folder / name
+            raise InputError(f"{path} has changed since the build: its checksum is wrong.\n{fault}{_REBUILD}")
+        return data
+
+    def targets(self, manifest: Manifest) -> tuple[Target, ...]:
+        return tuple(self._target(manifest.model, arch) for arch in architectures(manifest))
+
+    def _target(self, model: Model, arch: str) -> Target:
+        name = f"{arch}.launch.json"
+        launches = _parse_table(LaunchTable, self.read(name, MOST_TABLE_BYTES), self._folder / name)
+        self._require_fit(name, launches.misfit(model, arch))
+        return Target(launches, *self._code(arch), model.graph and self._program(model, model.graph, arch))
+
+    def _program(self, model: Model, graph: Graph, arch: str) -> Program:
+        name = f"{arch}.program.json"
+        data = self.read(name, MOST_PROGRAM_BYTES)
+        if data.count(b",") > MOST_PROGRAM_VALUES:
+            raise _damaged(self._folder / name, f"it has more than {MOST_PROGRAM_VALUES:,} values, the limit")
+        program = _parse(Program, data, self._folder / name)
+        self._require_fit(name, program_misfit(program, model, graph))
+        code = [self._code(f"{arch}.{kernel.name}") for kernel in program.kernels]
+        return _with_code(program, code)
+
+    def _code(self, stem: str) -> tuple[str, bytes]:
+        source, cubin = (self.read(stem + suffix, MOST_CODE_BYTES) for suffix in (".cu", ".cubin"))
+        self._code_bytes += len(source) + len(cubin)
+        if self._code_bytes > MOST_CODE_BYTES:
+            raise InputError(
+                f"{self._folder} holds more than {MOST_CODE_BYTES >> 20} MiB of code, the limit."
+            )
+        return source.decode(errors="replace"), cubin
+
+    def _require_fit(self, name: str, fault: str | None) -> None:
+        if fault:
+            raise InputError(f"{self._folder / name} does not fit the manifest: {fault}.\n{_REBUILD}")
+
+
+def _with_code(program: Program, code: Sequence[tuple[str, bytes]]) -> Program:
+    kernels = (
+        replace(kernel, source=source, cubin=cubin)
+        for kernel, (source, cubin) in zip(program.kernels, code, strict=True)
+    )
+    return replace(program, kernels=tuple(kernels))
 
 
 def _read_inside(folder: Path, name: str, most_bytes: int) -> bytes:
@@ -174,10 +254,6 @@ def architectures(manifest: Manifest) -> Sequence[str]:
     return sorted({manifest.machine.gpus[card.gpu].arch for card in manifest.cards})
 
 
-def _target_files(arch: str) -> tuple[str, str, str]:
-    return f"{arch}.launch.json", f"{arch}.cu", f"{arch}.cubin"
-
-
 def _read_index(folder: Path) -> _Index:
     path = folder / INDEX_NAME
     try:
@@ -193,27 +269,34 @@ def _read_index(folder: Path) -> _Index:
     except OSError as error:
         raise InputError(f"{folder}: cannot read the artifact: {error.strerror}.") from error
     data = _read_inside(folder, INDEX_NAME, MOST_TABLE_BYTES)
-    stamp = _parse(_Stamp, data, path)
+    stamp = _parse_table(_Stamp, data, path)
     if stamp.format != _FORMAT:
         raise InputError(f"{path} is not an artifact's index: its format is {stamp.format[:40]!r}.")
-    if stamp.version != _VERSION:
+    if not 1 <= stamp.version <= _VERSION:
         raise InputError(
-            f"{path} has format version {stamp.version}, and this release reads version {_VERSION}.\n"
+            f"{path} has format version {stamp.version}, and this release reads versions 1 to {_VERSION}.\n"
             "Upgrade strata-compile."
         )
-    index = _parse(_Index, data, path)
+    index = _parse_table(_Index, data, path)
     if stray := [name for name in index.sha256 if not _LISTED_NAME.fullmatch(name)]:
         raise _damaged(path, f"it lists {stray[0][:80]!r}, a path that is not one of the artifact's own")
     return index
 
 
+def _parse_table(kind: type[_T], data: bytes, path: Path) -> _T:
+    if data.count(b"{") > _MOST_RECORDS:
+        check_nesting(data, path)
+        raise _damaged(path, f"it has more than {_MOST_RECORDS:,} records, the limit")
+    return _parse(kind, data, path)
+
+
 def _parse(kind: type[_T], data: bytes, path: Path) -> _T:
     check_nesting(data, path)
-    if data.count(b"{") > _MOST_RECORDS:
-        raise _damaged(path, f"it has more than {_MOST_RECORDS:,} records, the limit")
     try:
         return TypeAdapter(kind).validate_json(data, strict=True)
     except ValidationError as error:
+        if error.error_count() > _MOST_FAULTS:
+            raise _damaged(path, f"it has {error.error_count():,} faults") from None
         first = error.errors(include_url=False, include_input=False)[0]
         raise _damaged(path, " ".join([*map(str, first["loc"]), first["msg"]])[:200]) from error
 

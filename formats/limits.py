@@ -8,9 +8,12 @@ MOST_CARDS = 64  # that a machine lists
 MOST_NESTING = 64  # of JSON, TOML and XML
 MOST_FILE_BYTES = 256 << 20  # of one that is read whole, unless its kind has a limit of its own
 MOST_MANIFEST_BYTES = 16 << 20
-MOST_MANIFEST_RECORDS = 1 << 15  # objects and lists
-MOST_MANIFEST_VALUES = 1 << 17  # besides its heat
+MOST_MANIFEST_RECORDS = 1 << 17  # objects and lists
+MOST_MANIFEST_VALUES = 1 << 17  # besides its heat and its graph
+MOST_GRAPH_VALUES = 1 << 19  # in a manifest; a layer takes about 200
 MOST_TABLE_BYTES = 1 << 20  # of an artifact's index, and of each launch table
+MOST_PROGRAM_BYTES = 16 << 20  # of one architecture's launches
+MOST_PROGRAM_VALUES = 1 << 20  # likewise, counted by commas; a layer takes about 600
 MOST_CODE_BYTES = 128 << 20  # of an artifact's sources and cubins together
 
 # Gzip, and the text of prompts and recordings

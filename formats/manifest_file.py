@@ -2,15 +2,17 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.folders import standing
 from strata_compile.formats.form import Form
+from strata_compile.formats.graph.operators import Graph, Operator
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.limits import (
+    MOST_GRAPH_VALUES,
     MOST_MANIFEST_BYTES,
     MOST_MANIFEST_RECORDS,
     MOST_MANIFEST_VALUES,
@@ -23,8 +25,12 @@ from strata_compile.formats.nesting import check_nesting
 MANIFEST_NAME = "manifest.json"
 INDEX_NAME = "artifact.json"  # beside a manifest that is part of an artifact
 MANIFEST_FORMAT = "strata-compile manifest"
-_VERSION = 1
+_VERSION = 2  # version 1 is the same without a graph
 _MAKE_ONE = "Make one with `strata-compile plan`."
+
+
+class _Line(str):
+    """JSON that stays on one line."""
 
 
 def dump_manifest(manifest: Manifest) -> bytes:
@@ -40,6 +46,8 @@ def dump_manifest(manifest: Manifest) -> bytes:
     }
     if manifest.part is not None:
         document["part"] = asdict(manifest.part)
+    if manifest.model.graph is not None:
+        document["graph"] = _graph_document(manifest.model.graph)
     _check_text(document)
     return f"{_lay_out(document)}\n".encode()
 
@@ -99,10 +107,10 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
     if not isinstance(document, dict) or document.pop("format", None) != MANIFEST_FORMAT:
         raise InputError(f'{origin} is not a manifest: its "format" is not "{MANIFEST_FORMAT}".\n{_MAKE_ONE}')
     version = document.pop("version", None)
-    if type(version) is not int or version != _VERSION:
+    if type(version) is not int or not 1 <= version <= _VERSION:
         raise InputError(
-            f"{origin}: the manifest has version {version!r:.40}, and this strata-compile reads version "
-            f"{_VERSION}.\nUpgrade strata-compile, or plan again."
+            f"{origin}: the manifest has version {version!r:.40}, and this strata-compile reads versions "
+            f"1 to {_VERSION}.\nUpgrade strata-compile, or plan again."
         )
     return document
 
@@ -111,7 +119,7 @@ def _check_size(text: str, origin: Path) -> None:
     """Parsed, a short value takes some twenty times its bytes. A pair may have both a heat and an id."""
     for count, most, what in (
         (text.count("{") + text.count("["), MOST_MANIFEST_RECORDS, "objects and lists"),
-        (text.count(","), 2 * MOST_PAIRS + MOST_MANIFEST_VALUES, "items"),
+        (text.count(","), 2 * MOST_PAIRS + MOST_MANIFEST_VALUES + MOST_GRAPH_VALUES, "items"),
     ):
         if count > most:
             raise InputError(f"{origin} has more than {most:,} {what}, the limit for a manifest.")
@@ -130,10 +138,27 @@ def _check_text(document: object) -> None:
 
 def _model_document(model: Model) -> dict[str, object]:
     """A form gives only what sets it apart from SwiGLU."""
-    document, usual = asdict(model), asdict(Form())
+    document, usual = asdict(replace(model, graph=None)), asdict(Form())
+    del document["graph"]  # being long, it comes last in the file
     for layer in document["layers"]:
         layer["form"] = {key: value for key, value in layer["form"].items() if value != usual[key]}
     return document
+
+
+def _graph_document(graph: Graph) -> dict[str, object]:
+    return {
+        "widths": _Line(json.dumps(graph.widths)),
+        "rotations": [_Line(json.dumps(asdict(rotation))) for rotation in graph.rotations],
+        "operators": [_Line(json.dumps(_operator_document(each), default=vars)) for each in graph.operators],
+    }
+
+
+def _operator_document(operator: Operator) -> dict[str, object]:
+    """Its kind, and the fields that are not at their defaults."""
+    usual = {field.name: field.default for field in fields(operator)}
+    return {"kind": operator.kind} | {
+        key: value for key, value in vars(operator).items() if value != usual[key]
+    }
 
 
 def _card_document(card: Card) -> dict[str, object]:
@@ -158,7 +183,7 @@ def _lay_out(value: object, indent: str = "") -> str:
     if isinstance(value, list | tuple) and value:
         lines = [inner + (json.dumps(item) if _is_flat(item) else _lay_out(item, inner)) for item in value]
         return "[\n" + ",\n".join(lines) + f"\n{indent}]"
-    return json.dumps(value)
+    return value if isinstance(value, _Line) else json.dumps(value)
 
 
 def _is_flat(value: object) -> bool:

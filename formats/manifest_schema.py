@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, FailFast, Field, NonNegativeInt, ValidationError
 
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import Graph, Operator, Rotation
 from strata_compile.formats.id_ranges import parse_ranges
-from strata_compile.formats.limits import MOST_MANIFEST_VALUES, MOST_PAIRS
+from strata_compile.formats.limits import MOST_GRAPH_VALUES, MOST_MANIFEST_VALUES, MOST_PAIRS
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Role, Settings
 from strata_compile.formats.manifest_checks import check_manifest, check_model
@@ -47,6 +49,12 @@ class _Card(_Strict):
     layers: tuple[_LayerSlots, ...]
 
 
+class _Graph(_Strict):
+    widths: Annotated[tuple[int, ...], FailFast()]
+    rotations: Annotated[tuple[Rotation, ...], FailFast()]
+    operators: Annotated[tuple[Annotated[Operator, Field(discriminator="kind")], ...], FailFast()]
+
+
 class _Manifest(_Strict):
     model: Model
     machine: Machine
@@ -55,6 +63,7 @@ class _Manifest(_Strict):
     cards: tuple[_Card, ...]
     heat: Annotated[tuple[_HeatRow, ...], FailFast()]
     part: Part | None = None
+    graph: _Graph | None = None
 
 
 def validate_manifest(body: dict[str, object]) -> Manifest:
@@ -65,10 +74,11 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
         document = _Manifest.model_validate_json(json.dumps(body))
     except ValidationError as error:
         raise InputError(_describe(error)) from error
-    check_model(document.model)  # first, since it bounds what the ranges may expand to
+    model = replace(document.model, graph=document.graph and Graph(**dict(document.graph)))
+    check_model(model)  # first, since it bounds what the ranges may expand to
     cards = tuple(_cards(document))
     manifest = Manifest(
-        document.model,
+        model,
         document.machine,
         document.settings,
         document.prediction,
@@ -85,12 +95,19 @@ def _check_values(body: dict[str, object]) -> None:
     heat = body.get("heat")
     if isinstance(heat, list) and sum(len(row) if isinstance(row, list) else 1 for row in heat) > MOST_PAIRS:
         raise InputError(f"its heat is for more than {MOST_PAIRS:,} experts, the limit")
-    waiting: list[tuple[str, object]] = [("", body | {"heat": None})]
+    if isinstance(model := body.get("model"), dict) and "graph" in model:
+        raise InputError("model.graph: unknown key")
+    _check_numbers(body | {"heat": None, "graph": None}, "it", MOST_MANIFEST_VALUES)
+    _check_numbers({"graph": body.get("graph")}, "its graph", MOST_GRAPH_VALUES)
+
+
+def _check_numbers(document: dict[str, object], name: str, most: int) -> None:
+    waiting: list[tuple[str, object]] = [("", document)]
     count = 0
     while waiting:
         where, value = waiting.pop()
-        if (count := count + (len(value) if isinstance(value, dict | list) else 0)) > MOST_MANIFEST_VALUES:
-            raise InputError(f"it has more than {MOST_MANIFEST_VALUES:,} values, the limit")
+        if (count := count + (len(value) if isinstance(value, dict | list) else 0)) > most:
+            raise InputError(f"{name} has more than {most:,} values, the limit")
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += [(f"{where:.80}.{key!s:.40}".lstrip("."), item) for key, item in items]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from strata_compile.formats.form import Form
+from strata_compile.formats.graph.operators import Graph
 
 SLOT_ALIGNMENT = 256
 _SWIGLU = Form()
@@ -89,6 +90,8 @@ class Model:
     trained_context: int | None = None  # in tokens
     packed_types: tuple[str, ...] = ()  # of the dense matrices that stay quantised on a card
     samples: tuple[Sample, ...] = ()
+    graph: Graph | None = None  # of the whole model; without one, only its experts are compiled
+    no_graph_reason: str | None = None  # a clause; None also where nobody has looked for a graph
 
     def bias_count(self, layer: MoeLayer) -> int:
         """Of one expert: gate's if it has one, then up's, then down's."""

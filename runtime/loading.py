@@ -15,6 +15,7 @@ from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.intact_weights import check_weights
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.planned_weights import find_weights
+from strata_compile.runtime.recompile import runnable
 from strata_compile.runtime.residency import describe_differences
 
 _BACKENDS = ("cuda", "cpu")
@@ -44,6 +45,7 @@ def load(
         )
     name = choose_backend(backend)
     with closing(find_weights(built.manifest.model, model, built.manifest.part)) as weights:
+        built = runnable(built, name)  # before the weights are read, which may take minutes
         check_weights(built, weights)
         return start(name, built, weights, strict=strict, held=held)
 
@@ -80,6 +82,7 @@ def start(
     pool_bytes: int = 0,
 ) -> Experts:
     """`pool_bytes` is what a whole model's values need of each stage's scratch."""
+    artifact = runnable(artifact, backend)
     with uninterrupted(), ExitStack() as stack:
         running = _start_backend(backend, artifact, weights, strict=strict, held=held, pool_bytes=pool_bytes)
         experts = stack.enter_context(Experts(artifact.manifest, running))

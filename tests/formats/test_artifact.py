@@ -37,8 +37,8 @@ def test_a_changed_or_missing_file_is_named(folder, pattern):
 
 
 def test_a_newer_version_asks_for_an_upgrade(folder):
-    (folder / "artifact.json").write_text(json.dumps({"format": "strata-compile artifact", "version": 2}))
-    with pytest.raises(InputError, match=r"version 2.*\nUpgrade"):
+    (folder / "artifact.json").write_text(json.dumps({"format": "strata-compile artifact", "version": 3}))
+    with pytest.raises(InputError, match=r"version 3.*\nUpgrade"):
         read_artifact(folder)
 
 
@@ -150,9 +150,8 @@ def test_any_edit_gives_an_artifact_or_a_clear_error(folder, pattern):
             assert str(folder) in str(error) and len(str(error)) < 800
             refused += 1
             continue
-        assert all(
-            artifact.targets[0].launches.of_layer(layer.index) for layer in artifact.manifest.model.layers
-        )
+        for target in artifact.targets:  # there is none if the stamp was edited
+            assert all(target.launches.of_layer(layer.index) for layer in artifact.manifest.model.layers)
     assert refused > 60
 
 

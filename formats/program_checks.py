@@ -1,0 +1,96 @@
+"""What must hold within a stored program before the runtime may turn it into addresses and launches."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.operators import Attend, Graph, weights_of
+from strata_compile.formats.launch import Kernel
+from strata_compile.formats.model import Model
+from strata_compile.formats.program import Argument, DenseKernel, ExpertsCall, Launch, Program, Regime
+from strata_compile.formats.scratch import workspace_row_bytes
+
+
+def program_misfit(program: Program, model: Model, graph: Graph) -> str | None:
+    """Why the runtime could not go by this program, as a clause."""
+    return next(_faults(program, model, graph), None)
+
+
+def _faults(program: Program, model: Model, graph: Graph) -> Iterator[str]:
+    names = {kernel.name for kernel in program.kernels}
+    yield from (f"{each.name[:80]!r} cannot be launched" for each in program.kernels if not _launchable(each))
+    if len(names) < len(program.kernels):
+        yield "it lists a kernel twice"
+    regimes = set(get_args(Regime))
+    endings = [*program.heads.values(), program.greedy, program.sampled]
+    if set(program.bodies) != regimes or set(program.heads) != regimes - {"prompt"} or not all(endings):
+        yield "it lacks some of its launches"
+    if program.lay_out not in names:
+        yield f"it lacks the kernel {program.lay_out[:80]!r}"
+    if any(launch.layer != graph.layer_count for ending in endings for launch in ending):
+        yield "a launch of its head is in another layer"
+
+    bounds = _Bounds(model, graph)
+    for body in program.bodies.values():
+        yield from _body_faults(body, model, bounds)
+    counts: dict[str, int] = {}
+    for launch in (each for steps in (*program.bodies.values(), *endings) for each in steps):
+        if not isinstance(launch, Launch):
+            continue
+        if launch.kernel not in names:
+            yield f"it lacks the kernel {launch.kernel[:80]!r}"
+        if counts.setdefault(launch.kernel, len(launch.arguments)) != len(launch.arguments):
+            yield f"launches of {launch.kernel} differ in their count of arguments"
+        for argument in launch.arguments:
+            if not bounds.allows(launch.layer, argument):
+                yield f"{launch.kernel} in layer {launch.layer} is given {argument}, which is out of bounds"
+
+
+def _launchable(kernel: DenseKernel) -> bool:
+    return all(
+        min(side.times, side.per) > 0
+        and Kernel(kernel.name, side.times, kernel.threads, kernel.shared_bytes).launchable
+        for side in kernel.grid
+    )
+
+
+def _body_faults(body: Sequence[Launch | ExpertsCall], model: Model, bounds: "_Bounds") -> Iterator[str]:
+    layers, calls = [step.layer for step in body], [step for step in body if isinstance(step, ExpertsCall)]
+    if layers != sorted(layers) or set(layers) != set(range(model.layer_count)):
+        yield "its layers are not the model's"
+    if [call.layer for call in calls] != [layer.index for layer in model.layers]:
+        yield "its calls of the experts are not the model's"
+    for call in calls:
+        offsets = call.x, call.ids, call.weights, call.y, call.workspace, call.addend
+        if not all(each is None or bounds.allows(call.layer, ("values", each)) for each in offsets):
+            yield f"the experts of layer {call.layer} are given a buffer that is out of bounds"
+
+
+class _Bounds:
+    """What any card that runs a layer has allocated."""
+
+    def __init__(self, model: Model, graph: Graph) -> None:
+        row_bytes, self._head = workspace_row_bytes(model), graph.layer_count
+        pools = memory.pools(graph, row_bytes)
+        self._starts = {
+            space: {*pool.values.values(), *(offset for step in pool.temporaries for offset in step)}
+            for space, pool in (("values", pools.body), ("head", pools.head))
+        }
+        self._sizes = memory.fixed_bytes(graph, range(graph.layer_count), row_bytes)
+        numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
+        self._own: dict[int, set[Argument]] = defaultdict(set)
+        for operator in graph.operators:
+            self._own[operator.layer] |= {("weight", numbers[weight]) for weight in weights_of(operator)}
+            if isinstance(operator, Attend):
+                self._own[operator.layer] |= {("cache", operator.out), ("pages", operator.window or 0)}
+
+    def allows(self, layer: int, argument: Argument) -> bool:
+        space, number = argument
+        if space in ("head", "sampling", "seen", "chosen") and layer != self._head:
+            return False
+        if space in ("weight", "cache", "pages"):
+            return argument in self._own[layer]
+        if space in self._starts:
+            return number in self._starts[space]
+        return 0 <= number < self._sizes.get(space, 1)
