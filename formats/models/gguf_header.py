@@ -135,7 +135,7 @@ class _Parser:
         what = "strings in its arrays" if kind == _STRING else "numbers in its arrays"
         self._tally.add(self._source, count, what, MOST_GGUF_VALUES)
         if kind == _STRING and self._vocabulary:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         if kind == _STRING:
             self._skip_strings(count)
         elif count > _LONGEST_KEPT_ARRAY and not self._vocabulary:
@@ -157,6 +157,24 @@ class _Parser:
             self._skip(length)
             return None
         return self._take(length).decode(errors="replace")
+
+    def _strings(self, count: int) -> list[str | None]:
+        """Every start waits for this loop, so only a string that is long or not yet read costs a call."""
+        length_at = struct.Struct("<Q").unpack_from
+        strings: list[str | None] = []
+        data, position = self._head.data, self.position
+        for _ in range(count):
+            start = position + 8
+            length = length_at(data, position)[0] if start <= len(data) else 0
+            if length <= _LONGEST_KEPT_STRING and start + length <= len(data):
+                position = start + length
+                strings.append(data[start:position].decode("utf-8", "replace"))
+            else:
+                self.position = position
+                strings.append(self._string())
+                data, position = self._head.data, self.position
+        self._skip(position - self.position)
+        return strings
 
     def _skip_strings(self, count: int) -> None:
         """Vocabulary and merges make half a million strings, so this loop does no more than hop over them."""

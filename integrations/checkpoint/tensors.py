@@ -7,11 +7,11 @@ import torch
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.gguf_keys import NAME_A_CHECKPOINT
 from strata_compile.formats.models.model_file import ModelFile
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.integrations.checkpoint.table import Shard
-from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}

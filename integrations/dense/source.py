@@ -6,8 +6,6 @@ from typing import Protocol
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-NAME_A_CHECKPOINT = "Name a safetensors checkpoint of the model with --dense, or with dense= in Python."
-
 
 class DenseSource(Protocol):
     def config(self) -> PreTrainedConfig:

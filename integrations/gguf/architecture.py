@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from strata_compile.integrations.gguf.file import GgufFile, Keys
+from strata_compile.formats.models.gguf_keys import GgufKeys
+from strata_compile.integrations.gguf.file import GgufFile
 from strata_compile.integrations.packed import Grid
 
 _Undo = Callable[[torch.Tensor, PreTrainedConfig], torch.Tensor]
@@ -82,7 +83,7 @@ def common_settings(file: GgufFile, *, truncates_yarn: bool = True) -> dict[str,
     }
 
 
-def _rotation(keys: Keys, head_dim: int) -> dict[str, Any]:
+def _rotation(keys: GgufKeys, head_dim: int) -> dict[str, Any]:
     rotation = {"rope_theta": keys.get(".rope.freq_base", float)}
     if (rotated := keys.count(".rope.dimension_count", head_dim)) != head_dim:
         share = rotated / head_dim
@@ -91,7 +92,7 @@ def _rotation(keys: Keys, head_dim: int) -> dict[str, Any]:
     return rotation
 
 
-def _rope_scaling(keys: Keys, truncates_yarn: bool) -> dict[str, Any]:
+def _rope_scaling(keys: GgufKeys, truncates_yarn: bool) -> dict[str, Any]:
     kind = keys.get(".rope.scaling.type", str, "linear" if ".rope.scaling.factor" in keys else "none")
     if kind == "none":
         return {"rope_type": "default"}

@@ -17,15 +17,17 @@ from transformers import (
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.contents import is_safetensors, read_checkpoint
 from strata_compile.formats.models.folder import shards_of
+from strata_compile.formats.models.gguf_keys import NAME_A_CHECKPOINT, GgufKeys
 from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
 from strata_compile.formats.models.source import locate
-from strata_compile.integrations.dense.source import NAME_A_CHECKPOINT, DenseSource
+from strata_compile.formats.tokenizer.gguf_vocabulary import special_ids
+from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.gguf.architecture import Architecture
 from strata_compile.integrations.gguf.classic import GPT_OSS, GRANITE, QWEN3
-from strata_compile.integrations.gguf.file import GgufFile, Keys
+from strata_compile.integrations.gguf.file import GgufFile
 from strata_compile.integrations.gguf.qwen4exp import QWEN4EXP
 from strata_compile.integrations.gguf.tensors import check_tensors, model_tensors, pack_linears
-from strata_compile.integrations.gguf.tokenizer import build_generation_config, build_tokenizer, special_ids
+from strata_compile.integrations.gguf.tokenizer import build_generation_config, build_tokenizer
 
 _ARCHITECTURES = {"granitemoe": GRANITE, "qwen3moe": QWEN3, "gpt-oss": GPT_OSS, "qwen4exp": QWEN4EXP}
 
@@ -44,7 +46,7 @@ def open_gguf(source: str) -> DenseSource:
         )
     header = join_shards(folder, shards_of(shard), vocabulary=True)
     tensors = {tensor.name: tensor for tensor in dense_tensors(header, model.layer_count)}
-    file = GgufFile(model, Keys(model.source, header.metadata), tensors, folder.fetch)
+    file = GgufFile(model, GgufKeys(model.source, header.metadata), tensors, folder.fetch)
     return _GgufSource(file, _ARCHITECTURES[model.architecture])
 
 
