@@ -5,12 +5,15 @@ from contextlib import ExitStack
 import pytest
 
 from strata_compile.codegen import build
+from strata_compile.codegen.dense import lowering
 from strata_compile.runtime.cuda.cards import visible_cards
 from support.uncompiled import uncompiled_if_supported
 
 _HAS_GPU = bool(visible_cards())
 
-# There they test the runtime's Python, and the tests themselves. Only a GPU tests the kernels.
+# There the emulator runs the kernels. The `backend` and `card` fixtures give an H200, so the code is that of sm_90.
+# A test picks an older card's code as it does on a GPU, with `RandomModel.load(backend, path="sm_75")` or a spec
+# for that architecture. Or it makes its own cards: `stand_in(devices_for(gpu("RTX 3090")))`.
 ALSO_ON_THE_STAND_IN = {
     "test_experts.py",
     "test_lifetime.py",
@@ -19,6 +22,7 @@ ALSO_ON_THE_STAND_IN = {
     "test_forms.py",
     "test_batches.py",
     "test_checkpoints.py",
+    "test_whole_model.py",
 }
 
 
@@ -35,7 +39,8 @@ def pytest_runtest_protocol(item):
     """Without a GPU only tests of compiling compile. This is a hook so as to cover fixtures of any scope."""
     with pytest.MonkeyPatch.context() as patch:
         if not (_HAS_GPU or item.path.parent.name == "codegen" or item.get_closest_marker("compiles")):
-            patch.setattr(build, "compile_cached", uncompiled_if_supported)
+            for module in (build, lowering):
+                patch.setattr(module, "compile_cached", uncompiled_if_supported)
         return (yield)
 
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from cuda.bindings import driver as cu
 
 from support.stand_in.errors import StatusError, require
+from support.stand_in.launches import Launch
 from support.stand_in.memory import Access, Allocation, Memory, raw_bytes
 from support.stand_in.modules import Module
 from support.stand_in.streams import Capture, Event, Graph, GraphExec, Stream
@@ -40,7 +41,8 @@ class Driver:
         self.pinnable_bytes = self.largest_registration_bytes = float("inf")
         self.sources = {}  # by cubin
         self.misuses = []
-        self.launched = set()  # the kernels' roles
+        self.clock_rate = 0.05  # of the kernels' clock, since a busy machine must not miss their deadlines
+        self.before_kernel = lambda _launch: None
         self.before_call = lambda _name: None
         self.lock = threading.RLock()  # the real one may be called from any thread
         self._contexts, self._handles, self._captures = _Contexts(), {}, []
@@ -226,19 +228,19 @@ class Driver:
     def cuLaunchKernelEx(self, config, function, parameters, _extra):
         stream, device = self._stream(config.hStream), self._own(function.module, Module).device
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
-        require(min(grid) > 0 and max(grid[1:]) < 65536, f"{function.role} is launched on a grid of {grid}")
-        require(0 < config.blockDimX <= 1024, f"{function.role} is launched with {config.blockDimX} threads")
-        shared = config.sharedMemBytes
-        require(shared <= function.allowed_shared_bytes, f"{function.role} was not allowed its shared memory")
-        require(shared >= function.needed_shared_bytes, f"{function.role} overruns its shared memory")
+        name, threads, shared = function.name, config.blockDimX, config.sharedMemBytes
+        require(min(grid) > 0 and max(grid[1:]) < 65536, f"{name} is launched on a grid of {grid}")
+        require(shared <= function.allowed_shared_bytes, f"{name} was not allowed its shared memory")
         require(not config.numAttrs or int(device.arch[3:]) >= 90, f"{device.arch} has no dependent launch")
+        kernel = function.kernel
+        require(0 < threads <= kernel.most_threads, f"{name} is launched with {threads} threads")
         access = Access(self.memory, device, "kernel", frozenset(device.enabled_peers))
-        self.launched.add(function.role)
-        kernel = function.bind(access, self.work, grid, parameters)
+        launch = Launch(kernel, config, parameters, access)
 
         def run():
             self._alive(function.module, Module)
-            kernel()
+            self.before_kernel(launch)
+            launch.run(self.work, self.clock_rate)
 
         stream.put(run)
 

@@ -11,6 +11,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from strata_compile.formats.artifact import Target
+from strata_compile.formats.program import DenseKernel
 from strata_compile.runtime.cuda import tmpfs
 from strata_compile.runtime.cuda.cards import visible_cards
 from support.stand_in.errors import MisuseError, StatusError, require
@@ -28,7 +29,8 @@ def installed(driver):
             patch.delenv(name, raising=False)
         for name in _FUNCTIONS:
             patch.setattr(cu, name, _as_binding(driver, name))
-        patch.setattr(Target, "__init__", _noting_sources(Target.__init__, driver.sources))
+        for compiled in (Target, DenseKernel):
+            patch.setattr(compiled, "__init__", _noting_sources(compiled.__init__, driver.sources))
         # How much is pinned must not depend on the machine that runs the tests.
         ram = psutil.virtual_memory()._replace(total=64 << 30, available=60 << 30)
         patch.setattr(psutil, "virtual_memory", lambda: ram)

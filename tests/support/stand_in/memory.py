@@ -11,6 +11,7 @@ from operator import attrgetter
 import numpy as np
 
 from strata_compile.runtime.view import View
+from support.emulator.kernels import CELL_BYTES, REGION, Writes
 from support.stand_in.device import Device
 from support.stand_in.errors import require
 from support.stand_in.work import NeverEndsError
@@ -18,6 +19,7 @@ from support.stand_in.work import NeverEndsError
 POISON = 0xFB  # as a float it is huge, as an id negative, and as an address nowhere
 HOST = None  # as the far end of a link
 _LARGE_BYTES = 4 << 20  # each such mapping holds a file descriptor
+_UNRESERVED = mmap.MAP_PRIVATE | 0x4000  # Linux's MAP_NORESERVE
 _ADDRESS = attrgetter("address")
 
 
@@ -30,6 +32,7 @@ class Allocation:
     portable: bool
     pages: mmap.mmap | None  # None where the caller registered its own, which is read-only
     live: bool = True
+    cells: mmap.mmap | None = None  # the emulator's notes on who last used a device's memory
 
     def __str__(self):
         return f"{self.size} bytes of {'pinned' if self.on_host else 'device'} memory of {self.device.name}"
@@ -37,6 +40,10 @@ class Allocation:
 
 def raw_bytes(address, size):
     return np.asarray(View(address, (size,), (1,), "uint8", None, None))
+
+
+def _address_of(pages):
+    return np.frombuffer(pages, np.uint8).ctypes.data
 
 
 def _poisoned(size):
@@ -62,6 +69,7 @@ class Memory:
     def __init__(self):
         self._allocations = []
         self.link_faults = {}  # "corrupt" or "stall", by sender, receiver or HOST, and "kernel" or "memcpy"
+        self.regions = {}  # what `Access.regions` gave since the allocations last changed
 
     def live(self):
         return [allocation for allocation in self._allocations if allocation.live]
@@ -74,11 +82,13 @@ class Memory:
         return sum(each.size for each in self.live() if each.on_host)
 
     def allocate(self, device, size, *, on_host=False, portable=False):
-        pages = _poisoned(size)
-        address = np.frombuffer(pages, np.uint8).ctypes.data
-        return self.add(Allocation(address, size, device, on_host, portable, pages))
+        """A page is left after it, so that an overrun does not land in a neighbour."""
+        pages = _poisoned(size + mmap.PAGESIZE)
+        cells = None if on_host else mmap.mmap(-1, (size // 16 + 1) * CELL_BYTES, _UNRESERVED)
+        return self.add(Allocation(_address_of(pages), size, device, on_host, portable, pages, cells=cells))
 
     def add(self, allocation):
+        self.regions.clear()
         end = allocation.address + allocation.size
         before = bisect_right(self._allocations, end - 1, key=_ADDRESS)
         for last in self._allocations[max(before - 1, 0) : before]:
@@ -91,7 +101,8 @@ class Memory:
         require(found and found.live and found.address == address, f"{address:#x} is not there to be freed")
         require((found.on_host, found.pages is None) == (on_host, registered), f"wrong call to free {found}")
         require(found.device is device, f"{found} is freed in the context of {device.name}")
-        found.live = False
+        found.live, found.cells = False, None
+        self.regions.clear()
         if registered:
             self._allocations.remove(found)
         elif hasattr(mmap, "MADV_DONTNEED"):  # the addresses stay taken, so that a later use is seen
@@ -123,33 +134,45 @@ class Access:
     means: str  # "kernel" or "memcpy"
     peers: frozenset[Device] = frozenset()
 
-    def read(self, address, count, dtype=np.uint8):
-        size = count * np.dtype(dtype).itemsize
-        self._reach(address, size)
-        return raw_bytes(address, size).copy().view(dtype)
+    def read(self, address, size):
+        self.reach(address, size, writes=False)
+        return raw_bytes(address, size).copy()
 
-    def write(self, address, array):
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        found = self._reach(address, len(data))
-        require(found.pages is not None, f"{found} is read-only")
-        fault = self.memory.link_faults.get(
-            (self.device, HOST if found.on_host else found.device, self.means)
-        )
-        if fault == "stall":
+    def write(self, address, data):
+        fate = self._fate_of_writes(self.reach(address, len(data), writes=True))
+        if fate == Writes.STALL:
             raise NeverEndsError
         target = raw_bytes(address, len(data))
         target[:] = data
-        if fault == "corrupt":
+        if fate == Writes.ARE_CORRUPTED:
             target[len(data) // 2] ^= 0x10
 
-    def _reach(self, address, size):
-        """A kernel may read on from one registered piece into the next, and a memcpy may not."""
-        found = self.memory.holding(int(address), 0)
-        end = found.address + found.size
-        if self.means == "kernel" and found.pages is None and address + size > end:
-            require(self._reach(end, address + size - end).pages is None, f"an access runs beyond {found}")
-        else:
-            self.memory.holding(int(address), size)
-        shared = found.portable if found.on_host else found.device in self.peers
-        require(found.device is self.device or shared, f"{self.device.name} cannot reach {found}")
+    def reach(self, address, size, *, writes):
+        found = self.memory.holding(int(address), size)
+        require(self._sees(found), f"{self.device.name} cannot reach {found}")
+        require(not writes or found.pages is not None, f"{found} is read-only")
         return found
+
+    def regions(self):
+        """All that `reach` allows, for the emulator."""
+        key = self, tuple(self.memory.link_faults.items())
+        if key not in self.memory.regions:
+            rows = [
+                (each.address, each.address + each.size, _address_of(each.cells) if each.cells else 0, fate)
+                for each in filter(self._sees, self.memory.live())
+                for fate in [self._fate_of_writes(each)]
+            ]
+            self.memory.regions[key] = np.array(rows, REGION)
+        return self.memory.regions[key]
+
+    def _sees(self, found):
+        return found.device is self.device or (
+            found.portable if found.on_host else found.device in self.peers
+        )
+
+    def _fate_of_writes(self, found):
+        if found.pages is None:
+            return Writes.ARE_REFUSED
+        link = self.device, HOST if found.on_host else found.device, self.means
+        fates = {None: Writes.ARRIVE, "stall": Writes.STALL, "corrupt": Writes.ARE_CORRUPTED}
+        return fates[self.memory.link_faults.get(link)]

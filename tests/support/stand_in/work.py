@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 
-from support.stand_in.errors import MisuseError, require
+from support.stand_in.errors import require
 
 _CHANGE_OF_PACE = 0.05  # the chance of it at each step
 
@@ -18,7 +18,7 @@ class Task:
         self.device = device or stream.device  # whose context waits for it
         self.followers, self.awaited = [], 0
         self.done = False
-        self.bit = self.history = 0  # a set of tasks is an integer, and its history holds the task itself
+        self.number = self.history = 0  # a set of tasks is an integer, and its history holds the task itself
 
 
 class Work:
@@ -27,20 +27,20 @@ class Work:
         self._ready = []
         self.pending = {}  # as an ordered set
         self.stuck = False
-        self._added, self._seen_done, self._running = 0, 0, None
+        self.running = None
+        self.names = {}  # of the kernels that have run, by their tasks' numbers
+        self._added, self._seen_done = 0, 0
         self._done_on = defaultdict(int)
-        self._claims = {}  # by address: the last task that wrote, and those that have read since
 
-    def claim(self, address, what, *, writes):
-        """Refuses an access that nothing orders against another, even if they ran in a harmless order."""
-        task, (writer, readers) = self._running, self._claims.get(address, (0, 0))
-        unordered = (writer | readers if writes else writer) & ~task.history
-        require(not unordered, f"nothing orders a write to {what} against another use of it")
-        self._claims[address] = (task.bit, 0) if writes else (writer, readers | task.bit)
+    def toss(self):
+        return self._random.getrandbits(1)
+
+    def as_bits(self, tasks):
+        return tasks.to_bytes(self._added // 8 + 1, "little")
 
     def add(self, task):
-        task.bit, self._added = 1 << self._added, self._added + 1
-        task.history = task.bit | self._seen_done
+        task.number, self._added = self._added, self._added + 1
+        task.history = 1 << task.number | self._seen_done
         for earlier in task.after:
             task.history |= earlier.history
             if not earlier.done:
@@ -61,14 +61,14 @@ class Work:
         while left and self._ready:
             if self._random.random() < _CHANGE_OF_PACE:
                 pace.clear()
-            task = self._running = max(self._ready, key=lambda ready: pace[ready.stream])
+            task = self.running = max(self._ready, key=lambda ready: pace[ready.stream])
             self._ready.remove(task)
             try:
                 task.action()
             except NeverEndsError:
                 self.stuck = True
                 continue
-            except MisuseError:
+            except Exception:
                 for each in list(self.pending):  # or the clean-up would report what only follows from it
                     self._finish(each)
                 self._ready.clear()
