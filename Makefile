@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 WORK := build/work
-PACKAGES := cli codegen engine formats integrations planner runtime templates
+PACKAGES := cli codegen engine families formats integrations planner runtime templates
 
 .PHONY: demo test lint test-real test-exhaustive test-cu12 test-install bench clean
 

@@ -34,10 +34,19 @@ def convert(stack: Stack, raw: Bytes, raw_scales: Bytes | None) -> Bytes:
     if stack.type == "MXFP4":
         return _mxfp4(rows, raw_scales.reshape(stored.rows, -1)[picks])
     grid = to_singles(stored.scales.type, raw_scales).reshape(stored.scales.rows, -1)
-    grid = grid.T if stored.transposed else grid
-    tall, wide = stored.scale_block
-    by_row = grid[np.asarray(stored.picks) // tall]
-    return _fp8(rows, by_row.take(np.arange(0, stack.columns, FP8_BLOCK_WEIGHTS) // wide, axis=1))
+    return fp8_blocks(rows, stored.picks, grid.T if stored.transposed else grid, stored.scale_block)
+
+
+def fp8_blocks(rows: Bytes, picks: range, grid: NDArray[np.float32], block: tuple[int, int]) -> Bytes:
+    """`rows` are the `picks` of a matrix that has a scale in `grid` for each `block` of rows and columns."""
+    tall, wide = block
+    by_row = grid[np.asarray(picks) // tall]
+    return _fp8(rows, by_row.take(np.arange(0, rows.shape[1], FP8_BLOCK_WEIGHTS) // wide, axis=1))
+
+
+def scale_span(size: int, scales: int, stated: int) -> int | None:
+    """How many of `size` rows or columns share each of so many scales."""
+    return next((span for span in (size, stated, 1) if -(-size // span) == scales), None)
 
 
 def padded(layer: ExpertLayer, matrices: tuple[Bytes, ...]) -> tuple[Bytes, ...]:

@@ -97,6 +97,14 @@ def split_tensors(source: str, tensors: Iterable[Tensor], layer_count: int) -> S
     return Split(matrices, dense, min(prefixes, default=""))
 
 
+def without_experts(tensors: Iterable[Tensor], layer_count: int) -> tuple[list[Tensor], str]:
+    """A `Split`'s `dense` and `layer_prefix`, whether or not the experts can be read."""
+    matches = {tensor: _EXPERT.fullmatch(tensor.name) for tensor in tensors if not _DRAFT.match(tensor.name)}
+    prefix = min((match[1] for match in matches.values() if match), default="")
+    dense = (tensor for tensor, match in matches.items() if not match)
+    return [tensor for tensor in dense if _layer(tensor, prefix) < layer_count], prefix
+
+
 def _layer(tensor: Tensor, prefix: str) -> int:
     match = re.match(r"\d{1,9}", tensor.name[len(prefix) :]) if tensor.name.startswith(prefix) else None
     return int(match[0]) if match else -1

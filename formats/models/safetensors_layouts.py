@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.models.conversion import E8M0, FP8_BLOCK_WEIGHTS, MXFP4_BLOCK_WEIGHTS
+from strata_compile.formats.models.conversion import E8M0, FP8_BLOCK_WEIGHTS, MXFP4_BLOCK_WEIGHTS, scale_span
 from strata_compile.formats.models.experts import (
     FLOATS,
     ExpertLayer,
@@ -19,7 +19,7 @@ from strata_compile.formats.models.safetensors_experts import Group, Part, Split
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.quant import TYPES_BY_NAME
 
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "I8": 1}
+ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "I8": 1}
 _INTERLEAVED = ("gpt_oss",)
 _BIASED_HALVES = ("openai_privacy_filter",)
 _OTHER_METHODS = ("gptq", "awq", "compressed-tensors")
@@ -36,6 +36,14 @@ def read_layers(
             raise unreadable(source, f"of layer {plain.index} have biases for only some of their matrices")
         layers.append(layer)
     return tuple(layers)
+
+
+def stated_block(quantisation: Settings) -> list[int]:
+    """The rows and columns of FP8 that share a scale."""
+    block = quantisation.values.get("weight_block_size") or [FP8_BLOCK_WEIGHTS] * 2
+    if not isinstance(block, list) or len(block) != 2 or any(type(n) is not int or n < 1 for n in block):
+        raise quantisation.wrong("weight_block_size", block, "two positive integers")
+    return block
 
 
 class _Reader:
@@ -128,17 +136,11 @@ class _Reader:
                 f"not a multiple of {FP8_BLOCK_WEIGHTS} ({stack.name})",
             )
         grid = (scales.columns, scales.rows) if stack.as_stored.transposed else (scales.rows, scales.columns)
-        tall, wide = map(_span, (stack.rows, stack.columns), grid, self._stated_block())
+        tall, wide = map(scale_span, (stack.rows, stack.columns), grid, stated_block(self._quantisation))
         if not tall or not wide or wide % FP8_BLOCK_WEIGHTS:
             rule = f"FP8 needs one for a matrix, a row, or a block that is {FP8_BLOCK_WEIGHTS} wide"
             raise self._misfit(stack.rows, stack.columns, scales, rule)
         return _scaled(stack, "F8_BLOCK", scales, (tall, wide))
-
-    def _stated_block(self) -> list[int]:
-        block = self._quantisation.values.get("weight_block_size") or [FP8_BLOCK_WEIGHTS] * 2
-        if not isinstance(block, list) or len(block) != 2 or any(type(n) is not int or n < 1 for n in block):
-            raise self._quantisation.wrong("weight_block_size", block, "two positive integers")
-        return block
 
     def _misfit(self, rows: int, columns: int, scales: Stack, rule: str) -> InputError:
         return unreadable(
@@ -149,10 +151,10 @@ class _Reader:
 
     def _stack(self, group: Group) -> Stack:
         first = next(iter(group.values()))
-        if first.type not in _ELEMENT_BYTES:
+        if first.type not in ELEMENT_BYTES:
             raise unreadable(self._source, f"are of type {first.type[:20]} ({first.name})")
         is_shape = len(first.shape) in (2, 3) and all(first.shape)
-        if not is_shape or first.size_bytes != _ELEMENT_BYTES[first.type] * math.prod(first.shape):
+        if not is_shape or first.size_bytes != ELEMENT_BYTES[first.type] * math.prod(first.shape):
             raise InputError(
                 f"{self._source}: {first.name} has {first.size_bytes:,} bytes and shape "
                 f"{list(first.shape[:4])}, which make no {first.type} matrices.\n"
@@ -183,11 +185,6 @@ def _scaled(stack: Stack, type_name: str, scales: Stack, block: tuple[int, int])
         matrix_bytes=TYPES_BY_NAME[type_name].size_bytes(stack.rows * stack.columns),
         stored=replace(stack.as_stored, scales=scales, scale_block=block),
     )
-
-
-def _span(size: int, scales: int, stated: int) -> int | None:
-    """How many of `size` rows or columns share each of so many scales."""
-    return next((span for span in (size, stated, 1) if -(-size // span) == scales), None)
 
 
 def _unweave(stacks: dict[Role, Stack]) -> dict[Role, Stack]:

@@ -1,0 +1,144 @@
+"""What a family writes its graph with. A call adds one operator, and takes its weights by name and shape."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from strata_compile.families.keys import Keys
+from strata_compile.families.tensors import Tensors
+from strata_compile.formats.graph import operators as op
+
+_TABLE, _HEAD = "token_embd.weight", "output.weight"
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value, with arithmetic that adds operators."""
+
+    builder: "Builder"
+    value: op.Value
+    width: int
+
+    def __add__(self, other: "Node") -> "Node":
+        return self.map("add", other)
+
+    def __mul__(self, other: "Node | float") -> "Node":
+        if isinstance(other, Node):
+            return self.map("multiply", other)
+        return self if other == 1 else self.map("scale", constant=other)
+
+    def map(self, function: op.Function, *others: "Node", constant: float = 1.0) -> "Node":
+        inputs = tuple(each.value for each in (self, *others))
+        return self.builder.add(
+            partial(op.Map, function=function, inputs=inputs, constant=constant), self.width
+        )
+
+
+@dataclass(frozen=True)
+class Routing:
+    ids: Node
+    weights: Node
+
+
+class Builder:
+    def __init__(self, keys: Keys, tensors: Tensors) -> None:
+        self.keys, self.tensors = keys, tensors
+        self._widths: list[int] = []
+        self._rotations: dict[op.Rotation, int] = {}
+        self._operators: list[op.Operator] = []
+        self._layer = 0
+
+    def embed(self) -> Node:
+        vocabulary = self.keys.count("embedding_rows", self.tensors.rows(_TABLE))
+        table = self.tensors.take(_TABLE, vocabulary, self.keys.hidden)
+        return self.add(partial(op.Embed, table=table), self.keys.hidden)
+
+    def layers(self) -> Iterator["Layer"]:
+        """What is added after the last of them belongs to the head."""
+        for index in range(self.keys.layer_count):
+            yield Layer(self, index)
+            self._layer = index + 1
+
+    def norm(self, x: Node, name: str, width: int | None = None) -> Node:
+        """Over each run of `width` numbers, or else over all."""
+        weight = self.tensors.take(f"{name}.weight", width or x.width)
+        epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
+        return self.add(partial(op.Norm, x=x.value, weight=weight, epsilon=epsilon), x.width)
+
+    def linear(self, x: Node, name: str, rows: int, *, bias: bool = False) -> Node:
+        weight = self.tensors.take(f"{name}.weight", rows, x.width)
+        added = self.tensors.take(f"{name}.bias", rows) if bias else None
+        return self.add(partial(op.Linear, x=x.value, weight=weight, bias=added), rows)
+
+    def rope(self, x: Node, head_dim: int, rotation: op.Rotation) -> Node:
+        number = self._rotations.setdefault(rotation, len(self._rotations))
+        return self.add(partial(op.Rope, x=x.value, head_dim=head_dim, rotation=number), x.width)
+
+    def head(self, x: Node) -> Node:
+        """A model without an output matrix may be tied: its embedding then serves as one."""
+        tied = _HEAD not in self.tensors and self.keys.flag("tied", True)
+        return self.linear(x, (_TABLE if tied else _HEAD).removesuffix(".weight"), self.tensors.rows(_TABLE))
+
+    def add(self, operator: Callable[[int, op.Value], op.Operator], width: int) -> Node:
+        """`operator` is given its layer and its result."""
+        out = self.new_value(width)
+        self._operators.append(operator(self._layer, out.value))
+        return out
+
+    def new_value(self, width: int) -> Node:
+        self._widths.append(width)
+        return Node(self, len(self._widths) - 1, width)
+
+    def graph(self) -> op.Graph:
+        return op.Graph(tuple(self._widths), tuple(self._rotations), tuple(self._operators))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Its names leave out `blk.N.`."""
+
+    builder: Builder
+    index: int
+
+    def norm(self, x: Node, name: str, width: int | None = None) -> Node:
+        return self.builder.norm(x, self._named(name), width)
+
+    def linear(self, x: Node, name: str, rows: int, *, bias: bool = False) -> Node:
+        return self.builder.linear(x, self._named(name), rows, bias=bias)
+
+    def linears(self, x: Node, rows: Mapping[str, int], *, merged: str, bias: bool = False) -> list[Node]:
+        """A file may hold these in one tensor, `merged`."""
+        for suffix, columns in ({".weight": [x.width]} | ({".bias": []} if bias else {})).items():
+            parts = {self._named(f"{name}{suffix}"): count for name, count in rows.items()}
+            self.builder.tensors.split(self._named(f"{merged}{suffix}"), parts, *columns)
+        return [self.linear(x, name, count, bias=bias) for name, count in rows.items()]
+
+    def attend(self, q: Node, k: Node, v: Node, *, scale: float, window: int | None, sinks: bool) -> Node:
+        keys, tensors = self.builder.keys, self.builder.tensors
+        attend = partial(
+            op.Attend,
+            query=q.value,
+            key=k.value,
+            value=v.value,
+            heads=keys.heads,
+            kv_heads=keys.kv_heads,
+            head_dim=keys.head_dim,
+            scale=scale,
+            window=window,
+            sinks=tensors.take(self._named("attn_sinks.weight"), keys.heads) if sinks else None,
+        )
+        return self.builder.add(attend, q.width)
+
+    def route(self, x: Node, *, normalise: bool, bias: bool = False) -> Routing:
+        keys = self.builder.keys
+        logits = self.linear(x, "ffn_gate_inp", keys.count("expert_count"), bias=bias)
+        ids = self.builder.new_value(keys.count("expert_used_count"))
+        route = partial(op.Route, ids=ids.value, logits=logits.value, normalise=normalise)
+        return Routing(ids, self.builder.add(route, ids.width))
+
+    def experts(self, x: Node, routing: Routing) -> Node:
+        experts = partial(op.Experts, x=x.value, ids=routing.ids.value, weights=routing.weights.value)
+        return self.builder.add(experts, x.width)
+
+    def _named(self, name: str) -> str:
+        return f"blk.{self.index}.{name}"

@@ -1,0 +1,42 @@
+"""What describes a family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from strata_compile.families.builder import Builder, Node
+from strata_compile.families.keys import Keys
+from strata_compile.families.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class ModelType:
+    """How a checkpoint of one `model_type` says what a GGUF would, beyond what all of them have in common."""
+
+    defaults: Mapping[str, object]  # what transformers takes where config.json is silent
+    # From a layer's GGUF names to the checkpoint's, the usual first. Both leave out `.weight` and `.bias`,
+    # where they agree on it.
+    names: Mapping[str, tuple[str, ...]]
+    keys: Mapping[str, str] = field(default_factory=dict)  # from GGUF's to the config's
+    derived: Callable[[Keys], Mapping[str, object]] = lambda _: {}  # more of GGUF's, from the config's
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # a GGUF's
+    build: Callable[[Builder, Keys], Node]
+    model_types: Mapping[str, ModelType]
+
+
+@dataclass(frozen=True)
+class Headers:
+    """A model's files in GGUF's terms, whatever their format."""
+
+    family: Family
+    keys: Keys
+    tensors: Tensors
+
+
+def every_layer_slides(config: Keys) -> Mapping[str, object]:
+    """For `derived`. The window is the config's `sliding_window`, if it has one."""
+    slides = config.count("sliding_window", 0) > 0
+    return {"attention.sliding_window_pattern": [slides] * config.count("num_hidden_layers")}

@@ -1,0 +1,56 @@
+"""The headers of a GGUF, whole or split, for its family."""
+
+import re
+from collections.abc import Iterable
+
+from strata_compile.families.errors import NoFamilyError, faulty
+from strata_compile.families.family import Family, Headers
+from strata_compile.families.keys import Keys
+from strata_compile.families.tensors import Stored, Tensors
+from strata_compile.formats.models.bounds import check_counts
+from strata_compile.formats.models.folder import Folder, shards_of
+from strata_compile.formats.models.gguf_header import GgufHeader
+from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
+from strata_compile.formats.models.settings import Settings
+
+# Towers for images and sound, which Ollama keeps in the model's file, and scales for quantising an input.
+_NOT_NEEDED = re.compile(r"(v|a|mm)\..*|.*\.input_scale")
+_EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")
+# Settings that llama.cpp follows for any architecture, and their values in a model that does without.
+_USUAL = {"attention.causal": (True,), "attention.rope_pattern": (True,), "expert_group_count": (0, 1)}
+
+
+def gguf_headers(folder: Folder, name: str, families: Iterable[Family]) -> Headers:
+    shards = shards_of(name)
+    source, header = folder.source(shards[0]), join_shards(folder, shards)
+    settings = Settings(source, header.metadata)
+    if (architecture := settings.name("general.architecture")) is None:
+        raise faulty(source, "general.architecture is missing")
+    if (family := next((each for each in families if each.architecture == architecture), None)) is None:
+        raise NoFamilyError(source, f"there is no family for {architecture}")
+    keys = Keys(source, settings.under(f"{architecture}.").values, f"{architecture}.{{}}".format, True)
+    check_counts(source, keys.layer_count, keys.count("expert_count"), keys.count("expert_used_count"))
+
+    dense = (each for each in dense_tensors(header, keys.layer_count) if not _NOT_NEEDED.fullmatch(each.name))
+    stored = {tensor.name: Stored(tensor) for tensor in dense}
+    tensors = Tensors(folder, source, stored)
+    tensors.require_attention()
+    for key, usual in _USUAL.items():
+        keys.require_usual(key, *usual)
+    if "prism.hadamard.version" in header.metadata:
+        raise NoFamilyError(source, "its weights are Hadamard-rotated")
+    for scale in (name for name in stored if name.endswith(".scale")):
+        if f"{scale.removesuffix('.scale')}.weight" in stored:
+            raise NoFamilyError(source, f"no kernel takes a scale beside a dense matrix, as {scale} is")
+    _require_experts(header, keys, tensors)
+    return Headers(family, keys, tensors)
+
+
+def _require_experts(header: GgufHeader, keys: Keys, tensors: Tensors) -> None:
+    """In every layer, or else in none: a file may be there for its dense part alone."""
+    layers = {int(match[1]) for tensor in header.tensors if (match := _EXPERTS.fullmatch(tensor.name))}
+    for layer in range(keys.layer_count):
+        if layers and layer not in layers:
+            if f"blk.{layer}.ffn_down.weight" in tensors:
+                raise NoFamilyError(keys.source, f"its layer {layer} has no experts")
+            raise faulty(keys.source, f"tensor blk.{layer}.ffn_down_exps.weight is missing")

@@ -1,0 +1,101 @@
+"""A model's settings under GGUF's names, without the architecture's. An error uses the file's own name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from strata_compile.families.errors import NoFamilyError, faulty
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.form import LARGEST
+from strata_compile.formats.models.settings import Settings
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A look-up without a default is of a key that must be there."""
+
+    source: str
+    values: Mapping[str, object]
+    spelled: Callable[[str], str]
+    from_gguf: bool
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """Zero counts as absent. One given for each layer must be the same in all."""
+        name = self.spelled(key)
+        if count := Settings(self.source, {name: self.values.get(key)}).optional_count(name):
+            return count
+        if default is None:
+            raise self.wrong(key, "above zero")
+        return default
+
+    def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
+        """In float32's digits, so that a GGUF and the config that it was made from give the same."""
+        value = self._value(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= LARGEST:
+            raise self.wrong(key, "a finite number")
+        if (number := float(str(np.float32(value)))) <= above:
+            raise self.wrong(key, f"above {above:g}")
+        return number
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        if (value := self._value(key, default)) not in (False, True):
+            raise self.wrong(key, "true or false")
+        return bool(value)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(value := self._value(key, default), str):
+            raise self.wrong(key, "text")
+        return value
+
+    @cached_property
+    def hidden(self) -> int:
+        return self.count("embedding_length")
+
+    @cached_property
+    def layer_count(self) -> int:
+        """Draft layers are not counted."""
+        return self.count("block_count") - self.count("nextn_predict_layers", 0)
+
+    @cached_property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @cached_property
+    def kv_heads(self) -> int:
+        if self.heads % (kv_heads := self.count("attention.head_count_kv", self.heads)):
+            raise self.wrong("attention.head_count_kv", f"a divisor of the {self.heads:,} query heads")
+        return kv_heads
+
+    @cached_property
+    def head_dim(self) -> int:
+        return self.count("attention.key_length", self.hidden // self.heads or None)
+
+    def window(self, layer: int, period: int = 1) -> int | None:
+        """The last layer of each period sees everything, unless the file lists the layers that slide."""
+        key = "attention.sliding_window_pattern"
+        if not isinstance(pattern := self.values.get(key), list):
+            slides = (layer + 1) % self.count(key, period)
+        elif layer < len(pattern):
+            slides = pattern[layer]
+        else:
+            raise self.wrong(key, f"a list with an entry for each of the {self.layer_count} layers")
+        return self.count("attention.sliding_window") if slides else None
+
+    def require_usual(self, key: str, *usual: object) -> None:
+        """For a setting that changes the answer, and that no family follows. A list is of each layer's."""
+        value = self.values.get(key)
+        if any(each not in (None, *usual) for each in (value if isinstance(value, list) else [value])):
+            raise NoFamilyError(self.source, f"no family follows {self.spelled(key)} = {value!r:.60}")
+
+    def wrong(self, key: str, wanted: str) -> InputError:
+        if key not in self:
+            return faulty(self.source, f"{self.spelled(key)} is missing")
+        return Settings(self.source, {}).wrong(self.spelled(key), self.values[key], wanted)
+
+    def _value(self, key: str, default: object) -> object:
+        return self.values[key] if key in self else default

@@ -1,0 +1,119 @@
+"""A model's dense tensors under GGUF's names. A family takes each one, and none may be left over."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.families.errors import NoFamilyError, faulty
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import Weight
+from strata_compile.formats.models.conversion import to_singles
+from strata_compile.formats.models.experts import FLOATS
+from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Of an FP8 matrix in a checkpoint."""
+
+    tensor: Tensor
+    block: tuple[int, int]  # the rows and columns that share one
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a weight lies: in a whole tensor, or in some rows of one that holds several."""
+
+    tensor: Tensor
+    scales: Scales | None = None
+    rows: range | None = None
+
+    @property
+    def type(self) -> str:
+        return "F8_BLOCK" if self.scales else self.tensor.type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape if self.rows is None else (len(self.rows), *self.tensor.shape[1:])
+
+
+class Tensors:
+    def __init__(
+        self, folder: Folder, source: str, stored: Mapping[str, Stored], spelled: Callable[[str], str] = str
+    ) -> None:
+        """`spelled` gives a checkpoint's name for a tensor, or the same name if it has none."""
+        self.folder, self.source, self._stored, self._spelled = folder, source, dict(stored), spelled
+        self._unused = dict.fromkeys(stored)
+        self._kinds = {_kind(name) for name in stored if name.startswith("blk.")}
+        self.taken: dict[Weight, Stored] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def in_some_layer(self, *names: str) -> bool:
+        return not self._kinds.isdisjoint(names)
+
+    def rows(self, name: str) -> int:
+        if len((stored := self._find(name)).shape) != 2 or not stored.shape[0]:
+            raise self._misshapen(stored, "it must be a matrix")
+        return stored.shape[0]
+
+    def take(self, name: str, *shape: int) -> Weight:
+        stored = self._shaped(name, shape)
+        weight = Weight(name, stored.type, shape)
+        self.taken[weight] = stored
+        return weight
+
+    def numbers(self, name: str, count: int) -> NDArray[np.float32]:
+        """A short vector that goes into the graph itself."""
+        tensor = self._shaped(name, (count,)).tensor
+        if tensor.type not in FLOATS:
+            raise faulty(self.source, f"tensor {name} is {tensor.type}, but must be floats")
+        if (raw := self.folder.piece(tensor.file, tensor.offset, tensor.size_bytes)) is None:
+            raise NoFamilyError(self.source, f"its {name} cannot be read before it is downloaded")
+        return to_singles(tensor.type, np.frombuffer(raw, np.uint8))
+
+    def split(self, name: str, parts: Mapping[str, int], *columns: int) -> None:
+        """If the file has the parts in this one tensor, with so many rows each, they are taken from it."""
+        is_usual = self._spelled(name) != name or self.in_some_layer(_kind(name))
+        if not is_usual or any(part in self for part in parts):
+            return
+        whole, first = self._shaped(name, (sum(parts.values()), *columns)), 0
+        for part, rows in parts.items():
+            self._stored[part] = replace(whole, rows=range(first, first + rows))
+            first += rows
+
+    def require_attention(self) -> None:
+        """A file with none at all has lost no tensor. It holds experts alone, or is another engine's."""
+        if not self.in_some_layer("attn_q.weight", "attn_k.weight", "attn_qkv.weight", "attn_output.weight"):
+            raise NoFamilyError(self.source, "it has no dense part to go with its experts")
+
+    def require_all_taken(self, architecture: str) -> None:
+        if self._unused:
+            first, *others = (self._stored[name].tensor.name for name in self._unused)
+            more = f", nor have {len(others):,} more" if others else ""
+            raise faulty(self.source, f"tensor {first} has no place in this {architecture} model{more}")
+
+    def _shaped(self, name: str, shape: tuple[int, ...]) -> Stored:
+        """Sizes of 1 do not count: the converter and llama-quantize drop some."""
+        stored = self._find(name)
+        if [size for size in stored.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self._misshapen(stored, f"the model's settings ask for {list(shape)}")
+        self._unused.pop(name, None)
+        return stored if stored.rows else replace(stored, tensor=stored.tensor._replace(shape=shape))
+
+    def _find(self, name: str) -> Stored:
+        if name not in self:
+            raise faulty(self.source, f"tensor {self._spelled(name)} is missing")
+        return self._stored[name]
+
+    def _misshapen(self, stored: Stored, rule: str) -> InputError:
+        return faulty(self.source, f"tensor {stored.tensor.name} has shape {list(stored.shape)}, but {rule}")
+
+
+def _kind(name: str) -> str:
+    """Without `blk.N.`."""
+    return name.split(".", 2)[-1]

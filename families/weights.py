@@ -1,0 +1,56 @@
+"""The bytes of a graph's weights, mapped from the model's files."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.families.tensors import Stored
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import Weight
+from strata_compile.formats.models.conversion import fp8_blocks, to_singles
+from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.model_file import ModelFile
+from strata_compile.formats.models.tensor import Tensor
+
+
+class MappedWeights:
+    """A `WeightSource`. A file is opened, and downloaded if need be, when its first weight is asked for."""
+
+    def __init__(self, folder: Folder, source: str, stored: Mapping[Weight, Stored]) -> None:
+        self._folder, self._source, self._stored = folder, source, stored
+        self._files: dict[str, tuple[ModelFile, NDArray[np.uint8]]] = {}
+
+    def matrix(self, weight: Weight) -> NDArray[np.uint8]:
+        """A read-only view of the file. Only a checkpoint's FP8 is copied, to join it with its scales."""
+        stored = self._find(weight)
+        if not (scales := stored.scales):
+            return self._rows(stored).reshape(-1)
+        grid = to_singles(scales.tensor.type, self._bytes(scales.tensor)).reshape(scales.tensor.shape)
+        return fp8_blocks(self._rows(stored), stored.rows or range(weight.shape[0]), grid, scales.block)
+
+    def vector(self, weight: Weight) -> NDArray[np.float32]:
+        return to_singles(weight.type, self._rows(self._find(weight)).reshape(-1))
+
+    def _find(self, weight: Weight) -> Stored:
+        if weight not in self._stored:
+            raise InputError(
+                f"{self._source}: the graph has {weight.name} as {weight.type} {list(weight.shape)}, "
+                "and this model does not.\nBuild the artifact again from this model."
+            )
+        return self._stored[weight]
+
+    def _rows(self, stored: Stored) -> NDArray[np.uint8]:
+        rows = self._bytes(stored.tensor).reshape(stored.tensor.shape[0], -1)
+        return rows[stored.rows.start : stored.rows.stop] if stored.rows else rows
+
+    def _bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
+        if tensor.file not in self._files:
+            file = ModelFile(self._folder.fetch(tensor.file))
+            self._files[tensor.file] = file, file.map()
+        (file, mapped), end = self._files[tensor.file], tensor.offset + tensor.size_bytes
+        if min(len(mapped), file.stamp().size_bytes) < end:
+            raise InputError(
+                f"{file.path}: the file ends before {tensor.name} does.\nDownload or copy it again."
+            )
+        return mapped[tensor.offset : end]

@@ -1,0 +1,149 @@
+"""Tiny complete GGUFs of the four families, with random weights and a byte-level vocabulary. No torch.
+
+The shapes are few, and the same in all families, since each new one costs kernels to compile.
+"""
+
+import math
+import zlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from strata_compile.formats.models.random_blocks import random_blocks
+from support.checkpoints import finish
+
+ARCHITECTURES = ("qwen3moe", "granitemoe", "gpt-oss", "llama")
+HIDDEN, QUANTISED_HIDDEN = 64, 256
+LAYERS, HEADS, KV_HEADS, HEAD_DIM, EXPERTS, TOP_K, WINDOW, CONTEXT = 2, 4, 2, 64, 6, 2, 21, 4096
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("Ġ", "a")]
+VOCABULARY = len(SPECIAL) + 256 + len(MERGES)  # in that order, so byte b is token 3 + b
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_OWN_KEYS = {
+    "qwen3moe": {},
+    "llama": {},
+    "granitemoe": {
+        ".embedding_scale": 1.5,
+        ".attention.scale": 0.1,
+        ".residual_scale": 0.7,
+        ".logit_scale": 2.0,
+    },
+    "gpt-oss": {
+        ".attention.sliding_window": WINDOW,
+        ".rope.scaling.type": "yarn",
+        ".rope.scaling.factor": 4.0,
+        ".rope.scaling.original_context_length": CONTEXT // 4,
+    },
+}
+# As in a Q4_K_M file. The other matrices are Q4_K.
+_FINER = {"attn_v": "Q6_K", "output": "Q6_K", "ffn_down_exps": "Q6_K", "attn_output": "Q8_0"}
+
+
+def write_model(
+    folder, architecture="qwen3moe", *, quantised=False, shared_expert=False, layers=LAYERS, seed=0,
+    keys=None, tensors=None, **options,
+) -> Path:  # fmt: skip
+    """The file, or the first shard if `options` ask `GGUFWriter` to split it.
+
+    `keys` and `tensors` change those of `model_keys` and `model_tensors`, and None removes one. In a key, a
+    leading "." stands for the architecture. A tensor is floats, or its rows of bytes with their type.
+    """
+    shape = {"quantised": quantised, "shared_expert": shared_expert, "layers": layers}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(Path(folder) / f"{architecture}.gguf", architecture, **options)
+    for key, value in (model_keys(architecture, **shape) | tokenizer_keys() | (keys or {})).items():
+        if value is not None:
+            name = architecture + key if key.startswith(".") else key
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    changed = model_tensors(architecture, seed=seed, **shape) | (tensors or {})
+    finish(writer, {name: tensor for name, tensor in changed.items() if tensor is not None})
+    return writer.format_shard_names(writer.path)[0]
+
+
+def model_keys(architecture, *, quantised=False, shared_expert=False, layers=LAYERS):
+    hidden, ffn = _widths(quantised)
+    return {
+        "general.name": f"Tiny {architecture}",
+        ".block_count": layers,
+        ".context_length": CONTEXT,
+        ".embedding_length": hidden,
+        ".feed_forward_length": ffn,
+        ".expert_feed_forward_length": ffn,
+        ".expert_shared_feed_forward_length": ffn if shared_expert else None,
+        ".expert_count": EXPERTS,
+        ".expert_used_count": TOP_K,
+        ".attention.head_count": HEADS,
+        ".attention.head_count_kv": KV_HEADS,
+        ".attention.key_length": HEAD_DIM,
+        ".attention.value_length": HEAD_DIM,
+        ".attention.layer_norm_rms_epsilon": 1e-5,
+        ".rope.freq_base": 1e4,
+        **_OWN_KEYS.get(architecture, {}),
+    }
+
+
+def tokenizer_keys():
+    plain = [*range(33, 127), *range(161, 173), *range(174, 256)]  # the bytes that stand for themselves
+    others = [byte for byte in range(256) if byte not in plain]
+    letters = [chr(byte if byte in plain else 256 + others.index(byte)) for byte in range(256)]
+    tokens = [*SPECIAL, *letters, *map("".join, MERGES)]
+    kinds = [gguf.TokenType.CONTROL if token in SPECIAL else gguf.TokenType.NORMAL for token in tokens]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [int(kind) for kind in kinds],
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in MERGES],
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": CHAT_TEMPLATE,
+    }
+
+
+def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=LAYERS, seed=0):
+    hidden, ffn = _widths(quantised)
+    matrices = {
+        "attn_q": (HEADS * HEAD_DIM, hidden),
+        "attn_k": (KV_HEADS * HEAD_DIM, hidden),
+        "attn_v": (KV_HEADS * HEAD_DIM, hidden),
+        "attn_output": (hidden, HEADS * HEAD_DIM),
+        "ffn_gate_inp": (EXPERTS, hidden),
+    }
+    for role, shape in {"gate": (ffn, hidden), "up": (ffn, hidden), "down": (hidden, ffn)}.items():
+        matrices[f"ffn_{role}_exps"] = (EXPERTS, *shape)
+        matrices |= {f"ffn_{role}_shexp": shape} if shared_expert else {}
+    second_norm = "post_attention_norm" if architecture == "gpt-oss" else "ffn_norm"
+    weights = matrices | dict.fromkeys(("attn_norm", second_norm), (hidden,))
+    if architecture == "qwen3moe":
+        weights |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (HEAD_DIM,))
+    in_layer = {f"{name}.weight": shape for name, shape in weights.items()}
+    if architecture == "gpt-oss":
+        in_layer |= {f"{name}.bias": shape[:-1] for name, shape in matrices.items()}
+        in_layer["attn_sinks.weight"] = (HEADS,)
+    shapes = {"token_embd.weight": (VOCABULARY, hidden), "output_norm.weight": (hidden,)}
+    shapes |= {} if architecture == "granitemoe" else {"output.weight": (VOCABULARY, hidden)}
+    shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in in_layer.items()}
+    return {name: _drawn(name, shape, quantised, seed) for name, shape in shapes.items()}
+
+
+def _widths(quantised):
+    return (QUANTISED_HIDDEN, QUANTISED_HIDDEN) if quantised else (HIDDEN, 32)
+
+
+def _drawn(name, shape, quantised, seed):
+    random, (*_, stem, suffix) = np.random.default_rng([seed, zlib.crc32(name.encode())]), name.split(".")
+    if len(shape) == 1 or suffix == "bias":
+        return random.standard_normal(shape, np.float32) / 4 + ("norm" in name)
+    size = shape[-1] ** -0.5  # the embedding's too, so that a tied head does not just repeat its token
+    if stem == "ffn_gate_inp" or not quantised:
+        return (random.standard_normal(shape) * size).astype(
+            np.float32 if stem == "ffn_gate_inp" else np.float16
+        )
+    kind = gguf.GGMLQuantizationType[_FINER.get(stem, "Q4_K")]
+    blocks = random_blocks(kind.name, math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0], size, random)
+    return blocks.reshape(*shape[:-1], -1), kind
