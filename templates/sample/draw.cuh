@@ -155,10 +155,10 @@ INLINE void draw(const Arguments& a) {
     }
     if (draw.top_p < 1) {
         sampler.find_run(limit, 0);
-        const Sum wanted = Sum(ceil(draw.top_p * shared.total));
+        const Sum target = Sum(draw.top_p * shared.total);
         // Lighter tokens than this could not make up what is left out, were they all the vocabulary.
         limit = min(limit, sampler.gap_at(fminf(log2f(float((1 - draw.top_p) / VOCABULARY)), 0)));
-        limit = sampler.search_tokens(limit, wanted - 1, [&](unsigned gap) { return sampler.weight_of(gap); });
+        limit = sampler.search_tokens(limit, target, [&](unsigned gap) { return sampler.weight_of(gap); });
     }
     if (draw.min_p) limit = min(limit, sampler.gap_at(log2f(draw.min_p)));
 
