@@ -52,7 +52,7 @@ clean:
 	touch $@
 
 .venv/torch-installed: pyproject.toml | .venv/installed
-	$(BIN)/pip install --quiet -c .ci/constraints.txt torch 'transformers>=5.17' sentencepiece fastapi prometheus-client uvicorn httpx openai
+	$(BIN)/pip install --quiet -c .ci/constraints.txt torch 'transformers>=5.17' sentencepiece
 	touch $@
 
 .PHONY: granite

@@ -10,14 +10,20 @@ import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
 from strata_compile.cli.common.output import JsonOption, announce, note, print_json
-from strata_compile.cli.common.ranks import follow, meeting, own_artifact, shared_part
-from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
+from strata_compile.cli.common.ranks import follow, lead, meeting, own_artifact, shared_part
+from strata_compile.cli.common.whole_model import (
+    CompileOption,
+    DenseOption,
+    decoder_of,
+    quiet_libraries,
+    tokenizer_of,
+)
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.text_file import decode_text
 
 if TYPE_CHECKING:
-    from strata_compile.integrations.generation.stepper import Steps
+    from strata_compile.engine import Answer, Piece
 
 
 def generate(
@@ -47,7 +53,12 @@ def generate(
     dense: DenseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Answer a prompt with the whole model. Its experts run on the artifact."""
+    """Answer a prompt with the whole model."""
+    from strata_compile.engine.answer import follow_answer
+    from strata_compile.engine.chat import encode_prompt
+    from strata_compile.engine.generator import Generator
+    from strata_compile.engine.opening import dense_source
+    from strata_compile.engine.sampling import Sampling
     from strata_compile.formats.artifact import read_artifact
 
     if raw and system is not None:
@@ -63,18 +74,10 @@ def generate(
     system = system and _unicode(system, "--system")
     if temperature is None:
         temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
-    with with_torch(), ExitStack() as stack:
+    sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+    with quiet_libraries(), ExitStack() as stack:
         announce(meeting(part) if part else "Loading the model")
-        from strata_compile.cli.reports.answer import follow_answer
-        from strata_compile.integrations import load_model, load_tokenizer
-        from strata_compile.integrations.cluster.step import joined
-        from strata_compile.integrations.generation.generator import Generator
-        from strata_compile.integrations.generation.sampling import Sampling
-        from strata_compile.integrations.generation.stepper import Stepper
-        from strata_compile.integrations.generation.text import encode_prompt
-
-        sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
-        tokenizer = load_tokenizer(folder, model=model, dense=dense)
+        tokenizer = tokenizer_of(dense_source(plan.model, model, dense))
         ids = encode_prompt(tokenizer, text, system=system, raw=raw)
         if len(ids) >= settings.context:
             raise InputError(
@@ -82,23 +85,35 @@ def generate(
                 f"{settings.context:,} that {folder} was planned for.\n"
                 f"Shorten it, or build again with --context {len(ids) + max_tokens}."
             )
-        stepper: Steps
-        if part:
-            leader = stack.enter_context(joined(folder, backend=backend, model=model, dense=dense))
-            lm, stepper = leader.lm, leader
-        else:
-            lm = load_model(folder, backend=backend, model=model, dense=dense)
-            stack.enter_context(vars(lm)["routed_experts"])
-            capacity = min(len(ids) + max_tokens, settings.context)
-            stepper = Stepper(lm, capacity, settings.chunk_tokens, compiled=compiled)
-        generator = Generator(lm, tokenizer, stepper)
+        decoder = stack.enter_context(
+            lead(folder, backend, model, dense)
+            if part
+            else decoder_of(
+                folder, backend, model, dense, compiled=compiled, one_answer_tokens=len(ids) + max_tokens
+            )
+        )
+        generator = Generator(decoder, tokenizer)
         pieces = generator.generate(ids, max_tokens, sampling, stops or (), special=special)
-        answer = follow_answer(pieces, len(ids), vars(lm)["routed_experts"], stepper, shown=not as_json)
+        answer = follow_answer(pieces, len(ids), decoder, None if as_json else _show)
     if as_json:
-        print_json(asdict(answer))
-    if stepper.remark:
-        note(stepper.remark)
-    note(answer.closing_line("--max-tokens" if len(answer.tokens) == max_tokens else "the plan's context"))
+        print_json({key: value for key, value in asdict(answer).items() if key != "reused_tokens"})
+    if decoder.remark:
+        note(decoder.remark)
+    note(_closing_line(answer, "--max-tokens" if len(answer.tokens) == max_tokens else "the plan's context"))
+
+
+def _show(piece: "Piece") -> None:
+    print(piece.text, end="\n" if piece.ending else "", flush=True)
+
+
+def _closing_line(answer: "Answer", limit: str) -> str:
+    """`limit` is what would have cut the answer short."""
+    line = f"{answer.backend} back end; "
+    line += f"prompt: {answer.prompt_tokens:,} tokens, {answer.prompt_tokens_per_s:,.1f} tokens/s"
+    line += f"; answer: {len(answer.tokens):,} token{'s' * (len(answer.tokens) > 1)}"
+    if answer.decode_tokens_per_s is not None and answer.miss_rate is not None:
+        line += f", {answer.decode_tokens_per_s:,.1f} tokens/s, miss rate {answer.miss_rate:.1%}"
+    return line + (f"; cut short by {limit}" if answer.ending == "length" else "")
 
 
 def _prompt(given: str | None, file: Path | None) -> str:

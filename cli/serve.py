@@ -14,7 +14,13 @@ import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
 from strata_compile.cli.common.output import announce, note, stderr
-from strata_compile.cli.common.with_torch import CompileOption, DenseOption, with_torch
+from strata_compile.cli.common.whole_model import (
+    CompileOption,
+    DenseOption,
+    decoder_of,
+    quiet_libraries,
+    tokenizer_of,
+)
 from strata_compile.formats.errors import InputError
 
 _KEY_VARIABLE = "STRATA_API_KEY"
@@ -35,11 +41,16 @@ def serve(
     dense: DenseOption = None,
 ) -> None:
     """Serve the whole model by OpenAI's API."""
+    from strata_compile.engine.generator import Generator
+    from strata_compile.engine.opening import dense_source
+    from strata_compile.engine.serving.app import make_app
+    from strata_compile.engine.serving.server import Server
+    from strata_compile.engine.serving.worker import Worker
     from strata_compile.formats.artifact import read_artifact
 
     manifest = read_artifact(folder).manifest
     api_key = _api_key(api_key)
-    with _listen(host, port) as listener, with_torch():
+    with _listen(host, port) as listener, quiet_libraries(), ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warnings.warn(
@@ -47,30 +58,22 @@ def serve(
                 stacklevel=1,
             )
         announce("Loading the model")
-        from strata_compile.integrations import load_model, load_tokenizer
-        from strata_compile.integrations.generation.stepper import Stepper
-        from strata_compile.integrations.serving.app import make_app
-        from strata_compile.integrations.serving.server import Server
-        from strata_compile.integrations.serving.worker import Worker
-
-        tokenizer = load_tokenizer(folder, model=model, dense=dense)
-        lm = load_model(folder, backend=backend, model=model, dense=dense)
-        settings, name = manifest.settings, manifest.model.name
-        with vars(lm)["routed_experts"] as experts, ExitStack() as stack:
-            if experts.backend == "cuda" and settings.cpu_share:
-                note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")
-            with stderr.status("Warming up"):
-                stepper = Stepper(lm, settings.context, settings.chunk_tokens, compiled=compiled)
-                worker = stack.enter_context(Worker(lm, tokenizer, stepper))
-            if stepper.remark:
-                note(stepper.remark)
-            app = make_app(worker, tokenizer, name=name, queue=queue, api_key=api_key)
-            url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-            ready = f"Serving {name} on the {experts.backend} back end at {url}. Ctrl-C stops it."
-            Server(app, worker, lambda: note(ready)).run([listener])
-            if not worker.ends_within(_SILENT_SECONDS):
-                signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception could not end the model's thread
-                note("Stopping after the chunk in hand. Ctrl-C again quits at once.")
+        tokenizer = tokenizer_of(dense_source(manifest.model, model, dense))
+        decoder = stack.enter_context(decoder_of(folder, backend, model, dense, compiled=compiled))
+        name, backend = manifest.model.name, decoder.experts.backend
+        if backend == "cuda" and manifest.settings.cpu_share:
+            note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")
+        with stderr.status("Warming up"):
+            worker = stack.enter_context(Worker(Generator(decoder, tokenizer)))
+        if decoder.remark:
+            note(decoder.remark)
+        app = make_app(worker, name=name, queue=queue, api_key=api_key)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        ready = f"Serving {name} on the {backend} back end at {url}. Ctrl-C stops it."
+        Server(app, worker, lambda: note(ready)).run([listener])
+        if not worker.ends_within(_SILENT_SECONDS):
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception could not end the model's thread
+            note("Stopping after the chunk in hand. Ctrl-C again quits at once.")
 
 
 def _api_key(flag: str | None) -> str | None:

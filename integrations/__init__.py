@@ -1,8 +1,8 @@
 """All that needs torch."""
 
-from strata_compile.integrations.extras import require_extra
+from strata_compile.engine.extras import require_extra
 
-require_extra("torch", "Running a whole model")
+require_extra("torch", "Running a model in transformers")
 
 from strata_compile.integrations.loading import load_model, load_tokenizer  # noqa: E402
 

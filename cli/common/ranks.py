@@ -1,13 +1,19 @@
 """What a process that torchrun has started is to run."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from strata_compile.cli.common.with_torch import with_torch
+from strata_compile.cli.common.whole_model import quiet_libraries
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.cluster_folder import host_artifacts
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
+
+if TYPE_CHECKING:
+    from strata_compile.engine.decoder import Decoder
 
 
 def own_artifact(folder: Path) -> Path:
@@ -36,9 +42,19 @@ def meeting(part: Part) -> str:
     return f"Waiting for {others} to start, and then loading the model"
 
 
+@contextmanager
+def lead(artifact: Path, backend: str | None, model: str | None, dense: str | None) -> Iterator["Decoder"]:
+    """Rank 0's view of the whole model. A cluster runs in transformers, whatever its family."""
+    from strata_compile.integrations.cluster.step import joined
+    from strata_compile.integrations.generation.decoder import TransformersDecoder
+
+    with joined(artifact, backend=backend, model=model, dense=dense) as stepper:
+        yield TransformersDecoder(stepper.lm, stepper)
+
+
 def follow(artifact: Path, backend: str | None, model: str | None, dense: str | None) -> None:
     """Runs a later host's layers for as long as rank 0 sends tokens."""
-    with with_torch():
+    with quiet_libraries():
         from strata_compile.integrations.cluster.step import joined
 
         with joined(artifact, backend=backend, model=model, dense=dense) as stepper:

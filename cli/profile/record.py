@@ -1,16 +1,23 @@
 """strata-compile profile record"""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import Progress
 
 from strata_compile.cli.common.inputs import WEIGHTS_HELP
 from strata_compile.cli.common.output import JsonOption, announce, note, print_json, stderr
-from strata_compile.cli.common.with_torch import DenseOption, with_torch
+from strata_compile.cli.common.whole_model import (
+    DenseOption,
+    quiet_libraries,
+    tokenizer_of,
+    turn_to_transformers,
+)
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.machine import Host, Machine
@@ -20,6 +27,12 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.overwrite import check_output
 from strata_compile.formats.text_file import decode_text
 from strata_compile.planner.options import PlanOptions
+
+if TYPE_CHECKING:
+    from strata_compile.engine.recording import Sequences
+    from strata_compile.formats.graph.operators import Graph
+    from strata_compile.formats.models.weights import Weights
+    from strata_compile.formats.profiles.trace import Trace
 
 _CONTEXT_TOKENS = 2048
 _DTYPES = ("float32", "bfloat16")
@@ -45,10 +58,14 @@ def record(
         int, typer.Option(min=1, metavar="N", help="The tokens that share one reading of the experts.")
     ] = 16384,
     dense: DenseOption = None,
-    dtype: Annotated[str, typer.Option(metavar="|".join(_DTYPES), help="Of the dense part.")] = _DTYPES[0],
+    dtype: Annotated[
+        str, typer.Option(metavar="|".join(_DTYPES), help="Of a dense part in transformers.")
+    ] = _DTYPES[0],
     as_json: JsonOption = False,
 ) -> None:
     """Record the experts of every token of some texts. Runs the model on the CPU, and needs no artifact."""
+    from strata_compile.engine.opening import check_sources
+    from strata_compile.engine.recording import sequences_of
     from strata_compile.formats.models.source import open_weights, read_model
     from strata_compile.formats.profiles.writing import write_trace
 
@@ -58,40 +75,80 @@ def record(
         decode_text(read_file(path, "text file"), str(path)) for path in (*texts, *(more_texts or ()))
     ]
     check_output(output, "recorded trace")
-    geometry = read_model(model)
-    with with_torch(), ExitStack() as stack:
+    geometry, source = read_model(model), dense or model
+    with quiet_libraries(), ExitStack() as stack:
         announce("Reading the texts")  # before the weights, which may be a long download
-        from strata_compile.integrations.dense.opening import open_dense
-        from strata_compile.integrations.recording.recorder import Recorder
-        from strata_compile.integrations.recording.sequences import sequences_of
-        from strata_compile.runtime.intact_weights import check_dense, check_weights
-        from strata_compile.runtime.routers import require_same_routers
-
-        source = open_dense(dense or model)
-        if dense:
-            require_same_routers(model, dense, range(geometry.layer_count))
         length = context or min(_CONTEXT_TOKENS, geometry.trained_context or _CONTEXT_TOKENS)
-        sequences = sequences_of(contents, source.tokenizer(), length, max_tokens)
+        sequences = sequences_of(contents, tokenizer_of(source), length, max_tokens)
+        graph, tokens = _graph(source, geometry), sum(map(len, sequences))
+        announce("Reading the weights")
         weights = stack.enter_context(closing(open_weights(model)))
-        watch = check_weights(None, weights, dense=not dense).watch
-        if dense:
-            watch += check_dense(None, dense).watch
-        announce("Loading the dense weights")
-        recorder = Recorder(_plan_without_misses(weights.model), weights, source, dtype)
-        tokens = sum(map(len, sequences))
+        check_sources(None, weights, dense)
         note(f"Recording {tokens:,} tokens.")
-        with (
-            closing(recorder),
-            Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bar,
-        ):
-            task = bar.add_task("Recording", total=tokens * len(geometry.layers))
-            traces = list(recorder.record(sequences, pass_tokens, lambda done: bar.advance(task, done)))
-        watch.check_names()
+        with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+            advance = partial(bar.advance, bar.add_task("Recording", total=tokens * len(geometry.layers)))
+            if graph:
+                traces = _record(graph, weights, source, sequences, pass_tokens, advance)
+            else:
+                traces = _record_in_transformers(dtype, weights, source, sequences, pass_tokens, advance)
+        weights.watch.check_names()
     write_trace(output, traces)
     if as_json:
         print_json({"output": str(output), "tokens": tokens, "sequences": len(sequences)})
     else:
         print(f"Wrote {output}: {tokens:,} tokens in {len(geometry.layers)} layers, top-{geometry.top_k}")
+
+
+def _graph(source: str, geometry: Model) -> "Graph | None":
+    from strata_compile.engine.opening import require_fit
+    from strata_compile.families import NoFamilyError, read_graph
+
+    try:
+        graph = read_graph(source)
+    except NoFamilyError as error:
+        turn_to_transformers(error)
+        return None
+    require_fit(graph, geometry)
+    return graph
+
+
+def _record(
+    graph: "Graph",
+    weights: "Weights",
+    source: str,
+    sequences: "Sequences",
+    pass_tokens: int,
+    advance: Callable[[int], object],
+) -> "list[Trace]":
+    from strata_compile.engine.opening import start_checked
+    from strata_compile.engine.recording import passes_of, record_routes, require_vocabulary
+    from strata_compile.formats.artifact import Artifact
+    from strata_compile.formats.batch import MOST_SEQUENCES
+
+    require_vocabulary(sequences, graph.vocabulary)
+    passes, plan = passes_of(sequences, pass_tokens, MOST_SEQUENCES), _plan_without_misses(weights.model)
+    rows = max(sum(map(len, together)) for together in passes)
+    settings = replace(plan.settings, chunk_tokens=rows, context=max(map(len, sequences)))
+    artifact = Artifact(replace(plan, settings=settings), ())
+    with start_checked("cpu", artifact, graph, weights, source, sequences=max(map(len, passes))) as lm:
+        return list(record_routes(lm, passes, advance))
+
+
+def _record_in_transformers(
+    dtype: str,
+    weights: "Weights",
+    source: str,
+    sequences: "Sequences",
+    pass_tokens: int,
+    advance: Callable[[int], object],
+) -> "list[Trace]":
+    from strata_compile.integrations.dense.opening import open_dense
+    from strata_compile.integrations.recorder import Recorder
+
+    with closing(
+        Recorder(_plan_without_misses(weights.model), weights, open_dense(source), dtype)
+    ) as recorder:
+        return list(recorder.record(sequences, pass_tokens, advance))
 
 
 def _plan_without_misses(model: Model) -> Manifest:

@@ -27,8 +27,6 @@ from strata_compile.integrations.stages import Arguments
 class ClusterStepper:
     """Rank 0 uses it for its `Steps`, and the others call `follow`."""
 
-    captured = False
-
     def __init__(self, lm: PreTrainedModel, ranks: Ranks, capacity: int, chunk_tokens: int) -> None:
         self.lm, self.capacity, self.length = lm, capacity, 0
         self.remark = "A cluster decodes without a CUDA graph." if lm.device.type == "cuda" else None

@@ -1,1 +1,1 @@
-"""From a prompt to text: the KV cache, the step and its graph, sampling and stopping."""
+"""Decoding through transformers: the KV cache, the step and its graph, and sampling."""

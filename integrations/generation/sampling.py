@@ -2,43 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from strata_compile.formats.errors import InputError
+from strata_compile.engine.sampling import COLDEST, Sampling
+from strata_compile.formats.batch import NO_TOKEN
 
-NO_TOKEN = -1  # the logits are not numbers
-_COLDEST = 1e-5  # below it, the result would be the likeliest token anyway
 _LARGEST_WEIGHT = 2.0**40  # leaves room in 63 bits for the sum over any vocabulary
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The defaults are greedy, and filter nothing. They apply in the order listed."""
-
-    repetition_penalty: float = 1.0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        ranges = {
-            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
-            "temperature": (0 <= self.temperature < math.inf, "from 0 up"),
-            "top_k": (self.top_k >= 0, "from 0 up"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
-            "seed": (0 <= (self.seed or 0) < 2**64, "from 0 to 2^64 - 1"),
-        }
-        for name, (within, wanted) in ranges.items():
-            if not within:
-                raise InputError(
-                    f"{name.replace('_', '-')} is {getattr(self, name)}. Give a number {wanted}."
-                )
 
 
 class Sampler:
@@ -56,10 +27,10 @@ class Sampler:
 
     def start(self, prompt: Sequence[int], sampling: Sampling) -> Callable[[torch.Tensor], torch.Tensor]:
         """A function from float32 logits [vocabulary] to the answer's next id, or to NO_TOKEN."""
-        greedy = sampling.temperature < _COLDEST
+        greedy = sampling.temperature < COLDEST
         if greedy and sampling.repetition_penalty == 1:
             return _likeliest
-        temperature, vocabulary = max(sampling.temperature, _COLDEST), len(self._seen)
+        temperature, vocabulary = max(sampling.temperature, COLDEST), len(self._seen)
         settings = sampling.repetition_penalty, temperature, sampling.top_p, sampling.min_p
         self._settings.copy_(torch.tensor(settings, dtype=torch.float64))
         self._last_rank.fill_(min(sampling.top_k or vocabulary, vocabulary) - 1)

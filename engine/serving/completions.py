@@ -1,7 +1,6 @@
 """The life of one request for a completion, from its body to its last byte or its client's leaving."""
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,24 +8,22 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
-from transformers import PreTrainedTokenizerBase
 
-from strata_compile.integrations.serving.errors import ApiError, as_api_error, shutting_down
-from strata_compile.integrations.serving.metrics import Outcome
-from strata_compile.integrations.serving.replies import Reply
-from strata_compile.integrations.serving.requests import ChatRequest, Request
-from strata_compile.integrations.serving.worker import Job, Worker
+from strata_compile.engine.serving.errors import ApiError, as_api_error, shutting_down
+from strata_compile.engine.serving.metrics import Outcome
+from strata_compile.engine.serving.replies import Reply
+from strata_compile.engine.serving.requests import ChatRequest, Request
+from strata_compile.engine.serving.worker import Job, Worker
 
 _LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**20, 32
 
 
 class Completions:
-    def __init__(self, worker: Worker, tokenizer: PreTrainedTokenizerBase, model: str, queue: int) -> None:
+    def __init__(self, worker: Worker, model: str, queue: int) -> None:
         self._worker, self._model, self._queue = worker, model, queue
         self._body_bytes = max(_LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN * worker.context)
         self._encoding = 0
-        # A long text must not stall the loop, and a tokenizer is not safe to share among threads.
-        self._tokenizer, self._encoder = copy.deepcopy(tokenizer), ThreadPoolExecutor(1, "tokenizer")
+        self._encoder = ThreadPoolExecutor(1, "tokenizer")  # a long text must not stall the loop
 
     def response(self, kind: type[Request]) -> Response:
         return _Deferred(lambda scope, receive, send: self._exchange(kind, scope, receive, send))
@@ -81,7 +78,7 @@ class Completions:
             self._worker.withdraw(job)
 
     async def _job(self, request: Request) -> Job:
-        prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, self._tokenizer))
+        prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, self._worker.tokenizer))
         context = self._worker.context
         if len(prompt) >= context:
             message = (

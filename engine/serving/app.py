@@ -6,21 +6,18 @@ import time
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from transformers import PreTrainedTokenizerBase
 
-from strata_compile.integrations.serving.completions import Completions
-from strata_compile.integrations.serving.errors import ApiError, as_api_error
-from strata_compile.integrations.serving.requests import ChatRequest, TextRequest
-from strata_compile.integrations.serving.worker import Worker
+from strata_compile.engine.serving.completions import Completions
+from strata_compile.engine.serving.errors import ApiError, as_api_error
+from strata_compile.engine.serving.requests import ChatRequest, TextRequest
+from strata_compile.engine.serving.worker import Worker
 
 _ROUTES = "This server answers POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
 
 
-def make_app(
-    worker: Worker, tokenizer: PreTrainedTokenizerBase, *, name: str, queue: int, api_key: str | None
-) -> FastAPI:
+def make_app(worker: Worker, *, name: str, queue: int, api_key: str | None) -> FastAPI:
     """`queue` is how many requests may wait while one is answered."""
-    completions = Completions(worker, tokenizer, name, queue)
+    completions = Completions(worker, name, queue)
     model = {
         "id": name,
         "object": "model",

@@ -1,5 +1,5 @@
 """OpenAI's completion API over one model."""
 
-from strata_compile.integrations.extras import require_extra
+from strata_compile.engine.extras import require_extra
 
 require_extra("serve", "Serving")

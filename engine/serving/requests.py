@@ -4,11 +4,11 @@ from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from transformers import PreTrainedTokenizerBase
 
-from strata_compile.integrations.generation.sampling import Sampling
-from strata_compile.integrations.generation.text import encode_chat, encode_prompt
-from strata_compile.integrations.serving.errors import ApiError
+from strata_compile.engine.chat import encode_chat, encode_prompt
+from strata_compile.engine.sampling import Sampling
+from strata_compile.engine.serving.errors import ApiError
+from strata_compile.formats.tokenizer import Tokenizer
 
 _Stop = Annotated[str, Field(max_length=256)]  # every token is checked against each
 _Count = Annotated[int, Field(ge=1)]
@@ -135,7 +135,7 @@ class Request(_Object):
         return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
 
     @abstractmethod
-    def encode(self, tokenizer: PreTrainedTokenizerBase) -> list[int]: ...
+    def encode(self, tokenizer: Tokenizer) -> list[int]: ...
 
 
 class ChatRequest(Request):
@@ -143,8 +143,8 @@ class ChatRequest(Request):
 
     messages: Annotated[list[_Message], Field(min_length=1)]
 
-    def encode(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-        if not tokenizer.chat_template:
+    def encode(self, tokenizer: Tokenizer) -> list[int]:
+        if not tokenizer.chat_templates:
             raise ApiError(400, "no_chat_template", "The model has no chat template. Use /v1/completions.")
         return encode_chat(tokenizer, [message.turn() for message in self.messages])
 
@@ -166,7 +166,7 @@ class TextRequest(Request):
     def limit(self) -> int:
         return super().limit() or 16  # OpenAI's default
 
-    def encode(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    def encode(self, tokenizer: Tokenizer) -> list[int]:
         if isinstance(self.prompt, str):
             return encode_prompt(tokenizer, self.prompt, raw=True)
         return self.prompt

@@ -7,7 +7,7 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from strata_compile.integrations.serving.worker import Worker
+from strata_compile.engine.serving.worker import Worker
 
 _GRACE_SECONDS = 2  # for a client that neither finishes its body nor reads
 

@@ -5,9 +5,9 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 
-from strata_compile.integrations.generation.generator import Ending, Piece
-from strata_compile.integrations.serving.errors import ApiError
-from strata_compile.integrations.serving.worker import Job
+from strata_compile.engine.generator import Ending, Piece
+from strata_compile.engine.serving.errors import ApiError
+from strata_compile.engine.serving.worker import Job
 
 _Document = dict[str, object]
 

@@ -10,17 +10,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Self
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
+from strata_compile.engine.generator import Generator, Piece
+from strata_compile.engine.hits import HitCounter
+from strata_compile.engine.sampling import Sampling
+from strata_compile.engine.serving.errors import ApiError, failure, shutting_down
+from strata_compile.engine.serving.metrics import Metrics
 from strata_compile.formats.errors import StrataError
-from strata_compile.integrations.generation.generator import Generator, Piece
-from strata_compile.integrations.generation.hits import HitCounter
-from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
-from strata_compile.integrations.generation.sampling import Sampling
-from strata_compile.integrations.generation.stepper import Stepper
-from strata_compile.integrations.serving.errors import ApiError, failure, shutting_down
-from strata_compile.integrations.serving.metrics import Metrics
-from strata_compile.runtime import Experts
 from strata_compile.runtime.experts import session_of
 
 _log = logging.getLogger(__name__)
@@ -51,20 +46,12 @@ class Job:
 class Worker:
     """Answers jobs in the order of their arrival, within a `with` block."""
 
-    def __init__(
-        self,
-        lm: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        stepper: Stepper,
-        least_chunk_tokens: int = 512,
-    ) -> None:
+    def __init__(self, generator: Generator) -> None:
         self.metrics = Metrics()
-        self.context = stepper.capacity
+        self.context, self.tokenizer = generator.decoder.context, generator.tokenizer
         self.broken: str | None = None  # why the model has not run since a failure
-        self._experts: Experts = vars(lm)["routed_experts"]
+        self._generator, self._experts = generator, generator.decoder.experts
         self._told_of_files = False
-        self._generator = Generator(lm, tokenizer, stepper)
-        self._prefix = PrefixCache(stepper, least_chunk(lm, least_chunk_tokens))
         self._waiting: deque[Job] = deque()
         self._running: Job | None = None
         self._stopping = False
@@ -167,14 +154,14 @@ class Worker:
 
     def _answer(self, job: Job) -> Piece | None:
         """Delivers all pieces but the last, which it returns if the job gets so far."""
-        session_of(self._experts).watch.check()  # before a long prompt. The generator checks each token
+        session_of(self._experts).watch.check()  # before a long prompt. The decoder checks each token
         start = time.perf_counter()
-        logits = self._prefix.read(job.prompt, lambda: job.wanted)
-        if logits is None:
+        pieces = self._generator.generate(
+            job.prompt, job.max_tokens, job.sampling, job.stops, wanted=lambda: job.wanted
+        )
+        if (piece := next(pieces, None)) is None:
             return None
-        job.reused_tokens = self._prefix.reused_tokens
-        pieces = self._generator.decode(job.prompt, logits, job.max_tokens, job.sampling, job.stops)
-        piece = next(pieces)
+        job.reused_tokens = self._generator.decoder.reused_tokens
         self.metrics.prompt_seconds.inc(time.perf_counter() - start)
         self.metrics.prompt_tokens.inc(len(job.prompt))
         self.metrics.cached_tokens.inc(job.reused_tokens)
@@ -201,6 +188,5 @@ class Worker:
             self.broken = None
 
     def _warm_up(self) -> None:
-        self._prefix.forget()
         self._generator.warm_up()
         self._experts.check()

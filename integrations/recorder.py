@@ -1,4 +1,4 @@
-"""Records which experts a model routes each token to, on the CPU, also where the experts exceed memory.
+"""Records the routes of a model that has no family, on the CPU, also where the experts exceed memory.
 
 Many sequences go through one layer before any enters the next, so that its experts are read once for all of
 them and then released. A batch would do that too, but with padding and with every sequence's attention in
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from strata_compile.engine.recording import passes_of, require_vocabulary
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
@@ -48,10 +49,8 @@ class Recorder:
         advance: Callable[[int], object] = lambda _tokens: None,
     ) -> Iterator[Trace]:
         """A trace for each sequence. `advance` is told whenever some tokens have been through a layer."""
-        vocabulary = self._lm.config.get_text_config().vocab_size
-        if (highest := max(map(max, sequences))) >= vocabulary:
-            raise InputError(f"The tokenizer gives token {highest:,}, but the model has only {vocabulary:,}.")
-        for together in _passes(sequences, pass_tokens):
+        require_vocabulary(sequences, self._lm.config.get_text_config().vocab_size)
+        for together in passes_of(sequences, pass_tokens, _MOST_SEQUENCES):
             calls = [_Call(self._lm, ids) for ids in together]
             try:
                 with RopeScaling(self._lm).for_length(1):  # each by its own length, not by a longer one's
@@ -76,16 +75,6 @@ def _require_numbers(layer: int, _module: object, given: tuple[Any, ...], named:
             f"The model's activations are not numbers in layer {layer}, so its routing means nothing.\n"
             "Its weights may be damaged. Download or convert it again."
         )
-
-
-def _passes(sequences: Sequence[Sequence[int]], pass_tokens: int) -> Iterator[list[Sequence[int]]]:
-    together: list[Sequence[int]] = []
-    for ids in sequences:
-        if together and (len(together) == _MOST_SEQUENCES or sum(map(len, [*together, ids])) > pass_tokens):
-            yield together
-            together = []
-        together.append(ids)
-    yield together
 
 
 class _AbandonedError(Exception):

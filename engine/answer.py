@@ -1,0 +1,54 @@
+"""A whole answer, with its figures."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from strata_compile.engine.decoder import Decoder
+from strata_compile.engine.generator import Ending, Piece
+from strata_compile.engine.hits import HitCounter
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]
+    ending: Ending
+    backend: str
+    prompt_tokens: int
+    reused_tokens: int  # those of the prompt that an earlier one had left, and that count for no speed
+    prompt_tokens_per_s: float
+    decode_tokens_per_s: float | None  # this and the next are None where there is only one token
+    miss_rate: float | None
+
+
+def follow_answer(
+    pieces: Iterator[Piece], prompt_tokens: int, decoder: Decoder, show: Callable[[Piece], None] | None = None
+) -> Answer:
+    """The first piece comes from the prompt, and each other from a step. Showing one is not timed."""
+    experts, taken, seconds = decoder.experts, [], []
+    ending, start = None, time.perf_counter()
+    while not ending:
+        piece = next(pieces)
+        seconds.append(time.perf_counter() - start)
+        if show:
+            show(piece)
+        if not taken:
+            counter = HitCounter(experts)
+        taken.append(piece)
+        ending, start = piece.ending, time.perf_counter()
+    experts.check()
+    hits, misses = counter.hits_and_misses()
+    # On a card the first step may capture a graph, so it counts only if it is the only one.
+    steps = seconds[1 + (experts.backend == "cuda") :] or seconds[1:]
+    return Answer(
+        text="".join(piece.text for piece in taken),
+        tokens=[piece.token for piece in taken],
+        ending=ending,
+        backend=experts.backend,
+        prompt_tokens=prompt_tokens,
+        reused_tokens=decoder.reused_tokens,
+        prompt_tokens_per_s=(prompt_tokens - decoder.reused_tokens) / seconds[0],
+        decode_tokens_per_s=len(steps) / sum(steps) if steps else None,
+        miss_rate=misses / (hits + misses) if hits + misses else None,
+    )

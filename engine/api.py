@@ -1,0 +1,145 @@
+"""What a Python program uses: `load`, and the `Engine` that it gives."""
+
+import operator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from strata_compile.engine.answer import Answer, follow_answer
+from strata_compile.engine.chat import Chat, encode_chat, encode_prompt
+from strata_compile.engine.decoder import CompiledDecoder
+from strata_compile.engine.generator import Generator, Piece
+from strata_compile.engine.opening import Source, dense_source, open_model
+from strata_compile.engine.sampling import GREEDY, Sampling
+from strata_compile.formats.artifact import read_artifact
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.tokenizer import open_tokenizer
+from strata_compile.runtime import Experts
+from strata_compile.runtime.checks import is_integer
+
+Prompt = str | Chat | Sequence[int]
+_MAX_TOKENS = 1024
+
+
+def load(
+    artifact: Source,
+    *,
+    backend: str | None = None,
+    model: Source | None = None,
+    dense: Source | None = None,
+    strict: bool = False,
+) -> "Engine":
+    """The whole model of an artifact, with its tokenizer. One that has no family raises `NoFamilyError`.
+
+    `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
+    routed experts, which by default come from one source.
+    """
+    tokenizer = open_tokenizer(dense_source(read_artifact(Path(artifact)).manifest.model, model, dense))
+    lm = open_model(artifact, backend=backend, model=model, dense=dense, strict=strict)
+    return Engine(Generator(CompiledDecoder(lm), tokenizer))
+
+
+class Engine:
+    """It holds one sequence, and answers one prompt at a time. Any thread may call it."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self._tokenizer, self._decoder = generator, generator.tokenizer, generator.decoder
+        self._lock = threading.Lock()
+        self._answering: Iterator[Piece] | None = None  # whose tokens the sequence holds
+
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its answer together."""
+        return self._decoder.context
+
+    @property
+    def experts(self) -> Experts:
+        """For their `backend`, `residency`, `usage` and `save_profile`."""
+        return self._decoder.experts
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = _MAX_TOKENS,
+        sampling: Sampling = GREEDY,
+        stop: str | Sequence[str] = (),
+        special: bool = False,
+    ) -> Answer:
+        """`prompt` is a user's turn, a list of messages, or token ids, which are continued as they are."""
+        ids = self._ids(prompt)
+        pieces = self._pieces(ids, max_tokens, sampling, stop, special)
+        with self._lock:
+            self._answering = pieces
+            return follow_answer(pieces, len(ids), self._decoder)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = _MAX_TOKENS,
+        sampling: Sampling = GREEDY,
+        stop: str | Sequence[str] = (),
+        special: bool = False,
+    ) -> Iterator[Piece]:
+        """As `generate`, token by token. Each is computed when asked for, so a stream may be dropped."""
+        return self._in_turn(self._pieces(self._ids(prompt), max_tokens, sampling, stop, special))
+
+    def encode(self, text: str) -> list[int]:
+        """Without the chat template, and with BOS if the model starts a text with it."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """With special tokens spelled out."""
+        tokens = _integers(ids)
+        if not all(0 <= token < self._decoder.vocabulary for token in tokens):
+            raise InputError(f"There are tokens that are not among the model's {self._decoder.vocabulary:,}.")
+        return self._tokenizer.decode(tokens)
+
+    def close(self) -> None:
+        self.experts.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return encode_prompt(self._tokenizer, prompt)
+        if isinstance(prompt, list | tuple) and prompt and all(isinstance(each, Mapping) for each in prompt):
+            return encode_chat(self._tokenizer, prompt)
+        return _integers(prompt, "A prompt is a string, a list of messages, or a list of token ids")
+
+    def _pieces(
+        self, ids: list[int], max_tokens: int, sampling: Sampling, stop: str | Sequence[str], special: bool
+    ) -> Iterator[Piece]:
+        """Refuses bad arguments now, and not at the first piece."""
+        self._generator.check(ids)
+        if not is_integer(max_tokens) or max_tokens < 1:
+            raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number from 1 up.")
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        return self._generator.generate(ids, max_tokens, sampling, stops, special=special)
+
+    def _in_turn(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        with self._lock:
+            self._answering = pieces
+            piece = next(pieces)
+        yield piece
+        while not piece.ending:
+            with self._lock:
+                if self._answering is not pieces:
+                    raise InputError("This stream cannot go on, since the engine has begun another answer.")
+                piece = next(pieces)
+            yield piece
+
+
+def _integers(given: Any, wanted: str = "Token ids are a list of integers") -> list[int]:
+    try:
+        if isinstance(given, bytes | bytearray):
+            raise TypeError("bytes are neither text nor ids")
+        return [operator.index(each) for each in given]
+    except TypeError as error:
+        raise InputError(f"{wanted}: {error}.") from error
