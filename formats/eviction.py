@@ -77,6 +77,14 @@ class Caches:
         state = np.zeros_like(prior), prior.copy(), np.zeros(len(prior), np.int64)
         return cls(at_home, resident, at_home.copy(), prior, *state, round(cpu_share * WHOLE_SHARE), static)
 
+    def some(self, which: slice) -> "Caches":
+        """They share their state with these."""
+        arrays = (self.at_home, self.resident, self.pinned, self.prior, self.fast, self.slow)
+        at_home, resident, pinned, prior, fast, slow = (array[which] for array in arrays)
+        return Caches(
+            at_home, resident, pinned, prior, fast, slow, self.credit[which], self.cpu_share, self.static
+        )
+
     def step(self, routed: Flags) -> Outcome:
         used = routed & self.at_home
         target = used * np.int32(ALWAYS)
@@ -94,7 +102,7 @@ class Caches:
         misses = misses[np.lexsort((keys.take(misses), cache))]
         counts = np.bincount(cache, minlength=len(keys))
         from_end = counts.cumsum()[cache] - np.arange(len(misses))  # 1 for a cache's highest
-        shared, self.credit = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
+        shared, self.credit[:] = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
         wanted = counts - shared
         fetched.put(misses[from_end <= wanted[cache]], True)
         if not self.static:
