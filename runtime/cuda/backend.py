@@ -29,16 +29,17 @@ from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
 from strata_compile.runtime.cuda.connect import connect, forced_peer_access, prefers_peer_access
 from strata_compile.runtime.cuda.context import Context
-from strata_compile.runtime.cuda.dense import DenseKernels
 from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
 from strata_compile.runtime.cuda.faults import raise_reported
-from strata_compile.runtime.cuda.host_memory import PinnedWeights, pin_experts
+from strata_compile.runtime.cuda.host_memory import PinnedWeights, likeliest_misses, pin_experts
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
+from strata_compile.runtime.cuda.loans import Loans
 from strata_compile.runtime.cuda.memory import Allocator, CardMemory
+from strata_compile.runtime.cuda.packed import PackedLauncher
 from strata_compile.runtime.cuda.peers import Peer, Peers
 from strata_compile.runtime.cuda.pins import CopiedPins, PinError, Pins, choose_pins, copy_instead
-from strata_compile.runtime.cuda.tables import fill_slots, read_table, write_tables
+from strata_compile.runtime.cuda.tables import fill_slots, read_tables, write_tables
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.residency import require_as_planned
 from strata_compile.runtime.usage import Counts
@@ -84,6 +85,7 @@ class CudaBackend:
             self.manifest, arenas = allocate_arenas(stack, plan, contexts, held)
             if strict:
                 require_as_planned(plan, self.manifest)
+            self.loans = Loans(self.manifest, self.runners, pool_bytes)
             self._pool = self._place_experts(stack, weights, arenas)
 
             self._stage_runners, self._stage_of = [self.runners[gpu] for gpu in stages], stage_of_layers(plan)
@@ -114,11 +116,14 @@ class CudaBackend:
                 raise
             pins = copy_instead(contexts[0], weights, error)
             self._fill_slots(pins, arenas)
-        pinned = pin_experts(stack, manifest, pins)
+        misses = set(likeliest_misses(manifest))
+        all_pinned = pin_experts(stack, manifest, pins, self.loans.pins_wanted(misses))
+        pinned = {key: addresses for key, addresses in all_pinned.items() if key in misses}
         for card in manifest.cards:
             runner, arena = self.runners[card.gpu], arenas[card.gpu]
             tables = write_tables(runner.lane, runner.launches, runner.scratch, manifest, card, arena, pinned)
             runner.settle(card, arena, tables)
+        self.loans.settle(arenas, all_pinned)
 
         asking = [
             each.mailbox for each in self.runners.values() if any(n.uses_cpu for n in each.layers.values())
@@ -152,6 +157,12 @@ class CudaBackend:
         runner = self._stage_runners[self._stage_of[call.layer.index]]
         lane = runner.lane.on(stream)
         self._require_whole()
+        if self.loans.are_possible and stream is not None and lane.is_capturing():
+            raise InputError(
+                "Prompts borrow these experts' slots, which a replay of your own graph would not notice.\n"
+                "Record the calls with `capture`."
+            )
+        self.loans.give_back()
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
             on_card = chunk if chunk.x.device is not None else _upload(chunk, runner, lane)
             self.launch(on_card, stream)
@@ -167,6 +178,7 @@ class CudaBackend:
         self._require_whole()
         try:
             (self._peers.run if self._peers else runner.run_alone)(call, runner.lane.on(stream))
+            self.loans.passed(call.layer.index)
         except StrataError:  # the driver refused the stream, lost a capture, or refuses all from now on
             raise
         except BaseException:
@@ -181,9 +193,10 @@ class CudaBackend:
                 "Close the experts, and load the artifact again."
             )
 
-    def dense_kernels(self, stage: int, stream: int) -> DenseKernels:
+    def packed_launcher(self, stage: int, stream: int, type_name: str) -> PackedLauncher:
         runner = self._stage_runners[stage]
-        return DenseKernels(runner.lane.on(stream), runner.launches)
+        kernels = next(each for each in runner.launches.packed if each.type == type_name)
+        return PackedLauncher(runner.lane.on(stream), kernels)
 
     def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None:
         link, source = self._handoffs[transfer.stage - 1], transfer.source
@@ -208,11 +221,13 @@ class CudaBackend:
             for lane in later:
                 first.follow(lane)
 
+        self.loans.give_back()
         with self._allocator.lock:
             graph = first.capture(launch)
 
         def replay(stream: int | None, _kept_alive: object = work) -> None:
             self._require_whole()
+            self.loans.give_back()
             origin = first.on(stream)
             for lane in later:
                 origin.follow(lane)
@@ -261,10 +276,10 @@ class CudaBackend:
         return {place: Counts(*(table[n].astype(np.int64) for n in names)) for place, table in tables.items()}
 
     def _table(self, gpu: int, layer: int) -> NDArray[np.void]:
+        self.loans.give_back()
         self.wait()
-        return read_table(
-            self.runners[gpu].lane, self.runners[gpu].layers[layer], self.manifest.model.experts
-        )
+        runner = self.runners[gpu]
+        return read_tables(runner.lane, runner.layers[layer].table, 1, self.manifest.model.experts).ravel()
 
     def close(self) -> None:
         if any(runner.lane.context.abandoned for runner in self.runners.values()):

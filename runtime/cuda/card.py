@@ -61,7 +61,7 @@ class CardRunner:
         self._prompts = Prompts(self._model, self.launches, self.lane, self._capacity)
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
-        self._first_spare = self._spares = 0
+        self.spares = range(0)  # their addresses
 
     def load_biases(self, card: Card, weights: Weights) -> None:
         for layer in biased_layers(self._model, card.role, range(card.first_layer, card.end_layer)):
@@ -70,7 +70,8 @@ class CardRunner:
             self.lane.upload(self._biases[layer.index], biases)
 
     def settle(self, card: Card, arena: int, layers: dict[int, CardLayer]) -> None:
-        self.layers, self._first_spare, self._spares = layers, arena + card.arena_bytes, card.spare_slots
+        first, size = arena + card.arena_bytes, self._model.largest_slot_bytes
+        self.layers, self.spares = layers, range(first, first + card.spare_slots * size, size)
 
     def view(self, address: int, shape: tuple[int, ...], dtype: str) -> View:
         return View.packed(address, shape, dtype, self.lane.context.card.ordinal, None)
@@ -139,9 +140,9 @@ class CardRunner:
             status=ctypes.addressof(self.status),
             experts=layer.table if layer else 0,
             jobs=scratch.jobs,
-            first_spare=self._first_spare,
+            first_spare=self.spares.start,
             spare_bytes=self._model.largest_slot_bytes,
-            spares=self._spares if layer and layer.on_host else 0,
+            spares=len(self.spares) if layer and layer.on_host else 0,
             tokens=call.tokens,
             layer=call.layer.index,
         )
@@ -156,7 +157,7 @@ class CardRunner:
         layer = self.layers[arguments.layer]
         most_used = min(layer.residents + layer.on_host, arguments.tokens * self._model.top_k)
         most_queued = min(layer.on_host, most_used - layer.evictable) if layer.fetchable else 0
-        return int(-(-most_queued // self._spares)) if most_queued > 0 else 1
+        return int(-(-most_queued // len(self.spares))) if most_queued > 0 else 1
 
     def _route(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
         layer, route = self.layers[arguments.layer], self.launches.route

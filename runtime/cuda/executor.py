@@ -32,7 +32,7 @@ class CudaExecutor:
     ) -> None:
         """`programs` is by architecture. All that it allocates belongs to the back end's contexts."""
         plan = backend.manifest
-        self._backend, self._graph, self.most_rows = backend, graph, plan.settings.chunk_tokens
+        self._backend, self._graph, self.most_rows = backend, graph, backend.loans.most_rows
         runners = [backend.runners[card.gpu] for card in stage_cards(plan)]
 
         def on_host(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -122,7 +122,8 @@ class CudaExecutor:
         """It waits even after an error, since the next step rewrites the record."""
         count, longest = batch.rows, max(len(feed.tokens) for feed in batch.feeds)
         regime: Regime = "prompt" if batch.mode == Mode.PROMPT else "one" if count == 1 else "window"
-        rows = [Rows(count, len(batch.feeds), longest, stage.runner.pool) for stage in self._stages]
+        pools = self._backend.loans.pools(count if regime == "prompt" else 0)
+        rows = [Rows(count, len(batch.feeds), longest, pool) for pool in pools]
         self._write_record(batch, outputs)
 
         def launch() -> None:

@@ -24,9 +24,12 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _RAM_LEFT_BYTES = 2 << 30  # pinned pages cannot be reclaimed, so without this the system would kill someone
 
 
-def pin_experts(stack: ExitStack, manifest: Manifest, pins: Pins) -> dict[Key, NDArray[np.uint64]]:
-    """The addresses of each pinned expert's matrices. `stack` unpins them."""
-    wanted = _likeliest_misses(manifest)
+def pin_experts(
+    stack: ExitStack, manifest: Manifest, pins: Pins, to_lend: Sequence[Key] = ()
+) -> dict[Key, NDArray[np.uint64]]:
+    """The addresses of each pinned expert's matrices. `stack` unpins them. Those `to_lend` come last."""
+    misses = likeliest_misses(manifest)
+    wanted = [*misses, *to_lend]
     slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
     totals = np.cumsum([slot_bytes[layer] for layer, _ in wanted])
     host = replace(manifest.machine.host, ram_bytes=psutil.virtual_memory().total, system=this_system())
@@ -44,8 +47,15 @@ def pin_experts(stack: ExitStack, manifest: Manifest, pins: Pins) -> dict[Key, N
                 limit_bytes = max(reached_bytes * 15 // 16, totals[count - 1] // 2)
             continue
         stack.callback(pinned.release)
-        if count < len(wanted):
-            _say_what_is_not_pinned(manifest, host, wanted[count:], int(totals[count - 1]) if count else 0)
+        pinned_bytes = int(totals[count - 1]) if count else 0
+        if count < len(misses):
+            _say_what_is_not_pinned(manifest, host, misses[count:], pinned_bytes)
+        elif count < len(wanted):
+            warnings.warn(
+                f"Only {pinned_bytes >> 20:,} MiB of host memory could be pinned, so prompts can borrow "
+                f"{len(wanted) - count:,} fewer slots, and long ones may be slower.",
+                stacklevel=2,
+            )
         return dict(zip(keys, pinned.addresses, strict=True))
 
 
@@ -68,7 +78,7 @@ class PinnedWeights(Weights):
         return self._weights.biases(layer)
 
 
-def _likeliest_misses(manifest: Manifest) -> list[Key]:
+def likeliest_misses(manifest: Manifest) -> list[Key]:
     """All that a card might fetch: those on the host, hottest first, then those that can be evicted."""
     if manifest.settings.cpu_share == 1:
         return []

@@ -73,7 +73,10 @@ class Lane:
         function, shape = self.functions[kernel.name], (kernel.threads, kernel.shared_bytes)
         with self.context:
             blocks = call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, *shape)
-            return int(blocks * call(cu.cuDeviceGetAttribute, _MULTIPROCESSORS, self.context.device))
+        return int(blocks) * self.multiprocessors()
+
+    def multiprocessors(self) -> int:
+        return int(call(cu.cuDeviceGetAttribute, _MULTIPROCESSORS, self.context.device))
 
     def follow(self, other: "Lane") -> None:
         """What comes next here waits for all that has been put on `other` so far."""

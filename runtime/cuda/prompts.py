@@ -40,11 +40,14 @@ class Prompts:
         lane.launch(layer.kernels.prepare, arguments, grid_yz=(1, arguments.tokens), early=early)
         if streamed:
             self._filling.follow(lane)
+        if layer.filled:
+            lane.await_event(layer.filled)
+        waits = streamed or layer.filled
         for arguments.round in range(prompt.rounds):
             if streamed:
                 self._fill(layer, arguments, buffers)
                 lane.follow(self._filling)
-            lane.launch(kernels.gate_up, arguments, grid_yz=grid_yz, early=early and not streamed)
+            lane.launch(kernels.gate_up, arguments, grid_yz=grid_yz, early=early and not waits)
             lane.launch(kernels.down, arguments, grid_yz=grid_yz, early=early)
             if streamed and arguments.round + buffers < prompt.rounds:
                 lane.do(cu.cuEventRecord, self._freed[arguments.round % buffers])

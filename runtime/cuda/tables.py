@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ from strata_compile.runtime.cuda.pins import Pins, batches
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.view import View
 
-_START_UP_BLOCKS = 256  # more than in a call, where the fill shares the card with the products
+_ALONE_BLOCKS = 256  # more than in a call, where the fill shares the card with the products
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class CardLayer:
     evictable: int  # residents that are pinned too
     fetchable: int  # those on the host that are pinned
     uses_cpu: bool
+    filled: Any = None  # during a prompt that stages some misses: the event after which they are resident
 
 
 def fill_slots(
@@ -44,7 +46,7 @@ def fill_slots(
     slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
     with ExitStack() as being_read:
         for held in card.layers:
-            fill = replace(launches.of_layer(held.layer).fill, blocks=_START_UP_BLOCKS)
+            kernels = launches.of_layer(held.layer)
             slots = iter(_first_slots(held, arena, slot_bytes[held.layer]))
             for keys in batches(
                 [(held.layer, expert) for expert in held.residents], slot_bytes, pins.loan_bytes
@@ -55,9 +57,16 @@ def fill_slots(
                     loan.callback(pinned.release)
                     loan.callback(lane.wait)
                     being_read.close()
-                    lane.upload(jobs, jobs_of(pinned.addresses, np.fromiter(slots, np.uint64, len(keys))))
-                    lane.launch(fill, *fill_arguments(jobs))
+                    fill_now(lane, kernels, jobs, pinned.addresses, np.fromiter(slots, np.uint64, len(keys)))
                     being_read.push(loan.pop_all())
+
+
+def fill_now(
+    lane: Lane, kernels: LayerKernels, jobs: int, matrices: NDArray[np.uint64], slots: NDArray[np.uint64]
+) -> None:
+    """Experts of one layer, while the card has nothing else to do."""
+    lane.upload(jobs, jobs_of(matrices, slots))
+    lane.launch(replace(kernels.fill, blocks=_ALONE_BLOCKS), *fill_arguments(jobs))
 
 
 def write_tables(
@@ -96,8 +105,9 @@ def write_tables(
     return layers
 
 
-def read_table(lane: Lane, layer: CardLayer, experts: int) -> NDArray[np.void]:
-    return lane.download(View.packed(layer.table, (experts * EXPERT.itemsize,), "uint8", None, None)).view(
+def read_tables(lane: Lane, first: int, layers: int, experts: int) -> NDArray[np.void]:
+    """[layers, experts], from the table at `first` on."""
+    return lane.download(View.packed(first, (layers, experts * EXPERT.itemsize), "uint8", None, None)).view(
         EXPERT
     )
 

@@ -1,0 +1,168 @@
+"""A large step of a prompt borrows slots for its buffers. Until they are back, their experts are misses."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import align
+from strata_compile.formats.scratch import WINDOW_TOKENS
+from strata_compile.runtime.backend import Key, stage_cards
+from strata_compile.runtime.cuda.card import CardRunner
+from strata_compile.runtime.cuda.loan_terms import Terms, most_rows, pins_to_lend
+from strata_compile.runtime.cuda.staging import Staging
+from strata_compile.runtime.cuda.tables import CardLayer, fill_now, read_tables
+
+
+class Loans:
+    """Of all stages. There are none for experts that run without a whole model, or in a peer layout."""
+
+    def __init__(self, manifest: Manifest, runners: Mapping[int, CardRunner], pool_bytes: int) -> None:
+        """`pool_bytes` is what a step of the plan's `chunk_tokens` needs. `settle` follows the pinning."""
+        self._manifest, self.most_rows = manifest, manifest.settings.chunk_tokens
+        self._runners = {card.gpu: runners[card.gpu] for card in stage_cards(manifest)}
+        self._own = {
+            gpu: range(each.pool, each.pool + each.pool_bytes) for gpu, each in self._runners.items()
+        }
+        has_peers = len(self._runners) < len(runners)
+        self._row_bytes = 0 if has_peers else pool_bytes // align(self.most_rows, WINDOW_TOKENS)
+        self._loans: dict[int, _Loan] = {}  # by gpu
+        self._of_layer: dict[int, _Loan] = {}
+
+    def pins_wanted(self, misses: Collection[Key]) -> list[Key]:
+        """Beyond all that a card might fetch anyway."""
+        return pins_to_lend(self._manifest, self._row_bytes, self._own, misses) if self._row_bytes else []
+
+    def settle(self, arenas: Mapping[int, int], pinned: Mapping[Key, NDArray[np.uint64]]) -> None:
+        if not self._row_bytes or not pinned:
+            return
+        manifest = self._manifest
+        stages = {
+            card.gpu: Terms.of(
+                manifest.model, card, self._row_bytes, self._own[card.gpu], arenas[card.gpu], pinned
+            )
+            for card in manifest.cards
+        }
+        self.most_rows = most_rows(manifest, stages.values())
+        for gpu, terms in stages.items():
+            if terms.card.layers:
+                self._loans[gpu] = _Loan(manifest, self._runners[gpu], terms, pinned)
+                self._of_layer |= dict.fromkeys(self._runners[gpu].layers, self._loans[gpu])
+
+    @property
+    def are_possible(self) -> bool:
+        return bool(self._loans)
+
+    def pools(self, prompt_rows: int) -> list[int]:
+        """Readies the stages for one step, and gives each one's pool. A step that is no prompt's has 0."""
+        return [
+            self._loans[gpu].lend(prompt_rows) if gpu in self._loans else runner.pool
+            for gpu, runner in self._runners.items()
+        ]
+
+    def passed(self, layer: int) -> None:
+        """Its experts have been launched."""
+        if loan := self._of_layer.get(layer):
+            loan.staging.passed(layer)
+
+    def give_back(self) -> None:
+        """Before any use of the experts but a step's. It has finished on return, so any stream may follow."""
+        for loan in self._loans.values():
+            loan.give_back()
+
+
+@dataclass(frozen=True)
+class _Debt:
+    tables: NDArray[np.void]  # as they would be with nothing lent, at the start of the latest step
+    lent: NDArray[np.bool_]
+
+
+class _Loan:
+    """Of one stage. Tables are its `Expert` records, as [layers, experts].
+
+    Whatever cuts a step or a method short, the next `lend` or `give_back` puts it right.
+    """
+
+    def __init__(
+        self, manifest: Manifest, runner: CardRunner, terms: Terms, pinned: Mapping[Key, NDArray[np.uint64]]
+    ) -> None:
+        """`pinned` has also those that the tables do not name, because they must never be evicted."""
+        self._runner, self._terms = runner, terms
+        self._layers, self._spares = runner.layers, runner.spares
+        self.staging = Staging(manifest, runner.lane, runner.layers)
+        slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
+        self._slot_bytes = np.array([[slot_bytes[layer]] for layer in self._layers], np.uint64)
+        self._matrices = np.zeros((len(self._layers), manifest.model.experts, 3), np.uint64)
+        for layer, matrices in zip(self._layers, self._matrices, strict=True):
+            for expert in range(len(matrices)):
+                matrices[expert] = pinned.get((layer, expert), 0)
+        self._debt: _Debt | None = None
+
+    def lend(self, rows: int) -> int:
+        if not (layout := self._terms.lay_out(rows)):
+            self.give_back()
+            return self._runner.pool
+        tables = self._settle(layout.lent)
+        lent = self._lying_in(layout.lent, tables)
+        self._debt = _Debt(tables.copy(), lent)
+        tables["slot"][lent], tables["matrices"][lent] = 0, self._matrices[lent]
+        self.staging.start(tables, layout, rows)
+        changes = zip(self._layers.items(), lent, self.staging.staged, self.staging.filled, strict=True)
+        layers = {
+            index: _missing(layer, int(gone.sum() - staged.sum()), filled if staged.any() else None)
+            for (index, layer), gone, staged, filled in changes
+        }
+        self._install(tables, layers, layout.spares or self._spares)
+        return layout.pool
+
+    def give_back(self) -> None:
+        if self._debt:
+            self._install(self._settle(range(0)), self._layers, self._spares)
+            self._runner.lane.wait()
+            self._debt = None
+
+    def _settle(self, kept: range) -> NDArray[np.void]:
+        """Fetches back what is lent and lies outside `kept`. It gives the tables as with nothing lent."""
+        lane, staging = self._runner.lane, self.staging
+        staging.stop()
+        tables = read_tables(lane, self._runner.scratch.experts, *self._matrices.shape[:2])
+        if not self._debt:
+            return tables
+        before = self._debt.tables
+        tables["slot"], tables["matrices"] = before["slot"], before["matrices"]
+        # To the kernels, staged experts looked resident.
+        missed = before["missed_pairs"] + tables["pairs"] - before["pairs"]
+        tables["missed_pairs"][staging.staged] = missed[staging.staged]
+        tables["fetches"][staging.fetched] = before["fetches"][staging.fetched] + 1
+
+        returning = self._debt.lent & ~self._lying_in(kept, tables)
+        tables["fetches"] += returning
+        for layer, matrices, slots, some in zip(
+            self._layers.values(), self._matrices, tables["slot"], returning, strict=True
+        ):
+            if some.any():
+                fill_now(lane, layer.kernels, self._runner.scratch.jobs, matrices[some], slots[some])
+        return tables
+
+    def _lying_in(self, addresses: range, tables: NDArray[np.void]) -> NDArray[np.bool_]:
+        slots = tables["slot"]
+        return np.asarray(
+            (slots > 0) & (slots < addresses.stop) & (slots + self._slot_bytes > addresses.start)
+        )
+
+    def _install(self, tables: NDArray[np.void], layers: dict[int, CardLayer], spares: range) -> None:
+        self._runner.lane.upload(self._runner.scratch.experts, tables.view(np.uint8))
+        self._runner.layers, self._runner.spares = layers, spares
+
+
+def _missing(layer: CardLayer, more: int, filled: object) -> CardLayer:
+    """With so many more experts to stream."""
+    return replace(
+        layer,
+        residents=layer.residents - more,
+        on_host=layer.on_host + more,
+        fetchable=layer.fetchable + more,
+        filled=filled,
+    )

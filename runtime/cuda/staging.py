@@ -1,0 +1,92 @@
+"""Fetches a large step's misses ahead of their layers, into a ring of slots, so that the link never rests."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from strata_compile.formats.manifest import Manifest
+from strata_compile.runtime.cuda.arguments import fill_arguments, jobs_of
+from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.loan_terms import Layout
+from strata_compile.runtime.cuda.tables import CardLayer
+
+# The fill's blocks stay until it ends, and each keeps a block of attention or of a product off its
+# multiprocessor. So it gets no more than the link needs: this share of the multiprocessors, or the least.
+FILL_SHARE, LEAST_FILL_BLOCKS = 1 / 5, 8
+
+
+@dataclass(frozen=True)
+class _Fill:
+    position: int  # of its layer, among the card's
+    jobs: int
+    after: int  # the position of the last layer that uses its slots before it, or -1
+
+
+class Staging:
+    """Tables are the card's `Expert` records, as [layers, experts]."""
+
+    def __init__(self, manifest: Manifest, lane: Lane, layers: Mapping[int, CardLayer]) -> None:
+        """It has a stream of its own, or a layer's streamed misses would wait behind later layers'."""
+        context, model = lane.context, manifest.model
+        self._lane, self._top_k = lane, model.top_k
+        self._filling = replace(lane, stream=context.stream(urgent=True), event=context.event())
+        self._positions = {layer: position for position, layer in enumerate(layers)}
+        self._kernels = [layer.kernels.fill for layer in layers.values()]
+        self.filled: list[Any] = [context.event() for _ in layers]
+        heat = {layer.index: row for layer, row in zip(model.layers, manifest.heat, strict=False)}
+        self._heat = np.array([heat.get(layer, [0] * model.experts) for layer in layers])
+        self._waiting: deque[_Fill] = deque()
+        self.staged = self.fetched = np.zeros(self._heat.shape, bool)  # in the latest step
+
+    def start(self, tables: NDArray[np.void], layout: Layout, rows: int) -> None:
+        """Gives the staged experts their slots in `tables`. A layer takes at most half of the ring."""
+        self.staged, self.fetched = np.zeros((2, *tables.shape), bool)
+        if not (most := len(layout.ring) // 2):
+            return
+        ring, ends = np.array(layout.ring, np.uint64), [0]
+        jobs = np.zeros((len(tables), layout.jobs.step // 8), np.uint64)
+        for position, (table, expected) in enumerate(zip(tables, self._expected(tables, rows), strict=True)):
+            likely = np.flatnonzero((table["slot"] == 0) & (table["matrices"][:, 0] != 0) & (expected >= 1))
+            chosen = np.sort(likely[np.argsort(-expected[likely], kind="stable")[:most]])
+            ends.append(ends[-1] + len(chosen))
+            if len(chosen):
+                table["slot"][chosen] = ring[np.arange(*ends[-2:]) % len(ring)]
+                self.staged[position, chosen] = True
+                words = jobs_of(table["matrices"][chosen], table["slot"][chosen])
+                jobs[position, : len(words)] = words
+                after = bisect_left(ends, ends[-1] - len(ring)) - 1
+                self._waiting.append(_Fill(position, layout.jobs[position], after))
+        self._lane.upload(layout.jobs.start, jobs)
+        self._fill_after(-1)
+
+    def passed(self, layer: int) -> None:
+        """The layer's experts have been launched, and its slots are free once they end."""
+        self._fill_after(self._positions[layer])
+
+    def stop(self) -> None:
+        """After a step that was cut short, fills may still be under way."""
+        self._waiting.clear()
+        self._filling.wait()
+
+    def _expected(self, tables: NDArray[np.void], rows: int) -> NDArray[np.float64]:
+        """Each expert's pairs in the step, by the profile and its use since. No use counts as half a use."""
+        uses = self._heat + tables["pairs"] + 0.5
+        return np.asarray(uses / uses.sum(axis=1, keepdims=True) * rows * self._top_k)
+
+    def _fill_after(self, position: int) -> None:
+        if not self._waiting or self._waiting[0].after > position:
+            return
+        blocks = max(round(self._lane.multiprocessors() * FILL_SHARE), LEAST_FILL_BLOCKS)
+        self._filling.follow(self._lane)
+        while self._waiting and self._waiting[0].after <= position:
+            fill = self._waiting.popleft()
+            kernel = replace(self._kernels[fill.position], blocks=blocks)
+            self._filling.launch(kernel, *fill_arguments(fill.jobs))
+            self._filling.do(cu.cuEventRecord, self.filled[fill.position])
+            self.fetched[fill.position] = self.staged[fill.position]
