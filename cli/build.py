@@ -1,5 +1,6 @@
 """strata-compile build"""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,10 +11,11 @@ from strata_compile.cli.cluster import ClusterOption, build_for_cluster
 from strata_compile.cli.common import inputs
 from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
 from strata_compile.cli.reports.placement import placement_summary, show_placement
-from strata_compile.formats.errors import InputError
+from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.file_kinds import kind_of
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
+from strata_compile.formats.model import Model
 
 if TYPE_CHECKING:
     from strata_compile.formats.artifact import Artifact
@@ -38,22 +40,41 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
+    from strata_compile.cli.reports.whole_model import whole_model_notes
+    from strata_compile.families.whole_model import with_graph
+
     if not _is_manifest(Path(model)):
         if cluster is not None:
             build_for_cluster(model, cluster, given, output, partial(_compiled, tune=tune), as_json)
             return
-        manifest = inputs.plan_from_inputs(model, **given)
+        manifest, at_hand = inputs.plan_from_inputs(model, **given), True
     elif given or cluster:
         raise InputError(f"{model} is a finished plan, so it takes no inputs. Drop them, or name the model.")
     else:
         manifest = read_manifest(Path(model))
+        if (at_hand := _is_at_hand(manifest.model)) and manifest.part is None:
+            manifest = replace(manifest, model=with_graph(manifest.model))
 
+    notes = [] if manifest.part else list(whole_model_notes(manifest.model, at_hand=at_hand))
     archs = compile_into(output, manifest, tune=tune)
     if as_json:
         print_json({"artifact": str(output), "architectures": archs, **placement_summary(manifest)})
     else:
         show_placement(manifest)
         note(f"Wrote {output}, with kernels for {' and '.join(archs)}")
+    for line in notes:
+        note(line)
+
+
+def _is_at_hand(planned: Model) -> bool:
+    """A finished plan can be built anywhere, so its model may be absent, or another may have its place."""
+    from strata_compile.formats.models.source import read_model
+
+    try:
+        found = read_model(planned.source)
+    except StrataError:
+        return False
+    return (found.fingerprint, found.layers) == (planned.fingerprint, planned.layers)
 
 
 def _is_manifest(path: Path) -> bool:

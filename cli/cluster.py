@@ -26,15 +26,15 @@ ClusterOption = Annotated[
 
 
 def plan_for_cluster(model: str, file: Path, given: inputs.Given) -> "ClusterPlan":
+    from strata_compile.families.whole_model import read_whole_model
     from strata_compile.formats.machines.cluster_file import read_cluster
-    from strata_compile.formats.models.source import read_model
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.cluster.split import plan_cluster
 
     if given.get("machine") or given.get("gpus"):
         raise InputError("--cluster describes the machines, so it takes neither --machine nor --gpu.")
     options, cluster = inputs.plan_options(given), read_cluster(file)
-    geometry = read_model(model)
+    geometry = read_whole_model(model)
     hosts = {name: inputs.adjusted(host, geometry, given) for name, host in cluster.hosts.items()}
     cluster = replace(cluster, hosts=hosts)
     profiles = [read_profile(path, geometry.experts) for path in given.get("profiles", ())]

@@ -22,6 +22,7 @@ class Gpu:
     measured: bool = False  # whether the rates and latencies were measured, or are nominal
     in_use_bytes: int = 0  # of its memory, by the desktop and other programs
     peer_access: tuple[int, ...] = ()  # positions of the cards to which direct stores are correct and faster
+    driver_bytes: int = 300 << 20  # of its memory, for a CUDA context and the kernels that it has loaded
 
 
 @dataclass(frozen=True)

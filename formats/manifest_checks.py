@@ -7,11 +7,19 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
+from strata_compile.formats.batch import MOST_ROWS
 from strata_compile.formats.cluster import HOST_NAME, Part
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import LARGEST, Form
-from strata_compile.formats.limits import MOST_CARDS, MOST_EXPERTS, MOST_LAYERS, MOST_PAIRS, MOST_TOP_K
+from strata_compile.formats.limits import (
+    MOST_CARDS,
+    MOST_EXPERTS,
+    MOST_LAYERS,
+    MOST_PAIRS,
+    MOST_TOP_K,
+    MOST_WHOLE_NUMBER,
+)
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import SLOT_ALIGNMENT, Model, MoeLayer
@@ -68,6 +76,10 @@ def check_manifest(manifest: Manifest) -> None:
     _require(0 < settings.chunk_tokens <= _MOST_CHUNK_TOKENS, f"chunk_tokens is {settings.chunk_tokens}")
     _require(len(manifest.machine.gpus) <= MOST_CARDS, f"the machine has over {MOST_CARDS} cards, the limit")
     _require(0 <= settings.cpu_share <= 1, "the CPU's share is not between 0 and 1")
+    _require(
+        model.graph is None or (settings.chunk_tokens <= MOST_ROWS and settings.context <= MOST_WHOLE_NUMBER),
+        f"a graph cannot run chunks of {settings.chunk_tokens} tokens in a context of {settings.context}",
+    )
     _check_prediction(manifest)
     _require(
         [len(row) for row in manifest.heat] in ([], [model.experts] * len(model.layers)),
@@ -93,6 +105,7 @@ def _check_part(part: Part, model: Model) -> None:
         part.first_layer >= part.rank and (part.first_layer > 0) == (part.rank > 0),
         f"rank {part.rank} cannot start at layer {part.first_layer}",
     )
+    _require(model.graph is None, "a host of a cluster has no graph")
     _require(len(part.layers) == model.layer_count, f"the part is not {model.layer_count} layers long")
 
 

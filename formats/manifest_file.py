@@ -9,6 +9,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
 from strata_compile.formats.folders import standing
 from strata_compile.formats.form import Form
+from strata_compile.formats.graph.checks import check_graph
 from strata_compile.formats.graph.operators import Graph, Operator
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.limits import (
@@ -87,11 +88,14 @@ def parse_manifest(data: bytes, origin: Path) -> Manifest:
 
     body = _open_envelope(data, origin)
     try:
-        return validate_manifest(body)
+        manifest = validate_manifest(body)
     except InputError as error:
         raise InputError(
             f"{origin}: the manifest is not valid: {error}.\nMake it again with `strata-compile plan`."
         ) from error
+    if manifest.model.graph is not None:
+        check_graph(manifest.model.graph, str(origin), manifest.model)
+    return manifest
 
 
 def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:

@@ -12,7 +12,7 @@ from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import exact_rate, format_size
 from strata_compile.planner.budgets import empty_card, host_needs
 from strata_compile.planner.cost import HOST_BYTES_PER_S
-from strata_compile.planner.dense import dense_assumptions
+from strata_compile.planner.dense import dense_assumptions, pinned_bytes
 from strata_compile.planner.line_up import about_other_models, counts_of, ranks_of, untraced_layers
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
@@ -68,10 +68,12 @@ def warnings(problem: Problem, profiles: Sequence[Profile], placement: Placement
         for fault in _profile_faults(profile, problem.model):
             yield f"{PurePath(profile.origin).name} {fault}"
     advice = "" if problem.options.static else " With --static, residents need no copy on the host."
+    table = any(pinned_bytes(problem.model, seat.layers) for seat in placement.seats)
+    kept = "experts and embedding" if table else "experts"
     for need in host_needs(problem, placement):
         if need.size_bytes > need.budget_bytes:
             yield (
-                f"The host's experts take {format_size(need.size_bytes)}, which is "
+                f"The host's {kept} take {format_size(need.size_bytes)}, which is "
                 f"{format_size(need.size_bytes - need.budget_bytes)} more than its "
                 f"{format_size(need.budget_bytes)} of {need.name}. What cannot be pinned is never swapped, "
                 f"and is the CPU's when it misses, so expect it to be slower than predicted.{advice}"

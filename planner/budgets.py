@@ -14,14 +14,13 @@ from strata_compile.formats.pinnable import pinnable_bytes
 from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for, spare_slots
 from strata_compile.formats.units import MIB, format_size
 from strata_compile.planner.arrays import Ints
-from strata_compile.planner.dense import activation_bytes, dense_bytes, kv_cache_bytes
+from strata_compile.planner.dense import dense_reserves, pinned_bytes, stage_bytes
 from strata_compile.planner.options import PEER_MARGIN_MIB, PRIMARY_MARGIN_MIB, WINDOWS_MARGIN_MIB
 from strata_compile.planner.placement import Placement, Seat
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.slots import Room
 
 _OWN_NAMES = (*reserves.OF_THE_MACHINE, *reserves.OF_THE_DENSE_PART, *reserves.OF_THE_RUNTIME)
-_DRIVER_BYTES = 300 * MIB  # nominal: a CUDA context, and the kernels that it has loaded
 
 
 @dataclass(frozen=True)
@@ -59,18 +58,16 @@ def empty_card(problem: Problem, seat: Seat, *, alone: bool, fetches: bool) -> C
 
 def stage_budgets(problem: Problem, gpu: int, fetches: bool) -> Ints:
     """[first layer, end layer]: the budget that `empty_card` gives each stage of a split on this card."""
+    model, card = problem.model, problem.machine.gpus[gpu]
 
-    def reserved(layers: range) -> dict[str, int]:
-        return _reserves(problem, Seat(gpu, "stage", layers), False, fetches)
+    def reserved(layers: range) -> int:
+        return sum(_beside_dense(problem, Seat(gpu, "stage", layers), False, fetches).values())
 
-    # A stage pays once for what it needs without layers, and for activations, which its layers share.
-    once_bytes = sum(reserved(range(0)).values()) + reserved(range(1)).get(reserves.ACTIVATIONS, 0)
-    each = [sum(reserved(range(n, n + 1)).values()) - once_bytes for n in range(problem.model.layer_count)]
-    before = np.cumsum([0, *each])
-    card = problem.machine.gpus[gpu]
+    once_bytes = reserved(range(0))
+    before = np.cumsum([0, *(reserved(range(n, n + 1)) - once_bytes for n in range(model.layer_count))])
     left: Ints = card.memory_bytes - once_bytes - (before - before[:, None])
     if card.expert_budget_bytes is None:
-        return left
+        return left - stage_bytes(model, problem.chunk_tokens, problem.options.context_tokens)
     return np.where(
         left < card.expert_budget_bytes, left - card.expert_budget_bytes, card.expert_budget_bytes
     )
@@ -87,7 +84,7 @@ def room_of(problem: Problem, cards: Sequence[Card]) -> Room:
 
 
 def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
-    """What the experts take of each of the host's limits that is known.
+    """What the experts and the embedding take of each of the host's limits that is known.
 
     A cache that swaps pins all its experts, and a static one those that are absent. What the CPU alone
     computes is not pinned, but still needs RAM.
@@ -99,7 +96,11 @@ def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
     if not keeps_residents(problem):
         kept &= placement.on_host[rows]
     kept_bytes = int(kept.sum(axis=1) @ problem.slot_bytes[rows])
-    needs = [("RAM", kept_bytes, host.ram_bytes), ("pinnable memory", kept_bytes * fetches, pinnable)]
+    table_bytes = sum(pinned_bytes(problem.model, seat.layers) for seat in placement.seats)
+    needs = [
+        ("RAM", kept_bytes + table_bytes, host.ram_bytes),
+        ("pinnable memory", kept_bytes * fetches + table_bytes, pinnable),
+    ]
     return [HostNeed(name, size, budget) for name, size, budget in needs if budget is not None]
 
 
@@ -109,10 +110,11 @@ def keeps_residents(problem: Problem) -> bool:
 
 
 def host_room_bytes(problem: Problem, cards: int) -> float:
-    """The tightest of the limits in `host_needs`. Infinite if none is known."""
+    """The tightest of the limits in `host_needs`, for the experts of a split. Infinite if none is known."""
     host = problem.machine.host
     limits = (host.ram_bytes, pinnable_bytes(host, cards) if problem.costs.cpu_share < 1 else None)
-    return min((limit for limit in limits if limit is not None), default=np.inf)
+    least_bytes = min((limit for limit in limits if limit is not None), default=np.inf)
+    return least_bytes - pinned_bytes(problem.model, range(1))
 
 
 def shortfall(problem: Problem, card: Card) -> InputError:
@@ -140,7 +142,7 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
     contexts = range(1, problem.options.context_tokens)
 
     def for_context(tokens: int) -> int:
-        return kv_cache_bytes(problem.model, layers, tokens) + _activation_bytes(problem, layers, tokens)
+        return sum(dense_reserves(problem.model, layers, problem.chunk_tokens, tokens).values())
 
     room_bytes = for_context(problem.options.context_tokens) - short_bytes
     remedies = []
@@ -154,7 +156,17 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
 
 
 def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[str, int]:
-    model, options = problem.model, problem.options
+    sizes = _beside_dense(problem, seat, alone, fetches)
+    if problem.machine.gpus[seat.gpu].expert_budget_bytes is None:  # else the user has allowed for these
+        dense = dense_reserves(
+            problem.model, seat.layers, problem.chunk_tokens, problem.options.context_tokens
+        )
+        sizes = {reserves.IN_USE: 0, **dense, **sizes}  # in the order in which they are shown
+    return {name: size for name, size in sizes.items() if size or name == reserves.MARGIN}
+
+
+def _beside_dense(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[str, int]:
+    model, options, gpu = problem.model, problem.options, problem.machine.gpus[seat.gpu]
     sizes = {
         reserves.SCRATCH: scratch_for(model, problem.chunk_tokens).total_bytes,
         reserves.BIASES: bias_bytes(model, seat.role, seat.layers),
@@ -168,21 +180,13 @@ def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[
             )
         if reserve.gpu == seat.gpu or (reserve.gpu is None and 0 in seat.layers):
             sizes[reserve.name] = sizes.get(reserve.name, 0) + reserve.size_bytes
-    if problem.machine.gpus[seat.gpu].expert_budget_bytes is None:  # else the user has allowed for these
-        sizes = {
-            reserves.IN_USE: problem.machine.gpus[seat.gpu].in_use_bytes,
-            reserves.DENSE_WEIGHTS: dense_bytes(model, seat.layers),
-            reserves.KV_CACHE: kv_cache_bytes(model, seat.layers, options.context_tokens),
-            reserves.ACTIVATIONS: _activation_bytes(problem, seat.layers, options.context_tokens),
-            **sizes,
-            reserves.DRIVER: _DRIVER_BYTES,
+    if gpu.expert_budget_bytes is None:
+        sizes |= {
+            reserves.IN_USE: gpu.in_use_bytes,
+            reserves.DRIVER: gpu.driver_bytes,
             reserves.MARGIN: _margin_mib(problem, seat) * MIB,
         }
-    return {name: size for name, size in sizes.items() if size or name == reserves.MARGIN}
-
-
-def _activation_bytes(problem: Problem, layers: range, context: int) -> int:
-    return activation_bytes(problem.model, problem.chunk_tokens, context) if layers else 0
+    return sizes
 
 
 def _margin_mib(problem: Problem, seat: Seat) -> int:

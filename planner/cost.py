@@ -9,7 +9,7 @@ from strata_compile.formats.machine import Gpu, Machine
 from strata_compile.formats.manifest import Cause
 from strata_compile.formats.model import Model
 from strata_compile.planner.arrays import Floats, Ints
-from strata_compile.planner.dense import dense_read_bytes
+from strata_compile.planner.dense import read_bytes
 from strata_compile.planner.placement import Seat, Seats, moe_rows
 from strata_compile.planner.tokens import count_uses
 
@@ -61,7 +61,7 @@ class CostModel:
 
     def dense_us(self, seat: Seat) -> float:
         bytes_per_s = self.machine.gpus[seat.gpu].bandwidth_bytes_per_s
-        return dense_read_bytes(self.model, seat.layers) * _US / bytes_per_s
+        return read_bytes(self.model, seat.layers) * _US / bytes_per_s
 
     def dense_before_us(self, position: int) -> Floats:
         """[all layers + 1]: that card's time for the dense part of the layers before each."""

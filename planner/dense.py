@@ -1,71 +1,96 @@
 """What a card needs, besides experts, to run a range of the model's layers.
 
-`layers` counts all of the model's layers, MoE or not: a card that runs everything has `range(layer_count)`.
+With a graph, that is the program's exact memory plan. Without one, it is estimated for transformers. `layers`
+counts all of the model's layers, MoE or not: a card that runs everything has `range(layer_count)`.
 """
 
-from strata_compile.formats.model import Attention, DenseWeights, Model
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from strata_compile.formats.dense_estimates import (
+    dense_bytes,
+    dense_read_bytes,
+    estimated_reserves,
+    kv_cache_bytes,
+)
+from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.model import Model
 from strata_compile.formats.units import format_size
-
-_WEIGHT_BYTES = 2  # dense weights that are not packed are loaded at 16 bits
-_CACHE_VALUE_BYTES = 2
-_STATE_VALUE_BYTES = 4  # recurrent states accumulate, so engines keep them in float32
+from strata_compile.planner.arrays import Ints
 
 
-def dense_bytes(model: Model, layers: range) -> int:
-    """The dense weights once loaded. The embedding goes with the first layer, and the head with the last."""
-    held_bytes = dense_read_bytes(model, layers)
-    parts = model.dense
-    if parts is not None and 0 in layers:
-        held_bytes += _loaded_bytes(parts.other)
-        if not (parts.tied and model.layer_count - 1 in layers):  # else the head has counted the table
-            held_bytes += _loaded_bytes(parts.embedding)
-    return held_bytes
+@lru_cache(maxsize=256)
+def dense_reserves(model: Model, layers: range, chunk_tokens: int, context: int) -> Mapping[str, int]:
+    if model.graph is None:
+        return estimated_reserves(model, layers, chunk_tokens, context)
+    return memory.stage_reserves(model, model.graph, layers, chunk_tokens, context)
 
 
-def dense_read_bytes(model: Model, layers: range) -> int:
-    """What a token reads of `dense_bytes`: not the embedding, unless it serves as the head."""
-    parts = model.dense
-    if parts is None:
-        # Rounded at the edges, so that a range takes exactly the sum of its layers.
-        start, stop = (model.dense_bytes * edge // model.layer_count for edge in (layers.start, layers.stop))
-        return stop - start
-    read_bytes = sum(_loaded_bytes(parts.layers[layer]) for layer in layers)
-    if model.layer_count - 1 in layers:
-        read_bytes += _loaded_bytes(parts.head) + (_loaded_bytes(parts.embedding) if parts.tied else 0)
-    return read_bytes
+@lru_cache(maxsize=8)
+def stage_bytes(model: Model, chunk_tokens: int, context: int) -> Ints:
+    """[first layer, end layer]: the sum of `dense_reserves`, for every range that is not empty.
+
+    Weights and caches add up by layer. The rest is paid once, and depends only on which kinds of layer the
+    stage has. So the memory plan is asked about each layer, and about one range for each set of kinds.
+    """
+    count = model.layer_count
+    own, kinds = zip(*(_layer(model, range(n, n + 1), context) for n in range(count)), strict=True)
+    before = np.cumsum([0, *own])
+    table: Ints = before - before[:, None]
+    once: dict[frozenset[object], int] = {}
+    for first in range(count):
+        held: frozenset[object] = frozenset()
+        for end in range(first + 1, count + 1):
+            held |= kinds[end - 1]
+            if held not in once:
+                sizes = dense_reserves(model, range(first, end), chunk_tokens, context)
+                once[held] = sum(sizes.values()) - table[first, end]
+            table[first, end] += once[held]
+    table.flags.writeable = False
+    return table
 
 
-def kv_cache_bytes(model: Model, layers: range, context: int) -> int:
-    """The KV cache and recurrent state of one sequence of `context` tokens."""
-    if not model.attention:
-        return len(layers) * _memory_bytes(_assumed_attention(model), context)
-    return sum(_memory_bytes(model.attention[layer], context) for layer in layers)
+def _layer(model: Model, layer: range, context: int) -> tuple[int, frozenset[object]]:
+    """The bytes that are its alone, and all that decides what it shares with other layers."""
+    ends = {0, model.layer_count} & {layer.start, layer.stop}
+    if (graph := model.graph) is None:
+        return dense_bytes(model, layer) + kv_cache_bytes(model, layer, context), frozenset(ends)
+    attends = memory.attends_of(graph, layer)
+    pages_bytes = sum(
+        memory.sequence_pages(each.window, context) * memory.page_bytes(each) for each in attends
+    )
+    kinds = [(each.window, memory.partial_bytes(each)) for each in attends]
+    return _weight_bytes(graph, layer)[0] + pages_bytes, frozenset([*kinds, *ends])
 
 
-def bytes_by_layer(model: Model, context: int) -> list[int]:
-    """Each layer's dense weights and KV cache."""
-    each = (range(layer, layer + 1) for layer in range(model.layer_count))
-    return [dense_bytes(model, one) + kv_cache_bytes(model, one, context) for one in each]
+def read_bytes(model: Model, layers: range) -> int:
+    """What a token reads of the dense weights: not the embedding, unless it serves as the head."""
+    return _weight_bytes(model.graph, layers)[0] if model.graph else dense_read_bytes(model, layers)
 
 
-def activation_bytes(model: Model, chunk_tokens: int, context: int) -> int:
-    """What torch holds during a chunk of a prompt: a layer's intermediates, its keys and values repeated for
-    each head, and the masks. The factors cover gpt-oss, Qwen3, GLM-4.5 and DeepSeek V3."""
-    if model.dense is None or not model.dense_bytes:
-        return 0
-    tokens = min(chunk_tokens, context)
-    return model.hidden * (40 * tokens + 16 * context) + 4 * tokens * context
+def pinned_bytes(model: Model, layers: range) -> int:
+    """The embedding stays in host memory, unless the same card needs it as the head."""
+    return _weight_bytes(model.graph, layers)[1] if model.graph else 0
+
+
+@lru_cache(maxsize=1 << 11)
+def _weight_bytes(graph: Graph, layers: range) -> tuple[int, ...]:
+    """On the card, and on the host."""
+    return tuple(sum(map(memory.weight_bytes, each)) for each in memory.stage_weights(graph, layers))
 
 
 def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:
     """Sentences on what the sizes above take for granted. None where the model's files tell all."""
     sentences = []
-    if model.dense is None and model.dense_bytes:
+    if model.graph is None and model.dense is None and model.dense_bytes:
         sentences.append(
             f"Only the total of the dense weights is known, {format_size(model.dense_bytes)}. They are "
             "assumed to keep that size once loaded, and to be spread evenly over the layers."
         )
-    if not model.attention and context:
+    if model.graph is None and not model.attention and context:
         token_bytes = kv_cache_bytes(model, range(model.layer_count), 1)
         sentences.append(
             "The model's attention is not known. Every layer is assumed to cache 16-bit keys and values, "
@@ -77,18 +102,3 @@ def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:
             "states. The KV cache is reserved for all of it."
         )
     return tuple(sentences)
-
-
-def _loaded_bytes(weights: DenseWeights) -> int:
-    return max(weights.file_bytes, weights.parameters * _WEIGHT_BYTES - weights.saved_bytes)
-
-
-def _assumed_attention(model: Model) -> Attention:
-    """Grouped-query attention in the proportions of Mixtral and Qwen3-30B."""
-    return Attention(token_values=model.hidden // 2)
-
-
-def _memory_bytes(attention: Attention, context: int) -> int:
-    tokens = min(context, attention.window_tokens or context)
-    state_bytes = attention.state_values * _STATE_VALUE_BYTES if context else 0
-    return tokens * attention.token_values * _CACHE_VALUE_BYTES + state_bytes

@@ -8,7 +8,7 @@ import psutil
 
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.machine import Gpu, Host, Machine
-from strata_compile.formats.machines.catalogue import look_up, pcie_bytes_per_s
+from strata_compile.formats.machines.catalogue import look_up, nominal_driver_bytes, pcie_bytes_per_s
 from strata_compile.formats.model import align
 from strata_compile.formats.units import MIB
 from strata_compile.runtime.cuda.cards import visible_cards
@@ -67,6 +67,7 @@ def _probe_gpu(nvml: Any, index: int) -> Gpu:
         bandwidth_bytes_per_s=_bandwidth(nvml, handle) or _nominal(name, "bandwidth").bandwidth_bytes_per_s,
         link_bytes_per_s=_link(nvml, handle) or _nominal(name, "link").link_bytes_per_s,
         uuid=nvml.nvmlDeviceGetUUID(handle),
+        driver_bytes=nominal_driver_bytes(name),
     )
 
 

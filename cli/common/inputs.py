@@ -113,7 +113,7 @@ def plan_from_inputs(
         ),
     ] = None,
 ) -> Manifest:
-    from strata_compile.formats.models.source import read_model
+    from strata_compile.families.whole_model import read_whole_model
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.plan import plan
 
@@ -121,7 +121,7 @@ def plan_from_inputs(
     options = plan_options(given)
     # A mistake in what was typed shows before the model's headers are fetched or the driver is asked.
     described = _described_machine(machine, gpus)
-    geometry = read_model(model)
+    geometry = read_whole_model(model)
     read = [read_profile(path, geometry.experts) for path in profiles or ()]
     return plan(geometry, adjusted(described or _this_machine(), geometry, given), read, options)
 

@@ -81,7 +81,7 @@ def _sample(model: Model, kind: LayerSpec) -> Model:
     slots = _ARENA_BYTES // layer.slot_bytes
     experts = min(max(slots, model.top_k), model.experts)
     layers = tuple(replace(layer, index=n) for n in range(min(max(slots // experts, 1), len(model.layers))))
-    bare = replace(model, dense_bytes=0, dense=None, attention=())
+    bare = replace(model, dense_bytes=0, dense=None, attention=(), graph=None)
     return replace(bare, experts=experts, layer_count=len(layers), layers=layers)
 
 

@@ -139,6 +139,10 @@ class Graph:
     rotations: tuple[Rotation, ...]
     operators: tuple[Operator, ...]  # the last one writes the logits
 
+    def __hash__(self) -> int:
+        """A graph is the key of several caches, and hashing every operator would cost more than they save."""
+        return hash(self.widths)
+
     @property
     def layer_count(self) -> int:
         return self.operators[-1].layer

@@ -50,6 +50,11 @@ def completions(start: str) -> list[Gpu]:
     ]
 
 
+def nominal_driver_bytes(name: str) -> int:
+    """What a CUDA context takes on that card, or on a usual one if the catalogue lacks it."""
+    return (look_up(name) or Gpu).driver_bytes
+
+
 def nominal_pcie(name: str) -> tuple[int, int] | None:
     """The generation and the lanes of the card that has exactly this name in the catalogue."""
     row = _rows().get(name)
@@ -85,6 +90,7 @@ def _cards() -> dict[str, Gpu]:
             memory_bytes=parse_size(row["memory"]),
             bandwidth_bytes_per_s=parse_rate(row["bandwidth"]),
             link_bytes_per_s=pcie_bytes_per_s(*row["pcie"]),
+            driver_bytes=parse_size(row["driver"]) if "driver" in row else Gpu.driver_bytes,
         )
         for spelling in (name, *row.get("also", ())):
             cards[_key(spelling)] = gpu

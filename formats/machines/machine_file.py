@@ -9,7 +9,7 @@ from strata_compile.formats.files import read_file
 from strata_compile.formats.gzipped import unzipped
 from strata_compile.formats.limits import MOST_CARDS, MOST_MACHINE_BYTES
 from strata_compile.formats.machine import Gpu, Host, Machine
-from strata_compile.formats.machines.catalogue import describe_unknown, look_up
+from strata_compile.formats.machines.catalogue import describe_unknown, look_up, nominal_driver_bytes
 from strata_compile.formats.machines.nvidia_smi import parse_output
 from strata_compile.formats.machines.smi_machine import machine_of
 from strata_compile.formats.machines.toml_keys import (
@@ -86,6 +86,7 @@ def _gpu(table: Any, where: str) -> Gpu:
     missing = ", ".join(key for key in _CATALOGUE_KEYS if key not in table)
     name = fields.pop("name", None)
     if not missing:
+        fields.setdefault("driver_bytes", nominal_driver_bytes(name or ""))
         return Gpu(name=name or f"{fields['arch']} card", **fields)
     if name is None:
         raise InputError(f'{where} needs a name from the catalogue, such as "RTX 3090", or else: {missing}.')

@@ -95,6 +95,7 @@ GPU_KEYS = {
     "arch": _Key("arch", _arch),
     "memory": _Key("memory_bytes", _card_memory, exact_size),
     "in_use": _Key("in_use_bytes", _card_memory, exact_size, may_be_zero=True),
+    "driver": _Key("driver_bytes", _card_memory, exact_size),
     "bandwidth": _Key("bandwidth_bytes_per_s", _rate, exact_rate),
     "link": _Key("link_bytes_per_s", _rate, exact_rate),
     "expert_budget": _Key("expert_budget_bytes", parse_size, exact_size, may_be_zero=True),

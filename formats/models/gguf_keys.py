@@ -9,6 +9,7 @@ import numpy as np
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.settings import Settings
 
+TRANSFORMERS_ARCHITECTURES = ("granitemoe", "qwen3moe", "gpt-oss", "qwen4exp")  # which it runs from a GGUF
 NAME_A_CHECKPOINT = "Name a safetensors checkpoint of the model with --dense, or with dense= in Python."
 _T = TypeVar("_T")
 

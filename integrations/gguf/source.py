@@ -17,7 +17,7 @@ from transformers import (
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.contents import is_safetensors, read_checkpoint
 from strata_compile.formats.models.folder import shards_of
-from strata_compile.formats.models.gguf_keys import NAME_A_CHECKPOINT, GgufKeys
+from strata_compile.formats.models.gguf_keys import NAME_A_CHECKPOINT, TRANSFORMERS_ARCHITECTURES, GgufKeys
 from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
 from strata_compile.formats.models.source import locate
 from strata_compile.formats.tokenizer.gguf_vocabulary import special_ids
@@ -29,7 +29,7 @@ from strata_compile.integrations.gguf.qwen4exp import QWEN4EXP
 from strata_compile.integrations.gguf.tensors import check_tensors, model_tensors, pack_linears
 from strata_compile.integrations.gguf.tokenizer import build_generation_config, build_tokenizer
 
-_ARCHITECTURES = {"granitemoe": GRANITE, "qwen3moe": QWEN3, "gpt-oss": GPT_OSS, "qwen4exp": QWEN4EXP}
+_ARCHITECTURES = dict(zip(TRANSFORMERS_ARCHITECTURES, (GRANITE, QWEN3, GPT_OSS, QWEN4EXP), strict=True))
 
 
 def open_gguf(source: str) -> DenseSource:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from strata_compile.formats.dense_estimates import bytes_by_layer
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.budgets import empty_card, slot_room
 from strata_compile.planner.cpu_share import with_first_share
-from strata_compile.planner.dense import bytes_by_layer
 from strata_compile.planner.placement import Seat
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.relaxation import Relaxation

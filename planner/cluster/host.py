@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from strata_compile.formats.cluster import model_part
+from strata_compile.formats.dense_estimates import bytes_by_layer
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
@@ -15,7 +16,6 @@ from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.budgets import host_needs
 from strata_compile.planner.cluster.estimate import estimate_us
-from strata_compile.planner.dense import bytes_by_layer
 from strata_compile.planner.line_up import counts_of, ranks_of, traced_layers
 from strata_compile.planner.placement import placement_of
 from strata_compile.planner.plan import plan_within

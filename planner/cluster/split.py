@@ -48,6 +48,8 @@ def plan_cluster(
 ) -> ClusterPlan:
     """The hosts run in the order listed, and `options` hold for each."""
     _check_options(options)
+    if model.graph:  # its reserves are not those of transformers
+        model = replace(model, graph=None, no_graph_reason="a cluster's hosts run on transformers")
     for name, machine in cluster.hosts.items():
         try:
             check_inputs(model, machine, options)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strata_compile.formats.dense_estimates import dense_bytes, kv_cache_bytes
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.units import GIB
 from strata_compile.planner.arrays import Ints
-from strata_compile.planner.dense import dense_bytes, kv_cache_bytes
 from strata_compile.planner.engines.room import hottest_first, prefix_that_fits, room_bytes, too_small
 
 _WORKING_BYTES = GIB  # nominal: activations and CUDA graphs

@@ -7,12 +7,12 @@ from math import gcd
 
 import numpy as np
 
+from strata_compile.formats.dense_estimates import kv_cache_bytes
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model, MoeLayer
 from strata_compile.formats.units import MIB
 from strata_compile.planner.arrays import Floats
 from strata_compile.planner.cost import HOST_BYTES_PER_S
-from strata_compile.planner.dense import kv_cache_bytes
 from strata_compile.planner.engines.room import room_bytes
 from strata_compile.planner.placement import moe_rows, whole_heat_of
 

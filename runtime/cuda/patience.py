@@ -27,7 +27,7 @@ class Patience:
 
     def __init__(self, context: Context, mailbox: Mailbox) -> None:
         self._name, self._mailbox, self._watchdog = context.card.name, mailbox, _has_watchdog(context)
-        self._begun = self._interrupted = False
+        self._begun = False
 
     def begin(self) -> None:
         """Before each call that may ask the CPU, since only one from the main thread can set up Ctrl-C."""
@@ -40,7 +40,6 @@ class Patience:
         _listener.claim_signals()
 
     def suspend(self) -> None:
-        self._interrupted = True
         self._mailbox.set_patient(False)
 
     def resume(self) -> None:
@@ -57,9 +56,7 @@ class Patience:
                 f"{self._name} cannot wait longer, since the system would reset it. If the model is read "
                 "from a slow disk, send fewer tokens at a time."
             )
-        if self._interrupted:
-            return "Ctrl-C ended the card's wait. Repeat the call."
-        return "This artifact's kernels wait no longer than that. Build it again, and they will."
+        return "Ctrl-C ended the card's wait. Repeat the call."
 
 
 def _has_watchdog(context: Context) -> bool:

@@ -44,7 +44,7 @@ def test_ranges():
 
 def test_a_layer_takes_one_line():
     lines = [line.strip() for line in DATA.decode().splitlines()]
-    assert lines[1:3] == ['"format": "strata-compile manifest",', '"version": 1,']
+    assert lines[1:3] == ['"format": "strata-compile manifest",', '"version": 2,']
     assert '{"layer": 2, "offset": 3072, "residents": "0-2", "on_host": "3-7"},' in lines
 
 
@@ -85,7 +85,7 @@ def test_other_files_are_not_manifests(data):
 @pytest.mark.parametrize(
     ("where", "value", "message"),
     [
-        ("version", 2, "has version 2.*reads version 1"),
+        ("version", 3, "has version 3.*reads versions 1 to 2"),
         ("colour", "red", "colour: unknown key"),
         ("model.layers.0.colour", "red", "model.layers.0.colour: unknown key"),
         ("model.hidden", "64", "model.hidden: input should be a valid integer"),
@@ -184,8 +184,8 @@ def test_stages_must_cover_the_model_in_order(where, value, message):
     ("data", "message"),
     [
         (b"[" * 65, "nested more than 64 levels"),
-        (b"[" + b"{}," * 40_000, "more than 32,768 objects and lists"),
-        (b"[" + b"0," * 2_300_000, "more than 2,228,224 items"),
+        (b"[" + b"{}," * 140_000, "more than 131,072 objects and lists"),
+        (b"[" + b"0," * 2_800_000, "more than 2,752,512 items"),
         (edited("heat", [[0] * (2**20 + 1)]), "heat is for more than 1,048,576 experts"),
         (DATA + b" " * 2**24, "larger than 16 MiB"),
         (

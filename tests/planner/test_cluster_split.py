@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.cluster import Cluster, Network, model_part
+from strata_compile.formats.dense_estimates import dense_bytes
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.model import DenseParts, DenseWeights
 from strata_compile.formats.units import MIB
 from strata_compile.planner.cluster.split import plan_cluster
-from strata_compile.planner.dense import dense_bytes
 from strata_compile.planner.options import PlanOptions, Reserve
 from strata_compile.planner.plan import plan
 from support.plans import machine_of, skewed_tokens, toy_gpu, toy_model, trace_of

@@ -1,0 +1,46 @@
+"""What `build` says of a model that `generate` and `serve` cannot simply run from its artifact."""
+
+from collections.abc import Iterator
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.model import Model
+from strata_compile.formats.models.contents import is_safetensors, only_model
+from strata_compile.formats.models.gguf_keys import TRANSFORMERS_ARCHITECTURES
+from strata_compile.formats.models.source import locate
+from strata_compile.formats.tokenizer import NoTokenizerJsonError, open_tokenizer
+
+
+def whole_model_notes(model: Model, *, at_hand: bool) -> Iterator[str]:
+    """None of these stops a build, since the experts alone serve `strata_compile.runtime`."""
+    only_experts = f"Only the experts are compiled, since {model.no_graph_reason}."
+    if model.dense is None:
+        yield "Only the experts are compiled. `generate` and `serve` need the model's own file, as --model."
+    elif not at_hand:
+        if model.no_graph_reason:
+            yield only_experts
+        elif model.graph is None:
+            yield (
+                f"The plan has no graph, and its model is not at {model.source}, so only the experts are "
+                "compiled now. The rest follows when the model first runs."
+            )
+    elif model.graph is None and not (model.dense.embedding.parameters and _transformers_reads(model)):
+        yield f"{only_experts} `generate` and `serve` need a checkpoint of the same model, as --dense."
+    else:
+        if model.graph is None:
+            yield f"{only_experts} The rest will run in transformers, which is slower and needs torch."
+        yield from _tokenizer_notes(model)
+
+
+def _transformers_reads(model: Model) -> bool:
+    folder, name = locate(model.source)
+    return model.architecture in TRANSFORMERS_ARCHITECTURES or is_safetensors(
+        folder, name or only_model(folder)
+    )
+
+
+def _tokenizer_notes(model: Model) -> Iterator[str]:
+    try:
+        open_tokenizer(model.source)
+    except InputError as error:
+        if model.graph or not isinstance(error, NoTokenizerJsonError):  # transformers reads other files too
+            yield f"`generate` and `serve` cannot read the tokenizer. {error}"
