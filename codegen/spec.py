@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from strata_compile.codegen.kinds import MOST_ROUTED, MOST_THREADS, LayerSpec, layer_spec
+from strata_compile.codegen.kinds import MOST_ROUTED, LayerSpec, layer_spec
 from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.codegen.tiling import Tiling
 from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import Form
 from strata_compile.formats.launch import (
+    MOST_PACKED_COLUMNS,
     PACKED_BATCH_WEIGHTS,
-    PROJECTED_ROWS,
-    SLICES,
-    WIDEST_HEAD,
     Kernel,
     LaunchTable,
     LayerKernels,
@@ -23,9 +21,10 @@ from strata_compile.formats.launch import (
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.slot import Matrix, require_kernels, slot_matrices
 
-_HELPER_THREADS = 256  # in fill, route, combine, peer store and attention
+_HELPER_THREADS = 256  # in fill, route, combine and peer store
 _GROUP_THREADS = 1024
 _PACKED_THREADS = 256
+_PACKED_SHARED_BYTES = MOST_PACKED_COLUMNS // 32 * 48  # an `Input` for every 32 columns
 _QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
 _MOST_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _MOST_SLOT_BYTES = 2**31 - 1
@@ -53,11 +52,6 @@ class ModuleSpec:
             collect=Kernel("collect", 1, self.helper_threads),
             peer_store=Kernel("peer_store", 128, self.helper_threads),
             send=self._by_quads("send", self.helper_threads),
-            embed=Kernel("dense_embed", -(-self.model.hidden // self.helper_threads), self.helper_threads),
-            project=Kernel("dense_project", 1, MOST_THREADS),
-            attend=Kernel("dense_attend", SLICES, self.helper_threads),
-            merge=Kernel("dense_merge", 1, self.helper_threads),
-            choose=Kernel("dense_choose", 1, self.helper_threads),
             packed=self.packed_kernels,
             kinds=tuple(self.layer_kernels(kind) for kind in self.kinds),
         )
@@ -67,24 +61,15 @@ class ModuleSpec:
         return tuple(
             PackedKernels(
                 name,
-                *(
-                    Kernel(f"dense_{role}_{name.lower()}", 1, _PACKED_THREADS)
-                    for role in ("project", "unpack")
-                ),
+                multiply=Kernel(f"multiply_packed_{name.lower()}", 1, _PACKED_THREADS, _PACKED_SHARED_BYTES),
+                unpack=Kernel(f"unpack_{name.lower()}", 1, _PACKED_THREADS),
             )
             for name in self.model.packed_types
         )
 
     @property
-    def dense_constants(self) -> dict[str, int]:
-        return {
-            "PROJECT_THREADS": MOST_THREADS,
-            "PROJECTED_ROWS": PROJECTED_ROWS,
-            "PACKED_THREADS": _PACKED_THREADS,
-            "PACKED_BATCH_WEIGHTS": PACKED_BATCH_WEIGHTS,
-            "WIDEST_HEAD": WIDEST_HEAD,
-            "SLICES": SLICES,
-        }
+    def packed_constants(self) -> dict[str, int]:
+        return {"PACKED_THREADS": _PACKED_THREADS, "PACKED_BATCH_WEIGHTS": PACKED_BATCH_WEIGHTS}
 
     def layer_kernels(self, kind: LayerSpec) -> LayerKernels:
         hidden, ffn, name = self.model.hidden, kind.up.matrix.rows, kind.name

@@ -4,11 +4,8 @@ from dataclasses import dataclass
 
 from strata_compile.formats.model import Model
 
-# Of the dense kernels.
-PROJECTED_ROWS = 8  # that a block makes
-PACKED_BATCH_WEIGHTS = 128  # that a thread has in flight, or else one block
-WIDEST_HEAD = 128
-SLICES = 64  # the most that attention cuts a cache into
+PACKED_BATCH_WEIGHTS = 128  # of a packed matrix that a thread has in flight, or else one block
+MOST_PACKED_COLUMNS = 16384  # their activations take half of a block's shared memory
 
 _MOST_THREADS, _MOST_BLOCKS = 1024, 2**31 - 1  # as CUDA has them
 
@@ -48,10 +45,10 @@ class LayerKernels:
 
 @dataclass(frozen=True)
 class PackedKernels:
-    """For dense matrices of one quantised type."""
+    """For the dense matrices of one type that torch holds quantised."""
 
     type: str
-    project: Kernel
+    multiply: Kernel  # with the shared memory for the most columns
     unpack: Kernel
 
 
@@ -70,11 +67,6 @@ class LaunchTable:
     collect: Kernel
     send: Kernel
     peer_store: Kernel
-    embed: Kernel  # this and the next four run one token's dense part
-    project: Kernel
-    attend: Kernel
-    merge: Kernel
-    choose: Kernel
     packed: tuple[PackedKernels, ...]
     kinds: tuple[LayerKernels, ...]
 

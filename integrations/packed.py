@@ -9,7 +9,7 @@ from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.slot import TILE_ROWS, Matrix, to_slot
 from strata_compile.integrations import ops
-from strata_compile.runtime.cuda import dense
+from strata_compile.runtime.cuda.packed import PackedLauncher
 from strata_compile.runtime.experts import session_of
 
 Grid = tuple[int, int]
@@ -56,7 +56,7 @@ class PackedLinear(torch.nn.Module):
 def packed_linear(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
     """One token comes in float32, and is multiplied in int8. For more, the matrix is unpacked for torch."""
     if x.dtype == torch.float32:
-        return _project(ops.contiguous(x), weight, type_name, key)
+        return _multiply(ops.contiguous(x), weight, type_name, key)
     band_rows = max(_BAND_WEIGHTS // x.shape[-1] // TILE_ROWS, 1) * TILE_ROWS
     products = [x @ _unpack(band, type_name, key, x).T for band in weight.split(band_rows)]  # type: ignore[no-untyped-call]
     return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
@@ -67,30 +67,26 @@ def _(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _project(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
-    y, linears = x.new_empty((*x.shape[:-1], len(weight))), (dense.Linear(weight.data_ptr(), 0, len(weight)),)
-    with _kernels(key, x.device) as kernels:
-        projection = dense.Projection(linears, x=x.data_ptr(), y=y.data_ptr(), columns=x.shape[-1], scale=1)
-        kernels.project(projection, type_name, first=True)
+def _multiply(x: torch.Tensor, weight: torch.Tensor, type_name: str, key: int) -> torch.Tensor:
+    y = x.new_empty((*x.shape[:-1], len(weight)))
+    with _launcher(key, x.device, type_name) as launcher:
+        launcher.multiply(weight.data_ptr(), (len(weight), x.shape[-1]), x.data_ptr(), y.data_ptr())
     return y
 
 
 def _unpack(weight: torch.Tensor, type_name: str, key: int, like: torch.Tensor) -> torch.Tensor:
-    matrix = like.new_empty((len(weight), like.shape[-1]))
-    unpacking = dense.Unpacking(
-        weight.data_ptr(), matrix.data_ptr(), *matrix.shape, like.dtype == torch.bfloat16
-    )
-    with _kernels(key, like.device) as kernels:
-        kernels.unpack(unpacking, type_name)
+    matrix = like.new_empty(shape := (len(weight), like.shape[-1]))
+    with _launcher(key, like.device, type_name) as launcher:
+        launcher.unpack(weight.data_ptr(), shape, matrix.data_ptr(), bfloat=like.dtype == torch.bfloat16)
     return matrix
 
 
 @contextmanager
-def _kernels(key: int, device: torch.device) -> Iterator[dense.DenseKernels]:
+def _launcher(key: int, device: torch.device, type_name: str) -> Iterator[PackedLauncher]:
     experts = ops.find(key)
     layer = next(layer for layer in experts.layers if experts.device(layer) == device.index)
     with (
         ops.current_stream(device) as stream,
-        session_of(experts).dense_kernels(layer, stream or 0) as kernels,
+        session_of(experts).packed_launcher(layer, stream or 0, type_name) as launcher,
     ):
-        yield kernels
+        yield launcher

@@ -16,7 +16,7 @@ from strata_compile.runtime.view import View
 
 if TYPE_CHECKING:
     from strata_compile.runtime.cuda.backend import CudaBackend
-    from strata_compile.runtime.cuda.dense import DenseKernels
+    from strata_compile.runtime.cuda.packed import PackedLauncher
 
 
 class Graph:
@@ -72,10 +72,10 @@ class Session:
             backend.raise_faults()
 
     @contextmanager
-    def dense_kernels(self, layer: int, stream: int) -> Iterator["DenseKernels"]:
-        """Of the layer's card. Only the cuda back end has them."""
+    def packed_launcher(self, layer: int, stream: int, type_name: str) -> Iterator["PackedLauncher"]:
+        """On the layer's card. Only the cuda back end has one."""
         with self.open() as backend:
-            yield cast("CudaBackend", backend).dense_kernels(self.stage_of(layer), stream)
+            yield cast("CudaBackend", backend).packed_launcher(self.stage_of(layer), stream, type_name)
 
     def view(self, name: str, tensor: Any, stage: Stage, stream: int | None) -> View:
         """Unless the caller names a stream, the stage's own is made to wait for the tensor's producer."""

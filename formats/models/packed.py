@@ -3,13 +3,13 @@
 import re
 
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.launch import MOST_PACKED_COLUMNS
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.slot import TILE_ROWS
 
 _ARCHITECTURES = ("granitemoe", "qwen3moe", "gpt-oss", "qwen4exp")
 _IN_A_LAYER = "attn_(q|k|v|qkv|gate|qkv_gate|output)|ssm_out|ffn_(gate|up|down)_shexp"
 _NAME = re.compile(rf"(blk\.\d+\.({_IN_A_LAYER})|output)\.weight")
-_MOST_COLUMNS = 16384  # their activations take half of a block's shared memory
 
 
 def is_packed(architecture: str, tensor: Tensor) -> bool:
@@ -20,5 +20,5 @@ def is_packed(architecture: str, tensor: Tensor) -> bool:
         and CODINGS[tensor.type].quantised
         and len(tensor.shape) == 2
         and tensor.shape[0] % TILE_ROWS == 0
-        and tensor.shape[1] <= _MOST_COLUMNS
+        and tensor.shape[1] <= MOST_PACKED_COLUMNS
     )

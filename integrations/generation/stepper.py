@@ -7,8 +7,6 @@ import torch
 from transformers import PreTrainedModel
 
 from strata_compile.formats.errors import InputError
-from strata_compile.integrations.fused.step import FusedPass
-from strata_compile.integrations.fused.weights import why_unfused
 from strata_compile.integrations.generation.graph import Step, capture, rehearse
 from strata_compile.integrations.generation.transformers_pass import (
     TransformersPass,
@@ -29,9 +27,6 @@ class Steps(Protocol):
 
     capacity: int
     rope: RopeScaling
-
-    @property
-    def captured(self) -> bool: ...
 
     @property
     def remark(self) -> str | None: ...
@@ -78,21 +73,15 @@ class Stepper:
         compiled: bool = False,
         static: bool | None = None,
     ) -> None:
-        """`capacity` is in tokens. On a card, the step is fused where it can be, and else `compiled` on
-        request. Giving `static` asks for transformers' own code, with that kind of cache."""
+        """`capacity` is in tokens. On a card, the step is `compiled` on request. `static` asks for one kind
+        of cache, and is never compiled."""
         self.capacity, self.length = capacity, 0
         self.chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
         self.rope, self._device = RopeScaling(lm), lm.device
-        on_card = static is None and lm.device.type == "cuda"
-        unfused = why_unfused(lm) if on_card else None
-        self._pass: Pass
-        if on_card and not unfused:
-            self._pass = FusedPass(lm, capacity)
-        else:
-            # A family that cannot be compiled has no graph either, which `remark` tells.
-            compiles = compiled and on_card and not why_not_static(lm)
-            self._pass = TransformersPass(lm, capacity, static=static, compiled=compiles)
-        self._plain = None if compiled else unfused
+        # A family that cannot be compiled has no graph either, which `remark` tells.
+        can_compile = static is None and lm.device.type == "cuda" and not why_not_static(lm)
+        self._pass: Pass = TransformersPass(lm, capacity, static=static, compiled=compiled and can_compile)
+        self._uncompiled = can_compile and not compiled
         self.uncaptured = self._pass.obstacle
         self._replays: dict[Then, Step] = {}
 
@@ -101,7 +90,7 @@ class Stepper:
         """Why decoding is slower than it might be."""
         if self.uncaptured:
             return f"Decoding runs without a CUDA graph, which is slower: {self.uncaptured}."
-        return self._plain and f"The dense part runs unfused, which is slower: {self._plain}. Try --compile."
+        return "Try --compile, which makes decoding faster." if self._uncompiled else None
 
     @property
     def captured(self) -> bool:
