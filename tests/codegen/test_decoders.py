@@ -1,6 +1,4 @@
 import ctypes
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,21 +10,20 @@ from strata_compile.codegen.render import render_decoders
 from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime.dequantise import dequantise
 from support.codings import ALL_CODINGS, sample_blocks
+from support.emulator.compiler import device_library
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    if not shutil.which("c++"):
-        pytest.skip("no C++ compiler")
-    folder = tmp_path_factory.mktemp("decoders")
-    (folder / "decoders.h").write_text(render_decoders(ALL_CODINGS))
-    shutil.copy(Path(templates.__file__).with_name("common") / "decoding.cuh", folder)
-    exports = "".join(f"EXPORT({coding.name})\n" for coding in ALL_CODINGS)
-    (folder / "all.cpp").write_text(Path(__file__).with_name("decoders_on_host.cpp").read_text() + exports)
-    subprocess.run(
-        ["c++", "-std=c++17", "-shared", "-fPIC", "all.cpp", "-o", "all.so"], cwd=folder, check=True
-    )
-    return ctypes.CDLL(str(folder / "all.so"))
+@pytest.fixture(scope="module", params=[61, 89], ids="sm_{}".format)
+def library(request):
+    """From sm_89 an instruction converts FP8."""
+    parts = [
+        f"#define ARCH {request.param}",
+        (Path(templates.__file__).with_name("common") / "decoding.cuh").read_text(),
+        render_decoders(ALL_CODINGS),
+        Path(__file__).with_name("decoders_on_host.cpp").read_text(),
+        *(f"EXPORT({coding.name})" for coding in ALL_CODINGS),
+    ]
+    return ctypes.CDLL(str(device_library("\n".join(parts))))
 
 
 @pytest.mark.parametrize("coding", ALL_CODINGS, ids=lambda coding: coding.name)

@@ -3,6 +3,7 @@
 A test compiles as few kinds of layer as it can, so that xdist can spread the compiles.
 """
 
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -139,7 +140,7 @@ def test_every_types_kernels_are_allowed_their_shared_memory(stand_in, monkeypat
     target = build.build_target(choose_spec(model, arch))
     stand_in(devices_for(gpu(arch=arch))).sources[target.cubin] = target.source
     with closing(Context(visible_cards()[0])) as context:
-        functions = Lane.open(context, target.cubin, target.launches.kernels).functions.values()
-    prompts = [each for each in functions if each.role.startswith("prompt")]
-    assert len(prompts) >= 2 * len(EVERY_TYPE)
-    assert all(each.allowed_shared_bytes >= each.needed_shared_bytes > 0 for each in prompts)
+        functions = Lane.open(context, target.cubin, target.launches.kernels).functions
+    needed = re.findall(r"(\w+)\(Call call\) {\n.*/\* shared \*/ (\d+)", target.source)
+    assert len(needed) >= 2 * len(EVERY_TYPE)
+    assert all(functions[name].allowed_shared_bytes >= int(size) > 0 for name, size in needed)

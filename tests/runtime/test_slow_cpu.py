@@ -16,7 +16,7 @@ from strata_compile.runtime import StrataError, load
 from strata_compile.runtime.cpu import team, watcher
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.reference import relative_errors
-from support.stand_in import routing
+from support.stand_in import launches
 from support.stand_in.machines import devices_for, gpu
 
 STUCK_S = 30  # after which a CPU that is stuck goes on, so that a failure is no hang
@@ -38,7 +38,7 @@ class Disk:
 
 @pytest.fixture
 def disk(monkeypatch):
-    monkeypatch.setattr(routing, "CPU_DEADLINE_S", 0.005)
+    monkeypatch.setattr(launches, "CLOCK_RATE", 300)
     monkeypatch.setenv("STRATA_CPU_THREADS", "3")
     return Disk(monkeypatch)
 
@@ -153,12 +153,13 @@ def test_a_pool_that_is_closed_ends_the_wait(tiny, card, experts, disk, beyond_t
 
 @pytest.mark.parametrize("cause", ["a watchdog", "WSL", "older kernels"])
 def test_a_card_that_cannot_wait_spoils_that_call_alone(tiny, stand_in, disk, monkeypatch, cause):
-    (device,) = stand_in(devices_for(gpu())).devices
+    driver = stand_in(devices_for(gpu()))
+    (device,) = driver.devices
     device.watchdog = cause == "a watchdog"
     if cause == "WSL":
         monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
     if cause == "older kernels":
-        monkeypatch.setattr(routing, "PATIENT_AT", routing.PATIENT_AT + 4)  # a word that stays zero
+        driver.edit_source = lambda source: source.replace("mailbox->patient", "false")
     advice = "Build it again" if cause == "older kernels" else "the system would reset it"
     arguments = tiny.tokens(1)
     with load(tiny.artifact_for(gpu(slots=0), cpu_share=1)) as experts:
@@ -167,7 +168,7 @@ def test_a_card_that_cannot_wait_spoils_that_call_alone(tiny, stand_in, disk, mo
             experts.forward(3, *arguments, out=y)
         assert np.isnan(y).all()
         disk.ready.set()
-        monkeypatch.setattr(routing, "CPU_DEADLINE_S", STUCK_S)
+        monkeypatch.setattr(launches, "CLOCK_RATE", 1 / STUCK_S)
         tiny.answers(experts)
 
 

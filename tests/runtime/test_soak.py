@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ import psutil
 import pytest
 from cuda.bindings import driver as cu
 
+from strata_compile.formats.artifact import read_artifact
 from strata_compile.runtime import load
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
@@ -24,7 +26,6 @@ from strata_compile.runtime.timing import LayerGraph
 from support.artifacts import GeneratedModel
 from support.calls import assert_right
 from support.layouts import Chain, artifact_of, three_layers
-from support.stand_in.kernels import KERNELS
 from support.stand_in.machines import devices_like_the_card_at_hand
 
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.alone]
@@ -194,10 +195,17 @@ def test_compute_sanitizer_finds_nothing(tmp_path, tool, shares, verdict):
     assert ended.stdout.count("right: ") >= len(artifacts) - 2  # the CPU's share alone may be late
 
 
+def role(kernel):
+    return re.split(r"_\d", kernel.name)[0]
+
+
 def test_the_sanitizers_script_reaches_every_kernel_of_a_layer(tmp_path, stand_in, capsys):
     shape = {"hidden": 64, "ffn": 32, "experts": 12, "top_k": 3, "layers": [("Q8_0",) * 3] * 3}
     artifacts = for_the_script(GeneratedModel(tmp_path, **shape))
     driver = stand_in(devices_like_the_card_at_hand(2))
+    launched = set()
+    driver.before_kernel = lambda launch: launched.add(role(launch.kernel))
     runpy.run_path(str(SCRIPT))["main"](*artifacts)
     assert capsys.readouterr().out.count("right: ") == len(artifacts) - 1
-    assert set(KERNELS) - driver.launched == {"ask_cpu"}  # which takes experts that cannot be pinned
+    kernels = read_artifact(artifacts[0]).targets[0].launches.kernels
+    assert set(map(role, kernels)) - launched == {"ask_cpu"}  # which takes experts that cannot be pinned

@@ -11,8 +11,9 @@ from strata_compile.runtime import StrataError, load
 from strata_compile.runtime.cpu import team, watcher
 from strata_compile.runtime.reference import relative_errors
 from support.layouts import Chain
-from support.stand_in import routing
+from support.stand_in import launches
 from support.stand_in.machines import devices_for, gpu
+from support.stand_in.memory import raw_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -28,6 +29,21 @@ LAYOUTS = {"peer": {"layout": "peer"}, "split": {"layout": "split", "layer_split
 @pytest.fixture
 def driver(stand_in):
     return stand_in(devices_for(*GPUS), peer_access=[(0, 1), (1, 0)])
+
+
+def note_fills(driver, gate_bytes):
+    """For each device, the CRC-32 of the gate of every expert that `fill` is given from now on."""
+    filled = {device: [] for device in driver.devices}
+
+    def note(launch):
+        if launch.kernel.name.startswith("fill"):
+            jobs, first, most = (int.from_bytes(each, "little") for each in launch.arguments)
+            (count,) = launch.access.read(jobs, 4).view(np.int32).tolist()
+            gates = launch.access.read(jobs + 8, 32 * count).view(np.uint64)[::4][first : first + most]
+            filled[launch.access.device] += [zlib.crc32(raw_bytes(at, gate_bytes)) for at in gates.tolist()]
+
+    driver.before_kernel = note
+    return filled
 
 
 def workload(tiny, experts):
@@ -48,8 +64,7 @@ def workload(tiny, experts):
 def test_every_card_follows_the_policy_and_fetches_only_its_own(tiny, driver, layout, cpu_share):
     artifact = tiny.artifact_for(*GPUS, cpu_share=cpu_share, **LAYOUTS[layout])
     with load(artifact, backend="cuda") as experts, load(artifact, backend="cpu") as policy:
-        for device in driver.devices:
-            device.filled.clear()
+        filled = note_fills(driver, len(tiny.weights.matrices(0, 0)[0]))
         workload(tiny, experts)
         workload(tiny, policy)
         usage = experts.usage()
@@ -61,8 +76,8 @@ def test_every_card_follows_the_policy_and_fetches_only_its_own(tiny, driver, la
     }
     for position, device in enumerate(driver.devices):
         own = [use for use in usage if use.gpu == position]
-        assert {homes[gate] for gate in device.filled} == {position}
-        assert sum(use.fetched_bytes for use in own) == len(device.filled) * tiny.model.layers[0].blob_bytes
+        assert {homes[gate] for gate in filled[device]} == {position}
+        assert sum(use.fetched_bytes for use in own) == len(filled[device]) * tiny.model.layers[0].blob_bytes
         assert any(use.cpu_misses for use in own) == bool(cpu_share)
 
 
@@ -78,7 +93,7 @@ def test_one_card_that_cannot_register_files_makes_all_use_copies(tiny, driver):
 
 @pytest.fixture
 def all_on_the_cpu(tiny, driver, monkeypatch):
-    monkeypatch.setattr(routing, "CPU_DEADLINE_S", 0.005)
+    monkeypatch.setattr(launches, "CLOCK_RATE", 300)
     monkeypatch.setenv("STRATA_CPU_THREADS", "3")
     return tiny.artifact_for(gpu(slots=0), cpu_share=1)
 

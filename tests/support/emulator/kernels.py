@@ -39,10 +39,7 @@ class Launch(ctypes.Structure):
         ("clock_rate", c_double),
         ("grid", c_uint * 3),
         *((name, c_uint) for name in ("threads", "shared_bytes", "number")),
-        *(
-            (name, c_uint)
-            for name in ("threads_backwards", "blocks_backwards", "waited", "waited_before_next")
-        ),
+        *((name, c_uint) for name in ("threads_backwards", "blocks_backwards", "waited_before_next")),
         ("fault", Fault),
     )
 

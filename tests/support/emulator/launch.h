@@ -52,7 +52,7 @@ struct Launch {
     Index grid;
     unsigned threads, shared_bytes, number, threads_backwards, blocks_backwards;
     // What it reports.
-    unsigned waited, waited_before_next;  // whether any block did
+    unsigned waited_before_next;  // some block waited for the previous kernel before it let the next start
     Fault fault;
 };
 

@@ -37,9 +37,13 @@ BUILT_IN unsigned in_register(unsigned constant) { return constant; }
 
 // Order and time
 
-using machine::let_next_kernel_start;
-using machine::now_ns;
-using machine::wait_for_previous_kernel;
+BUILT_IN void wait_for_previous_kernel() {
+    if (ARCH >= 90) machine::wait_for_previous_kernel();
+}
+
+BUILT_IN void let_next_kernel_start() {
+    if (ARCH >= 90) machine::let_next_kernel_start();
+}
 
 template <int THREADS> BUILT_IN void synchronise_apart() {
     if (THREADS != blockDim.x) machine::refuse("a barrier counts more or fewer threads than the block has");
@@ -47,6 +51,7 @@ template <int THREADS> BUILT_IN void synchronise_apart() {
 }
 
 BUILT_IN bool arrives_last(unsigned* counter, unsigned count) { return atomicInc(counter, count - 1) == count - 1; }
+using machine::now_ns;
 
 // Memory
 

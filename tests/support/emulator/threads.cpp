@@ -155,7 +155,7 @@ void meet(unsigned mask, void (*finish)(unsigned, unsigned)) {
     switch_to(next_ready());
 }
 
-void wait_for_previous_kernel() { launch->waited = current->waited = true; }
+void wait_for_previous_kernel() { current->waited = true; }
 
 // The first thread that says so speaks for its block.
 void let_next_kernel_start() {

@@ -17,7 +17,6 @@ class Device:
     registers_files: bool = True  # as its attributes tell
     watchdog: bool = False  # whether its attributes tell of a limit on a kernel's time
     multiprocessors: int = 16
-    filled: list[int] = field(default_factory=list, init=False, repr=False)  # each expert's gate's CRC-32
     retained: int = field(default=0, init=False)
     enabled_peers: set["Device"] = field(default_factory=set, init=False, repr=False)
 

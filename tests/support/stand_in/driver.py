@@ -41,7 +41,7 @@ class Driver:
         self.pinnable_bytes = self.largest_registration_bytes = float("inf")
         self.sources = {}  # by cubin
         self.misuses = []
-        self.clock_rate = 0.05  # of the kernels' clock, since a busy machine must not miss their deadlines
+        self.edit_source = lambda source: source
         self.before_kernel = lambda _launch: None
         self.before_call = lambda _name: None
         self.lock = threading.RLock()  # the real one may be called from any thread
@@ -204,7 +204,7 @@ class Driver:
 
     def cuModuleLoadData(self, cubin):
         self._allocating()
-        return self._keep(Module(self._current, cubin, self.sources[cubin]))
+        return self._keep(Module(self._current, cubin, self.edit_source(self.sources[cubin])))
 
     def cuModuleUnload(self, module):
         self._destroy(module, Module)
@@ -240,7 +240,7 @@ class Driver:
         def run():
             self._alive(function.module, Module)
             self.before_kernel(launch)
-            launch.run(self.work, self.clock_rate)
+            launch.run(self.work)
 
         stream.put(run)
 

@@ -6,6 +6,8 @@ from support.emulator.kernels import FaultKind
 from support.stand_in.errors import MisuseError
 from support.stand_in.work import NeverEndsError
 
+CLOCK_RATE = 0.05  # the kernels' clock is slow, since a busy machine must not miss their deadlines
+
 
 class Launch:
     def __init__(self, kernel, config, parameters, access):
@@ -13,11 +15,15 @@ class Launch:
         self.kernel, self.access = kernel, access
         self.grid = config.gridDimX, config.gridDimY, config.gridDimZ
         self._threads, self._shared_bytes = config.blockDimX, config.sharedMemBytes
+        self._early = bool(config.numAttrs)
         pointers = (ctypes.c_void_p * len(kernel.parameter_bytes)).from_address(parameters)
         self.arguments = list(map(ctypes.string_at, pointers, kernel.parameter_bytes))
 
-    def run(self, work, clock_rate):
+    def run(self, work):
+        """An early launch starts as soon as the kernel before it allows, so less is sure to have ended."""
         task = work.running
+        overlaps = self._early and task.previous and task.previous.ended_at_release is not None
+        ended_at_start = task.seen_done | task.previous.ended_at_release if overlaps else task.history
         done = self.kernel.run(
             self.arguments,
             self.access.regions(),
@@ -25,12 +31,14 @@ class Launch:
             threads=self._threads,
             shared_bytes=self._shared_bytes,
             number=task.number,
-            ended_at_start=work.as_bits(task.history),
+            ended_at_start=work.as_bits(ended_at_start),
             ended_at_wait=work.as_bits(task.history),
             threads_backwards=work.toss(),
             blocks_backwards=work.toss(),
-            clock_rate=clock_rate,
+            clock_rate=CLOCK_RATE,
         )
+        ended = task.history if done.waited_before_next else ended_at_start
+        task.ended_at_release = ended & ~(1 << task.number)
         work.names[task.number] = self.kernel.name
         if done.fault.kind == FaultKind.STALLED:
             raise NeverEndsError

@@ -112,13 +112,16 @@ class Memory:
         """Gives the process back the mappings and descriptors that were kept to catch a later use."""
         self._allocations = self.live()
 
-    def find(self, address):
+    def find(self, address, *, or_just_beyond=False):
         index = bisect_right(self._allocations, address, key=_ADDRESS)
         found = self._allocations[index - 1] if index else None
-        return found if found and address < found.address + found.size else None
+        if found is None:
+            return None
+        size = len(found.pages) if or_just_beyond and found.pages else found.size
+        return found if address < found.address + size else None
 
     def holding(self, address, size):
-        found = self.find(address)
+        found = self.find(address, or_just_beyond=True)
         require(found, f"{address:#x} is in no allocation")
         require(found.live, f"{found} is used after it was freed")
         require(address + size <= found.address + found.size, f"an access runs beyond {found}")
