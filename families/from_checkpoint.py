@@ -116,6 +116,7 @@ def _rope_parameters(config: Keys, model_type: ModelType) -> Keys:
         "rope_type": stated.get("type", "default"),
         "partial_rotary_factor": config.values.get("partial_rotary_factor"),
         "original_max_position_embeddings": config.values.get("max_position_embeddings"),
+        "truncate": True,
         **stated,
     }
     if "original_max_position_embeddings" in config:

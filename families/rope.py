@@ -31,7 +31,8 @@ def read_rotation(
         raise keys.wrong(key, f"even, and at most a head's {keys.head_dim} numbers")
     frequencies, scale = base ** (-np.arange(0, turning, 2) / turning), 1.0
 
-    match keys.text(_TYPE, "linear"):
+    # Files from before the converter stated LongRoPE have just its factors.
+    match "longrope" if "rope_factors_long.weight" in g.tensors else keys.text(_TYPE, "linear"):
         case "none" | "default":
             pass
         case "linear":  # for which llama.cpp has an older key too, and takes 0 as 1

@@ -89,7 +89,7 @@ class Tensors:
     def require_attention(self) -> None:
         """A file with none at all has lost no tensor. It holds experts alone, or is another engine's."""
         if not self.in_some_layer("attn_q.weight", "attn_k.weight", "attn_qkv.weight", "attn_output.weight"):
-            raise NoFamilyError(self.source, "it has no dense part to go with its experts")
+            raise NoFamilyError(self.source, "it has no dense part under names that a family knows")
 
     def require_all_taken(self, architecture: str) -> None:
         if self._unused:

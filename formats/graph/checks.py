@@ -33,6 +33,7 @@ from strata_compile.formats.models.experts import FLOATS
 
 _MOST_OPERATORS = 1 << 15
 _MOST_LIVE_VALUES = 64  # at one time. Laying out their memory takes time by the square
+_MOST_PRODUCTS = 16  # of one step, whose kernel takes them all as arguments
 _MOST_VOCABULARY = 1 << 20
 _MOST_HEADS = 256  # each has a ticket for each row of a window
 _HEAD_STEP, _MOST_HEAD_DIM = 8, 256
@@ -82,7 +83,8 @@ def _values(graph: Graph) -> _Faults:
         if value not in last_read and value != graph.logits:
             yield f"nothing reads value {value}"
         in_head = graph.operators[written[value]].layer == graph.layer_count
-        if not 0 < width <= (most := _MOST_VOCABULARY if in_head else MOST_WIDTH):
+        most = _MOST_VOCABULARY if in_head else MOST_WIDTH
+        if not 0 < width <= most:
             yield f"value {value} is {width:,} wide, and must be from 1 to {most:,}"
     changes = Counter(written.values())
     changes.subtract(last_read.values())
@@ -221,6 +223,8 @@ def _steps(graph: Graph) -> _Faults:
             yield f"layer {step.layer} has its operators in an order that no kernels serve"
         if isinstance(step, Projection) and graph.widths[step.x] % PART_WEIGHTS:
             yield f"layer {step.layer} has a norm over rows that are no multiple of {PART_WEIGHTS}"
+        if isinstance(step, Projection) and len(step.products) > _MOST_PRODUCTS:
+            yield f"layer {step.layer} has more than {_MOST_PRODUCTS} matrices on one input"
         if not _are_finite(_scales(step)):
             yield f"layer {step.layer} has scales whose product is not finite"
         ready.update(writes(step))

@@ -1,0 +1,150 @@
+"""Tiny random models of each family, token by token against transformers: as saved, and as converted."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+from strata_compile.families import dense_weights, read_graph  # noqa: E402
+from strata_compile.formats.artifact import Artifact  # noqa: E402
+from strata_compile.formats.batch import Mode  # noqa: E402
+from strata_compile.formats.models.source import open_weights  # noqa: E402
+from strata_compile.planner.options import PlanOptions  # noqa: E402
+from strata_compile.planner.plan import plan  # noqa: E402
+from strata_compile.runtime.model.starting import start_model  # noqa: E402
+from strata_compile.runtime.model.steps import Feed  # noqa: E402
+from strata_compile.runtime.recompile import runnable  # noqa: E402
+from support.artifacts import machine_for  # noqa: E402
+from support.graphs import apart  # noqa: E402
+from support.llama_cpp import convert, prepared  # noqa: E402
+from support.tiny_models import VOCABULARY, plain, save_tiny  # noqa: E402
+
+pytestmark = pytest.mark.torch
+
+TOKENS = np.random.default_rng(1).integers(3, VOCABULARY, 40).tolist()  # several windows long
+PROMPT_TOKENS = 24
+BOUND = 0.005  # keys and values are float16
+GRANITES_VOCABULARY = 49216  # the converter takes only tokenizers that it knows
+SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+YARN = SCALED | {"rope_type": "yarn"}
+LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
+# The family, its settings, and the converter's options. These are None for what a GGUF cannot say.
+CASES = {
+    "qwen3moe": (
+        "qwen3_moe",
+        {"rope_parameters": YARN | {"beta_fast": 2.0}, "max_position_embeddings": 128},
+        ("--split-max-tensors", "15", "--no-tensor-first-split"),
+    ),
+    "qwen3moe-sliding": (
+        "qwen3_moe",
+        {"use_sliding_window": True, "sliding_window": 8, "norm_topk_prob": False, "attention_bias": True},
+        None,
+    ),
+    "mixtral": ("mixtral", {"rope_parameters": LLAMA3}, ()),
+    "mixtral-sliding": ("mixtral", {"sliding_window": 8, "tie_word_embeddings": True}, None),
+    "granitemoe": ("granitemoe", {"attention_bias": True}, ()),
+    "granitemoe-shared": (
+        "granitemoeshared",
+        {
+            "num_local_experts": 8,
+            "shared_intermediate_size": 128,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "rope_parameters": LINEAR,
+        },
+        ("--fuse-qkv",),
+    ),
+    "gpt-oss": ("gpt_oss", {}, ()),
+}
+
+
+def saved(case, folder, **more):
+    """The checkpoint, and transformers' logits."""
+    family, settings, _ = CASES[case]
+    checkpoint = save_tiny(family, folder, num_hidden_layers=2, **settings, **more)
+    with torch.no_grad():
+        return checkpoint, plain(checkpoint)(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+def logits_of(source, backend):
+    """A prompt, and then one token at a time."""
+    graph, weights = read_graph(str(source)), open_weights(str(source))
+    manifest = plan(weights.model, machine_for(), options=PlanOptions(context=128))
+    artifact = runnable(Artifact(manifest, ()), backend, graph)
+    with start_model(backend, artifact, graph, weights, dense_weights(str(source))) as model:
+        sequence = model.new_sequence()
+        steps = [(TOKENS[first : first + 8], Mode.PROMPT) for first in range(0, PROMPT_TOKENS, 8)]
+        steps += [([token], Mode.DECODE) for token in TOKENS[PROMPT_TOKENS:]]
+        return np.concatenate([model.logits([Feed(sequence, some, len(some))], mode) for some, mode in steps])
+
+
+def require_close(found, expected):
+    """But for one token, at which a close choice of the router's may tip."""
+    errors = apart(found, expected)
+    assert np.isfinite(errors).all()
+    assert (errors > BOUND).sum() <= 1, errors
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_checkpoint_gives_transformers_logits(tmp_path, backend, case):
+    checkpoint, expected = saved(case, tmp_path)
+    require_close(logits_of(checkpoint, backend), expected)
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    prepared()
+
+    @functools.cache
+    def make(case):
+        folder = tmp_path_factory.mktemp(case)
+        checkpoint, expected = saved(case, folder / "checkpoint", vocab_size=GRANITES_VOCABULARY)
+        return convert(checkpoint, folder / "gguf", "--outtype", "f32", *CASES[case][2]), expected
+
+    return make
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("case", [case for case, (_, _, options) in CASES.items() if options is not None])
+def test_a_converted_gguf_gives_transformers_logits(converted, backend, case):
+    gguf, expected = converted(case)
+    require_close(logits_of(gguf, backend), expected)
+
+
+# As config.json has them, most in the form from before version 5 of transformers.
+OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+ROPES = {
+    "nothing said": {},
+    "a base": {"rope_theta": 5e4, "rope_scaling": None},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 3}},
+    "yarn": {"rope_theta": 1e6, "rope_scaling": OLD_YARN},
+    "yarn, not truncated": {"rope_scaling": OLD_YARN | {"truncate": False, "beta_fast": 8, "beta_slow": 2}},
+    "yarn with its own scale": {"rope_scaling": OLD_YARN | {"attention_factor": 1.3}},
+    "yarn with two mscales": {"rope_scaling": OLD_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "yarn from the contexts": {"rope_scaling": OLD_YARN | {"factor": None}},
+    "yarn without an original context": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+    "llama3": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 256}},
+}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"])
+def test_every_way_to_state_a_rotation_gives_transformers_frequencies(tmp_path, family):
+    from transformers import AutoConfig
+
+    checkpoint = save_tiny(family, tmp_path, num_hidden_layers=1, head_dim=32, max_position_embeddings=1024)
+    rotary = type(plain(checkpoint).model.rotary_emb)
+    config = json.loads((checkpoint / "config.json").read_text())
+    del config["rope_parameters"]
+    for name, stated in ROPES.items():
+        (checkpoint / "config.json").write_text(json.dumps(config | stated))
+        (found,), expected = (
+            read_graph(str(checkpoint)).rotations,
+            rotary(AutoConfig.from_pretrained(checkpoint)),
+        )
+        np.testing.assert_allclose(found.frequencies, expected.inv_freq, rtol=1e-5, err_msg=name)
+        assert found.scale == pytest.approx(expected.attention_scaling), name
