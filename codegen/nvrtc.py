@@ -73,7 +73,13 @@ def compiler_flags(arch: str) -> tuple[str, ...]:
         )
     target = "sm_90a" if arch == "sm_90" else arch  # with the instructions that only these cards have
     # With contraction off, a product is fused into a sum only where the source says so.
-    flags = (f"--gpu-architecture={target}", "--std=c++17", "--fmad=false", "--ptxas-options=-v")
+    flags: tuple[str, ...] = (
+        f"--gpu-architecture={target}",
+        "--std=c++17",
+        "--fmad=false",
+        "--ptxas-options=-v",
+    )
+    flags += ("--device-as-default-execution-space",)  # NVRTC 13.0 takes a generic lambda for the host's
     # The driver's own cache would start CUDA, and a hit in it leaves the assembler's report out.
     return (*flags, "--no-cache") if version >= (12, 9) else flags
 
