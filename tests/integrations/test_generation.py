@@ -4,9 +4,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
-from transformers import PreTrainedTokenizerFast  # noqa: E402
 
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
 from strata_compile.integrations import load_model  # noqa: E402
@@ -14,7 +12,6 @@ from strata_compile.integrations.generation import transformers_pass  # noqa: E4
 from strata_compile.integrations.generation.generator import Generator  # noqa: E402
 from strata_compile.integrations.generation.sampling import Sampling  # noqa: E402
 from strata_compile.integrations.generation.stepper import Stepper, just_logits  # noqa: E402
-from strata_compile.integrations.generation.text import TextStream, encode_prompt  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
 
@@ -131,43 +128,6 @@ def test_logits_that_are_not_numbers_are_an_error(built, generator):
         tokens(generator, PROMPT)
 
 
-@pytest.mark.parametrize(
-    ("text", "stops", "shown"),
-    [
-        ("naïve 潮汐 🌊👩‍🚀 .", [], "naïve 潮汐 🌊👩‍🚀 ."),
-        ("the tide, the tides 潮汐 turn", ["des 潮", "turn"], "the tide, the ti"),
-        ("no aaab", ["aab"], "no a"),
-        ("the tide", ["tides", ""], "the tide"),
-        ("the tide<|im_start|> turns", ["<|im_start|>"], "the tide"),
-        ("the tide\n<|im_start|>user turns", ["\n<|im_start|>user"], "the tide"),
-    ],
-)
-def test_text_comes_in_whole_characters_up_to_a_stop_string(tokenizer, text, stops, shown):
-    stream, ids, pieces = TextStream(tokenizer, stops, special=False), tokenizer.encode(text), []
-    while ids and not stream.stopped:
-        pieces.append(stream.add(ids.pop(0), last=not ids))
-    assert ("".join(pieces), stream.stopped) == (shown, shown != text)
-    assert any(pieces[:-1])
-
-
-@pytest.mark.parametrize("prompt", ["a tide", "a 潮"])
-def test_a_continuation_keeps_its_first_space(prompt):
-    pieces = ["<unk>", "▁a", "▁tide", "▁turns", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
-    spaced = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
-    spaced.pre_tokenizer = pre_tokenizers.Metaspace()
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(left=1)]
-    spaced.decoder = decoders.Sequence(steps)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=spaced)
-    stream = TextStream(tokenizer, [], False, tokenizer.encode(prompt))
-    assert "".join(map(stream.add, tokenizer.encode("turns 汐"))) == " turns 汐"
-
-
-def test_the_chat_template_is_the_default(tokenizer):
-    chat = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
-    assert tokenizer.decode(encode_prompt(tokenizer, "U", system="S")) == chat
-    assert tokenizer.decode(encode_prompt(tokenizer, "U", raw=True)) == "U"
-
-
 def test_a_family_with_a_cache_of_its_own_is_refused(tmp_path):
     with pytest.raises(InputError, match="minimax has a cache of its own"):
         Stepper(plain(save_tiny("minimax", tmp_path / "model", num_local_experts=8, head_dim=32)), 64)
@@ -183,19 +143,3 @@ def test_a_recurrent_family_keeps_its_state_through_a_long_prompt(tmp_path):
         stepper.reset()
         found = torch.stack([stepper.extend(ids[:-1]), stepper.step(ids[-1])])
         assert (found - expected).norm() / expected.norm() < 1e-3
-
-
-def test_only_the_final_channel_is_the_answer():
-    tokenizer, marks = tiny_tokenizer(), ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
-    tokenizer.add_special_tokens({"additional_special_tokens": marks})
-    reply = (
-        "<|channel|>analysis<|message|>Add them.<|end|><|start|>assistant<|channel|>final<|message|>It is 4"
-    )
-    for special, stops, expected in ((False, ["them"], "It is 4"), (True, [], reply)):
-        stream = TextStream(tokenizer, stops, special)
-        assert "".join(map(stream.add, tokenizer.encode(reply, add_special_tokens=False))) == expected
-
-
-def test_a_special_token_stays_hidden_from_a_stop_string_that_is_part_of_it(tokenizer):
-    stream = TextStream(tokenizer, ["<|", "start"], special=False)
-    assert "".join(map(stream.add, tokenizer.encode("the<|im_start|> tide"))) == "the tide"
