@@ -14,8 +14,9 @@ CACHE = FOLDER.parents[2] / "build" / "emulator"
 
 # As NVRTC is told, no product is fused into a sum unless the source says so.
 _COMMON = (
-    *("-march=native", "-ffp-contract=off", "-fno-math-errno", "-fsigned-char", "-fno-strict-aliasing", "-fwrapv"),
-    *("-fno-exceptions", "-fno-stack-protector", "-fcf-protection=none", "-fPIC", "-fno-plt", "-shared", "-pipe"),
+    "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fsigned-char", "-fno-strict-aliasing",
+    "-fwrapv", "-fno-exceptions", "-fno-stack-protector", "-fcf-protection=none", "-fPIC", "-fno-plt",
+    "-shared", "-pipe",
 )  # fmt: skip
 _MACHINE = ("-std=c++20", "-O2", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE")
 _DEVICE = ("-std=c++17", "-w", "-fmax-errors=5", "-fvisibility=hidden", "-nostdlib", "-include", "ptx.h")

@@ -60,9 +60,9 @@ def host_kernel(source, name):
 class HostKernel:
     def __init__(self, source, name):
         bound = re.search(rf"(?:KERNEL|__launch_bounds__)\((\w+)[^()]*\) {name}\(", source)
-        self._source = source.replace('extern "C" __global__', "template <int = 0>") + (
-            f'\n#define ENTRY {name}\n#define MOST_THREADS {bound[1] if bound else 1024}\n#include "entry.h"\n'
-        )
+        self._source = source.replace('extern "C" __global__', "template <int = 0>")
+        self._source += f"\n#define ENTRY {name}\n#define MOST_THREADS {bound[1] if bound else 1024}\n"
+        self._source += '#include "entry.h"\n'
         self._library = ctypes.CDLL(str(device_library(self._source, *CHECKED)))
         self._exported = _Exported.in_dll(self._library, "emulated_kernel")
         self.name, self.most_threads = name, self._exported.most_threads
@@ -71,7 +71,7 @@ class HostKernel:
         assert self.static_shared_bytes <= _MOST_STATIC_BYTES + 16, f"{name} has too much shared memory"
 
     def run(self, arguments, regions, **fields):
-        """`arguments` are bytes, `regions` an array of REGION, and `fields` the rest of the Launch returned."""
+        """`arguments` are bytes, `regions` an array of REGION, and `fields` the rest of the Launch."""
         pointers = (c_char_p * len(arguments))(*arguments)
         addresses = ctypes.addressof(self._exported), ctypes.addressof(pointers), regions.ctypes.data
         launch = Launch(*addresses, len(regions), **fields)
@@ -80,7 +80,7 @@ class HostKernel:
         return launch
 
     def place_of(self, fault):
-        """The thread, and its lines of source from the innermost call out. Debugging tables change no code."""
+        """The thread, and its lines from the innermost call out. Debugging tables change no code."""
         library = device_library(self._source, *CHECKED, "-g1")
         command = ["addr2line", "--inlines", "-e", library, hex(fault.code - 1)]
         found = subprocess.run(command, capture_output=True, text=True, check=True).stdout
