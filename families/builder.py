@@ -108,7 +108,8 @@ class Layer:
 
     def linears(self, x: Node, rows: Mapping[str, int], *, merged: str, bias: bool = False) -> list[Node]:
         """A file may hold these in one tensor, `merged`."""
-        for suffix, columns in ({".weight": [x.width]} | ({".bias": []} if bias else {})).items():
+        for suffix in (".weight", ".bias") if bias else (".weight",):
+            columns = [x.width] if suffix == ".weight" else []
             parts = {self._named(f"{name}{suffix}"): count for name, count in rows.items()}
             self.builder.tensors.split(self._named(f"{merged}{suffix}"), parts, *columns)
         return [self.linear(x, name, count, bias=bias) for name, count in rows.items()]
