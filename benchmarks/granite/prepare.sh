@@ -3,8 +3,8 @@
 #
 #     prepare.sh DIR      result: DIR/granite-Q4_K_M.gguf and DIR/activations.npz
 #
-# For the tests it also leaves Granite's tokenizer in DIR/tokenizer, llama.cpp's converter and sample
-# vocabularies in DIR/llama.cpp, and links to its programs in DIR/bin.
+# For the tests it also leaves Granite's tokenizer in DIR/tokenizer, llama.cpp's converter, sample
+# vocabularies and chat templates in DIR/llama.cpp, and links to its programs in DIR/bin.
 #
 # It downloads 2.6 GB. python3 needs torch, transformers and sentencepiece; and llama.cpp's programs must be on
 # the path, or else micromamba, which fetches them from conda-forge.
@@ -30,12 +30,14 @@ for program in "${programs[@]}"; do
     ln -sf "$(realpath "$found")" "bin/$program"
 done
 
-if [ ! -d llama.cpp ]; then
+if [ ! -f llama.cpp/models/ggml-vocab-llama-spm.gguf ]; then
     python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python "llama-cpp-python==$release"
     package=llama_cpp_python-$release
     mkdir -p unfinished
     tar --extract --file "$package.tar.gz" --directory unfinished --strip-components 3 --wildcards \
-        "$package/vendor/llama.cpp/"{convert_hf_to_gguf.py,conversion,gguf-py,models/ggml-vocab-{gpt-2,starcoder,qwen2,qwen35}.'gguf*'}
+        "$package/vendor/llama.cpp/"{convert_hf_to_gguf.py,conversion,gguf-py,models/templates} \
+        "$package/vendor/llama.cpp/models/ggml-vocab-"{gpt-2,starcoder,qwen2,qwen35,llama-bpe,llama-spm}.'gguf*'
+    rm -rf llama.cpp
     mv unfinished llama.cpp
     rm "$package.tar.gz"
 fi

@@ -150,14 +150,6 @@ def test_the_tokenizer_and_chat_template_are_the_originals(made, tmp_path):
     assert (tokenizer.bos_token, tokenizer.eos_token) == ("<|endoftext|>", "<|im_end|>")
 
 
-@pytest.mark.parametrize(("bos", "eos"), [(True, False), (False, True), (True, True), (False, False)])
-def test_the_file_says_whether_a_text_gets_bos_and_eos(made, tmp_path, bos, eos):
-    made.keys |= {"tokenizer.ggml.add_bos_token": bos, "tokenizer.ggml.add_eos_token": eos}
-    tokenizer, bare = open_gguf(*made.write(tmp_path)).tokenizer(), made.tokenizer.encode("a tide")
-    assert tokenizer.encode("a tide") == [0] * bos + bare + [2] * eos
-    assert tokenizer.encode("a tide", add_special_tokens=False) == bare
-
-
 def test_added_tokens_keep_their_ids_and_some_end_an_answer(made, tmp_path):
     kinds = gguf.TokenType
     added = {"[PAD384]": kinds.UNUSED, "<think>": kinds.USER_DEFINED}
@@ -189,14 +181,7 @@ FAULTS = [
     (".rope.scaling.type", "longrope", "only none, linear and yarn"),
     (".rope.scaling.type", "yarn", "rope.scaling.factor is missing"),
     ("prism.hadamard.version", 1, "prism.hadamard.version is 1"),
-    ("tokenizer.ggml.pre", "tekken", "pre is 'tekken', and the known pre-tokenizers are gpt-2"),
-    ("tokenizer.ggml.pre", None, "tokenizer.ggml.pre is missing"),
-    ("tokenizer.ggml.model", "llama", "only gpt2"),
-    ("tokenizer.ggml.merges", None, "merges is missing"),
-    ("tokenizer.ggml.merges", ["no such"], "'no such' does not fit the vocabulary"),
-    ("tokenizer.ggml.token_type", [1], "should have 384 entries"),
-    ("tokenizer.ggml.eos_token_id", 384, "outside the vocabulary"),
-    ("tokenizer.ggml.normalizer.lowercase", True, "lowercase is True"),
+    ("tokenizer.ggml.pre", "kimi-k2", "pre is 'kimi-k2', and the known pre-tokenizers are gpt-2"),
     ("blk.1.attn_gate.weight", FLOATS, "blk.1.attn_gate.weight is not known in a qwen3moe model"),
     ("blk.1.attn_q.bias", FLOATS[0], "blk.1.attn_q.bias has no place"),
     ("blk.1.attn_qkv.weight", FLOATS, "should have 256 rows"),

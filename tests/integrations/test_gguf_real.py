@@ -3,71 +3,34 @@
 import math
 import re
 
-import gguf
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from transformers import AutoTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer  # noqa: E402
 
-from strata_compile.formats.models.folder import LocalFolder  # noqa: E402
-from strata_compile.formats.models.gguf_header import read_gguf_header  # noqa: E402
+from strata_compile.formats.models.gguf_keys import GgufKeys  # noqa: E402
 from strata_compile.integrations import load_model, load_tokenizer  # noqa: E402
-from strata_compile.integrations.gguf.file import Keys  # noqa: E402
 from strata_compile.integrations.gguf.source import open_gguf  # noqa: E402
 from strata_compile.integrations.gguf.tokenizer import build_tokenizer  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.llama_cpp import prepared, program, token_ids  # noqa: E402
 from support.sample_text import TEXT  # noqa: E402
+from support.vocabularies import AWKWARD, sample  # noqa: E402
 
 pytestmark = pytest.mark.real_model
 
-AWKWARD = (
-    "It'S 1234567 o'clock,  2 x\n\n3. naïve cafe\u0301 🦙 你好 HTTPServer camelCase a/b.\n/c \t\r\n   end "
-)
 CONTEXT = 256
-
-
-def vocabulary(name):
-    path = prepared() / "llama.cpp" / "models" / f"ggml-vocab-{name}.gguf"
-    return path, read_gguf_header(LocalFolder(path.parent), path.name, vocabulary=True).metadata
-
-
-@pytest.mark.parametrize("name", ["gpt-2", "starcoder", "qwen2", "qwen35"])
-def test_the_ids_are_those_that_llama_cpp_recorded(name):
-    path, metadata = vocabulary(name)
-    if name == "qwen35":  # recorded without the original's NFC, which the next test covers
-        metadata["tokenizer.ggml.normalizer.nfc"] = False
-    tokenizer = build_tokenizer(Keys(str(path), metadata))
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    recorded = [
-        list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
-    ]
-    assert len(texts) > 40
-    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == recorded
 
 
 @pytest.mark.parametrize(("name", "original"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)])
 def test_qwens_tokenizers_are_transformers_own(name, original):
-    metadata, text = vocabulary(name)[1], TEXT + AWKWARD + "नमस्ते q\u0301x"
+    metadata, text = sample(name)[1], TEXT + AWKWARD + "नमस्ते q\u0301x"
     ids = {token: i for i, token in enumerate(metadata["tokenizer.ggml.tokens"])}
     merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
-    assert build_tokenizer(Keys("", metadata)).encode(text) == original(vocab=ids, merges=merges).encode(text)
-
-
-def test_gpt_oss_text_is_cut_as_in_llama_cpp(tmp_path):
-    """On GPT-2's vocabulary, since gpt-oss's own is not at hand."""
-    metadata = vocabulary("gpt-2")[1] | {"tokenizer.ggml.pre": "gpt-4o"}
-    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", metadata.pop("general.architecture"))
-    for key, value in metadata.items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    (tmp_path / "text").write_bytes((TEXT + AWKWARD).encode())
-    expected = token_ids(tmp_path / "vocabulary.gguf", tmp_path / "text")
-    assert build_tokenizer(Keys("", metadata)).encode(TEXT + AWKWARD) == expected
+    assert build_tokenizer(GgufKeys("", metadata)).encode(text) == original(vocab=ids, merges=merges).encode(
+        text
+    )
 
 
 def test_granites_tokenizer_is_the_original():

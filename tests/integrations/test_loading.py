@@ -1,6 +1,5 @@
 """Where the dense part comes from, and what is refused."""
 
-import copy
 import gc
 import json
 import shutil
@@ -16,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from strata_compile.integrations import load_model, load_tokenizer
 from strata_compile.integrations.dense.opening import open_dense
-from strata_compile.integrations.generation.text import encode_prompt
 from strata_compile.integrations.model import assemble
 from strata_compile.runtime import InputError, load
 from strata_compile.runtime.experts import session_of
@@ -196,13 +194,6 @@ def test_a_bad_setting_is_laid_to_its_file(artifact, copied, name, change, messa
     with pytest.raises(InputError, match=message):
         load_tokenizer(artifact, dense=copied)
         load_model(artifact, backend="cpu", dense=copied)
-
-
-def test_a_cut_chat_template_is_not_the_prompts_fault():
-    tokenizer = copy.deepcopy(tiny_tokenizer())
-    tokenizer.chat_template = "{% for turn in messages %}\n{{ turn"
-    with pytest.raises(InputError, match="template is damaged in line 2"):
-        encode_prompt(tokenizer, "Why?")
 
 
 def test_other_bad_input(artifact, copied):
