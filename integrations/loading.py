@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -22,10 +23,12 @@ from strata_compile.integrations.cluster.part import for_all_layers
 from strata_compile.integrations.dense.opening import open_dense
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import attach, dense_model
+from strata_compile.integrations.room import advice_on_room, with_torchs_reserves
 from strata_compile.runtime.backend import stage_cards, stage_of_layers
 from strata_compile.runtime.intact_weights import check_dense, check_weights
 from strata_compile.runtime.loading import choose_backend, start
 from strata_compile.runtime.planned_weights import find_weights, require_in_place
+from strata_compile.runtime.recompile import runnable
 from strata_compile.runtime.routers import require_same_routers
 
 _Source = str | os.PathLike[str]
@@ -69,6 +72,7 @@ def load_part(
     devices = _devices(plan, backend)
     source = _open(plan.model, model, dense)
     with closing(find_weights(plan.model, model, plan.part)) as weights:
+        built = runnable(built, backend)
         check_weights(built, weights, dense=dense is None)  # wrong weights are refused before the long part
         whole, layers = plan.model, None
         if plan.part is not None:
@@ -90,7 +94,8 @@ def load_part(
         weights.watch.check_names()
         if backend == "cuda":
             torch.cuda.empty_cache()  # the experts are priced against what the driver calls free
-        attach(lm, start(backend, built, weights, strict=strict, held=[DENSE_WEIGHTS]), layers)
+        roomy, advice = replace(built, manifest=with_torchs_reserves(plan)), advice_on_room(plan)
+        attach(lm, start(backend, roomy, weights, strict=strict, held=[DENSE_WEIGHTS], advice=advice), layers)
     return lm
 
 

@@ -20,6 +20,7 @@ from strata_compile.runtime.residency import describe_differences
 
 _BACKENDS = ("cuda", "cpu")
 _USUAL_RESERVES = {DENSE_WEIGHTS, KV_CACHE}  # a caller may name these although a plan has no need of them
+_NAME_THE_HELD = "If you have allocated some of the plan's reserves already, name them in load(held=...)."
 
 
 def load(
@@ -80,8 +81,10 @@ def start(
     strict: bool = False,
     held: Collection[str] = (),
     pool_bytes: int = 0,
+    advice: str | None = None,
 ) -> Experts:
-    """`pool_bytes` is what a whole model's values need of each stage's scratch."""
+    """`pool_bytes` is what a whole model's values need of each stage's scratch. `advice` is for the warning
+    that a card holds fewer experts than planned."""
     artifact = runnable(artifact, backend)
     with uninterrupted(), ExitStack() as stack:
         running = _start_backend(backend, artifact, weights, strict=strict, held=held, pool_bytes=pool_bytes)
@@ -89,7 +92,7 @@ def start(
         session_of(experts).watch = weights.watch
         weights.watch.check()
         if differences := describe_differences(experts.residency):
-            advice = "If you have allocated some of the plan's reserves already, name them in load(held=...)."
+            advice = advice or _NAME_THE_HELD
             warnings.warn(f"There is less memory than planned: {differences}. {advice}", stacklevel=3)
         allow_interrupt()
         stack.pop_all()
