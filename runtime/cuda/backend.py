@@ -309,4 +309,5 @@ def _upload(call: Call, runner: CardRunner, lane: Lane) -> Call:
     places = {scratch.x: call.x, scratch.ids: call.ids, scratch.weights: call.weights, scratch.y: call.y}
     for address in (scratch.x, scratch.ids, scratch.weights):
         lane.upload(address, np.asarray(places[address]))
-    return Call(call.layer, *(runner.view(at, view.shape, view.dtype) for at, view in places.items()))
+    x, ids, weights, y = (runner.view(at, view.shape, view.dtype) for at, view in places.items())
+    return Call(call.layer, x, ids, weights, y)
