@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 
@@ -21,6 +21,9 @@ from benchmarks import (
     trace_memory,
     traces,
 )
+from benchmarks.versus.cases import CASES
+from benchmarks.versus.report import report as versus
+from benchmarks.versus.setting import Options
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.runtime.cpu.host import default_threads
 from strata_compile.runtime.cuda.cards import visible_cards
@@ -30,8 +33,15 @@ def _real_weights(granite: list[str], activations: Path) -> list[str]:
     return [line for source in granite for line in real_weights.report(source, activations)]
 
 
-def _versus(name: str) -> Callable[..., Iterable[str]]:
-    return lambda *options: getattr(import_module("benchmarks.versus.report"), name)(*options)
+def _versus(model: str) -> Callable[..., Iterable[str]]:
+    """`python -m benchmarks.versus` runs single cases and sides."""
+
+    def report(peer: Path, granite: Sequence[str] = ()) -> Iterable[str]:
+        files = (Path(source) for source in granite if source.endswith(".gguf"))
+        names = [name for name, case in CASES.items() if case.model == model]
+        return versus(names, Options(peer, next(files, None)))
+
+    return report
 
 
 def _token_counts(text: str) -> list[int]:
@@ -51,8 +61,9 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "bf16": (resident.bf16, ("only", "tokens")),
     "whole-model": (lambda: import_module("benchmarks.whole_model").report(), ()),  # it needs torch
     "qwen3": (_versus("qwen3"), ("peer",)),
-    "flash-next": (_versus("flash_next"), ("peer",)),
-    "split": (_versus("split"), ()),
+    "gpt-oss": (_versus("gpt-oss"), ("peer",)),
+    "granite": (_versus("granite"), ("peer", "granite")),
+    "flash-next": (_versus("flash-next"), ("peer",)),
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),

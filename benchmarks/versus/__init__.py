@@ -1,1 +1,1 @@
-"""Whole models beside llama.cpp, on one generated GGUF and with equal memory on the card."""
+"""Whole models beside llama.cpp, on the same GGUF and with equal memory on the card."""

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+from array import array
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.versus.side import Logits, Side, Work
+from benchmarks.versus.side import Logits, Side
 from strata_compile.runtime.cpu.host import default_threads
 
 _Log = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
@@ -18,18 +19,24 @@ _WARNING, _ERROR = 3, 4
 _SIGNATURES = {  # the result, then the arguments
     "load": (c_void_p, c_char_p, c_int, _Log),
     "has_card": (c_bool,),
-    "open": (c_void_p, c_void_p, c_int, c_int, c_int, c_size_t, c_float),
-    "feed": (c_void_p, c_void_p, POINTER(c_int), c_int, c_int),
+    "open": (c_void_p, c_void_p, c_int, c_int, c_int, c_int, c_bool, c_size_t, c_float),
+    "feed": (c_void_p, c_void_p, POINTER(c_int), c_int, c_int, c_int),
     "close": (None, c_void_p),
 }
 _CACHE_COUNTS = re.compile(r"ubatch <= 8: hits = (\d+), misses = (\d+)")
 
 
 @dataclass(frozen=True)
-class Context:
+class Flags:
     micro_batch: int
     cache_mib: int = 0
     cpu_share: float = 0.0
+    flash_attention: bool = True
+
+    def __str__(self) -> str:
+        cache = f"--moe-cache-mib {self.cache_mib} --moe-cache-cpu-share {self.cpu_share:g} "
+        attention = "" if self.flash_attention else "-fa off "
+        return f"{cache if self.cache_mib else ''}{attention}-ub {self.micro_batch}"
 
 
 class Llama(Side):
@@ -39,22 +46,26 @@ class Llama(Side):
         self._errors: list[str] = []
         self._session: int | None = None
 
-    def load(self, peer: Path, file: Path, host_layers: int, needs_card: bool) -> None:
+    def load(self, peer: Path, file: Path, host_layers: int, on_card: bool) -> None:
         self._library = ctypes.CDLL(str(peer.resolve() / "lib" / "libdriver.so"))
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self._library, f"driver_{name}")
             function.restype, function.argtypes = result, arguments
-        if needs_card and not self._library.driver_has_card():
-            raise RuntimeError("llama.cpp sees no card")
+        if self._library.driver_has_card() != on_card:
+            raise RuntimeError(f"llama.cpp sees {'no' if on_card else 'a'} card")
         self._model = self._checked(self._library.driver_load(bytes(file), host_layers, self._log))
+        # libllama is among the driver's libraries, so its functions are found too.
+        vocabulary, count = self._library.llama_model_get_vocab, self._library.llama_vocab_n_tokens
+        vocabulary.restype = c_void_p
+        self._vocabulary = count(c_void_p(vocabulary(c_void_p(self._model))))
         if unpinned := [line for line in self._lines if "pinned memory" in line and "failed" in line]:
             raise RuntimeError(unpinned[0])
 
-    def open(self, work: Work, context: Context) -> None:
+    def open(self, context: int, flags: Flags, outputs: int = 1) -> None:
         self.close()
-        self._logits_type = c_float * work.vocabulary
-        sizes = work.capacity, context.micro_batch, default_threads(), context.cache_mib << 20
-        self._session = self._checked(self._library.driver_open(self._model, *sizes, context.cpu_share))
+        sizes = context, flags.micro_batch, outputs, default_threads()
+        choices = flags.flash_attention, flags.cache_mib << 20, flags.cpu_share
+        self._session = self._checked(self._library.driver_open(self._model, *sizes, *choices))
 
     def close(self) -> float | None:
         """Ends the context, and gives its cache's hit rate in decode, which llama.cpp tells only then."""
@@ -75,17 +86,18 @@ class Llama(Side):
     def choice_after(self, token: int) -> int:
         return int(self._feed([token]).argmax())
 
-    def touch(self, work: Work, tokens: int) -> None:
-        """Makes it allocate all that it will for so many at a time."""
-        self.read(work.tokens[:tokens])
-        for token in work.tokens[:3]:
-            self.choice_after(token)
+    def score(self, prompt: Sequence[int]) -> Logits:
+        """The logits after each of its tokens, in a context of their own."""
+        self.open(len(prompt), Flags(len(prompt)), outputs=len(prompt))
+        self._length = 0
+        return self._feed(prompt, len(prompt)).reshape(len(prompt), -1).copy()
 
-    def _feed(self, tokens: Sequence[int]) -> Logits:
+    def _feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
         count = len(tokens)
-        address = self._library.driver_feed(self._session, (c_int * count)(*tokens), count, self._length)
+        ids = (c_int * count).from_buffer(array("i", tokens))
+        address = self._checked(self._library.driver_feed(self._session, ids, count, self._length, outputs))
         self._length += count
-        return np.frombuffer(self._logits_type.from_address(self._checked(address)), np.float32)
+        return np.frombuffer((c_float * (outputs * self._vocabulary)).from_address(address), np.float32)
 
     def _checked(self, address: int | None) -> int:
         if not address:

@@ -1,4 +1,4 @@
-"""The tensors and metadata of Qwen3-30B-A3B and of Qwen3.8-Flash-Next.
+"""The tensors and metadata of Qwen3-30B-A3B, gpt-oss-20b and Qwen3.8-Flash-Next.
 
 Embeddings have a size of 1. All layers' attention together adds about `_DRIFT` to that, and so do their
 experts: enough for a fault in either to show in the logits, while the token still decides the routing.
@@ -16,7 +16,8 @@ from benchmarks.versus.file import Recipe, Tensor
 
 _DRIFT = 0.4
 # Of a block's result, were its last matrix to keep sizes.
-_ATTENDED_SIZE, _EXPERTS_SIZE = 0.6, 0.3
+_ATTENDED_SIZE, _EXPERTS_SIZE, _CLAMPED_EXPERTS_SIZE = 0.6, 0.3, 0.6
+_BIAS_SIZE = 0.02
 _SHARPNESS = 1.5  # of queries and of keys, so that attention is no mere mean
 _FULL_INTERVAL, _NGRAM_LAYER, _NGRAM_HEADS, _KERNEL, _STREAMS, _LOW_RANK = 4, 1, 16, 4, 4, 320
 _STATE, _INDEX_HEADS = 128, 4
@@ -29,7 +30,7 @@ class Shape:
     layers: int
     heads: int
     kv_heads: int
-    width: int  # of a head
+    head_dim: int
     experts: int
     top_k: int
     ffn: int
@@ -40,6 +41,7 @@ class Shape:
 
 
 QWEN3 = Shape(151_936, 2048, 48, 32, 4, 128, 128, 8, 768)
+GPT_OSS = Shape(201_088, 2880, 24, 64, 8, 64, 32, 4, 2880)
 FLASH_NEXT = Shape(248_320, 2560, 48, 24, 2, 256, 512, 10, 640)
 TINY = Shape(8192, 1024, 4, 4, 2, 64, 32, 4, 256)
 
@@ -55,6 +57,32 @@ def qwen3(shape: Shape = QWEN3) -> Recipe:
         tensors += [*_attention(shape, at, "Q4_K", mixed, gated=False), *_experts(shape, at, "Q4_K", mixed)]
     keys = _keys(shape) | {".rope.freq_base": 1e6, ".feed_forward_length": 3 * shape.hidden}
     return Recipe(_title(shape, QWEN3, "Qwen3-30B-A3B in Q4_K_M"), "qwen3moe", keys, tensors)
+
+
+def gpt_oss(shape: Shape = GPT_OSS) -> Recipe:
+    """With the types of the published GGUF. YaRN already makes its attention sharp."""
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    tensors = [*_ends(shape, "Q8_0", "Q8_0"), _vector("output_norm.weight", hidden)]
+    for layer in range(shape.layers):
+        at = f"blk.{layer}."
+        matrices = [
+            _matrix(f"{at}attn_q", "Q8_0", queries, hidden),
+            *(_matrix(f"{at}attn_{part}", "Q8_0", keys, hidden) for part in "kv"),
+            _matrix(f"{at}attn_output", "Q8_0", hidden, queries, gain=shape.last(_ATTENDED_SIZE)),
+            *_experts(shape, at, "MXFP4", "MXFP4", _CLAMPED_EXPERTS_SIZE),
+        ]
+        tensors += [_signs(f"{at}{name}_norm.weight", hidden) for name in ("attn", "post_attention")]
+        tensors += [*matrices, *map(_bias, matrices), _vector(f"{at}attn_sinks.weight", shape.heads)]
+    settings = _keys(shape) | {
+        ".context_length": 131_072,
+        ".feed_forward_length": shape.ffn,
+        ".attention.sliding_window": 128,
+        ".rope.freq_base": 150_000.0,
+        ".rope.scaling.type": "yarn",
+        ".rope.scaling.factor": 32.0,
+        ".rope.scaling.original_context_length": 4096,
+    }
+    return Recipe(_title(shape, GPT_OSS, "gpt-oss-20b in MXFP4"), "gpt-oss", settings, tensors)
 
 
 def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
@@ -92,7 +120,7 @@ def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
             *(_matrix(f"{at}ffn_{part}_shexp", "Q8_0", shape.ffn, hidden) for part in ("gate", "up")),
             _matrix(f"{at}ffn_down_shexp", "Q8_0", hidden, shape.ffn, gain=shape.last(1)),
         ]
-    pairs = shape.width // 8
+    pairs = shape.head_dim // 8
     keys = _keys(shape) | {
         ".rope.freq_base": 1e7,
         ".rope.dimension_count": 2 * pairs,
@@ -142,8 +170,8 @@ def _keys(shape: Shape) -> dict[str, Any]:
         ".expert_feed_forward_length": shape.ffn,
         ".attention.head_count": shape.heads,
         ".attention.head_count_kv": shape.kv_heads,
-        ".attention.key_length": shape.width,
-        ".attention.value_length": shape.width,
+        ".attention.key_length": shape.head_dim,
+        ".attention.value_length": shape.head_dim,
         ".attention.layer_norm_rms_epsilon": 1e-6,
         "tokenizer.ggml.model": "none",
         "tokenizer.ggml.tokens": ["<end>"],
@@ -160,6 +188,10 @@ def _vector(name: str, length: int, size: float = 1.0) -> Tensor:
     return Tensor(name, "F32", (length,), lambda rng: (size * rng.uniform(0.8, 1.2, length)).astype("f4"))
 
 
+def _bias(matrix: Tensor) -> Tensor:
+    return Tensor(matrix.name.replace(".weight", ".bias"), "F32", matrix.shape[:-1], _BIAS_SIZE)
+
+
 def _signs(name: str, length: int) -> Tensor:
     """Random Q4_K weights share an offset in groups of 32. Unless the norm breaks up the embedding's, a
     product with it is three times as large as it should be."""
@@ -173,12 +205,12 @@ def _ends(shape: Shape, embedding: str, head: str) -> Iterator[Tensor]:
 
 
 def _attention(shape: Shape, at: str, usual: str, of_values: str, *, gated: bool) -> Iterator[Tensor]:
-    queries, keys = shape.heads * shape.width, shape.kv_heads * shape.width
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     yield _matrix(f"{at}attn_q", usual, queries * (1 + gated), shape.hidden)
     yield _matrix(f"{at}attn_k", usual, keys, shape.hidden)
     yield _matrix(f"{at}attn_v", of_values, keys, shape.hidden)
     yield _matrix(f"{at}attn_output", usual, shape.hidden, queries, gain=shape.last(_ATTENDED_SIZE))
-    yield from (_vector(f"{at}attn_{part}_norm.weight", shape.width, _SHARPNESS) for part in "qk")
+    yield from (_vector(f"{at}attn_{part}_norm.weight", shape.head_dim, _SHARPNESS) for part in "qk")
 
 
 def _linear_attention(shape: Shape, at: str, key_heads: int, value_heads: int) -> Iterator[Tensor]:
@@ -200,8 +232,8 @@ def _mixer(shape: Shape, stem: str, down: str, rows: int) -> Iterator[Tensor]:
     yield _matrix(f"{stem}_up", "Q8_0", wide, _LOW_RANK)
 
 
-def _experts(shape: Shape, at: str, gate_up: str, down: str) -> Iterator[Tensor]:
+def _experts(shape: Shape, at: str, gate_up: str, down: str, size: float = _EXPERTS_SIZE) -> Iterator[Tensor]:
     count, hidden = shape.experts, shape.hidden
     yield Tensor(f"{at}ffn_gate_inp.weight", "F32", (count, hidden), partial(routing.router, count, hidden))
     yield from (_matrix(f"{at}ffn_{part}_exps", gate_up, count, shape.ffn, hidden) for part in ("gate", "up"))
-    yield _matrix(f"{at}ffn_down_exps", down, count, hidden, shape.ffn, gain=shape.last(_EXPERTS_SIZE))
+    yield _matrix(f"{at}ffn_down_exps", down, count, hidden, shape.ffn, gain=shape.last(size))

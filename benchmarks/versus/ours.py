@@ -1,94 +1,61 @@
-"""Our side, by the path that `strata-compile generate` takes."""
+"""Our side: an artifact as `strata-compile build` makes it, run as `generate` runs it."""
 
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from benchmarks.versus.routing import miss_rates, sequence
-from benchmarks.versus.side import Decode, Logits, Side, Work
-from strata_compile.formats.artifact import read_artifact
-from strata_compile.integrations import load_model
-from strata_compile.integrations.anatomy import experts_modules
-from strata_compile.integrations.generation.sampling import Sampler, Sampling
-from strata_compile.integrations.generation.stepper import Stepper
-from strata_compile.runtime.timing import LayerGraph
-from strata_compile.runtime.verify import random_tokens
+from benchmarks.versus.side import Decode, Logits, Side
+from strata_compile.cli.common.inputs import plan_from_inputs
+from strata_compile.codegen.build import build_artifact, build_target
+from strata_compile.codegen.dense.lowering import compile_program
+from strata_compile.codegen.limits import Limits
+from strata_compile.codegen.spec import choose_spec
+from strata_compile.engine.opening import open_model
+from strata_compile.formats import reserves
+from strata_compile.formats.artifact import Artifact
+from strata_compile.formats.batch import Mode
+from strata_compile.formats.manifest import Manifest
+from strata_compile.runtime import Experts
+from strata_compile.runtime.model.steps import Draw, Feed
 
-_OTHER_SUBJECTS, _TRACED_TOKENS, _REPLAYS = (1, 2), 384, 40
+_OTHER_SUBJECTS, _TRACED_TOKENS = (1, 2), 384
+_GREEDY = (Draw(),)
 
 
-class Ours(Side):
-    def load(self, artifact: Path, backend: str, work: Work, compiled: bool) -> None:
-        self._manifest = read_artifact(artifact).manifest
-        self._lm = load_model(artifact, backend=backend, strict=True)
-        self._experts = self._lm.routed_experts
-        chunk_tokens = self._manifest.settings.chunk_tokens
-        self._stepper = Stepper(self._lm, work.capacity, chunk_tokens, compiled=compiled)
-        self._choose = Sampler(work.vocabulary, work.capacity, self._lm.device).start([0], Sampling())
+class OurSide(Side):
+    """What the compiled model and the fallback share."""
+
+    _experts: Experts
+
+    def __init__(self) -> None:
         self._decoded = np.zeros(2, np.int64)  # hits and misses
-        # Compiling and capturing belong to loading, which overlaps with the other sides'.
-        self.read([0] * 2)
-        for _ in range(2):
-            self.logits_after(0)
-            self.choice_after(0)
 
-    def read(self, prompt: Sequence[int]) -> Logits:
-        self._stepper.reset()
-        return self._stepper.extend(prompt).cpu().numpy().copy()
+    def build(self, source: Path, inputs: Mapping[str, Any], code_path: str | None, folder: Path) -> None:
+        """`code_path` is an older architecture, whose code is then compiled for this card."""
+        self._plan = plan_from_inputs(str(source), **inputs)
+        build_artifact(self._plan, folder, partial(_as_for, code_path) if code_path else None)
 
-    def logits_after(self, token: int) -> Logits:
-        return self._stepper.step(token).cpu().numpy().copy()
+    def planned_bytes(self) -> int:
+        """All that the plan expects the process to take of its cards. The margin is to stay free."""
+        return sum(
+            card.arena_bytes + sum(card.reserves.values()) - card.reserves[reserves.MARGIN]
+            for card in self._plan.cards
+        )
 
-    def choice_after(self, token: int) -> int:
-        return int(self._stepper.step(token, self._choose))
+    def details(self) -> list[str]:
+        """What the planner and the runtime chose."""
+        share = [f"CPU share {self._plan.settings.cpu_share:g}"] if self._plan.prediction.miss_rate else []
+        return share + [f"hand-off {handoff.transport}" for handoff in self._experts.handoffs]
 
     def hit_rate(self) -> float:
         """Of all steps, warming up included, as llama.cpp counts its own."""
-        return float(self._decoded[0] / self._decoded.sum())
-
-    def describe(self) -> str:
-        if self._stepper.remark:
-            raise RuntimeError(self._stepper.remark)
-        share = self._manifest.settings.cpu_share
-        return (
-            f"strata-compile, with a CPU share of {share:g}"
-            if self._manifest.prediction.miss_rate
-            else "strata-compile"
-        )
-
-    def transports(self) -> list[str]:
-        return [handoff.transport for handoff in self._experts.handoffs]
-
-    def generate(self, prompt: Sequence[int], count: int) -> tuple[list[int], float, float]:
-        """Greedy tokens, and the seconds for the prompt and for them."""
-        began = time.perf_counter()
-        tokens = [int(self.read(prompt).argmax())]
-        between = time.perf_counter()
-        for _ in range(count):
-            tokens.append(self.choice_after(tokens[-1]))
-        ended = time.perf_counter()
-        self._experts.check()
-        return tokens, between - began, ended - between
-
-    def routing(self, work: Work) -> tuple[float, float]:
-        """`miss_rates` of the tokens that are decoded, against sequences on other subjects."""
-        self._routed = self._trace(work.tokens[:_TRACED_TOKENS])
-        others = [self._trace(sequence(work.vocabulary, each, _TRACED_TOKENS)) for each in _OTHER_SUBJECTS]
-        return miss_rates(self._routed, np.concatenate(others, axis=1), self._experts.expert_count)
-
-    def experts_us(self) -> float:
-        """A token through a graph of the expert layers alone, routed as `routing` saw it."""
-        model = self._manifest.model
-        x, _, weights = random_tokens(model, 1, np.arange(model.experts), np.random.default_rng(0))
-        graph = LayerGraph(self._experts, self._experts.layers, x, weights)
-        layer_us = [graph.run(self._routed[:, token].copy()) for token in range(_REPLAYS)]
-        return float(np.median(layer_us)) * len(model.layers)
+        return float(self._decoded[0] / max(self._decoded.sum(), 1))
 
     def _decode(self, first: Logits, tokens: Sequence[int], warm_up: int, timed: int) -> Decode:
         before = self._usage()
@@ -98,17 +65,50 @@ class Ours(Side):
         return decode
 
     def _usage(self) -> NDArray[np.int64]:
-        return np.sum([(use.hits, use.misses) for use in self._experts.usage()], axis=0)
+        return np.sum([(use.hits, use.misses) for use in self._experts.usage()], axis=0, dtype=np.int64)
 
-    def _trace(self, tokens: Sequence[int]) -> NDArray[np.int32]:
-        """[layers, tokens, top_k]. Hooks cannot see into a graph, so the tokens go in as a prompt."""
-        seen: dict[int, list[torch.Tensor]] = {layer: [] for layer in self._experts.layers}
 
-        def note(layer: int, _module: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-            seen[layer].append(arguments[1].reshape(-1, self._experts.top_k))
+class Compiled(OurSide):
+    def load(self, artifact: Path, backend: str) -> None:
+        self._lm = open_model(artifact, backend=backend, strict=True)
+        self._experts, self._sequence = self._lm.experts, self._lm.new_sequence()
 
-        with ExitStack() as hooks, torch.no_grad():
-            for layer, module in experts_modules(self._lm).items():
-                hooks.enter_context(module.register_forward_pre_hook(partial(note, layer)))
-            self._lm(torch.tensor([tokens], device=self._lm.device), logits_to_keep=1)
-        return np.stack([torch.cat(ids).int().cpu().numpy() for ids in seen.values()])
+    def read(self, prompt: Sequence[int]) -> Logits:
+        *early, last = self._restart(prompt)
+        for feed in early:
+            self._lm.logits([replace(feed, outputs=0)], Mode.PROMPT)
+        logits: Logits = self._lm.logits([last], Mode.PROMPT)[0]
+        return logits
+
+    def logits_after(self, token: int) -> Logits:
+        logits: Logits = self._lm.logits([Feed(self._sequence, (token,))], Mode.DECODE)[0]
+        return logits
+
+    def choice_after(self, token: int) -> int:
+        return self._lm.sample([Feed(self._sequence, (token,))], Mode.DECODE, _GREEDY)[0]
+
+    def score(self, prompt: Sequence[int]) -> Logits:
+        """After each of its tokens."""
+        feeds = (replace(feed, outputs=len(feed.tokens)) for feed in self._restart(prompt))
+        return np.concatenate([self._lm.logits([feed], Mode.PROMPT) for feed in feeds])
+
+    def routing(self, tokens: Sequence[int]) -> tuple[float, float]:
+        """`miss_rates` of the tokens that are decoded, against sequences on other subjects."""
+        length = min(_TRACED_TOKENS, self._lm.context)
+        others = [self._routes(sequence(self._lm.vocabulary, each, length)) for each in _OTHER_SUBJECTS]
+        return miss_rates(self._routes(tokens[:length]), np.hstack(others), self._experts.expert_count)
+
+    def _routes(self, prompt: Sequence[int]) -> NDArray[np.int32]:
+        return np.hstack([self._lm.routes([feed], Mode.PROMPT) for feed in self._restart(prompt)])
+
+    def _restart(self, prompt: Sequence[int]) -> list[Feed]:
+        self._lm.commit(self._sequence, 0)
+        return [Feed(self._sequence, prompt[start:end]) for start, end in self._lm.chunks(0, len(prompt))]
+
+
+def _as_for(code_path: str, plan: Manifest) -> Artifact:
+    model, arch = plan.model, plan.machine.gpus[0].arch
+    assert model.graph
+    program = compile_program(model, model.graph, arch, Limits.of(code_path))
+    experts = build_target(replace(choose_spec(model, code_path), arch=arch))
+    return Artifact(plan, (replace(experts, program=program),))

@@ -1,37 +1,41 @@
-"""The benchmarks of this package, by name."""
+"""Runs cases one after another, and gives each line as soon as it is known."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from benchmarks.versus import models
+from benchmarks.resident import TableError
+from benchmarks.versus.cases import CASES, Case
 from benchmarks.versus.duel import Duel
-from benchmarks.versus.file import Recipe
-from benchmarks.versus.setting import Setting
+from benchmarks.versus.setting import Options, Setting
 from benchmarks.versus.side import Work
-from benchmarks.versus.split import Split
-from strata_compile.cli.measuring.measure import measure
-from strata_compile.runtime.probe import probe_machine
 
 
-def qwen3(peer: Path) -> Iterator[str]:
-    return _duel(models.qwen3(), Work(models.QWEN3.vocabulary), peer)
+def report(names: Sequence[str], options: Options) -> Iterator[str]:
+    cases = {
+        name: _shrunk(case) if options.miniature else case for name, case in CASES.items() if name in names
+    }
+    for name in [name for name, case in cases.items() if case.model == "granite" and not options.granite]:
+        yield f"`{name}` was not run: it needs --granite."
+        del cases[name]
+    failures = []
+    with Setting(options) as setting:
+        for case in cases.values():
+            setting.prepare(case)
+        for name, case in cases.items():
+            yield f"\n### {name}\n"
+            try:
+                with Duel(setting, case) as duel:
+                    yield from duel.report()
+                failures += [f"{name}, {failure}" for failure in duel.failures]
+            except Exception as error:  # the other cases are still worth having
+                traceback.print_exc()
+                failures.append(f"{name}: {error}")
+        setting.tell("done")
+    if failures:
+        raise TableError("\n".join(failures))
 
 
-def flash_next(peer: Path) -> Iterator[str]:
-    return _duel(models.flash_next(), Work(models.FLASH_NEXT.vocabulary), peer)
-
-
-def split() -> Iterator[str]:
-    with (
-        Setting(models.qwen3(), probe_machine(), Work(models.QWEN3.vocabulary)) as setting,
-        Split(setting) as pair,
-    ):
-        pair.load()
-        yield from pair.report()
-
-
-def _duel(recipe: Recipe, work: Work, peer: Path) -> Iterator[str]:
-    yield f"{recipe.title}.\n"
-    with Setting(recipe, measure(probe_machine()), work) as setting, Duel(setting, peer) as duel:
-        duel.load()
-        yield from duel.report()
+def _shrunk(case: Case) -> Case:
+    prompts = tuple(48 << n for n in range(len(case.work.prompts)))
+    return replace(case, work=Work(prompts, 2, 4, 2, short_prompt=8, scored=min(case.work.scored, 48)))

@@ -22,8 +22,8 @@ _LOGIT_SIZE = 2.5
 
 
 def embeddings(type_name: str, vocabulary: int, hidden: int, rng: np.random.Generator) -> NDArray[np.uint8]:
-    def parts(count: int) -> NDArray[np.uint8]:
-        blocks = count * _PART_COLUMNS // TYPES_BY_NAME[type_name].block_weights
+    def parts(count: int, columns: int = _PART_COLUMNS) -> NDArray[np.uint8]:
+        blocks = count * columns // TYPES_BY_NAME[type_name].block_weights
         return random_blocks(type_name, blocks, 1.0, rng).reshape(count, -1)
 
     def typical_parts(count: int) -> NDArray[np.uint8]:
@@ -38,7 +38,7 @@ def embeddings(type_name: str, vocabulary: int, hidden: int, rng: np.random.Gene
         typical_parts(_SUBJECTS)[topic // _TOPICS],
         typical_parts(_SUBJECTS * _TOPICS)[topic],
     )
-    own = parts(vocabulary * (hidden // _PART_COLUMNS - len(shared))).reshape(vocabulary, -1)
+    own = parts(vocabulary, hidden - len(shared) * _PART_COLUMNS)
     return np.hstack([*shared, own])
 
 

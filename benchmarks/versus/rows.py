@@ -1,57 +1,88 @@
-"""What was measured of each side, as Markdown."""
+"""What was measured of each side, how its logits compare with the first side's, and both as Markdown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
-from benchmarks.versus.side import Decode, Logits, Prompt, compare
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.versus.side import Decode, Logits, Prompt, Work
 from strata_compile.formats.units import MIB
 
-PEER = "llama.cpp"
-HEADER = (
-    "| experts | side | MiB on the card | hit rate | decode, tokens/s | after the long prompt "
-    "| prompt, tokens/s | logits: apart, same choice |\n|---|---|--:|--:|--:|--:|--:|--:|"
-)
+# Relative L2. Rounding gives a few hundredths, and wrong experts or wrong positions give over 0.2.
+_MOST_APART = 0.1
 
 
 @dataclass(frozen=True)
 class Row:
-    case: str
     side: str
-    card_bytes: int
-    hit_rate: float
+    card_bytes: int  # at its peak
     decode: Decode
-    prompt: Prompt | None
+    prompts: Sequence[Prompt]  # all of the work's, or none
+    hit_rate: float = 1.0
 
-    def agrees_with(self, reference: "Row") -> bool:
-        return all(compare(*pair).holds for pair in self._pairs(reference))
+    @property
+    def speeds(self) -> list[float]:
+        pairs = ((prompt.tokens_per_s, prompt.then.tokens_per_s) for prompt in self.prompts)
+        return [self.decode.tokens_per_s, *(speed for pair in pairs for speed in pair)]
 
-    def line(self, reference: "Row") -> str:
-        prompt = self.prompt
-        long = f"{prompt.then.tokens_per_s:.1f} | {prompt.tokens_per_s:,.0f}" if prompt else " | "
-        apart = "" if reference is self else "; ".join(str(compare(*pair)) for pair in self._pairs(reference))
-        return (
-            f"| {self.case} | {self.side} | {self.card_bytes / MIB:,.0f} | {self.hit_rate:.1%} "
-            f"| {self.decode.tokens_per_s:.1f} | {long} | {apart} |"
-        )
+    def pairs(self, other: "Row") -> list[tuple[Logits, Logits]]:
+        """The logits that both have."""
+        mine, its = ([row.decode, *(prompt.then for prompt in row.prompts)] for row in (self, other))
+        return [(one.logits, two.logits) for one, two in zip(mine, its, strict=False)]
 
-    def _pairs(self, reference: "Row") -> Iterator[tuple[Logits, Logits]]:
-        yield self.decode.logits, reference.decode.logits
-        if self.prompt and reference.prompt:
-            yield self.prompt.then.logits, reference.prompt.then.logits
+    def agrees_with(self, other: "Row") -> bool:
+        return all(_compare(*pair)[0] for pair in self.pairs(other))
+
+    def has_bits_of(self, other: "Row") -> bool:
+        return all(np.array_equal(*pair) for pair in self.pairs(other))
+
+    def line(self, work: Work, first: "Row") -> str:
+        speeds = [f"{speed:,.1f}" if speed < 1000 else f"{speed:,.0f}" for speed in self.speeds]
+        speeds += [""] * (1 + 2 * len(work.prompts) - len(speeds))
+        logits = "; ".join(_compare(*pair)[1] for pair in self.pairs(first))
+        logits = "" if first is self else "the same bits" if self.has_bits_of(first) else logits
+        return _cells(self.side, f"{self.card_bytes / MIB:,.0f}", f"{self.hit_rate:.1%}", *speeds, logits)
 
 
-def ratios(rows: Sequence[Row], dense_us: float) -> Iterator[str]:
-    """The first row of each case against the best of llama.cpp's, column by column."""
-    yield "| experts | decode | after the long prompt | prompt | the dense part's share of our token |"
-    yield "|---|--:|--:|--:|--:|"
-    for _, (ours, *others) in groupby(rows, lambda row: row.case):
-        theirs = [row for row in others if row.side.startswith(PEER)]
-        prompts = [row.prompt for row in theirs if row.prompt]
-        if not (ours.prompt and prompts):
-            continue
-        decode = ours.decode.tokens_per_s / max(row.decode.tokens_per_s for row in theirs)
-        late = ours.prompt.then.tokens_per_s / max(each.then.tokens_per_s for each in prompts)
-        prompt = ours.prompt.tokens_per_s / max(each.tokens_per_s for each in prompts)
-        share = dense_us * ours.decode.tokens_per_s / 1e6
-        yield f"| {ours.case} | {decode:.2f}× | {late:.2f}× | {prompt:.2f}× | {share:.0%} |"
+def header(work: Work) -> str:
+    prompts = [name for length in work.prompts for name in (f"prompt of {length:,}", "decode after it")]
+    names = "MiB on the card", "hit rate", "decode", *prompts, "logits"
+    return _cells("side", *names) + "\n|---|" + "--:|" * len(names)
+
+
+def ratios(ours: Row, theirs: Sequence[Row]) -> str:
+    """Column by column, of the rows whose logits agree with ours."""
+    right = [row.speeds for row in theirs if row.agrees_with(ours)]
+    best = [max((each[n] for each in right if n < len(each)), default=0) for n in range(len(ours.speeds))]
+    cells = [f"**{mine / its:.2f}×**" if its else "" for mine, its in zip(ours.speeds, best, strict=True)]
+    return _cells(f"{ours.side}, over llama.cpp's best", "", "", *cells, "")
+
+
+def divergence(ours: Logits, theirs: Logits, tokens: Sequence[int]) -> str:
+    """Of the logits after each of the tokens."""
+    mine, its = _log_softmax(ours), _log_softmax(theirs)
+    mean_kl = (np.exp(its) * (its - mine)).sum(axis=1).mean()
+    perplexities = (np.exp(-each[np.arange(len(tokens) - 1), tokens[1:]].mean()) for each in (mine, its))
+    return (
+        f"Over {len(tokens):,} tokens of text, the mean KL to llama.cpp is {mean_kl:.4f}, and the perplexity "
+        "is {:.3f} against {:.3f}.".format(*perplexities)
+    )
+
+
+def _log_softmax(logits: Logits) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    result: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return result
+
+
+def _compare(one: Logits, other: Logits) -> tuple[bool, str]:
+    """Random logits have near ties at the top, so some choices may differ."""
+    apart = (np.linalg.norm(one - other, axis=1) / np.linalg.norm(other, axis=1)).max()
+    same = int((one.argmax(axis=1) == other.argmax(axis=1)).sum())
+    holds = bool(apart <= _MOST_APART) and 2 * same > len(one)
+    return holds, f"{apart:.3f}, {same}/{len(one)}" + ("" if holds else " WRONG")
+
+
+def _cells(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
 
-_DEADLINE_S = 600  # compiling Flash-Next's dense part takes minutes
+DEADLINE_S = 150
 
 
 class WorkerError(Exception):
@@ -17,47 +17,67 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, factory: str, environment: Mapping[str, str] | None = None) -> None:
-        """`factory` is as "module:Class". Only the new process imports it, and starts doing so at once."""
+    def __init__(self, factory: str, environment: Mapping[str, str], deadline_s: float = DEADLINE_S) -> None:
+        """`factory` is as "module:Class", within this package. Only the new process imports it."""
         context = multiprocessing.get_context("spawn")
+        self._deadline_s, self._pending, self._failure = deadline_s, 0, ""
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, factory, environment or {}), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, factory, environment), daemon=True)
         self._process.start()
         theirs.close()
 
     def begin(self, method: str, *arguments: Any) -> None:
-        with suppress(BrokenPipeError):  # `result` tells
-            self._pipe.send((method, arguments))
+        """For a step that all later ones need: once it has failed, so does every `call`."""
+        self._pending += 1
+        self._send(method, arguments, needed=True)
 
-    def result(self) -> Any:
-        if not self._pipe.poll(_DEADLINE_S):
+    def finish(self) -> None:
+        """Waits for what was begun."""
+        while self._pending and not self._failure:
+            self._pending -= 1
+            try:
+                self._result()
+            except WorkerError as error:
+                self._failure = str(error)
+                self.close()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.finish()
+        if self._failure:
+            raise WorkerError(self._failure)
+        self._send(method, arguments, needed=False)
+        return self._result()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _send(self, method: str, arguments: tuple[Any, ...], *, needed: bool) -> None:
+        with suppress(ConnectionError):  # `_result` tells
+            self._pipe.send((method, arguments, needed))
+
+    def _result(self) -> Any:
+        if not self._pipe.poll(self._deadline_s):
             self.close()
-            raise WorkerError(f"no answer within {_DEADLINE_S} s")
+            raise WorkerError(f"no answer within {self._deadline_s} s")
         try:
             failure, value = self._pipe.recv()
-        except (EOFError, ConnectionResetError):
+        except (EOFError, ConnectionError):
             self._process.join()
             raise WorkerError(f"its process ended with status {self._process.exitcode}") from None
         if failure:
             raise WorkerError(failure)
         return value
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        self.begin(method, *arguments)
-        return self.result()
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-
 
 def _serve(pipe: Connection, factory: str, environment: Mapping[str, str]) -> None:
     os.environ.update(environment)
-    served = resolve_name(factory)()
+    served, broken = resolve_name(f"{__package__}.{factory}")(), False
     while True:
-        method, arguments = pipe.recv()
+        method, arguments, needed = pipe.recv()
         try:
-            pipe.send((None, getattr(served, method)(*arguments)))
+            pipe.send((None, None if broken else getattr(served, method)(*arguments)))
         except Exception as error:
             traceback.print_exc()
             pipe.send((" ".join(f"{type(error).__name__}: {error}".split())[:300], None))
+            broken = needed

@@ -1,0 +1,31 @@
+"""Times whole models beside llama.cpp, and prints Markdown. Progress goes to stderr."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks.resident import TableError
+from benchmarks.versus.cases import CASES
+from benchmarks.versus.report import report
+from benchmarks.versus.setting import Options
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.versus", description=__doc__)
+    parser.add_argument("names", nargs="+", choices=CASES, metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--peer", type=Path, metavar="DIR", help="what peer/build.sh made; else we run alone")
+    parser.add_argument("--granite", type=Path, metavar="GGUF", help="what granite/prepare.sh made")
+    parser.add_argument(
+        "--skip", action="append", default=[], metavar="WORD", help="part of a side's name; repeatable"
+    )
+    parser.add_argument("--miniature", action="store_true", help="tiny models and prompts, to try it out")
+    options = vars(parser.parse_args())
+    try:
+        for line in report(options.pop("names"), Options(**options)):
+            print(line, flush=True)
+    except TableError as error:
+        sys.exit(f"\n{error}")
+
+
+if __name__ == "__main__":
+    main()

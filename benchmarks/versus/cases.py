@@ -1,0 +1,107 @@
+"""The comparisons: a model, what it is put through, and the settings of each side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from benchmarks.versus.llama import Flags
+from benchmarks.versus.side import Work
+from strata_compile.formats.units import MIB
+
+SHARES = {"STRATA_SHARE_CARD": "66,66"}
+_HALF, _NO_CPU = {"max_experts": "50%"}, {"cpu_share": 0}
+
+
+@dataclass(frozen=True)
+class Ours:
+    name: str = "strata-compile"
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # of `build`
+    code_path: str | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    same_bits: bool = False  # whether its logits must equal those of the case's first side
+
+
+@dataclass(frozen=True)
+class Theirs:
+    """One process, with the whole model on one device."""
+
+    flags: tuple[Flags, ...]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    about: str
+    work: Work
+    ours: tuple[Ours, ...]
+    theirs: tuple[Theirs, ...] = ()
+    machine: Literal["nominal", "measured", "shares"] = "nominal"
+    card_bytes: int | None = None  # if the plan is for a smaller card
+    offloads: bool = False  # whether llama.cpp gets only as much memory as we take
+    on_cpu: bool = False
+    first_token: bool = False
+
+
+def _resident(*micro_batches: int) -> tuple[Theirs, ...]:
+    """llama.cpp reads the variable once. With it, the branches of a decode step run side by side."""
+    return Theirs(tuple(map(Flags, micro_batches))), Theirs((Flags(512),), {"GGML_CUDA_GRAPH_OPT": "1"})
+
+
+def _split(peer_access: str) -> Ours:
+    environment = SHARES | {"STRATA_SPLIT_P2P": peer_access}
+    return Ours(
+        f"strata-compile `STRATA_SPLIT_P2P={peer_access}`", _NO_CPU, None, environment, same_bits=True
+    )
+
+
+# Those on the CPU come first, so that they load while the others' weights are written.
+CASES = {
+    "granite-cpu": Case(
+        "granite",
+        "no GPU, two cores",
+        Work((512,), warm_up=8, timed=128, timed_late=32),
+        (Ours(),),
+        (Theirs((Flags(512), Flags(512, flash_attention=False))),),
+        on_cpu=True,
+    ),
+    "granite": Case(
+        "granite",
+        "all resident",
+        Work((2048,), scored=1024),
+        (Ours(), Ours("strata-compile `--max-experts 50%`", _HALF | _NO_CPU, same_bits=True)),
+        _resident(2048),
+        first_token=True,
+    ),
+    "qwen3": Case(
+        "qwen3",
+        "all resident",
+        Work((4096, 32_768)),
+        (Ours(), Ours("strata-compile on Ampere's code path", code_path="sm_86")),
+        _resident(2048, 4096),
+    ),
+    "qwen3-12gib": Case(
+        "qwen3",
+        "planned for a card of 12 GiB",
+        Work(),
+        (Ours(),),
+        machine="measured",
+        card_bytes=12_288 * MIB,
+        offloads=True,
+    ),
+    "gpt-oss": Case("gpt-oss", "all resident", Work(), (Ours(),), _resident(2048, 4096)),
+    "split": Case(
+        "qwen3", "two stages on halves of one card", Work(), (_split("1"), _split("0")), (), "shares"
+    ),
+    "flash-next": Case(
+        "flash-next", "all resident", Work(), (Ours(),), (Theirs((Flags(2048), Flags(4096))),)
+    ),
+    "flash-next-half": Case(
+        "flash-next",
+        "half resident",
+        Work(),
+        (Ours(inputs=_HALF), Ours("strata-compile `--cpu-share 0`", _HALF | _NO_CPU)),
+        machine="measured",
+        offloads=True,
+    ),
+}
