@@ -7,6 +7,7 @@ from pathlib import Path
 from strata_compile.cli.build import compile_into
 from strata_compile.cli.common.inputs import plan_from_inputs
 from strata_compile.cli.common.output import note, stdout
+from strata_compile.cli.generate import generate
 from strata_compile.cli.reports.placement import show_placement
 from strata_compile.cli.verify import verify
 from strata_compile.formats.errors import InputError
@@ -16,8 +17,8 @@ from strata_compile.formats.manifest import Manifest
 
 _MODEL = "qwen3.8-flash-next-q2_0"
 _CARDS = ["RTX 5080", "RTX 3090"]
-_SMALL_LAYERS = [("Q4_K", "Q4_K", "Q6_K"), ("Q2_0", "Q2_0", "Q8_0")]
-_SMALL_EXPERTS = 16
+_SENTENCE = "Most experts stay on the card, and others come from RAM when a token needs them."
+_PROMPT, _MOST_TOKENS = _SENTENCE.split()[0], 32
 
 
 def demo() -> None:
@@ -34,18 +35,25 @@ def demo() -> None:
         )
         card = _card_at_hand()
         compile_into(folder / "small", _plan_small_model(folder / "small.gguf", card or find_gpu(_CARDS[0])))
-        verify(folder / "small", backend="cuda" if card else "cpu")
+        backend = "cuda" if card else "cpu"
+        verify(folder / "small", backend=backend)
+
+        stdout.print("\n3. Generate with it\n", style="bold")
+        print(
+            f"Its weights are random, but for a head that is made to recite one sentence.\n{_PROMPT}", end=""
+        )
+        generate(folder / "small", prompt=_PROMPT, raw=True, max_tokens=_MOST_TOKENS, backend=backend)
     print("\nNext: strata-compile build YOUR_MODEL.gguf -o artifact")
 
 
 def _plan_small_model(path: Path, card: Gpu) -> Manifest:
+    from strata_compile.formats.models.reciting import write_reciting_gguf
     from strata_compile.formats.models.source import read_model
-    from strata_compile.formats.models.synthetic import write_random_gguf
     from strata_compile.planner.plan import plan
 
-    write_random_gguf(path, hidden=512, ffn=256, experts=_SMALL_EXPERTS, top_k=4, layers=_SMALL_LAYERS)
-    card = replace(card, max_experts=len(_SMALL_LAYERS) * _SMALL_EXPERTS // 2)
-    return plan(read_model(str(path)), Machine(Host(), (card,)))
+    write_reciting_gguf(path, _SENTENCE)
+    model = read_model(str(path))
+    return plan(model, Machine(Host(), (replace(card, max_experts=len(model.layers) * model.experts // 2),)))
 
 
 def _card_at_hand() -> Gpu | None:

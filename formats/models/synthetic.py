@@ -98,11 +98,17 @@ def write_random_gguf(
     dense_layers: int = 0,
     form: Form | Sequence[Form] | None = None,
     fused: bool = False,
+    keys: Mapping[str, object] | None = None,
+    dense: Mapping[str, NDArray[np.float32]] | None = None,
 ) -> None:
-    """The model of `geometry`, after `dense_layers` empty layers. `fused` makes gate and up one tensor."""
+    """The model of `geometry`, after `dense_layers` empty layers. `fused` makes gate and up one tensor.
+
+    `keys` and `dense` are further metadata and tensors, which may make it a whole model.
+    """
     model = geometry(hidden, ffn, top_k, layers, experts, dense_layers, form)
-    writer = _writer(path, model)
+    writer = _writer(path, model, keys or {})
     tensors = [tensor for layer in model.layers for tensor in _tensors(model, layer, fused)]
+    tensors += [_Tensor(name, "F32", values.shape, values) for name, values in (dense or {}).items()]
     for tensor in tensors:
         quant = TYPES_BY_NAME[tensor.type]
         writer.add_tensor_info(
@@ -132,7 +138,7 @@ def _random_biases(model: Model, layer: MoeLayer) -> NDArray[np.float32]:
     return np.random.default_rng(layer.index).normal(0, _BIAS_SIZE, shape).astype(np.float32)
 
 
-def _writer(path: Path, model: Model) -> gguf.GGUFWriter:
+def _writer(path: Path, model: Model, more_keys: Mapping[str, object]) -> gguf.GGUFWriter:
     architecture, keys = _stating(model)
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(model.name)
@@ -141,7 +147,7 @@ def _writer(path: Path, model: Model) -> gguf.GGUFWriter:
     writer.add_expert_count(model.experts)
     writer.add_expert_used_count(model.top_k)
     writer.add_expert_feed_forward_length(model.layers[0].ffn)
-    for key, value in keys.items():
+    for key, value in {**keys, **more_keys}.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     return writer
 

@@ -117,6 +117,9 @@ def test_the_demo_runs_whole():
     assert done.status == 0
     assert "sm_120 and sm_86" in done.stdout
     assert "2 layers within bounds" in done.stdout
+    assert (
+        "\nMost experts stay on the card, and others come from RAM when a token needs them.\n" in done.stdout
+    )
 
 
 def test_a_deployment_imports_neither_planner_nor_jinja_nor_nvrtc(small, backend):
