@@ -109,11 +109,15 @@ def _show(piece: "Piece") -> None:
 def _closing_line(answer: "Answer", limit: str) -> str:
     """`limit` is what would have cut the answer short."""
     line = f"{answer.backend} back end; "
-    line += f"prompt: {answer.prompt_tokens:,} tokens, {answer.prompt_tokens_per_s:,.1f} tokens/s"
-    line += f"; answer: {len(answer.tokens):,} token{'s' * (len(answer.tokens) > 1)}"
+    line += f"prompt: {_tokens(answer.prompt_tokens)}, {answer.prompt_tokens_per_s:,.1f} tokens/s"
+    line += f"; answer: {_tokens(len(answer.tokens))}"
     if answer.decode_tokens_per_s is not None and answer.miss_rate is not None:
         line += f", {answer.decode_tokens_per_s:,.1f} tokens/s, miss rate {answer.miss_rate:.1%}"
     return line + (f"; cut short by {limit}" if answer.ending == "length" else "")
+
+
+def _tokens(count: int) -> str:
+    return f"{count:,} token{'s' * (count > 1)}"
 
 
 def _prompt(given: str | None, file: Path | None) -> str:

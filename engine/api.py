@@ -63,7 +63,7 @@ class Engine:
         prompt: Prompt,
         *,
         max_tokens: int = _MAX_TOKENS,
-        sampling: Sampling = GREEDY,
+        sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
         special: bool = False,
     ) -> Answer:
@@ -79,7 +79,7 @@ class Engine:
         prompt: Prompt,
         *,
         max_tokens: int = _MAX_TOKENS,
-        sampling: Sampling = GREEDY,
+        sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
         special: bool = False,
     ) -> Iterator[Piece]:
@@ -114,14 +114,21 @@ class Engine:
         return _integers(prompt, "A prompt is a string, a list of messages, or a list of token ids")
 
     def _pieces(
-        self, ids: list[int], max_tokens: int, sampling: Sampling, stop: str | Sequence[str], special: bool
+        self,
+        ids: list[int],
+        max_tokens: int,
+        sampling: Sampling | None,
+        stop: str | Sequence[str],
+        special: bool,
     ) -> Iterator[Piece]:
         """Refuses bad arguments now, and not at the first piece."""
         self._generator.check(ids)
         if not is_integer(max_tokens) or max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number from 1 up.")
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        return self._generator.generate(ids, max_tokens, sampling, stops, special=special)
+        stops = [stop] if isinstance(stop, str) else stop
+        if not isinstance(stops, list | tuple) or not all(isinstance(each, str) for each in stops):
+            raise InputError(f"stop is {stop!r}. Give a string, or a list of strings.")
+        return self._generator.generate(ids, max_tokens, sampling or GREEDY, stops, special=special)
 
     def _in_turn(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         with self._lock:

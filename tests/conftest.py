@@ -23,7 +23,9 @@ ALSO_ON_THE_STAND_IN = {
     "test_batches.py",
     "test_checkpoints.py",
     "test_whole_model.py",
+    "test_released.py",
     "test_card_sampling.py",
+    "test_decoder.py",
 }
 
 
@@ -116,6 +118,14 @@ def small(tmp_path_factory):
     from support.artifacts import SmallModel
 
     return SmallModel(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A whole model, with a vocabulary."""
+    from support.answers import Talker
+
+    return Talker(tmp_path_factory.mktemp("talker"))
 
 
 @pytest.fixture(scope="session")

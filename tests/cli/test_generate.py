@@ -7,48 +7,36 @@ import sys
 
 import pytest
 
+from strata_compile.runtime.model.language_model import LanguageModel
+from support.answers import CHAT_TEXT, QUESTION
 from support.artifacts import build_for
 from support.command import run
+from support.family_models import write_model
 
 MAIN = "from strata_compile.cli.main import main; main()"
-QUESTION = "Why are there tides?"
+RATE = r"[\d,.]+ tokens/s"
+CLOSING = (
+    rf"cpu back end; prompt: \d+ tokens, {RATE}; "
+    rf"answer: 8 tokens, {RATE}, miss rate \d+\.\d%; .* --max-tokens\n"
+)
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """Half of the experts are resident, and the checkpoint asks for sampling."""
-    torch = pytest.importorskip("torch")
-    from support.tiny_models import plain, save_tiny, tiny_tokenizer
-
-    folder = tmp_path_factory.mktemp("generate")
-    checkpoint = save_tiny("qwen3_moe", folder / "model", dtype=torch.float32)
-    reference, tokenizer = plain(checkpoint), tiny_tokenizer()
-    settings = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 3.0, "eos_token_id": 2}
-    (checkpoint / "generation_config.json").write_text(json.dumps(settings))
-
-    def answer(text):
-        ids = torch.tensor([tokenizer.encode(text)])
-        new = reference.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
-        return tokenizer.decode(new, skip_special_tokens=True)
-
-    return build_for(checkpoint, folder / "artifact", 16, context=64), answer
+def built(talker):
+    """Half of the experts are resident."""
+    return talker.artifact(6, context=64), talker.text
 
 
 def generate(built, *flags):
     return run("generate", built[0], "--backend", "cpu", "--max-tokens", 8, *flags)
 
 
-@pytest.mark.torch
 def test_stdout_is_the_greedy_answer_and_stderr_one_line(built):
     outcome = generate(built, "--prompt", QUESTION)
-    chat = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
-    assert (outcome.status, outcome.stdout) == (0, built[1](chat) + "\n")
-    rate = r"[\d,.]+ tokens/s"
-    closing = rf"prompt: \d+ tokens, {rate}; answer: 8 tokens, {rate}, miss rate \d\d\.\d%; .* --max-tokens\n"
-    assert re.fullmatch(f"cpu back end; {closing}", outcome.stderr)
+    assert (outcome.status, outcome.stdout) == (0, built[1](CHAT_TEXT) + "\n")
+    assert re.fullmatch(CLOSING, outcome.stderr)
 
 
-@pytest.mark.torch
 def test_a_raw_prompt_from_a_file_or_stdin(built, tmp_path, monkeypatch):
     saved = f"{QUESTION}\r\n".encode("utf-16")
     (tmp_path / "prompt.txt").write_bytes(saved)
@@ -57,7 +45,6 @@ def test_a_raw_prompt_from_a_file_or_stdin(built, tmp_path, monkeypatch):
         assert generate(built, "--raw", *flags).stdout == built[1](QUESTION) + "\n"
 
 
-@pytest.mark.torch
 def test_a_seed_repeats_a_sample(built):
     first, again, other = (
         json.loads(generate(built, "--prompt", QUESTION, "--top-k", 50, "--seed", seed, "--json").stdout)
@@ -66,15 +53,13 @@ def test_a_seed_repeats_a_sample(built):
     assert first["tokens"] == again["tokens"] != other["tokens"]
 
 
-@pytest.mark.torch
 def test_the_miss_rate_leaves_out_the_prompt(built):
-    """One step routes 2 experts in each of 4 layers."""
+    """One step routes 2 experts in each of 2 layers."""
     flags = "--prompt", QUESTION, "--json", "--max-tokens"
     assert json.loads(generate(built, *flags, 1).stdout)["miss_rate"] is None
-    assert json.loads(generate(built, *flags, 2).stdout)["miss_rate"] * 8 in range(9)
+    assert json.loads(generate(built, *flags, 2).stdout)["miss_rate"] * 4 in range(5)
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -93,7 +78,6 @@ def test_bad_input_is_named(built, flags, message):
     assert message in outcome.stderr
 
 
-@pytest.mark.torch
 def test_a_closed_pipe_ends_quietly(built):
     reader, writer = os.pipe()
     os.close(reader)
@@ -103,24 +87,62 @@ def test_a_closed_pipe_ends_quietly(built):
     assert (result.returncode, result.stderr) == (1, b"")
 
 
-def test_without_torch_the_extra_is_named(small, tmp_path):
-    (tmp_path / "a.txt").write_text(QUESTION)
-    hidden = [sys.executable, "-c", f"import sys; sys.modules['torch'] = None; {MAIN}"]
-    for arguments in (
-        ["generate", small.artifact(), "--prompt", QUESTION],
-        ["profile", "record", small.path, "--text", tmp_path / "a.txt", "-o", tmp_path / "a.csv"],
-    ):
-        result = subprocess.run([*hidden, *arguments], capture_output=True, text=True, check=False)
+def in_a_process(prelude, *arguments):
+    command = [sys.executable, "-c", f"import atexit, sys; {prelude}; {MAIN}", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def both_commands(artifact, model, folder):
+    (folder / "a.txt").write_text(QUESTION)
+    yield "generate", artifact, "--backend", "cpu", "--prompt", QUESTION, "--max-tokens", 2
+    yield "profile", "record", model, "--text", folder / "a.txt", "-o", folder / "a.csv"
+
+
+def test_a_model_with_a_family_needs_no_torch(talker, built, tmp_path):
+    for arguments in both_commands(built[0], talker.path, tmp_path):
+        result = in_a_process("atexit.register(lambda: print(*sys.modules))", *arguments)
+        modules = set(result.stdout.split())
+        assert result.returncode == 0 and "strata_compile.engine" in modules, result.stderr
+        assert not modules & {"torch", "transformers", "strata_compile.integrations", "fastapi"}
+
+
+def test_without_a_family_or_torch_the_error_says_why_and_what_to_install(tmp_path):
+    model = write_model(tmp_path, "olmoe")
+    for arguments in both_commands(build_for(model, tmp_path / "artifact"), model, tmp_path):
+        result = in_a_process("sys.modules['torch'] = None", *arguments)
         assert result.returncode == 1
-        assert "(the torch extra)" in result.stderr
+        assert re.search(
+            r'since .*olmoe.*\n.*\(the torch extra\).*\nRun: pip install "torch>=', result.stderr
+        )
 
 
 @pytest.mark.torch
-def test_ctrl_c_keeps_the_answer_so_far(built, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize(("family", "slower"), [("qwen3_moe", False), ("deepseek_v3", True)])
+def test_a_checkpoint_answers_as_transformers_does_and_says_if_it_runs_there(family, slower, tmp_path):
+    """The checkpoint asks for sampling, but only its stop tokens count."""
+    torch = pytest.importorskip("torch")
+    from support.tiny_models import plain, save_tiny, tiny_tokenizer
 
-    monkeypatch.setattr("strata_compile.integrations.generation.stepper.Stepper.step", interrupt)
+    checkpoint, tokenizer = save_tiny(family, tmp_path / "model", dtype=torch.float32), tiny_tokenizer()
+    ids = torch.tensor([tokenizer.encode(CHAT_TEXT)])
+    new = plain(checkpoint).generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+    settings = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 3.0, "eos_token_id": 2}
+    (checkpoint / "generation_config.json").write_text(json.dumps(settings))
+    outcome = generate([build_for(checkpoint, tmp_path / "artifact", 16)], "--prompt", QUESTION)
+    assert (outcome.status, outcome.stdout) == (0, tokenizer.decode(new, skip_special_tokens=True) + "\n")
+    said = "The dense part runs in transformers, which is slower, since .*deepseek_v3.*\n" * slower
+    assert re.fullmatch(said + CLOSING, outcome.stderr)
+
+
+def test_ctrl_c_keeps_the_answer_so_far(built, monkeypatch):
+    sample, steps = LanguageModel.sample, iter(range(100))
+
+    def interrupt_the_fourth(*arguments):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        return sample(*arguments)
+
+    monkeypatch.setattr(LanguageModel, "sample", interrupt_the_fourth)
     outcome = generate(built, "--raw", "--prompt", QUESTION)
     assert (outcome.status, outcome.stderr.strip()) == (1, "error: interrupted.")
-    assert built[1](QUESTION).startswith(outcome.stdout)
+    assert outcome.stdout == built[1](QUESTION, 3)

@@ -39,7 +39,7 @@ def test_it_lists_each_command_with_its_flags():
 
 
 def test_it_lists_each_variable():
-    packages = "cli", "codegen", "formats", "integrations", "planner", "runtime"
+    packages = "cli", "codegen", "engine", "families", "formats", "integrations", "planner", "runtime"
     sources = (
         path.read_text(encoding="utf-8") for name in packages for path in (CHECKOUT / name).rglob("*.py")
     )

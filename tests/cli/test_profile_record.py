@@ -8,6 +8,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.profile import read_trace
 from strata_compile.formats.text_file import decode_text
 from support.command import run
+from support.family_models import LAYERS, TOP_K, model_tensors, write_model
 from support.sample_text import CODE, PROSE
 
 TEXT = "Ebbe – “und” Flut\nsind schön\n"  # noqa: RUF001
@@ -39,12 +40,8 @@ def test_what_is_no_text_is_refused(data):
         decode_text(data, "a.txt")
 
 
-@pytest.mark.torch
-def test_a_recording_is_the_routers_and_serves_plan_and_simulate(tmp_path):
-    torch = pytest.importorskip("torch")
-    from support.tiny_models import plain, save_tiny, tiny_tokenizer
-
-    model, output = save_tiny("mixtral", tmp_path / "model"), tmp_path / "trace.csv.gz"
+def test_a_recording_is_the_routers_and_serves_plan_and_simulate(talker, tmp_path):
+    model, output = talker.path, tmp_path / "trace.csv.gz"
     (prose := tmp_path / "prose.txt").write_text(PROSE)
     (code := tmp_path / "code.py").write_text(CODE, encoding="utf-16")
     flags = "--text", prose, code, "--context", 20, "--max-tokens", 60, "-o", output, "--json"
@@ -52,10 +49,14 @@ def test_a_recording_is_the_routers_and_serves_plan_and_simulate(tmp_path):
     assert (outcome.status, outcome.stderr) == (0, "Recording 60 tokens.\n")
     assert json.loads(outcome.stdout)["sequences"] == 4
 
-    last = torch.tensor([tiny_tokenizer().encode(CODE)[20:30]])
-    logits = plain(model)(last, output_router_logits=True).router_logits
-    recorded = [ids[50:] for ids in read_trace(output).trace.values()]
-    np.testing.assert_array_equal(recorded, torch.stack(logits).topk(2).indices)
+    prose_ids, code_ids = map(talker.tokenizer.encode, (PROSE, CODE))
+    sequences = prose_ids[:20], prose_ids[20:30], code_ids[:20], code_ids[20:30]
+    recorded = np.array(list(read_trace(output).trace.values()))
+    assert recorded.shape == (LAYERS, 60, TOP_K)
+    np.testing.assert_array_equal(recorded, np.hstack([talker.exact.routes(ids) for ids in sequences]))
+    for pass_tokens in (1, 35):
+        assert run("profile", "record", model, *flags, "--pass-tokens", pass_tokens).status == 0
+        np.testing.assert_array_equal(list(read_trace(output).trace.values()), recorded)
     assert run("plan", model, "--gpu", "H200", "--profile", output, "-o", tmp_path / "plan.json").status == 0
     assert (
         json.loads(run("simulate", tmp_path / "plan.json", "--trace", output, "--json").stdout)["tokens"]
@@ -63,16 +64,27 @@ def test_a_recording_is_the_routers_and_serves_plan_and_simulate(tmp_path):
     )
 
 
+@pytest.mark.parametrize("damaged", ["attn_norm", "ffn_gate_inp"])
+def test_a_model_that_computes_nan_leaves_no_profile(tmp_path, damaged):
+    name = f"blk.1.{damaged}.weight"
+    (tensor := model_tensors("qwen3moe")[name]).flat[0] = np.nan
+    model = write_model(tmp_path, tensors={name: tensor})
+    (tmp_path / "prose.txt").write_text(PROSE)
+    outcome = run("profile", "record", model, "--text", tmp_path / "prose.txt", "-o", tmp_path / "t.csv")
+    assert outcome.status == 2 and "not numbers in layer 1" in outcome.stderr
+    assert not (tmp_path / "t.csv").exists()
+
+
 @pytest.mark.torch
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("damaged", ["input_layernorm", "mlp.gate"])
-def test_a_model_that_computes_nan_leaves_no_profile(tmp_path, damaged, dtype):
+def test_nor_does_one_that_runs_in_transformers(tmp_path, damaged, dtype):
     torch = pytest.importorskip("torch")
     from safetensors.torch import load_file, save_file
 
     from support.tiny_models import save_tiny
 
-    model = save_tiny("qwen3_moe", tmp_path / "model")
+    model = save_tiny("deepseek_v3", tmp_path / "model")
     tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
     tensors[f"model.layers.1.{damaged}.weight"].view(-1)[0] = torch.nan
     save_file(tensors, model / "model.safetensors")

@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 from http.client import HTTPConnection
 
+import openai
 import pytest
 
 from strata_compile.cli import serve
@@ -25,12 +26,17 @@ def artifact(small, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    torch, *_ = map(pytest.importorskip, ("torch", "fastapi", "uvicorn", "prometheus_client"))
+def whole(talker):
+    return talker.artifact(6, context=4096)
+
+
+@pytest.fixture(scope="module")
+def without_family(tmp_path_factory):
+    torch = pytest.importorskip("torch")
     from support.tiny_models import save_tiny
 
     folder = tmp_path_factory.mktemp("serve")
-    return build_for(save_tiny("qwen3_moe", folder / "model", dtype=torch.float32), folder / "artifact", 16)
+    return build_for(save_tiny("deepseek_v3", folder / "model", dtype=torch.float32), folder / "artifact", 16)
 
 
 def test_a_busy_port_is_refused(artifact):
@@ -70,16 +76,14 @@ def test_an_open_address_without_a_key_gets_a_warning(artifact, monkeypatch, add
             return address, 8000
 
     monkeypatch.setattr(serve, "_listen", lambda *_: Unbound())
-    monkeypatch.setitem(sys.modules, "strata_compile.integrations", None)  # it need go no further
+    monkeypatch.setattr(serve, "tokenizer_of", lambda _: sys.exit(3))  # it need go no further
     assert (
         "warning: Anyone who can reach" in run("serve", artifact, "--host", address, *flags).stderr
     ) == warns
 
 
-@pytest.mark.torch
 def test_without_fastapi_the_error_names_the_extra(artifact, monkeypatch):
-    pytest.importorskip("transformers")
-    for name in [name for name in sys.modules if name.startswith("strata_compile.integrations.serving")]:
+    for name in [name for name in sys.modules if name.startswith("strata_compile.engine.serving")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fastapi", None)
     outcome = run("serve", artifact, "--port", 0)
@@ -98,7 +102,7 @@ def test_without_fastapi_the_error_names_the_extra(artifact, monkeypatch):
     ],
 )
 def test_only_serve_compiles_by_default_and_a_failure_frees_the_experts(
-    whole, monkeypatch, arguments, compiled
+    without_family, monkeypatch, arguments, compiled
 ):
     asked = []
 
@@ -106,22 +110,25 @@ def test_only_serve_compiles_by_default_and_a_failure_frees_the_experts(
         asked.append((lm.routed_experts, compiled))
         raise StrataError("Cannot compile.")
 
-    monkeypatch.setattr("strata_compile.integrations.generation.stepper.Stepper", stepper)
-    outcome = run(*arguments, whole, "--backend", "cpu")
-    assert (outcome.status, outcome.stderr, asked[0][1]) == (1, "error: Cannot compile.\n", compiled)
+    monkeypatch.setattr("strata_compile.integrations.generation.decoder.Stepper", stepper)
+    outcome = run(*arguments, without_family, "--backend", "cpu")
+    assert (outcome.status, asked[0][1]) == (1, compiled)
+    assert outcome.stderr.endswith("\nerror: Cannot compile.\n")
     with pytest.raises(StrataError, match="closed"):
         asked[0][0].check()
 
 
-@pytest.mark.torch
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
-def test_it_answers_as_generate_does_until_ctrl_c(whole):
-    openai = pytest.importorskip("openai")
+@pytest.mark.parametrize("name", ["whole", pytest.param("without_family", marks=pytest.mark.torch)])
+def test_it_answers_as_generate_does_until_ctrl_c(request, name):
+    whole, falls_back = request.getfixturevalue(name), name != "whole"
+    program = MAIN if falls_back else f"import sys; sys.modules.update(torch=None, transformers=None); {MAIN}"
     wanted = run("generate", whole, "--backend", "cpu", "--max-tokens", 8, "--prompt", "Why?").stdout
-    command = [sys.executable, "-c", MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
+    command = [sys.executable, "-c", program, "serve", whole, "--backend", "cpu", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env={**os.environ, "STRATA_API_KEY": "k"}, **pipes) as server:
         try:
+            assert not falls_back or "in transformers, which is slower" in server.stderr.readline()
             line = server.stderr.readline()
             found = re.fullmatch(r"Serving .* at (http://127\.0\.0\.1:\d+/v1)\. Ctrl-C stops it\.\n", line)
             assert found, line
@@ -141,7 +148,6 @@ def test_it_answers_as_generate_does_until_ctrl_c(whole):
             server.kill()
 
 
-@pytest.mark.torch
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
 def test_ctrl_c_answers_a_client_that_is_midway_through_its_body(whole):
     command = [sys.executable, "-c", MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
@@ -167,12 +173,11 @@ def test_ctrl_c_answers_a_client_that_is_midway_through_its_body(whole):
 
 STUCK = """
 import sys, time
-from strata_compile.integrations.generation.prefix import PrefixCache
-PrefixCache.read = lambda *_: (print("reading", file=sys.stderr, flush=True), time.sleep(600))
+from strata_compile.engine.generator import Generator
+Generator.generate = lambda *_, **__: (print("reading", file=sys.stderr, flush=True), time.sleep(600))
 """
 
 
-@pytest.mark.torch
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
 def test_a_second_ctrl_c_does_not_wait_for_a_long_chunk(whole, monkeypatch):
     monkeypatch.delenv("STRATA_API_KEY", raising=False)

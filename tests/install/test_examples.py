@@ -44,7 +44,7 @@ PAGES = [page for page in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*
 @pytest.fixture(scope="module")
 def full(wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("full")
-    return Install(folder, f"{wheel}[serve]", "openai", "-c", CHECKOUT / ".ci" / "constraints.txt")
+    return Install(folder, f"{wheel}[serve,torch]", "openai", "-c", CHECKOUT / ".ci" / "constraints.txt")
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-# All but test_extra.py import torch.
-collect_ignore_glob = [] if find_spec("torch") and find_spec("transformers") else ["test_[!e]*.py"]
+collect_ignore_glob = [] if find_spec("torch") and find_spec("transformers") else ["test_*.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,14 +12,16 @@ from queue import Queue
 import pytest
 import torch
 
+from strata_compile.engine.generator import Generator
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest_file import read_manifest
 from strata_compile.integrations import load_model
 from strata_compile.integrations.cluster.ranks import check_agreement
 from strata_compile.integrations.cluster.step import ClusterStepper
-from strata_compile.integrations.generation.generator import Generator
+from strata_compile.integrations.generation.decoder import TransformersDecoder
 from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.loading import load_part
+from strata_compile.integrations.tokenizer import adapted
 from support.artifacts import build_for
 from support.clusters import write_cluster
 from support.command import run
@@ -134,7 +136,9 @@ def test_ranks_give_the_tokens_of_one_process(back_end, transport, slot_limits, 
     lm = load_model(build_for(tiny_qwen, tmp_path / "one", cpu_share=0.0), backend=back_end)
     with lm.routed_experts:
         tokenizer, unfused = tiny_tokenizer(), Stepper(lm, 64, static=False)  # as a cluster runs
-        pieces = Generator(lm, tokenizer, unfused).generate(tokenizer.encode(prompt), 24)
+        pieces = Generator(TransformersDecoder(lm, unfused), adapted(tokenizer)).generate(
+            tokenizer.encode(prompt), 24
+        )
         alone = [piece.token for piece in pieces]
 
     answer, errors = first.communicate(timeout=PATIENCE_SECONDS)

@@ -6,12 +6,15 @@ pytestmark = pytest.mark.torch
 
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
+from strata_compile.engine import Sampling  # noqa: E402
+from strata_compile.engine.generator import Generator  # noqa: E402
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
 from strata_compile.integrations import load_model  # noqa: E402
 from strata_compile.integrations.generation import transformers_pass  # noqa: E402
-from strata_compile.integrations.generation.generator import Generator  # noqa: E402
-from strata_compile.integrations.generation.sampling import Sampling  # noqa: E402
+from strata_compile.integrations.generation.decoder import TransformersDecoder  # noqa: E402
+from strata_compile.integrations.generation.prefix import PrefixCache  # noqa: E402
 from strata_compile.integrations.generation.stepper import Stepper, just_logits  # noqa: E402
+from strata_compile.integrations.tokenizer import adapted  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
 
@@ -56,7 +59,7 @@ def test_it_equals_transformers_with_either_cache(family, built, tokenizer, back
     with lm.routed_experts:
         for static in (False, True):
             stepper = Stepper(lm, 32, CHUNK, static=static)
-            generator = Generator(lm, tokenizer, stepper)
+            generator = Generator(TransformersDecoder(lm, stepper), adapted(tokenizer))
             assert [tokens(generator, prompt) for prompt in (PROMPT, OTHER_PROMPT)] == answers
         if backend == "cuda":
             assert stepper.captured, stepper.uncaptured
@@ -92,7 +95,7 @@ def test_a_step_can_be_replayed_without_its_python(family, built):
 @pytest.fixture(scope="module")
 def generator(built, tokenizer):
     reference = built("mixtral")[1]
-    return Generator(reference, tokenizer, Stepper(reference, 32))
+    return Generator(TransformersDecoder(reference, Stepper(reference, 32)), adapted(tokenizer))
 
 
 def test_a_seed_repeats_an_answer(generator):
@@ -116,10 +119,19 @@ def test_an_answer_ends_at_a_stop_token_and_at_the_end_of_the_cache(generator, t
     assert "".join(piece.text for piece in [*before, last]) == tokenizer.decode(answer[: len(before)])
 
 
-@pytest.mark.parametrize("prompt", [[], [1] * 32, [384]])
-def test_a_prompt_that_cannot_run_is_refused(generator, prompt):
-    with pytest.raises(InputError, match="The prompt has"):
-        tokens(generator, prompt)
+def test_after_a_fault_in_the_last_layer_nothing_half_written_is_reused(built, tokenizer):
+    reference = built("mixtral")[1]
+    stepper = Stepper(reference, 32, CHUNK)
+    generator = Generator(TransformersDecoder(reference, stepper, PrefixCache(stepper)), adapted(tokenizer))
+    tokens(generator, PROMPT)
+    assert (tokens(generator, PROMPT), generator.decoder.reused_tokens) == (expected(reference, PROMPT), 10)
+    with (
+        reference.model.layers[-1].register_forward_pre_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        tokens(generator, PROMPT)
+    generator.warm_up()  # as the server recovers
+    assert (tokens(generator, PROMPT), generator.decoder.reused_tokens) == (expected(reference, PROMPT), 0)
 
 
 def test_logits_that_are_not_numbers_are_an_error(built, generator):

@@ -14,12 +14,10 @@ pytestmark = pytest.mark.torch
 from strata_compile.formats.models.source import open_weights  # noqa: E402
 from strata_compile.formats.models.weights import Weights  # noqa: E402
 from strata_compile.integrations.dense.opening import open_dense  # noqa: E402
-from strata_compile.integrations.recording.recorder import Recorder  # noqa: E402
-from strata_compile.integrations.recording.sequences import sequences_of  # noqa: E402
+from strata_compile.integrations.recorder import Recorder  # noqa: E402
 from strata_compile.planner.plan import plan  # noqa: E402
 from support.artifacts import machine_for  # noqa: E402
-from support.sample_text import CODE, PROSE  # noqa: E402
-from support.tiny_models import plain, save_tiny, tiny_tokenizer  # noqa: E402
+from support.tiny_models import plain, save_tiny  # noqa: E402
 
 SEQUENCES = [np.random.default_rng(length).integers(3, 384, length).tolist() for length in (30, 1, 17, 24)]
 
@@ -92,21 +90,6 @@ def test_an_interruption_leaves_no_thread(tmp_path):
         with pytest.raises(KeyboardInterrupt):
             list(recorder.record(SEQUENCES, 1000, interrupt))
         assert threading.active_count() == before
-
-
-def test_texts_are_cut_to_the_context_and_share_the_tokens():
-    tokenizer = tiny_tokenizer()
-    prose, word, code = map(tokenizer.encode, texts := (PROSE, "the tide", CODE))
-    whole = sequences_of(texts, tokenizer, 64, None)
-    assert (max(map(len, whole)), [id_ for ids in whole for id_ in ids]) == (64, prose + word + code)
-    shared = sequences_of(texts, tokenizer, 16, 40 + len(word))
-    assert shared == [prose[:16], prose[16:20], word, code[:16], code[16:20]]
-
-
-def test_every_sequence_opens_as_the_tokenizer_opens_a_text():
-    tokenizer = tiny_tokenizer()
-    prose, tokenizer.add_bos_token = tokenizer.encode(PROSE), True
-    assert sequences_of([PROSE], tokenizer, 4, 7) == [[0, *prose[:3]], [0, *prose[3:5]]]
 
 
 def test_dynamic_rope_scales_each_sequence_by_its_own_length(tmp_path):

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from strata_compile.engine.generator import Generator
 from strata_compile.integrations import load_model
-from strata_compile.integrations.generation.generator import Generator
+from strata_compile.integrations.generation.decoder import TransformersDecoder
 from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
 from strata_compile.integrations.generation.stepper import Stepper
+from strata_compile.integrations.tokenizer import adapted
 from support.artifacts import build_for
 from support.tiny_models import plain, save_tiny, tiny_tokenizer
 
@@ -71,9 +73,10 @@ def test_a_prefix_is_reused_only_under_the_same_factors(checkpoint):
 def test_an_answer_that_passes_the_limit_takes_the_long_factors_throughout(checkpoint):
     lm, prompt = plain(checkpoint), TEXT[: LIMIT - 2]
     stepper = Stepper(lm, CAPACITY, CHUNK)
-    prefix, generator = PrefixCache(stepper), Generator(lm, tiny_tokenizer(), stepper)
+    prefix = PrefixCache(stepper)
+    generator = Generator(TransformersDecoder(lm, stepper, prefix), adapted(tiny_tokenizer()))
     generator.stop_tokens = set()
-    answer = [piece.token for piece in generator.decode(prompt, prefix.read(prompt), 6)]
+    answer = [piece.token for piece in generator.generate(prompt, 6)]
     assert_close(stepper.step(answer[-1]), at_once(checkpoint, prompt + answer))
     assert_close(prefix.read(prompt), at_once(checkpoint, prompt))
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 import transformers
 
-from strata_compile.formats.errors import InputError
+from strata_compile.engine import Sampling
+from strata_compile.formats.batch import NO_TOKEN
 from strata_compile.integrations.generation.graph import capture, rehearse
-from strata_compile.integrations.generation.sampling import NO_TOKEN, Sampler, Sampling
+from strata_compile.integrations.generation.sampling import Sampler
 
 pytestmark = pytest.mark.torch
 
@@ -74,11 +75,3 @@ def test_logits_that_are_not_numbers_give_no_token(value, temperature, device):
     choose = Sampler(len(LOGITS), 2, device).start(PROMPT, Sampling(temperature=temperature))
     for spoilt in (LOGITS.index_fill(0, torch.tensor(7), value), torch.full_like(LOGITS, value)):
         assert choose(spoilt.to(device)) == NO_TOKEN
-
-
-@pytest.mark.parametrize(
-    "options", [{"temperature": float("nan")}, {"top_k": -1}, {"top_p": 0}, {"min_p": 2}, {"seed": -1}]
-)
-def test_sampling_out_of_range_is_refused(options):
-    with pytest.raises(InputError, match=next(iter(options)).replace("_", "-")):
-        Sampling(**options)

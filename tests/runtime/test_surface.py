@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from strata_compile import runtime
+from strata_compile import engine, runtime
 
 SURFACE = {
     "load": "(artifact, *, backend=None, model=None, strict=False, held=())",
@@ -25,6 +25,22 @@ SURFACE = {
     "InputError": [],
     "StrataError": [],
 }
+_ANSWERING = "(prompt, *, max_tokens=1024, sampling=None, stop=(), special=False)"
+ENGINE = {
+    "load": "(artifact, *, backend=None, model=None, dense=None, strict=False)",
+    "Engine": [
+        *(f"generate{_ANSWERING}", f"stream{_ANSWERING}"),
+        *("encode(text)", "decode(ids)", "context", "experts", "close()"),
+    ],
+    "Sampling": ["repetition_penalty", "temperature", "top_k", "top_p", "min_p", "seed"],
+    "Piece": ["token", "text", "ending"],
+    "Answer": [
+        *("text", "tokens", "ending", "backend", "prompt_tokens", "reused_tokens"),
+        *("prompt_tokens_per_s", "decode_tokens_per_s", "miss_rate"),
+    ],
+    "NoFamilyError": [],
+}
+PACKAGES = {"runtime": (runtime, SURFACE), "engine": (engine, ENGINE)}
 
 
 def parameters(function):
@@ -46,15 +62,20 @@ def spelled_in(page):
     return set(re.findall(r"`([^`\n]+)`", text))
 
 
-def test_nothing_else_is_exported():
-    assert sorted(runtime.__all__) == sorted(SURFACE)
+@pytest.mark.parametrize("package", PACKAGES)
+def test_nothing_else_is_exported(package):
+    module, surface = PACKAGES[package]
+    assert sorted(module.__all__) == sorted(surface)
 
 
-@pytest.mark.parametrize("name", SURFACE)
-def test_it_is_as_released_and_documented(name):
-    found = members(getattr(runtime, name))
-    assert sorted(found) == sorted(SURFACE[name]) if isinstance(found, list) else found == SURFACE[name]
-    spelled = spelled_in("runtime.md")
+@pytest.mark.parametrize(
+    ("package", "name"), [(each, name) for each in PACKAGES for name in PACKAGES[each][1]]
+)
+def test_it_is_as_released_and_documented(package, name):
+    module, surface = PACKAGES[package]
+    found = members(getattr(module, name))
+    assert sorted(found) == sorted(surface[name]) if isinstance(found, list) else found == surface[name]
+    spelled = spelled_in(f"{package}.md")
     assert {name + found} <= spelled if isinstance(found, str) else {name, *found} <= spelled
 
 

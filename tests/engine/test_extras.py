@@ -7,15 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from strata_compile.engine import extras
+
 
 def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
-def test_the_command_line_starts_without_integrations():
+def test_the_command_line_starts_without_the_engine_or_integrations():
     loaded = python("import sys, strata_compile.cli.app; print(*sys.modules)").split()
     assert "strata_compile.cli.app" in loaded
-    assert not {"torch", "transformers", "strata_compile.integrations"} & set(loaded)
+    assert not {"torch", "transformers", "strata_compile.integrations", "strata_compile.engine"} & set(loaded)
 
 
 def test_without_torch_the_error_names_the_extra():
@@ -29,19 +31,15 @@ except ImportError as error:
     print(isinstance(error, StrataError), error)
 """
     said = python(code)
-    assert said.startswith("True Running a whole model needs torch")
+    assert said.startswith("True Running a model in transformers needs torch")
     assert "but torch is not installed" in said
     assert '\nRun: pip install "torch>=' in said and "strata" not in said
 
 
-@pytest.mark.torch
 @pytest.mark.parametrize("extra", ["torch", "serve"])
 def test_the_advice_installs_what_the_extra_does(extra, monkeypatch):
-    pytest.importorskip("transformers")
-    from strata_compile.integrations import extras
-
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
-    listed = [each for each in project["project"]["optional-dependencies"][extra] if "strata" not in each]
+    listed = project["project"]["optional-dependencies"][extra]
     monkeypatch.setattr(extras, "find_spec", str)
     monkeypatch.setattr(extras.metadata, "version", lambda _: "0.9.0+cpu")
     with pytest.raises(ImportError, match=r"0\.9\.0\+cpu is too old") as raised:

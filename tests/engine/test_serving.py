@@ -11,55 +11,52 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+import httpx
+import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-for _name in ("fastapi", "uvicorn", "prometheus_client"):
-    pytest.importorskip(_name)
-openai, httpx = pytest.importorskip("openai"), pytest.importorskip("httpx")
+from strata_compile.engine import Sampling
+from strata_compile.engine.decoder import CompiledDecoder
+from strata_compile.engine.generator import Generator
+from strata_compile.engine.opening import open_model
+from strata_compile.engine.serving.app import make_app
+from strata_compile.engine.serving.server import Server
+from strata_compile.engine.serving.worker import Job, Worker
+from strata_compile.runtime.experts import session_of
+from support.answers import CHAT, CHAT_TEXT, QUESTION
+from support.family_models import LAYERS, TOP_K, VOCABULARY
+from support.sample_text import TEXT
+
 # The client calls /v1/completions deprecated.
-pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
-import torch  # noqa: E402
-from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
-
-from strata_compile.integrations import load_model  # noqa: E402
-from strata_compile.integrations.generation.generator import Generator  # noqa: E402
-from strata_compile.integrations.generation.prefix import PrefixCache  # noqa: E402
-from strata_compile.integrations.generation.sampling import Sampling  # noqa: E402
-from strata_compile.integrations.generation.stepper import Stepper  # noqa: E402
-from strata_compile.integrations.serving.app import make_app  # noqa: E402
-from strata_compile.integrations.serving.server import Server  # noqa: E402
-from strata_compile.integrations.serving.worker import Job, Worker  # noqa: E402
-from support.artifacts import build_for  # noqa: E402
-from support.sample_text import TEXT  # noqa: E402
-from support.tiny_models import TOP_K, plain, save_tiny, tiny_tokenizer  # noqa: E402
-
-KEY, CONTEXT, CHUNK, LAYERS, PATIENCE = "a-key", 128, 16, 2, 120
+KEY, CONTEXT, CHUNK, PATIENCE = "a-key", 128, 16, 120
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-QUESTION = "Why are there tides?"
-CHAT = [{"role": "user", "content": QUESTION}]
-CHAT_TEXT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
 
 
 class Model:
     """Half of its experts are resident."""
 
-    def __init__(self, folder, backend="cpu", dtype=torch.float32, **settings):
-        checkpoint = save_tiny(
-            "qwen3_moe", folder / "model", dtype=dtype, num_hidden_layers=LAYERS, **settings
-        )
-        self.lm = load_model(build_for(checkpoint, folder / "artifact", 8, cpu_share=0.0), backend=backend)
-        self.reference, self.tokenizer = plain(checkpoint), tiny_tokenizer()
+    def __init__(self, talker, backend="cpu"):
+        self.lm = open_model(talker.artifact(6, context=CONTEXT), backend=backend, sequences=3)
+        self.lm.most_rows, self.tokenizer, self.expected = CHUNK, talker.tokenizer, talker.text
 
-    def expected(self, text, tokens=8, **options):
-        """What transformers alone answers."""
-        ids = torch.tensor([self.tokenizer.encode(text)])
-        new = self.reference.generate(ids, max_new_tokens=tokens, **options)[0, ids.shape[1] :]
-        return self.tokenizer.decode(new, skip_special_tokens=True)
+    @contextmanager
+    def generator(self):
+        decoder = CompiledDecoder(self.lm)
+        try:
+            yield Generator(decoder, self.tokenizer)
+        finally:
+            self.lm.free(decoder._sequence)
 
+    @contextmanager
     def before_each_pass(self, action):
-        return self.lm.register_forward_pre_hook(lambda *_: action())
+        step = self.lm._step
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.lm, "_step", lambda *arguments: (action(), step(*arguments))[1])
+            yield
 
     @contextmanager
     def held(self, at):
@@ -126,14 +123,15 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, queue=16, stepper=None):
-    stepper, ready = stepper or Stepper(model.lm, CONTEXT, CHUNK), threading.Event()
+def serving(model, queue=16):
+    ready = threading.Event()
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        Worker(model.lm, model.tokenizer, stepper, CHUNK) as worker,
+        model.generator() as generator,
+        Worker(generator) as worker,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = make_app(worker, model.tokenizer, name="org/tiny", queue=queue, api_key=KEY)
+        app = make_app(worker, name="org/tiny", queue=queue, api_key=KEY)
         served = Served(Server(app, worker, ready.set), listener.getsockname()[1])
         thread = threading.Thread(target=served.server.run, args=([listener],))
         thread.start()
@@ -147,13 +145,10 @@ def serving(model, queue=16, stepper=None):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the clients need a core
-    model = Model(tmp_path_factory.mktemp("serving"))
-    with model.lm.routed_experts:
+def model(talker):
+    model = Model(talker)
+    with model.lm:
         yield model
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -169,7 +164,7 @@ def shared(model):
         yield served
 
 
-def test_a_chat_gets_the_answer_of_transformers_and_reuses_its_prefix(model, served):
+def test_a_chat_gets_the_graphs_answer_and_reuses_its_prefix(model, served):
     wanted, length = model.expected(CHAT_TEXT), len(model.tokenizer.encode(CHAT_TEXT))
     whole = served.chat()
     type(whole).model_validate(whole.to_dict())
@@ -187,7 +182,7 @@ def test_a_chat_gets_the_answer_of_transformers_and_reuses_its_prefix(model, ser
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == wanted
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert (last.choices, last.usage.total_tokens) == ([], length + 8)
-    assert last.usage.prompt_tokens_details.cached_tokens == (length - 1) // CHUNK * CHUNK > 0
+    assert last.usage.prompt_tokens_details.cached_tokens == length - 1
 
 
 def test_a_conversation_in_the_forms_that_clients_send(model, shared):
@@ -228,15 +223,15 @@ def test_an_answer_ends_at_a_stop_string_and_at_the_end_of_the_context(model, sh
 def test_what_other_servers_clients_send_is_taken(model, shared):
     body = {"max_tokens": -1, "repeat_penalty": 1.0, "messages": [{**CHAT[0], "id": "a"}]}
     answer = shared.chat(extra_body=body)
-    assert answer.choices[0].message.content == model.expected(CHAT_TEXT, answer.usage.completion_tokens)
-    assert answer.choices[0].finish_reason == "stop" or answer.usage.total_tokens == CONTEXT
+    assert answer.choices[0].message.content.startswith(model.expected(CHAT_TEXT))
+    assert answer.usage.total_tokens == CONTEXT
 
 
 def test_the_options_of_sampling_reach_the_sampler(model, shared):
     options = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "min_p": 0.05, "repetition_penalty": 1.5}
-    generator = Generator(model.lm, model.tokenizer, Stepper(model.lm, CONTEXT, CHUNK))
-    pieces = generator.generate(model.tokenizer.encode(QUESTION), 8, Sampling(**options, seed=5))
-    wanted = "".join(piece.text for piece in pieces)
+    with model.generator() as generator:
+        pieces = generator.generate(model.tokenizer.encode(QUESTION), 8, Sampling(**options, seed=5))
+        wanted = "".join(piece.text for piece in pieces)
     same, other = (shared.text(seed=seed, extra_body=options).choices[0].text for seed in (5, -5))
     assert same == wanted != other
     likeliest = model.expected(QUESTION, repetition_penalty=1.5)
@@ -322,7 +317,7 @@ def test_the_metrics_count_tokens_and_the_hits_of_decoding(served):
         served.text(list(range(40, 60)))
     names = ("prompt_tokens", "cached_tokens", "completion_tokens", "expert_hits", "expert_misses")
     *tokens, hits, misses = (served.metric(f"{name}_total") for name in names)
-    assert (tokens, hits + misses, served.count("finished")) == ([40, CHUNK, 16], 2 * 7 * LAYERS * TOP_K, 2)
+    assert (tokens, hits + misses, served.count("finished")) == ([40, 19, 16], 2 * 7 * LAYERS * TOP_K, 2)
     assert 0 < served.metric("expert_hit_rate") == hits / (hits + misses) < 1
 
 
@@ -387,9 +382,7 @@ def test_a_fault_ends_only_its_request(model, served, at, stream, caplog):
         if next(passes) == at:
             raise RuntimeError("out of memory")
 
-    # In the last layer, so that the layers' caches are left with different lengths.
-    hook = model.lm.model.layers[-1].register_forward_pre_hook(fail_once)
-    with hook, pytest.raises(openai.APIError, match="out of memory"):
+    with model.before_each_pass(fail_once), pytest.raises(openai.APIError, match="out of memory"):
         list(served.chat(stream=stream))
     assert "out of memory" in caplog.text
     assert served.chat().choices[0].message.content == model.expected(CHAT_TEXT)
@@ -415,30 +408,29 @@ def test_200_requests_from_8_clients_some_leaving(model):
     assert_200_requests(model, lambda: ())
 
 
+def test_a_card_answers_from_the_workers_thread(talker, card):
+    model = Model(talker, card)
+    with model.lm, serving(model) as served:
+        assert [served.chat().choices[0].message.content for _ in range(2)] == [model.expected(CHAT_TEXT)] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.alone
-def test_200_requests_on_a_card(tmp_path):
-    def card_bytes():
-        free, total = torch.cuda.mem_get_info()
-        # torch's tensors, and all that lies outside its pool, such as the runtime's memory and graphs.
-        return torch.cuda.memory_allocated(), total - free - torch.cuda.memory_reserved()
-
-    model = Model(tmp_path, "cuda", torch.bfloat16, head_dim=64)
-    with model.lm.routed_experts:
-        stepper = assert_200_requests(model, card_bytes)
-        assert (stepper.captured, stepper.remark) == (True, None)
+def test_200_requests_on_a_card(talker):
+    model = Model(talker, "cuda")
+    with model.lm:
+        (runner,) = session_of(model.lm.experts).backend.runners.values()
+        assert_200_requests(model, lambda: [-runner.lane.context.free_bytes()])
 
 
 def assert_200_requests(model, card_bytes):
     """Prompts share prefixes of every length, and each answer is that of a cache that has seen no other."""
     ids, choose = model.tokenizer.encode(TEXT)[:100], random.Random(0)
-    prompts = [[*ids[: choose.randrange(5, 90)], *choose.sample(range(3, 384), 3)] for _ in range(20)]
+    prompts = [[*ids[: choose.randrange(5, 90)], *choose.sample(range(3, VOCABULARY), 3)] for _ in range(20)]
 
     def answer_alone(prompt):
-        stepper = Stepper(model.lm, CONTEXT, 4 * CHUNK)
-        logits = PrefixCache(stepper, CHUNK).read(prompt)
-        pieces = Generator(model.lm, model.tokenizer, stepper).decode(prompt, logits, 6)
-        return "".join(piece.text for piece in pieces)
+        with model.generator() as generator:
+            return "".join(piece.text for piece in generator.generate(prompt, 6))
 
     alone = list(map(answer_alone, prompts))
     assert len(set(alone)) == len(prompts)
@@ -462,18 +454,15 @@ def assert_200_requests(model, card_bytes):
         until(lambda: served.count("finished") + served.count("abandoned") == asked)
         served.wait_until_idle()
         gc.collect()
-        kinds = [type(each) for each in gc.get_objects()]
-        assert Job not in kinds
-        return psutil.Process().memory_info().rss, kinds.count(torch.Tensor), *card_bytes()
+        assert Job not in map(type, gc.get_objects())
+        return psutil.Process().memory_info().rss, *card_bytes()
 
-    stepper = Stepper(model.lm, CONTEXT, 4 * CHUNK)
-    with serving(model, stepper=stepper) as served, ThreadPoolExecutor(8) as clients:
+    with serving(model) as served, ThreadPoolExecutor(8) as clients:
         list(clients.map(ask, range(48)))
         before = memory(48)
         list(clients.map(ask, range(48, 200)))
         after = memory(200)
         resident_bytes, *others = (late - early for early, late in zip(before, after, strict=True))
-        assert resident_bytes < 8 * 2**20 and max(others) <= 0, (before, after)
+        assert resident_bytes < 8 * 2**20 and max(others, default=0) <= 0, (before, after)
         assert served.count("abandoned") > 0 and served.metric("cached_tokens_total") > 0
         assert 0 < served.metric("expert_hit_rate") < 1
-    return stepper
