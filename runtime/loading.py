@@ -16,7 +16,7 @@ from strata_compile.runtime.intact_weights import check_weights
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.planned_weights import find_weights
 from strata_compile.runtime.recompile import runnable
-from strata_compile.runtime.residency import describe_differences
+from strata_compile.runtime.residency import NoRoomError, describe_differences
 
 _BACKENDS = ("cuda", "cpu")
 _USUAL_RESERVES = {DENSE_WEIGHTS, KV_CACHE}  # a caller may name these although a plan has no need of them
@@ -83,11 +83,16 @@ def start(
     pool_bytes: int = 0,
     advice: str | None = None,
 ) -> Experts:
-    """`pool_bytes` is what a whole model's values need of each stage's scratch. `advice` is for the warning
-    that a card holds fewer experts than planned."""
+    """`pool_bytes` is what a whole model's values need of each stage's scratch. `advice` ends the warning or
+    the error that a card has less room than planned."""
     artifact = runnable(artifact, backend)
     with uninterrupted(), ExitStack() as stack:
-        running = _start_backend(backend, artifact, weights, strict=strict, held=held, pool_bytes=pool_bytes)
+        try:
+            running = _start_backend(
+                backend, artifact, weights, strict=strict, held=held, pool_bytes=pool_bytes
+            )
+        except NoRoomError as error:
+            raise NoRoomError(f"{error}\n{advice}" if advice else str(error)) from None
         experts = stack.enter_context(Experts(artifact.manifest, running))
         session_of(experts).watch = weights.watch
         weights.watch.check()

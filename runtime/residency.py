@@ -22,6 +22,10 @@ class Residency:
     taken_over: int
 
 
+class NoRoomError(InputError):
+    """A card cannot hold what it must."""
+
+
 def needed_bytes(model: Model, card: Card) -> int:
     return card.arena_bytes + card.spare_slots * model.largest_slot_bytes
 
@@ -65,7 +69,7 @@ def compare(plan: Manifest, actual: Manifest) -> tuple[Residency, ...]:
 
 def require_as_planned(plan: Manifest, actual: Manifest) -> None:
     if differences := describe_differences(compare(plan, actual)):
-        raise InputError(
+        raise NoRoomError(
             f"There is less memory than planned: {differences}.\n"
             "Free the cards, plan with a larger reserve, or load without strict=True."
         )
@@ -92,7 +96,7 @@ class _Space:
         self._model, self._card = plan.model, card
         spare_bytes = card.spare_slots * plan.model.largest_slot_bytes
         if spare_bytes > room_bytes:
-            raise InputError(
+            raise NoRoomError(
                 f"gpu{card.gpu} ({plan.machine.gpus[card.gpu].name}) has {format_size(max(room_bytes, 0))} "
                 f"left, and even its spare slots need {format_size(spare_bytes)}.\n"
                 "Free the card, or plan without it."

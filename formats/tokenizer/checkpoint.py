@@ -44,8 +44,8 @@ def checkpoint_tokenizer(folder: Folder) -> Tokenizer:
     pipeline.add_special_tokens([token for token in (*named.values(), *unnamed) if token not in added])
 
     ends = stop_tokens(folder)
-    if "eos_token" in named:
-        ends.append(pipeline.token_to_id(named["eos_token"]))
+    if (eos := pipeline.token_to_id(named.get("eos_token", ""))) is not None:
+        ends.append(eos)
     return from_pipeline(pipeline, named, _chat_templates(folder, config), ends)
 
 
@@ -53,10 +53,10 @@ def stop_tokens(folder: Folder) -> list[int]:
     """Those of the generation config, or else of the model's. The tokenizer's own EOS ends an answer too."""
     settings = _settings(folder, _GENERATION) if _GENERATION in folder.names else read_config(folder)
     stated = settings.values.get("eos_token_id")
-    ends = [end for end in (stated if isinstance(stated, list) else [stated]) if end is not None]
-    if any(type(end) is not int for end in ends):
+    listed: list[object] = stated if isinstance(stated, list) else [stated]
+    if any(end is not None and type(end) is not int for end in listed):
         raise settings.wrong("eos_token_id", stated, "an id or a list of ids")
-    return ends
+    return [end for end in listed if isinstance(end, int)]
 
 
 def _pipeline(folder: Folder) -> tokenizers.Tokenizer:

@@ -5,14 +5,19 @@ from dataclasses import replace
 
 import pytest
 
+from strata_compile.codegen.build import compile_artifact
 from strata_compile.families import read_graph
-from strata_compile.formats.models.source import read_model
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.models.source import open_weights, read_model
+from strata_compile.formats.reserves import DRIVER, MARGIN
 from strata_compile.formats.units import MIB
 from strata_compile.integrations.room import advice_on_room, with_torchs_reserves
 from strata_compile.planner.options import PlanOptions, Reserve
 from strata_compile.planner.plan import plan
+from strata_compile.runtime.loading import start
 from support.artifacts import machine_for
 from support.family_models import write_model
+from support.stand_in.machines import devices_like_the_card_at_hand
 
 pytestmark = pytest.mark.torch
 
@@ -49,3 +54,16 @@ def test_the_advised_reserve_pays_for_torch_and_the_rest_of_it_stays_free(planne
     for card, loaded in zip(roomy.cards, with_torchs_reserves(roomy).cards, strict=True):
         assert sum(loaded.reserves.values()) == sum(card.reserves.values())
         assert 50 * MIB <= loaded.reserves["torch"] < 51 * MIB
+
+
+def test_a_card_that_cannot_also_hold_torchs_cache_says_how_to_plan(planned, stand_in):
+    manifest = planned(1)
+    (card,), (device,) = manifest.cards, devices_like_the_card_at_hand(1)
+    device.memory_bytes = sum(card.reserves.values()) + card.arena_bytes - card.reserves[DRIVER]
+    device.memory_bytes -= card.reserves[MARGIN] // 2 - MIB  # all that a load may use of it
+    stand_in([device])
+    built, weights = compile_artifact(manifest), open_weights(manifest.model.source)
+    start("cuda", built, weights, strict=True).close()
+    roomy = replace(built, manifest=with_torchs_reserves(manifest))
+    with pytest.raises(InputError, match=r"(?s)gpu0 .* build with --reserve torch=\d+MiB"):
+        start("cuda", roomy, weights, advice=advice_on_room(manifest))
