@@ -19,6 +19,7 @@ from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.limits import (
     MOST_CODE_BYTES,
+    MOST_LISTED_FAULTS,
     MOST_MANIFEST_BYTES,
     MOST_PROGRAM_BYTES,
     MOST_PROGRAM_VALUES,
@@ -41,7 +42,6 @@ from strata_compile.formats.program_checks import program_misfit
 
 _FORMAT = "strata-compile artifact"
 _VERSION = 2
-_MOST_FAULTS = 1 << 12  # that are turned into objects, to name the first
 _MOST_RECORDS = 1 << 13  # in a table, where each that is wrong costs the validator some 20 errors
 _LISTED_NAME = re.compile(r"manifest\.json|sm_[0-9]+\.((\w+\.)?(cu|cubin)|(launch|program)\.json)", re.ASCII)
 _REBUILD = "Build it again with `strata-compile build`."
@@ -62,7 +62,7 @@ class Target:
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
-    targets: tuple[Target, ...]  # none where its cubins have another ABI: those are never read
+    targets: tuple[Target, ...]  # none where its cubins have another ABI: those are never handed out
     written_ns: int = field(default=0, compare=False)  # the date of its files, if it was read from a folder
     folder: Path | None = field(default=None, compare=False)
 
@@ -143,7 +143,7 @@ def _keep_cluster_whole(folder: Path, manifest: Manifest) -> None:
 
 
 def read_artifact(folder: Path) -> Artifact:
-    """Reads every file that this release can use, and refuses one whose checksum is wrong."""
+    """Reads every file, and refuses one whose checksum is wrong."""
     index = _read_index(standing(folder))
     while True:
         try:
@@ -157,7 +157,11 @@ def read_artifact(folder: Path) -> Artifact:
 def _read_listed(folder: Path, index: _Index) -> Artifact:
     files = _Files(folder, index)
     manifest = parse_manifest(files.read(MANIFEST_NAME, MOST_MANIFEST_BYTES), folder / MANIFEST_NAME)
-    targets = files.targets(manifest) if index.abi == kernel_abi() else ()
+    if index.abi == kernel_abi():
+        targets = files.targets(manifest)
+    else:
+        targets = ()
+        files.check_all()
     try:
         return Artifact(manifest, targets, (folder / INDEX_NAME).stat().st_mtime_ns, folder)
     except OSError as error:
@@ -190,6 +194,10 @@ class _Files:
             raise InputError(f"{path} has changed since the build: its checksum is wrong.\n{fault}{_REBUILD}")
         return data
 
+    def check_all(self) -> None:
+        for name in self._index.sha256:
+            self._read_code(name)
+
     def targets(self, manifest: Manifest) -> tuple[Target, ...]:
         return tuple(self._target(manifest.model, arch) for arch in architectures(manifest))
 
@@ -210,13 +218,16 @@ class _Files:
         return _with_code(program, code)
 
     def _code(self, stem: str) -> tuple[str, bytes]:
-        source, cubin = (self.read(stem + suffix, MOST_CODE_BYTES) for suffix in (".cu", ".cubin"))
-        self._code_bytes += len(source) + len(cubin)
+        return self._read_code(f"{stem}.cu").decode(errors="replace"), self._read_code(f"{stem}.cubin")
+
+    def _read_code(self, name: str) -> bytes:
+        data = self.read(name, MOST_CODE_BYTES)
+        self._code_bytes += len(data)
         if self._code_bytes > MOST_CODE_BYTES:
             raise InputError(
                 f"{self._folder} holds more than {MOST_CODE_BYTES >> 20} MiB of code, the limit."
             )
-        return source.decode(errors="replace"), cubin
+        return data
 
     def _require_fit(self, name: str, fault: str | None) -> None:
         if fault:
@@ -295,7 +306,7 @@ def _parse(kind: type[_T], data: bytes, path: Path) -> _T:
     try:
         return TypeAdapter(kind).validate_json(data, strict=True)
     except ValidationError as error:
-        if error.error_count() > _MOST_FAULTS:
+        if error.error_count() > MOST_LISTED_FAULTS:
             raise _damaged(path, f"it has {error.error_count():,} faults") from None
         first = error.errors(include_url=False, include_input=False)[0]
         raise _damaged(path, " ".join([*map(str, first["loc"]), first["msg"]])[:200]) from error

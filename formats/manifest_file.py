@@ -13,6 +13,7 @@ from strata_compile.formats.graph.checks import check_graph
 from strata_compile.formats.graph.operators import Graph, Operator
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.limits import (
+    MOST_GRAPH_RECORDS,
     MOST_GRAPH_VALUES,
     MOST_MANIFEST_BYTES,
     MOST_MANIFEST_RECORDS,
@@ -122,7 +123,7 @@ def _open_envelope(data: bytes, origin: Path) -> dict[str, object]:
 def _check_size(text: str, origin: Path) -> None:
     """Parsed, a short value takes some twenty times its bytes. A pair may have both a heat and an id."""
     for count, most, what in (
-        (text.count("{") + text.count("["), MOST_MANIFEST_RECORDS, "objects and lists"),
+        (text.count("{") + text.count("["), MOST_MANIFEST_RECORDS + MOST_GRAPH_RECORDS, "objects and lists"),
         (text.count(","), 2 * MOST_PAIRS + MOST_MANIFEST_VALUES + MOST_GRAPH_VALUES, "items"),
     ):
         if count > most:

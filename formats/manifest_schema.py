@@ -11,7 +11,14 @@ from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import Graph, Operator, Rotation
 from strata_compile.formats.id_ranges import parse_ranges
-from strata_compile.formats.limits import MOST_GRAPH_VALUES, MOST_MANIFEST_VALUES, MOST_PAIRS
+from strata_compile.formats.limits import (
+    MOST_GRAPH_RECORDS,
+    MOST_GRAPH_VALUES,
+    MOST_LISTED_FAULTS,
+    MOST_MANIFEST_RECORDS,
+    MOST_MANIFEST_VALUES,
+    MOST_PAIRS,
+)
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Card, LayerSlots, Manifest, Prediction, Role, Settings
 from strata_compile.formats.manifest_checks import check_manifest, check_model
@@ -97,18 +104,21 @@ def _check_values(body: dict[str, object]) -> None:
         raise InputError(f"its heat is for more than {MOST_PAIRS:,} experts, the limit")
     if isinstance(model := body.get("model"), dict) and "graph" in model:
         raise InputError("model.graph: unknown key")
-    _check_numbers(body | {"heat": None, "graph": None}, "it", MOST_MANIFEST_VALUES)
-    _check_numbers({"graph": body.get("graph")}, "its graph", MOST_GRAPH_VALUES)
+    _check_section(body | {"heat": None, "graph": None}, "it", MOST_MANIFEST_VALUES, MOST_MANIFEST_RECORDS)
+    _check_section({"graph": body.get("graph")}, "its graph", MOST_GRAPH_VALUES, MOST_GRAPH_RECORDS)
 
 
-def _check_numbers(document: dict[str, object], name: str, most: int) -> None:
+def _check_section(document: dict[str, object], name: str, most_values: int, most_records: int) -> None:
     waiting: list[tuple[str, object]] = [("", document)]
-    count = 0
+    values = records = 0
     while waiting:
         where, value = waiting.pop()
-        if (count := count + (len(value) if isinstance(value, dict | list) else 0)) > most:
-            raise InputError(f"{name} has more than {most:,} values, the limit")
         if isinstance(value, dict | list):
+            values, records = values + len(value), records + 1
+            if values > most_values:
+                raise InputError(f"{name} has more than {most_values:,} values, the limit")
+            if records > most_records:
+                raise InputError(f"{name} has more than {most_records:,} objects and lists, the limit")
             items = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += [(f"{where:.80}.{key!s:.40}".lstrip("."), item) for key, item in items]
         elif _out_of_range(value) and ".form." not in where:  # forms have bounds of their own
@@ -139,6 +149,8 @@ def _cards(document: _Manifest) -> Iterator[Card]:
 
 
 def _describe(error: ValidationError) -> str:
+    if error.error_count() > MOST_LISTED_FAULTS:
+        return f"it has {error.error_count():,} faults"
     faults = []
     for fault in error.errors(include_url=False, include_input=False)[:_FAULTS_SHOWN]:
         unknown = fault["type"] in ("extra_forbidden", "unexpected_keyword_argument")

@@ -43,7 +43,14 @@ def _cached_targets(plan: Manifest, artifact: Artifact) -> tuple[Target, ...]:
     entry = cache_folder() / "recompiled" / key
     with suppress(StrataError):  # absent or damaged, it is a miss
         return read_targets(entry, plan)
-    targets = _compiler(artifact)(plan).targets
+    compile_artifact = _compiler(artifact)
+    if not artifact.targets:
+        warnings.warn(
+            f"{_name(artifact)} has the kernels of another release, so new ones are compiled into the cache. "
+            "If it was built with --tune, build it again.",
+            stacklevel=2,
+        )
+    targets = compile_artifact(plan).targets
     try:
         write_targets(entry, targets)
     except StrataError as error:
@@ -63,13 +70,17 @@ def _compiler(artifact: Artifact) -> Callable[[Manifest], Artifact]:
 
 
 def _without_compiler(artifact: Artifact) -> str:
-    name = artifact.folder or "The artifact"
-    folder = shlex.quote(str(artifact.folder or "DIR"))
     if artifact.targets:
-        cause, source = "has no kernels for these dense weights", "MODEL"
-    else:
-        cause, source = "was built by another release, whose kernels this one cannot launch", folder
+        return (
+            f"{_name(artifact)} has no kernels for this dense part, and the compiler is not installed here.\n"
+            "Install strata-compile with all its dependencies."
+        )
+    folder = shlex.quote(str(artifact.folder or "DIR"))
     return (
-        f"{name} {cause}, and the compiler is not installed here.\n"
-        f"Where all of strata-compile is installed, run: strata-compile build {source} -o {folder}"
+        f"{_name(artifact)} has the kernels of another release, and the compiler is not installed here.\n"
+        f"Where all of strata-compile is installed, run: strata-compile build {folder} -o {folder}"
     )
+
+
+def _name(artifact: Artifact) -> str:
+    return str(artifact.folder or "The artifact")

@@ -3,18 +3,26 @@
 import csv
 import json
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from strata_compile.codegen.build import build_artifact
+from strata_compile.families.whole_model import read_whole_model
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.manifest_file import dump_manifest, read_manifest
 from strata_compile.formats.profiles.profile import read_profile
-from support.artifacts import build_for, machine_for
+from strata_compile.planner.plan import plan
+from strata_compile.runtime import load
+from support.artifacts import machine_for
 from support.command import run
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*kernels of another release")
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +30,14 @@ def stored(tmp_path_factory):
     """A tiny Qwen3-MoE in Q4_0 as model.gguf, and its artifact for an H200 that holds half of the experts."""
     folder = tmp_path_factory.mktemp("v1")
     shutil.unpack_archive(V1 / "artifact.zip", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def new(stored, tmp_path_factory):
+    """Today's artifact of the same model."""
+    folder = tmp_path_factory.mktemp("new")
+    build_artifact(plan(read_whole_model(str(stored / "model.gguf")), machine_for()), folder)
     return folder
 
 
@@ -56,21 +72,64 @@ def test_an_artifact(stored):
     folder = stored / "artifact"
     artifact = read_artifact(folder)
     assert_whole(artifact.manifest, folder / "manifest.json")
-    assert [target.cubin for target in artifact.targets] == [(folder / "sm_90.cubin").read_bytes()]
+    assert not artifact.targets  # its cubins have no stamp
+
+
+@pytest.mark.parametrize("kind", ["peer", "split", "host"])
+def test_a_manifest_is_built(kind, tmp_path):
+    path = V1 / f"manifest-{kind}.json"
+    assert run("build", path, "-o", tmp_path / "artifact").status == 0
+    assert_whole(read_artifact(tmp_path / "artifact").manifest, path)
 
 
 def test_an_artifacts_experts_meet_the_bound(stored, loading):
     assert json.loads(run("verify", stored / "artifact", *loading).stdout)["ok"]
 
 
-@pytest.mark.torch
-def test_an_artifact_answers_as_a_new_one_does(stored, loading, tmp_path):
-    pytest.importorskip("transformers")
-    old, new = (
-        json.loads(run("generate", each, "--prompt", "Why?", "--max-tokens", "6", *loading).stdout)["tokens"]
-        for each in (stored / "artifact", build_for(stored / "model.gguf", tmp_path / "new"))
+def test_an_artifact_loads_and_its_folder_stays_as_it_is(stored, loading, backend, new):
+    def answer(folder):
+        with load(folder, backend=backend, model=stored / "model.gguf") as experts:
+            x = np.random.default_rng(0).standard_normal((1, experts.hidden), np.float32)
+            return experts.forward(0, x, np.array([[0, 1]]), np.ones((1, 2), np.float32))
+
+    np.testing.assert_array_equal(answer(stored / "artifact"), answer(new))
+    with zipfile.ZipFile(V1 / "artifact.zip") as archive:
+        files = [name for name in archive.namelist() if not name.endswith("/")]
+        assert {path: path.read_bytes() for path in stored.rglob("*.*")} == {
+            stored / name: archive.read(name) for name in files
+        }
+
+
+def test_without_the_compiler_a_card_asks_for_a_build(stored, loading, backend, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "strata_compile.codegen.build", None)
+    monkeypatch.setattr("strata_compile.runtime.recompile.cache_folder", lambda: tmp_path)
+    folder = stored / "artifact"
+    outcome = run("verify", folder, *loading)
+    assert (outcome.status, f"strata-compile build {folder} -o {folder}" in outcome.stderr) == (
+        (0, False) if backend == "cpu" else (1, True)
     )
-    assert old == new and len(old) == 6
+
+
+def test_an_artifact_answers_as_a_new_one_does(stored, loading, new):
+    then, now = (
+        json.loads(run("generate", each, "--prompt", "Why?", "--max-tokens", "6", *loading).stdout)["tokens"]
+        for each in (stored / "artifact", new)
+    )
+    assert then == now and len(then) == 6
+
+
+@pytest.mark.torch
+def test_an_artifact_loads_into_transformers(stored, loading, backend, new):
+    torch = pytest.importorskip("torch")
+    if backend == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch cannot use the stand-in")
+    from strata_compile.integrations import load_model
+
+    def logits(folder):
+        lm = load_model(folder, backend=backend, model=stored / "model.gguf")
+        return lm(torch.tensor([[5, 6, 7]], device=lm.device)).logits
+
+    assert torch.equal(logits(stored / "artifact"), logits(new))
 
 
 def test_a_merged_profile():

@@ -187,13 +187,15 @@ def test_stages_must_cover_the_model_in_order(where, value, message):
         (b"[" + b"{}," * 140_000, "more than 131,072 objects and lists"),
         (b"[" + b"0," * 2_800_000, "more than 2,752,512 items"),
         (edited("heat", [[0] * (2**20 + 1)]), "heat is for more than 1,048,576 experts"),
+        (edited("model.layers", [{}] * 1000), "it has 6,000 faults"),
+        (edited("cards", [{}] * 40_000), "more than 32,768 objects and lists"),
         (DATA + b" " * 2**24, "larger than 16 MiB"),
         (
             edited("cards.0.layers", json.loads(DATA)["cards"][0]["layers"] * 9),
             "more experts than the model has",
         ),
     ],
-    ids=["deep", "wide", "items", "heat", "long", "ranges"],
+    ids=["deep", "wide", "items", "heat", "faults", "records", "long", "ranges"],
 )
 def test_limits(data, message, tmp_path):
     (tmp_path / "m.json").write_bytes(data)

@@ -151,20 +151,17 @@ def test_a_pool_that_is_closed_ends_the_wait(tiny, card, experts, disk, beyond_t
         disk.ready.set()
 
 
-@pytest.mark.parametrize("cause", ["a watchdog", "WSL", "older kernels"])
+@pytest.mark.parametrize("cause", ["a watchdog", "WSL"])
 def test_a_card_that_cannot_wait_spoils_that_call_alone(tiny, stand_in, disk, monkeypatch, cause):
     driver = stand_in(devices_for(gpu()))
     (device,) = driver.devices
     device.watchdog = cause == "a watchdog"
     if cause == "WSL":
         monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
-    if cause == "older kernels":
-        driver.edit_source = lambda source: source.replace("mailbox->patient", "false")
-    advice = "Build it again" if cause == "older kernels" else "the system would reset it"
     arguments = tiny.tokens(1)
     with load(tiny.artifact_for(gpu(slots=0), cpu_share=1)) as experts:
         y = np.zeros_like(arguments[0])
-        with pytest.raises(StrataError, match=f"(?s)did not finish its experts of layer 3.*{advice}"):
+        with pytest.raises(StrataError, match=r"(?s)did not finish its experts of layer 3.*would reset it"):
             experts.forward(3, *arguments, out=y)
         assert np.isnan(y).all()
         disk.ready.set()
