@@ -12,6 +12,7 @@ import psutil
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from strata_compile.engine.opening import check_sources, dense_source, require_all_layers
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
@@ -21,15 +22,12 @@ from strata_compile.formats.reserves import DENSE_WEIGHTS
 from strata_compile.formats.units import format_size
 from strata_compile.integrations.cluster.part import for_all_layers
 from strata_compile.integrations.dense.opening import open_dense
-from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import attach, dense_model
 from strata_compile.integrations.room import advice_on_room, with_torchs_reserves
 from strata_compile.runtime.backend import stage_cards, stage_of_layers
-from strata_compile.runtime.intact_weights import check_dense, check_weights
 from strata_compile.runtime.loading import choose_backend, start
-from strata_compile.runtime.planned_weights import find_weights, require_in_place
+from strata_compile.runtime.planned_weights import find_weights
 from strata_compile.runtime.recompile import runnable
-from strata_compile.runtime.routers import require_same_routers
 
 _Source = str | os.PathLike[str]
 
@@ -48,12 +46,7 @@ def load_model(
     `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
     routed experts, which by default come from one source. `dtype` is that of the dense weights.
     """
-    part = read_artifact(Path(artifact)).manifest.part
-    if part is not None and len(part.hosts) > 1:
-        raise InputError(
-            f"{artifact} has only layers {part.layers[0]} to {part.layers[-1]}, as host {part.host} of a "
-            "cluster.\nRun `strata-compile generate` under torchrun, or build for one machine."
-        )
+    require_all_layers(read_artifact(Path(artifact)).manifest, artifact)
     return load_part(artifact, backend=backend, model=model, dense=dense, dtype=dtype, strict=strict)
 
 
@@ -70,22 +63,14 @@ def load_part(
     built = read_artifact(Path(artifact))
     plan, backend = built.manifest, choose_backend(backend)
     devices = _devices(plan, backend)
-    source = _open(plan.model, model, dense)
+    source = open_dense(dense_source(plan.model, model, dense))
     with closing(find_weights(plan.model, model, plan.part)) as weights:
         built = runnable(built, backend)
-        check_weights(built, weights, dense=dense is None)  # wrong weights are refused before the long part
+        check_sources(built, weights, dense)  # wrong weights are refused before the long part
         whole, layers = plan.model, None
         if plan.part is not None:
             whole, layers = read_model(os.fspath(model or plan.model.source)), plan.part.layers
             devices = for_all_layers(devices, layers, whole.layer_count)
-        if dense is not None:
-            experts = os.fspath(plan.model.source if model is None else model)
-            try:
-                require_same_routers(experts, os.fspath(dense), layers or range(whole.layer_count))
-            except InputError:
-                check_dense(built, dense, keep=False)  # a hole in a router is no sign of another model
-                raise
-            weights.watch += check_dense(built, dense).watch
         if dtype is None:
             dtype = _default_dtype(source.config(), plan.model, devices)
         if backend == "cuda":
@@ -103,7 +88,7 @@ def load_tokenizer(
     artifact: _Source, *, model: _Source | None = None, dense: _Source | None = None
 ) -> PreTrainedTokenizerBase:
     """The tokenizer that goes with `load_model`, with its chat template."""
-    return _open(read_artifact(Path(artifact)).manifest.model, model, dense).tokenizer()
+    return open_dense(dense_source(read_artifact(Path(artifact)).manifest.model, model, dense)).tokenizer()
 
 
 def _default_dtype(config: PreTrainedConfig, model: Model, devices: Sequence[torch.device]) -> torch.dtype:
@@ -125,13 +110,6 @@ def _dense_parameters(model: Model) -> int:
     if model.dense is None:
         return model.dense_bytes // 2
     return sum(part.parameters for part in (*model.dense.layers, model.dense.embedding, model.dense.head))
-
-
-def _open(planned: Model, model: _Source | None, dense: _Source | None) -> DenseSource:
-    if (named := model if dense is None else dense) is not None:
-        return open_dense(os.fspath(named))
-    require_in_place(planned)
-    return open_dense(planned.source)
 
 
 def _devices(plan: Manifest, backend: str) -> list[torch.device]:
