@@ -15,11 +15,14 @@ from strata_compile.codegen.dense.kernel import (
 from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.fusion import Attention
-from strata_compile.formats.graph.memory import attention_slices, cached_head_dim, head_blocks
-from strata_compile.formats.graph.operators import Attend, Rotation
+from strata_compile.formats.graph.memory import attention_slices, cached_head_dim, head_blocks, weight_bytes
+from strata_compile.formats.graph.operators import Attend, Linear, Rotation, Weight
 from strata_compile.formats.program import Argument, Extent, Regime
 
 _APPEND_WARPS, _WARP_HEADS = 4, 4
+_MERGE_SHARES = 8
+_MOST_PREFETCHED_BYTES = 2 << 20  # about what arrives in the time, and what any card's L2 holds
+_PARTIALS: dict[str, Argument | list[Argument]] = {"float* partials": ("partials", 0)}
 _UNTURNED = Rotation((), adjacent=True)
 
 
@@ -53,10 +56,11 @@ def decode_threads(attend: Attend) -> int:
 
 
 def lower_attention(step: Attention, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
-    if regime == "one":
-        return [_decode(step, at, appends=True)]
-    attending = _prompt(step, at, limits) if regime == "prompt" else _decode(step, at, appends=False)
-    return [_append(step, at), attending]
+    if regime == "prompt":
+        return [_append(step, at), _prompt(step, at, limits)]
+    if regime == "window":
+        return [_append(step, at), _decode(step, at, appends=False), _merge(step, at, limits)]
+    return [_decode(step, at, appends=True), _merge(step, at, limits)]
 
 
 def _append(step: Attention, at: Places) -> Bound:
@@ -73,24 +77,42 @@ def _append(step: Attention, at: Places) -> Bound:
 
 
 def _decode(step: Attention, at: Places, *, appends: bool) -> Bound:
-    attend, slices = step.attend, attention_slices(step.attend)
+    attend = step.attend
     return KernelSpec(
         "attend_one" if appends else "attend_window",
         f"Attention for {'one row' if appends else 'a window'}, with {_described(attend)}.",
-        ("attention/pages", "attention/heads", "attention/halves", "attention/decode"),
+        ("attention/pages", "attention/heads", "attention/halves", "attention/slices", "attention/decode"),
         "attend",
-        (Extent(slices), Extent(attend.kv_heads * head_blocks(attend)), ROWS),
+        (Extent(attention_slices(attend)), Extent(attend.kv_heads * head_blocks(attend)), ROWS),
         decode_threads(attend),
-        _cache_constants(attend) + _head_constants(step) + constants(SLICES=slices, APPENDS=appends),
+        _slice_constants(attend) + _head_constants(step) + constants(APPENDS=appends),
+    ).bind(_cache_arguments(step, at) | _head_arguments(step, at) | _PARTIALS)
+
+
+def _merge(step: Attention, at: Places, limits: Limits) -> Bound:
+    attend = step.attend
+    following = prefetched(step, at, limits)
+    return KernelSpec(
+        "merge",
+        f"The slices of {_described(attend)}.",
+        ("attention/pages", "attention/slices", "attention/merge"),
+        "merge",
+        (Extent(attend.heads), ROWS, ONE),
+        _MERGE_SHARES * cached_head_dim(attend) // 4,
+        _slice_constants(attend)
+        + constants(NEXT_BYTES=min(weight_bytes(following), _MOST_PREFETCHED_BYTES) if following else 0),
     ).bind(
-        {
-            **_cache_arguments(step, at),
-            **_head_arguments(step, at),
-            **_output_arguments(step, at),
-            "float* partials": ("partials", 0),
-            "unsigned* tickets": ("tickets", 0),
-        }
+        _cache_arguments(step, at)
+        | _output_arguments(step, at)
+        | _PARTIALS
+        | {"const char* next": at.weight(following)}
     )
+
+
+def prefetched(step: Attention, at: Places, limits: Limits) -> Weight | None:
+    """Where kernels cannot start early, memory would idle until the next one asks for its matrix."""
+    linears = (each for each in at.graph.operators if isinstance(each, Linear) and each.x == step.attend.out)
+    return None if limits.dependent_launch else next((each.weight for each in linears), None)
 
 
 def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
@@ -119,6 +141,11 @@ def _cache_constants(attend: Attend) -> tuple[tuple[str, Constant], ...]:
         PAGE_TOKENS=PAGE_TOKENS,
         MOST_SEQUENCES=MOST_SEQUENCES,
     )
+
+
+def _slice_constants(attend: Attend) -> tuple[tuple[str, Constant], ...]:
+    slices = constants(SLICES=attention_slices(attend), PASS_TOKENS=decode_threads(attend) // WARP * 16)
+    return _cache_constants(attend) + slices
 
 
 def _head_constants(step: Attention) -> tuple[tuple[str, Constant], ...]:

@@ -5,7 +5,7 @@ from strata_compile.formats.batch import NO_TOKEN
 from strata_compile.formats.program import Argument, Extent
 
 _THREADS, _THREAD_QUADS = 256, 4
-_DRAW_THREADS = 1024
+_DRAW_THREADS = 512
 
 
 def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:

@@ -19,7 +19,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_f
 WARP_ROWS = 32  # a matrix's rows and a value's width are padded to whole warps
 HEAD_ALIGNMENT = 64  # and a cached head to what eight lanes load at once
 BLOCK_HEADS = 8  # query heads that share one pass over the cache
-TICKET_BYTES = 1 << 14  # counters by which the last of some blocks knows that it is the last
+TICKET_BYTES = 256  # counters by which the last of some blocks knows that it is the last
 _ATTENTION_BLOCKS = 128
 _ROW_ALIGNMENT = 32  # a pool's rows are a multiple of 8, so every buffer starts on 256 bytes
 
@@ -94,8 +94,7 @@ def attention_slices(attend: Attend) -> int:
 
 def partial_bytes(attend: Attend) -> int:
     """Each slice's sums, peak and total for each head, for the rows of a window."""
-    heads = attend.kv_heads * head_blocks(attend) * BLOCK_HEADS
-    return align(WINDOW_TOKENS * heads * attention_slices(attend) * (cached_head_dim(attend) + 4) * 4)
+    return align(WINDOW_TOKENS * attend.heads * attention_slices(attend) * (cached_head_dim(attend) + 4) * 4)
 
 
 def sampling_bytes(vocabulary: int) -> int:

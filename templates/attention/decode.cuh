@@ -1,44 +1,11 @@
 // Attention for a few rows. The grid is (SLICES, blocks of eight heads, rows). A warp takes a *tile* of 16 tokens at
-// a time, straight from the cache into the tensor cores' operands, and keeps a softmax of its own. Those are merged
-// within the block, and then by the block that ends last. A row's position alone decides how its work is divided.
+// a time, straight from the cache into the tensor cores' operands, and keeps a softmax of its own. A block merges
+// those, and leaves its slice for `merge`.
 //
 // With APPENDS there is one row, and the kernel does `append`'s work too.
 
-constexpr int WARPS = THREADS / WARP, TILE_TOKENS = 16, PASS_TOKENS = WARPS * TILE_TOKENS, BLOCK_HEADS = 8;
-constexpr int HEAD_BLOCKS = ceil_div(GROUP, BLOCK_HEADS), HEAD_QUADS = CACHED_DIM / 4;
-
-// One head's softmax over some tokens.
-struct Partial {
-    float4 sums[HEAD_QUADS];  // of the values, each times 2^(its score - peak)
-    float4 peak_and_total;
-};
-
-// Four numbers of one.
-struct Merged {
-    float4 sums = {};
-    float peak = minus_infinity(), total = 0;
-
-    // Takes in the first `count` of MOST, which lie BLOCK_HEADS apart. One of them must have seen a token.
-    template <int MOST, class Load> INLINE void add(const Partial* partials, int count, int quad, Load load) {
-        float4 others[MOST];
-        float2 sizes[MOST];
-        float new_peak = peak;
-#pragma unroll
-        for (int i = 0; i < MOST; i++) {
-            const Partial* other = partials + i * BLOCK_HEADS;
-            others[i] = i < count ? load(other->sums + quad) : float4{};
-            sizes[i] = i < count ? load((const float2*)&other->peak_and_total) : float2{minus_infinity(), 0};
-            new_peak = fmaxf(new_peak, sizes[i].x);
-        }
-        const float fading = fast_exp2(peak - new_peak);
-        peak = new_peak, sums = sums * fading, total *= fading;
-#pragma unroll
-        for (int i = 0; i < MOST; i++) {
-            const float weight = fast_exp2(sizes[i].x - peak);
-            sums = sums + others[i] * weight, total = fmaf(sizes[i].y, weight, total);
-        }
-    }
-};
+constexpr int WARPS = THREADS / WARP, BLOCK_HEADS = 8, HEAD_BLOCKS = ceil_div(GROUP, BLOCK_HEADS);
+static_assert(PASS_TOKENS == WARPS * TILE_TOKENS, "a pass is a tile for each warp");
 
 // A sum does not mind the order of its terms, so a lane takes whole chunks: of keys every fourth for tokens g and
 // g + 8, and of values every eighth for the four tokens whose scores it gets.
@@ -130,15 +97,7 @@ INLINE void make_heads(const Arguments& a, const HeadMaker& maker, int kv_head, 
     if (first_head % GROUP == 0) own.store(in_cache + warp * SIDE_CHUNKS);
 }
 
-INLINE void store_head(const Arguments& a, int head, int quad, Merged& merged, float sink) {
-    constexpr int STRIDE = ceil_div(HEADS * HEAD_DIM, WARP) * WARP;
-    if (4 * quad >= HEAD_DIM) return;
-    const float total = merged.total + fast_exp2(fmaf(sink, LOG2_E, -merged.peak));
-    ((float4*)(a.y + blockIdx.z * STRIDE + head * HEAD_DIM))[quad] = merged.sums * __fdividef(1, total);
-}
-
 INLINE void attend(const Arguments& a) {
-    constexpr int ITEMS = ceil_div(BLOCK_HEADS * HEAD_QUADS, THREADS), MERGED_AT_ONCE = 16;
     __shared__ Attending shared;
     const int t = threadIdx.x, warp = t / WARP, g = t % WARP / 4;
     const int kv_head = blockIdx.y / HEAD_BLOCKS, skipped = blockIdx.y % HEAD_BLOCKS * BLOCK_HEADS;
@@ -146,23 +105,19 @@ INLINE void attend(const Arguments& a) {
 
     // The kernel before this one has waited for the batch record, and for all earlier steps' entries.
     const Row row = row_of(a, blockIdx.z);
-    const int end = row.position + 1, cached_end = end - APPENDS, oldest = oldest_seen_from(row.position), start = oldest / TILE_TOKENS * TILE_TOKENS;
-    const int passes = ceil_div(end - start, PASS_TOKENS), slices = passes <= 2 ? 1 : min(passes, SLICES), stride = slices * PASS_TOKENS;
-    if (blockIdx.x >= slices) return;
+    const Span span(row.position);
+    const int end = span.end, cached_end = end - APPENDS, stride = span.slices * PASS_TOKENS;
+    if (blockIdx.x >= span.slices) return;
 
-    int first = start + blockIdx.x * PASS_TOKENS + warp * TILE_TOKENS;
+    int first = span.start + blockIdx.x * PASS_TOKENS + warp * TILE_TOKENS;
     const auto page_at = [&](int position) { return position < end ? page_of(a, row.sequence, position) : 0; };
     const uint4* tokens = key_in(a, page_at(first), kv_head, first);
     int next_page = page_at(first + stride);
-    float sinks[ITEMS];
-#pragma unroll
-    for (int i = 0, h = t / HEAD_QUADS; i < ITEMS; i++, h = (i * THREADS + t) / HEAD_QUADS)
-        sinks[i] = a.sinks && h < heads ? __ldg(a.sinks + first_head + h) : minus_infinity();
     Tile tile;
     if constexpr (APPENDS) {
         tile.load_keys(tokens, cached_end - first), tile.load_values(tokens, cached_end - first);
         const HeadMaker maker(a, row.position);
-        const bool has_newest = (passes - 1) % slices == blockIdx.x;
+        const bool has_newest = (span.passes - 1) % span.slices == blockIdx.x;
         uint4* in_cache = has_newest ? key_in(a, page_at(row.position), kv_head, row.position) : nullptr;
         wait_for_previous_kernel();
         let_next_kernel_start();
@@ -177,7 +132,7 @@ INLINE void attend(const Arguments& a) {
     }
     __syncthreads();
 
-    float sums[HEAD_CHUNKS / 8][4][4] = {}, peak = minus_infinity(), total = 0;
+    float sums[HEAD_CHUNKS / 8][4][4] = {}, peak = NO_PEAK, total = 0;
 #pragma unroll 1
     for (; first < end; first += stride) {
         if (APPENDS && first + TILE_TOKENS >= end) tile.put(row.position - first, shared.newest[0], shared.newest[1]);
@@ -189,7 +144,7 @@ INLINE void attend(const Arguments& a) {
 
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if (const int position = first + Tile::value_token(i); position < oldest || position >= end) scores[i] = minus_infinity();
+            if (const int position = first + Tile::value_token(i); position < span.oldest || position >= end) scores[i] = minus_infinity();
         const float new_peak = fmaxf(peak, lanes_float_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
         const float fading = fast_exp2(peak - new_peak);
         peak = new_peak, total *= fading;
@@ -211,33 +166,9 @@ INLINE void attend(const Arguments& a) {
     }
     __syncthreads();
 
-    Partial* all_slices = (Partial*)a.partials + size_t(blockIdx.z * gridDim.y + blockIdx.y) * SLICES * BLOCK_HEADS;
 #pragma unroll
-    for (int i = 0, item = t; i < ITEMS; i++, item += THREADS) {
+    for (int i = 0, item = t; i < ceil_div(BLOCK_HEADS * HEAD_QUADS, THREADS); i++, item += THREADS) {
         const int h = item / HEAD_QUADS, quad = item % HEAD_QUADS;
-        if (h >= heads) break;
-        Merged merged;
-        merged.add<WARPS>(shared.partials[0] + h, WARPS, quad, [](auto* from) { return *from; });
-        if (slices == 1) {
-            store_head(a, first_head + h, quad, merged, sinks[i]);
-            continue;
-        }
-        Partial& slice = all_slices[blockIdx.x * BLOCK_HEADS + h];
-        slice.sums[quad] = merged.sums;
-        if (quad == 0) slice.peak_and_total = {merged.peak, merged.total, 0, 0};
-    }
-    if (slices == 1) return;
-    __syncthreads();
-    if (!__syncthreads_or(t == 0 && arrives_last(a.tickets + blockIdx.z * gridDim.y + blockIdx.y, slices))) return;
-
-#pragma unroll
-    for (int i = 0, item = t; i < ITEMS; i++, item += THREADS) {
-        const int h = item / HEAD_QUADS, quad = item % HEAD_QUADS;
-        if (h >= heads) break;
-        Merged merged;
-#pragma unroll 1
-        for (int s = 0; s < slices; s += MERGED_AT_ONCE)
-            merged.add<MERGED_AT_ONCE>(all_slices + s * BLOCK_HEADS + h, slices - s, quad, [](auto* from) { return __ldcg(from); });
-        store_head(a, first_head + h, quad, merged, sinks[i]);
+        if (h < heads) Merged::of<WARPS>(shared.partials[0] + h, BLOCK_HEADS, WARPS, quad).store(slices_of(a, blockIdx.z, first_head + h)[blockIdx.x], quad);
     }
 }

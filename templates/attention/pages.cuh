@@ -1,6 +1,7 @@
 // The KV cache. A page is float16 [KV_HEADS, keys and values, PAGE_TOKENS, CACHED_DIM], read in chunks of eight.
 
 constexpr int GROUP = HEADS / KV_HEADS, HEAD_CHUNKS = CACHED_DIM / 8, SIDE_CHUNKS = PAGE_TOKENS * HEAD_CHUNKS;
+constexpr float NO_PEAK = -1e30f;  // of no scores. It is finite, so that two can be subtracted
 
 INLINE int page_of(const Arguments& a, int sequence, int position) { return __ldcg(a.pages + position / PAGE_TOKENS * MOST_SEQUENCES + sequence); }
 

@@ -4,7 +4,6 @@
 // cannot see adds exact zeros, so its bits do not depend on how the prompt is cut.
 
 constexpr int WARP_LINES = WARP_TILES * 16, BLOCK_LINES = THREADS / WARP * WARP_LINES;
-constexpr float NO_PEAK = -1e30f;
 
 // Chunks change places within runs of eight, so that eight rows' lie in different banks.
 INLINE int spread(int row, int chunk) { return row * HEAD_CHUNKS + (chunk ^ row & 7); }

@@ -20,6 +20,7 @@ struct Drawing {
     Sum sums[larger(BINS, RUNS)], of_warps[WARPS], total, rest;
     unsigned run_gaps[RUNS];  // gaps are kept as their floats' bits, which have the same order
     int found;
+    bool is_last;  // the target is that sum's last unit, so all that made it up is needed
 };
 
 // The whole block calls each of its functions.
@@ -38,13 +39,22 @@ struct Sampler {
         gaps[0] = gap_of(four.x), gaps[1] = gap_of(four.y), gaps[2] = gap_of(four.z), gaps[3] = gap_of(four.w);
     }
 
-    // Calls visit(run, gaps) with whole warps.
+    // Calls visit(run, gaps) with whole warps. Each has a few runs in flight.
     template <class Visit> INLINE void for_runs(unsigned limit, Visit visit) const {
+        constexpr int AT_ONCE = 4;
 #pragma unroll 1
-        for (int run = threadIdx.x / WARP; run < RUNS; run += WARPS) {
-            if (shared.run_gaps[run] > limit) continue;
-            unsigned gaps[4];
-            load_gaps(run, gaps), visit(run, gaps);
+        for (int first = threadIdx.x / WARP; first < RUNS; first += THREADS) {
+            const int own = first + threadIdx.x % WARP * WARPS;
+            unsigned wanted = __ballot_sync(ALL_LANES, own < RUNS && shared.run_gaps[own] <= limit);
+            while (wanted) {
+                int runs[AT_ONCE];
+                unsigned gaps[AT_ONCE][4];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++, wanted &= wanted - 1) load_gaps(runs[i] = wanted ? first + (__ffs(wanted) - 1) * WARPS : RUNS, gaps[i]);
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++)
+                    if (runs[i] < RUNS) visit(runs[i], gaps[i]);
+            }
         }
     }
 
@@ -69,7 +79,7 @@ struct Sampler {
         const Sum total = __shfl_sync(ALL_LANES, of_warps, WARP - 1), target = target_of(total);
         before += __shfl_sync(ALL_LANES, of_warps, warp) - shared.of_warps[warp];
         for (int i = first; i < min(first + OWN, COUNT); before += shared.sums[i++])
-            if (before <= target && target < before + shared.sums[i]) shared.found = i, shared.rest = target - before;
+            if (before <= target && target < before + shared.sums[i]) shared.found = i, shared.rest = target - before, shared.is_last = target + 1 == before + shared.sums[i];
         if (threadIdx.x == 0) shared.total = total;
         __syncthreads();
         return shared.found;
@@ -91,6 +101,7 @@ struct Sampler {
             const int bin = find<BINS>([=](Sum) { return target; });
             if (bin < 0) break;
             low += bin << shift, limit = min(limit, low + (1u << shift) - 1), target = shared.rest;
+            if (shared.is_last) break;
         }
         return limit;
     }

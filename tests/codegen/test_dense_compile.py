@@ -38,4 +38,4 @@ def test_layers_that_are_alike_share_their_kernels():
     two, five = (replace(RandomModel(), windows=(None,) * count) for count in (2, 5))
     programs = [compile_program(each.model, each.graph, "sm_86") for each in (two, five)]
     assert programs[0].kernels == programs[1].kernels
-    assert len(programs[1].bodies["one"]) == 1 + 5 * 5
+    assert len(programs[1].bodies["one"]) == 1 + 5 * 6

@@ -1,0 +1,22 @@
+// Weighs a head's slices against each other, and against its sink. The grid is (HEADS, rows), and each HEAD_QUADS
+// threads take a share of the slices.
+
+INLINE void merge(const Arguments& a) {
+    constexpr int SHARES = THREADS / HEAD_QUADS, STRIDE = ceil_div(HEADS * HEAD_DIM, WARP) * WARP;
+    __shared__ Partial shares[SHARES];
+    const int head = blockIdx.x, quad = threadIdx.x % HEAD_QUADS, share = threadIdx.x / HEAD_QUADS;
+    let_next_kernel_start();
+    if (blockIdx.y == 0)
+        for (int line = head * THREADS + threadIdx.x; line < NEXT_BYTES / 128; line += HEADS * THREADS) prefetch_line(a.next + line * size_t(128));
+    const Span span(row_of(a, blockIdx.y).position);
+    const float sink = a.sinks ? __ldg(a.sinks + head) : minus_infinity();
+    wait_for_previous_kernel();
+
+    const Partial* slices = slices_of(a, blockIdx.y, head) + share;
+    Merged::of<ceil_div(SLICES, SHARES)>(slices, SHARES, ceil_div(span.slices - share, SHARES), quad).store(shares[share], quad);
+    __syncthreads();
+    if (share || 4 * quad >= HEAD_DIM) return;
+    const Merged all = Merged::of<SHARES>(shares, 1, SHARES, quad);
+    const float total = all.total + fast_exp2(fmaf(sink, LOG2_E, -all.peak));
+    ((float4*)(a.y + blockIdx.y * STRIDE + head * HEAD_DIM))[quad] = all.sums * __fdividef(1, total);
+}
