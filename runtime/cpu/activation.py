@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from strata_compile.runtime.cpu.native import floats_at, native
+from strata_compile.runtime.cpu.native import exp, floats_at, native
 from strata_compile.runtime.cpu.tables import GELU, GELU_TANH, RELU, SILU
 
 _ZERO, _HALF, _ONE, _ROOT_HALF = map(np.float32, (0, 0.5, 1, math.sqrt(0.5)))
@@ -16,25 +16,33 @@ _TANH_LINEAR, _TANH_CUBIC = (np.float32(factor * math.sqrt(8 / math.pi)) for fac
 @native
 def activate(form: Any, gate: int, up: int, count: int) -> None:
     """Turns so many results at the address `gate` into down's input. Without a gate, they are up's."""
-    values, lifted = floats_at(gate), floats_at(up)
+    values, lifted, limit = floats_at(gate), floats_at(up), form["gate_limit"]
     for i in range(count):
-        value = _function(form, _at_most(values[i], form["gate_limit"]))
-        if form["gated"]:
-            clamped = -_at_most(-_at_most(lifted[i], form["up_limit"]), form["up_limit"])
-            value = _at_most(value, form["value_limit"]) * (clamped + form["up_offset"])
-        values[i] = value
+        values[i] = _at_most(values[i], limit)
+    _apply(form["function"], form["alpha"], values, count)
+    if form["gated"]:
+        limit, up_limit, up_offset = form["value_limit"], form["up_limit"], form["up_offset"]
+        for i in range(count):
+            clamped = -_at_most(-_at_most(lifted[i], up_limit), up_limit)
+            values[i] = _at_most(values[i], limit) * (clamped + up_offset)
 
 
 @native
-def _function(form: Any, value: Any) -> Any:
-    if form["function"] == SILU:
-        return value / (_ONE + np.exp(-form["alpha"] * value))
-    if form["function"] == GELU_TANH:
-        return value / (_ONE + np.exp(-value * (_TANH_LINEAR + _TANH_CUBIC * value * value)))
-    if form["function"] == GELU:
-        return _HALF * value * np.float32(math.erfc(-_ROOT_HALF * value))
-    positive = _ZERO if value < _ZERO else value
-    return positive if form["function"] == RELU else positive * positive
+def _apply(function: int, alpha: Any, values: Any, count: int) -> None:
+    """Each has a loop of its own, for LLVM to vectorise."""
+    if function == SILU:
+        for i in range(count):
+            values[i] /= _ONE + exp(-alpha * values[i])
+    elif function == GELU_TANH:
+        for i in range(count):
+            values[i] /= _ONE + exp(-values[i] * (_TANH_LINEAR + _TANH_CUBIC * values[i] * values[i]))
+    elif function == GELU:
+        for i in range(count):
+            values[i] = _HALF * values[i] * np.float32(math.erfc(-_ROOT_HALF * values[i]))
+    else:
+        for i in range(count):
+            positive = _ZERO if values[i] < _ZERO else values[i]
+            values[i] = positive if function == RELU else positive * positive
 
 
 @native

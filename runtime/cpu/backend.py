@@ -24,13 +24,14 @@ class CpuBackend:
         self.manifest, self._model = manifest, manifest.model
         self.stages = tuple(Stage(None, 0) for _ in stage_cards(manifest))
         self._refused: int | None = None
-        self._places: dict[int, list[tuple[int, int]]] = {layer.index: [] for layer in self._model.layers}
-        for card in manifest.cards:
-            for held in card.layers:
-                self._places[held.layer].append((card.gpu, held.layer))
-        self._caches = {layer: Caches.of(manifest, places) for layer, places in self._places.items()}
-        self._counts = {layer: np.zeros((4, *c.prior.shape), np.int64) for layer, c in self._caches.items()}
-        self._pool = CpuPool(weights)
+        held = [(card.gpu, slots.layer) for card in manifest.cards for slots in card.layers]
+        self._places = sorted(held, key=lambda place: place[1])
+        self._caches = Caches.of(manifest, self._places)
+        self._counts = np.zeros((4, *self._caches.prior.shape), np.int64)
+        self._rank = {layer.index: rank for rank, layer in enumerate(self._model.layers)}
+        self._ranks = np.array([self._rank[layer] for _, layer in self._places])  # by cache
+        self._at_close: list[Callable[[], None]] = []
+        self.pool = CpuPool(weights)
 
     def run(self, call: Call, stream: int | None = None) -> None:
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
@@ -62,37 +63,46 @@ class CpuBackend:
         return []
 
     def counts(self) -> dict[tuple[int, int], Counts]:
-        return {
-            place: Counts(*self._counts[layer][:, cache].copy())
-            for layer, places in self._places.items()
-            for cache, place in enumerate(places)
-        }
+        return {place: Counts(*self._counts[:, cache].copy()) for cache, place in enumerate(self._places)}
+
+    def follow(self, ids: NDArray[np.int32], *, is_prompt: bool) -> None:
+        """Counts what the cards would have done in a step of the whole model: [MoE layers, rows, top_k]."""
+        shape = len(ids), self._model.experts
+        keys = ids + np.arange(len(ids))[:, None, None] * self._model.experts
+        pairs = np.bincount(keys.ravel(), minlength=shape[0] * shape[1]).reshape(shape)
+        self._follow(slice(None), pairs[self._ranks], is_prompt=is_prompt)
 
     def release(self, layer: int) -> None:
         """For callers that go through a model larger than memory, a layer at a time."""
-        self._pool.release(layer)
+        self.pool.release(layer)
+
+    def at_close(self, release: Callable[[], None]) -> None:
+        """`release` is called once the pool's threads have ended."""
+        self._at_close.append(release)
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
+        while self._at_close:
+            self._at_close.pop()()
 
     def _run_chunk(self, call: Call) -> None:
         x, weights = (to_float32(np.asarray(view), view.dtype) for view in (call.x, call.weights))
         ids = np.asarray(call.ids)
         valid = (ids >= 0) & (ids < self._model.experts)
-        rows = self._pool.compute(call.layer.index, x, np.where(valid, ids, -1).astype(np.int32))
+        rows = self.pool.compute(call.layer.index, x, np.where(valid, ids, -1).astype(np.int32))
         if not valid.all():
             self._refused, rows[~valid] = call.layer.index, np.nan
         y = np.zeros(x.shape, np.float32)
         with np.errstate(all="ignore"):
             for k in range(self._model.top_k):
                 y += weights[:, k, None] * rows[:, k]
-        self._follow(call, np.bincount(ids[valid], minlength=self._model.experts))
+        rank, pairs = self._rank[call.layer.index], np.bincount(ids[valid], minlength=self._model.experts)
+        self._follow(slice(*np.searchsorted(self._ranks, [rank, rank + 1])), pairs, is_prompt=call.is_prompt)
         np.asarray(call.y)[...] = to_stored(y, call.y.dtype)
 
-    def _follow(self, call: Call, pairs: NDArray[np.int64]) -> None:
-        """Counts what the cards would have done."""
-        caches = self._caches[call.layer.index]
-        outcome = (caches.stream if call.is_prompt else caches.step)(pairs > 0)
+    def _follow(self, which: slice, pairs: NDArray[np.int64], *, is_prompt: bool) -> None:
+        caches = self._caches.some(which)
+        outcome = (caches.stream if is_prompt else caches.step)(pairs > 0)
         missed = outcome.fetched | outcome.on_cpu
         shares = np.stack([caches.at_home, missed, outcome.on_cpu])
-        self._counts[call.layer.index] += np.concatenate([pairs * shares, outcome.fetched[None]])
+        self._counts[:, which] += np.concatenate([pairs * shares, outcome.fetched[None]])

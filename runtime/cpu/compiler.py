@@ -1,9 +1,10 @@
-"""Compiles a type's kernels with LLVM, keeps the machine code on disk, and loads it."""
+"""Compiles generated kernels with LLVM, keeps the machine code on disk, and loads it."""
 
 import hashlib
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 
+from strata_compile.formats import batch
 from strata_compile.formats.codings import symbols, tracing
 from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import cache_folder, write_file
+from strata_compile.runtime.cpu.attention_kernel import generate_attention
 from strata_compile.runtime.cpu.generator import generate
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import trace_raw
@@ -29,12 +32,31 @@ class Kernels:
 
     prepare: int
     multiply: int
+    unpack: int
+    accumulate: int
+    extract: int
     engine: Any  # owns their memory
 
 
 @cache
 def load_kernels(coding: Coding, path: CpuPath) -> Kernels:
     """They stay loaded for the life of the process."""
+    block = trace_raw(coding)
+    numbers = [value for value in vars(coding).values() if not callable(value)]
+    engine = _load(path, (numbers, block), lambda: generate(coding, block, path))
+    addresses = {each.name: engine.get_function_address(each.name) for each in fields(Kernels)[:-1]}
+    return Kernels(**addresses, engine=engine)
+
+
+@cache
+def load_attention(path: CpuPath) -> tuple[int, Any]:
+    """The address of the function that attention_kernel.py describes, and the owner of its memory."""
+    engine = _load(path, "attention", lambda: generate_attention(path))
+    return engine.get_function_address("attend"), engine
+
+
+def _load(path: CpuPath, subject: object, write: Callable[[], str]) -> Any:
+    """`write` gives the IR, which depends on nothing but the path, the subject and the revision."""
     with global_compiler_lock:  # numba uses the same LLVM
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -43,34 +65,31 @@ def load_kernels(coding: Coding, path: CpuPath) -> Kernels:
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
             features=features, jit=True
         )
-        code = _machine_code(coding, path, machine)
+        code = _machine_code(path, subject, write, machine)
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        return Kernels(
-            engine.get_function_address("prepare"), engine.get_function_address("multiply"), engine
-        )
+        return engine
 
 
 @cache
 def revision() -> str:
     """A digest of the sources that decide the pool's machine code."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(symbols.__file__), Path(tracing.__file__)]
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    files += [Path(str(module.__file__)) for module in (batch, symbols, tracing)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def _machine_code(coding: Coding, path: CpuPath, machine: Any) -> bytes:
+def _machine_code(path: CpuPath, subject: object, write: Callable[[], str], machine: Any) -> bytes:
     """An entry of the cache starts with a digest of the rest, since damaged code would be run."""
-    block = trace_raw(coding)
-    numbers = [value for value in vars(coding).values() if not callable(value)]
-    inputs = (revision(), binding.llvm_version_info, machine.triple, path, numbers, block)
+    inputs = (revision(), binding.llvm_version_info, machine.triple, path, subject)
     name = f"{path.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.bin"
     with suppress(*_NO_CACHE):
         stored = (cache_folder() / name).read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
             return stored[_DIGEST_BYTES:]
 
-    module = binding.parse_assembly(generate(coding, block, path))
+    module = binding.parse_assembly(write())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     code: bytes = machine.emit_object(module)

@@ -19,7 +19,7 @@ class Crew:
     def __init__(self, threads: int) -> None:
         self._shared = np.asarray(HostMemory.allocate((team.shared_bytes(threads),), "uint8").view)
         self._shared[:] = 0
-        self._bells = [Bell() for _ in range(threads)]
+        self._bells = [Bell() for _ in range(threads + 1)]
         self.team = team.make_team(self._shared.ctypes.data, [bell.address for bell in self._bells])
         self.failure: str | None = None
         self._threads: list[tuple[threading.Thread, threading.Event]] = []

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from numba import config, njit
 from numba.core import caching, serialize
+from numba.core.types.function_type import CompileResultWAP
 
 from strata_compile.formats.files import cache_folder
 from strata_compile.runtime.cpu.compiler import revision
@@ -42,8 +43,23 @@ class _CheckedCache(caching.FunctionCache):  # type: ignore[misc]
 
 def entry(function: _Function) -> _Function:
     """Compiled for Python to call, and cached on disk with all that it calls."""
+    return _cached(function, OPTIONS)
+
+
+def callback(function: _Function) -> _Function:
+    """An entry that native code can also call by its address, without being compiled together with it."""
+    return _cached(function, OPTIONS | {"no_cfunc_wrapper": False})
+
+
+def address_of(function: Any) -> int:
+    """Of a callback that has had its first call."""
+    (compiled,) = function.overloads.values()
+    return int(CompileResultWAP(compiled).address)
+
+
+def _cached(function: _Function, options: dict[str, Any]) -> _Function:
     function.__qualname__ += f"_{revision()}"  # numba itself notices changes in the function's own file only
-    compiled = njit(function, **OPTIONS)
+    compiled = njit(function, **options)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles it
         compiled._cache = _cache_of(function)  # what `cache=True` sets
     return cast(_Function, compiled)

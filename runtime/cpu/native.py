@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from strata_compile.runtime.cpu.vectors import I32, I64, VOID, Value
+from strata_compile.runtime.cpu.vectors import I32, I64, VOID, Value, exponential
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -22,6 +23,12 @@ _INT = types.int64
 def native(function: _Function) -> _Function:
     """Compiled for other native functions alone. It cannot allocate."""
     compiled: _Function = njit(function, no_cpython_wrapper=True, **OPTIONS)
+    return compiled
+
+
+def native_sum(function: _Function) -> _Function:
+    """As `native`, but it may add in another order. That is fixed once it is compiled."""
+    compiled: _Function = njit(function, no_cpython_wrapper=True, fastmath={"reassoc"}, **OPTIONS)
     return compiled
 
 
@@ -37,8 +44,7 @@ def _primitive(result: Any, arity: int, emit: Callable[..., Value]) -> Callable[
         0: lambda context: typed,
         1: lambda context, a: typed,
         2: lambda context, a, b: typed,
-        4: lambda context, a, b, c, d: typed,
-        7: lambda context, a, b, c, d, e, f, g: typed,
+        3: lambda context, a, b, c: typed,
     }
     primitive: Callable[..., Any] = intrinsic(typers[arity])
     return primitive
@@ -56,9 +62,33 @@ def _update(operation: str) -> Callable[..., Any]:
     )
 
 
-def _call(builder: Any, address: Value, *arguments: Value) -> None:
-    kind = ir.FunctionType(VOID, [I64] * len(arguments))
-    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+def _pointer(kind: Any) -> Callable[..., Any]:
+    """A function from an address to numba's pointer or record there."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    convert: Callable[..., Any] = intrinsic(lambda context, address: (kind(_INT), lower))
+    return convert
+
+
+def records_of(dtype: np.dtype[Any]) -> Callable[..., Any]:
+    """A function from an address to the record there."""
+    return _pointer(from_dtype(dtype))
+
+
+def _call_address(_context: Any, _address: Any, given: Any) -> Any:
+    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
+        values = zip(cgutils.unpack_tuple(builder, arguments[1]), given, strict=True)
+        function = builder.inttoptr(arguments[0], ir.FunctionType(VOID, [I64] * len(given)).as_pointer())
+        builder.call(function, [context.cast(builder, value, kind, _INT) for value, kind in values])
+        return context.get_dummy_value()
+
+    return types.void(_INT, given), lower
+
+
+def _exp(_context: Any, _x: Any) -> Any:
+    return types.float32(types.float32), lambda _c, builder, _s, arguments: exponential(builder, *arguments)
 
 
 def _call_named(builder: Any, name: str, *arguments: Value) -> None:
@@ -87,13 +117,15 @@ atomic_load = _primitive(types.int32, 1, lambda b, at: b.load_atomic(_word(b, at
 atomic_add = _update("add")  # both return the old value
 atomic_swap = _update("xchg")
 
-ints_at = _primitive(types.CPointer(types.int32), 1, _word)
-floats_at = _primitive(
-    types.CPointer(types.float32), 1, lambda b, at: b.inttoptr(at, ir.FloatType().as_pointer())
+shorts_at, ints_at, longs_at, floats_at, doubles_at = (
+    _pointer(types.CPointer(kind)) for kind in (types.uint16, types.int32, _INT, types.float32, types.float64)
 )
-call_prepare = _primitive(types.void, 4, _call)  # the kernel's address, then its arguments
-call_multiply = _primitive(types.void, 7, _call)
+call: Callable[..., None] = intrinsic(_call_address)  # a function's address, and a tuple of its integers
+exp: Callable[..., Any] = intrinsic(_exp)  # unlike the C library's, it lets a loop be vectorised
 
+copy_floats = _primitive(  # a source, a target and a count
+    types.void, 3, lambda b, *both: cgutils.raw_memcpy(b, _word(b, both[1]), _word(b, both[0]), both[2], 4)
+)
 prefetch = _primitive(
     types.void, 1, lambda b, at: _call_named(b, "llvm.prefetch.p0", _word(b, at), I32(0), I32(2), I32(1))
 )

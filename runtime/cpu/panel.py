@@ -43,9 +43,9 @@ class Panel:
     """Emits each load and expression once, where it is first needed, which keeps few registers alive."""
 
     def __init__(
-        self, vectors: Vectors, coding: Coding, traced: Traced, blocks: Sequence[Value], wanted: Value
+        self, vectors: Vectors, coding: Coding, traced: Traced, blocks: Sequence[Value], wanted: Value | None
     ) -> None:
-        """It reads the blocks at those addresses, and prefetches as many bytes from `wanted` on."""
+        """It reads the blocks at those addresses, and prefetches as many bytes from `wanted` on, if given."""
         self._vectors, self._blocks, self._starts = vectors, blocks, _chunk_starts(coding)
         self._codes, self._wanted = traced.codes, wanted
         self._lift = lifted_range(traced)[0] if coding.quantised else 0
@@ -55,7 +55,7 @@ class Panel:
 
     def code(self, index: int) -> Value:
         """Prefetches are spread among the codes: in one burst, Q4_K on Zen 5 runs at half the speed."""
-        while self._lines_asked * len(self._codes) < (index + 1) * self._lines:
+        while self._wanted and self._lines_asked * len(self._codes) < (index + 1) * self._lines:
             self._vectors.prefetch(self._vectors.at(self._wanted, self._lines_asked * LINE_BYTES))
             self._lines_asked += 1
         v, code = self._vectors, self._codes[index]

@@ -1,7 +1,7 @@
 """Computes experts on the CPU, straight from the model file's mapping, for Python and for GPUs."""
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -60,17 +60,30 @@ class CpuPool:
 
         The row of an id of −1 is unspecified, and that of any other id out of range is NaN.
         """
-        tables, located, _memory = self._require_open()
+        self._require_open()
         self._require_request(layer, x, ids)
         x, ids = np.ascontiguousarray(x), np.ascontiguousarray(ids)
-        if not located.complete:
-            located.locate((layer, expert) for expert in np.unique(ids).tolist())
+        self.locate(layer, ids)
         rows = np.empty((*ids.shape, self._model.hidden), np.float32)
-        addresses = x.ctypes.data, ids.ctypes.data, rows.ctypes.data
-        if not team.lead(self._crew.team, tables, int(layer), len(x), *addresses):
-            self._crew.stop()  # workers may still be writing the rows
-            raise StrataError(self._crew.failure or _CLOSED)
+        self.lead(team.lead, int(layer), len(x), x.ctypes.data, ids.ctypes.data, rows.ctypes.data)
         return rows
+
+    def lead(self, entry: Callable[..., int], *arguments: int) -> int:
+        """Calls a native `entry(team, tables, *arguments)`, which returns 0 if the team was stopped."""
+        tables, _located, _memory = self._require_open()
+        if not (result := entry(self._crew.team, tables, *arguments)):
+            self._crew.stop()  # workers may still be writing the results
+            raise StrataError(self._crew.failure or _CLOSED)
+        return result
+
+    @property
+    def is_located(self) -> bool:
+        """Whether native code can find every expert. Converted ones are made when they are first needed."""
+        return self._require_open()[1].complete
+
+    def locate(self, layer: int, ids: NDArray[np.int32]) -> None:
+        if not self.is_located:
+            self._require_open()[1].locate((layer, expert) for expert in np.unique(ids).tolist())
 
     def release(self, layer: int) -> None:
         """Gives up a layer's memory until `compute` next needs it. No request may be under way."""

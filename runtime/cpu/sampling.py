@@ -11,7 +11,7 @@ _LARGEST_WEIGHT = 2.0**40  # leaves room in 63 bits for the sum over any vocabul
 
 
 def sample(logits: NDArray[np.float32], draw: Draw) -> int:
-    """The first kept token, in the vocabulary's order, at which the running weight exceeds uniform × total."""
+    """The first kept token, in vocabulary order, at which the running weight exceeds uniform × total."""
     if not np.isfinite(logits.max()):
         return NO_TOKEN
     if draw.is_greedy:

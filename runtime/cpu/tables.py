@@ -6,49 +6,31 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.form import Function
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import Matrix, slot_matrices
 from strata_compile.runtime.cpu.addresses import Addresses
-from strata_compile.runtime.cpu.compiler import load_kernels
-from strata_compile.runtime.cpu.generator import STRIP_ROWS, part_bytes
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.memory import HostMemory
+from strata_compile.runtime.cpu.strips import MATRIX, describe
 from strata_compile.runtime.interrupts import allow_interrupt
 
 GATE, UP, DOWN = range(3)  # without a gate, GATE describes up as well
 SILU, GELU, GELU_TANH, RELU, RELU2 = range(5)  # in the order of `Function`
 PASS_TOKENS = 1024  # scratch is sized for so many, and a longer request takes several passes
 
-_MATRIX = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "prepare",
-            "multiply",
-            "strips",
-            "strip_bytes",
-            "row_blocks",
-            "part_bytes",
-            "input_bytes",
-            "biases",  # the address of the first expert's, or 0
-            "bias_step_bytes",  # from one expert's to the next's
-        )
-    ]
-)
 _FORM = np.dtype(
     [("function", np.int32), ("gated", np.int32)]
     + [(name, np.float32) for name in ("alpha", "gate_limit", "value_limit", "up_limit", "up_offset")]
 )
-_PASS = np.dtype([(name, np.int64) for name in ("layer", "x", "rows")])
+_PASS = np.dtype([(name, np.int64) for name in ("layer", "x", "rows", "function", "argument")])
 
 
 class Tables(NamedTuple):
     hidden: int
     top_k: int
-    matrices: NDArray[Any]  # [layers, 3] of _MATRIX, all zero in a dense layer
+    matrices: NDArray[Any]  # [layers, 3] of MATRIX, all zero in a dense layer
     forms: NDArray[Any]  # [layers] of _FORM
     weights: NDArray[np.int64]  # [layers, experts, 3]: addresses, or zeros
     prepared: NDArray[np.int64]  # [3]: where the prepared inputs go, by token or for down by place
@@ -67,7 +49,7 @@ class Tables(NamedTuple):
 def build_tables(weights: Weights, addresses: Addresses, path: CpuPath) -> tuple[Tables, list[object]]:
     """The tables, and the owners of the memory that they point into."""
     model = weights.model
-    matrices = np.zeros((model.layer_count, 3), _MATRIX)
+    matrices = np.zeros((model.layer_count, 3), MATRIX)
     forms = np.zeros(model.layer_count, _FORM)
     biases = {layer.index: weights.biases(layer.index) for layer in model.layers if layer.form.biased}
     for layer in model.layers:
@@ -117,16 +99,6 @@ def _describe_all(
     described, first = [], 0
     for matrix in matrices:
         place = (0, 0) if biases is None else (biases[0, first:].ctypes.data, biases.strides[0])
-        described.append((*_describe(matrix, path), *place))
+        described.append(describe(matrix.coding, matrix.rows, matrix.columns, path, *place))
         first += matrix.rows
     return [described[0], described[-2], described[-1]]
-
-
-def _describe(matrix: Matrix, path: CpuPath) -> tuple[int, ...]:
-    kernels, strips, part = (
-        load_kernels(matrix.coding, path),
-        matrix.rows // STRIP_ROWS,
-        part_bytes(matrix.coding),
-    )
-    sizes = matrix.size_bytes // strips, matrix.row_blocks, part, matrix.columns // PART_WEIGHTS * part
-    return kernels.prepare, kernels.multiply, strips, *sizes

@@ -1,27 +1,24 @@
 """A pass over some tokens, as three phases of independent tasks. One thread does all of a row's sums."""
 
+from typing import Any
+
 import numpy as np
 
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.runtime.cpu.activation import activate
-from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS
-from strata_compile.runtime.cpu.native import (
-    call_multiply,
-    call_prepare,
-    floats_at,
-    ints_at,
-    native,
-    prefetch,
-)
+from strata_compile.runtime.cpu.generator import STRIP_ROWS, UNPACKED_BYTES
+from strata_compile.runtime.cpu.native import call, copy_floats, floats_at, ints_at, native
+from strata_compile.runtime.cpu.strips import MOST_INPUTS, SUMS_BYTES, multiply, prefetch_strip
 from strata_compile.runtime.cpu.tables import DOWN, GATE, UP, Tables
-from strata_compile.runtime.cpu.vectors import LINE_BYTES
 
 # A task is a token to prepare, a strip of one expert's gate and up, or a strip of its down.
-PREPARE_PHASE, GATE_UP_PHASE, DOWN_PHASE = range(3)
+# In a caller's phase it is `function(argument, task, following, own)`, which has the meaning of `run_task`.
+PREPARE_PHASE, GATE_UP_PHASE, DOWN_PHASE, CALLERS_PHASE = range(4)
+NO_TASK = -1  # such a function is only to prefetch
 SKIPPED = -1  # the id of a pair that is not for the CPU
 
-_SUMS_BYTES = 4 * BATCH * STRIP_ROWS
-OWN_BYTES = 2 * _SUMS_BYTES  # of scratch for each thread
+_UP_AT, _UNPACKED_AT = SUMS_BYTES, 2 * SUMS_BYTES
+OWN_BYTES = max(_UNPACKED_AT + UNPACKED_BYTES, 64 << 10)  # of scratch for each thread
 
 
 @native
@@ -82,11 +79,12 @@ def _place_pairs(tables: Tables, layer: int, tokens: int) -> None:
 @native
 def prefetch_task(tables: Tables, phase: int, task: int) -> None:
     """For a task whose first strip no kernel has asked for."""
-    if phase != PREPARE_PHASE:
+    current = tables.current[0]
+    if phase == CALLERS_PHASE:
+        call(current["function"], (current["argument"], NO_TASK, task, 0))
+    elif phase != PREPARE_PHASE:
         role = GATE if phase == GATE_UP_PHASE else DOWN
-        start = _strip(tables, role, task)
-        for offset in range(0, tables.matrices[tables.current[0]["layer"], role]["strip_bytes"], LINE_BYTES):
-            prefetch(start + offset)
+        prefetch_strip(tables.matrices[current["layer"], role], _strip(tables, role, task))
 
 
 @native
@@ -96,8 +94,10 @@ def run_task(tables: Tables, phase: int, task: int, following: int, own: int) ->
         _prepare(tables, tables.tokens[task])
     elif phase == GATE_UP_PHASE:
         _gate_up(tables, task, following, own)
-    else:
+    elif phase == DOWN_PHASE:
         _down(tables, task, following, own)
+    else:
+        call(tables.current[0]["function"], (tables.current[0]["argument"], task, following, own))
 
 
 @native
@@ -106,7 +106,7 @@ def _prepare(tables: Tables, token: int) -> None:
     x, matrices = current["x"] + 4 * token * tables.hidden, tables.matrices[current["layer"]]
     for role in range(1 if matrices[UP]["prepare"] == matrices[GATE]["prepare"] else 2):
         target = tables.prepared[role] + token * matrices[role]["input_bytes"]
-        call_prepare(matrices[role]["prepare"], x, tables.hidden // PART_WEIGHTS, target)
+        call(matrices[role]["prepare"], (x, tables.hidden // PART_WEIGHTS, target))
 
 
 @native
@@ -115,34 +115,34 @@ def _gate_up(tables: Tables, task: int, following: int, own: int) -> None:
     used, strip = divmod(task, matrices[GATE]["strips"])
     gate, up, ahead = _strip(tables, GATE, task), _strip(tables, UP, task), _strip(tables, GATE, following)
     form, end = tables.forms[tables.current[0]["layer"]], tables.starts[used + 1]
-    for first in range(tables.starts[used], end, BATCH):
-        count = min(BATCH, end - first)
-        _multiply(tables, GATE, gate, up if form["gated"] else ahead, first, count, own)
-        _add_biases(tables, GATE, used, strip, count, own)
+    for first in range(tables.starts[used], end, MOST_INPUTS):
+        count, unpacked = min(MOST_INPUTS, end - first), own + _UNPACKED_AT
+        inputs = tables.inputs[GATE].ctypes.data + 8 * first
+        biases = _biases(matrices[GATE], tables.experts[used], strip)
+        multiply(matrices[GATE], gate, up if form["gated"] else ahead, biases, inputs, count, own, unpacked)
         if form["gated"]:
-            _multiply(tables, UP, up, ahead, first, count, own + _SUMS_BYTES)
-            _add_biases(tables, UP, used, strip, count, own + _SUMS_BYTES)
-        activate(form, own, own + _SUMS_BYTES, count * STRIP_ROWS)
+            inputs = tables.inputs[UP].ctypes.data + 8 * first
+            biases = _biases(matrices[UP], tables.experts[used], strip)
+            multiply(matrices[UP], up, ahead, biases, inputs, count, own + _UP_AT, unpacked)
+        activate(form, own, own + _UP_AT, count * STRIP_ROWS)
         for n in range(count):
             part = tables.inputs[DOWN, first + n] + strip * matrices[DOWN]["part_bytes"]
-            call_prepare(matrices[DOWN]["prepare"], own + 4 * STRIP_ROWS * n, 1, part)
+            call(matrices[DOWN]["prepare"], (own + 4 * STRIP_ROWS * n, 1, part))
 
 
 @native
 def _down(tables: Tables, task: int, following: int, own: int) -> None:
     current = tables.current[0]
-    used, strip = divmod(task, tables.matrices[current["layer"], DOWN]["strips"])
+    matrix = tables.matrices[current["layer"], DOWN]
+    used, strip = divmod(task, matrix["strips"])
     down, ahead, end = _strip(tables, DOWN, task), _strip(tables, DOWN, following), tables.starts[used + 1]
-    for first in range(tables.starts[used], end, BATCH):
-        count = min(BATCH, end - first)
-        _multiply(tables, DOWN, down, ahead, first, count, own)
-        _add_biases(tables, DOWN, used, strip, count, own)
+    biases, rows = _biases(matrix, tables.experts[used], strip), current["rows"] + 4 * STRIP_ROWS * strip
+    for first in range(tables.starts[used], end, MOST_INPUTS):
+        count, inputs = min(MOST_INPUTS, end - first), tables.inputs[DOWN].ctypes.data + 8 * first
+        multiply(matrix, down, ahead, biases, inputs, count, own, own + _UNPACKED_AT)
         for n in range(count):
-            row = floats_at(
-                current["rows"] + 4 * (tables.pairs[first + n] * tables.hidden + strip * STRIP_ROWS)
-            )
-            for i in range(STRIP_ROWS):
-                row[i] = floats_at(own)[n * STRIP_ROWS + i]
+            row = rows + 4 * tables.pairs[first + n] * tables.hidden
+            copy_floats(own + 4 * STRIP_ROWS * n, row, STRIP_ROWS)
 
 
 @native
@@ -155,16 +155,7 @@ def _strip(tables: Tables, role: int, task: int) -> int:
 
 
 @native
-def _multiply(tables: Tables, role: int, strip: int, ahead: int, first: int, count: int, sums: int) -> None:
-    matrix, inputs = tables.matrices[tables.current[0]["layer"], role], tables.inputs[role].ctypes.data
-    call_multiply(matrix["multiply"], strip, ahead, matrix["row_blocks"], inputs + 8 * first, count, sums)
-
-
-@native
-def _add_biases(tables: Tables, role: int, used: int, strip: int, count: int, sums: int) -> None:
-    matrix = tables.matrices[tables.current[0]["layer"], role]
-    if matrix["biases"]:
-        biases = floats_at(matrix["biases"] + tables.experts[used] * matrix["bias_step_bytes"])
-        for n in range(count):
-            for i in range(STRIP_ROWS):
-                floats_at(sums)[n * STRIP_ROWS + i] += biases[strip * STRIP_ROWS + i]
+def _biases(matrix: Any, expert: int, strip: int) -> int:
+    """The address of a strip's, or 0."""
+    offset = expert * matrix["bias_step_bytes"] + 4 * STRIP_ROWS * strip
+    return int(matrix["biases"] + offset) if matrix["biases"] else 0

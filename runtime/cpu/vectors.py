@@ -1,7 +1,9 @@
 """The vector operations that kernels are written in, as LLVM IR for one instruction set."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 from llvmlite import ir
 
@@ -11,12 +13,43 @@ Value = Any  # of LLVM
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, VOID = ir.FloatType(), ir.VoidType()
+ADDRESS = I8.as_pointer()
 LINE_BYTES = 64
 
 _MULTIPLY_PAIRS = {
     8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
 }
+
+_ROUNDER = 1.5 * 2**23  # adding it rounds to even and leaves the integer in the low bits, on any processor
+_LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Value) -> Value:
+    signature, module = ir.FunctionType(result, [argument.type for argument in arguments]), builder.module
+    return builder.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+
+
+def nearest_integers(builder: Any, x: Value) -> Value:
+    """For a float32 below 2²², or a vector of them."""
+    ints = I32 if x.type == F32 else ir.VectorType(I32, x.type.count)
+    lifted = builder.fadd(x, x.type(_ROUNDER))
+    return builder.sub(builder.bitcast(lifted, ints), builder.bitcast(x.type(_ROUNDER), ints))
+
+
+def exponential(builder: Any, x: Value) -> Value:
+    """Of a float32 or a vector of them, to about 2⁻²³. It is 0 below -87.7, and infinite above 88.4."""
+    b, kind = builder, x.type
+    fused = "llvm.fmuladd." + ("f32" if kind == F32 else f"v{kind.count}f32")
+    for comparison, limit in (("<", kind(-88.0)), (">", kind(89.0))):  # NaN passes
+        x = b.select(b.fcmp_ordered(comparison, x, limit), limit, x)
+    twos = nearest_integers(b, b.fmul(x, kind(1 / math.log(2))))
+    for piece in (_LN2_HIGH, math.log(2) - _LN2_HIGH):
+        x = call(b, fused, kind, b.sitofp(twos, kind), kind(-piece), x)
+    series = kind(1 / math.factorial(7))
+    for n in reversed(range(7)):
+        series = call(b, fused, kind, series, x, kind(1 / math.factorial(n)))
+    return b.fmul(series, b.bitcast(b.shl(b.add(twos, twos.type(127)), twos.type(23)), kind))
 
 
 class Vectors:
@@ -28,8 +61,21 @@ class Vectors:
         self.ints, self.floats = ir.VectorType(I32, path.lanes), ir.VectorType(F32, path.lanes)
         self.bytes, self._shorts = ir.VectorType(I8, 4 * path.lanes), ir.VectorType(I16, 2 * path.lanes)
 
-    def at(self, address: Value, offset: Value | int) -> Value:
-        return self.ir.gep(address, [I64(offset) if isinstance(offset, int) else offset])
+    @classmethod
+    @contextmanager
+    def function(cls, module: Any, name: str, arguments: Sequence[Any], path: CpuPath) -> Iterator[Self]:
+        """Adds one that returns nothing."""
+        function = ir.Function(module, ir.FunctionType(VOID, arguments), name)
+        function.attributes.add("nounwind")
+        vectors = cls(function, path)
+        yield vectors
+        vectors.ir.ret_void()
+
+    def at(self, address: Value, offset: Value | int, step_bytes: Value | int = 1) -> Value:
+        if step_bytes == 1:
+            return self.ir.gep(address, [I64(offset) if isinstance(offset, int) else offset])
+        offset, step_bytes = (I64(each) if isinstance(each, int) else each for each in (offset, step_bytes))
+        return self.ir.gep(address, [self.ir.mul(offset, step_bytes)])
 
     def load(self, kind: Any, address: Value, offset: Value | int = 0) -> Value:
         return self.ir.load(self.ir.bitcast(self.at(address, offset), kind.as_pointer()), align=1)
@@ -43,9 +89,7 @@ class Vectors:
         self.ir.fence("seq_cst", "singlethread")  # no instruction: it keeps LLVM from bunching prefetches
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        module = self.ir.module
-        return self.ir.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+        return call(self.ir, name, result, *arguments)
 
     def loop(
         self, count: Value, first: Sequence[Value], step: Callable[[Value, Sequence[Value]], Sequence[Value]]
@@ -63,6 +107,16 @@ class Vectors:
         self.ir.cbranch(self.ir.icmp_signed("<", following, count), body, after)
         self.ir.position_at_end(after)
         return last
+
+    def each(self, count: Value, body: Callable[[Value], object]) -> None:
+        """Runs `body(index)` that many times, which may be none."""
+
+        def step(index: Value, _: Sequence[Value]) -> Sequence[Value]:
+            body(index)
+            return ()
+
+        with self.ir.if_then(self.ir.icmp_signed(">", count, I64(0))):
+            self.loop(count, (), step)
 
     def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
         return self.ir.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(list(picks)))

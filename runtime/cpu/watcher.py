@@ -12,12 +12,11 @@ from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT
 from strata_compile.runtime.cpu.native import (
     atomic_load,
     atomic_swap,
-    await_bell,
     ints_at,
     now_us,
 )
 from strata_compile.runtime.cpu.tables import GATE, Tables
-from strata_compile.runtime.cpu.team import Team, lead, relax, stopped
+from strata_compile.runtime.cpu.team import Team, lead, nap, relax, stopped
 
 _HOT_US = 50_000
 _NAP_US = 200
@@ -56,5 +55,5 @@ def _serve(team: Team, tables: Tables, boxes: NDArray[Any]) -> tuple[int, int, i
             hot = spins > 0 or abs(now_us() - served_at_us) < _HOT_US
         else:
             dormant = abs(now_us() - served_at_us) > _DORMANT_US
-            await_bell(team.bells[0], _DORMANT_NAP_US if dormant else _NAP_US)  # nobody rings the leader's
+            nap(team, _DORMANT_NAP_US if dormant else _NAP_US)
     return -1, 0, 0

@@ -69,6 +69,9 @@ class CudaExecutor:
             stage.load_weights(source)
         self._wait()
 
+    def prompt_rows(self, length: int) -> int:
+        return self.most_rows
+
     def logits(self, batch: Batch) -> NDArray[np.float32]:
         outputs, last = batch.outputs, self._stages[-1]
         logits = np.empty((len(outputs), self._graph.vocabulary), np.float32)

@@ -73,7 +73,7 @@ class LanguageModel:
     def chunks(self, start: int, end: int) -> list[tuple[int, int]]:
         """The steps of a prompt, as spans. They are the fewest, since each streams the misses, and of even
         size, so that none is too short to hide that."""
-        count = -(-(end - start) // self.most_rows)
+        count = -(-(end - start) // min(self.most_rows, self._executor.prompt_rows(end)))
         return list(pairwise(start + (end - start) * n // count for n in range(count + 1)))
 
     def logits(self, feeds: Sequence[Feed], mode: Mode) -> NDArray[np.float32]:

@@ -67,6 +67,9 @@ class Executor(Protocol):
 
     most_rows: int  # of a prompt's step
 
+    def prompt_rows(self, length: int) -> int:
+        """The most that a step should have in a prompt so long, since nothing else is served meanwhile."""
+
     def logits(self, batch: Batch) -> NDArray[np.float32]:
         """[outputs, vocabulary], for any number of outputs."""
 

@@ -6,7 +6,14 @@ import pytest
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime.cpu import compiler
-from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS, part_bytes
+from strata_compile.runtime.cpu.generator import (
+    BATCH,
+    STRIP_ROWS,
+    TILE,
+    UNPACKED_BYTES,
+    part_bytes,
+    unpacked_blocks,
+)
 from strata_compile.runtime.cpu.host import host_paths
 from strata_compile.runtime.dequantise import dequantise
 from strata_compile.runtime.reference import _round_to_int8
@@ -59,6 +66,26 @@ def test_a_strip_matches_gguf_and_a_batch_changes_no_bit(coding, path):
     together = multiply(coding, path, raw, x)
     for count in (1, 2, 3):
         np.testing.assert_array_equal(multiply(coding, path, raw, x[-count:]), together[-count:])
+
+
+@pytest.mark.parametrize(("coding", "path"), CASES, ids=lambda each: each.name)
+def test_an_unpacked_strip_gives_the_same_bits_and_the_weights_themselves(coding, path):
+    raw, kernels, count = random_strip(coding), compiler.load_kernels(coding, path), 2 * TILE + 2
+    x = np.random.default_rng(0).standard_normal((count, COLUMNS), np.float32)
+    prepared = np.zeros((count, COLUMNS // 32 * part_bytes(coding)), np.uint8)
+    call(kernels.prepare, x, x.size // 32, prepared)
+    inputs, sums = np.array([row.ctypes.data for row in prepared]), np.full((count, STRIP_ROWS), np.nan, "f")
+    unpacked, first_row = np.zeros(2 * UNPACKED_BYTES, np.uint8), np.zeros(COLUMNS, np.float32)
+    rows, blocks = raw.reshape(STRIP_ROWS, -1), unpacked_blocks(coding)
+    parts = blocks * coding.block_weights // 32
+    for n in range(COLUMNS // 32 // parts):
+        call(kernels.unpack, rows[0, n * blocks * coding.block_bytes :], rows.shape[1], blocks, unpacked)
+        call(kernels.accumulate, unpacked, parts, inputs, n * parts * part_bytes(coding), count, sums, raw, 0)
+        call(kernels.extract, unpacked, parts, first_row[32 * n * parts :])
+    assert not unpacked[UNPACKED_BYTES:].any()
+    np.testing.assert_array_equal(sums, [multiply(coding, path, raw, row[None])[0] for row in x])
+    weights = dequantise(coding.name, rows[0])
+    np.testing.assert_allclose(first_row, weights, rtol=0, atol=2e-7 * np.abs(weights).max())
 
 
 @every_path

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import subprocess
@@ -210,6 +211,39 @@ def test_a_worker_that_dies_holding_a_claim_is_an_error_not_a_hang(weights, monk
                 pool.compute(1, *request(200))
         with pytest.raises(StrataError, match="worker has died"):
             pool.check()
+
+
+def test_a_worker_that_loses_its_core_sits_out_and_comes_back(weights, pool):
+    """On a busy machine, one that went on taking claims would hold up every phase for a time slice."""
+    x, ids = request(1)
+    expected, helped, lost = pool.compute(1, x, ids), threading.Event(), []
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+    with closing(CpuPool(weights, 2)) as busy:
+        gate, shared = busy._open[0].matrices[1, 0], busy._crew.team.shared
+        real, waiting = (
+            signature(int(gate["multiply"])),
+            ctypes.c_int32.from_address(shared + team._WAITING_SINCE_US),
+        )
+
+        @signature
+        def multiply(*arguments):
+            if threading.current_thread() is not threading.main_thread():
+                helped.set()
+                if not lost:
+                    eventually(lambda: waiting.value)
+                    time.sleep(2 * (time.monotonic() - began) + 0.1)  # far longer than it has worked
+                    lost.append(time.monotonic())
+            real(*arguments)
+
+        gate["multiply"] = ctypes.cast(multiply, ctypes.c_void_p).value
+        while not lost:
+            began = time.monotonic()
+            np.testing.assert_array_equal(busy.compute(1, x, ids), expected)
+        helped.clear()
+        eventually(
+            lambda: np.testing.assert_array_equal(busy.compute(1, x, ids), expected) or helped.is_set()
+        )
+        assert time.monotonic() - lost[0] > 0.9 * team._LONGEST_REST_US / 1e6
 
 
 def test_closing_ends_the_threads_and_any_request_under_way(weights):

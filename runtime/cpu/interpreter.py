@@ -1,0 +1,228 @@
+"""Runs instructions on the pool's threads. One thread does all of a number's sums, in one fixed order."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from strata_compile.formats.codings.coding import PART_WEIGHTS
+from strata_compile.runtime.cpu import attention
+from strata_compile.runtime.cpu import instructions as kinds
+from strata_compile.runtime.cpu.entries import callback, entry
+from strata_compile.runtime.cpu.generator import STRIP_ROWS
+from strata_compile.runtime.cpu.instructions import (
+    INSTRUCTION_BYTES,
+    ROW_BYTES,
+    instruction_at,
+    matrix_at,
+    row_at,
+)
+from strata_compile.runtime.cpu.native import (
+    call,
+    copy_floats,
+    doubles_at,
+    exp,
+    floats_at,
+    ints_at,
+    longs_at,
+    native,
+    native_sum,
+    now_us,
+)
+from strata_compile.runtime.cpu.strips import MOST_INPUTS, SUMS_BYTES, multiply, prefetch_strip, read_row
+from strata_compile.runtime.cpu.tables import Tables
+from strata_compile.runtime.cpu.tasks import NO_TASK
+from strata_compile.runtime.cpu.team import Team, lead, share
+
+_PATIENCE_US = 100_000  # between looks at Ctrl-C
+_LARGE_TASK_BYTES = 1 << 20
+_ONE = np.float32(1)
+
+
+@entry
+def interpret(team: Team, tables: Tables, function: int, at: int, end: int) -> int:
+    """From one instruction's address towards another's, with `run_task` as the function.
+
+    It returns how far it has come when Python is due for a turn, or 0 if the team was stopped.
+    """
+    start_us = now_us()
+    while at < end and abs(now_us() - start_us) < _PATIENCE_US:
+        o = instruction_at(at)
+        if o["kind"] == kinds.EXPERTS:
+            running = lead(team, tables, o["count"], o["rows"], o["x"], o["y"], o["out"])
+        else:
+            tasks, task_bytes = _tasks(o)
+            running = share(team, tables, function, at, tasks, task_bytes)
+        if not running:
+            return 0
+        at += INSTRUCTION_BYTES
+    return at
+
+
+@native
+def _tasks(o: Any) -> tuple[int, int]:
+    """How many, and about how many bytes each reads."""
+    if o["kind"] == kinds.LINEAR:
+        matrix = matrix_at(o["matrix"])
+        return matrix["strips"] * -(-o["rows"] // MOST_INPUTS), matrix["strip_bytes"]
+    if o["kind"] == kinds.APPEND:
+        return attention.append_tasks(o)
+    if o["kind"] == kinds.ATTEND:
+        return attention.attend_tasks(o), _LARGE_TASK_BYTES
+    return o["rows"], 4 * max(o["width"], o["size"])
+
+
+@callback
+def run_task(instruction: int, task: int, following: int, own: int) -> None:
+    o = instruction_at(instruction)
+    if o["kind"] == kinds.LINEAR:
+        _linear(o, task, following, own)
+    elif task == NO_TASK:
+        return
+    elif o["kind"] == kinds.APPEND:
+        attention.append(o, task, own)
+    elif o["kind"] == kinds.ATTEND:
+        attention.attend(o, task, own)
+    else:
+        _run_row(o, task, own)
+
+
+@native
+def _linear(o: Any, task: int, following: int, own: int) -> None:
+    """All strips take their turn on some inputs, which thus stay in L2."""
+    matrix = matrix_at(o["matrix"])
+    ahead = _strip(o, matrix, following % matrix["strips"])
+    if task == NO_TASK:
+        prefetch_strip(matrix, ahead)
+        return
+    tile, strip = divmod(task, matrix["strips"])
+    first, column = tile * MOST_INPUTS, strip * STRIP_ROWS
+    count, biases = (
+        min(MOST_INPUTS, o["rows"] - first),
+        matrix["biases"] + 4 * column if matrix["biases"] else 0,
+    )
+    multiply(
+        matrix, _strip(o, matrix, strip), ahead, biases, o["x"] + 8 * first, count, own, own + SUMS_BYTES
+    )
+    for n in range(count):
+        out = o["out"] + 4 * ((first + n) * o["width"] + column)
+        copy_floats(own + 4 * STRIP_ROWS * n, out, min(STRIP_ROWS, o["width"] - column))
+
+
+@native
+def _strip(o: Any, matrix: Any, strip: int) -> int:
+    whole = strip < o["width"] // STRIP_ROWS
+    return int(o["weights"] + strip * matrix["strip_bytes"] if whole else o["last_strip"])
+
+
+@native
+def _run_row(o: Any, row: int, own: int) -> None:
+    kind, width, size = o["kind"], o["width"], o["size"]
+    x, out = o["x"] + 4 * row * width, o["out"] + 4 * row * width
+    if kind == kinds.EMBED:
+        matrix, token = matrix_at(o["matrix"]), row_at(o["x"] + row * ROW_BYTES)["token"]
+        read_row(matrix, o["weights"] + token * matrix["row_blocks"] * matrix["block_bytes"], out, own)
+    elif kind == kinds.GATHER:
+        copy_floats(o["x"] + 4 * width * ints_at(o["y"])[row], out, width)
+    elif kind == kinds.NORM:
+        for at in range(0, 4 * width, 4 * size):
+            _norm(floats_at(x + at), floats_at(o["vector"]), size, o["constant"], floats_at(out + at))
+    elif kind == kinds.ANGLES:
+        _angles(o, row_at(o["x"] + row * ROW_BYTES)["position"], floats_at(out))
+    elif kind == kinds.ROPE:
+        copy_floats(x, out, width)
+        for at in range(0, 4 * width, 4 * size):
+            _turn(floats_at(out + at), floats_at(o["y"] + 8 * row * o["count"]), o["count"], o["flag"])
+    elif kind == kinds.ROUTE:
+        _route(o, floats_at(o["x"] + 4 * row * size), ints_at(o["y"] + 4 * row * width), floats_at(out))
+    elif kind == kinds.PREPARE:
+        matrix = matrix_at(o["matrix"])
+        longs_at(o["y"])[row] = prepared = o["out"] + row * matrix["input_bytes"]
+        call(matrix["prepare"], (o["x"] + 4 * row * size, size // PART_WEIGHTS, prepared))
+    elif kind == kinds.COMBINE:
+        pair = row * o["count"]
+        _combine(o, floats_at(o["x"] + 4 * pair * width), floats_at(o["y"] + 4 * pair), floats_at(out))
+    else:
+        _map(o, floats_at(x), floats_at(o["y"] + 4 * row * width), floats_at(out))
+
+
+@native
+def _norm(x: Any, weight: Any, size: int, epsilon: Any, out: Any) -> None:
+    factor = _ONE / np.sqrt(_sum_of_squares(x, size) / np.float32(size) + epsilon)
+    for i in range(size):
+        out[i] = x[i] * factor * weight[i]
+
+
+@native_sum
+def _sum_of_squares(x: Any, size: int) -> Any:
+    total = np.float32(0)
+    for i in range(size):
+        total += x[i] * x[i]
+    return total
+
+
+@native
+def _angles(o: Any, position: int, out: Any) -> None:
+    pairs = o["width"] // 2
+    for i in range(pairs):
+        angle = position * doubles_at(o["vector"])[i]
+        out[i], out[pairs + i] = math.cos(angle) * o["constant"], math.sin(angle) * o["constant"]
+
+
+@native
+def _turn(head: Any, angles: Any, pairs: int, adjacent: int) -> None:
+    if adjacent:
+        for i in range(pairs):
+            a, b, cos, sin = head[2 * i], head[2 * i + 1], angles[i], angles[pairs + i]
+            head[2 * i], head[2 * i + 1] = a * cos - b * sin, a * sin + b * cos
+    else:
+        for i in range(pairs):
+            a, b, cos, sin = head[i], head[pairs + i], angles[i], angles[pairs + i]
+            head[i], head[pairs + i] = a * cos - b * sin, a * sin + b * cos
+
+
+@native
+def _route(o: Any, logits: Any, ids: Any, weights: Any) -> None:
+    """An insertion sort that keeps its first few. Whatever the logits are, the ids are distinct experts."""
+    top_k, experts = o["width"], o["size"]
+    for expert in range(experts):
+        place = min(expert, top_k)
+        while place and logits[expert] > logits[ids[place - 1]]:
+            if place < top_k:
+                ids[place] = ids[place - 1]
+            place -= 1
+        if place < top_k:
+            ids[place] = expert
+    peak, total = logits[ids[0]], np.float32(0)
+    for n in range(top_k if o["flag"] else experts):
+        total += exp(logits[ids[n] if o["flag"] else n] - peak)
+    for k in range(top_k):
+        weights[k] = exp(logits[ids[k]] - peak) / total
+
+
+@native
+def _combine(o: Any, rows: Any, weights: Any, out: Any) -> None:
+    width = o["width"]
+    for i in range(width):
+        out[i] = 0
+    for k in range(o["count"]):
+        weight = weights[k]
+        for i in range(width):
+            out[i] += weight * rows[k * width + i]
+
+
+@native
+def _map(o: Any, x: Any, y: Any, out: Any) -> None:
+    kind, width, constant = o["kind"], o["width"], o["constant"]
+    if kind == kinds.ADD:
+        for i in range(width):
+            out[i] = x[i] + y[i]
+    elif kind == kinds.MULTIPLY:
+        for i in range(width):
+            out[i] = x[i] * y[i]
+    elif kind == kinds.SCALE:
+        for i in range(width):
+            out[i] = x[i] * constant
+    else:
+        for i in range(width):
+            out[i] = (x[i] if kind == kinds.SILU else _ONE) / (_ONE + exp(-x[i]))
