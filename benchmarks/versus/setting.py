@@ -28,6 +28,7 @@ _RECIPES = {
     "gpt-oss": (models.gpt_oss, models.GPT_OSS),
     "flash-next": (models.flash_next, models.FLASH_NEXT),
 }
+_MINIATURE = replace(models.TINY, layers=12)  # with fewer, one tie in a router shows in the logits
 _TEXT = ("execmodel", "objects", "types")  # chapters of Python's manual, which comes with Python
 
 
@@ -119,7 +120,7 @@ class Setting(ExitStack):
             assert self.options.granite
             return ModelFile(self.options.granite.name, self.options.granite)
         make, shape = _RECIPES[model]
-        shape = models.TINY if self.options.miniature else shape
+        shape = _MINIATURE if self.options.miniature else shape
         (folder := self.new_path()).mkdir()
         file = RandomFile(recipe := make(shape), folder)
         self._background[model, "weights"] = self._threads.submit(file.fill)
