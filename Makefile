@@ -1,4 +1,5 @@
-# Every target sets up what it needs, in .venv and build/. Only Python 3.11 or later and make are assumed.
+# Every target sets up what it needs, in .venv and build/. Only Python 3.11 or later and make are assumed,
+# and for the tests g++ 12 or later.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 WORK := build/work
