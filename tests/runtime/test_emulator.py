@@ -138,7 +138,7 @@ def test_a_copy_lands_only_at_the_wait_for_its_group(driver):
 
 @pytest.mark.parametrize("waits_first", [True, False])
 def test_before_its_wait_a_kernel_may_read_only_what_has_surely_ended(driver, waits_first):
-    """The third launch reads what the first wrote, which is safe if the second waited before letting it."""
+    """The third launch reads what the first wrote. Only the second's wait can make that safe."""
     needs(90)
     calls = ["wait_for_previous_kernel();", "let_next_kernel_start();"][:: 1 if waits_first else -1]
     body = f"if (launch == 2) words[1] = words[0]; {' '.join(calls)} if (launch == 0) words[0] = 7;"

@@ -12,6 +12,9 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 CACHE = FOLDER.parents[2] / "build" / "emulator"
 
+_MACHINE_FILES = ("machine.h", "launch.h", "threads.cpp", "memory.cpp", "warps.cpp")
+_DEVICE_FILES = ("machine.h", "cuda.h", "ptx.h", "entry.h")
+
 # As NVRTC is told, no product is fused into a sum unless the source says so.
 _COMMON = (
     "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fsigned-char", "-fno-strict-aliasing",
@@ -30,21 +33,21 @@ class CompileError(Exception):
 @cache
 def machine():
     """Loaded for all to see, since the kernels' libraries call it."""
-    source = "".join(f'#include "{path.name}"\n' for path in sorted(FOLDER.glob("*.cpp")))
-    return ctypes.CDLL(str(_library(source, _MACHINE, (".h", ".cpp"))), ctypes.RTLD_GLOBAL)
+    source = "".join(f'#include "{name}"\n' for name in _MACHINE_FILES)
+    return ctypes.CDLL(str(_library(source, _MACHINE, _MACHINE_FILES)), ctypes.RTLD_GLOBAL)
 
 
 def device_library(source, *flags):
     """The path of CUDA source compiled for the host. The source must define ARCH."""
     machine()
     arch = re.search(r"^#define ARCH (\d+)$", source, re.MULTILINE)[1]
-    return _library(source, (*_DEVICE, f"-DARCH={arch}", *flags), (".h",))
+    return _library(source, (*_DEVICE, f"-DARCH={arch}", *flags), _DEVICE_FILES)
 
 
-def _library(source, flags, suffixes):
+def _library(source, flags, included):
     """Whoever asks first compiles, and other processes wait. An entry appears by one rename."""
     command = ["g++", *_COMMON, *flags, "-x", "c++", "-", "-lgcc"]
-    key = hashlib.sha256(repr((_toolchain(), _own_files(suffixes), command, source)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_toolchain(), _digest(included), command, source)).encode()).hexdigest()
     entry = CACHE / f"{key[:32]}.so"
     if not entry.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -68,9 +71,8 @@ def _toolchain():
 
 
 @cache
-def _own_files(suffixes):
-    texts = (path.read_bytes() for path in sorted(FOLDER.iterdir()) if path.suffix in suffixes)
-    return hashlib.sha256(b"".join(texts)).hexdigest()
+def _digest(names):
+    return hashlib.sha256(b"".join((FOLDER / name).read_bytes() for name in names)).hexdigest()
 
 
 def _run(command, source):

@@ -73,13 +73,13 @@ inline uint32_t barriers = 1, block_met_at, warp_met_at[MOST_THREADS / WARP];
 #define NOTE_CALLER() (machine::current->code = __builtin_return_address(0))
 
 // threads.cpp
-[[noreturn]] void stop(Fault::Kind kind, const char* why = "", ...);
+[[noreturn, gnu::cold]] void stop(Fault::Kind kind, const char* why = "", ...);
 // Waits for the mask's lanes. The last to come calls `finish` for all, with the warp's first thread and those lanes.
 void meet(unsigned mask, void (*finish)(unsigned first, unsigned lanes));
 
 // memory.cpp
 void begin_launch(), begin_block(), end_launch();
-void check_shared_read(const void* address, unsigned bytes, unsigned thread);
+void check_shared_read(const void* chunk, unsigned thread);
 
 }  // namespace machine
 #pragma GCC visibility pop

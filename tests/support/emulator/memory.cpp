@@ -31,7 +31,7 @@ struct {
     unsigned started, landed, groups;
 } counts[MOST_THREADS];
 
-[[noreturn]] void stop_at(Fault::Kind fault, uintptr_t address, size_t bytes, Kind kind, const char* why = "") {
+[[noreturn, gnu::noipa]] void stop_at(Fault::Kind fault, uintptr_t address, size_t bytes, Kind kind, const char* why = "") {
     launch->fault.address = address, launch->fault.bytes = bytes, launch->fault.is_write = kind != READ;
     stop(fault, why, bytes);
 }
@@ -45,9 +45,9 @@ template <class IsBefore, class Report> inline void note(Cell& cell, Use use, Ki
     if (kind != READ) require_order(cell.read), require_order(cell.other_read);
     if (kind == ATOMIC) return;
     Use& last = kind == WRITE ? cell.write : cell.read;
-    if (last.when == use.when && last.who == use.who) use.bytes |= last.bytes;
-    else if (kind == READ && !is_before(last)) cell.other_read = last;
-    last = use;
+    if (last.when == use.when && last.who == use.who) last.bytes |= use.bytes;
+    else if (kind == WRITE || is_before(last)) last = use;
+    else cell.other_read = use;
 }
 
 template <class Visit> inline void for_cells(Cell* cells, size_t offset, size_t bytes, Visit visit) {
@@ -73,7 +73,7 @@ inline bool note_if_shared(uintptr_t address, size_t bytes, Kind kind, unsigned 
     return true;
 }
 
-const Region* search(uintptr_t address) {
+[[gnu::noipa]] const Region* search(uintptr_t address) {
     const Region *low = launch->regions, *high = low + launch->region_count;
     while (low < high) {
         const Region* middle = low + (high - low) / 2;
@@ -105,18 +105,22 @@ inline void check_global(uintptr_t address, size_t bytes, Kind kind) {
     for_cells(region->cells, address - region->start, bytes, [&](Cell& cell, uint16_t mask) { note(cell, {number, 0, mask}, kind, is_before, report); });
 }
 
-template <Kind KIND> [[gnu::noinline]] void check(const void* pointer, size_t bytes, size_t alignment, const void* code) {
+// Most of a launch's time goes here, so there is a copy for each size that an instruction can have.
+template <Kind KIND, size_t ALIGNED = 0> [[gnu::noinline, gnu::flatten]] void check(const void* pointer, const void* code, size_t bytes = ALIGNED) {
     const auto address = uintptr_t(pointer);
     current->code = code;
-    if (address & (alignment - 1)) stop_at(Fault::OTHER, address, bytes, KIND, "an access of %zu bytes is misaligned");
+    if constexpr (ALIGNED) {
+        bytes = ALIGNED;
+        if (address % ALIGNED) stop_at(Fault::OTHER, address, bytes, KIND, "an access of %zu bytes is misaligned");
+    }
     if (!note_if_shared(address, bytes, KIND, current->index)) check_global(address, bytes, KIND);
 }
 
 inline bool is_own(const void* pointer) { return uintptr_t(pointer) - uintptr_t(current->stack) < STACK_BYTES; }
 
-void check_shared(const void* address, unsigned bytes, Kind kind, unsigned thread) {
-    if (uintptr_t(address) % bytes) stop(Fault::OTHER, "an access of %u bytes is misaligned", bytes);
-    if (!note_if_shared(uintptr_t(address), bytes, kind, thread)) stop(Fault::OTHER, "an access of %u bytes overruns its shared memory", bytes);
+template <Kind KIND> [[gnu::flatten]] void check_chunk(const void* address, unsigned thread) {
+    if (uintptr_t(address) % 16) stop(Fault::OTHER, "an access of 16 bytes is misaligned");
+    if (!note_if_shared(uintptr_t(address), 16, KIND, thread)) stop(Fault::OTHER, "an access of 16 bytes overruns its shared memory");
 }
 
 }  // namespace
@@ -139,14 +143,14 @@ void end_launch() {
     if (corrupted) *corrupted ^= 0x10;
 }
 
-void check_shared_read(const void* address, unsigned bytes, unsigned thread) { check_shared(address, bytes, READ, thread); }
+void check_shared_read(const void* address, unsigned thread) { check_chunk<READ>(address, thread); }
 
-void check_atomic(const void* address, size_t bytes) { check<ATOMIC>(address, bytes, bytes, __builtin_return_address(0)); }
+void check_atomic(const void* address, size_t bytes) { check<ATOMIC>(address, __builtin_return_address(0), bytes); }
 
 // A copy may land at any time until its wait. So it spoils its target at once, and brings the bytes at the wait.
 void start_copy(void* target, const void* source) {
-    check<READ>(source, 16, 16, __builtin_return_address(0));
-    check_shared(target, 16, WRITE, current->index);
+    check<READ, 16>(source, __builtin_return_address(0));
+    check_chunk<WRITE>(target, current->index);
     memset(target, POISON, 16);
     auto& count = counts[current->index];
     if (count.started - count.landed == MOST_COPIES) stop(Fault::OTHER, "a thread has more copies under way than the emulator holds");
@@ -160,19 +164,22 @@ void await_copies(int groups_left) {
     for (auto& count = counts[current->index]; count.landed != count.started; count.landed++) {
         const auto& copy = copies[current->index].ring[count.landed % MOST_COPIES];
         if (copy.group + groups_left >= count.groups) break;
-        check_shared(copy.target, 16, WRITE, current->index);
+        check_chunk<WRITE>(copy.target, current->index);
         memcpy(copy.target, copy.source, 16);
     }
 }
 
-#define HOOK(name, kind, bytes, alignment, ...)                                              \
-    extern "C" void __tsan_##name(const void* address __VA_OPT__(,) __VA_ARGS__) {           \
-        if (!is_own(address)) check<kind>(address, bytes, alignment, __builtin_return_address(0)); \
+#define HOOKS(name, kind)                                                               \
+    HOOK(name, kind, 1) HOOK(name, kind, 2) HOOK(name, kind, 4) HOOK(name, kind, 8) HOOK(name, kind, 16) \
+    extern "C" void __tsan_##name##_range(const void* address, size_t bytes) {          \
+        if (!is_own(address)) check<kind>(address, __builtin_return_address(0), bytes); \
     }
-#define HOOKS(bytes) HOOK(read##bytes, READ, bytes, bytes) HOOK(write##bytes, WRITE, bytes, bytes)
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-HOOK(read_range, READ, bytes, 1, size_t bytes)
-HOOK(write_range, WRITE, bytes, 1, size_t bytes)
+#define HOOK(name, kind, bytes)                                                         \
+    extern "C" void __tsan_##name##bytes(const void* address) {                         \
+        if (!is_own(address)) check<kind, bytes>(address, __builtin_return_address(0)); \
+    }
+HOOKS(read, READ)
+HOOKS(write, WRITE)
 
 extern "C" void __tsan_init() {}
 

@@ -67,7 +67,7 @@ template <int MATRICES, bool TRANSPOSED> void load_matrices(unsigned first, unsi
         uint16_t matrix[8][8];
         for (int row = 0; row < 8; row++) {
             const unsigned thread = first + 8 * m + row;
-            check_shared_read(row_of[thread], 16, thread);
+            check_shared_read(row_of[thread], thread);
             memcpy(matrix[row], row_of[thread], 16);
         }
         for (int lane = 0; lane < WARP; lane++) {
