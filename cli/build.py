@@ -47,15 +47,18 @@ def build(
         if cluster is not None:
             build_for_cluster(model, cluster, given, output, partial(_compiled, tune=tune), as_json)
             return
-        manifest, at_hand = inputs.plan_from_inputs(model, **given), True
+        manifest = inputs.plan_from_inputs(model, **given)
+        found, at_hand = manifest.model, True
     elif given or cluster:
         raise InputError(f"{model} is a finished plan, so it takes no inputs. Drop them, or name the model.")
     else:
         manifest = read_manifest(Path(model))
-        if (at_hand := _is_at_hand(manifest.model)) and manifest.part is None:
-            manifest = replace(manifest, model=with_graph(manifest.model))
+        at_hand = manifest.part is None and _is_at_hand(manifest.model)
+        found = with_graph(manifest.model) if at_hand else manifest.model
+        if found.graph:
+            manifest = replace(manifest, model=found)
 
-    notes = [] if manifest.part else list(whole_model_notes(manifest.model, at_hand=at_hand))
+    notes = [] if manifest.part else list(whole_model_notes(found, at_hand=at_hand))
     archs = compile_into(output, manifest, tune=tune)
     if as_json:
         print_json({"artifact": str(output), "architectures": archs, **placement_summary(manifest)})

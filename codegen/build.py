@@ -39,12 +39,10 @@ def compile_artifact(manifest: Manifest, tune: Callable[[ModuleSpec], ModuleSpec
     """Compiles the model's kernels for each architecture that the plan uses."""
     specs = [choose_spec(manifest.model, arch) for arch in architectures(manifest)]
     specs = [tune(spec) for spec in specs] if tune else specs
-    model = manifest.model
+    model, graph = manifest.model, manifest.model.graph
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PARALLEL_COMPILES)) as pool:
         modules = pool.map(build_target, specs)  # first, as each takes far longer than a dense kernel
-        programs = [
-            model.graph and compile_program(model, model.graph, each.arch, pool=pool) for each in specs
-        ]
+        programs = [compile_program(model, graph, each.arch, pool=pool) if graph else None for each in specs]
         targets = (
             replace(module, program=program) for module, program in zip(modules, programs, strict=True)
         )

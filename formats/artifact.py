@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from strata_compile.formats.abi import kernel_abi
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import destination, read_file
-from strata_compile.formats.folders import replace_folder, standing
+from strata_compile.formats.folders import standing
 from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.limits import (
@@ -168,9 +168,9 @@ def _read_listed(folder: Path, index: _Index) -> Artifact:
         raise InputError(f"{folder}: cannot read the artifact: {error.strerror}.") from error
 
 
-def write_targets(folder: Path, targets: Sequence[Target]) -> None:
+def target_files(targets: Sequence[Target]) -> dict[str, bytes]:
     """An entry of the cache: an artifact without its manifest."""
-    replace_folder(folder, _indexed(_code_files(targets)))
+    return _indexed(_code_files(targets))
 
 
 def read_targets(folder: Path, manifest: Manifest) -> tuple[Target, ...]:
@@ -205,7 +205,8 @@ class _Files:
         name = f"{arch}.launch.json"
         launches = _parse_table(LaunchTable, self.read(name, MOST_TABLE_BYTES), self._folder / name)
         self._require_fit(name, launches.misfit(model, arch))
-        return Target(launches, *self._code(arch), model.graph and self._program(model, model.graph, arch))
+        program = self._program(model, model.graph, arch) if model.graph else None
+        return Target(launches, *self._code(arch), program)
 
     def _program(self, model: Model, graph: Graph, arch: str) -> Program:
         name = f"{arch}.program.json"

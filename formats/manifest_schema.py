@@ -81,7 +81,7 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
         document = _Manifest.model_validate_json(json.dumps(body))
     except ValidationError as error:
         raise InputError(_describe(error)) from error
-    model = replace(document.model, graph=document.graph and Graph(**dict(document.graph)))
+    model = replace(document.model, graph=Graph(**dict(document.graph)) if document.graph else None)
     check_model(model)  # first, since it bounds what the ranges may expand to
     cards = tuple(_cards(document))
     manifest = Manifest(

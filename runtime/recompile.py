@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from strata_compile.formats.abi import kernel_abi
-from strata_compile.formats.artifact import Artifact, Target, architectures, read_targets, write_targets
+from strata_compile.formats.artifact import Artifact, Target, architectures, read_targets, target_files
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import cache_folder
+from strata_compile.formats.folders import replace_folder
 from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.manifest import Manifest
 
@@ -52,7 +53,7 @@ def _cached_targets(plan: Manifest, artifact: Artifact) -> tuple[Target, ...]:
         )
     targets = compile_artifact(plan).targets
     try:
-        write_targets(entry, targets)
+        replace_folder(entry, target_files(targets))
     except StrataError as error:
         warnings.warn(f"{error} The kernels were not cached; set STRATA_CACHE_DIR.", stacklevel=2)
     return targets

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from strata_compile.formats.abi import kernel_abi, stamp_of, stamped_files
+from strata_compile.formats.abi import stamp_of, stamped_files
 
 ROOT = Path(__file__).parents[2]
 # They carry code about, or say whose it is, and decide none of it.
@@ -35,7 +35,7 @@ def test_the_stamp_follows_each_file_that_lays_out_memory_or_arguments(tree, nam
 def test_neither_the_place_nor_the_line_endings_count(tree):
     for path in stamped_files(tree):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
-    assert stamp_of(tree) == kernel_abi()
+    assert stamp_of(tree) == stamp_of(ROOT)
 
 
 def test_all_that_the_stamped_files_import_is_stamped():
