@@ -5,8 +5,9 @@ from pathlib import Path
 
 from benchmarks.versus.ours import OurSide
 from benchmarks.versus.side import Logits
+from strata_compile.engine.sampling import Sampling
 from strata_compile.integrations import load_model
-from strata_compile.integrations.generation.sampling import Sampler, Sampling
+from strata_compile.integrations.generation.sampling import Sampler
 from strata_compile.integrations.generation.stepper import Stepper
 
 

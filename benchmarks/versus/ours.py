@@ -65,7 +65,7 @@ class OurSide(Side):
         return decode
 
     def _usage(self) -> NDArray[np.int64]:
-        return np.sum([(use.hits, use.misses) for use in self._experts.usage()], axis=0, dtype=np.int64)
+        return np.asarray(np.sum([(use.hits, use.misses) for use in self._experts.usage()], axis=0), np.int64)
 
 
 class Compiled(OurSide):
