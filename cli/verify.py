@@ -3,15 +3,18 @@
 import math
 from contextlib import closing
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import track
 
-from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
+from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, Loaded, ModelOption, loaded
 from strata_compile.cli.common.output import JsonOption, announce, print_json, stderr
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.units import format_size
+
+if TYPE_CHECKING:
+    from strata_compile.runtime.model.verify import ModelReport
 
 _FAULTS_SHOWN = 5
 
@@ -26,17 +29,18 @@ def verify(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check an artifact against its weights. Covers checksums, every weight, the slots and the outputs."""
+    """Check an artifact. Covers checksums, every weight, the slots, the outputs and the whole model."""
     from strata_compile.formats.artifact import read_artifact
     from strata_compile.formats.models.digests import DamagedWeightsError
     from strata_compile.runtime.intact_weights import check_dense, check_weights
-    from strata_compile.runtime.loading import choose_backend, start
+    from strata_compile.runtime.loading import choose_backend
     from strata_compile.runtime.planned_weights import find_weights
     from strata_compile.runtime.verify import LayerReport, verify_layers
 
     artifact, backend = read_artifact(folder), choose_backend(backend)
     plan = artifact.manifest
     reports: list[LayerReport] = []
+    whole = None
     count, quiet = len(plan.model.layers), not stderr.is_terminal
     announce("Reading the weights")
     with closing(find_weights(plan.model, model, plan.part)) as weights:
@@ -46,11 +50,13 @@ def verify(
         except DamagedWeightsError as error:
             faults = [str(error)]
         else:
-            announce("Loading the experts")
-            with start(backend, artifact, weights) as experts:
-                layers = verify_layers(experts, weights)
+            announce("Loading the model")
+            with loaded(artifact, backend, weights, dense) as run:
+                layers = verify_layers(run.experts, weights)
                 reports += track(layers, "Verifying", count, console=stderr, transient=True, disable=quiet)
+                whole = run.whole.against_the_cpu() if run.whole else None
             faults = [f"layer {report.layer}: {fault}" for report in reports for fault in report.faults]
+            faults += whole.faults if whole else ()
 
     slots = sum(report.slots for report in reports)
     if as_json:
@@ -62,6 +68,7 @@ def verify(
                 "slots": slots,
                 "faults": faults,
                 "layers": errors,
+                "whole_model": whole and _finite(asdict(whole.accuracy)),
             }
         )
     if faults:
@@ -82,6 +89,21 @@ def verify(
         else:
             print(f"  slots      all {slots:,} hold their experts")
         print(f"  outputs    {count} layers within bounds (median error {median:.2g}, worst {worst:.2g})")
+        print(f"  model      {_whole_model(run, whole)}")
+
+
+def _whole_model(run: Loaded, report: "ModelReport | None") -> str:
+    if report is not None:
+        found = report.accuracy
+        worst = max(found.prompt_error, found.window_error, found.single_error)
+        return (
+            f"gives the CPU's logits (worst error {worst:.2g}, {found.tipped_share:.1%} of the routes tipped)"
+        )
+    if run.whole is None:
+        return f"not compared whole, since {run.why_not_whole}"
+    if run.experts.backend == "cpu":
+        return "loads whole, and only a card's logits are compared with the CPU's"
+    return "loads whole, but its context is too short to compare"
 
 
 def _compared(read_bytes: int, new_bytes: int) -> str:

@@ -38,10 +38,8 @@ def open_model(
     require_all_layers(plan, artifact)
     source = dense_source(plan.model, model, dense)
     with closing(find_weights(plan.model, model, plan.part)) as weights:
-        graph = read_graph(source)
-        require_fit(graph, plan.model)
+        graph = fitting_graph(source, plan.model)
         check_sources(built, weights, dense)
-        built = runnable(built, backend, graph)
         return start_checked(backend, built, graph, weights, source, strict=strict, sequences=sequences)
 
 
@@ -54,12 +52,22 @@ def start_checked(
     *,
     strict: bool = False,
     sequences: int = 1,
+    by_layer: bool = False,
 ) -> LanguageModel:
     """After `check_sources`. `source` has the dense weights."""
-    dense = dense_weights(source)
+    artifact, dense = runnable(artifact, backend, graph), dense_weights(source)
     with ExitStack() as stack:
         lm = stack.enter_context(
-            start_model(backend, artifact, graph, weights, dense, strict=strict, sequences=sequences)
+            start_model(
+                backend,
+                artifact,
+                graph,
+                weights,
+                dense,
+                strict=strict,
+                sequences=sequences,
+                by_layer=by_layer,
+            )
         )
         weights.watch.check_names()  # the dense weights were opened by name, after their files were checked
         stack.pop_all()
@@ -100,8 +108,9 @@ def require_all_layers(plan: Manifest, artifact: Source) -> None:
         )
 
 
-def require_fit(graph: Graph, geometry: Model) -> None:
-    """The graph may come from another checkpoint than the experts."""
+def fitting_graph(source: str, geometry: Model) -> Graph:
+    """Of a source that may be another checkpoint than the experts'."""
+    graph = read_graph(source)
     experts = [operator for operator in graph.operators if isinstance(operator, Experts)]
     route = next(operator for operator in graph.operators if isinstance(operator, Route))
     facts = {
@@ -118,3 +127,4 @@ def require_fit(graph: Graph, geometry: Model) -> None:
                 f"{found} against {planned}.\n"
                 "Name a checkpoint of the same model with --dense, or with dense= in Python."
             )
+    return graph

@@ -65,8 +65,7 @@ def record_routes(
     layers = lm.experts.layers
     for together in passes:
         feeds = [Feed(lm.new_sequence(), ids, outputs=0) for ids in together]
-        routes = lm.routes(feeds, Mode.PROMPT)
-        advance(routes.shape[0] * routes.shape[1])
+        routes = lm.routes(feeds, Mode.PROMPT, advance)
         for feed in feeds:
             lm.free(feed.sequence)
         for chosen in np.split(routes, np.cumsum([len(ids) for ids in together[:-1]]), axis=1):

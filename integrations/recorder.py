@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from strata_compile.engine.recording import passes_of, require_vocabulary
-from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.errors import StrataError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.profiles.trace import Trace
@@ -24,6 +24,7 @@ from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.model import assemble
 from strata_compile.integrations.rope import RopeScaling
 from strata_compile.runtime import Experts
+from strata_compile.runtime.backend import not_numbers_error
 from strata_compile.runtime.cpu.backend import CpuBackend
 
 _MOST_SEQUENCES = 64  # in a pass, since torch starts a team of threads for each
@@ -69,12 +70,8 @@ class Recorder:
 
 
 def _require_numbers(layer: int, _module: object, given: tuple[Any, ...], named: dict[str, Any]) -> None:
-    """A router still picks experts from NaN, the same for every token, which looks like a perfect profile."""
     if not all(each.isfinite().all() for each in (*given, *named.values()) if torch.is_tensor(each)):
-        raise InputError(
-            f"The model's activations are not numbers in layer {layer}, so its routing means nothing.\n"
-            "Its weights may be damaged. Download or convert it again."
-        )
+        raise not_numbers_error(layer)
 
 
 class _AbandonedError(Exception):

@@ -118,6 +118,14 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+def not_numbers_error(layer: int) -> InputError:
+    """A router still picks experts from NaN, the same for every token, which looks like a perfect profile."""
+    return InputError(
+        f"The model's activations are not numbers in layer {layer}, so its routing means nothing.\n"
+        "Its weights may be damaged. Download or convert it again."
+    )
+
+
 def bad_id_error(model: Model, layer: int) -> InputError:
     return InputError(
         f"Layer {layer} was given an expert id outside 0 to {model.experts - 1}, in this call or in one that "

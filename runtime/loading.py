@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Collection
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from strata_compile.formats.artifact import Artifact, read_artifact
@@ -49,18 +49,6 @@ def load(
         built = runnable(built, name)  # before the weights are read, which may take minutes
         check_weights(built, weights)
         return start(name, built, weights, strict=strict, held=held)
-
-
-@contextmanager
-def load_with_weights(
-    artifact: Artifact, backend: str | None, model: str | None
-) -> Iterator[tuple[Experts, Weights]]:
-    """For those who check the experts against the weights."""
-    name = choose_backend(backend)
-    with closing(find_weights(artifact.manifest.model, model, artifact.manifest.part)) as weights:
-        check_weights(artifact, weights)
-        with start(name, artifact, weights) as experts:
-            yield experts, weights
 
 
 def choose_backend(name: str | None) -> str:

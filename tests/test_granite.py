@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from strata_compile import engine
 from strata_compile.formats.models.source import open_weights
 from strata_compile.runtime import load
 from strata_compile.runtime.reference import accuracy, reference, relative_errors
@@ -54,5 +55,20 @@ def test_q4_k_m_is_within_the_bound_and_the_same_in_any_place(prepared, backend,
 
 def test_build_verify_and_bench(prepared, tmp_path):
     folder = build_for(prepared / "granite-Q4_K_M.gguf", tmp_path / "artifact")
-    assert "24 layers within bounds" in run("verify", folder).stdout
-    assert "One token through 24 expert layers" in run("bench", folder).stdout
+    verified, timed = run("verify", folder), run("bench", folder)
+    assert verified.status == 0 and "24 layers within bounds" in verified.stdout, verified.stderr
+    assert "One token through 24 expert layers" in timed.stdout and "The whole model, on" in timed.stdout
+
+
+def test_it_answers_a_conversation_and_reuse_changes_no_token(prepared, backend, tmp_path):
+    artifact = build_for(prepared / "granite-Q4_K_M.gguf", tmp_path / "artifact", 24 * 16, cpu_share=0.0)
+    chat = [{"role": "user", "content": "Name the largest ocean."}]
+    with engine.load(artifact, backend=backend) as model:
+        first = model.generate(chat, max_tokens=12)
+        chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "The smallest?"}]
+        reusing = model.generate(chat, max_tokens=12)
+        model.generate([1], max_tokens=1)
+        fresh = model.generate(chat, max_tokens=12)
+    assert "Pacific" in first.text and "Arctic" in reusing.text
+    assert (reusing.reused_tokens, fresh.reused_tokens) == (first.prompt_tokens, 0)
+    assert reusing.tokens == fresh.tokens

@@ -1,7 +1,7 @@
 """The arguments of the commands that load an artifact, and the loading itself."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,12 +11,16 @@ import typer
 from strata_compile.cli.common.output import announce
 
 if TYPE_CHECKING:
+    from strata_compile.formats.artifact import Artifact
+    from strata_compile.formats.graph.operators import Graph
     from strata_compile.formats.models.weights import Weights
     from strata_compile.runtime import Experts
+    from strata_compile.runtime.model.language_model import LanguageModel
+    from strata_compile.runtime.model.verify import ModelReport
 
 
 def _known_backend(name: str | None) -> str | None:
-    """Refuses a slip at once, and not after torch has been imported."""
+    """Refuses a slip at once, and not after the model has been read."""
     if name is None:
         return None
     from strata_compile.runtime.loading import choose_backend
@@ -42,17 +46,52 @@ ModelOption = Annotated[
 
 
 @dataclass(frozen=True)
+class Whole:
+    lm: "LanguageModel"
+    graph: "Graph"
+    experts_source: str
+    dense_source: str
+
+    def against_the_cpu(self) -> "ModelReport | None":
+        """None on the cpu back end, and where the context is too short."""
+        from strata_compile.families import dense_weights
+        from strata_compile.formats.models.source import open_weights
+        from strata_compile.runtime.model.verify import verify_model
+
+        if self.lm.experts.backend == "cpu":
+            return None
+        announce("Comparing the whole model with the CPU")
+        with closing(open_weights(self.experts_source)) as weights:
+            return verify_model(self.lm, self.graph, weights, dense_weights(self.dense_source))
+
+
+@dataclass(frozen=True)
 class Loaded:
     experts: "Experts"
-    weights: "Weights"
+    whole: Whole | None = None
+    why_not_whole: str = ""  # a clause
 
 
 @contextmanager
-def loaded(folder: Path, backend: str | None, model: str | None) -> Iterator[Loaded]:
-    from strata_compile.formats.artifact import read_artifact
-    from strata_compile.runtime.loading import load_with_weights
+def loaded(
+    artifact: "Artifact", backend: str, weights: "Weights", dense: str | None = None
+) -> Iterator[Loaded]:
+    """The whole model where that can be compiled, and else its experts. The weights have been checked."""
+    from strata_compile.engine.opening import fitting_graph, start_checked
+    from strata_compile.families import NoFamilyError
+    from strata_compile.runtime.loading import start
 
-    artifact = read_artifact(folder)
-    announce("Loading the experts")
-    with load_with_weights(artifact, backend, model) as (experts, weights):
-        yield Loaded(experts, weights)
+    plan, source = artifact.manifest, dense or weights.model.source
+    if plan.part is not None and len(plan.part.hosts) > 1:
+        reason = "the artifact is one host's part of it"
+    else:
+        try:
+            graph = fitting_graph(source, plan.model)
+        except NoFamilyError as error:
+            reason = error.reason
+        else:
+            with start_checked(backend, artifact, graph, weights, source) as lm:
+                yield Loaded(lm.experts, Whole(lm, graph, weights.model.source, source))
+            return
+    with start(backend, artifact, weights) as experts:
+        yield Loaded(experts, why_not_whole=reason)

@@ -100,16 +100,14 @@ def record(
 
 
 def _graph(source: str, geometry: Model) -> "Graph | None":
-    from strata_compile.engine.opening import require_fit
-    from strata_compile.families import NoFamilyError, read_graph
+    from strata_compile.engine.opening import fitting_graph
+    from strata_compile.families import NoFamilyError
 
     try:
-        graph = read_graph(source)
+        return fitting_graph(source, geometry)
     except NoFamilyError as error:
         turn_to_transformers(error)
         return None
-    require_fit(graph, geometry)
-    return graph
 
 
 def _record(
@@ -129,8 +127,8 @@ def _record(
     passes, plan = passes_of(sequences, pass_tokens, MOST_SEQUENCES), _plan_without_misses(weights.model)
     rows = max(sum(map(len, together)) for together in passes)
     settings = replace(plan.settings, chunk_tokens=rows, context=max(map(len, sequences)))
-    artifact = Artifact(replace(plan, settings=settings), ())
-    with start_checked("cpu", artifact, graph, weights, source, sequences=max(map(len, passes))) as lm:
+    artifact, most = Artifact(replace(plan, settings=settings), ()), max(map(len, passes))
+    with start_checked("cpu", artifact, graph, weights, source, sequences=most, by_layer=True) as lm:
         return list(record_routes(lm, passes, advance))
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.graph.operators import Attend, Graph, Linear, WeightSource
 from strata_compile.formats.slot import slot_matrices
+from strata_compile.runtime.backend import not_numbers_error
 from strata_compile.runtime.cpu.backend import CpuBackend
 from strata_compile.runtime.cpu.entries import address_of, first_call
 from strata_compile.runtime.cpu.instructions import INSTRUCTION_BYTES
@@ -18,7 +19,8 @@ from strata_compile.runtime.cpu.lowering import Lowered
 from strata_compile.runtime.cpu.sampling import sample
 from strata_compile.runtime.cpu.tasks import NO_TASK
 from strata_compile.runtime.interrupts import allow_interrupt
-from strata_compile.runtime.model.steps import Batch, Draw
+from strata_compile.runtime.model.steps import AtRouter, Batch, Draw
+from strata_compile.runtime.view import View
 
 # Other requests and a cancellation wait for a prompt's step, so it has about a second of int8 products.
 _STEP_PRODUCTS_A_THREAD = 100 * 10**9
@@ -28,16 +30,18 @@ _LEAST_ROWS, _MOST_ROWS = 16, 512
 
 
 class CpuExecutor:
-    def __init__(self, backend: CpuBackend, graph: Graph, dense: WeightSource, sequences: int) -> None:
+    def __init__(
+        self, backend: CpuBackend, graph: Graph, dense: WeightSource, sequences: int, *, by_layer: bool
+    ) -> None:
         settings, threads = backend.manifest.settings, backend.pool.threads
-        self._backend, self._vocabulary = backend, graph.vocabulary
+        self._backend, self._vocabulary, self._by_layer = backend, graph.vocabulary, by_layer
         self._attends = [each for each in graph.operators if isinstance(each, Attend)]
         model = backend.manifest.model
         expert = sum(m.rows * m.columns for layer in model.layers for m in slot_matrices(model, layer))
         linears = (o for o in graph.operators if isinstance(o, Linear) and o.layer < graph.layer_count)
         self._row_products = model.top_k * expert + sum(math.prod(o.weight.shape) for o in linears)
         self._step_products = max(threads * _STEP_PRODUCTS_A_THREAD, _EXPERT_COST * model.experts * expert)
-        self.most_rows = self.prompt_rows(0)
+        self.most_rows = settings.chunk_tokens if by_layer else self.prompt_rows(0)
         self._lowered = Lowered(graph, dense, self.most_rows, settings.context, sequences, threads)
         self._versions: dict[int | None, int] = {}  # of the page tables that native code has, by window
         backend.at_close(partial(delattr, self, "_lowered"))
@@ -52,27 +56,21 @@ class CpuExecutor:
         rows = self._step_products // (self._row_products + _ATTENTION_COST * attention)
         return min(max(rows, _LEAST_ROWS), _MOST_ROWS, self._backend.manifest.settings.chunk_tokens)
 
-    def logits(self, batch: Batch) -> NDArray[np.float32]:
+    def logits(self, batch: Batch, at_router: AtRouter | None = None) -> NDArray[np.float32]:
         lowered, outputs = self._lowered, batch.outputs
         logits, instructions = np.empty((len(outputs), self._vocabulary), np.float32), lowered.instructions
         self._describe(batch)
         lowered.outputs[: len(outputs)] = outputs
         instructions["rows"][: lowered.head], instructions["rows"][lowered.head :] = batch.rows, len(outputs)
         instructions["out"][-1] = logits.ctypes.data
-        done = 0
-        for index, layer, rank in () if self._backend.pool.is_located else lowered.experts:
-            done = self._run(done, index)
-            self._backend.pool.locate(layer, lowered.ids[rank, : batch.rows])
+        pauses = at_router or self._by_layer or not self._backend.pool.is_located
+        done = self._run_layers(batch.rows, at_router) if pauses else 0
         self._run(done, len(instructions))
         self._backend.follow(lowered.ids[:, : batch.rows], is_prompt=batch.mode == Mode.PROMPT)
         return logits
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         return [sample(*each) for each in zip(self.logits(batch), draws, strict=True)]
-
-    def routes(self, batch: Batch) -> NDArray[np.int32]:
-        self.logits(batch)
-        return self._lowered.ids[:, : batch.rows].copy()
 
     def copy_page(self, window: int | None, source: int, target: int) -> None:
         for pages in self._lowered.pages[window]:
@@ -88,6 +86,26 @@ class CpuExecutor:
         for window, pages in batch.pages.items():
             if self._versions.get(window) != pages.version:
                 self._lowered.tables[window][:], self._versions[window] = pages.table, pages.version
+
+    def _run_layers(self, rows: int, at_router: AtRouter | None) -> int:
+        """Up to the last experts, with a turn for Python before and after each layer's."""
+        lowered, pool, done = self._lowered, self._backend.pool, 0
+        for router, (experts, layer), ids in zip(lowered.routers, lowered.experts, lowered.ids, strict=True):
+            done = self._run(done, router + 1)
+            if at_router:
+                self._require_numbers(router, layer, rows)
+                at_router(layer, ids[:rows])
+            pool.locate(layer, ids[:rows])
+            done = self._run(done, experts + 1)
+            if self._by_layer:
+                pool.release(layer)
+        return done
+
+    def _require_numbers(self, router: int, layer: int, rows: int) -> None:
+        record = self._lowered.instructions[router]
+        logits = View.packed(int(record["x"]), (rows, int(record["size"])), "float32", None, None)
+        if not np.isfinite(np.asarray(logits)).all():
+            raise not_numbers_error(layer)
 
     def _run(self, first: int, end: int) -> int:
         """Those instructions. Between two of them no thread is at work, so Ctrl-C does no harm there."""

@@ -60,7 +60,8 @@ class Lowered:
         self.ids = self._array((len(routes), rows, graph.widths[routes[0].ids]), np.int32)
         self.tables: dict[int | None, NDArray[np.int32]] = {}  # by window
         self.pages: defaultdict[int | None, list[NDArray[np.uint8]]] = defaultdict(list)  # for each layer
-        self.experts: list[tuple[int, int, int]] = []  # each one's instruction, layer, and place in `ids`
+        self.routers: list[int] = []  # each one's instruction, in the order of `ids`
+        self.experts: list[tuple[int, int]] = []  # each one's instruction and layer, in that order too
         self._inputs = self._array((rows,), np.int64).ctypes.data
 
         # A prompt's passing pages are dead once their layer has attended, so all layers share them.
@@ -125,11 +126,12 @@ class Lowered:
                 emit(_MAPS[o.function], constant=o.constant)
             case op.Route():
                 self._values[o.ids] = ids = self.ids[self._routes[o.ids]].ctypes.data
+                self.routers.append(len(self._records))
                 emit(kinds.ROUTE, y=ids, size=self._graph.widths[o.logits], flag=o.normalise)
             case op.Experts():
                 top_k = self._graph.widths[o.ids]
                 rows = self._take(4 * top_k * width)
-                self.experts.append((len(self._records), o.layer, self._routes[o.ids]))
+                self.experts.append((len(self._records), o.layer))
                 emit(kinds.EXPERTS, out=rows, count=o.layer)
                 emit(kinds.COMBINE, x=rows, y=z, count=top_k)
                 self._spare[4 * top_k * width].append(rows)

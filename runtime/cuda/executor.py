@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS, workspace_row_bytes
 from strata_compile.runtime.backend import Call, Transfer, stage_cards
 from strata_compile.runtime.cuda.backend import CudaBackend
 from strata_compile.runtime.cuda.stage_program import Rows, StageProgram
-from strata_compile.runtime.model.steps import Batch, Draw
+from strata_compile.runtime.model.steps import AtRouter, Batch, Draw
 from strata_compile.runtime.view import View
 
 _Ending = Literal["body", "logits", "greedy", "sampled"]
@@ -72,10 +73,11 @@ class CudaExecutor:
     def prompt_rows(self, length: int) -> int:
         return self.most_rows
 
-    def logits(self, batch: Batch) -> NDArray[np.float32]:
+    def logits(self, batch: Batch, at_router: AtRouter | None = None) -> NDArray[np.float32]:
         outputs, last = batch.outputs, self._stages[-1]
         logits = np.empty((len(outputs), self._graph.vocabulary), np.float32)
-        rows = self._run(batch, outputs[:WINDOW_TOKENS], "logits" if outputs else "body")
+        run_experts = partial(self._tell_and_launch, at_router) if at_router else None
+        rows = self._run(batch, outputs[:WINDOW_TOKENS], "logits" if outputs else "body", run_experts)
         for first in range(0, len(outputs), WINDOW_TOKENS):
             some = outputs[first : first + WINDOW_TOKENS]
             if first:
@@ -97,23 +99,15 @@ class CudaExecutor:
         self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
         return [int(token) for token in self._chosen[: len(draws)]]
 
-    def routes(self, batch: Batch) -> NDArray[np.int32]:
-        chosen: list[NDArray[np.int32]] = []
-
-        def run_experts(call: Call) -> None:
-            lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)
-            padded = View.packed(
-                call.ids.address, (call.tokens, call.ids.strides[0] // 4), "int32", None, None
-            )
-            chosen.append(lane.download(padded)[:, : call.ids.shape[1]])
-            self._backend.launch(call)
-
-        self._run(batch, [], "body", run_experts)
-        return np.stack(chosen)
-
     def copy_page(self, window: int | None, source: int, target: int) -> None:
         for stage in self._stages:
             stage.copy_page(window, source, target)
+
+    def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
+        lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)
+        padded = View.packed(call.ids.address, (call.tokens, call.ids.strides[0] // 4), "int32", None, None)
+        at_router(call.layer.index, lane.download(padded)[:, : call.ids.shape[1]])
+        self._backend.launch(call)
 
     def _run(
         self,

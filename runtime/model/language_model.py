@@ -13,7 +13,7 @@ from strata_compile.formats.graph.operators import Attend, Graph
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.model.pages import Pages
-from strata_compile.runtime.model.steps import Batch, Draw, Executor, Feed
+from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, Feed
 
 _T = TypeVar("_T")
 
@@ -76,9 +76,11 @@ class LanguageModel:
         count = -(-(end - start) // min(self.most_rows, self._executor.prompt_rows(end)))
         return list(pairwise(start + (end - start) * n // count for n in range(count + 1)))
 
-    def logits(self, feeds: Sequence[Feed], mode: Mode) -> NDArray[np.float32]:
+    def logits(
+        self, feeds: Sequence[Feed], mode: Mode, at_router: AtRouter | None = None
+    ) -> NDArray[np.float32]:
         """[outputs, vocabulary]"""
-        return self._step(feeds, mode, self._executor.logits)
+        return self._step(feeds, mode, lambda batch: self._executor.logits(batch, at_router))
 
     def sample(self, feeds: Sequence[Feed], mode: Mode, draws: Sequence[Draw]) -> list[int]:
         """A token for each output, or NO_TOKEN where its logits are not numbers."""
@@ -86,9 +88,18 @@ class LanguageModel:
             raise InputError(f"Sampling needs from 1 to {WINDOW_TOKENS} outputs, and a draw for each.")
         return self._step(feeds, mode, lambda batch: self._executor.sample(batch, draws))
 
-    def routes(self, feeds: Sequence[Feed], mode: Mode) -> NDArray[np.int32]:
-        """The experts that each token chose, as [MoE layers, rows, top_k]."""
-        return self._step(feeds, mode, self._executor.routes)
+    def routes(
+        self, feeds: Sequence[Feed], mode: Mode, advance: Callable[[int], object] = lambda _rows: None
+    ) -> NDArray[np.int32]:
+        """The experts that each token chose, as [MoE layers, rows, top_k]. `advance` follows the layers."""
+        chosen = []
+
+        def note(_layer: int, ids: NDArray[np.int32]) -> None:
+            chosen.append(ids.copy())
+            advance(len(ids))
+
+        self.logits(feeds, mode, note)
+        return np.stack(chosen)
 
     def close(self) -> None:
         self.experts.close()

@@ -28,8 +28,13 @@ def start_model(
     *,
     strict: bool = False,
     sequences: int = 1,
+    by_layer: bool = False,
 ) -> LanguageModel:
-    """On a card, each of the artifact's targets must have the graph's program."""
+    """On a card, each of the artifact's targets must have the graph's program.
+
+    `by_layer` is for the CPU and a model that may exceed memory: a step takes up to the plan's chunk,
+    however long that lasts, and holds one layer's experts at a time.
+    """
     if not 0 < sequences <= MOST_SEQUENCES:
         raise InputError(f"A model holds from 1 to {MOST_SEQUENCES} sequences, not {sequences}.")
     plan = artifact.manifest
@@ -39,14 +44,14 @@ def start_model(
     with ExitStack() as stack:
         experts = stack.enter_context(start(backend, artifact, weights, strict=strict, pool_bytes=pool_bytes))
         with session_of(experts).open() as running:
-            executor = _executor(running, artifact, graph, dense, sequences)
+            executor = _executor(running, artifact, graph, dense, sequences, by_layer)
         model = LanguageModel(experts, graph, executor, plan.settings.context, sequences)
         stack.pop_all()
     return model
 
 
 def _executor(
-    running: Backend, artifact: Artifact, graph: Graph, dense: WeightSource, sequences: int
+    running: Backend, artifact: Artifact, graph: Graph, dense: WeightSource, sequences: int, by_layer: bool
 ) -> Executor:
     """Each is imported only when wanted, as its back end is."""
     if running.name == "cpu":
@@ -54,7 +59,7 @@ def _executor(
         from strata_compile.runtime.cpu.executor import CpuExecutor
 
         assert isinstance(running, CpuBackend)
-        return CpuExecutor(running, graph, dense, sequences)
+        return CpuExecutor(running, graph, dense, sequences, by_layer=by_layer)
     from strata_compile.runtime.cuda.backend import CudaBackend
     from strata_compile.runtime.cuda.executor import CudaExecutor
 

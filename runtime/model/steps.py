@@ -1,6 +1,6 @@
 """What a step is made of, and what a back end does with one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
 from strata_compile.runtime.model.pages import Pages
+
+# Is told each MoE layer and the experts that it chose, as [rows, top_k], before they run. On the CPU it may
+# put others in their places. The array is valid only during the call.
+AtRouter = Callable[[int, NDArray[np.int32]], None]
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,11 @@ class Executor(Protocol):
     def prompt_rows(self, length: int) -> int:
         """The most that a step should have in a prompt so long, since nothing else is served meanwhile."""
 
-    def logits(self, batch: Batch) -> NDArray[np.float32]:
+    def logits(self, batch: Batch, at_router: AtRouter | None = None) -> NDArray[np.float32]:
         """[outputs, vocabulary], for any number of outputs."""
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs."""
-
-    def routes(self, batch: Batch) -> NDArray[np.int32]:
-        """The experts that were chosen, as [MoE layers, rows, top_k]."""
 
     def copy_page(self, window: int | None, source: int, target: int) -> None:
         """In every layer with that window."""

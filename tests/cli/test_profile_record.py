@@ -7,6 +7,7 @@ import pytest
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.profiles.profile import read_trace
 from strata_compile.formats.text_file import decode_text
+from strata_compile.runtime.cpu.addresses import Addresses
 from support.command import run
 from support.family_models import LAYERS, TOP_K, model_tensors, write_model
 from support.sample_text import CODE, PROSE
@@ -62,6 +63,16 @@ def test_a_recording_is_the_routers_and_serves_plan_and_simulate(talker, tmp_pat
         json.loads(run("simulate", tmp_path / "plan.json", "--trace", output, "--json").stdout)["tokens"]
         == 60
     )
+
+
+def test_a_pass_goes_through_each_layer_once_and_lets_go_of_it(talker, tmp_path, monkeypatch):
+    released, release = [], Addresses.release
+    monkeypatch.setattr(Addresses, "release", lambda *call: released.append(call[1]) or release(*call))
+    (tmp_path / "prose.txt").write_text(PROSE)  # longer than a step of generating
+    outcome = run(
+        "profile", "record", talker.path, "--text", tmp_path / "prose.txt", "-o", tmp_path / "t.csv"
+    )
+    assert (outcome.status, released) == (0, list(range(LAYERS)))
 
 
 @pytest.mark.parametrize("damaged", ["attn_norm", "ffn_gate_inp"])

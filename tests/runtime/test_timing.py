@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 
-from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import StrataError
 from strata_compile.runtime import load
-from strata_compile.runtime.loading import load_with_weights
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.timing import LayerGraph, time_decode
 
@@ -29,7 +27,7 @@ def test_a_graph_that_is_one_bit_off_is_not_timed(small, backend, monkeypatch):
     results = LayerGraph.results
     monkeypatch.setattr(LayerGraph, "results", lambda graph: np.nextafter(results(graph), np.float32(0)))
     with (
-        load_with_weights(read_artifact(small.artifact()), backend, None) as (experts, weights),
+        load(small.artifact(), backend=backend) as experts,
         pytest.raises(StrataError, match="other results than direct calls"),
     ):
-        time_decode(experts, weights)
+        time_decode(experts, small.weights)

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from strata_compile.formats.artifact import read_artifact
+from strata_compile.runtime import load
 from strata_compile.runtime.experts import session_of
-from strata_compile.runtime.loading import load_with_weights
 from strata_compile.runtime.reference import Accuracy
 from strata_compile.runtime.verify import verify_layers
 
@@ -16,24 +15,23 @@ def faults(experts, weights):
 def test_one_wrong_bit_in_a_slot_fails(small, backend, byte):
     if backend == "cpu":
         pytest.skip("it holds no copies")
-    with load_with_weights(read_artifact(small.artifact(12)), backend, None) as (experts, weights):
-        assert faults(experts, weights) == []
+    with load(small.artifact(12), backend=backend) as experts:
+        assert faults(experts, small.weights) == []
         slot = session_of(experts).backend.slots(small.model.layers[-1])[-1]
         held = slot.memory.read()
         held[byte] ^= 1
         slot.memory.write(held)
-        layer, fault = faults(experts, weights)[0]
+        layer, fault = faults(experts, small.weights)[0]
     assert layer == 2
     assert f"expert {slot.expert} on gpu0 differs from the weights in 1 of" in fault
     assert fault.endswith(f"first at byte {byte % len(held):,}")
 
 
 def test_outputs_that_are_half_a_percent_off_fail(small, monkeypatch):
-    artifact = read_artifact(small.artifact())
-    with load_with_weights(artifact, "cpu", None) as (experts, weights):
+    with load(small.artifact(), backend="cpu") as experts:
         forward = experts.forward
         monkeypatch.setattr(experts, "forward", lambda *arguments: forward(*arguments) * 1.005)
-        found = faults(experts, weights)
+        found = faults(experts, small.weights)
     assert found == [(layer, "median error against int8 activations 0.005 exceeds 0.002") for layer in (1, 2)]
 
 
