@@ -13,7 +13,7 @@ A prompt is no step. Its misses are streamed, and it leaves scores and residents
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,7 @@ ALWAYS = 1 << 19  # the rate of an expert that every step uses
 WHOLE_SHARE = 1 << 16
 _FAST_SHIFT, _SLOW_SHIFT, _PRIOR_SHIFT = 3, 7, 3
 _SCORE_BITS = 21  # a score is at most 3.125 × ALWAYS
+_STATE = ("at_home", "resident", "pinned", "prior", "fast", "slow", "credit")  # the arrays of `Caches`
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
@@ -79,11 +80,8 @@ class Caches:
 
     def some(self, which: slice) -> "Caches":
         """They share their state with these."""
-        arrays = (self.at_home, self.resident, self.pinned, self.prior, self.fast, self.slow)
-        at_home, resident, pinned, prior, fast, slow = (array[which] for array in arrays)
-        return Caches(
-            at_home, resident, pinned, prior, fast, slow, self.credit[which], self.cpu_share, self.static
-        )
+        arrays = {name: each[which] for name, each in vars(self).items() if name in _STATE}
+        return replace(self, **arrays)
 
     def step(self, routed: Flags) -> Outcome:
         used = routed & self.at_home

@@ -29,7 +29,7 @@ def kept_weights(logits: NDArray[np.float32], draw: Draw) -> tuple[NDArray[np.in
     """
     scores = _penalised(logits, draw)
     if draw.temperature < _COLDEST:
-        return scores.argmax(keepdims=True), np.array([_LARGEST_WEIGHT], np.int64)
+        return np.array([scores.argmax()]), np.array([_LARGEST_WEIGHT], np.int64)
     least = np.partition(scores, -draw.top_k)[-draw.top_k] if 0 < draw.top_k < len(scores) else -np.inf
     tokens = np.flatnonzero(scores >= least)
     scores = scores[tokens]
@@ -58,4 +58,5 @@ def _nucleus(scores: NDArray[np.float32], weights: NDArray[np.int64], top_p: flo
     heavy = np.flatnonzero(weights >= int((1 - top_p) * total / len(weights)) - 1)
     order = heavy[np.argsort(-scores[heavy])]
     last = order[weights[order].cumsum() - weights[order] < top_p * total][-1]
-    return np.greater_equal(scores, scores[last])
+    kept: NDArray[np.bool_] = scores >= scores[last]
+    return kept
