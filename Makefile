@@ -36,7 +36,7 @@ test-cu12:
 	$(PYTHON) -m venv $(WORK)/cu12
 	$(WORK)/cu12/bin/pip install --quiet '.[cu12]' pytest
 	$(WORK)/cu12/bin/strata-compile build qwen3.8-flash-next-q2_0 --gpu P40 --gpu V100 -o $(WORK)/cu12/artifact
-	$(WORK)/cu12/bin/pytest -q -m exhaustive -k 'sm_61 or sm_70' tests/codegen/test_compile.py
+	$(WORK)/cu12/bin/pytest -q -m exhaustive -k 'sm_61 or sm_70' tests/codegen/test_compile.py tests/codegen/test_dense_compile.py
 
 bench: granite $(WORK)/peer/lib/libdriver.so
 	PATH="$(BIN):$$PATH" LD_LIBRARY_PATH="$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')/cu13/lib:$$LD_LIBRARY_PATH" \

@@ -129,7 +129,8 @@ def test_threads_and_blocks_run_in_both_orders(driver):
 
 def test_a_copy_lands_only_at_the_wait_for_its_group(driver):
     needs(80)
-    body = """for (int i = 0; i < 2; i++) chunks[i] = {}, copy_chunk(chunks + i, words + 4 * i), commit_copies();
+    body = """shared[0] = shared[4] = 0;
+    for (int i = 0; i < 2; i++) copy_chunk(chunks + i, words + 4 * i), commit_copies();
     words[8] = shared[0], await_copies<1>();
     words[9] = shared[0], words[10] = shared[4], await_copies<0>();
     words[11] = shared[4];"""
