@@ -13,7 +13,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.integrations import ops
 from strata_compile.integrations.anatomy import check_fit, decoder_layers, experts_modules
-from strata_compile.integrations.attention import bound_attention
+from strata_compile.integrations.attention import bound_attention, suit_cards
 from strata_compile.integrations.cluster.part import bypass_others, for_all_layers, unread_modules
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.dense.weights import compute_buffers, leave_out, load_weights
@@ -63,6 +63,8 @@ def dense_model(
     leave_out(lm, unread := unread_modules(lm, layers), places)
     load_weights(lm, dense.tensors(lm, unread), places, dtype)
     bypass_others(lm, layers, places)
+    if devices[0].type == "cuda":
+        suit_cards(lm, devices, dtype)
     if len(set(devices)) > 1:
         lm.hf_device_map = {path: device.index for path, device in places.items()}  # type: ignore[assignment]
     scale_by_whole_prompts(lm)

@@ -113,7 +113,8 @@ def _attend_prompt(
     # With the kv heads as the batch, a group's heads share their keys without a copy.
     grouped = torch.unflatten(query.transpose(0, 1), 0, (len(state.keys), -1))
     keys, values = (each[:, None, :end].expand(-1, grouped.shape[1], -1, -1) for each in state[:2])
-    with for_any_length():
+    # torch chooses the kernel for the current card. The CPU is -1, which changes nothing.
+    with for_any_length(), torch.cuda.device(query.get_device()):
         result = scaled_dot_product_attention(
             grouped, keys, values, seen, is_causal=seen is None, scale=module.scaling
         )

@@ -1,6 +1,5 @@
 """One token's attention over a static cache, with no copy of the cache and no wait for the card."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers.cache_utils import StaticLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, eager_mask, sdpa_mask
 
+from strata_compile.integrations.attention import choose_attention, choose_for_grouped_heads
 from strata_compile.integrations.generation.window import WindowLayer
 
 _GROUPED, _ADDED_MASK = "strata_grouped", "strata_added_mask"
@@ -30,16 +30,9 @@ def adapt_attention(lm: PreTrainedModel, cache: Cache) -> None:
     """Changes an alias, which can then run only single tokens."""
     implementation = lm.config._attn_implementation
     if ALL_MASK_ATTENTION_FUNCTIONS.get(implementation or "") is eager_mask:
-        _choose(lm.base_model, _ADDED_MASK)
+        choose_attention(lm.base_model, _ADDED_MASK)
     if implementation == "sdpa" and all(type(layer) in (StaticLayer, WindowLayer) for layer in cache.layers):
-        for module in lm.modules():
-            if getattr(module, "num_key_value_groups", 1) > 1 and hasattr(module, "config"):
-                _choose(module, _GROUPED)
-
-
-def _choose(module: Any, implementation: str) -> None:
-    module.config = copy.copy(module.config)
-    module.config._attn_implementation_internal = implementation
+        choose_for_grouped_heads(lm, _GROUPED)
 
 
 def _grouped(
