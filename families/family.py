@@ -25,6 +25,7 @@ class Family:
     architecture: str  # a GGUF's
     build: Callable[[Builder, Keys], Node]
     model_types: Mapping[str, ModelType]
+    biased_experts: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.families.family import Family, Headers, ModelType
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Scales, Stored, Tensors
+from strata_compile.families.tensors import Scales, Stored, Tensors, require_expert_biases
 from strata_compile.formats.models.bounds import check_counts
 from strata_compile.formats.models.conversion import E8M0, FP8_BLOCK_WEIGHTS, scale_span
 from strata_compile.formats.models.experts import FLOATS
@@ -73,7 +73,7 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
     model_type, layer_count = family.model_types[name], settings.count("num_hidden_layers")
     check_counts(source, layer_count, 0, 0)
 
-    dense, prefix = without_experts(read_tensors(folder, entry), layer_count)
+    dense, prefix = without_experts(whole := read_tensors(folder, entry), layer_count)
     names = _Names(_trunk(dense, prefix), {**_NAMES, **model_type.names})
     if nested.values:  # all that lies outside the language model is a tower
         dense = [each for each in dense if each.name.startswith(names.trunk) or _LM_HEAD.fullmatch(each.name)]
@@ -85,6 +85,8 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
         stored[_TABLE] = stored.pop(_HEAD)  # of two names for one tensor, a file keeps either
     tensors = Tensors(folder, source, stored, names.in_checkpoint)
     tensors.require_attention()
+    if family.biased_experts:
+        require_expert_biases(source, whole)
     keys = _keys(settings, model_type)
     check_counts(source, layer_count, keys.count("expert_count"), keys.count("expert_used_count"))
     return Headers(family, keys, tensors)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.families.family import Family, Headers
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Stored, Tensors
+from strata_compile.families.tensors import Stored, Tensors, require_expert_biases
 from strata_compile.formats.models.bounds import check_counts
 from strata_compile.formats.models.folder import Folder, shards_of
 from strata_compile.formats.models.gguf_header import GgufHeader
@@ -15,14 +15,16 @@ from strata_compile.formats.models.settings import Settings
 
 # Towers for images and sound, which Ollama keeps in the model's file, and scales for quantising an input.
 _NOT_NEEDED = re.compile(r"(v|a|mm)\..*|.*\.input_scale")
+_TABLE = "token_embd.weight"
 _EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")
 # Settings that llama.cpp follows for any architecture, and their values in a model that does without.
 _USUAL = {"attention.causal": (True,), "attention.rope_pattern": (True,), "expert_group_count": (0, 1)}
 
 
-def gguf_headers(folder: Folder, name: str, families: Iterable[Family]) -> Headers:
+def gguf_headers(folder: Folder, name: str, families: Iterable[Family], *, vocabulary: bool) -> Headers:
+    """With `vocabulary` that is read too, which takes a while, and the embedding must have its tokens."""
     shards = shards_of(name)
-    source, header = folder.source(shards[0]), join_shards(folder, shards)
+    source, header = folder.source(shards[0]), join_shards(folder, shards, vocabulary=vocabulary)
     settings = Settings(source, header.metadata)
     if (architecture := settings.name("general.architecture")) is None:
         raise faulty(source, "general.architecture is missing")
@@ -43,6 +45,11 @@ def gguf_headers(folder: Folder, name: str, families: Iterable[Family]) -> Heade
         if f"{scale.removesuffix('.scale')}.weight" in stored:
             raise NoFamilyError(source, f"no kernel takes a scale beside a dense matrix, as {scale} is")
     _require_experts(header, keys, tensors)
+    if family.biased_experts:
+        require_expert_biases(source, header.tensors)
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and (rows := tensors.rows(_TABLE)) < len(tokens):
+        raise faulty(source, f"tensor {_TABLE} has {rows:,} rows for {len(tokens):,} tokens")
     return Headers(family, keys, tensors)
 
 

@@ -47,4 +47,4 @@ _MODEL_TYPE = ModelType(
     keys={"attention.sliding_window_pattern": "layer_types"},
     derived=_derived,
 )
-FAMILY = Family("gpt-oss", build, {"gpt_oss": _MODEL_TYPE})
+FAMILY = Family("gpt-oss", build, {"gpt_oss": _MODEL_TYPE}, biased_experts=True)

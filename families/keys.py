@@ -73,7 +73,10 @@ class Keys:
 
     @cached_property
     def head_dim(self) -> int:
-        return self.count("attention.key_length", self.hidden // self.heads or None)
+        """Converters state the keys' and the values' together, so only one of them is a key that was lost."""
+        usual = self.hidden // self.heads
+        implied = usual and self.values.get("attention.value_length") in (None, usual)
+        return self.count("attention.key_length", usual if implied else None)
 
     def window(self, layer: int, period: int = 1) -> int | None:
         """The last layer of each period sees everything, unless the file lists the layers that slide."""

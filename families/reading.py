@@ -17,9 +17,16 @@ from strata_compile.formats.models.source import locate
 FAMILIES = (gpt_oss.FAMILY, granitemoe.FAMILY, llama.FAMILY, qwen3moe.FAMILY)
 
 
-def read_graph(source: str) -> Graph:
-    """From the headers. A sound model that cannot be compiled whole raises `NoFamilyError`."""
-    return _graph(_headers(source))
+def read_graph(source: str, *, vocabulary: bool = False) -> Graph:
+    """From the headers. A sound model that cannot be compiled whole raises `NoFamilyError`.
+
+    With `vocabulary`, a GGUF's is held against the embedding, for which a start need not wait.
+    """
+    headers = _headers(source, vocabulary=vocabulary)
+    # The file agrees with itself once the graph is built, so what is left is beyond the kernels.
+    if fault := graph_fault(graph := _graph(headers)):
+        raise NoFamilyError(headers.tensors.source, fault)
+    return graph
 
 
 def dense_weights(source: str) -> WeightSource:
@@ -29,7 +36,7 @@ def dense_weights(source: str) -> WeightSource:
     return MappedWeights(headers.tensors.folder, headers.tensors.source, headers.tensors.taken)
 
 
-def _headers(source: str) -> Headers:
+def _headers(source: str, *, vocabulary: bool = False) -> Headers:
     if model := find_builtin(source):
         raise NoFamilyError(model.source, "a built-in name describes only its experts")
     folder, name = locate(source)
@@ -38,14 +45,11 @@ def _headers(source: str) -> Headers:
     name = name or only_model(folder)
     if is_safetensors(folder, name):
         return checkpoint_headers(folder, entry_file(folder, name), FAMILIES)
-    return gguf_headers(folder, name, FAMILIES)
+    return gguf_headers(folder, name, FAMILIES, vocabulary=vocabulary)
 
 
 def _graph(headers: Headers) -> Graph:
     builder = Builder(headers.keys, headers.tensors)
     headers.family.build(builder, headers.keys)
     headers.tensors.require_all_taken(headers.family.architecture)
-    # The file agrees with itself by now, so what is left is beyond the kernels.
-    if fault := graph_fault(graph := builder.graph()):
-        raise NoFamilyError(headers.tensors.source, fault)
-    return graph
+    return builder.graph()

@@ -1,6 +1,7 @@
 """A model's dense tensors under GGUF's names. A family takes each one, and none may be left over."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,12 @@ from strata_compile.formats.models.conversion import to_singles
 from strata_compile.formats.models.experts import FLOATS
 from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.tensor import Tensor
+
+# A layer's matrices of all experts, as a GGUF and as a checkpoint name them, and the name of their biases.
+_STACKS = {
+    re.compile(r"(blk\.\d+\.ffn_\w+_exps)\.weight"): r"\1.bias",
+    re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_blocks)?"): r"\1_bias",
+}
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,14 @@ class Tensors:
 
     def _misshapen(self, stored: Stored, rule: str) -> InputError:
         return faulty(self.source, f"tensor {stored.tensor.name} has shape {list(stored.shape)}, but {rule}")
+
+
+def require_expert_biases(source: str, tensors: Iterable[Tensor]) -> None:
+    names = dict.fromkeys(tensor.name for tensor in tensors)
+    for stack, bias in _STACKS.items():
+        for match in filter(None, map(stack.fullmatch, names)):
+            if (wanted := match.expand(bias)) not in names:
+                raise faulty(source, f"tensor {wanted} is missing")
 
 
 def _kind(name: str) -> str:

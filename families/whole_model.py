@@ -17,7 +17,7 @@ def read_whole_model(source: str) -> Model:
 def with_graph(model: Model) -> Model:
     """From the headers at the model's source. A missing key, or a wrong tensor, is refused by name."""
     try:
-        graph = read_graph(model.source)
+        graph = read_graph(model.source, vocabulary=True)
     except NoFamilyError as error:
         return replace(model, graph=None, no_graph_reason=error.reason)
     check_graph(graph, model.source, model)

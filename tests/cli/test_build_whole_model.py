@@ -35,8 +35,20 @@ def test_a_model_with_a_family_is_compiled_whole_without_a_word(tmp_path):
         ({"tensors": {"blk.1.attn_k_norm.weight": None}}, "blk.1.attn_k_norm.weight"),
         ({"tensors": {"blk.0.attn_extra.weight": np.ones(8, np.float32)}}, "blk.0.attn_extra.weight"),
         ({"tensors": {"blk.1.attn_v.weight": np.ones((96, 64), np.float32)}}, "blk.1.attn_v.weight"),
+        ({"keys": {".attention.key_length": None}}, "qwen3moe.attention.key_length is missing"),
+        (
+            {"architecture": "gpt-oss", "tensors": {"blk.1.ffn_up_exps.bias": None}},
+            "blk.1.ffn_up_exps.bias is missing",
+        ),
+        (
+            {"architecture": "granitemoe", "tensors": {"token_embd.weight": np.ones((260, 64), np.float16)}},
+            "token_embd.weight has 260 rows for 264 tokens",
+        ),
     ],
-    ids=["missing key", "missing tensor", "unknown tensor", "misshapen tensor"],
+    ids=[
+        *("missing key", "missing tensor", "unknown tensor", "misshapen tensor"),
+        *("missing key with a default", "missing bias of experts", "short embedding"),
+    ],
 )
 def test_a_fault_is_refused_by_name_and_nothing_is_written(tmp_path, command, changes, name):
     outcome = run(command, write_model(tmp_path, **changes), *CARD, "-o", tmp_path / "out")

@@ -169,6 +169,10 @@ def test_fp8_keeps_its_codes_and_gains_its_scales(write, leaf, grid, block):
         ),
         ({"tensors": {f"{LAYER}mlp.gate.weight": None}}, f"{LAYER}mlp.gate.weight is missing"),
         ({"tensors": {"lm_head.weight": None}}, "lm_head.weight is missing"),
+        (
+            {"architecture": "gpt-oss", "tensors": {f"{LAYER}mlp.experts.down_proj": floats(6, 32, 64)}},
+            f"{LAYER}mlp.experts.down_proj_bias is missing",
+        ),
         ({"tensors": {"model.norm.weight": floats(63)}}, "model.norm.weight has shape [63]"),
         ({"tensors": {f"{LAYER}mlp.scale": floats(1)}}, f"{LAYER}mlp.scale has no place"),
         ({"tensors": {f"{LAYER}self_attn.q_proj.bias": floats(256)}}, "q_proj.bias has no place"),
