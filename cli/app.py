@@ -48,4 +48,4 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Plan, compile and run the experts of a Mixture-of-Experts model on the GPUs you have."""
+    """Plan, compile and run a Mixture-of-Experts model on the GPUs you have."""

@@ -60,11 +60,13 @@ def generate(
     from strata_compile.engine.opening import dense_source
     from strata_compile.engine.sampling import Sampling
     from strata_compile.formats.artifact import read_artifact
+    from strata_compile.runtime.loading import cards_starting
 
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Give one of them.")
     folder = own_artifact(folder)
-    plan = read_artifact(folder).manifest
+    artifact = read_artifact(folder)
+    plan = artifact.manifest
     settings, part = plan.settings, shared_part(plan)
     if part and part.rank:
         announce(meeting(part))
@@ -75,7 +77,7 @@ def generate(
     if temperature is None:
         temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
     sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
-    with quiet_libraries(), ExitStack() as stack:
+    with quiet_libraries(), cards_starting(backend, plan), ExitStack() as stack:
         announce(meeting(part) if part else "Loading the model")
         tokenizer = tokenizer_of(dense_source(plan.model, model, dense))
         ids = encode_prompt(tokenizer, text, system=system, raw=raw)
@@ -89,7 +91,7 @@ def generate(
             lead(folder, backend, model, dense)
             if part
             else decoder_of(
-                folder, backend, model, dense, compiled=compiled, one_answer_tokens=len(ids) + max_tokens
+                artifact, backend, model, dense, compiled=compiled, one_answer_tokens=len(ids) + max_tokens
             )
         )
         generator = Generator(decoder, tokenizer)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from strata_compile.cli.common.collector import collector_paused
 from strata_compile.formats.errors import InputError, StrataError
 
 _FAILED = 1
@@ -20,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")  # a legacy code page must not fail a finished command
     try:
         try:
-            from strata_compile.cli.app import app  # here, since it takes long enough for a Ctrl-C
+            with collector_paused():
+                from strata_compile.cli.app import app  # here, since it takes long enough for a Ctrl-C
 
             with warnings.catch_warnings():
                 warnings.showwarning = _show_warning

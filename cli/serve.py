@@ -47,9 +47,10 @@ def serve(
     from strata_compile.engine.serving.server import Server
     from strata_compile.engine.serving.worker import Worker
     from strata_compile.formats.artifact import read_artifact
+    from strata_compile.runtime.loading import cards_starting
 
-    manifest = read_artifact(folder).manifest
-    api_key = _api_key(api_key)
+    artifact = read_artifact(folder)
+    manifest, api_key = artifact.manifest, _api_key(api_key)
     with _listen(host, port) as listener, quiet_libraries(), ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -58,8 +59,9 @@ def serve(
                 stacklevel=1,
             )
         announce("Loading the model")
+        stack.enter_context(cards_starting(backend, manifest))
         tokenizer = tokenizer_of(dense_source(manifest.model, model, dense))
-        decoder = stack.enter_context(decoder_of(folder, backend, model, dense, compiled=compiled))
+        decoder = stack.enter_context(decoder_of(artifact, backend, model, dense, compiled=compiled))
         name, backend = manifest.model.name, decoder.experts.backend
         if backend == "cuda" and manifest.settings.cpu_share:
             note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")

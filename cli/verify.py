@@ -30,9 +30,9 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check an artifact. Covers checksums, every weight, the slots, the outputs and the whole model."""
+    from strata_compile.engine.opening import check_sources
     from strata_compile.formats.artifact import read_artifact
     from strata_compile.formats.models.digests import DamagedWeightsError
-    from strata_compile.runtime.intact_weights import check_dense, check_weights
     from strata_compile.runtime.loading import choose_backend
     from strata_compile.runtime.planned_weights import find_weights
     from strata_compile.runtime.verify import LayerReport, verify_layers
@@ -45,8 +45,7 @@ def verify(
     announce("Reading the weights")
     with closing(find_weights(plan.model, model, plan.part)) as weights:
         try:
-            checked = [check_weights(artifact, weights, dense=dense is None, afresh=True)]
-            checked += [] if dense is None else [check_dense(artifact, dense, afresh=True)]
+            checked = check_sources(artifact, weights, dense, afresh=True)
         except DamagedWeightsError as error:
             faults = [str(error)]
         else:

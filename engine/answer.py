@@ -26,7 +26,7 @@ def follow_answer(
     pieces: Iterator[Piece], prompt_tokens: int, decoder: Decoder, show: Callable[[Piece], None] | None = None
 ) -> Answer:
     """The first piece comes from the prompt, and each other from a step. Showing one is not timed."""
-    experts, taken, seconds = decoder.experts, [], []
+    experts, taken, seconds = decoder.experts, list[Piece](), []
     ending, start = None, time.perf_counter()
     while not ending:
         piece = next(pieces)

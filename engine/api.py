@@ -17,6 +17,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.tokenizer import open_tokenizer
 from strata_compile.runtime import Experts
 from strata_compile.runtime.checks import is_integer
+from strata_compile.runtime.loading import cards_starting
 
 Prompt = str | Chat | Sequence[int]
 _MAX_TOKENS = 1024
@@ -35,8 +36,10 @@ def load(
     `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
     routed experts, which by default come from one source.
     """
-    tokenizer = open_tokenizer(dense_source(read_artifact(Path(artifact)).manifest.model, model, dense))
-    lm = open_model(artifact, backend=backend, model=model, dense=dense, strict=strict)
+    built = read_artifact(Path(artifact))
+    with cards_starting(backend, built.manifest):
+        tokenizer = open_tokenizer(dense_source(built.manifest.model, model, dense))
+        lm = open_model(built, backend=backend, model=model, dense=dense, strict=strict)
     return Engine(Generator(CompiledDecoder(lm), tokenizer))
 
 

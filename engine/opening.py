@@ -7,11 +7,11 @@ from pathlib import Path
 from strata_compile.families import dense_weights, read_graph
 from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.operators import Experts, Graph, Route
-from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.graph.checks import graph_misfit
+from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.weights import Weights
-from strata_compile.runtime.intact_weights import check_dense, check_weights
+from strata_compile.runtime.intact_weights import Checked, check_dense, check_weights
 from strata_compile.runtime.loading import choose_backend
 from strata_compile.runtime.model.language_model import LanguageModel
 from strata_compile.runtime.model.starting import start_model
@@ -23,7 +23,7 @@ Source = str | os.PathLike[str]
 
 
 def open_model(
-    artifact: Source,
+    artifact: Artifact | Source,
     *,
     backend: str | None = None,
     model: Source | None = None,
@@ -33,9 +33,9 @@ def open_model(
 ) -> LanguageModel:
     """`backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
     routed experts. It raises `NoFamilyError` before any weight is read."""
-    built, backend = read_artifact(Path(artifact)), choose_backend(backend)
-    plan = built.manifest
-    require_all_layers(plan, artifact)
+    built = artifact if isinstance(artifact, Artifact) else read_artifact(Path(artifact))
+    plan, backend = built.manifest, choose_backend(backend)
+    require_all_layers(built)
     source = dense_source(plan.model, model, dense)
     with closing(find_weights(plan.model, model, plan.part)) as weights:
         graph = fitting_graph(source, plan.model)
@@ -82,49 +82,42 @@ def dense_source(planned: Model, model: Source | None, dense: Source | None) -> 
     return planned.source
 
 
-def check_sources(artifact: Artifact | None, weights: Weights, dense: Source | None) -> None:
+def check_sources(
+    artifact: Artifact | None, weights: Weights, dense: Source | None, *, afresh: bool = False
+) -> list[Checked]:
     """Refuses damaged weights and another model's dense part, and sets `weights.watch` over all their files.
 
-    Without an artifact, the only damage that shows is a hole.
+    Without an artifact, the only damage that shows is a hole. `afresh` reads even files that seem unchanged.
     """
-    check_weights(artifact, weights, dense=dense is None)
+    own = check_weights(artifact, weights, dense=dense is None, afresh=afresh)
     if dense is None:
-        return
+        return [own]
     part = artifact.manifest.part if artifact else None
     layers = part.layers if part else range(weights.model.layer_count)
     try:
         require_same_routers(weights.model.source, os.fspath(dense), layers)
     except InputError:
-        check_dense(artifact, dense, keep=False)  # a hole in a router is no sign of another model
+        check_dense(artifact, dense, afresh=afresh, keep=False)  # a hole is no sign of another model
         raise
-    weights.watch += check_dense(artifact, dense).watch
+    other = check_dense(artifact, dense, afresh=afresh)
+    weights.watch += other.watch
+    return [own, other]
 
 
-def require_all_layers(plan: Manifest, artifact: Source) -> None:
-    if (part := plan.part) is not None and len(part.hosts) > 1:
+def require_all_layers(artifact: Artifact) -> None:
+    if (part := artifact.manifest.part) is not None and len(part.hosts) > 1:
         raise InputError(
-            f"{artifact} has only layers {part.layers[0]} to {part.layers[-1]}, as host {part.host} of a "
-            "cluster.\nRun `strata-compile generate` under torchrun, or build for one machine."
+            f"{artifact.folder} has only layers {part.layers[0]} to {part.layers[-1]}, as host {part.host} "
+            "of a cluster.\nRun `strata-compile generate` under torchrun, or build for one machine."
         )
 
 
 def fitting_graph(source: str, geometry: Model) -> Graph:
     """Of a source that may be another checkpoint than the experts'."""
     graph = read_graph(source)
-    experts = [operator for operator in graph.operators if isinstance(operator, Experts)]
-    route = next(operator for operator in graph.operators if isinstance(operator, Route))
-    facts = {
-        "number of layers": (graph.layer_count, geometry.layer_count),
-        "layers with experts": ([each.layer for each in experts], [each.index for each in geometry.layers]),
-        "hidden size": (graph.widths[experts[0].x], geometry.hidden),
-        "number of experts": (graph.widths[route.logits], geometry.experts),
-        "top-k": (graph.widths[route.ids], geometry.top_k),
-    }
-    for name, (found, planned) in facts.items():
-        if found != planned:
-            raise InputError(
-                f"The dense weights do not fit the experts of {geometry.name} in their {name}: "
-                f"{found} against {planned}.\n"
-                "Name a checkpoint of the same model with --dense, or with dense= in Python."
-            )
+    if misfit := graph_misfit(graph, geometry):
+        raise InputError(
+            f"{source} does not fit the experts of {geometry.name}, since {misfit}.\n"
+            "Name a checkpoint of the same model with --dense, or with dense= in Python."
+        )
     return graph

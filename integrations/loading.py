@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from strata_compile.engine.opening import check_sources, dense_source, require_all_layers
-from strata_compile.formats.artifact import read_artifact
+from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
@@ -46,12 +46,12 @@ def load_model(
     `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
     routed experts, which by default come from one source. `dtype` is that of the dense weights.
     """
-    require_all_layers(read_artifact(Path(artifact)).manifest, artifact)
-    return load_part(artifact, backend=backend, model=model, dense=dense, dtype=dtype, strict=strict)
+    require_all_layers(built := read_artifact(Path(artifact)))
+    return load_part(built, backend=backend, model=model, dense=dense, dtype=dtype, strict=strict)
 
 
 def load_part(
-    artifact: _Source,
+    artifact: Artifact | _Source,
     *,
     backend: str | None,
     model: _Source | None,
@@ -60,7 +60,7 @@ def load_part(
     strict: bool = False,
 ) -> PreTrainedModel:
     """The layers that the artifact is for: all of them, or one host's."""
-    built = read_artifact(Path(artifact))
+    built = artifact if isinstance(artifact, Artifact) else read_artifact(Path(artifact))
     plan, backend = built.manifest, choose_backend(backend)
     devices = _devices(plan, backend)
     source = open_dense(dense_source(plan.model, model, dense))

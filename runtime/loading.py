@@ -2,12 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Collection
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.reserves import DENSE_WEIGHTS, KV_CACHE
 from strata_compile.runtime.backend import Backend
@@ -59,6 +61,29 @@ def choose_backend(name: str | None) -> str:
     if name not in _BACKENDS:
         raise InputError(f'There is no back end "{name}". Choose {" or ".join(_BACKENDS)}.')
     return name
+
+
+@contextmanager
+def cards_starting(backend: str | None, plan: Manifest) -> Iterator[None]:
+    """Starts the driver and the plan's contexts in the background, for a caller that has other work to do
+    before it loads. A failure is dropped, since the load meets it again and reports it."""
+    if backend not in (None, "cuda"):
+        yield
+        return
+    from cuda.bindings import driver as cu
+
+    from strata_compile.runtime.cuda.cards import match_cards, visible_cards
+    from strata_compile.runtime.cuda.driver import call
+
+    def retain_contexts() -> None:
+        planned = {card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}
+        for card in match_cards(planned, visible_cards()).values():
+            call(cu.cuDevicePrimaryCtxRetain, device := call(cu.cuDeviceGet, card.ordinal))
+            retained.callback(cu.cuDevicePrimaryCtxRelease, device)
+
+    with ExitStack() as retained, ThreadPoolExecutor(1) as background:
+        background.submit(retain_contexts)
+        yield
 
 
 def start(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from strata_compile.cli.common.output import note
 from strata_compile.cli.common.whole_model import quiet_libraries
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.cluster_folder import host_artifacts
@@ -48,6 +49,7 @@ def lead(artifact: Path, backend: str | None, model: str | None, dense: str | No
     from strata_compile.integrations.cluster.step import joined
     from strata_compile.integrations.generation.decoder import TransformersDecoder
 
+    note("The dense part runs in transformers, which is slower, since the plan is for a cluster.")
     with joined(artifact, backend=backend, model=model, dense=dense) as stepper:
         yield TransformersDecoder(stepper.lm, stepper)
 

@@ -4,17 +4,18 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from strata_compile.cli.common.collector import collector_paused
 from strata_compile.cli.common.output import note
 from strata_compile.formats.errors import StrataError
 
 if TYPE_CHECKING:
     from strata_compile.engine.decoder import Decoder
     from strata_compile.families import NoFamilyError
+    from strata_compile.formats.artifact import Artifact
     from strata_compile.formats.tokenizer import Tokenizer
 
 DenseOption = Annotated[
@@ -50,6 +51,7 @@ def quiet_libraries() -> Iterator[None]:
             logging.disable(logging.NOTSET)
 
 
+@collector_paused()
 def tokenizer_of(source: str) -> "Tokenizer":
     from strata_compile.engine.extras import require_extra
     from strata_compile.formats.tokenizer import NoTokenizerJsonError, open_tokenizer
@@ -65,7 +67,7 @@ def tokenizer_of(source: str) -> "Tokenizer":
 
 @contextmanager
 def decoder_of(
-    folder: Path,
+    artifact: "Artifact",
     backend: str | None,
     model: str | None,
     dense: str | None,
@@ -79,7 +81,7 @@ def decoder_of(
     from strata_compile.families import NoFamilyError
 
     try:
-        lm = open_model(folder, backend=backend, model=model, dense=dense)
+        lm = open_model(artifact, backend=backend, model=model, dense=dense)
     except NoFamilyError as error:
         turn_to_transformers(error)
     else:
@@ -88,7 +90,7 @@ def decoder_of(
         return
     from strata_compile.integrations.generation.decoder import open_decoder
 
-    with open_decoder(folder, backend, model, dense, compiled, one_answer_tokens) as decoder:
+    with open_decoder(artifact, backend, model, dense, compiled, one_answer_tokens) as decoder:
         yield decoder
 
 

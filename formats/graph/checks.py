@@ -46,7 +46,7 @@ _Faults = Iterator[str]
 
 def check_graph(graph: Graph, source: str, model: Model | None = None) -> None:
     """Given a model, the graph must also go with its experts."""
-    if fault := graph_fault(graph) or (model and next(_against(graph, model), None)):
+    if fault := graph_fault(graph) or (model and graph_misfit(graph, model)):
         raise InputError(f"{source}: the graph cannot be run, since {fault}.\nPlan or build it again.")
 
 
@@ -54,6 +54,11 @@ def graph_fault(graph: Graph) -> str | None:
     """The first, as a clause. Each check relies on those before it."""
     checks = _sizes, _values, _layers, _weights, _rotations, _operators, _routings, _steps
     return next((fault for check in checks for fault in check(graph)), None)
+
+
+def graph_misfit(graph: Graph, model: Model) -> str | None:
+    """The first way in which a sound graph does not go with a model's experts, as a clause."""
+    return next(_against(graph, model), None)
 
 
 def _sizes(graph: Graph) -> _Faults:

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from strata_compile.engine.decoder import Wanted
 from strata_compile.engine.sampling import Sampling
+from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.batch import NO_TOKEN
 from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
 from strata_compile.integrations.generation.sampling import Sampler
 from strata_compile.integrations.generation.stepper import Stepper, Steps
-from strata_compile.integrations.loading import load_model
+from strata_compile.integrations.loading import load_part
 from strata_compile.runtime import Experts
 from strata_compile.runtime.experts import session_of
 
@@ -71,7 +71,7 @@ class TransformersDecoder:
 
 @contextmanager
 def open_decoder(
-    artifact: Path,
+    artifact: Artifact,
     backend: str | None,
     model: str | None,
     dense: str | None,
@@ -79,7 +79,7 @@ def open_decoder(
     one_answer_tokens: int | None,
 ) -> Iterator[TransformersDecoder]:
     """For a single answer, the cache is only as long as that needs, and no prompt is cut for reuse."""
-    lm = load_model(artifact, backend=backend, model=model, dense=dense)
+    lm = load_part(artifact, backend=backend, model=model, dense=dense)
     with vars(lm)["routed_experts"] as experts:
         settings = session_of(experts).backend.manifest.settings
         capacity = min(one_answer_tokens or settings.context, settings.context)

@@ -59,7 +59,7 @@ class Batch:
 
     @property
     def outputs(self) -> list[int]:
-        rows, end = [], 0
+        rows, end = list[int](), 0
         for feed in self.feeds:
             end += len(feed.tokens)
             rows += range(end - feed.outputs, end)

@@ -11,7 +11,7 @@ from strata_compile.runtime.cuda.executor import CudaExecutor
 from strata_compile.runtime.model import verify
 from support.artifacts import build_for
 from support.command import run
-from support.family_models import EXPERTS, write_model
+from support.family_models import EXPERTS, model_tensors, write_model
 
 
 def verified(artifact, backend):
@@ -90,6 +90,15 @@ def test_a_replay_that_is_one_bit_off_fails(short, card, monkeypatch):
     monkeypatch.setattr(CudaExecutor, "logits", nudged)
     (fault,) = verified(short, card)[1]["faults"]
     assert fault.startswith("replayed single tokens")
+
+
+def test_the_dense_part_of_another_model_is_not_verified(tmp_path):
+    artifact = build_for(write_model(tmp_path), tmp_path / "artifact")
+    router = {"blk.1.ffn_gate_inp.weight": model_tensors("qwen3moe", seed=1)["blk.1.ffn_gate_inp.weight"]}
+    same, tuned = write_model(tmp_path / "same"), write_model(tmp_path / "tuned", tensors=router)
+    outcome = run("verify", artifact, "--backend", "cpu", "--dense", tuned)
+    assert outcome.status == 2 and "routers differ in 1 of 2 layers" in outcome.stderr
+    assert run("verify", artifact, "--backend", "cpu", "--dense", same).status == 0
 
 
 def test_what_is_not_compared_or_timed_is_said(talker, small):

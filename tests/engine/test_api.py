@@ -150,7 +150,7 @@ def test_the_dense_part_may_come_from_another_file_of_the_same_model(talker, tmp
     router = {"blk.1.ffn_gate_inp.weight": model_tensors("qwen3moe", seed=1)["blk.1.ffn_gate_inp.weight"]}
     with pytest.raises(InputError, match="routers differ in 1 of 2 layers"):
         engine.load(artifact, backend="cpu", dense=write_model(tmp_path / "tuned", tensors=router))
-    with pytest.raises(InputError, match="number of layers: 3 against 2"):
+    with pytest.raises(InputError, match="it has 3 layers, and the model 2"):
         engine.load(artifact, backend="cpu", dense=write_model(tmp_path / "deeper", layers=3))
 
 
