@@ -43,7 +43,7 @@ def build(
     from strata_compile.cli.reports.whole_model import whole_model_notes
     from strata_compile.families.whole_model import with_graph
 
-    if not _is_manifest(Path(model)):
+    if not _is_manifest(Path(model), has_inputs=bool(given or cluster)):
         if cluster is not None:
             build_for_cluster(model, cluster, given, output, partial(_compiled, tune=tune), as_json)
             return
@@ -80,14 +80,19 @@ def _is_at_hand(planned: Model) -> bool:
     return (found.fingerprint, found.layers) == (planned.fingerprint, planned.layers)
 
 
-def _is_manifest(path: Path) -> bool:
-    """A safetensors model may be named by a JSON file too."""
-    if path.is_dir():
-        return (path / MANIFEST_NAME).is_file() and not (path / "config.json").exists()
-    if path.suffix == ".json" and path.name != "config.json" and not path.name.endswith(".index.json"):
-        return True
+def _is_manifest(path: Path, *, has_inputs: bool) -> bool:
+    """By its contents. Without inputs, any other JSON file that names no model was meant as one too."""
+    from strata_compile.formats.models.folder import LocalFolder
+    from strata_compile.formats.models.gguf_header import is_gguf
+
     try:
-        return path.is_file() and kind_of(path) == "manifest"
+        if path.is_dir():
+            return (path / MANIFEST_NAME).is_file() and not (path / "config.json").exists()
+        if path.is_file() and kind_of(path) == "manifest":
+            return True
+        if has_inputs or path.suffix != ".json" or path.name.endswith(("config.json", ".index.json")):
+            return False
+        return not (path.is_file() and is_gguf(LocalFolder(path.parent), path.name))
     except OSError:  # reading it will tell
         return False
 

@@ -47,7 +47,12 @@ def _sampled(folder: Folder, name: str | None) -> Checkpoint:
 
 
 def locate(source: str) -> tuple[Folder, str | None]:
-    """The folder, and the file within it if the source names one."""
+    """The folder, and the file within it if the source names one. A config.json stands for its folder."""
+    folder, name = _locate(source)
+    return folder, None if name == "config.json" else name
+
+
+def _locate(source: str) -> tuple[Folder, str | None]:
     if source.startswith("hf:"):
         # Importing huggingface_hub takes longer than planning a local model does.
         from strata_compile.formats.models.hub import locate_on_hub

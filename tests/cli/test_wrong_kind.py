@@ -2,6 +2,8 @@
 
 import pytest
 
+from strata_compile.formats.manifest_file import read_manifest
+from support.checkpoints import separate_experts, write_gguf, write_safetensors
 from support.command import run
 
 PLAN = ("plan", "qwen3.8-flash-next-q2_0", "--gpu", "RTX 3090")
@@ -28,6 +30,29 @@ def test_a_plan_for_an_artifact(plan, command):
 def test_a_plan_for_a_profile(plan):
     for command in (("profile", "show"), ("simulate", plan, "--trace"), (*PLAN, "--profile")):
         assert "is a plan, not a profile or a trace" in refusal(*command, plan)
+
+
+def test_only_a_plan_is_called_a_finished_plan(plan, tmp_path):
+    (tmp_path / "counts.json").write_text('{"3,1": 4}')
+
+    def said(path, *inputs):
+        return refusal("build", path, *inputs, "-o", tmp_path / "out")
+
+    assert "is a finished plan" in said(plan, *PLAN[2:])
+    assert "is not a GGUF file" in said(tmp_path / "counts.json", *PLAN[2:])
+    assert "there is no such file" in said(tmp_path / "absent.json", *PLAN[2:])
+    assert "is not a manifest" in said(tmp_path / "counts.json")
+    assert "Make one with `strata-compile plan`" in said(tmp_path / "absent.json")
+
+
+def test_a_model_may_be_named_by_a_json_file(tmp_path):
+    folder = write_safetensors(tmp_path / "checkpoint", separate_experts(0), separate_experts(1))
+    write_gguf(gguf := tmp_path / "model.json")
+    names = {gguf: gguf, folder / "config.json": folder, folder / "model.safetensors.index.json": folder}
+    for name, source in names.items():
+        outcome = run("build", name, *PLAN[2:], "-o", tmp_path / "out")
+        assert outcome.status == 0, outcome.stderr
+        assert read_manifest(tmp_path / "out").model.source == str(source)
 
 
 def test_a_name_for_a_plan():
