@@ -61,6 +61,7 @@ def model_part(model: Model, layers: range) -> Model:
         layers=tuple(replace(m, index=m.index - layers.start) for m in model.layers if m.index in layers),
         dense=dense,
         attention=model.attention[layers.start : layers.stop],
+        graph=None,  # it runs from the embedding to the logits, under the whole model's numbers
     )
 
 

@@ -43,17 +43,22 @@ class Ranks:
             self.close()  # a thread of gloo's that outlives Python can abort the process
             raise
 
-    def start(self, device: torch.device) -> None:
-        """Waits until all have loaded their weights. From then on the shorter deadline holds."""
+    def start(self, device: torch.device, chunk_tokens: int) -> int:
+        """Waits until all have loaded their weights. From then on the shorter deadline holds.
+
+        It gives the least of the hosts' chunks, since each has room only for its own.
+        """
         if self._transport == "nccl":
             if device.type != "cuda":
                 raise InputError(f"NCCL needs the cuda back end. Unset {_TRANSPORT}.")
             os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # else a deadline aborts the process
             torch.cuda.set_device(device)
             self._wire = device
+        least = torch.tensor(chunk_tokens)
         with self._waiting_for("the other hosts", _START):
-            dist.barrier()
+            dist.all_reduce(least, dist.ReduceOp.MIN)
             self._group = dist.new_group(backend=self._transport, timeout=self._deadlines[_STEP])
+        return int(least)
 
     def send(self, tensor: torch.Tensor) -> None:
         """To the next rank, which for the last is rank 0."""

@@ -116,8 +116,8 @@ def joined(
     with closing(Ranks(plan.part, plan.model.fingerprint)) as ranks:
         lm = load_part(artifact, backend=backend, model=model, dense=dense)
         with vars(lm)["routed_experts"]:
-            stepper = ClusterStepper(lm, ranks, plan.settings.context, plan.settings.chunk_tokens)
-            ranks.start(lm.device)
+            chunk_tokens = ranks.start(lm.device, plan.settings.chunk_tokens)
+            stepper = ClusterStepper(lm, ranks, plan.settings.context, chunk_tokens)
             yield stepper
             with suppress(StrataError):  # the answer is complete, whoever has gone since
                 stepper.finish()

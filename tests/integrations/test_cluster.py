@@ -7,11 +7,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from queue import Queue
 
 import pytest
 import torch
 
+from strata_compile.cli.build import compile_into
 from strata_compile.engine.generator import Generator
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest_file import read_manifest
@@ -41,8 +43,18 @@ from strata_compile.integrations.cluster.ranks import Ranks
 
 plan = read_manifest(pathlib.Path(sys.argv[1]))
 ranks = Ranks(plan.part, plan.model.fingerprint)
-ranks.start(torch.device("cpu"))
+ranks.start(torch.device("cpu"), plan.settings.chunk_tokens)
 signal.pause()
+"""
+JOIN_AND_LIST_CHUNKS = """
+import json, pathlib, sys
+from strata_compile.integrations.cluster.step import joined
+
+with joined(pathlib.Path(sys.argv[1]), backend="cpu", model=None, dense=None) as stepper:
+    sizes = []
+    stepper.lm.model.layers[0].register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape[1]))
+    stepper.extend([5] * 600) if sys.argv[1].endswith("a") else stepper.follow()
+print(json.dumps(sizes))
 """
 JOIN_AND_LIST_THREADS = """
 import pathlib, sys
@@ -112,6 +124,7 @@ def test_two_ranks_under_torchrun_give_the_tokens_of_one_process(tiny_qwen, pair
     )
     assert result.returncode == 0, result.stderr.decode()
     assert json.loads(result.stdout)["tokens"] == alone["tokens"]
+    assert result.stderr.count(b"runs in transformers, which is slower") == 1
     assert len(set(alone["tokens"])) > 4
 
 
@@ -146,6 +159,18 @@ def test_ranks_give_the_tokens_of_one_process(back_end, transport, slot_limits, 
     assert not any(status for status, _ in endings), endings
     assert json.loads(answer)["tokens"] == alone
     assert len(set(alone)) > 4
+
+
+def test_a_prompt_goes_in_the_smallest_chunk_of_any_host(pair, start, tmp_path):
+    plans = {host: read_manifest(pair / host) for host in "ab"}
+    assert plans["a"].settings.chunk_tokens > 600
+    plans["b"] = replace(plans["b"], settings=replace(plans["b"].settings, chunk_tokens=256))
+    for host, plan in plans.items():
+        compile_into(tmp_path / host, plan)
+    first, second = start(*([sys.executable, "-c", JOIN_AND_LIST_CHUNKS, tmp_path / host] for host in plans))
+    sizes, errors = first.communicate(timeout=PATIENCE_SECONDS)
+    assert (first.returncode, ending(second)[0]) == (0, 0), errors.decode()
+    assert json.loads(sizes) == [256, 256, 88]
 
 
 def test_a_killed_rank_ends_the_other_without_the_deadline(pair, start):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from strata_compile.formats.cluster import model_part
 from strata_compile.formats.graph.memory import stage_reserves
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.machines.catalogue import find_gpu
@@ -64,6 +65,12 @@ def test_the_search_for_splits_knows_each_stages_budget_to_the_byte(shape):
         for first in range(end):
             card = empty_card(problem, Seat(0, "stage", range(first, end)), alone=False, fetches=True)
             assert budgets[first, end] == card.budget_bytes
+
+
+def test_some_of_the_layers_are_not_planned_with_the_graph_of_all():
+    parts = (model_part(model, range(2, 4)) for model in (whole(UNTIED), UNTIED.model))
+    ours, without = (plan(part, machine("RTX 3060")) for part in parts)
+    assert ours == without
 
 
 def test_a_token_reads_each_matrix_once_and_the_embedding_only_as_a_head():
