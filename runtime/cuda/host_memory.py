@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from strata_compile.formats.graph.memory import stage_weights, weight_bytes
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
@@ -33,7 +34,8 @@ def pin_experts(
     slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
     totals = np.cumsum([slot_bytes[layer] for layer, _ in wanted])
     host = replace(manifest.machine.host, ram_bytes=psutil.virtual_memory().total, system=this_system())
-    limit_bytes = _limit_bytes(host, len(manifest.cards), pins)
+    table_bytes = _table_bytes(manifest)
+    limit_bytes = _limit_bytes(host, len(manifest.cards), pins) - table_bytes
     while True:
         count = int(np.searchsorted(totals, limit_bytes, "right"))
         keys = sorted(wanted[:count])
@@ -42,9 +44,9 @@ def pin_experts(
         except PinError as error:
             reached_bytes = min(error.reached_bytes, totals[count - 1])
             if free_bytes := kept_free_bytes(host):  # other programs hold some of the budget
-                limit_bytes = reached_bytes - free_bytes
+                limit_bytes = reached_bytes - free_bytes - table_bytes
             else:  # the driver needs some for itself, and other experts will round to other pages
-                limit_bytes = max(reached_bytes * 15 // 16, totals[count - 1] // 2)
+                limit_bytes = max(reached_bytes * 15 // 16 - table_bytes, totals[count - 1] // 2)
             continue
         stack.callback(pinned.release)
         pinned_bytes = int(totals[count - 1]) if count else 0
@@ -91,6 +93,14 @@ def likeliest_misses(manifest: Manifest) -> list[Key]:
         return heat[key[0]][key[1]] if heat else 0, -key[1]
 
     return sorted(absent, key=hotness, reverse=True) + sorted(present, key=hotness)
+
+
+def _table_bytes(manifest: Manifest) -> int:
+    """A compiled model's embedding is pinned after the experts, and cannot do without."""
+    if (graph := manifest.model.graph) is None:
+        return 0
+    stages = (range(card.first_layer, card.end_layer) for card in manifest.cards)
+    return sum(weight_bytes(table) for layers in stages for table in stage_weights(graph, layers)[1])
 
 
 def _limit_bytes(host: Host, cards: int, pins: Pins) -> int:

@@ -3,6 +3,7 @@
 import platform
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime.cuda.host_memory import pin_experts
 from strata_compile.runtime.cuda.pins import PinError, Pinned
+from support.graphs import RandomModel
 from support.stand_in.machines import gpu
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -72,6 +74,19 @@ def test_a_budget_that_others_have_used_keeps_4_gib_too(system, budget_gib, gib)
     with pytest.warns(UserWarning, match="could be pinned"):
         assert gib * GIB - SLOT_BYTES < pinned_bytes(system, planned(1), pins) <= gib * GIB
     assert pins.refusals == 1
+
+
+@pytest.mark.parametrize(
+    ("system", "pinnable_gib", "budget_gib", "gib"),
+    [("windows", None, 28, 24), ("windows", None, 15, 11), ("linux", 10, 64, 10), ("linux", None, 16, 15)],
+)
+def test_room_is_left_for_a_compiled_models_embedding(system, pinnable_gib, budget_gib, gib):
+    graph = RandomModel(hidden=4096, vocabulary=1 << 18, windows=(None,) * 24).graph  # a table of 2 GiB
+    manifest = planned(1, Host(pinnable_bytes=pinnable_gib and pinnable_gib * GIB))
+    manifest = replace(manifest, model=replace(MODEL, graph=graph))
+    with pytest.warns(UserWarning, match="could be pinned"):
+        size_bytes = pinned_bytes(system, manifest, CountedPins(budget_gib * GIB))
+    assert (gib - 2) * GIB - SLOT_BYTES < size_bytes <= (gib - 2) * GIB
 
 
 def test_linux_pins_all_for_two_cards_though_the_plan_was_for_windows():
