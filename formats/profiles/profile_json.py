@@ -51,7 +51,7 @@ def _contents(document: dict[str, Any], origin: Path) -> Counts | Ranks | Routes
         )
     if "logical_count" in document:
         return _logical_count(document["logical_count"], origin)
-    if routed := _routed_experts(document):
+    if routed := _routed_experts(document, origin):
         return parse_base64(" ".join(routed).encode(errors="replace"), origin)
     if pairs := _matching(_PAIR_KEY, document):
         return _by_pair(pairs, origin)
@@ -97,10 +97,12 @@ def _matching(pattern: re.Pattern[str], document: dict[str, Any]) -> list[tuple[
     return [([int(number) for number in match.groups()], value) for match, value in matches if match]
 
 
-def _routed_experts(document: dict[str, Any]) -> list[str]:
+def _routed_experts(document: dict[str, Any], origin: Path) -> list[str]:
     choices = document.get("choices")
     holders = [document, *(choices if isinstance(choices, list) else ())]
-    found = (holder.get("routed_experts") for holder in holders if isinstance(holder, dict))
+    found = [holder.get("routed_experts") for holder in holders if isinstance(holder, dict)]
+    if any(isinstance(each, list) for each in found):
+        raise InputError(f"{origin}: its routed_experts is a list, not base64.\nSave it with numpy.save.")
     return [text for text in found if isinstance(text, str)]
 
 

@@ -21,7 +21,7 @@ _MOST_CELLS_PER_ID = 16
 _FEW_CELLS = 1 << 16
 # With one expert a token, a zero may be expert 0. So many zeros are no chance:
 _LEAST_ZERO_ODDS = 10_000  # against a token's, if routing were even
-_LEAST_ZERO_TOKENS = 64  # in a layer that has nothing else
+_LEAST_ZERO_TOKENS = 64  # in a layer or a column that has nothing else
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,7 @@ def in_step(ids: Narrow, token: Narrow | slice, tokens: int) -> Narrow:
 def trace_of(routes: Routes, origin: Path) -> Trace:
     """Without the tokens and layers that are all padding. It takes the routes' arrays, to copy none."""
     trace, last_layer = routes.ids, max(routes.ids)
+    _cut_unused_columns(trace)
     if trace[last_layer].shape[1] > 1:
         for ids in trace.values():
             _skip_repeats(ids)
@@ -83,6 +84,18 @@ def _highest_by_token(ids: Narrow) -> Narrow:
     for column in ids.T[1:]:
         np.maximum(highest, column, out=highest)
     return highest
+
+
+def _cut_unused_columns(trace: dict[int, Narrow]) -> None:
+    """A buffer may be wider than top-k. Its zeros would count for expert 0, or hide that expert's uses."""
+    whole = width = next(iter(trace.values())).shape[1]
+    while width > 1 and all(ids[:, width - 1].max(initial=0) == 0 for ids in trace.values()):
+        width -= 1
+    if width == whole or not any((ids[:, width:] == 0).any() for ids in trace.values()):
+        return
+    if sum(np.count_nonzero(_highest_by_token(ids) > 0) for ids in trace.values()) >= _LEAST_ZERO_TOKENS:
+        for layer, ids in trace.items():
+            trace[layer] = ids[:, :width].copy()
 
 
 def _skip_repeats(ids: Narrow) -> None:

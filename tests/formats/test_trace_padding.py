@@ -81,6 +81,19 @@ def test_zeros_that_fill_a_row_or_its_end_are_gaps():
     assert ids_of(parse(npy(ids))) == [[[3, 0, 1], [-1, -1, -1]], [[2, -1, -1], [1, 2, 0]]]
 
 
+@pytest.mark.parametrize("top_k", [1, 4])
+@pytest.mark.parametrize("more", [1, 4])
+def test_a_buffer_that_is_wider_than_top_k_keeps_expert_0_as_it_was_used(top_k, more):
+    real = REAL[..., :top_k]
+    assert (real == 0).any()
+    assert ids_of(parse(npy(np.pad(padded(real), ((0, 0), (0, 0), (0, more)))))) == real.tolist()
+
+
+def test_routed_experts_as_a_list_are_not_said_to_be_missing():
+    with pytest.raises(InputError, match="routed_experts is a list"):
+        parse(b'{"routed_experts": [[[1, 2]]]}')
+
+
 def test_with_one_expert_a_token_only_whole_tokens_and_layers_are_padding():
     real = np.random.default_rng(0).integers(16, size=(100, 6, 1))
     assert (real == 0).any()
