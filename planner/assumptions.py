@@ -8,9 +8,10 @@ import numpy as np
 from strata_compile.formats.id_ranges import format_ranges
 from strata_compile.formats.manifest import Alternative, LeftOut
 from strata_compile.formats.model import Model
+from strata_compile.formats.pinnable import pinnable_bytes
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import exact_rate, format_size
-from strata_compile.planner.budgets import empty_card, host_needs
+from strata_compile.planner.budgets import empty_card, host_overflows
 from strata_compile.planner.cost import HOST_BYTES_PER_S
 from strata_compile.planner.dense import dense_assumptions, pinned_bytes
 from strata_compile.planner.line_up import about_other_models, counts_of, ranks_of, untraced_layers
@@ -70,30 +71,41 @@ def warnings(problem: Problem, profiles: Sequence[Profile], placement: Placement
     advice = "" if problem.options.static else " With --static, residents need no copy on the host."
     table = any(pinned_bytes(problem.model, seat.layers) for seat in placement.seats)
     kept = "experts and embedding" if table else "experts"
-    for need in host_needs(problem, placement):
-        if need.size_bytes > need.budget_bytes:
-            yield (
-                f"The host's {kept} take {format_size(need.size_bytes)}, which is "
-                f"{format_size(need.size_bytes - need.budget_bytes)} more than its "
-                f"{format_size(need.budget_bytes)} of {need.name}. What cannot be pinned is never swapped, "
-                f"and is the CPU's when it misses, so expect it to be slower than predicted.{advice}"
-            )
+    for need in host_overflows(problem, placement):
+        yield (
+            f"The host's {kept} take {format_size(need.size_bytes)}, which is "
+            f"{format_size(need.size_bytes - need.budget_bytes)} more than its "
+            f"{format_size(need.budget_bytes)} of {need.name}. What cannot be pinned is never swapped, "
+            f"and is the CPU's when it misses, so expect it to be slower than predicted.{advice}"
+        )
 
 
 def left_out(
-    problem: Problem, policy: str, placement: Placement, token_us: float, alternatives: Sequence[Alternative]
+    problem: Problem,
+    policy: str,
+    placement: Placement,
+    token_us: float,
+    rivals: Sequence[tuple[Alternative, Placement]],
 ) -> Iterator[LeftOut]:
+    """`rivals` come fastest first."""
     for gpu in sorted(set(problem.gpus) - {seat.gpu for seat in placement.seats}):
-        with_it_us = [
-            other.token_us for other in alternatives if gpu in other.gpus and other.policy == policy
-        ]
-        if not with_it_us:
+        with_it = [rival for rival in rivals if gpu in rival[0].gpus and rival[0].policy == policy]
+        if not with_it:
             yield LeftOut(gpu, _why_untried(problem, policy, gpu))
-        elif with_it_us[0] > token_us:
-            loss_us = with_it_us[0] - token_us
+        elif (loss_us := with_it[0][0].token_us - token_us) > 0:
             yield LeftOut(gpu, f"the best plan found with it is {loss_us:,.1f} µs a token slower")
         else:
-            yield LeftOut(gpu, "it would save too little, or leave more on the host than fits there")
+            yield LeftOut(gpu, _why_not_faster(problem, placement, with_it[0][1]))
+
+
+def _why_not_faster(problem: Problem, chosen: Placement, faster: Placement) -> str:
+    if host_overflows(problem, chosen) or not (needs := host_overflows(problem, faster)):
+        return "it would save too little"
+    need, host = min(needs, key=lambda need: need.budget_bytes), problem.machine.host
+    size, budget = format_size(need.size_bytes), format_size(need.budget_bytes)
+    if need.name != "RAM" and need.budget_bytes != pinnable_bytes(host, cards=1):
+        return f"a plan with it would pin {size} of host memory, and Windows allows several cards {budget}"
+    return f"a plan with it would take {size} of the host's {need.name}, of which there is {budget}"
 
 
 def _why_untried(problem: Problem, policy: str, gpu: int) -> str:

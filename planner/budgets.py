@@ -83,8 +83,8 @@ def room_of(problem: Problem, cards: Sequence[Card]) -> Room:
     return Room(np.array([card.budget_bytes for card in cards]), np.array(slots))
 
 
-def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
-    """What the experts and the embedding take of each of the host's limits that is known.
+def host_overflows(problem: Problem, placement: Placement) -> list[HostNeed]:
+    """Each of the host's known limits that the experts and the embedding exceed.
 
     A cache that swaps pins all its experts, and a static one those that are absent. What the CPU alone
     computes is not pinned, but still needs RAM.
@@ -101,7 +101,9 @@ def host_needs(problem: Problem, placement: Placement) -> list[HostNeed]:
         ("RAM", kept_bytes + table_bytes, host.ram_bytes),
         ("pinnable memory", kept_bytes * fetches + table_bytes, pinnable),
     ]
-    return [HostNeed(name, size, budget) for name, size, budget in needs if budget is not None]
+    return [
+        HostNeed(name, size, budget) for name, size, budget in needs if budget is not None and size > budget
+    ]
 
 
 def keeps_residents(problem: Problem) -> bool:
@@ -110,7 +112,7 @@ def keeps_residents(problem: Problem) -> bool:
 
 
 def host_room_bytes(problem: Problem, cards: int) -> float:
-    """The tightest of the limits in `host_needs`, for the experts of a split. Infinite if none is known."""
+    """The tightest of the limits in `host_overflows`, for a split's experts. Infinite if none is known."""
     host = problem.machine.host
     limits = (host.ram_bytes, pinnable_bytes(host, cards) if problem.costs.cpu_share < 1 else None)
     least_bytes = min((limit for limit in limits if limit is not None), default=np.inf)

@@ -9,7 +9,7 @@ import numpy as np
 
 from strata_compile.planner import simulate
 from strata_compile.planner.arrays import Ints
-from strata_compile.planner.budgets import host_needs
+from strata_compile.planner.budgets import host_overflows
 from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.cpu_share import seated, with_best_share
 from strata_compile.planner.draft import Aim, Drafter
@@ -195,7 +195,7 @@ class _Search:
 
     def _tolled(self, placement: Placement, expert_us: float) -> tuple[bool, float]:
         seats = placement.seats
-        over = any(need.size_bytes > need.budget_bytes for need in host_needs(self._problem, placement))
+        over = bool(host_overflows(self._problem, placement))
         return over, round(self._problem.costs.other_us(seats) + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
 
 

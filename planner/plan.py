@@ -56,7 +56,7 @@ def plan_within(
         problem = replace(problem, set_aside=frozenset())
         splits = best_splits(problem, relaxation)
     bound_us = lower_bound_us(problem, relaxation, splits)
-    prediction = predict(problem, profiles, policy, placement, choice.found, bound_us)
+    prediction = predict(problem, profiles, policy, choice, bound_us)
     return Manifest(model, machine, settings, prediction, placement.laid_out(model), _heat(problem.workload))
 
 

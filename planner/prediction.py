@@ -9,6 +9,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest import Alternative, HeldOut, Prediction, Times
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.assumptions import assumptions, left_out, warnings
+from strata_compile.planner.choice import Choice
 from strata_compile.planner.cost import LayerTimes
 from strata_compile.planner.draft import Drafter
 from strata_compile.planner.forecast import forecast
@@ -22,26 +23,26 @@ from strata_compile.planner.workload import Workload, workload_of
 
 
 def predict(
-    problem: Problem,
-    profiles: Sequence[Profile],
-    policy: str,
-    placement: Placement,
-    found: Sequence[Placement],
-    bound_us: float,
+    problem: Problem, profiles: Sequence[Profile], policy: str, choice: Choice, bound_us: float
 ) -> Prediction:
-    """`found` holds what `fastest` tried, the best first."""
+    """`problem` has the CPU's share and all the cards, which that of `choice` may not."""
+    placement = choice.placement
     miss_rate, times = _expected(problem, placement)
-    rivals = (_alternative(problem, *rival) for rival in _rivals(problem, policy, placement, found))
-    alternatives = tuple(sorted(rivals, key=lambda rival: rival.token_us))
+    rivals = [
+        (_alternative(problem, rule, other), other)
+        for rule, other in _rivals(problem, policy, placement, choice.found)
+    ]
+    rivals.sort(key=lambda rival: rival[0].token_us)
+    searched = replace(problem, options=choice.problem.options)
     return Prediction(
         basis=problem.workload.basis,
         miss_rate=miss_rate,
         times=times,
         fixed_us=_fixed_us(problem, placement),
         bound_us=rounded_us(bound_us),
-        alternatives=alternatives,
+        alternatives=tuple(alternative for alternative, _ in rivals),
         held_out=tuple(_held_out(problem, profiles, policy, placement)) if len(profiles) > 1 else (),
-        left_out=tuple(left_out(problem, policy, placement, times.token_us, alternatives)),
+        left_out=tuple(left_out(searched, policy, placement, times.token_us, rivals)),
         warnings=tuple(warnings(problem, profiles, placement)),
         assumptions=tuple(assumptions(problem, policy, placement)),
     )

@@ -1,8 +1,9 @@
 """Split layouts: which cards, in which order, and where each starts, given the residents that would fit."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, permutations
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from strata_compile.planner.relaxation import Relaxation
 
 # A stage that cannot fit costs this plus its shortfall, so that the nearest miss can be reported.
 _UNFIT_US = 1e15
+_MOST_LISTED = 1 << 19  # splits of one number of stages
+_NEAREST = 4
 _HOST_PRICES = (1 / 64, 1 / 16, 1 / 4, 1, 16)  # for all the host's room, in the best split's time per token
 
 
@@ -33,8 +36,9 @@ class Split:
 def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
     """For each number of stages that the flags allow, the split whose bound is least.
 
-    A plan that fits the host is preferred. So where a split would overflow it, the host's memory is given
-    an ever higher price, and the first split of as many stages that would fit is added.
+    A plan that fits the host is preferred. So where a split would overflow it, the best of as many stages
+    that would fit is added. If there are too many to list, the host's memory is given an ever higher price,
+    and the first that would fit stands in for it.
     """
     if "split" not in problem.layouts:
         return []
@@ -44,6 +48,11 @@ def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
     kept_bytes = {gpu: by_kind[problem.kind(gpu)][1] for gpu in problem.gpus}
     splits, room_bytes = _best_by_count(problem, times_us), host_room_bytes(problem, cards=2)
     over = {len(s.seats) for s in splits if s.least_us < _UNFIT_US and _sum(kept_bytes, s.seats) > room_bytes}
+    for stages in sorted(over) if problem.options.layer_split is None else ():
+        ways = math.perm(len(problem.gpus), stages) * math.comb(problem.model.layer_count - 1, stages - 1)
+        if ways <= _MOST_LISTED:
+            over.remove(stages)
+            splits += _best_within(stages, times_us, kept_bytes, room_bytes)
     for price in _HOST_PRICES:
         if not over:
             break
@@ -54,6 +63,34 @@ def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
                 over.remove(len(seats))
                 splits.append(Split(_sum(times_us, seats), seats))
     return splits
+
+
+def _best_within(
+    stages: int, times_us: dict[int, Floats], kept_bytes: dict[int, Floats], room_bytes: float
+) -> list[Split]:
+    """Of all splits into so many stages, the best that fits the host, and the faster ones that come nearest.
+
+    Those may fit too, where a profile leaves some of their layers whole.
+    """
+    end = len(next(iter(times_us.values()))) - 1
+    edges = np.array([(0, *starts, end) for starts in combinations(range(1, end), stages - 1)])
+    orders = list(permutations(times_us, stages))
+
+    def totals(tables: dict[int, Floats]) -> Floats:
+        """[orders, edges]"""
+        stacked = np.array([tables[gpu][edges[:, :-1], edges[:, 1:]] for gpu in tables])
+        places = np.array(list(permutations(range(len(tables)), stages)))
+        return np.asarray(sum(stacked[places[:, n], :, n] for n in range(stages)))
+
+    time_us, size_bytes = totals(times_us).round(6), totals(kept_bytes)
+    least_us = time_us[size_bytes <= room_bytes].min(initial=_UNFIT_US - 1)
+    faster = np.argwhere(time_us <= least_us)
+    nearest = faster[np.argsort(size_bytes[time_us <= least_us], kind="stable")[:_NEAREST]]
+    return [Split(float(time_us[o, e]), _seats(orders[o], edges[e].tolist())) for o, e in nearest]
+
+
+def _seats(gpus: Sequence[int], edges: Sequence[int]) -> Seats:
+    return tuple(Seat(gpu, "stage", range(*span)) for gpu, span in zip(gpus, pairwise(edges), strict=True))
 
 
 def _sum(tables: dict[int, Floats], seats: Seats) -> float:
@@ -72,9 +109,7 @@ def _best_by_count(problem: Problem, tables: dict[int, Floats]) -> list[Split]:
 def _splits_at(edges: tuple[int, ...], tables: dict[int, Floats]) -> Iterator[Split]:
     """Split points are given for the cards as they were listed, so that order stands."""
     for gpus in combinations(sorted(tables), len(edges) - 1):
-        seats = tuple(
-            Seat(gpu, "stage", range(*span)) for gpu, span in zip(gpus, pairwise(edges), strict=True)
-        )
+        seats = _seats(gpus, edges)
         yield Split(_sum(tables, seats), seats)
 
 
@@ -108,7 +143,7 @@ def _without(gpus: tuple[int, ...], gpu: int) -> tuple[int, ...]:
 
 def _stages(problem: Problem, relaxation: Relaxation, gpu: int) -> tuple[Floats, Floats]:
     """[first layer, end layer]: the least time per token of that stage on this card, and what the host
-    keeps for it, if a stage that misses does so in all its layers."""
+    keeps for it, if its absent experts lie in as many layers as they can."""
     model, costs = problem.model, with_first_share(problem, [gpu]).costs
     first, end = np.triu_indices(model.layer_count + 1, 1)
     rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
@@ -116,8 +151,8 @@ def _stages(problem: Problem, relaxation: Relaxation, gpu: int) -> tuple[Floats,
     expert_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
     plain, fetching = (stage_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
     stage_bytes = expert_bytes[end] - expert_bytes[first]
-    holds_all = stage_bytes <= plain
-    holds_all &= (rows[end] - rows[first]) * model.experts <= slots
+    beyond_slots = (rows[end] - rows[first]) * model.experts - slots
+    holds_all = (stage_bytes <= plain) & (beyond_slots <= 0)
     budget_bytes = np.where(holds_all, plain, fetching)
 
     floor, dense_us = relaxation.floor(costs.alone_us(gpu)), costs.dense_before_us(gpu)
@@ -127,6 +162,9 @@ def _stages(problem: Problem, relaxation: Relaxation, gpu: int) -> tuple[Floats,
 
     table = np.full((model.layer_count + 1,) * 2, np.inf)
     table[first, end] = np.where(budget_bytes < 0, _UNFIT_US - budget_bytes, time_us)
+    absent_bytes = np.maximum(stage_bytes - budget_bytes, beyond_slots * model.largest_slot_bytes)
+    if keeps_residents(problem):  # each may cost its whole layer
+        absent_bytes = -(-absent_bytes // problem.slot_bytes.min()) * model.experts * model.largest_slot_bytes
     kept_bytes = np.zeros(table.shape)
-    kept_bytes[first, end] = ~holds_all * (stage_bytes - budget_bytes * (not keeps_residents(problem)))
+    kept_bytes[first, end] = ~holds_all * np.minimum(absent_bytes, stage_bytes)
     return table, kept_bytes

@@ -14,7 +14,7 @@ from strata_compile.formats.profiles.model_names import other_models
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Floats
-from strata_compile.planner.budgets import host_needs
+from strata_compile.planner.budgets import host_overflows
 from strata_compile.planner.cluster.estimate import estimate_us
 from strata_compile.planner.line_up import counts_of, ranks_of, traced_layers
 from strata_compile.planner.placement import placement_of
@@ -86,8 +86,8 @@ class HostPlans:
             self._most_cuts,
         )
         planned = replace(self._problem, model=manifest.model).with_cpu_share(manifest.settings.cpu_share)
-        for need in host_needs(planned, placement_of(manifest)):
-            if need.name == "RAM" and need.size_bytes > need.budget_bytes:
+        for need in host_overflows(planned, placement_of(manifest)):
+            if need.name == "RAM":
                 raise InputError(
                     f"its experts would take {format_size(need.size_bytes)} of RAM, "
                     f"and it has {format_size(need.budget_bytes)}."

@@ -1,12 +1,13 @@
 """A card that the plan leaves out changes nothing."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from strata_compile.formats.cluster import Cluster, Network
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.machine import Gpu
+from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.units import GIB
 from strata_compile.planner.cluster.split import plan_cluster
@@ -63,6 +64,22 @@ def test_an_idle_card_does_not_change_a_clusters_plan(tmp_path):
         return [what_runs(manifest) for manifest in found.manifests.values()]
 
     assert planned(LARGE_AND_SLOW) == planned()
+
+
+@pytest.mark.parametrize(
+    ("host", "reason"),
+    [
+        (
+            Host(ram_bytes=64 * GIB, system="wsl"),
+            r"pin 1\d\.\d GiB of host memory, and Windows .* 8\.00 GiB$",
+        ),
+        (Host(ram_bytes=64 * GIB, system="linux"), None),
+    ],
+)
+def test_a_faster_card_that_windows_cannot_pin_for_is_left_out_with_the_limit(tmp_path, host, reason):
+    machine = Machine(host, (find_gpu("RTX 3070"),) * 2)
+    left_out = plan(qwen3_30b(tmp_path), machine).prediction.left_out
+    assert [bool(re.search(reason, idle.reason)) for idle in left_out] == [True] * bool(reason)
 
 
 def planned_without(position, model, machine, profiles, options):

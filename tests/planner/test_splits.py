@@ -16,10 +16,15 @@ from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from support.large_models import glm_4_7, qwen3_30b
 from support.plans import machine_of
-from support.random_problems import SEEDS, random_problem
+from support.random_problems import SEEDS, random_problem, with_a_graph, with_little_ram
 
 CARD_TOLL = 0.005  # of the expert time, which docs/planning.md asks each card to save
 NETWORK = Network(10**9, 100.0)
+# The CPU's share is chosen after the cards, as docs/planning.md says.
+MISSED = {
+    (with_a_graph, 89): "7% slower: the search takes two misses as divisible between the CPU and the link",
+    (with_a_graph, 111): "30% slower: the split keeps within Windows' limit only because its share is 1",
+}
 
 
 def assert_no_slower(chosen, given):
@@ -93,10 +98,23 @@ def test_a_split_that_fits_to_the_byte_is_found(seed):
     assert chosen.settings.chunk_tokens == given.settings.chunk_tokens == 4096
 
 
+def test_with_every_miss_left_to_the_cpu_the_limit_on_pinning_leaves_no_card_out():
+    *problem, options = with_a_graph(111)
+    chosen = plan(*problem, replace(options, cpu_share=1))
+    assert (len(chosen.cards), chosen.prediction.warnings) == (2, ())
+
+
+def overflows(manifest):
+    return any(each.startswith("The host's experts") for each in manifest.prediction.warnings)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(seed):
-    """A split loses whatever its time if it takes a smaller chunk, or more than the host has."""
-    problem = random_problem(seed)
+@pytest.mark.parametrize("drawn", [random_problem, with_little_ram, with_a_graph])
+def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(drawn, seed, request):
+    """A split loses whatever its time only if its chunk is smaller, or if it alone overflows the host."""
+    if reason := MISSED.get((drawn, seed)):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    problem = drawn(seed)
     splits = list(splits_that_fit(*problem))
     try:
         chosen = plan(*problem)
@@ -104,6 +122,7 @@ def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(seed):
         assert not splits
         return
     for given in splits:
-        overflows = any(each.startswith("The host's experts") for each in given.prediction.warnings)
-        if given.settings.chunk_tokens >= chosen.settings.chunk_tokens and not overflows:
-            assert_no_slower(chosen, given)
+        if given.settings.chunk_tokens >= chosen.settings.chunk_tokens:
+            assert overflows(chosen) <= overflows(given)
+            if overflows(chosen) == overflows(given):
+                assert_no_slower(chosen, given)

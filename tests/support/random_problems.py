@@ -9,9 +9,10 @@ from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.model import Attention, DenseParts, DenseWeights
 from strata_compile.formats.units import GIB, MIB
 from strata_compile.planner.options import PlanOptions, Reserve
+from support.graphs import RandomModel
 from support.plans import skewed_tokens, toy_gpu, toy_model, trace_of
 
-_QUICK = {*range(20), 48}  # in the last, the host's budget rules out the fastest split
+_QUICK = {*range(20), 35, 48}  # in the last two, the host's budget rules out the fastest split
 SEEDS = [seed if seed in _QUICK else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(160)]
 
 
@@ -60,3 +61,33 @@ def random_problem(seed):
     )
     profiles = [trace_of(model, skewed_tokens(model, 64, seed))] if seed % 4 == 3 else []
     return model, Machine(host, tuple(gpus)), profiles, options
+
+
+def with_little_ram(seed):
+    """The host has room for only some of the experts."""
+    model, machine, profiles, options = random_problem(seed)
+    expert_bytes = model.experts * sum(layer.slot_bytes for layer in model.layers)
+    ram_bytes = int(expert_bytes * np.random.default_rng([seed, 1]).uniform(0.1, 0.9))
+    return model, replace(machine, host=replace(machine.host, ram_bytes=ram_bytes)), profiles, options
+
+
+def with_a_graph(seed):
+    """A model that is compiled whole. Its embedding, head and KV cache are what fill the cards."""
+    _, machine, _, options = random_problem(seed)
+    rng = np.random.default_rng([seed, 2])
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    shape = RandomModel(
+        hidden=pick(4096, 8192),
+        heads=64,
+        kv_heads=pick(8, 32, 64),
+        head_dim=128,
+        vocabulary=pick(32_000, 200_000),
+        windows=tuple(pick(None, None, 128) for _ in range(pick(4, 5, 7))),
+        experts=16,
+        ffn=pick(1024, 4096, 8192),
+        types=("F16",) * 5 + (pick("F16", None),),
+    )
+    return replace(shape.model, graph=shape.graph), machine, [], options
