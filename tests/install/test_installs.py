@@ -46,7 +46,8 @@ def test_the_wheel_holds_every_file_of_the_packages_and_the_licence(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     held = {name.removeprefix("strata_compile/") for name in names if name.startswith("strata_compile/")}
     files = (file for marker in CHECKOUT.glob("*/py.typed") for file in marker.parent.rglob("*.*"))
-    assert held == {file.relative_to(CHECKOUT).as_posix() for file in files if file.suffix != ".pyc"}
+    sources = (file for file in files if file.parent.name != "__pycache__")
+    assert held == {file.relative_to(CHECKOUT).as_posix() for file in sources}
     assert any(name.endswith("/LICENSE") for name in names)
 
 
