@@ -18,6 +18,7 @@ from strata_compile.integrations.cluster.part import bypass_others, for_all_laye
 from strata_compile.integrations.dense.source import DenseSource
 from strata_compile.integrations.dense.weights import compute_buffers, leave_out, load_weights
 from strata_compile.integrations.packed import PackedLinear
+from strata_compile.integrations.residual import widen_residual
 from strata_compile.integrations.rope import scale_by_whole_prompts
 from strata_compile.integrations.stages import connect_stages, device_map
 from strata_compile.runtime import Experts
@@ -63,6 +64,8 @@ def dense_model(
     leave_out(lm, unread := unread_modules(lm, layers), places)
     load_weights(lm, dense.tensors(lm, unread), places, dtype)
     bypass_others(lm, layers, places)
+    if dtype == torch.float16 and lm.config.model_type == "gpt_oss":
+        widen_residual(lm)
     if devices[0].type == "cuda":
         suit_cards(lm, devices, dtype)
     if len(set(devices)) > 1:

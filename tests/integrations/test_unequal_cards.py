@@ -1,11 +1,15 @@
-"""Attention on cards that lack flash attention, or that differ. They are pretended, and the CPU computes."""
+"""Cards that differ, or lack flash attention or bfloat16. They are pretended, and the CPU computes."""
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from strata_compile.integrations import load_model
 from strata_compile.integrations.attention import suit_cards
-from support.tiny_models import plain
-from support.whole_models import random_ids
+from strata_compile.integrations.generation.stepper import Stepper
+from support.artifacts import build_for
+from support.tiny_models import plain, save_tiny
+from support.whole_models import errors, random_ids
 
 pytestmark = pytest.mark.torch
 
@@ -84,3 +88,19 @@ def test_such_a_model_still_compiles_as_one_graph(tiny_qwen, monkeypatch):
     ids = random_ids(1, 9)
     found = torch.compile(lm, fullgraph=True, backend="eager")(ids).logits
     torch.testing.assert_close(found, plain(tiny_qwen)(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_gpt_oss_in_float16_survives_a_residual_beyond_its_range(backend, tmp_path):
+    checkpoint = save_tiny("gpt_oss", tmp_path / "model", dtype=torch.float32)
+    tensors = load_file(file := checkpoint / "model.safetensors")
+    tensors["model.layers.1.mlp.experts.down_proj_bias"][:, :8] = 2e5
+    save_file(tensors, file, {"format": "pt"})
+    ids = random_ids(1, 9)
+    expected = plain(checkpoint)(ids).logits[0]
+    lm = load_model(build_for(checkpoint, tmp_path / "artifact"), backend=backend, dtype=torch.float16)
+    with lm.routed_experts:
+        assert errors(lm(ids.to(lm.device)).logits[0], expected).max() < 0.005
+        compiled = torch.compile(lm, fullgraph=True, backend="eager")
+        assert errors(compiled(ids.to(lm.device)).logits[0], expected).max() < 0.005
+        assert errors(Stepper(lm, 16, static=True).extend(ids[0].tolist()), expected[-1]) < 0.005
