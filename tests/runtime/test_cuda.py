@@ -57,7 +57,7 @@ def test_a_driver_of_an_earlier_major_version_is_refused(monkeypatch):
 
 
 @pytest.fixture
-def context():
+def context(card):
     with closing(Context(visible_cards()[0])) as opened:
         yield opened
 
@@ -72,9 +72,11 @@ def lane_for(context, model):
     return Lane.open(context, target.cubin, target.launches.kernels), target.launches
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("types", [("Q6_K", "F16", "Q2_0"), ("MXFP4", "Q3_K", "Q5_1")])
+@pytest.mark.parametrize(
+    "types", [("Q6_K", "F16", "Q2_0"), ("MXFP4", "Q3_K", "Q5_1"), ("Q4_K", "IQ4_XS", "Q8_0")], ids="-".join
+)
 def test_fill_reads_sources_of_any_alignment(context, types):
+    """With few blocks, so that each goes from piece to piece and from matrix to matrix."""
     model = geometry(2816, 64, 1, [types])
     lane, launches = lane_for(context, model)
     matrices, blob_bytes = slot_matrices(model, model.layers[0]), model.layers[0].blob_bytes
@@ -83,14 +85,13 @@ def test_fill_reads_sources_of_any_alignment(context, types):
     source[:] = np.random.default_rng(0).integers(0, 256, len(source))
     for skew in range(16):
         job.view(np.uint64)[:5] = [1, *(source_at + skew + matrix.offset for matrix in matrices), slot_at]
-        lane.launch(launches.kinds[0].fill, *fill_arguments(job_at))
+        lane.launch(replace(launches.kinds[0].fill, blocks=1 + skew % 3), *fill_arguments(job_at))
         lane.wait()
         expected = to_slot(matrices, [source[skew:][matrix.span] for matrix in matrices])
         np.testing.assert_array_equal(slot[:blob_bytes], expected)
         assert not slot[blob_bytes:].any()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("skew", "size"), [(0, 8 * 51_216), (0, 1001), (2, 1001)])
 def test_peer_store_copies_any_bytes(context, small, skew, size):
     lane, launches = lane_for(context, small.model)
