@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strata_compile.cli.common.output import announce
+from strata_compile.formats.errors import InputError
 
 if TYPE_CHECKING:
     from strata_compile.formats.artifact import Artifact
@@ -89,6 +90,11 @@ def loaded(
             graph = fitting_graph(source, plan.model)
         except NoFamilyError as error:
             reason = error.reason
+        except InputError as error:
+            if dense or plan.model.graph:
+                raise
+            # A plan of version 1 never looked at the dense part, and its experts still run.
+            reason = str(error).splitlines()[0].removeprefix(f"{source}: ").removesuffix(".")
         else:
             with start_checked(backend, artifact, graph, weights, source) as lm:
                 yield Loaded(lm.experts, Whole(lm, graph, weights.model.source, source))

@@ -108,6 +108,12 @@ def one(tmp_path):
     return made
 
 
+def test_the_experts_of_a_plan_without_a_graph_are_verified_though_the_dense_part_is_faulty(one):
+    verified = one.verify()
+    assert verified.status == 0, verified.stderr
+    assert "not compared whole, since qwen3moe.rope.freq_base is missing\n" in verified.stdout
+
+
 def test_an_unfinished_download_is_planned_but_loads_only_once_it_is_whole(files):
     path, _ = files.find("1.up", 0)
     whole = path.read_bytes()
