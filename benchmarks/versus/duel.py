@@ -63,7 +63,9 @@ class Duel(ExitStack):
             yield from self._theirs(process, worker)
         if cached and self._our_rows:
             yield from self._offloaded(cached)
-        if self._their_rows:
+        if self._our_rows and self._their_rows:
+            if not any(row.agrees_with(self._our_rows[0]) for row in self._their_rows):
+                self.failures.append("The first row's logits differ from all of llama.cpp's.")
             yield from (ratios(row, self._their_rows) for row in self._our_rows)
         yield from (f"\n{note}" for note in self._notes)
 
@@ -194,9 +196,10 @@ class Duel(ExitStack):
         return row
 
     def _line(self, row: Row, rows: list[Row]) -> str:
+        """Flags with which llama.cpp goes wrong are marked and left out of the ratios, but are no failure."""
         rows.append(row)
         first = (self._our_rows or self._their_rows)[0]
-        if not row.agrees_with(first):
+        if rows is self._our_rows and not row.agrees_with(first):
             self.failures.append(f"{row.side}: its logits differ from the first row's.")
         return row.line(self._work, first)
 
