@@ -46,8 +46,8 @@ class Call:
             return [self] if self.tokens else []
         count = -(-self.tokens // size)
         return [
-            Call(self.layer, *(view.rows(*span) for view in (self.x, self.ids, self.weights, self.y)))
-            for span in pairwise(n * self.tokens // count for n in range(count + 1))
+            Call(self.layer, self.x.rows(*at), self.ids.rows(*at), self.weights.rows(*at), self.y.rows(*at))
+            for at in pairwise(n * self.tokens // count for n in range(count + 1))
         ]
 
 

@@ -157,8 +157,8 @@ class Experts:
                 np.empty(x.shape, x.dtype) if isinstance(x, np.ndarray) else self._result_like(x_view, layer)
             )
         others = {"ids": ids, "weights": weights, "out": out}
-        views = (self._session.view(name, tensor, stage, stream) for name, tensor in others.items())
-        call = Call(self._layers[layer], x_view, *views)
+        views = {name: self._session.view(name, tensor, stage, stream) for name, tensor in others.items()}
+        call = Call(self._layers[layer], x_view, views["ids"], views["weights"], views["out"])
         check_call(self._model, call)
         return call, out
 

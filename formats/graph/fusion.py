@@ -237,8 +237,9 @@ class _Fusion:
 
     def _only_reader(self, value: Value, kind: type[_O]) -> _O | None:
         """Within one layer, since cards may part between layers."""
-        first, *others = self._readers[value] or [None]
-        if isinstance(first, kind) and not others and first.layer == self._writer[value].layer:
+        readers = self._readers[value]
+        first = readers[0] if len(readers) == 1 else None
+        if isinstance(first, kind) and first.layer == self._writer[value].layer:
             return first
         return None
 
