@@ -91,25 +91,28 @@ template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
     let_next_kernel_start();
     wait_for_previous_kernel();
 
+    // A job is read before the link's loads are sent, since a later load might wait behind them.
     const int count = min(jobs->count - first, most) * PIECES;
-    const auto with_piece = [&](int i, auto use) {
-        const Job& job = jobs->list[first + i / PIECES];
+    const auto job_of = [&](int i) { return i < count ? jobs->list[first + i / PIECES] : Job{}; };
+    const auto with_piece = [](const Job& job, int i, auto use) {
         const int piece = i % PIECES;
         if (piece < UP_START) use(Gate(piece, job.matrices[0], job.slot));
         else if (piece < DOWN_START) use(Up(piece - UP_START, job.matrices[1], job.slot));
         else use(Down(piece - DOWN_START, job.matrices[2], job.slot));
     };
     uint4 chunks[THREAD_CHUNKS] = {};
-    const auto fetch = [&](int i) {
-        if (i < count) with_piece(i, [&](const auto& piece) { piece.fetch(chunks); });
-    };
-    fetch(blockIdx.x);
+    const auto fetch = [&](const auto& piece) { piece.fetch(chunks); };
+    Job job = job_of(blockIdx.x);
+    if (int(blockIdx.x) < count) with_piece(job, blockIdx.x, fetch);
     for (int i = blockIdx.x; i < count; i += gridDim.x) {
+        const int next = i + gridDim.x;
+        const Job next_job = job_of(next);
 #pragma unroll
         for (int n = 0; n < THREAD_CHUNKS; n++) shared[n * HELPER_THREADS + threadIdx.x] = chunks[n];
         __syncthreads();
-        fetch(i + gridDim.x);
-        with_piece(i, [&](const auto& piece) { piece.lay_out(shared); });
+        if (next < count) with_piece(next_job, next, fetch);
+        with_piece(job, i, [&](const auto& piece) { piece.lay_out(shared); });
         __syncthreads();
+        job = next_job;
     }
 }
