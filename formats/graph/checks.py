@@ -34,7 +34,7 @@ from strata_compile.formats.models.experts import FLOATS
 _MOST_OPERATORS = 1 << 15
 _MOST_LIVE_VALUES = 64  # at one time. Laying out their memory takes time by the square
 _MOST_PRODUCTS = 16  # of one step, whose kernel takes them all as arguments
-_MOST_VOCABULARY = 1 << 20
+_MOST_VOCABULARY = 500_000  # the sampler takes 12 bytes of shared memory for each 128 tokens
 _MOST_HEADS = 256  # each has a ticket for each row of a window
 _HEAD_STEP, _MOST_HEAD_DIM = 8, 256
 _MOST_ROUTED_EXPERTS = 1 << 12  # a warp holds their logits in its registers

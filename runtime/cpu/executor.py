@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.graph.operators import Attend, Graph, Linear, WeightSource
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.backend import not_numbers_error
 from strata_compile.runtime.cpu.backend import CpuBackend
@@ -42,7 +43,8 @@ class CpuExecutor:
         self._row_products = model.top_k * expert + sum(math.prod(o.weight.shape) for o in linears)
         self._step_products = max(threads * _STEP_PRODUCTS_A_THREAD, _EXPERT_COST * model.experts * expert)
         self.most_rows = settings.chunk_tokens if by_layer else self.prompt_rows(0)
-        self._lowered = Lowered(graph, dense, self.most_rows, settings.context, sequences, threads)
+        rows = max(self.most_rows, WINDOW_TOKENS)
+        self._lowered = Lowered(graph, dense, rows, settings.context, sequences, threads)
         self._versions: dict[int | None, int] = {}  # of the page tables that native code has, by window
         backend.at_close(partial(delattr, self, "_lowered"))
 

@@ -14,6 +14,7 @@ from strata_compile.formats.launch import Kernel
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.program import Argument, ExpertsCall, Launch, Program, Regime
 from strata_compile.formats.scratch import WINDOW_TOKENS, workspace_row_bytes
+from strata_compile.formats.slot import TILE_ROWS
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.interrupts import allow_interrupt
@@ -95,13 +96,14 @@ class StageProgram:
                 self._lay_out(weight, source.matrix(weight).reshape(weight.shape[0], -1), target)
 
     def _lay_out(self, weight: Weight, rows: NDArray[np.uint8], target: int) -> None:
-        """A band of rows at a time, by way of the pool."""
+        """A band of rows at a time, by way of the pool. Even the least pool has room for one tile's."""
         coding, row_bytes, kernel = CODINGS[weight.type], rows.shape[1], self._kernels[self._program.lay_out]
         room_bytes = min(self.runner.pool_bytes, _MOST_BAND_BYTES)
-        band_rows = max(room_bytes // row_bytes // memory.WARP_ROWS, 1) * memory.WARP_ROWS
+        band_rows = room_bytes // row_bytes // TILE_ROWS * TILE_ROWS
         for first in range(0, len(rows), band_rows):
             band = rows[first : first + band_rows]
-            chunks = align(len(band), memory.WARP_ROWS) * row_bytes // 16
+            end = first + band_rows if first + band_rows < len(rows) else align(len(rows), memory.WARP_ROWS)
+            chunks = (end - first) * row_bytes // 16
             shape = len(band), row_bytes // coding.block_bytes, coding.block_bytes, coding.lead_bytes, chunks
             self.lane.upload(self.runner.pool, band)
             blocks = min(kernel.grid[0].times, -(-chunks // kernel.threads))

@@ -12,6 +12,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import Attend, Graph
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.experts import Experts, session_of
+from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.model.pages import Pages
 from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, Feed
 
@@ -47,6 +48,7 @@ class LanguageModel:
             raise InputError(f"There is no sequence {sequence!r}.")
         return self._lengths[sequence]
 
+    @uninterrupted()
     def fork(self, sequence: int) -> int:
         """A second sequence with the same tokens. They share pages until one of them writes."""
         length, twin = self.length(sequence), self.new_sequence()
@@ -55,6 +57,7 @@ class LanguageModel:
             pages.share(sequence, twin)
         return twin
 
+    @uninterrupted()
     def commit(self, sequence: int, tokens: int) -> int:
         """Keeps the first so many tokens, or none where a sliding window has moved too far on. It gives the
         new length. The rows of the latest window can always be taken back."""
@@ -66,6 +69,7 @@ class LanguageModel:
         self._lengths[sequence] = kept
         return kept
 
+    @uninterrupted()
     def free(self, sequence: int) -> None:
         self.commit(sequence, 0)
         del self._lengths[sequence]
@@ -124,6 +128,7 @@ class LanguageModel:
                 result = run(batch)
                 self._session.watch.check()
                 backend.raise_faults()
+                allow_interrupt()  # now, while no window has slid and the step can be taken back
             except BaseException:
                 for sequence, start, _ in spans:
                     self.commit(sequence, start)
