@@ -106,7 +106,9 @@ def test_peer_store_copies_any_bytes(context, small, skew, size):
 
 @pytest.mark.gpu
 @pytest.mark.alone
-def test_close_and_a_failed_load_free_everything(context, small, monkeypatch):
+def test_close_and_a_failed_load_free_everything(small, monkeypatch, request):
+    request.addfinalizer((context := Context(visible_cards()[0])).close)
+
     def use():
         with load(small.artifact(12), backend="cuda") as experts:
             arguments = [experts.buffer(array) for array in small.tokens(2)]
