@@ -67,7 +67,7 @@ def _with_largest_chunk(problem: Problem, relaxation: Relaxation, policy: str, m
 
 def _search(problem: Problem, relaxation: Relaxation, policy: str) -> Choice:
     splits = best_splits(problem, relaxation)
-    found = fastest(problem, splits)
+    found = fastest(problem, relaxation, splits)
     if policy != "fastest":
         return Choice(problem, by_rule(problem, policy), found, splits)
     if not found:

@@ -1,6 +1,6 @@
 """The cost model: a layer waits for its slowest owner. docs/cost-model.md states it in words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -54,6 +54,19 @@ class CostModel:
         misses = np.arange(self.model.top_k + 1)
         card_us = self.card_us(position, is_peer=False).sum(axis=0)[:, self.model.top_k - misses, misses]
         return np.asarray(np.maximum(card_us, self.cpu_us(position)))
+
+    def alone_whole_us(self, position: int) -> Floats:
+        """As `alone_us`, but the CPU takes whole experts: its share rounded down or up, as credit falls."""
+        top_k = self.model.top_k
+        card_us = replace(self, cpu_share=0).card_us(position, is_peer=False).sum(axis=0)
+        cpu_us = replace(self, cpu_share=1).cpu_us(position)
+        misses = np.arange(top_k + 1)
+        owed = misses * self.cpu_share
+        down_us, up_us = (
+            np.maximum(card_us[:, top_k - misses, misses - taken], cpu_us[:, taken])
+            for taken in (np.floor(owed).astype(int), np.ceil(owed).astype(int))
+        )
+        return np.asarray(down_us + owed % 1 * (up_us - down_us))
 
     def send_us(self, position: int) -> float:
         """What a primary pays to send a layer's input to its peers, and to combine their results."""

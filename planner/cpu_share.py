@@ -10,7 +10,7 @@ from strata_compile.planner.problem import Problem
 from strata_compile.planner.simulate import expert_us, rounded_us
 from strata_compile.planner.traffic import Traffic
 
-_SHARES = tuple(step / 16 for step in range(17))
+SHARES = tuple(step / 16 for step in range(17))
 # What the CPU computes is not cached, so misses grow with its share: by these factors, on real traces with
 # a profile from other work. A plan's own traces would hide that, since its first residents suit them.
 _GROWTH = {0: 1.0, 0.5: 1.06, 0.75: 1.14, 0.875: 1.21, 0.9375: 1.3, 1: 2.8}
@@ -40,6 +40,12 @@ def with_best_share(problem: Problem, placement: Placement) -> Problem:
     return seated(problem, placement.seats)
 
 
+def with_growth_us(problem: Problem, share: float, time_us: float, all_hit_us: float) -> float:
+    """What shares are compared by: the time, once the misses have grown as they do with this share."""
+    growth = 1.0 if problem.options.static else np.interp(share, list(_GROWTH), list(_GROWTH.values()))
+    return rounded_us(time_us + (growth - 1) * abs(time_us - all_hit_us))
+
+
 def _best_share(problem: Problem, placement: Placement) -> float:
     """The least of the shares with which this placement is fastest."""
     if problem.machine.host.bandwidth_bytes_per_s is None:
@@ -49,8 +55,7 @@ def _best_share(problem: Problem, placement: Placement) -> float:
     all_hit_us = expert_us(problem.costs, placement, Traffic(traffic.hits + traffic.misses, none, none))
 
     def time_us(share: float) -> float:
-        growth = 1.0 if problem.options.static else np.interp(share, list(_GROWTH), list(_GROWTH.values()))
         divided_us = expert_us(problem.costs, placement, traffic.divided(share))
-        return rounded_us(divided_us + (growth - 1) * abs(divided_us - all_hit_us))
+        return with_growth_us(problem, share, divided_us, all_hit_us)
 
-    return min(_SHARES, key=time_us)
+    return min(SHARES, key=time_us)

@@ -17,7 +17,9 @@ from strata_compile.planner.forecast import forecast
 from strata_compile.planner.placement import Placement, Seats, layout_of, peer_seats
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.refine import least_work, refine
-from strata_compile.planner.stages import Split
+from strata_compile.planner.relaxation import Relaxation
+from strata_compile.planner.split_estimates import SplitEstimates
+from strata_compile.planner.stages import Split, best_splits
 from strata_compile.planner.tokens import SAMPLE_IDS, thin_out, with_every_expert
 
 _CARD_TOLL = 0.005  # a card must save this share of the expert time, which is about the noise of a sample
@@ -25,6 +27,8 @@ _CLOSE = 0.1  # a layout's second choice within this share of the expert time is
 _STEPS = (0.2, 0.1, 0.05)  # of a share, or of the layers
 _WITHIN_REACH = 0.3  # adjusting and refining seldom save more than this share of the expert time
 _FINALISTS = 8
+_SPLIT_FINALISTS = 3
+_DOUBT = 0.02  # of a split's estimated time
 _TRACE_WORK = 400_000_000  # about two seconds of one core
 _SWAPPING_WORK = 150_000_000  # residents will not stay as refined, and replaying the caches takes time too
 _DRAWN_WORK = 20_000_000  # drawn tokens have no habits to learn, so refining only mends a draft's rounding
@@ -39,7 +43,7 @@ class _Trial:
     cost: tuple[bool, float]  # whether the host is over a budget, then the time per token with tolls
 
 
-def fastest(problem: Problem, splits: Sequence[Split]) -> list[Placement]:
+def fastest(problem: Problem, relaxation: Relaxation, splits: Sequence[Split]) -> list[Placement]:
     """A placement for each choice of seats that was tried and fits, the best first."""
     search = _Search(problem)
     if "single" in problem.layouts:
@@ -51,6 +55,7 @@ def fastest(problem: Problem, splits: Sequence[Split]) -> list[Placement]:
     for split in splits:
         search.try_seats(split.seats)
     search.adjust_best_split()
+    search.try_splits_by_share(relaxation)
     search.adjust_best_peers()
     search.refine_finalists()
     return search.placements()
@@ -65,6 +70,7 @@ class _Search:
             self._tokens = with_every_expert(self._tokens, problem.model.experts)
         self._sample = thin_out(self._tokens, SAMPLE_IDS)
         self._trials: dict[Seats, _Trial | None] = {}
+        self._estimated: dict[Seats, tuple[bool, float]] = {}  # splits' costs with their own CPU share
 
     def try_seats(self, seats: Seats) -> _Trial | None:
         if seats not in self._trials:
@@ -108,20 +114,64 @@ class _Search:
         work = self._refine_each((trial.placement for trial in finalists), work)
         self._refine_each(self._other_starts(finalists), min(work, _RESTART_WORK))
 
+    def try_splits_by_share(self, relaxation: Relaxation) -> None:
+        """Finds the splits that should be fastest with their own CPU share, which a draft does not know."""
+        problem, found = self._problem, self._found("split")
+        if not (problem.chooses_cpu_share and any(trial.placement.on_host.any() for trial in found)):
+            return
+        estimates = SplitEstimates(problem, relaxation)
+
+        def time_us(seats: Seats) -> float:
+            return estimates.of(seats)[1]
+
+        def cost(trial: _Trial) -> tuple[bool, float]:
+            share, token_us = estimates.of(trial.placement.seats)
+            return bool(host_overflows(problem.with_cpu_share(share), trial.placement)), token_us
+
+        choices = sorted(estimates.promising(), key=time_us)[:_SPLIT_FINALISTS]
+        if problem.options.layer_split is None:
+            choices += [near for seats in choices for near in _shifted(seats)]
+        choices = sorted(dict.fromkeys(choices), key=time_us)[:_SPLIT_FINALISTS]
+        if any(trial.cost[0] for trial in found):  # a share of 1 pins nothing, and keeps no residents
+            choices += [split.seats for split in best_splits(problem.with_cpu_share(1), relaxation)]
+        for seats in choices:
+            self.try_seats(seats)
+        self._estimated = {trial.placement.seats: cost(trial) for trial in self._found("split")}
+
     def placements(self) -> list[Placement]:
         trials = sorted(filter(None, self._trials.values()), key=_cost)
         if trials and (self._problem.replays_swaps or self._problem.chooses_cpu_share):
-            # Swapping makes misses rarer, and the CPU takes them whole. Either may favour another layout.
-            leaders = _leaders(trials)
-            if len(leaders) > 1 and any(trial.placement.on_host.any() for trial in leaders):
-                trials.insert(0, trials.pop(trials.index(min(leaders, key=self._replayed_cost))))
+            trials.insert(0, trials.pop(trials.index(self._winner(trials))))
         return [trial.placement for trial in trials]
 
-    def _replayed_cost(self, trial: _Trial) -> tuple[bool, float]:
+    def _winner(self, trials: Sequence[_Trial]) -> _Trial:
+        """Swapping makes misses rarer, and the CPU takes them whole. Either may favour other seats."""
+        leaders = _leaders({trial: trial.cost for trial in trials})
+        if self._problem.chooses_cpu_share:  # one that overflows the host may fit, if its share comes to 1
+            unpinned = self._problem.with_cpu_share(1)
+            hopes = {trial: _tolled(unpinned, trial.placement, trial.expert_us) for trial in trials}
+            leaders = list(dict.fromkeys(leaders + _leaders(hopes)))
+        splits = [trial for trial in trials if trial.placement.seats in self._estimated]
+        if len({*leaders, *splits}) == 1 or not any(t.placement.on_host.any() for t in (*leaders, *splits)):
+            return trials[0]
+        costs = {trial: self._finished_cost(trial) for trial in leaders}
+
+        def estimated(trial: _Trial) -> tuple[bool, float]:
+            return self._estimated[trial.placement.seats]
+
+        for trial in sorted(splits, key=estimated)[:_SPLIT_FINALISTS]:
+            # An estimate knows nothing of swapping, so it is scaled by how that of a finished split fared.
+            scale = min(costs[other][1] / estimated(other)[1] for other in splits if other in costs)
+            over, token_us = estimated(trial)
+            if trial not in costs and (over, token_us * scale * (1 - _DOUBT)) < min(costs.values()):
+                costs[trial] = self._finished_cost(trial)
+        return min(costs, key=costs.__getitem__)
+
+    def _finished_cost(self, trial: _Trial) -> tuple[bool, float]:
+        """With its own CPU share, which decides what the host must hold as well as the time."""
         problem, placement = with_best_share(self._problem, trial.placement), trial.placement
-        return self._tolled(
-            placement, simulate.expert_us(problem.costs, placement, forecast(problem, placement))
-        )
+        expert_us = simulate.expert_us(problem.costs, placement, forecast(problem, placement))
+        return _tolled(problem, placement, expert_us)
 
     def _refine_each(self, starts: Iterable[Placement], work: int) -> int:
         """As far as `work` goes. Returns what is left of it."""
@@ -191,20 +241,22 @@ class _Search:
     def _trial(self, placement: Placement, tokens: Ints) -> _Trial:
         costs = seated(self._problem, placement.seats).costs
         expert_us = LayerTimes(costs, placement.seats).expert_us(placement.spots, tokens)
-        return _Trial(placement, expert_us, self._tolled(placement, expert_us))
+        return _Trial(placement, expert_us, _tolled(self._problem, placement, expert_us))
 
-    def _tolled(self, placement: Placement, expert_us: float) -> tuple[bool, float]:
-        seats = placement.seats
-        over = bool(host_overflows(self._problem, placement))
-        return over, round(self._problem.costs.other_us(seats) + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
+
+def _tolled(problem: Problem, placement: Placement, expert_us: float) -> tuple[bool, float]:
+    seats = placement.seats
+    over = bool(host_overflows(problem, placement))
+    return over, round(problem.costs.other_us(seats) + expert_us * (1 + _CARD_TOLL * len(seats)), 6)
 
 
 def _cost(trial: _Trial | None) -> tuple[bool, float]:
     return (True, np.inf) if trial is None else trial.cost
 
 
-def _leaders(trials: Sequence[_Trial]) -> list[_Trial]:
-    """Of `trials`, which come best first: each layout's best, and its best on other cards if that is near."""
+def _leaders(costs: dict[_Trial, tuple[bool, float]]) -> list[_Trial]:
+    """Each layout's best, and its best on other cards if that is near."""
+    trials = sorted(costs, key=costs.__getitem__)
 
     def gpus(trial: _Trial) -> set[int]:
         return {card.gpu for card in trial.placement.cards}
@@ -212,8 +264,9 @@ def _leaders(trials: Sequence[_Trial]) -> list[_Trial]:
     leaders = []
     for layout in dict.fromkeys(layout_of(trial.placement.seats) for trial in trials):
         best, *rest = (trial for trial in trials if layout_of(trial.placement.seats) == layout)
-        near = (best.cost[0], best.cost[1] + _CLOSE * best.expert_us)
-        leaders += [best, *[trial for trial in rest if trial.cost <= near and gpus(trial) != gpus(best)][:1]]
+        near = (costs[best][0], costs[best][1] + _CLOSE * best.expert_us)
+        others = [trial for trial in rest if costs[trial] <= near and gpus(trial) != gpus(best)]
+        leaders += [best, *others[:1]]
     return leaders
 
 

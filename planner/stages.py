@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise, permutations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.budgets import (
@@ -21,7 +22,7 @@ from strata_compile.planner.problem import Problem
 from strata_compile.planner.relaxation import Relaxation
 
 # A stage that cannot fit costs this plus its shortfall, so that the nearest miss can be reported.
-_UNFIT_US = 1e15
+UNFIT_US = 1e15
 _MOST_LISTED = 1 << 19  # splits of one number of stages
 _NEAREST = 4
 _HOST_PRICES = (1 / 64, 1 / 16, 1 / 4, 1, 16)  # for all the host's room, in the best split's time per token
@@ -31,6 +32,62 @@ _HOST_PRICES = (1 / 64, 1 / 16, 1 / 4, 1, 16)  # for all the host's room, in the
 class Split:
     least_us: float  # no placement on these seats takes less per token
     seats: Seats
+
+
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """Every range of layers that one card could run. Arrays are [stages]."""
+
+    edges: tuple[Ints, Ints]  # the first layer and the end layer
+    rows: tuple[Ints, Ints]  # the same among the MoE layers
+    expert_bytes: Ints
+    budget_bytes: Ints
+    slots: int
+    holds_all: NDArray[np.bool_]
+    other_us: Floats  # the dense part and hand-offs
+
+    @classmethod
+    def on(cls, problem: Problem, gpu: int) -> "Stages":
+        model, costs = problem.model, problem.costs
+        first, end = np.triu_indices(model.layer_count + 1, 1)
+        rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
+        card = empty_card(problem, Seat(gpu, "stage", range(0)), alone=False, fetches=False)
+        slots = slot_room(problem, card)
+        before_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
+        expert_bytes = before_bytes[end] - before_bytes[first]
+        plain, fetching = (stage_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
+        holds_all = (expert_bytes <= plain) & ((rows[end] - rows[first]) * model.experts <= slots)
+        dense_us = costs.dense_before_us(gpu)
+        seats = (Seat(gpu, "stage", range(*span)) for span in zip(first, end, strict=True))
+        return cls(
+            edges=(first, end),
+            rows=(rows[first], rows[end]),
+            expert_bytes=expert_bytes,
+            budget_bytes=np.where(holds_all, plain, fetching),
+            slots=slots,
+            holds_all=holds_all,
+            other_us=dense_us[end] - dense_us[first] + [costs.handoff_us(seat) for seat in seats],
+        )
+
+    def least(self, relaxation: Relaxation, by_misses: Floats) -> Floats:
+        """The least mean of a cost [MoE layers, misses] over each stage, with the residents that fit."""
+        return relaxation.floor(by_misses).least_us(*self.rows, self.budget_bytes, np.array(self.slots))
+
+    def summed(self, by_layer: Floats) -> Floats:
+        """[stages, ...] from [MoE layers, ...]"""
+        before = np.insert(by_layer.cumsum(axis=0), 0, 0, axis=0)
+        return np.asarray(before[self.rows[1]] - before[self.rows[0]])
+
+    def table_us(self, expert_us: Floats) -> Floats:
+        """[first layer, end layer]: the time per token, given that of the expert layers."""
+        unfit = self.budget_bytes < 0
+        return self.table(np.where(unfit, UNFIT_US - self.budget_bytes, expert_us + self.other_us), np.inf)
+
+    def table(self, values: Floats, otherwise: float) -> Floats:
+        """[first layer, end layer]"""
+        table = np.full((self.edges[1].max() + 1,) * 2, otherwise, float)
+        table[self.edges] = values
+        return table
 
 
 def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
@@ -46,8 +103,8 @@ def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
     by_kind = {kind: _stages(problem, relaxation, gpu) for kind, gpu in kinds.items()}
     times_us = {gpu: by_kind[problem.kind(gpu)][0] for gpu in problem.gpus}
     kept_bytes = {gpu: by_kind[problem.kind(gpu)][1] for gpu in problem.gpus}
-    splits, room_bytes = _best_by_count(problem, times_us), host_room_bytes(problem, cards=2)
-    over = {len(s.seats) for s in splits if s.least_us < _UNFIT_US and _sum(kept_bytes, s.seats) > room_bytes}
+    splits, room_bytes = best_by_count(problem, times_us), host_room_bytes(problem, cards=2)
+    over = {len(s.seats) for s in splits if s.least_us < UNFIT_US and _sum(kept_bytes, s.seats) > room_bytes}
     for stages in sorted(over) if problem.options.layer_split is None else ():
         ways = math.perm(len(problem.gpus), stages) * math.comb(problem.model.layer_count - 1, stages - 1)
         if ways <= _MOST_LISTED:
@@ -58,7 +115,7 @@ def best_splits(problem: Problem, relaxation: Relaxation) -> list[Split]:
             break
         us_a_byte = price * splits[0].least_us / max(room_bytes, 1)
         priced = {gpu: times_us[gpu] + us_a_byte * kept_bytes[gpu] for gpu in problem.gpus}
-        for seats in (split.seats for split in _best_by_count(problem, priced)):
+        for seats in (split.seats for split in best_by_count(problem, priced)):
             if len(seats) in over and _sum(kept_bytes, seats) <= room_bytes:
                 over.remove(len(seats))
                 splits.append(Split(_sum(times_us, seats), seats))
@@ -83,7 +140,7 @@ def _best_within(
         return np.asarray(sum(stacked[places[:, n], :, n] for n in range(stages)))
 
     time_us, size_bytes = totals(times_us).round(6), totals(kept_bytes)
-    least_us = time_us[size_bytes <= room_bytes].min(initial=_UNFIT_US - 1)
+    least_us = time_us[size_bytes <= room_bytes].min(initial=UNFIT_US - 1)
     faster = np.argwhere(time_us <= least_us)
     nearest = faster[np.argsort(size_bytes[time_us <= least_us], kind="stable")[:_NEAREST]]
     return [Split(float(time_us[o, e]), _seats(orders[o], edges[e].tolist())) for o, e in nearest]
@@ -97,7 +154,7 @@ def _sum(tables: dict[int, Floats], seats: Seats) -> float:
     return sum(float(tables[seat.gpu][seat.layers.start, seat.layers.stop]) for seat in seats)
 
 
-def _best_by_count(problem: Problem, tables: dict[int, Floats]) -> list[Split]:
+def best_by_count(problem: Problem, tables: dict[int, Floats]) -> list[Split]:
     starts, end = problem.options.layer_split, problem.model.layer_count
     splits = _any_splits(tables) if starts is None else _splits_at((0, *starts, end), tables)
     best: dict[int, Split] = {}
@@ -144,27 +201,12 @@ def _without(gpus: tuple[int, ...], gpu: int) -> tuple[int, ...]:
 def _stages(problem: Problem, relaxation: Relaxation, gpu: int) -> tuple[Floats, Floats]:
     """[first layer, end layer]: the least time per token of that stage on this card, and what the host
     keeps for it, if its absent experts lie in as many layers as they can."""
-    model, costs = problem.model, with_first_share(problem, [gpu]).costs
-    first, end = np.triu_indices(model.layer_count + 1, 1)
-    rows = np.searchsorted([layer.index for layer in model.layers], np.arange(model.layer_count + 1))
-    slots = slot_room(problem, empty_card(problem, Seat(gpu, "stage", range(0)), alone=False, fetches=False))
-    expert_bytes = np.append(0, problem.slot_bytes.cumsum())[rows] * model.experts
-    plain, fetching = (stage_budgets(problem, gpu, fetches)[first, end] for fetches in (False, True))
-    stage_bytes = expert_bytes[end] - expert_bytes[first]
-    beyond_slots = (rows[end] - rows[first]) * model.experts - slots
-    holds_all = (stage_bytes <= plain) & (beyond_slots <= 0)
-    budget_bytes = np.where(holds_all, plain, fetching)
-
-    floor, dense_us = relaxation.floor(costs.alone_us(gpu)), costs.dense_before_us(gpu)
-    handoff_us = [costs.handoff_us(Seat(gpu, "stage", range(*span))) for span in zip(first, end, strict=True)]
-    time_us = floor.least_us(rows[first], rows[end], budget_bytes, np.array(slots))
-    time_us += dense_us[end] - dense_us[first] + handoff_us
-
-    table = np.full((model.layer_count + 1,) * 2, np.inf)
-    table[first, end] = np.where(budget_bytes < 0, _UNFIT_US - budget_bytes, time_us)
-    absent_bytes = np.maximum(stage_bytes - budget_bytes, beyond_slots * model.largest_slot_bytes)
+    model, stages = problem.model, Stages.on(problem, gpu)
+    expert_us = stages.least(relaxation, with_first_share(problem, [gpu]).costs.alone_us(gpu))
+    beyond_slots = (stages.rows[1] - stages.rows[0]) * model.experts - stages.slots
+    beyond_bytes = stages.expert_bytes - stages.budget_bytes
+    absent_bytes = np.maximum(beyond_bytes, beyond_slots * model.largest_slot_bytes)
     if keeps_residents(problem):  # each may cost its whole layer
         absent_bytes = -(-absent_bytes // problem.slot_bytes.min()) * model.experts * model.largest_slot_bytes
-    kept_bytes = np.zeros(table.shape)
-    kept_bytes[first, end] = ~holds_all * np.minimum(absent_bytes, stage_bytes)
-    return table, kept_bytes
+    kept_bytes = ~stages.holds_all * np.minimum(absent_bytes, stages.expert_bytes)
+    return stages.table_us(expert_us), stages.table(kept_bytes, 0)

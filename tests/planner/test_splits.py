@@ -20,11 +20,6 @@ from support.random_problems import SEEDS, random_problem, with_a_graph, with_li
 
 CARD_TOLL = 0.005  # of the expert time, which docs/planning.md asks each card to save
 NETWORK = Network(10**9, 100.0)
-# The CPU's share is chosen after the cards, as docs/planning.md says.
-MISSED = {
-    (with_a_graph, 89): "7% slower: the search takes two misses as divisible between the CPU and the link",
-    (with_a_graph, 111): "30% slower: the split keeps within Windows' limit only because its share is 1",
-}
 
 
 def assert_no_slower(chosen, given):
@@ -104,16 +99,27 @@ def test_with_every_miss_left_to_the_cpu_the_limit_on_pinning_leaves_no_card_out
     assert (len(chosen.cards), chosen.prediction.warnings) == (2, ())
 
 
+def test_a_split_that_keeps_within_the_limit_on_pinning_by_its_own_share_is_chosen():
+    chosen = plan(*with_a_graph(111))
+    assert (len(chosen.cards), chosen.settings.cpu_share, chosen.prediction.warnings) == (2, 1, ())
+
+
+def test_a_split_that_gains_from_how_whole_experts_fall_to_the_cpu_is_found():
+    """With a share of a half, two misses keep the CPU and a fast link busy at once."""
+    *problem, options = with_a_graph(89)
+    given = plan(*problem, replace(options, layer_split=(5, 6)))
+    assert given.settings.cpu_share == 0.5
+    assert_no_slower(plan(*problem, options), given)
+
+
 def overflows(manifest):
     return any(each.startswith("The host's experts") for each in manifest.prediction.warnings)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("drawn", [random_problem, with_little_ram, with_a_graph])
-def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(drawn, seed, request):
+def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(drawn, seed):
     """A split loses whatever its time only if its chunk is smaller, or if it alone overflows the host."""
-    if reason := MISSED.get((drawn, seed)):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     problem = drawn(seed)
     splits = list(splits_that_fit(*problem))
     try:
