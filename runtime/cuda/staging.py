@@ -18,7 +18,8 @@ from strata_compile.runtime.cuda.tables import CardLayer
 
 # The fill's blocks stay until it ends, and each keeps a block of attention or of a product off its
 # multiprocessor. So it gets no more than the link needs: this share of the multiprocessors, or the least.
-FILL_SHARE, LEAST_FILL_BLOCKS = 1 / 5, 8
+# On an H200, a prompt of Qwen3-30B planned for 12 GiB is 3% slower with 1/8, and no faster with 1/3.
+FILL_SHARE, LEAST_FILL_BLOCKS = 1 / 6, 8
 
 
 @dataclass(frozen=True)
