@@ -5,6 +5,9 @@ BIN := $(CURDIR)/.venv/bin
 WORK := build/work
 PACKAGES := cli codegen engine families formats integrations planner runtime templates
 
+# Without bytecode, every process that a test starts compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-real test-exhaustive test-cu12 test-install bench clean
 
 demo: .venv/installed

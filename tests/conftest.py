@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import zlib
 from contextlib import ExitStack
 
@@ -11,9 +13,9 @@ from support.uncompiled import uncompiled_if_supported
 
 _HAS_GPU = bool(visible_cards())
 
-# There the emulator runs the kernels. The `backend` and `card` fixtures give an H200, so the code is that of sm_90.
-# A test picks an older card's code as it does on a GPU, with `RandomModel.load(backend, path="sm_75")` or a spec
-# for that architecture. Or it makes its own cards: `stand_in(devices_for(gpu("RTX 3090")))`.
+# There the emulator runs the kernels. The `backend` and `card` fixtures give an H200, so the code is that
+# of sm_90. A test picks an older card's code as on a GPU, with `RandomModel.load(backend, path="sm_75")` or a
+# spec for that architecture. Or it makes its own cards: `stand_in(devices_for(gpu("RTX 3090")))`.
 ALSO_ON_THE_STAND_IN = {
     "test_experts.py",
     "test_lifetime.py",
@@ -32,9 +34,24 @@ ALSO_ON_THE_STAND_IN = {
 def pytest_configure(config):
     config.addinivalue_line("markers", "compiles: runs NVRTC even where there is no GPU")
     config.addinivalue_line("markers", "alone: needs the GPU to itself, and is skipped under xdist")
+    sweep = "stand_in_sweep(**values): on the stand-in, any other values of these parameters are `exhaustive`"
+    config.addinivalue_line("markers", sweep)
     if getattr(config.option, "numprocesses", None):  # the workers inherit these, and leave each other cores
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         os.environ.setdefault("STRATA_CPU_THREADS", "2")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file is not imported if all its tests would be deselected: importing torch takes seconds."""
+    terms = config.option.markexpr.split(" and ")
+    if collection_path.match("test_*.py") and all(re.fullmatch(r"(not )?\w+", term) for term in terms):
+        marks = re.findall(r"^pytestmark = \[?pytest\.mark\.(\w+)", collection_path.read_text("utf-8"), re.M)
+        return any(f"not {mark}" in terms for mark in marks) or None
+    return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all the modules and tests
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,8 +77,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("card", cards, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if (sweep := item.get_closest_marker("stand_in_sweep")) and "stand-in" in item.callspec.id:
+            kept = all(item.callspec.params[name] in values for name, values in sweep.kwargs.items())
+            if not kept:
+                item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("gpu") and not _HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
         elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:

@@ -30,7 +30,10 @@ def machine_file(folder, *archs):
     return folder / "machine.toml"
 
 
-def test_a_tuned_artifact_gives_the_same_bits(model, card, tmp_path):
+def test_a_tuned_artifact_gives_the_same_bits(model, card, tmp_path, request, monkeypatch):
+    if request.node.callspec.params["card"] == "stand-in":  # whose times mean nothing
+        monkeypatch.setattr(tune, "_REPLAYS", 1)
+        monkeypatch.setattr(tune, "_REPLAY_TOKENS", 8)
     machine, results = machine_file(tmp_path, visible_cards()[0].arch), []
     for name, flags in (("plain", []), ("tuned", ["--tune"])):
         done = run("build", model.path, "--machine", machine, "-o", tmp_path / name, *flags)

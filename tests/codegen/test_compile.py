@@ -62,6 +62,7 @@ def test_every_architecture_compiles_without_spills(arch):
 
 def test_a_kernel_that_spills_is_given_more_registers():
     spec = choose_spec(geometry(512, 256, 2, [("Q4_K",) * 3]), "sm_90")
+    spec = replace(spec, kinds=(replace(spec.kinds[0], tilings=()),))  # a prompt's kernels compile slowly
     name = spec.layer_kernels(spec.kinds[0]).gate_up.name
     starved = replace(spec, registers={name: 32})
     assert compile_cached(render_module(starved), "sm_90").usage[name].local_bytes > 0

@@ -1,8 +1,10 @@
 """Whatever happens to a writer, a reader finds the old folder or the new one."""
 
+import ast
 import errno
 import itertools
 import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +15,10 @@ import pytest
 from strata_compile.formats import folders
 from strata_compile.formats.artifact import read_artifact, write_artifact
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.folders import replace_folder, standing
+from strata_compile.formats.folders import replace_folder
 from strata_compile.formats.manifest_file import read_manifest
-
-OLD, NEW = {"a": b"old", "b": b"old"}, {"a": b"new", "host/c": b"new"}
+from support import killed_writer
+from support.killed_writer import NEW, OLD, contents
 
 
 @pytest.fixture(params=["exchange", "two renames"])
@@ -26,52 +28,13 @@ def folder(request, tmp_path, monkeypatch):
     return tmp_path / "out [1]"
 
 
-def contents(folder):
-    return {
-        each.relative_to(folder).as_posix(): each.read_bytes() for each in folder.rglob("*") if each.is_file()
-    }
-
-
-def killed_at(step, work):
-    """Whether `work` got as far as that step. Every call into the system or a built-in is one."""
-    if child := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, 9)
-        return bool(status)
-    steps = itertools.count()
-
-    def watch(_frame, event, called):
-        if (
-            event in ("c_call", "c_return")
-            and called.__module__ in ("posix", "io", "_io")
-            and next(steps) == step
-        ):
-            os._exit(9)
-
-    try:
-        sys.setprofile(watch)
-        work()
-        sys.setprofile(None)
-        os._exit(0)
-    finally:
-        os._exit(1)
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks a writer for each point")
-@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("way", ["exchange", "two renames"])
 @pytest.mark.parametrize("before", [OLD, {}], ids=["over one", "first"])
-def test_a_writer_killed_at_any_point(folder, before, monkeypatch):
-    monkeypatch.setattr(folders, "_ABANDONED_S", -1)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-    found = []
-    for step in itertools.count(step=2):
-        replace_folder(folder, OLD)
-        assert list(folder.parent.iterdir()) == [folder]
-        if not before:
-            folders.shutil.rmtree(folder)
-        if not killed_at(step, lambda: replace_folder(folder, NEW)):
-            break
-        found.append(contents(standing(folder)))
+def test_a_writer_killed_at_any_point(tmp_path, way, before):
+    options = tmp_path / "out [1]", way, "over one" if before else "first"
+    command = [sys.executable, "-P", killed_writer.__file__, *options]
+    found = map(ast.literal_eval, subprocess.check_output(command, text=True).splitlines())
     assert [each for each, _ in itertools.groupby(found)] == [before, NEW]
 
 

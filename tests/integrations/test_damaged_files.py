@@ -20,6 +20,8 @@ from support.command import run
 from support.tiny_gguf import TinyGguf
 from support.tiny_models import save_tiny
 
+pytestmark = pytest.mark.torch
+
 MAIN = "from strata_compile.cli.main import main; main()"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it changes mapped files")
 

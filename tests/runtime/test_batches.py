@@ -41,6 +41,7 @@ def experts(model, backend, held, request):
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 8, 9, 15, 17, 63, 65, 129, CHUNK + 1, 2 * CHUNK + 5])
+@pytest.mark.stand_in_sweep(count=[2, 7, 9, 17, 65, CHUNK + 1])
 def test_any_number_of_tokens_is_within_the_bound(model, experts, count):
     arrays = model.tokens(count * -(-8 // count), seed=count)  # a median needs several
     for layer in experts.layers:
@@ -57,6 +58,7 @@ def test_a_window_gives_each_token_the_bits_that_it_gets_alone(model, experts, c
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.stand_in_sweep(place=["half"])
 def test_a_prompt_has_the_same_bits_hit_or_miss_and_in_a_graph(model, backend, held, place):
     slots, options = PLACES[place]
     with model.load(backend, slots, **options) as experts:
@@ -123,6 +125,7 @@ def test_with_one_expert_a_token_two_spare_slots_stream_them_all(backend):
 
 @pytest.mark.parametrize("count", [3, 8, 9, 150])
 @pytest.mark.parametrize("same", ["across tokens", "within a token", "throughout"])
+@pytest.mark.stand_in_sweep(count=[8, 9])
 def test_many_pairs_on_one_expert(model, experts, same, count):
     x, ids, routing = model.tokens(count * -(-8 // count))
     ids[:] = {"across tokens": [11, 0, 5], "within a token": ids[:, :1] % 2 * 11, "throughout": 11}[same]
@@ -133,6 +136,7 @@ def test_many_pairs_on_one_expert(model, experts, same, count):
 
 
 @pytest.mark.parametrize("count", [8, 20, 100])
+@pytest.mark.stand_in_sweep(count=[8, 20])
 def test_zeros_outliers_and_nan_stay_within_their_own_token(model, experts, count):
     x, ids, routing = model.tokens(count)
     for layer in experts.layers:
@@ -148,6 +152,7 @@ def test_zeros_outliers_and_nan_stay_within_their_own_token(model, experts, coun
 
 
 @pytest.mark.parametrize("count", [8, 20, 100])
+@pytest.mark.stand_in_sweep(count=[8, 20])
 def test_ids_out_of_range_spoil_their_own_tokens_and_are_not_counted(model, experts, count):
     x, ids, routing = model.tokens(count)
     good, y = experts.forward(2, x, ids, routing), np.empty_like(x)
@@ -183,6 +188,7 @@ def columns_of(buffer, first, count):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("count", [5, 21, CHUNK + 1])
+@pytest.mark.stand_in_sweep(count=[5, 21])
 def test_strided_tensors_of_each_type_and_an_unaligned_out(model, experts, dtype, count):
     def rounded(values):
         return to_float32(to_stored(values, dtype), dtype)

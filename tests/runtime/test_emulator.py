@@ -16,6 +16,7 @@ from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.view import View
 from support.artifacts import ModelInMemory
 from support.calls import assert_right
+from support.emulator.declarations import lines_used_by
 from support.stand_in.errors import MisuseError
 from support.stand_in.machines import devices_like_the_card_at_hand
 from support.stand_in.memory import POISON
@@ -55,6 +56,20 @@ KERNEL({threads}) tried(unsigned* words, size_t launch) {{
 def needs(arch):
     if int(visible_cards()[0].arch[3:]) < arch:
         pytest.skip(f"it needs sm_{arch}")
+
+
+def test_a_kernel_is_compiled_with_all_that_it_uses_and_no_more():
+    source = """#define ARCH 90
+constexpr int A = 1, B = 2;
+constexpr int UNUSED = 3;
+template <int N> INLINE int twice(int x) { return x * B; }
+template <> INLINE int twice<0>(int x) {
+    return 0;  // and not UNUSED }
+}
+INLINE float4 operator+(float4 a, float4 b) { return a; }
+KERNEL(32) other(int* y) { *y = UNUSED; }
+KERNEL(32) wanted(int* y) { *y = twice<0>(*y); }"""
+    assert [number for number, _ in lines_used_by(source, "wanted")] == [1, 2, 4, 5, 6, 7, 8, 10]
 
 
 # The product's own kernels, with one thing spoilt

@@ -47,27 +47,38 @@ def cards(request, stand_in, monkeypatch):
     return "cuda"
 
 
+def results_of(experts, generated):
+    results = []
+    for tokens in (1, 8, 9, 70):
+        results += [experts.forward(layer, *generated.tokens(tokens)) for layer in experts.layers]
+        chain = Chain(experts, tokens, "bfloat16")
+        results += [chain.run(*generated.tokens(tokens, seed)) for seed in range(2)]
+    return results
+
+
+@pytest.fixture(scope="module")
+def on_one_card():
+    """Results by the kind of cards. The stand-in's are the same for every layout, and slow to come."""
+    return {}
+
+
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "one card"])
-def test_every_layout_gives_one_cards_bits(generated, cards, layout):
+@pytest.mark.stand_in_sweep(layout=["three peers with misses", "three stages"])
+def test_every_layout_gives_one_cards_bits(generated, cards, layout, on_one_card, request):
+    shares, _ = request.node.callspec.params["cards"]
     with (
         load(artifact_of(generated, "one card"), backend=cards) as one,
         load(artifact_of(generated, layout), backend=cards, strict=True) as several,
     ):
         assert len(several.residency) == len(LAYOUTS[layout][0])
-        for tokens in (1, 8, 9, 70):
-            arguments = generated.tokens(tokens)
-            for layer in one.layers:
-                np.testing.assert_array_equal(
-                    several.forward(layer, *arguments), one.forward(layer, *arguments)
-                )
-            chains = Chain(one, tokens, "bfloat16"), Chain(several, tokens, "bfloat16")
-            for seed in range(2):
-                np.testing.assert_array_equal(
-                    *(chain.run(*generated.tokens(tokens, seed)) for chain in chains)
-                )
+        if shares != STAND_IN or shares not in on_one_card:
+            on_one_card[shares] = results_of(one, generated)
+        for ours, expected in zip(results_of(several, generated), on_one_card[shares], strict=True):
+            np.testing.assert_array_equal(ours, expected)
 
 
 @pytest.mark.parametrize("layout", ["pair with misses", "three peers with misses", "three stages"])
+@pytest.mark.stand_in_sweep(layout=["pair with misses"])
 def test_a_prompt_of_several_chunks_has_one_cards_bits_and_the_policys_counts(cards, layout):
     layers = [*SMALL["layers"], SMALL["layers"][0]]
     model = ModelInMemory(**SMALL | {"layers": layers, "dense_layers": 0}, chunk_tokens=32)

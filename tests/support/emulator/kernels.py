@@ -12,6 +12,7 @@ from itertools import takewhile
 import numpy as np
 
 from support.emulator.compiler import CHECKED, device_library, machine
+from support.emulator.declarations import lines_used_by
 
 CELL_BYTES = 24  # what the machine notes about each 16 bytes of a device's memory
 REGION = np.dtype([(name, np.uint64) for name in ("start", "end", "cells", "writes")])
@@ -60,8 +61,10 @@ def host_kernel(source, name):
 class HostKernel:
     def __init__(self, source, name):
         bound = re.search(rf"(?:KERNEL|__launch_bounds__)\((\w+)[^()]*\) {name}\(", source)
-        self._source = source.replace('extern "C" __global__', "template <int = 0>")
-        self._source += f"\n#define ENTRY {name}\n#define MOST_THREADS {bound[1] if bound else 1024}\n"
+        self._lines = lines_used_by(source.replace('extern "C" __global__', "template <int = 0>"), name)
+        # A name may hold a digest of the whole module, which would keep like kernels from sharing a library.
+        self._source = re.sub(rf"\b{name}\b", "wanted_", "\n".join(line for _, line in self._lines))
+        self._source += f"\n#define ENTRY wanted_\n#define MOST_THREADS {bound[1] if bound else 1024}\n"
         self._source += '#include "entry.h"\n'
         self._library = ctypes.CDLL(str(device_library(self._source, *CHECKED)))
         self._exported = _Exported.in_dll(self._library, "emulated_kernel")
@@ -84,6 +87,6 @@ class HostKernel:
         library = device_library(self._source, *CHECKED, "-g1")
         command = ["addr2line", "--inlines", "-e", library, hex(fault.code - 1)]
         found = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        lines = self._source.splitlines()
-        quoted = [f"\n  {n}: {lines[int(n) - 1].strip()}" for n in re.findall(r"<stdin>:(\d+)", found)]
+        lines = [self._lines[int(n) - 1] for n in re.findall(r"<stdin>:(\d+)", found)]
+        quoted = [f"\n  {number}: {line.strip()}" for number, line in lines]
         return f"in thread {fault.thread} of block {tuple(fault.block)} of {self.name}{''.join(quoted)}"

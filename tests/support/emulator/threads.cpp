@@ -32,7 +32,15 @@ bool next_kernel_let;
 [[gnu::noipa]] void switch_to(Thread* next) {
     Thread* const self = current;
     current = next;
+#ifdef __x86_64__
+    // As below, but with no call that never returns, after which the processor mispredicts every return.
+    void **from = self->resume, **to = next->resume;
+    asm volatile("lea 1f(%%rip), %%rcx; mov %%rbp, (%0); mov %%rcx, 8(%0); mov %%rsp, 16(%0)\n"
+                 "mov (%1), %%rbp; mov 16(%1), %%rsp; jmp *8(%1); 1:"
+                 : "+D"(from), "+S"(to) : : "rbx", "rcx", "r12", "r13", "r14", "r15", "cc", "memory");
+#else
     if (!__builtin_setjmp(self->resume)) jump(next->resume);
+#endif
 }
 
 Thread* next_ready() {
