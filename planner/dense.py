@@ -62,8 +62,9 @@ def _layer(model: Model, layer: range, context: int) -> tuple[int, frozenset[obj
     pages_bytes = sum(
         memory.sequence_pages(each.window, context) * memory.page_bytes(each) for each in attends
     )
+    state_bytes = sum(map(memory.state_bytes, memory.deltas_of(graph, layer)))
     kinds = [(each.window, memory.partial_bytes(each)) for each in attends]
-    return _weight_bytes(graph, layer)[0] + pages_bytes, frozenset([*kinds, *ends])
+    return _weight_bytes(graph, layer)[0] + pages_bytes + state_bytes, frozenset([*kinds, *ends])
 
 
 def read_bytes(model: Model, layers: range) -> int:

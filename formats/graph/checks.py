@@ -11,6 +11,7 @@ from strata_compile.formats.form import LARGEST
 from strata_compile.formats.graph.fusion import Lookup, Projection, Step, fuse, reads, writes
 from strata_compile.formats.graph.operators import (
     Attend,
+    Delta,
     Embed,
     Experts,
     Graph,
@@ -37,6 +38,7 @@ _MOST_PRODUCTS = 16  # of one step, whose kernel takes them all as arguments
 _MOST_VOCABULARY = 1 << 20
 _MOST_HEADS = 256  # each has a ticket for each row of a window
 _HEAD_STEP, _MOST_HEAD_DIM = 8, 256
+_DELTA_HEAD_DIMS, _MOST_TAPS = (32, 64, 128), 8  # a block holds a head's state in its registers
 _MOST_ROUTED_EXPERTS = 1 << 12  # a warp holds their logits in its registers
 _MOST_WINDOW = 1 << 30  # kernels add it to a position in 32 bits
 _INPUTS = {"add": 2, "multiply": 2, "scale": 1, "sigmoid": 1, "silu": 1}
@@ -150,8 +152,7 @@ def _operator(graph: Graph, operator: Operator, out: int, *widths: int) -> _Faul
             yield from _wide(widths, out)
             if len(operator.weight.shape) != 1 or out % operator.weight.shape[0]:
                 yield f"has {operator.weight.name} of shape {list(operator.weight.shape)} for rows of {out}"
-            if operator.epsilon < 0 or not _are_finite([operator.epsilon]):
-                yield f"has an epsilon of {operator.epsilon}"
+            yield from _epsilon(operator.epsilon)
         case Linear():
             yield from _shaped(operator.weight, out, *widths)
             yield from _shaped(operator.bias, out)
@@ -162,10 +163,13 @@ def _operator(graph: Graph, operator: Operator, out: int, *widths: int) -> _Faul
                 yield f"turns {pairs} pairs in heads of {operator.head_dim}, in rows of {out}"
         case Attend():
             yield from _attend(operator, out, *widths)
+        case Delta():
+            yield from _delta(operator, out, *widths)
         case Map():
             if len(widths) != _INPUTS.get(operator.function):
                 yield f"has {len(widths)} inputs for {operator.function!r:.20}"
-            yield from _wide(widths, out)
+            spreads = operator.function == "multiply" and widths[1] == 1
+            yield from _wide(widths[:1] if spreads else widths, out)
             if not _are_finite([operator.constant]) or (
                 operator.function != "scale" and operator.constant != 1
             ):
@@ -190,13 +194,33 @@ def _attend(attend: Attend, out: int, *widths: int) -> _Faults:
     if attend.head_dim % _HEAD_STEP or not 0 < attend.head_dim <= _MOST_HEAD_DIM:
         taken = f"multiples of {_HEAD_STEP} up to {_MOST_HEAD_DIM}"
         yield f"has heads of {attend.head_dim:,}, and kernels take {taken}"
-    yield from _wide([out, widths[0]], attend.heads * attend.head_dim)
-    yield from _wide(widths[1:], attend.kv_heads * attend.head_dim)
+    yield from _wide([out, widths[0], *widths[3:]], attend.heads * attend.head_dim)
+    yield from _wide(widths[1:3], attend.kv_heads * attend.head_dim)
     yield from _shaped(attend.sinks, attend.heads)
     if attend.scale <= 0 or not _are_finite([2 * attend.scale]):  # kernels multiply it by log₂ e
         yield f"has a scale of {attend.scale}"
     if attend.window is not None and not 0 < attend.window <= _MOST_WINDOW:
         yield f"has a window of {attend.window:,}, and kernels take from 1 to {_MOST_WINDOW:,}"
+
+
+def _delta(delta: Delta, out: int, mixed: int, gate: int, *per_head: int) -> _Faults:
+    if not 0 < delta.key_heads <= delta.value_heads <= _MOST_HEADS or delta.value_heads % delta.key_heads:
+        yield (
+            f"has {delta.value_heads:,} value heads on {delta.key_heads:,} key heads, "
+            f"and kernels take equal groups of up to {_MOST_HEADS} in all"
+        )
+    if delta.head_dim not in _DELTA_HEAD_DIMS:
+        yield f"has heads of {delta.head_dim:,}, and kernels take {', '.join(map(str, _DELTA_HEAD_DIMS))}"
+    yield from _wide([out, gate], delta.value_heads * delta.head_dim)
+    yield from _wide([mixed], delta.channels)
+    yield from _wide(per_head, delta.value_heads)
+    if not 0 < delta.tap_count <= _MOST_TAPS:
+        yield f"has a convolution of {delta.tap_count:,} taps, and kernels take from 1 to {_MOST_TAPS}"
+    yield from _shaped(delta.taps, delta.channels * delta.tap_count)
+    yield from _shaped(delta.rate, delta.value_heads)
+    yield from _shaped(delta.alpha_bias, delta.value_heads)
+    yield from _shaped(delta.norm, delta.head_dim)
+    yield from _epsilon(delta.epsilon)
 
 
 def _routings(graph: Graph) -> _Faults:
@@ -262,6 +286,11 @@ def _against(graph: Graph, model: Model) -> _Faults:
 def _shaped(weight: Weight | None, *shape: int) -> _Faults:
     if weight and weight.shape != shape:
         yield f"has {weight.name} of shape {list(weight.shape)}, and needs {list(shape)}"
+
+
+def _epsilon(epsilon: float) -> _Faults:
+    if epsilon < 0 or not _are_finite([epsilon]):
+        yield f"has an epsilon of {epsilon}"
 
 
 def _wide(widths: Iterable[int], wanted: int) -> _Faults:

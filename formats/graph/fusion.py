@@ -2,6 +2,7 @@
 
 - Linears that share an input are one step, with the norm before them and the router's choice after them.
 - A scale, and then a sum with an earlier value, join the embedding, Linear or experts before them.
+- SwiGLU, and a sigmoid that weighs its whole row, join the Linears after them.
 - The norms and rotations of queries and keys join attention.
 """
 
@@ -13,6 +14,7 @@ from typing import TypeVar
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import (
     Attend,
+    Delta,
     Embed,
     Experts,
     Graph,
@@ -62,6 +64,14 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Gating:
+    """A projection's input is silu(x) × up × sigmoid(share), where `share` has a width of 1."""
+
+    up: Value
+    share: Value | None
+
+
+@dataclass(frozen=True)
 class Projection:
     layer: int
     x: Value
@@ -69,6 +79,7 @@ class Projection:
     normed: Value | None  # where others need the norm's result too
     products: tuple[Product, ...]
     choice: Choice | None  # from the logits that the one product makes
+    gating: Gating | None = None  # never with a norm
 
 
 @dataclass(frozen=True)
@@ -100,7 +111,7 @@ class Mixture:
     addend: Value | None
 
 
-Step = Lookup | Projection | Attention | Mixture | Map
+Step = Lookup | Projection | Attention | Mixture | Delta | Map
 
 
 def reads(step: Step) -> set[Value]:
@@ -110,12 +121,13 @@ def reads(step: Step) -> set[Value]:
             values = []
         case Projection():
             values = [step.x, *(product.addend for product in step.products)]
+            values += [step.gating.up, step.gating.share] if step.gating else []
         case Attention():
-            values = [step.queries.x, step.keys.x, step.attend.value]
+            values = [step.queries.x, step.keys.x, step.attend.value, step.attend.gate]
         case Mixture():
             values = [step.x, step.ids, step.weights, step.addend]
-        case Map():
-            values = [*step.inputs]
+        case Delta() | Map():
+            values = [*inputs_of(step)]
     return {value for value in values if value is not None}
 
 
@@ -147,11 +159,15 @@ class _Fusion:
         self._joined: set[Value] = set()  # the outputs of operators that are part of another's step
         self._ready: set[Value] = set()
         self._steps: list[Step] = []
+        self._gated: dict[Value, tuple[Value, Gating]] = {}  # by the input of Linears
 
     def steps(self) -> tuple[Step, ...]:
         attention = {
             each.out: self._attention(each) for each in self._graph.operators if isinstance(each, Attend)
         }
+        for operator in self._graph.operators:
+            if isinstance(operator, Linear) and len(self._readers[operator.x]) == 1:
+                self._join_gating(operator)
         for operator in self._graph.operators:
             if operator.out not in self._joined:
                 self._steps.append(attention.get(operator.out) or self._step(operator))
@@ -165,11 +181,14 @@ class _Fusion:
                 return Lookup(operator.layer, out, operator.table, scale)
             case Norm() if operator.weight.shape[0] == self._graph.widths[operator.x]:
                 return self._projection(operator.layer, operator.out, operator)
+            case Linear() if operator.x in self._gated:
+                x, gating = self._gated[operator.x]
+                return replace(self._projection(operator.layer, operator.x, None), x=x, gating=gating)
             case Linear():
                 return self._projection(operator.layer, operator.x, None)
             case Experts():
                 return self._mixture(operator)
-            case Map():
+            case Delta() | Map():
                 return operator
         raise InputError(f"Layer {operator.layer} has a {operator.kind} in a place that no kernel serves.")
 
@@ -188,6 +207,25 @@ class _Fusion:
             return Heads(x, None)
         self._joined.add(x)
         return Heads(norm.x, norm)
+
+    def _join_gating(self, linear: Linear) -> None:
+        def made_by(function: str, value: Value) -> Map | None:
+            writer = self._only_writer(value, Map)
+            return writer if writer and writer.function == function and writer.layer == linear.layer else None
+
+        product, share, parts = made_by("multiply", linear.x), None, [linear.x]
+        if product and self._graph.widths[product.inputs[1]] == 1:
+            if not (sigmoid := made_by("sigmoid", product.inputs[1])):
+                return
+            share, parts = sigmoid.inputs[0], [linear.x, *product.inputs]
+            product = made_by("multiply", product.inputs[0])
+        if (
+            product
+            and self._graph.widths[product.inputs[1]] > 1
+            and (silu := made_by("silu", product.inputs[0]))
+        ):
+            self._joined.update([*parts, silu.out])
+            self._gated[linear.x] = silu.inputs[0], Gating(product.inputs[1], share)
 
     def _projection(self, layer: int, x: Value, norm: Norm | None) -> Projection:
         waiting = (each for each in self._readers[x] if each.layer == layer and each.out not in self._joined)

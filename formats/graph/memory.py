@@ -11,7 +11,16 @@ from itertools import accumulate
 from strata_compile.formats import reserves
 from strata_compile.formats.batch import BATCH, MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.fusion import Attention, Mixture, Projection, Step, fuse, reads, writes
-from strata_compile.formats.graph.operators import Attend, Embed, Graph, Operator, Value, Weight, weights_of
+from strata_compile.formats.graph.operators import (
+    Attend,
+    Delta,
+    Embed,
+    Graph,
+    Operator,
+    Value,
+    Weight,
+    weights_of,
+)
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.quant import TYPES_BY_NAME
 from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_for, workspace_row_bytes
@@ -76,10 +85,31 @@ def page_table_bytes(context: int) -> int:
     return align(sequence_pages(None, context) * MOST_SEQUENCES * 4)
 
 
+def deltas_of(graph: Graph, layers: range) -> list[Delta]:
+    return [each for each in operators_of(graph, layers) if isinstance(each, Delta)]
+
+
+def recent_rows(delta: Delta) -> int:
+    """Those whose inputs a sequence keeps: two windows, and what the convolution sees before them."""
+    return 2 * WINDOW_TOKENS + delta.tap_count - 1
+
+
+def recent_row_floats(delta: Delta) -> int:
+    """`mixed`, `alpha` and `beta`."""
+    return align(delta.channels + 2 * delta.value_heads, WARP_ROWS)
+
+
+def state_bytes(delta: Delta) -> int:
+    """Of one sequence: each head's state, the recent rows, and how many tokens each head has taken in."""
+    floats = delta.value_heads * delta.head_dim**2 + recent_rows(delta) * recent_row_floats(delta)
+    return align(4 * (floats + delta.value_heads))
+
+
 def cache_bytes(graph: Graph, layers: range, context: int, sequences: int = 1) -> int:
     attends = attends_of(graph, layers)
     pages = sum(sequence_pages(each.window, context) * page_bytes(each) for each in attends)
-    return sequences * pages + len({each.window for each in attends}) * page_table_bytes(context)
+    states = sum(map(state_bytes, deltas_of(graph, layers)))
+    return sequences * (pages + states) + len({each.window for each in attends}) * page_table_bytes(context)
 
 
 def head_blocks(attend: Attend) -> int:
@@ -183,6 +213,8 @@ def _temporaries(graph: Graph, step: Step, experts_row_bytes: int) -> list[int]:
         case Attention():  # the queries, and the pages of a prompt that are out of the window by its end
             passing = page_bytes(step.attend) // PAGE_TOKENS if step.attend.window else 0
             return [step.attend.heads * cached_head_dim(step.attend) * 2, passing]
+        case Delta():  # a prompt's rows after the convolution
+            return [4 * recent_row_floats(step)]
         case Mixture():
             return [experts_row_bytes]
         case _:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 Value = int
 Function = Literal["add", "multiply", "scale", "sigmoid", "silu"]
 
+DELTA_EPSILON = 1e-6
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -94,12 +96,53 @@ class Attend(_Operator):
     scale: float  # of the scores
     window: int | None = None  # a row sees so many positions, its own included
     sinks: Weight | None = None  # for each head, one more score, which has no value and is not scaled
+    gate: Value | None = None  # its sigmoid multiplies the result
     kind: Literal["attend"] = "attend"
 
 
 @dataclass(frozen=True)
+class Delta(_Operator):
+    """Gated DeltaNet. `mixed` goes through a causal convolution and SiLU, and is then the queries, the keys
+    and the values, side by side. Queries and keys are divided by √(their sum of squares + DELTA_EPSILON).
+
+    Each value head has a state S, of [head_dim, head_dim] and at first zero. For each token,
+
+        S ← S × exp(rate × softplus(alpha + alpha_bias))
+        S ← S + sigmoid(beta) × (v − S k) kᵀ
+
+    and the result is S q / √head_dim, through `norm` as a Norm has it, times silu(gate).
+    """
+
+    mixed: Value
+    gate: Value
+    alpha: Value
+    beta: Value
+    taps: Weight  # one vector of [mixed's width, taps], whose last tap is for the token itself
+    rate: Weight
+    alpha_bias: Weight
+    norm: Weight
+    epsilon: float
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    tiled: bool  # value head h has key head h % key_heads. Otherwise each key head serves a run of them
+    kind: Literal["delta"] = "delta"
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.head_dim
+
+    @property
+    def tap_count(self) -> int:
+        return self.taps.shape[0] // self.channels
+
+
+@dataclass(frozen=True)
 class Map(_Operator):
-    """Number by number. "add" and "multiply" take two values, and "scale" multiplies one by `constant`."""
+    """Number by number. "add" and "multiply" take two values, and "scale" multiplies one by `constant`.
+
+    The second value of "multiply" may have a width of 1.
+    """
 
     function: Function
     inputs: tuple[Value, ...]
@@ -130,7 +173,7 @@ class Experts(_Operator):
     kind: Literal["experts"] = "experts"
 
 
-Operator = Embed | Norm | Linear | Rope | Attend | Map | Route | Experts
+Operator = Embed | Norm | Linear | Rope | Attend | Delta | Map | Route | Experts
 
 
 @dataclass(frozen=True)
@@ -163,7 +206,10 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
         case Norm() | Linear() | Rope():
             return (operator.x,)
         case Attend():
-            return operator.query, operator.key, operator.value
+            gates = () if operator.gate is None else (operator.gate,)
+            return operator.query, operator.key, operator.value, *gates
+        case Delta():
+            return operator.mixed, operator.gate, operator.alpha, operator.beta
         case Map():
             return operator.inputs
         case Route():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.operators import Attend, Graph
+from strata_compile.formats.graph.operators import Attend, Delta, Graph
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.model.pages import Pages
@@ -34,6 +34,8 @@ class LanguageModel:
         windows = dict.fromkeys(each.window for each in graph.operators if isinstance(each, Attend))
         self._pages = {window: Pages(window, context, sequences) for window in windows}
         self._lengths: dict[int, int] = {}
+        self._is_recurrent = any(isinstance(each, Delta) for each in graph.operators)
+        self._taken_in = [0] * sequences  # the tokens that a recurrent state may hold for good
 
     def new_sequence(self) -> int:
         for sequence in range(self._most_sequences):
@@ -50,20 +52,24 @@ class LanguageModel:
     def fork(self, sequence: int) -> int:
         """A second sequence with the same tokens. They share pages until one of them writes."""
         length, twin = self.length(sequence), self.new_sequence()
-        self._lengths[twin] = length
+        if self._is_recurrent:
+            with self._session.open():
+                self._executor.copy_state(sequence, twin)
+        self._lengths[twin], self._taken_in[twin] = length, self._taken_in[sequence]
         for pages in self._pages.values():
             pages.share(sequence, twin)
         return twin
 
     def commit(self, sequence: int, tokens: int) -> int:
-        """Keeps the first so many tokens, or none where a sliding window has moved too far on. It gives the
-        new length. The rows of the latest window can always be taken back."""
+        """Keeps the first so many tokens, or none where a sliding window or a recurrent state has moved too
+        far on. It gives the new length. The rows of the latest window can always be taken back."""
         if not 0 <= tokens <= self.length(sequence):
             raise InputError(f"Cannot keep {tokens:,} of {self.length(sequence):,} tokens.")
-        kept = tokens if all(pages.reaches(sequence, tokens) for pages in self._pages.values()) else 0
+        reaches = all(pages.reaches(sequence, tokens) for pages in self._pages.values())
+        kept = tokens if reaches and tokens >= self._taken_in[sequence] else 0
         for pages in self._pages.values():
             pages.cut(sequence, kept)
-        self._lengths[sequence] = kept
+        self._lengths[sequence], self._taken_in[sequence] = kept, min(kept, self._taken_in[sequence])
         return kept
 
     def free(self, sequence: int) -> None:
@@ -118,6 +124,8 @@ class LanguageModel:
             ]
             self._check(batch, max((end for _, _, end in spans), default=0))
             try:
+                for sequence, start, end in spans if self._is_recurrent else ():
+                    self._taken_in[sequence] = end if mode == Mode.PROMPT else start
                 for window, pages in self._pages.items():
                     for source, target in pages.extend(spans):
                         self._executor.copy_page(window, source, target)

@@ -67,7 +67,11 @@ class Batch:
 
 
 class Executor(Protocol):
-    """Runs a graph on a back end. Each method has finished when it returns."""
+    """Runs a graph on a back end. Each method has finished when it returns.
+
+    A Delta's state takes a prompt's rows in at once. Other rows wait for the sequence's next step, which
+    takes in those before its own first position, so they can be taken back. Position 0 starts afresh.
+    """
 
     most_rows: int  # of a prompt's step
 
@@ -82,3 +86,6 @@ class Executor(Protocol):
 
     def copy_page(self, window: int | None, source: int, target: int) -> None:
         """In every layer with that window."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """From one sequence to another, in every Delta."""

@@ -9,6 +9,7 @@ from strata_compile.formats.batch import NO_TOKEN, Mode
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.runtime.model.steps import Draw, Feed
+from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
 from support.graphs import RandomModel, apart
 
 PLAIN = RandomModel()
@@ -26,41 +27,6 @@ QUANTISED = RandomModel(
     hidden=256, heads=2, kv_heads=1, head_dim=128, windows=(None,), top_k=6,
     types=("Q4_K", "Q4_K", "Q6_K", "Q8_0", "Q4_K", "Q6_K"),
 )  # fmt: skip
-EXACT, ROUNDED = 0.005, 0.05  # with float16 keys and values, and with int8 activations too
-
-
-def _read(model, sequence, tokens, sizes, mode=Mode.PROMPT):
-    """The logits of all tokens, fed in steps of these sizes over and over."""
-    logits, first, turn = [], 0, 0
-    while first < len(tokens):
-        some = tokens[first : first + sizes[turn % len(sizes)]]
-        logits.append(model.logits([Feed(sequence, some, len(some))], mode))
-        first, turn = first + len(some), turn + 1
-    return np.concatenate(logits)
-
-
-def _skip(model, sequence, tokens):
-    for first in range(0, len(tokens), model.most_rows):
-        model.logits([Feed(sequence, tokens[first : first + model.most_rows], 0)], Mode.PROMPT)
-
-
-def _every_regime(model, tokens):
-    """The last 16 rows' logits: 8 of a prompt, 3 one at a time, and a window of 5."""
-    sequence = model.new_sequence()
-    _skip(model, sequence, tokens[:-16])
-    return np.concatenate(
-        [
-            _read(model, sequence, tokens[-16:-8], [8]),
-            _read(model, sequence, tokens[-8:-5], [1], Mode.DECODE),
-            _read(model, sequence, tokens[-5:], [5], Mode.VERIFY),
-        ]
-    )
-
-
-def _require_close(logits, exact, bound):
-    errors = apart(logits, exact)
-    assert np.isfinite(errors).all()
-    assert (errors > bound).sum() <= 1, errors
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -69,13 +35,13 @@ def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
     with shape.load(backend) as model:
-        _require_close(_every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
 
 
 def test_matrices_of_mixed_types_stay_within_the_error_of_int8(backend):
     tokens = QUANTISED.tokens(90)
     with QUANTISED.load(backend) as model:
-        _require_close(_every_regime(model, tokens), QUANTISED.logits(tokens)[-16:], ROUNDED)
+        require_close(every_regime(model, tokens), QUANTISED.logits(tokens)[-16:], ROUNDED)
 
 
 @pytest.mark.exhaustive
@@ -85,7 +51,7 @@ def test_any_type_serves_for_any_dense_matrix(backend, type_name):
     tokens = shape.tokens(24)
     with shape.load(backend) as model:
         bound = ROUNDED if CODINGS[type_name].quantised else EXACT
-        _require_close(_every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
 
 
 @pytest.mark.parametrize("name", ["plain", "sliding"])
@@ -97,8 +63,8 @@ def test_a_prompts_bits_do_not_depend_on_its_chunks(backend, name):
         for sizes in ([142], [1, 70, 3, 68]):
             sequence = model.new_sequence()
             for part in np.split(tokens[:-8], np.cumsum(sizes)[:-1]):
-                _skip(model, sequence, part.tolist())
-            results.append(_read(model, sequence, tokens[-8:], [8]))
+                skip(model, sequence, part.tolist())
+            results.append(read(model, sequence, tokens[-8:], [8]))
     np.testing.assert_array_equal(*results)
 
 
@@ -109,14 +75,14 @@ def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(ba
         alone, stranger = model.new_sequence(), model.new_sequence()
         model.logits([Feed(stranger, other[:12], 0), Feed(alone, tokens[:62], 0)], Mode.PROMPT)
         in_window, in_company = model.fork(alone), model.fork(alone)
-        expected = _read(model, alone, tokens[62:], [1], Mode.DECODE)
-        np.testing.assert_array_equal(_read(model, in_window, tokens[62:], [8], Mode.VERIFY), expected)
+        expected = read(model, alone, tokens[62:], [1], Mode.DECODE)
+        np.testing.assert_array_equal(read(model, in_window, tokens[62:], [8], Mode.VERIFY), expected)
         for n in range(3):
             feeds = [Feed(stranger, [other[12 + n]]), Feed(in_company, [tokens[62 + n]])]
             both = model.logits(feeds, Mode.DECODE)
             np.testing.assert_array_equal(both[1], expected[n])
     bound = ROUNDED if shape is QUANTISED else EXACT
-    _require_close(expected, shape.logits(tokens)[62:], bound)
+    require_close(expected, shape.logits(tokens)[62:], bound)
     assert apart(both[:1], shape.logits(other[:15])[-1:]) < bound
 
 
@@ -125,14 +91,12 @@ def test_forks_part_ways_and_rejected_rows_leave_no_trace(backend):
     stem, ours, theirs = shape.tokens(100), shape.tokens(4, seed=1), shape.tokens(4, seed=2)
     with shape.load(backend, sequences=2) as model:
         first = model.new_sequence()
-        _skip(model, first, stem)
+        skip(model, first, stem)
         second = model.fork(first)
-        _read(model, first, ours[:1] + theirs, [5], Mode.VERIFY)
-        _require_close(
-            _read(model, second, theirs, [4], Mode.VERIFY), shape.logits(stem + theirs)[-4:], EXACT
-        )
+        read(model, first, ours[:1] + theirs, [5], Mode.VERIFY)
+        require_close(read(model, second, theirs, [4], Mode.VERIFY), shape.logits(stem + theirs)[-4:], EXACT)
         assert model.commit(first, 101) == 101
-        _require_close(_read(model, first, ours[1:], [3], Mode.VERIFY), shape.logits(stem + ours)[-3:], EXACT)
+        require_close(read(model, first, ours[1:], [3], Mode.VERIFY), shape.logits(stem + ours)[-3:], EXACT)
         assert model.commit(first, 30) == 0  # the window has moved on
 
 
@@ -141,7 +105,7 @@ def test_greedy_sampling_takes_the_largest_logit(backend):
     tokens = shape.tokens(6)
     with shape.load(backend) as model:
         sequence = model.new_sequence()
-        expected = _read(model, sequence, tokens, [6], Mode.VERIFY).argmax(axis=1).tolist()
+        expected = read(model, sequence, tokens, [6], Mode.VERIFY).argmax(axis=1).tolist()
         model.commit(sequence, 0)
         assert model.sample([Feed(sequence, tokens[:5], 5)], Mode.VERIFY, [Draw()] * 5) == expected[:5]
         assert model.sample([Feed(sequence, tokens[5:])], Mode.DECODE, [Draw()]) == expected[5:]
@@ -188,9 +152,9 @@ def test_a_bad_step_is_refused_and_appends_nothing(feeds, mode, cause):
 def test_experts_on_the_host_change_no_bit(backend):
     tokens = PLAIN.tokens(40)
     with PLAIN.load(backend) as model:
-        expected = _every_regime(model, tokens)
+        expected = every_regime(model, tokens)
     with PLAIN.load(backend, 6) as model:
-        np.testing.assert_array_equal(_every_regime(model, tokens), expected)
+        np.testing.assert_array_equal(every_regime(model, tokens), expected)
         assert sum(use.misses for use in model.experts.usage())
 
 
@@ -202,7 +166,7 @@ def test_the_code_for_older_cards_gives_the_graphs_logits(backend, name, path):
     shape = SHAPES[name]
     tokens = shape.tokens(100)
     with shape.load(backend, path=path) as model:
-        _require_close(_every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
 
 
 class _Massive(RandomModel):
@@ -218,4 +182,4 @@ def test_a_huge_residual_survives_on_a_card_without_bfloat16(backend):
     shape = _Massive(types=("F16", "F16", "F16", "F32", "F32", "F16"))
     tokens = shape.tokens(20)
     with shape.load(backend, path="sm_75") as model:
-        _require_close(_every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.dense.lowering import compile_program
@@ -22,6 +23,7 @@ from strata_compile.runtime.model.starting import start_model
 from strata_compile.runtime.reference import reference
 from support.artifacts import machine_for
 
+DELTA = "delta"
 _MOST_DRAWN_BLOCKS = 100_003  # a larger matrix repeats these
 
 
@@ -32,7 +34,7 @@ class RandomModel:
     kv_heads: int = 2
     head_dim: int = 64
     vocabulary: int = 203
-    windows: tuple = (None, None)  # one for each layer
+    windows: tuple = (None, None)  # one for each layer, or DELTA
     experts: int = 6
     top_k: int = 2
     ffn: int = 32
@@ -45,6 +47,10 @@ class RandomModel:
     scaled: bool = False  # as Granite is
     shared_expert: bool = False
     normalise: bool = True
+    gated: bool = False  # attention and the shared expert, as in the Qwen hybrids
+    delta_heads: tuple = (2, 4, 32)  # of keys and of values, and their size
+    tiled: bool = True
+    taps: int = 4
 
     @cached_property
     def graph(self):
@@ -68,6 +74,8 @@ class RandomModel:
 
     def vector(self, weight):
         noise = _generator(weight).standard_normal(weight.shape, np.float32)
+        if "rate" in weight.name:  # from heads that forget at once to ones that hardly do
+            return -np.exp(2 * noise - 2)
         return 1 + noise / 4 if "norm" in weight.name else noise / (1 if "sinks" in weight.name else 4)
 
     def load(self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, **options):
@@ -124,8 +132,11 @@ class RandomModel:
                 heads = inputs[0].reshape(rows, -1, o.head_dim)
                 return _rotated(heads, self.graph.rotations[o.rotation]).reshape(rows, -1)
             case op.Attend():
-                heads = (each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs)
-                return _attended(o, *heads, self._floats(o.sinks) if o.sinks else -np.inf)
+                heads = (each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs[:3])
+                attended = _attended(o, *heads, self._floats(o.sinks) if o.sinks else -np.inf)
+                return attended if o.gate is None else attended * _FUNCTIONS["sigmoid"](inputs[3])
+            case op.Delta():
+                return _recurred(o, *inputs, *map(self._floats, op.weights_of(o)))
             case op.Map():
                 return _FUNCTIONS[o.function](*inputs) * o.constant
             case op.Route():
@@ -175,6 +186,26 @@ def _attended(attend, q, k, v, sinks):
     return (terms / totals @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
+def _recurred(delta, mixed, gate, alpha, beta, taps, rate, alpha_bias, norm):
+    rows, size, silu = len(mixed), delta.head_dim, _FUNCTIONS["silu"]
+    seen = sliding_window_view(np.pad(mixed, ((delta.tap_count - 1, 0), (0, 0))), delta.tap_count, axis=0)
+    heads = silu((seen * taps.reshape(delta.channels, -1)).sum(-1)).reshape(rows, -1, size)
+    q, k, v = np.split(heads, [delta.key_heads, 2 * delta.key_heads], axis=1)
+    numbers = np.arange(delta.value_heads)
+    own = numbers % delta.key_heads if delta.tiled else numbers * delta.key_heads // delta.value_heads
+    q, k = ((x / np.sqrt((x * x).sum(-1, keepdims=True) + op.DELTA_EPSILON))[:, own] for x in (q, k))
+    kept, taken = np.exp(rate * np.logaddexp(0, alpha + alpha_bias)), _FUNCTIONS["sigmoid"](beta)
+    state, y = np.zeros((delta.value_heads, size, size)), np.empty_like(v)
+    for t in range(rows):
+        state *= kept[t, :, None, None]
+        change = taken[t, :, None] * (v[t] - np.einsum("hvk,hk->hv", state, k[t]))
+        state += change[:, :, None] * k[t, :, None]
+        y[t] = np.einsum("hvk,hk->hv", state, q[t]) / np.sqrt(size)
+    return (y / np.sqrt((y * y).mean(-1, keepdims=True) + delta.epsilon) * norm).reshape(rows, -1) * silu(
+        gate
+    )
+
+
 class _Builder:
     def __init__(self, shape):
         self._shape, self._widths, self._operators, self._layer = shape, [], [], 0
@@ -184,7 +215,9 @@ class _Builder:
         table = op.Weight("embedding", shape.types[4], (shape.vocabulary, shape.hidden))
         x = self._scaled(self._add(op.Embed, shape.hidden, table), 1.5)
         for self._layer, window in enumerate(shape.windows):
-            x = self._map("add", x, self._scaled(self._attention(self._norm(x, "attention"), window), 0.7))
+            normed = self._norm(x, "attention")
+            mixed = self._delta(normed) if window == DELTA else self._attention(normed, window)
+            x = self._map("add", x, self._scaled(mixed, 0.7))
             x = self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
         self._layer += 1
         head = replace(table, name="head", type=shape.types[5]) if shape.types[5] else table
@@ -192,7 +225,8 @@ class _Builder:
         pairs = int(shape.head_dim * shape.turning) // 2
         frequencies = tuple(float(np.float32(1e4 ** (-n / pairs))) for n in range(pairs))
         rotation = op.Rotation(frequencies, shape.adjacent, 1.1 if shape.scaled else 1)
-        return op.Graph(tuple(self._widths), (rotation,), tuple(self._operators))
+        rotations = (rotation,) * (set(shape.windows) != {DELTA})
+        return op.Graph(tuple(self._widths), rotations, tuple(self._operators))
 
     def _attention(self, x, window):
         shape, size = self._shape, self._shape.head_dim
@@ -200,13 +234,27 @@ class _Builder:
         q, k, v = (
             self._linear(x, name, counts[name] * size, shape.types[n]) for n, name in enumerate(counts)
         )
+        gate = self._linear(x, "attention gate", shape.heads * size, shape.types[0]) if shape.gated else None
         if shape.head_norms:
             q, k = self._norm(q, "q", size), self._norm(k, "k", size)
         q, k = (self._add(op.Rope, self._widths[each], each, size, 0) for each in (q, k))
         sinks = self._vector("sinks", shape.heads) if shape.biases else None
-        geometry = shape.heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks
+        geometry = shape.heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks, gate
         attended = self._add(op.Attend, shape.heads * size, q, k, v, *geometry)
         return self._linear(attended, "output", shape.hidden, shape.types[3])
+
+    def _delta(self, x):
+        shape, (key_heads, value_heads, size) = self._shape, self._shape.delta_heads
+        channels, width = (2 * key_heads + value_heads) * size, value_heads * size
+        inputs = [
+            self._linear(x, "mixed", channels, shape.types[0]),
+            self._linear(x, "delta gate", width, shape.types[2]),
+            *(self._linear(x, name, value_heads, "F32") for name in ("alpha", "beta")),
+        ]
+        sizes = {"taps": channels * shape.taps, "rate": value_heads, "step": value_heads, "delta.norm": size}
+        vectors = (self._vector(*each) for each in sizes.items())
+        recurred = self._add(op.Delta, width, *inputs, *vectors, 1e-5, *shape.delta_heads, shape.tiled)
+        return self._linear(recurred, "output", shape.hidden, shape.types[3])
 
     def _mixture(self, x):
         shape = self._shape
@@ -218,7 +266,12 @@ class _Builder:
         if not shape.shared_expert:
             return routed
         gate, up = (self._linear(x, name, shape.ffn, shape.types[0]) for name in ("gate", "up"))
-        inner = self._map("multiply", self._map("silu", gate), self._map("sigmoid", up))
+        if shape.gated:
+            share = self._linear(x, "share", 1, "F32")
+            inner = self._map("multiply", self._map("silu", gate), up)
+            inner = self._map("multiply", inner, self._map("sigmoid", share))
+        else:
+            inner = self._map("multiply", self._map("silu", gate), self._map("sigmoid", up))
         return self._map("add", routed, self._linear(inner, "down", shape.hidden, shape.types[0]))
 
     def _linear(self, x, name, rows, type_name):
