@@ -12,7 +12,7 @@ Regime = Literal["one", "window", "prompt"]
 # Every argument is 8 bytes, and a kernel takes them as one struct, in this order. The number is
 #   values, head   an offset in that pool of formats/graph/memory.py
 #   weight         a place among `all_weights` of the graph
-#   cache          the output of the Attend whose pages are meant
+#   cache          the output of the Attend whose pages are meant, or of the Delta whose states are
 #   pages          a window's length, or 0 for full attention: its page table
 #   rows           nothing: it is the count of rows, or in the head of outputs
 # and for the rest an offset in that buffer. `seen` and `chosen` lie in host memory: for each output, a bit

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from strata_compile.formats.graph import memory
-from strata_compile.formats.graph.operators import Attend, Graph, weights_of
+from strata_compile.formats.graph.operators import Attend, Delta, Graph, weights_of
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.model import Model
 from strata_compile.formats.program import Argument, DenseKernel, ExpertsCall, Launch, Program, Regime
@@ -84,6 +84,8 @@ class _Bounds:
             self._own[operator.layer] |= {("weight", numbers[weight]) for weight in weights_of(operator)}
             if isinstance(operator, Attend):
                 self._own[operator.layer] |= {("cache", operator.out), ("pages", operator.window or 0)}
+            if isinstance(operator, Delta):
+                self._own[operator.layer].add(("cache", operator.out))
 
     def allows(self, layer: int, argument: Argument) -> bool:
         space, number = argument

@@ -137,6 +137,7 @@ def _cache_constants(attend: Attend) -> tuple[tuple[str, Constant], ...]:
         KV_HEADS=attend.kv_heads,
         HEAD_DIM=attend.head_dim,
         CACHED_DIM=cached_head_dim(attend),
+        GATED=attend.gate is not None,
         WINDOW_LENGTH=attend.window or 0,
         PAGE_TOKENS=PAGE_TOKENS,
         MOST_SEQUENCES=MOST_SEQUENCES,
@@ -184,7 +185,11 @@ def _head_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Ar
 
 
 def _output_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
-    return {"const float* sinks": at.weight(step.attend.sinks), "float* y": at.value(step.attend.out)}
+    return {
+        "const float* sinks": at.weight(step.attend.sinks),
+        "const float* gate": at.value(step.attend.gate),
+        "float* y": at.value(step.attend.out),
+    }
 
 
 def _described(attend: Attend) -> str:

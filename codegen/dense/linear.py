@@ -203,7 +203,8 @@ def _input_of(step: Projection, product: Product, at: Places) -> Argument:
 
 def _row_constants(step: Projection, at: Places) -> tuple[tuple[str, Constant], ...]:
     epsilon = float(step.norm.epsilon) if step.norm else 0.0
-    return constants(COLUMNS=at.graph.widths[step.x], HAS_NORM=step.norm is not None, EPSILON=epsilon)
+    has_norm, gated = step.norm is not None, step.gating is not None
+    return constants(COLUMNS=at.graph.widths[step.x], HAS_NORM=has_norm, EPSILON=epsilon, GATED=gated)
 
 
 def _strand_constants(step: Projection, division: Division) -> tuple[tuple[str, Constant], ...]:
@@ -222,6 +223,8 @@ def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tup
 def _row_arguments(step: Projection, at: Places) -> dict[str, Argument | list[Argument]]:
     return {
         "const float* x": at.value(step.x),
+        "const float* up": at.value(step.gating.up if step.gating else None),
+        "const float* share": at.value(step.gating.share if step.gating else None),
         "const float* norm": at.weight(step.norm.weight if step.norm else None),
         "float* normed": at.value(step.normed),
     }

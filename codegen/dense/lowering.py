@@ -8,6 +8,7 @@ from typing import get_args
 
 from strata_compile.codegen.cache import compile_cached
 from strata_compile.codegen.dense.attention import lower_attention
+from strata_compile.codegen.dense.delta import lower_delta
 from strata_compile.codegen.dense.kernel import Bound, KernelSpec, Places, render_kernel
 from strata_compile.codegen.dense.linear import lower_projection
 from strata_compile.codegen.dense.rows import gather, lay_out, lower_lookup, lower_map
@@ -15,7 +16,7 @@ from strata_compile.codegen.dense.sample import lower_greedy, lower_sampled
 from strata_compile.codegen.limits import Limits, most_registers
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, Step
 from strata_compile.formats.graph.memory import Pool, all_weights, crossing, pools
-from strata_compile.formats.graph.operators import Graph, Map
+from strata_compile.formats.graph.operators import Delta, Graph, Map
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.program import DenseKernel, ExpertsCall, Launch, Program, Regime, Space
 from strata_compile.formats.scratch import workspace_row_bytes
@@ -88,6 +89,8 @@ class _Lowering:
                     yield from self._launches(step.layer, lower_projection(step, at, regime, self.limits))
                 case Attention():
                     yield from self._launches(step.layer, lower_attention(step, at, regime, self.limits))
+                case Delta():
+                    yield from self._launches(step.layer, lower_delta(step, at, regime))
                 case Map():
                     yield from self._launches(step.layer, [lower_map(step, at)])
                 case Mixture():

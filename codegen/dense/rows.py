@@ -44,6 +44,7 @@ def lower_lookup(step: Lookup, at: Places) -> Bound:
 
 def lower_map(step: Map, at: Places) -> Bound:
     quads, (x, *others) = value_row_bytes(at.graph, step.out) // 16, step.inputs
+    spreads = any(at.graph.widths[each] < at.graph.widths[x] for each in others)
     return KernelSpec(
         "map",
         f"{step.function.capitalize()}, over rows of {4 * quads}.",
@@ -51,7 +52,7 @@ def lower_map(step: Map, at: Places) -> Bound:
         f"map<{step.function.upper()}>",
         (Extent(-(-quads // _THREADS)), ROWS, ONE),
         _THREADS,
-        constants(QUADS=quads, CONSTANT=float(step.constant)),
+        constants(QUADS=quads, CONSTANT=float(step.constant), SPREADS=spreads),
     ).bind(
         {
             "const float4* x": at.value(x),

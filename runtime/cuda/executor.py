@@ -103,6 +103,11 @@ class CudaExecutor:
         for stage in self._stages:
             stage.copy_page(window, source, target)
 
+    def copy_state(self, source: int, target: int) -> None:
+        for stage in self._stages:
+            stage.copy_state(source, target)
+        self._wait()
+
     def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
         lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)
         padded = View.packed(call.ids.address, (call.tokens, call.ids.strides[0] // 4), "int32", None, None)

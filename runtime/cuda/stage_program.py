@@ -55,7 +55,7 @@ class StageProgram:
                 each.cubin, [Kernel(each.name, 1, each.threads, each.shared_bytes)]
             )
 
-        self._attends = memory.attends_of(graph, layers)
+        self._attends, self._deltas = memory.attends_of(graph, layers), memory.deltas_of(graph, layers)
         on_card, tables = memory.stage_weights(graph, layers)
         self._numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
         sizes: dict[tuple[str, int], int] = {
@@ -65,6 +65,7 @@ class StageProgram:
             pages = sequences * memory.sequence_pages(attend.window, context)
             sizes["cache", attend.out] = pages * memory.page_bytes(attend)
             sizes["pages", attend.window or 0] = memory.page_table_bytes(context)
+        sizes |= {("cache", delta.out): sequences * memory.state_bytes(delta) for delta in self._deltas}
         fixed = memory.fixed_bytes(graph, layers, workspace_row_bytes(model))
         sizes |= {(name, 0): size for name, size in fixed.items()}
 
@@ -119,6 +120,11 @@ class StageProgram:
             if attend.window == window:
                 first, size = self._addresses["cache", attend.out], memory.page_bytes(attend)
                 self._copy(first + target * size, first + source * size, size)
+
+    def copy_state(self, source: int, target: int) -> None:
+        for delta in self._deltas:
+            first, size = self._addresses["cache", delta.out], memory.state_bytes(delta)
+            self._copy(first + target * size, first + source * size, size)
 
     def fetch_record(self, source: int, size_bytes: int) -> None:
         self._copy(self._addresses["batch", 0], source, size_bytes)

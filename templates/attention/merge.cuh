@@ -12,11 +12,15 @@ INLINE void merge(const Arguments& a) {
     const float sink = a.sinks ? __ldg(a.sinks + head) : minus_infinity();
     wait_for_previous_kernel();
 
+    const int at = (blockIdx.y * STRIDE + head * HEAD_DIM) / 4 + quad;
+    const bool stores = share == 0 && 4 * quad < HEAD_DIM;
+    const float4 gate = GATED && stores ? __ldcg((const float4*)a.gate + at) : float4{};
     const Partial* slices = slices_of(a, blockIdx.y, head) + share;
     Merged::of<ceil_div(SLICES, SHARES)>(slices, SHARES, ceil_div(span.slices - share, SHARES), quad).store(shares[share], quad);
     __syncthreads();
-    if (share || 4 * quad >= HEAD_DIM) return;
+    if (!stores) return;
     const Merged all = Merged::of<SHARES>(shares, 1, SHARES, quad);
     const float total = all.total + fast_exp2(fmaf(sink, LOG2_E, -all.peak));
-    ((float4*)(a.y + blockIdx.y * STRIDE + head * HEAD_DIM))[quad] = all.sums * __fdividef(1, total);
+    const float4 result = all.sums * __fdividef(1, total);
+    ((float4*)a.y)[at] = GATED ? result * float4{sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)} : result;
 }

@@ -157,9 +157,16 @@ INLINE void attend_prompt(const Arguments& a) {
         const int line = Lines::line(i / 2, i % 2);
         const float sink = a.sinks ? fast_exp2(fmaf(__ldg(a.sinks + head_of(line)), LOG2_E, -lines.peaks[i / 2][i % 2])) : 0;
         const float factor = __fdividef(1, lanes_float_sum<4>(lines.totals[i / 2][i % 2]) + sink);
-        float* y = a.y + size_t(segment.first_row + token_of(line)) * STRIDE + head_of(line) * HEAD_DIM + threadIdx.x % 4 * 2;
+        const size_t at = size_t(segment.first_row + token_of(line)) * STRIDE + head_of(line) * HEAD_DIM + threadIdx.x % 4 * 2;
 #pragma unroll
-        for (int n = 0; n < HEAD_DIM / 8; n++)
-            if (line < count) *(float2*)(y + 8 * n) = {factor * lines.sums[i / 2][n][i % 2 * 2], factor * lines.sums[i / 2][n][i % 2 * 2 + 1]};
+        for (int n = 0; n < HEAD_DIM / 8; n++) {
+            const float* sums = lines.sums[i / 2][n] + i % 2 * 2;
+            float2 factors = {factor, factor};
+            if constexpr (GATED) {
+                const float2 gate = __ldcg((const float2*)(a.gate + at + 8 * n));
+                factors = {factor * sigmoid(gate.x), factor * sigmoid(gate.y)};
+            }
+            if (line < count) *(float2*)(a.y + at + 8 * n) = {factors.x * sums[0], factors.y * sums[1]};
+        }
     }
 }

@@ -12,7 +12,7 @@ template <class M, int INDEX> INLINE void multiply_one(const Arguments& a, Stran
     let_next_kernel_start();
 
     const float addend = own.strand == 0 ? own.addend(a, 0) : 0;
-    x.load(a.x, shared.squares);
+    x.load(a, 0, shared.squares);
     x.write<M>(0, (char*)shared.input);
     __syncthreads();
     const float factor = WRITES_NORMED || threadIdx.x < WARP ? InputRow::factor(shared.squares) : 0;

@@ -7,7 +7,7 @@ template <class... Matrices> INLINE void prepare(const Arguments& a) {
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    x.load(a.x + row * COLUMNS, squares);
+    x.load(a, row, squares);
     if constexpr (sizeof...(Matrices) > 0) {
         int i = 0;
         (x.write<Matrices>(FLOAT_TERMS, a.inputs[i++] + row * INPUT_ROW_BYTES<Matrices>), ...);

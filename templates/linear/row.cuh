@@ -1,5 +1,6 @@
 // A row of x on its way into matrices. It is multiplied by the norm's weights, and the norm's *factor*, which needs
 // the whole row, is applied to the products. No sum's order depends on the number of threads.
+// With GATED it is silu(x) × up, and × sigmoid(share) if there is one.
 
 constexpr int QUADS = COLUMNS / 4, THREAD_QUADS = ceil_div(QUADS, THREADS), ROW_PARTS = COLUMNS / 32;
 
@@ -16,10 +17,15 @@ struct InputRow {
     }
 
     // `squares` gets each part's sum.
-    INLINE void load(const float* x, float* squares) {
+    INLINE void load(const Arguments& a, size_t row, float* squares) {
         float4 loaded[THREAD_QUADS];
+        const float share = GATED && a.share ? sigmoid(__ldcg(a.share + row * WARP)) : 1;
 #pragma unroll
-        for (int i = 0; i < THREAD_QUADS; i++) loaded[i] = __ldcg((const float4*)x + min(quad(i), QUADS - 1));
+        for (int i = 0; i < THREAD_QUADS; i++) {
+            const size_t at = row * QUADS + min(quad(i), QUADS - 1);
+            const float4 x = __ldcg((const float4*)a.x + at);
+            loaded[i] = GATED ? float4{silu(x.x), silu(x.y), silu(x.z), silu(x.w)} * __ldcg((const float4*)a.up + at) * share : x;
+        }
 #pragma unroll
         for (int i = 0; i < THREAD_QUADS; i++) {
             quads[i] = HAS_NORM ? quads[i] * loaded[i] : loaded[i];

@@ -1,4 +1,5 @@
 // A function of each number that no other kernel has taken in. The grid is (QUADS / threads, rows).
+// With SPREADS, `other` has one number for a whole row.
 
 enum Function { ADD, MULTIPLY, SCALE, SIGMOID, SILU };
 
@@ -7,7 +8,8 @@ template <Function FUNCTION> INLINE float apply(float x, float other) {
         case ADD: return x + other;
         case MULTIPLY: return x * other;
         case SCALE: return x * CONSTANT;
-        default: return __fdividef(FUNCTION == SILU ? x : 1, 1 + __expf(-x));
+        case SIGMOID: return sigmoid(x);
+        default: return silu(x);
     }
 }
 
@@ -17,6 +19,9 @@ template <Function FUNCTION> INLINE void map(const Arguments& a) {
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (quad >= QUADS) return;
-    const float4 x = __ldcg(a.x + at), other = a.other ? __ldcg(a.other + at) : x;
+    const float4 x = __ldcg(a.x + at);
+    float4 other = x;
+    if constexpr (SPREADS) other.x = other.y = other.z = other.w = __ldcg((const float*)a.other + blockIdx.y * WARP);
+    else if (a.other) other = __ldcg(a.other + at);
     a.y[at] = {apply<FUNCTION>(x.x, other.x), apply<FUNCTION>(x.y, other.y), apply<FUNCTION>(x.z, other.z), apply<FUNCTION>(x.w, other.w)};
 }

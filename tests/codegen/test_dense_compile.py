@@ -8,7 +8,7 @@ from strata_compile.codegen.cache import compile_cached
 from strata_compile.codegen.dense.lowering import compile_program
 from strata_compile.codegen.limits import Limits
 from strata_compile.codegen.nvrtc import compiler_version
-from support.graphs import RandomModel
+from support.graphs import DELTA, RandomModel
 
 ARCHS = ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 QWEN3 = RandomModel(
@@ -17,7 +17,16 @@ QWEN3 = RandomModel(
 )  # fmt: skip
 OTHER_HEADS = [
     RandomModel(heads=64, kv_heads=8, head_dim=64, windows=(128,), biases=True),
-    RandomModel(heads=24, kv_heads=2, head_dim=256, windows=(None,), turning=0.25),
+    RandomModel(
+        heads=24,
+        kv_heads=2,
+        head_dim=256,
+        windows=(None, DELTA),
+        turning=0.25,
+        gated=True,
+        shared_expert=True,
+        delta_heads=(16, 48, 128),
+    ),
 ]
 
 

@@ -1,0 +1,88 @@
+// What Gated DeltaNet's kernels share. A *recent row* has a token's channels, which are its queries, keys and values,
+// and then each value head's alpha and beta.
+
+constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD_DIM, WIDTH = VALUE_HEADS * HEAD_DIM;
+constexpr int GATE_STRIDE = ceil_div(VALUE_HEADS, WARP) * WARP;  // of the values alpha and beta
+
+// PARTS threads share a row of a head's state, and each has every PARTS-th quad of it.
+constexpr int PARTS = 4, HEAD_THREADS = PARTS * HEAD_DIM, PART_QUADS = HEAD_DIM / 4 / PARTS;
+
+struct State {
+    float4 heads[VALUE_HEADS][PART_QUADS][HEAD_THREADS];
+    float recent[RECENT_ROWS][ROW_FLOATS];  // a ring, by position
+    int taken_in[VALUE_HEADS];              // the tokens that each head's state holds
+};
+
+INLINE State& state_of(const Arguments& a, int sequence) { return *(State*)(a.states + size_t(sequence) * STATE_BYTES); }
+INLINE int key_head_of(int head) { return TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS); }
+
+INLINE float recent_input(const State& state, int position, int place) {
+    return position < 0 ? 0 : __ldcg(&state.recent[position % RECENT_ROWS][place]);
+}
+
+// The share of a head's state that outlasts a token.
+INLINE float kept_share(float biased_alpha, float rate) { return __expf(rate * (biased_alpha > 20 ? biased_alpha : log1pf(__expf(biased_alpha)))); }
+
+// Of one channel.
+struct Convolution {
+    float taps[TAPS], seen[TAPS] = {};
+
+    INLINE void load_taps(const Arguments& a, int channel) {
+#pragma unroll
+        for (int i = 0; i < TAPS; i++) taps[i] = __ldg(a.taps + channel * TAPS + i);
+    }
+
+    INLINE void see(float input) {
+#pragma unroll
+        for (int i = 0; i < TAPS; i++) seen[i] = i + 1 < TAPS ? seen[i + 1] : input;
+    }
+
+    INLINE float result() const {
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < TAPS; i++) sum = fmaf(taps[i], seen[i], sum);
+        return silu(sum);
+    }
+};
+
+// A thread's part of a vector of HEAD_DIM, or of a row of the state. The whole warp calls `dot`.
+struct Part {
+    float4 quads[PART_QUADS];
+
+    static INLINE Part of(const float4* vector) {
+        Part part;
+#pragma unroll
+        for (int i = 0; i < PART_QUADS; i++) part.quads[i] = vector[i * PARTS + threadIdx.x % PARTS];
+        return part;
+    }
+
+    INLINE float dot(const Part& other) const {
+        float4 sums = {};
+#pragma unroll
+        for (int i = 0; i < PART_QUADS; i++) {
+            const float4 x = quads[i], y = other.quads[i];
+            sums = {fmaf(x.x, y.x, sums.x), fmaf(x.y, y.y, sums.y), fmaf(x.z, y.z, sums.z), fmaf(x.w, y.w, sums.w)};
+        }
+        return lanes_float_sum<PARTS>((sums.x + sums.y) + (sums.z + sums.w));
+    }
+
+    // The delta rule. `factor` brings the key to its length of 1.
+    INLINE void take_in(const Part& key, float factor, float value, float kept, float beta) {
+        const float change = beta * factor * fmaf(-kept * factor, dot(key), value);
+#pragma unroll
+        for (int i = 0; i < PART_QUADS; i++) {
+            const float4 s = quads[i] * kept, k = key.quads[i];
+            quads[i] = {fmaf(change, k.x, s.x), fmaf(change, k.y, s.y), fmaf(change, k.z, s.z), fmaf(change, k.w, s.w)};
+        }
+    }
+
+    INLINE void load(const State& state, int head, int thread) {
+#pragma unroll
+        for (int i = 0; i < PART_QUADS; i++) quads[i] = __ldcg(&state.heads[head][i][thread]);
+    }
+
+    INLINE void store(State& state, int head, int thread) const {
+#pragma unroll
+        for (int i = 0; i < PART_QUADS; i++) state.heads[head][i][thread] = quads[i];
+    }
+};
