@@ -12,12 +12,14 @@ from typing import Any
 from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 
-from strata_compile.formats import batch
+from strata_compile.formats import batch, scratch
 from strata_compile.formats.codings import symbols, tracing
 from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import cache_folder, write_file
+from strata_compile.formats.graph import operators
 from strata_compile.runtime.cpu.attention_kernel import generate_attention
+from strata_compile.runtime.cpu.delta_kernel import generate_delta
 from strata_compile.runtime.cpu.generator import generate
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import trace_raw
@@ -55,6 +57,13 @@ def load_attention(path: CpuPath) -> tuple[int, Any]:
     return engine.get_function_address("attend"), engine
 
 
+@cache
+def load_delta(path: CpuPath) -> tuple[int, Any]:
+    """The same for delta_kernel.py."""
+    engine = _load(path, "delta", lambda: generate_delta(path))
+    return engine.get_function_address("recur"), engine
+
+
 def _load(path: CpuPath, subject: object, write: Callable[[], str]) -> Any:
     """`write` gives the IR, which depends on nothing but the path, the subject and the revision."""
     with global_compiler_lock:  # numba uses the same LLVM
@@ -76,7 +85,7 @@ def _load(path: CpuPath, subject: object, write: Callable[[], str]) -> Any:
 def revision() -> str:
     """A digest of the sources that decide the pool's machine code."""
     files = sorted(Path(__file__).parent.glob("*.py"))
-    files += [Path(str(module.__file__)) for module in (batch, symbols, tracing)]
+    files += [Path(str(module.__file__)) for module in (batch, operators, scratch, symbols, tracing)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
-from strata_compile.formats.graph.operators import Attend, Graph, Linear, WeightSource
+from strata_compile.formats.graph.operators import Attend, Delta, Graph, Linear, WeightSource
 from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.backend import not_numbers_error
 from strata_compile.runtime.cpu.backend import CpuBackend
@@ -25,6 +25,7 @@ from strata_compile.runtime.view import View
 # Other requests and a cancellation wait for a prompt's step, so it has about a second of int8 products.
 _STEP_PRODUCTS_A_THREAD = 100 * 10**9
 _ATTENTION_COST = 3  # of one of its products, in those
+_STATE_COST = 16  # of taking one number of a Delta's state through a token
 _EXPERT_COST = 8  # of reading and decoding a weight. A step is long enough to pay for that in every expert
 _LEAST_ROWS, _MOST_ROWS = 16, 512
 
@@ -40,6 +41,8 @@ class CpuExecutor:
         expert = sum(m.rows * m.columns for layer in model.layers for m in slot_matrices(model, layer))
         linears = (o for o in graph.operators if isinstance(o, Linear) and o.layer < graph.layer_count)
         self._row_products = model.top_k * expert + sum(math.prod(o.weight.shape) for o in linears)
+        states = sum(o.value_heads * o.head_dim**2 for o in graph.operators if isinstance(o, Delta))
+        self._row_products += _STATE_COST * states
         self._step_products = max(threads * _STEP_PRODUCTS_A_THREAD, _EXPERT_COST * model.experts * expert)
         self.most_rows = settings.chunk_tokens if by_layer else self.prompt_rows(0)
         self._lowered = Lowered(graph, dense, self.most_rows, settings.context, sequences, threads)
@@ -62,6 +65,7 @@ class CpuExecutor:
         self._describe(batch)
         lowered.outputs[: len(outputs)] = outputs
         instructions["rows"][: lowered.head], instructions["rows"][lowered.head :] = batch.rows, len(outputs)
+        instructions["flag"][lowered.deltas] = batch.mode == Mode.PROMPT
         instructions["out"][-1] = logits.ctypes.data
         pauses = at_router or self._by_layer or not self._backend.pool.is_located
         done = self._run_layers(batch.rows, at_router) if pauses else 0
@@ -75,6 +79,10 @@ class CpuExecutor:
     def copy_page(self, window: int | None, source: int, target: int) -> None:
         for pages in self._lowered.pages[window]:
             pages[target] = pages[source]
+
+    def copy_state(self, source: int, target: int) -> None:
+        for states in self._lowered.states:
+            states[target] = states[source]
 
     def _describe(self, batch: Batch) -> None:
         first = 0

@@ -20,13 +20,13 @@ from strata_compile.runtime.cpu.instructions import (
 from strata_compile.runtime.cpu.native import (
     call,
     copy_floats,
+    dot,
     doubles_at,
     exp,
     floats_at,
     ints_at,
     longs_at,
     native,
-    native_sum,
     now_us,
 )
 from strata_compile.runtime.cpu.strips import MOST_INPUTS, SUMS_BYTES, multiply, prefetch_strip, read_row
@@ -41,7 +41,7 @@ _ONE = np.float32(1)
 
 @entry
 def interpret(team: Team, tables: Tables, function: int, at: int, end: int) -> int:
-    """From one instruction's address towards another's, with `run_task` as the function.
+    """From one instruction's address towards another's, with `run_task` as the usual function.
 
     It returns how far it has come when Python is due for a turn, or 0 if the team was stopped.
     """
@@ -52,7 +52,7 @@ def interpret(team: Team, tables: Tables, function: int, at: int, end: int) -> i
             running = lead(team, tables, o["count"], o["rows"], o["x"], o["y"], o["out"])
         else:
             tasks, task_bytes = _tasks(o)
-            running = share(team, tables, function, at, tasks, task_bytes)
+            running = share(team, tables, o["function"] or function, at, tasks, task_bytes)
         if not running:
             return 0
         at += INSTRUCTION_BYTES
@@ -69,6 +69,8 @@ def _tasks(o: Any) -> tuple[int, int]:
         return attention.append_tasks(o)
     if o["kind"] == kinds.ATTEND:
         return attention.attend_tasks(o), _LARGE_TASK_BYTES
+    if o["kind"] == kinds.RECUR:
+        return o["count"], 4 * o["size"] * o["size"] * o["rows"]
     return o["rows"], 4 * max(o["width"], o["size"])
 
 
@@ -143,22 +145,15 @@ def _run_row(o: Any, row: int, own: int) -> None:
         pair = row * o["count"]
         _combine(o, floats_at(o["x"] + 4 * pair * width), floats_at(o["y"] + 4 * pair), floats_at(out))
     else:
-        _map(o, floats_at(x), floats_at(o["y"] + 4 * row * width), floats_at(out))
+        y = o["y"] + 4 * row * (1 if kind == kinds.WEIGH else width)
+        _map(o, floats_at(x), floats_at(y), floats_at(out))
 
 
 @native
 def _norm(x: Any, weight: Any, size: int, epsilon: Any, out: Any) -> None:
-    factor = _ONE / np.sqrt(_sum_of_squares(x, size) / np.float32(size) + epsilon)
+    factor = _ONE / np.sqrt(dot(x, x, size) / np.float32(size) + epsilon)
     for i in range(size):
         out[i] = x[i] * factor * weight[i]
-
-
-@native_sum
-def _sum_of_squares(x: Any, size: int) -> Any:
-    total = np.float32(0)
-    for i in range(size):
-        total += x[i] * x[i]
-    return total
 
 
 @native
@@ -220,9 +215,10 @@ def _map(o: Any, x: Any, y: Any, out: Any) -> None:
     elif kind == kinds.MULTIPLY:
         for i in range(width):
             out[i] = x[i] * y[i]
-    elif kind == kinds.SCALE:
+    elif kind in (kinds.SCALE, kinds.WEIGH):
+        factor = constant if kind == kinds.SCALE else y[0]
         for i in range(width):
-            out[i] = x[i] * constant
+            out[i] = x[i] * factor
     else:
         for i in range(width):
             out[i] = (x[i] if kind == kinds.SILU else _ONE) / (_ONE + exp(-x[i]))

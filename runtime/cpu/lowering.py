@@ -15,14 +15,22 @@ from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph import operators as op
-from strata_compile.formats.graph.memory import cached_head_dim, page_bytes, sequence_pages
+from strata_compile.formats.graph.memory import (
+    cached_head_dim,
+    page_bytes,
+    recent_row_floats,
+    recent_rows,
+    sequence_pages,
+    state_bytes,
+)
 from strata_compile.formats.units import format_size
 from strata_compile.runtime.cpu import instructions as kinds
 from strata_compile.runtime.cpu.attention import choose_tile
-from strata_compile.runtime.cpu.compiler import load_attention
+from strata_compile.runtime.cpu.compiler import load_attention, load_delta
+from strata_compile.runtime.cpu.delta import load_tasks
 from strata_compile.runtime.cpu.generator import STRIP_ROWS, part_bytes
 from strata_compile.runtime.cpu.host import chosen_path
-from strata_compile.runtime.cpu.instructions import CACHE, INSTRUCTION
+from strata_compile.runtime.cpu.instructions import CACHE, DELTA, INSTRUCTION
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.strips import MATRIX, describe
 from strata_compile.runtime.interrupts import allow_interrupt
@@ -60,6 +68,8 @@ class Lowered:
         self.ids = self._array((len(routes), rows, graph.widths[routes[0].ids]), np.int32)
         self.tables: dict[int | None, NDArray[np.int32]] = {}  # by window
         self.pages: defaultdict[int | None, list[NDArray[np.uint8]]] = defaultdict(list)  # for each layer
+        self.states: list[NDArray[np.uint8]] = []  # each Delta's, by sequence
+        self.deltas: list[int] = []  # each one's RECUR instruction
         self.routers: list[int] = []  # each one's instruction, in the order of `ids`
         self.experts: list[tuple[int, int]] = []  # each one's instruction and layer, in that order too
         self._inputs = self._array((rows,), np.int64).ctypes.data
@@ -96,7 +106,9 @@ class Lowered:
                         self._spare[4 * graph.widths[value]].append(address)
         return head
 
-    def _lower(self, o: op.Operator, out: int, width: int, x: int = 0, y: int = 0, z: int = 0) -> None:
+    def _lower(self, o: op.Operator, out: int, width: int, *inputs: int) -> None:
+        x, y, z = (*inputs, 0, 0, 0)[:3]
+
         def emit(kind: int, **fields: float) -> None:
             self._emit(kind, **{"out": out, "width": width, "x": x, "y": y, "z": z} | fields)
 
@@ -121,7 +133,21 @@ class Lowered:
             case op.Attend():
                 cache = self._cache(o)
                 emit(kinds.APPEND, cache=cache)
-                emit(kinds.ATTEND, cache=cache, vector=self._vector(o.sinks), constant=o.scale)
+                attended = out if o.gate is None else self._take(4 * width)
+                emit(kinds.ATTEND, out=attended, cache=cache, vector=self._vector(o.sinks), constant=o.scale)
+                if o.gate is not None:
+                    shares = self._take(4 * width)
+                    emit(kinds.SIGMOID, out=shares, x=inputs[3])
+                    emit(kinds.MULTIPLY, x=attended, y=shares)
+                    self._spare[4 * width] += attended, shares
+            case op.Delta():
+                both = {"cache": self._delta(o, *inputs), "function": load_tasks()}
+                norm = {"size": o.head_dim, "vector": self._vector(o.norm), "constant": o.epsilon}
+                self.deltas.append(len(self._records))
+                emit(kinds.RECUR, count=o.value_heads, **norm, **both)
+                emit(kinds.REMEMBER, width=o.channels, **both)  # only now, as heads share the keys there
+            case op.Map(function="multiply") if self._graph.widths[o.inputs[1]] == 1:
+                emit(kinds.WEIGH)
             case op.Map():
                 emit(_MAPS[o.function], constant=o.constant)
             case op.Route():
@@ -191,6 +217,17 @@ class Lowered:
         return self._keep(
             np.array([(load_attention(self._path)[0], *addresses, self._passing, *sizes, *tile)], CACHE)
         )
+
+    def _delta(self, delta: op.Delta, *inputs: int) -> int:
+        self.states.append(self._array((self._sequences, state_bytes(delta)), np.uint8))
+        taps = np.asarray(self._dense.vector(delta.taps), np.float32).reshape(delta.channels, -1).T.copy()
+        weights = self._vector(delta.rate), self._vector(delta.alpha_bias), self._keep(taps)
+        sizes = *taps.shape, delta.key_heads, delta.value_heads, delta.head_dim, delta.tiled
+        ring_at = 4 * delta.value_heads * delta.head_dim**2
+        rows, row_bytes = recent_rows(delta), 4 * recent_row_floats(delta)
+        layout = state_bytes(delta), ring_at, rows, row_bytes, ring_at + rows * row_bytes
+        addresses = load_delta(self._path)[0], self.batch.ctypes.data, *inputs, *weights
+        return self._keep(np.array([(*addresses, *sizes, self.states[-1].ctypes.data, *layout)], DELTA))
 
     def _emit(self, kind: int, **fields: float) -> None:
         record = np.zeros(1, INSTRUCTION)

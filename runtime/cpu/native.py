@@ -140,6 +140,14 @@ await_bell = _primitive(
 ring_bell = _primitive(types.void, 1, lambda b, bell: _call_named(b, "PyThread_release_lock", bell))
 
 
+@native_sum
+def dot(x: Any, y: Any, size: int) -> Any:
+    total = np.float32(0)
+    for i in range(size):
+        total += x[i] * y[i]
+    return total
+
+
 class Bell:
     """What a thread sleeps on: one of CPython's plain C locks, held. They are portable, and need no GIL."""
 

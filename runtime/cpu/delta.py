@@ -1,0 +1,157 @@
+"""Gated DeltaNet's tasks. They are compiled apart from the interpreter, for models that have a Delta.
+
+A sequence keeps each head's state, the number of tokens that it has taken in, and a ring of recent inputs
+by position. A step first takes in the ring's rows before its own, so one that fails can be run again.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from strata_compile.formats.graph.operators import DELTA_EPSILON
+from strata_compile.formats.scratch import WINDOW_TOKENS
+from strata_compile.runtime.cpu.delta_kernel import BETA_AT, DECAY_AT, OVERLAP_AT, QUERY_AT
+from strata_compile.runtime.cpu.entries import address_of, callback, first_call
+from strata_compile.runtime.cpu.instructions import RECUR, ROW_BYTES, delta_at, instruction_at, row_at
+from strata_compile.runtime.cpu.native import call, copy_floats, dot, exp, floats_at, ints_at, native
+from strata_compile.runtime.cpu.tasks import NO_TASK
+
+_TILE_TOKENS = 2 * WINDOW_TOKENS  # rows that the state does not take in must be in the last tile
+_LEAST_LOG_DECAY = -40  # what is left then is lost in rounding, and would make slow subnormal numbers
+_ONE, _EPSILON = np.float32(1), np.float32(DELTA_EPSILON)
+
+
+@cache
+def load_tasks() -> int:
+    """The address of the function that runs a task of RECUR or REMEMBER."""
+    first_call(_run_task, 0, NO_TASK, 0, 0)
+    return address_of(_run_task)
+
+
+@callback
+def _run_task(instruction: int, task: int, _following: int, own: int) -> None:
+    if task == NO_TASK:
+        return
+    o = instruction_at(instruction)
+    delta = delta_at(o["cache"])
+    if o["kind"] != RECUR:
+        _remember(delta, task, o["rows"])
+        return
+    first = np.int64(0)
+    for row in range(1, o["rows"] + 1):
+        if row == o["rows"] or _row(delta, row)["sequence"] != _row(delta, first)["sequence"]:
+            _recur(o, delta, task, first, row - first, own)
+            first = row
+
+
+@native
+def _remember(delta: Any, row: int, rows: int) -> None:
+    """Unless a later row takes the same place in the ring."""
+    place, later = _row(delta, row), row + delta["ring_rows"]
+    if later >= rows or _row(delta, later)["sequence"] != place["sequence"]:
+        channels, heads = delta["channels"], delta["value_heads"]
+        target = _in_ring(delta, place["sequence"], np.int64(place["position"]))
+        copy_floats(delta["mixed"] + 4 * row * channels, target, channels)
+        copy_floats(delta["alpha"] + 4 * row * heads, target + 4 * channels, heads)
+        copy_floats(delta["beta"] + 4 * row * heads, target + 4 * (channels + heads), heads)
+
+
+@native
+def _recur(o: Any, delta: Any, head: int, first: int, rows: int, own: int) -> None:
+    """One head through the rows of one sequence, and those that wait in its ring."""
+    place, size = _row(delta, first), delta["head_dim"]
+    start, memory = place["position"], delta["states"] + place["sequence"] * delta["state_bytes"]
+    state, counts = memory + 4 * head * size * size, ints_at(memory + delta["counts_at"])
+    if not start:
+        _clear(state, size * size)
+        counts[head] = 0
+    end, record_bytes = start + rows, QUERY_AT + 12 * size
+    taken, spare = end if o["flag"] else start, own + (_TILE_TOKENS + 1) * record_bytes
+    _clear(own, record_bytes // 4)
+    floats_at(own + DECAY_AT)[0] = 1
+    for tile in range(counts[head], end, _TILE_TOKENS):
+        count = min(_TILE_TOKENS, end - tile)
+        for n in range(count):
+            _describe(delta, head, first, tile + n, own + (n + 1) * record_bytes)
+        call(delta["kernel"], (state, spare, size, own, count, min(taken - tile, count)))
+        for n in range(max(start - tile, 0), count):
+            offset = 4 * ((first + tile + n - start) * o["width"] + head * size)
+            result = own + (n + 1) * record_bytes + QUERY_AT + 8 * size
+            _finish(o, floats_at(result), floats_at(delta["gate"] + offset), floats_at(o["out"] + offset))
+    counts[head] = taken
+
+
+@native
+def _describe(delta: Any, head: int, first: int, position: int, record: int) -> None:
+    """Writes the kernel's record of a position, in the sequence whose rows begin at `first`."""
+    size, key_heads, heads = delta["head_dim"], delta["key_heads"], delta["value_heads"]
+    key_head = head % key_heads if delta["tiled"] else head * key_heads // heads
+    for part in range(3):
+        column = size * (part * key_heads + (key_head if part < 2 else head))
+        values = record + QUERY_AT + 4 * size * part
+        _convolve(delta, first, position, column, values)
+        if part < 2:
+            x = floats_at(values)
+            factor = _ONE / np.sqrt((dot(x, x, size) + _EPSILON) * np.float32(1 if part else size))
+            for i in range(size):
+                x[i] *= factor
+    query = record + QUERY_AT
+    floats_at(record + OVERLAP_AT)[0] = dot(floats_at(query), floats_at(query + 4 * size), size)
+
+    alphas = _input(delta, first, position, delta["alpha"], heads, delta["channels"])
+    betas = _input(delta, first, position, delta["beta"], heads, delta["channels"] + heads)
+    alpha = floats_at(alphas)[head] + floats_at(delta["alpha_bias"])[head]
+    log_decay = floats_at(delta["rate"])[head] * (max(alpha, 0) + math.log1p(exp(-abs(alpha))))
+    floats_at(record + DECAY_AT)[0] = 0 if log_decay < _LEAST_LOG_DECAY else math.exp(log_decay)
+    floats_at(record + BETA_AT)[0] = _ONE / (_ONE + exp(-floats_at(betas)[head]))
+
+
+@native
+def _convolve(delta: Any, first: int, position: int, column: int, target: int) -> None:
+    """One head's channels, with SiLU."""
+    size, channels, last = delta["head_dim"], delta["channels"], delta["tap_count"] - 1
+    out = floats_at(target)
+    _clear(target, size)
+    for tap in range(max(last - position, 0), last + 1):
+        row = _input(delta, first, position - last + tap, delta["mixed"], channels, np.int64(0))
+        x, weights = floats_at(row + 4 * column), floats_at(delta["taps"] + 4 * (tap * channels + column))
+        for i in range(size):
+            out[i] += x[i] * weights[i]
+    for i in range(size):
+        out[i] /= _ONE + exp(-out[i])
+
+
+@native
+def _finish(o: Any, result: Any, gate: Any, out: Any) -> None:
+    size, weight = o["size"], floats_at(o["vector"])
+    factor = _ONE / np.sqrt(dot(result, result, size) / np.float32(size) + o["constant"])
+    for i in range(size):
+        out[i] = result[i] * factor * weight[i] * gate[i] / (_ONE + exp(-gate[i]))
+
+
+@native
+def _input(delta: Any, first: int, position: int, value: int, width: int, ring_column: int) -> int:
+    """The address of a position's row of a value, which is in the ring if it came before this step."""
+    place = _row(delta, first)
+    if position < place["position"]:
+        return _in_ring(delta, place["sequence"], position) + 4 * ring_column
+    return int(value + 4 * width * (first + position - place["position"]))
+
+
+@native
+def _in_ring(delta: Any, sequence: int, position: int) -> int:
+    ring = delta["states"] + sequence * delta["state_bytes"] + delta["ring_at"]
+    return int(ring + position % delta["ring_rows"] * delta["ring_row_bytes"])
+
+
+@native
+def _row(delta: Any, row: int) -> Any:
+    return row_at(delta["batch"] + row * ROW_BYTES)
+
+
+@native
+def _clear(address: int, floats: int) -> None:
+    for i in range(floats):
+        floats_at(address)[i] = 0
