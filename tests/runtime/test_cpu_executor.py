@@ -14,7 +14,8 @@ from strata_compile.runtime.cpu.host import host_paths
 from strata_compile.runtime.cpu.native import exp
 from strata_compile.runtime.cpu.pool import CpuPool
 from strata_compile.runtime.model.steps import Feed
-from support.graphs import RandomModel, apart
+from support.feeding import EXACT, read
+from support.graphs import DELTA, RandomModel, apart
 
 # Groups of 7 heads take the attention kernel's tiles of 4, 2 and 1, and a head of 80 is padded.
 SHAPE = RandomModel(heads=14, kv_heads=2, head_dim=80, windows=(70, None), biases=True)
@@ -43,6 +44,20 @@ def test_a_rows_bits_depend_neither_on_the_threads_nor_on_the_mode(monkeypatch):
         sequence = model.new_sequence()
         singly = [model.logits([Feed(sequence, [token])], Mode.DECODE)[0] for token in tokens]
     np.testing.assert_array_equal(together, singly)
+
+
+@pytest.mark.parametrize("path", host_paths(), ids=lambda path: path.name)
+def test_a_delta_gives_the_graphs_logits_in_the_same_bits_whatever_the_threads_and_mode(path, monkeypatch):
+    shape = RandomModel(windows=(DELTA,), delta_heads=(2, 4, 128), taps=8)  # the most that scratch must hold
+    tokens, results = shape.tokens(50), []
+    monkeypatch.setenv("STRATA_CPU_PATH", path.name)
+    for threads, sizes, mode in (("3", [33], Mode.PROMPT), ("1", [8, 8, 1], Mode.VERIFY)):
+        monkeypatch.setenv("STRATA_CPU_THREADS", threads)
+        with shape.load("cpu") as model:
+            model._executor._lowered.states[0][:] = 0xFF  # NaN, and counts of −1
+            results.append(read(model, model.new_sequence(), tokens, sizes, mode))
+    np.testing.assert_array_equal(*results)
+    assert apart(results[0], shape.logits(tokens)).max() < EXACT
 
 
 def test_what_a_page_held_before_does_not_matter():
