@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Tensors
+from strata_compile.families.tensors import Parts, Tensors
 from strata_compile.formats.graph import operators as op
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
@@ -108,13 +108,38 @@ class Layer:
 
     def linears(self, x: Node, rows: Mapping[str, int], *, merged: str, bias: bool = False) -> list[Node]:
         """A file may hold these in one tensor, `merged`."""
-        for suffix in (".weight", ".bias") if bias else (".weight",):
-            columns = [x.width] if suffix == ".weight" else []
-            parts = {self._named(f"{name}{suffix}"): count for name, count in rows.items()}
-            self.builder.tensors.split(self._named(f"{merged}{suffix}"), parts, *columns)
+        self.split(merged, rows, x.width, bias=bias, if_merged=True)
         return [self.linear(x, name, count, bias=bias) for name, count in rows.items()]
 
-    def attend(self, q: Node, k: Node, v: Node, *, scale: float, window: int | None, sinks: bool) -> Node:
+    def split(
+        self,
+        name: str,
+        parts: Parts,
+        columns: int,
+        *,
+        groups: int = 1,
+        bias: bool = False,
+        if_merged: bool = False,
+    ) -> None:
+        """As `Tensors.split`, for a matrix and its bias. With `if_merged`, a file may have them apart."""
+        tensors = self.builder.tensors
+        for suffix in (".weight", ".bias") if bias else (".weight",):
+            whole = self._named(f"{name}{suffix}")
+            named = {self._named(f"{part}{suffix}"): rows for part, rows in parts.items()}
+            if not if_merged or tensors.is_merged(whole, named):
+                tensors.split(whole, named, *([columns] if suffix == ".weight" else []), groups=groups)
+
+    def attend(
+        self,
+        q: Node,
+        k: Node,
+        v: Node,
+        gate: Node | None = None,
+        *,
+        scale: float,
+        window: int | None,
+        sinks: bool,
+    ) -> Node:
         keys, tensors = self.builder.keys, self.builder.tensors
         attend = partial(
             op.Attend,
@@ -127,8 +152,32 @@ class Layer:
             scale=scale,
             window=window,
             sinks=tensors.take(self._named("attn_sinks.weight"), keys.heads) if sinks else None,
+            gate=gate.value if gate else None,
         )
         return self.builder.add(attend, q.width)
+
+    def delta(self, mixed: Node, gate: Node, alpha: Node, beta: Node, *, tiled: bool) -> Node:
+        keys, take = self.builder.keys, self.builder.tensors.take
+        key_heads, value_heads, head_dim = keys.delta_heads
+        delta = partial(
+            op.Delta,
+            mixed=mixed.value,
+            gate=gate.value,
+            alpha=alpha.value,
+            beta=beta.value,
+            taps=take(
+                self._named("ssm_conv1d.weight"), mixed.width, keys.count("ssm.conv_kernel"), flat=True
+            ),
+            rate=take(self._named("ssm_a"), value_heads),
+            alpha_bias=take(self._named("ssm_dt.bias"), value_heads),
+            norm=take(self._named("ssm_norm.weight"), head_dim),
+            epsilon=keys.number("attention.layer_norm_rms_epsilon"),
+            key_heads=key_heads,
+            value_heads=value_heads,
+            head_dim=head_dim,
+            tiled=tiled,
+        )
+        return self.builder.add(delta, gate.width)
 
     def route(self, x: Node, *, normalise: bool, bias: bool = False) -> Routing:
         keys = self.builder.keys

@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 
 from strata_compile.families.builder import Builder, Node
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Tensors
+from strata_compile.families.tensors import Rewrite, Tensors
 
 
 @dataclass(frozen=True)
 class ModelType:
     """How a checkpoint of one `model_type` says what a GGUF would, beyond what all of them have in common."""
 
-    defaults: Mapping[str, object]  # what transformers takes where config.json is silent
+    # What transformers takes where config.json is silent. `partial_rotary_factor` counts only if it is here.
+    defaults: Mapping[str, object]
     # From a layer's GGUF names to the checkpoint's, the usual first. Both leave out `.weight` and `.bias`,
     # where they agree on it.
     names: Mapping[str, tuple[str, ...]]
     keys: Mapping[str, str] = field(default_factory=dict)  # from GGUF's to the config's
     derived: Callable[[Keys], Mapping[str, object]] = lambda _: {}  # more of GGUF's, from the config's
+    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)  # by GGUF name, without `blk.N.`
 
 
 @dataclass(frozen=True)

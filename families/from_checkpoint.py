@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.families.family import Family, Headers, ModelType
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Scales, Stored, Tensors, require_expert_biases
+from strata_compile.families.tensors import Scales, Stored, Tensors, kind_of, require_expert_biases
 from strata_compile.formats.models.bounds import check_counts
 from strata_compile.formats.models.conversion import E8M0, FP8_BLOCK_WEIGHTS, scale_span
 from strata_compile.formats.models.experts import FLOATS
@@ -54,6 +54,7 @@ _NAMES = {
     "attn_v": ("self_attn.v_proj",),
     "attn_output": ("self_attn.o_proj",),
 }
+_PARTIAL = "partial_rotary_factor"
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 _FIRST_NORM = re.compile(r"(.*)layers\.0\.input_layernorm\.weight")
@@ -83,6 +84,9 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
             raise faulty(source, f"tensors {other.tensor.name} and {each.tensor.name} are the same weight")
     if settings.values.get("tie_word_embeddings") and _TABLE not in stored and _HEAD in stored:
         stored[_TABLE] = stored.pop(_HEAD)  # of two names for one tensor, a file keeps either
+    stored = {
+        key: replace(each, rewrite=model_type.rewrites.get(kind_of(key))) for key, each in stored.items()
+    }
     tensors = Tensors(folder, source, stored, names.in_checkpoint)
     tensors.require_attention()
     if family.biased_experts:
@@ -99,6 +103,10 @@ def _keys(settings: Settings, model_type: ModelType) -> Keys:
     rope = _rope_parameters(config, model_type)
     values = {key: config.values.get(name) for key, name in names.items()}
     values |= {key: rope.values.get(name) for key, name in _ROPE_KEYS.items()}
+    if _PARTIAL in model_type.defaults:
+        values["rope.dimension_count"] = _turning(rope, config.count("head_dim"))
+    else:
+        rope.require_usual(_PARTIAL, 1)
     spelling = names | {key: rope.spelled(name) for key, name in _ROPE_KEYS.items()}
     return Keys(
         config.source, {**values, **model_type.derived(config)}, lambda key: spelling.get(key, key), False
@@ -116,7 +124,7 @@ def _rope_parameters(config: Keys, model_type: ModelType) -> Keys:
     values = {
         "rope_theta": config.values.get("rope_theta"),
         "rope_type": stated.get("type", "default"),
-        "partial_rotary_factor": config.values.get("partial_rotary_factor"),
+        _PARTIAL: config.values.get(_PARTIAL),
         "original_max_position_embeddings": config.values.get("max_position_embeddings"),
         "truncate": True,
         **stated,
@@ -124,7 +132,6 @@ def _rope_parameters(config: Keys, model_type: ModelType) -> Keys:
     if "original_max_position_embeddings" in config:
         values["original_max_position_embeddings"] = config.values["original_max_position_embeddings"]
     rope = Keys(config.source, values, lambda key: f"{section}.{key}" if key != "rope_theta" else key, False)
-    rope.require_usual("partial_rotary_factor", 1)
     if values["rope_type"] == "yarn" and "factor" not in rope:
         values["factor"] = config.count("max_position_embeddings") / rope.count(
             "original_max_position_embeddings"
@@ -135,6 +142,14 @@ def _rope_parameters(config: Keys, model_type: ModelType) -> Keys:
             own, of_all = (1 + growth * rope.number(key) for key in ("mscale", "mscale_all_dim"))
             values["attention_factor"] = own / of_all
     return rope
+
+
+def _turning(rope: Keys, head_dim: int) -> int:
+    """How many of a head's numbers turn."""
+    turning = int(head_dim * rope.number(_PARTIAL, 1.0))
+    if turning % 2 or not 0 < turning <= head_dim:
+        raise rope.wrong(_PARTIAL, f"a share of a head's {head_dim:,} numbers that makes whole pairs")
+    return turning
 
 
 def _trunk(dense: Sequence[Tensor], layer_prefix: str) -> str:

@@ -78,15 +78,31 @@ class Keys:
         implied = usual and self.values.get("attention.value_length") in (None, usual)
         return self.count("attention.key_length", usual if implied else None)
 
+    @cached_property
+    def delta_heads(self) -> tuple[int, int, int]:
+        """A gated delta net's key heads, its value heads and their size. GGUF gives them Mamba's names."""
+        key_heads, value_heads = self.count("ssm.group_count"), self.count("ssm.time_step_rank")
+        if value_heads % key_heads:
+            raise self.wrong("ssm.group_count", f"a divisor of the {value_heads:,} value heads")
+        value_dim, rest = divmod(self.count("ssm.inner_size"), value_heads)
+        if rest:
+            raise self.wrong("ssm.inner_size", f"a multiple of the {value_heads:,} value heads")
+        if value_dim != (key_dim := self.count("ssm.state_size")):
+            sizes = f"key heads of {key_dim:,} and value heads of {value_dim:,}"
+            raise NoFamilyError(self.source, f"its linear attention has {sizes}, and kernels take one size")
+        return key_heads, value_heads, key_dim
+
+    def is_recurrent(self, layer: int) -> bool:
+        """The last layer of each interval has full attention, unless the file lists the others."""
+        if (key := "attention.recurrent_layers") in self:
+            return self._of_layer(key, layer)
+        return (layer + 1) % self.count("full_attention_interval", 4) != 0
+
     def window(self, layer: int, period: int = 1) -> int | None:
         """The last layer of each period sees everything, unless the file lists the layers that slide."""
         key = "attention.sliding_window_pattern"
-        if not isinstance(pattern := self.values.get(key), list):
-            slides = (layer + 1) % self.count(key, period)
-        elif layer < len(pattern):
-            slides = pattern[layer]
-        else:
-            raise self.wrong(key, f"a list with an entry for each of the {self.layer_count} layers")
+        listed = isinstance(self.values.get(key), list)
+        slides = self._of_layer(key, layer) if listed else (layer + 1) % self.count(key, period)
         return self.count("attention.sliding_window") if slides else None
 
     def require_usual(self, key: str, *usual: object) -> None:
@@ -99,6 +115,11 @@ class Keys:
         if key not in self:
             return faulty(self.source, f"{self.spelled(key)} is missing")
         return Settings(self.source, {}).wrong(self.spelled(key), self.values[key], wanted)
+
+    def _of_layer(self, key: str, layer: int) -> bool:
+        if not isinstance(flags := self.values[key], list) or layer >= len(flags):
+            raise self.wrong(key, f"a list with an entry for each of the {self.layer_count} layers")
+        return bool(flags[layer])
 
     def _value(self, key: str, default: object) -> object:
         return self.values[key] if key in self else default

@@ -1,6 +1,6 @@
 """From what a user types as MODEL to its graph and its dense weights."""
 
-from strata_compile.families import gpt_oss, granitemoe, llama, qwen3moe
+from strata_compile.families import gpt_oss, granitemoe, llama, qwen3moe, qwen3next, qwen35moe
 from strata_compile.families.builder import Builder
 from strata_compile.families.errors import NoFamilyError
 from strata_compile.families.family import Headers
@@ -14,7 +14,14 @@ from strata_compile.formats.models.contents import entry_file, is_safetensors, o
 from strata_compile.formats.models.pack import pack_layout
 from strata_compile.formats.models.source import locate
 
-FAMILIES = (gpt_oss.FAMILY, granitemoe.FAMILY, llama.FAMILY, qwen3moe.FAMILY)
+FAMILIES = (
+    gpt_oss.FAMILY,
+    granitemoe.FAMILY,
+    llama.FAMILY,
+    qwen3moe.FAMILY,
+    qwen3next.FAMILY,
+    qwen35moe.FAMILY,
+)
 
 
 def read_graph(source: str, *, vocabulary: bool = False) -> Graph:

@@ -1,5 +1,6 @@
 """A model's dense tensors under GGUF's names. A family takes each one, and none may be left over."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import Weight
+from strata_compile.formats.limits import MOST_WIDTH
+from strata_compile.formats.models.bounds import require_within
 from strata_compile.formats.models.conversion import to_singles
 from strata_compile.formats.models.experts import FLOATS
 from strata_compile.formats.models.folder import Folder
@@ -20,6 +23,12 @@ _STACKS = {
     re.compile(r"(blk\.\d+\.ffn_\w+_exps)\.weight"): r"\1.bias",
     re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_blocks)?"): r"\1_bias",
 }
+_MOST_MERGED_ROWS = 4 * MOST_WIDTH
+
+# From the numbers of a checkpoint's vector to those that a GGUF has.
+Rewrite = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+# The rows of each matrix that a tensor holds. One that has several counts is made of so many pieces.
+Parts = Mapping[str, int | tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,8 @@ class Stored:
 
     tensor: Tensor
     scales: Scales | None = None
-    rows: range | None = None
+    rows: NDArray[np.intp] | None = None
+    rewrite: Rewrite | None = None
 
     @property
     def type(self) -> str:
@@ -54,7 +64,7 @@ class Tensors:
         """`spelled` gives a checkpoint's name for a tensor, or the same name if it has none."""
         self.folder, self.source, self._stored, self._spelled = folder, source, dict(stored), spelled
         self._unused = dict.fromkeys(stored)
-        self._kinds = {_kind(name) for name in stored if name.startswith("blk.")}
+        self._kinds = {kind_of(name) for name in stored if name.startswith("blk.")}
         self.taken: dict[Weight, Stored] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -68,9 +78,10 @@ class Tensors:
             raise self._misshapen(stored, "it must be a matrix")
         return stored.shape[0]
 
-    def take(self, name: str, *shape: int) -> Weight:
+    def take(self, name: str, *shape: int, flat: bool = False) -> Weight:
+        """With `flat`, the graph has it as one vector."""
         stored = self._shaped(name, shape)
-        weight = Weight(name, stored.type, shape)
+        weight = Weight(name, stored.type, (math.prod(shape),) if flat else shape)
         self.taken[weight] = stored
         return weight
 
@@ -83,15 +94,22 @@ class Tensors:
             raise NoFamilyError(self.source, f"its {name} cannot be read before it is downloaded")
         return to_singles(tensor.type, np.frombuffer(raw, np.uint8))
 
-    def split(self, name: str, parts: Mapping[str, int], *columns: int) -> None:
-        """If the file has the parts in this one tensor, with so many rows each, they are taken from it."""
-        is_usual = self._spelled(name) != name or self.in_some_layer(_kind(name))
-        if not is_usual or any(part in self for part in parts):
-            return
-        whole, first = self._shaped(name, (sum(parts.values()), *columns)), 0
-        for part, rows in parts.items():
-            self._stored[part] = replace(whole, rows=range(first, first + rows))
-            first += rows
+    def is_merged(self, name: str, parts: Iterable[str]) -> bool:
+        """Whether the parts are to be looked for in this one tensor."""
+        is_usual = self._spelled(name) != name or self.in_some_layer(kind_of(name))
+        return is_usual and not any(part in self for part in parts)
+
+    def split(self, name: str, parts: Parts, *columns: int, groups: int = 1) -> None:
+        """The parts are then taken from this tensor. Each group of its rows has a share of every piece."""
+        pieces = {part: rows if isinstance(rows, tuple) else (rows,) for part, rows in parts.items()}
+        whole = self._shaped(name, (total := sum(map(sum, pieces.values())), *columns))
+        require_within(self.source, total, f"rows in {whole.tensor.name}", _MOST_MERGED_ROWS)
+        left = (np.arange(total) if whole.rows is None else whole.rows).reshape(groups, -1)
+        for part, counts in pieces.items():
+            if part in self:
+                raise faulty(self.source, f"tensor {part} has no place beside {whole.tensor.name}")
+            *own, left = np.split(left, np.cumsum(counts) // groups, axis=1)
+            self._stored[part] = replace(whole, rows=np.concatenate(own, axis=None))
 
     def require_attention(self) -> None:
         """A file with none at all has lost no tensor. It holds experts alone, or is another engine's."""
@@ -110,7 +128,7 @@ class Tensors:
         if [size for size in stored.shape if size != 1] != [size for size in shape if size != 1]:
             raise self._misshapen(stored, f"the model's settings ask for {list(shape)}")
         self._unused.pop(name, None)
-        return stored if stored.rows else replace(stored, tensor=stored.tensor._replace(shape=shape))
+        return replace(stored, tensor=stored.tensor._replace(shape=shape)) if stored.rows is None else stored
 
     def _find(self, name: str) -> Stored:
         if name not in self:
@@ -129,6 +147,6 @@ def require_expert_biases(source: str, tensors: Iterable[Tensor]) -> None:
                 raise faulty(source, f"tensor {wanted} is missing")
 
 
-def _kind(name: str) -> str:
+def kind_of(name: str) -> str:
     """Without `blk.N.`."""
-    return name.split(".", 2)[-1]
+    return name.split(".", 2)[-1] if name.startswith("blk.") else name

@@ -22,15 +22,18 @@ class MappedWeights:
         self._files: dict[str, tuple[ModelFile, NDArray[np.uint8]]] = {}
 
     def matrix(self, weight: Weight) -> NDArray[np.uint8]:
-        """A read-only view of the file. Only a checkpoint's FP8 is copied, to join it with its scales."""
+        """A read-only view of the file. Rows that lie apart are copied, as is FP8, to join its scales."""
         stored = self._find(weight)
         if not (scales := stored.scales):
             return self._rows(stored).reshape(-1)
         grid = to_singles(scales.tensor.type, self._bytes(scales.tensor)).reshape(scales.tensor.shape)
-        return fp8_blocks(self._rows(stored), stored.rows or range(weight.shape[0]), grid, scales.block)
+        picks = range(weight.shape[0]) if stored.rows is None else stored.rows
+        return fp8_blocks(self._rows(stored), picks, grid, scales.block)
 
     def vector(self, weight: Weight) -> NDArray[np.float32]:
-        return to_singles(weight.type, self._rows(self._find(weight)).reshape(-1))
+        stored = self._find(weight)
+        numbers = to_singles(weight.type, self._rows(stored).reshape(-1))
+        return stored.rewrite(numbers) if stored.rewrite else numbers
 
     def _find(self, weight: Weight) -> Stored:
         if weight not in self._stored:
@@ -42,7 +45,9 @@ class MappedWeights:
 
     def _rows(self, stored: Stored) -> NDArray[np.uint8]:
         rows = self._bytes(stored.tensor).reshape(stored.tensor.shape[0], -1)
-        return rows[stored.rows.start : stored.rows.stop] if stored.rows else rows
+        if (picks := stored.rows) is None:
+            return rows
+        return rows[picks[0] : picks[-1] + 1] if (np.diff(picks) == 1).all() else rows[picks]
 
     def _bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
         if tensor.file not in self._files:

@@ -37,7 +37,9 @@ def convert(stack: Stack, raw: Bytes, raw_scales: Bytes | None) -> Bytes:
     return fp8_blocks(rows, stored.picks, grid.T if stored.transposed else grid, stored.scale_block)
 
 
-def fp8_blocks(rows: Bytes, picks: range, grid: NDArray[np.float32], block: tuple[int, int]) -> Bytes:
+def fp8_blocks(
+    rows: Bytes, picks: range | NDArray[np.intp], grid: NDArray[np.float32], block: tuple[int, int]
+) -> Bytes:
     """`rows` are the `picks` of a matrix that has a scale in `grid` for each `block` of rows and columns."""
     tall, wide = block
     by_row = grid[np.asarray(picks) // tall]

@@ -9,6 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+from safetensors.torch import load_file, save_file  # noqa: E402
+
 from strata_compile.families import dense_weights, read_graph  # noqa: E402
 from strata_compile.formats.artifact import Artifact  # noqa: E402
 from strata_compile.formats.batch import Mode  # noqa: E402
@@ -21,7 +23,7 @@ from strata_compile.runtime.recompile import runnable  # noqa: E402
 from support.artifacts import machine_for  # noqa: E402
 from support.graphs import apart  # noqa: E402
 from support.llama_cpp import convert, prepared  # noqa: E402
-from support.tiny_models import VOCABULARY, plain, save_tiny  # noqa: E402
+from support.tiny_models import HIDDEN, VOCABULARY, plain, randomise, save_tiny, tiny_config  # noqa: E402
 
 pytestmark = pytest.mark.torch
 
@@ -33,6 +35,12 @@ SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings"
 YARN = SCALED | {"rope_type": "yarn"}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
+M_ROPE = {
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [3, 3, 2],
+    "mrope_interleaved": True,
+}
 # The family, its settings, and the converter's options. These are None for what a GGUF cannot say.
 CASES = {
     "qwen3moe": (
@@ -60,13 +68,44 @@ CASES = {
         ("--fuse-qkv",),
     ),
     "gpt-oss": ("gpt_oss", {}, ()),
+    "qwen3next": ("qwen3_next", {"full_attention_interval": 2}, ("--no-mtp",)),
+    "qwen3next-biased": (
+        "qwen3_next",
+        {
+            "full_attention_interval": 2,
+            "attention_bias": True,
+            "norm_topk_prob": False,
+            "linear_conv_kernel_dim": 3,
+        },
+        None,
+    ),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        {"layer_types": ["full_attention", "linear_attention"], "rope_parameters": M_ROPE},
+        ("--fuse-qkv", "--fuse-gate-up-exps"),
+    ),
 }
+
+
+def as_published(checkpoint):
+    """A hybrid gets a draft layer, and delta nets that remember, which transformers' new ones hardly do."""
+    tensors = load_file(file := checkpoint / "model.safetensors")
+    tensors = {name: each - 4 * name.endswith("A_log") for name, each in tensors.items()}
+    full = next(name.partition("self_attn")[0] for name in tensors if "self_attn" in name)
+    draft = {name.replace(full, "layers.0."): each.clone() for name, each in tensors.items() if full in name}
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    draft |= {f"{name}.weight": torch.ones(HIDDEN) for name in norms} | {
+        "fc.weight": torch.ones(HIDDEN, 2 * HIDDEN)
+    }
+    save_file(tensors | {f"mtp.{name}": each for name, each in draft.items()}, file, {"format": "pt"})
 
 
 def saved(case, folder, **more):
     """The checkpoint, and transformers' logits."""
     family, settings, _ = CASES[case]
     checkpoint = save_tiny(family, folder, num_hidden_layers=2, **settings, **more)
+    if family in ("qwen3_next", "qwen3_5_moe_text"):
+        as_published(checkpoint)
     with torch.no_grad():
         return checkpoint, plain(checkpoint)(torch.tensor([TOKENS])).logits[0].numpy()
 
@@ -94,6 +133,26 @@ def require_close(found, expected):
 def test_a_checkpoint_gives_transformers_logits(tmp_path, backend, case):
     checkpoint, expected = saved(case, tmp_path)
     require_close(logits_of(checkpoint, backend), expected)
+
+
+def test_a_multimodal_qwen35_gives_transformers_logits_for_text(tmp_path, backend):
+    from transformers import Qwen3_5MoeConfig, Qwen3_5MoeForConditionalGeneration
+
+    text = tiny_config("qwen3_5_moe_text", num_hidden_layers=2, **CASES["qwen35moe"][1]).to_dict()
+    vision = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": HIDDEN,
+    }
+    config = Qwen3_5MoeConfig(text_config=text, vision_config=vision, experts_implementation="eager")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = randomise(Qwen3_5MoeForConditionalGeneration(config)).eval()
+        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    model.save_pretrained(tmp_path)
+    require_close(logits_of(tmp_path, backend), expected)
 
 
 @pytest.fixture(scope="session")
@@ -130,17 +189,26 @@ ROPES = {
     "yarn without an original context": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
     "llama3": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 256}},
 }
+PARTIAL_ROPES = {
+    "a share": {"partial_rotary_factor": 0.5},
+    "two shares": {"partial_rotary_factor": 0.5, "rope_parameters": {"partial_rotary_factor": 0.75}},
+}
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "qwen3_next"])
 def test_every_way_to_state_a_rotation_gives_transformers_frequencies(tmp_path, family):
     from transformers import AutoConfig
 
-    checkpoint = save_tiny(family, tmp_path, num_hidden_layers=1, head_dim=32, max_position_embeddings=1024)
+    hybrid = family == "qwen3_next"
+    settings = {"head_dim": 32, "max_position_embeddings": 1024} | (
+        {"full_attention_interval": 1} if hybrid else {}
+    )
+    checkpoint = save_tiny(family, tmp_path, num_hidden_layers=1, **settings)
     rotary = type(plain(checkpoint).model.rotary_emb)
     config = json.loads((checkpoint / "config.json").read_text())
     del config["rope_parameters"]
-    for name, stated in ROPES.items():
+    config.pop("partial_rotary_factor", None)
+    for name, stated in (ROPES | PARTIAL_ROPES if hybrid else ROPES).items():
         (checkpoint / "config.json").write_text(json.dumps(config | stated))
         (found,), expected = (
             read_graph(str(checkpoint)).rotations,

@@ -13,10 +13,9 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.checks import check_graph
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse
 from strata_compile.formats.graph.memory import all_weights
-from strata_compile.formats.graph.operators import Attend, Map, weights_of
+from strata_compile.formats.graph.operators import Attend, weights_of
 from strata_compile.formats.models.source import read_model
 from strata_compile.formats.models.synthetic import write_random_gguf
-from strata_compile.runtime.dequantise import dequantise
 from support import ollama
 from support.checkpoints import blocks, floats
 from support.family_models import (
@@ -27,6 +26,7 @@ from support.family_models import (
     VOCABULARY,
     WINDOW,
     model_tensors,
+    values_of,
     write_model,
 )
 from support.hub import REPO, serving
@@ -45,16 +45,6 @@ def refusal(graph_of, *arguments, **options):
     return str(caught.value)
 
 
-def values_of(source):
-    dense = dense_weights(str(source))
-    return {
-        each.name: dequantise(each.type, dense.matrix(each)).reshape(each.shape)
-        if len(each.shape) == 2
-        else dense.vector(each)
-        for each in all_weights(read_graph(str(source)).operators)
-    }
-
-
 def windows(graph):
     return [each.window for each in graph.operators if isinstance(each, Attend)]
 
@@ -65,9 +55,10 @@ def test_a_layer_fuses_to_five_steps(graph_of, architecture):
     assert [type(step) for step in fuse(graph_of(architecture))] == [Lookup, *layer * LAYERS, Projection]
 
 
-def test_a_shared_experts_scale_and_sum_take_no_step(graph_of):
+def test_a_shared_experts_activation_scale_and_sum_take_no_step(graph_of):
     steps = fuse(graph_of("granitemoe", shared_expert=True))
-    assert [step.function for step in steps if isinstance(step, Map)] == ["silu", "multiply"] * LAYERS
+    layer = [Projection, Attention, *[Projection] * 4, Mixture]
+    assert [type(step) for step in steps] == [Lookup, *layer * LAYERS, Projection]
 
 
 @pytest.mark.parametrize("quantised", [False, True])

@@ -29,13 +29,7 @@ SETTINGS = {
         "indexer_n_heads": 16,
         "layer_types": ["linear_attention", "linear_attention", "full_attention", "full_attention"],
     },
-    "qwen3_next": {
-        "num_experts": 8,
-        "moe_intermediate_size": 128,
-        "head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
+    "qwen3_next": {"linear_value_head_dim": 64},  # unequal heads, which only the fallback takes
 }
 IDS = [*range(40, 49), END, 7, END, END, *range(300, 200, -5), END, *range(90, 96)]
 

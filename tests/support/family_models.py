@@ -1,4 +1,4 @@
-"""Tiny complete GGUFs of the four families, with random weights and a byte-level vocabulary. No torch.
+"""Tiny complete GGUFs of the families, with random weights and a byte-level vocabulary. No torch.
 
 The shapes are few, and the same in all families, since each new one costs kernels to compile.
 """
@@ -10,10 +10,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from strata_compile.families import dense_weights, read_graph
+from strata_compile.formats.graph.memory import all_weights
 from strata_compile.formats.models.random_blocks import random_blocks
+from strata_compile.runtime.dequantise import dequantise
 from support.checkpoints import finish
 
 ARCHITECTURES = ("qwen3moe", "granitemoe", "gpt-oss", "llama")
+HYBRIDS = ("qwen3next", "qwen35moe")  # whose even layers have a delta net
+KEY_HEADS, VALUE_HEADS, DELTA_DIM, TAPS = 2, 4, 32, 4
 HIDDEN, QUANTISED_HIDDEN = 64, 256
 LAYERS, HEADS, KV_HEADS, HEAD_DIM, EXPERTS, TOP_K, WINDOW, CONTEXT = 2, 4, 2, 64, 6, 2, 21, 4096
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -24,7 +29,18 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+_HYBRID_KEYS = {
+    ".full_attention_interval": 2,
+    ".rope.dimension_count": HEAD_DIM // 4,
+    ".ssm.conv_kernel": TAPS,
+    ".ssm.state_size": DELTA_DIM,
+    ".ssm.group_count": KEY_HEADS,
+    ".ssm.time_step_rank": VALUE_HEADS,
+    ".ssm.inner_size": VALUE_HEADS * DELTA_DIM,
+}
 _OWN_KEYS = {
+    "qwen3next": _HYBRID_KEYS,
+    "qwen35moe": _HYBRID_KEYS | {".rope.dimension_sections": [3, 3, 2, 0]},
     "qwen3moe": {},
     "llama": {},
     "granitemoe": {
@@ -41,7 +57,13 @@ _OWN_KEYS = {
     },
 }
 # As in a Q4_K_M file. The other matrices are Q4_K.
-_FINER = {"attn_v": "Q6_K", "output": "Q6_K", "ffn_down_exps": "Q6_K", "attn_output": "Q8_0"}
+_FINER = {
+    "attn_v": "Q6_K",
+    "output": "Q6_K",
+    "ffn_down_exps": "Q6_K",
+    "attn_output": "Q8_0",
+    "ssm_out": "Q8_0",
+}
 
 
 def write_model(
@@ -74,7 +96,7 @@ def model_keys(architecture, *, quantised=False, shared_expert=False, layers=LAY
         ".embedding_length": hidden,
         ".feed_forward_length": ffn,
         ".expert_feed_forward_length": ffn,
-        ".expert_shared_feed_forward_length": ffn if shared_expert else None,
+        ".expert_shared_feed_forward_length": ffn if shared_expert or architecture in HYBRIDS else None,
         ".expert_count": EXPERTS,
         ".expert_used_count": TOP_K,
         ".attention.head_count": HEADS,
@@ -106,9 +128,9 @@ def tokenizer_keys():
 
 
 def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=LAYERS, seed=0):
-    hidden, ffn = _widths(quantised)
+    (hidden, ffn), hybrid = _widths(quantised), architecture in HYBRIDS
     matrices = {
-        "attn_q": (HEADS * HEAD_DIM, hidden),
+        "attn_q": ((1 + hybrid) * HEADS * HEAD_DIM, hidden),
         "attn_k": (KV_HEADS * HEAD_DIM, hidden),
         "attn_v": (KV_HEADS * HEAD_DIM, hidden),
         "attn_output": (hidden, HEADS * HEAD_DIM),
@@ -116,10 +138,11 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     }
     for role, shape in {"gate": (ffn, hidden), "up": (ffn, hidden), "down": (hidden, ffn)}.items():
         matrices[f"ffn_{role}_exps"] = (EXPERTS, *shape)
-        matrices |= {f"ffn_{role}_shexp": shape} if shared_expert else {}
-    second_norm = "post_attention_norm" if architecture == "gpt-oss" else "ffn_norm"
+        matrices |= {f"ffn_{role}_shexp": shape} if shared_expert or hybrid else {}
+    second_norm = "post_attention_norm" if architecture == "gpt-oss" or hybrid else "ffn_norm"
     weights = matrices | dict.fromkeys(("attn_norm", second_norm), (hidden,))
-    if architecture == "qwen3moe":
+    weights |= {"ffn_gate_inp_shexp": (hidden,)} if hybrid else {}
+    if architecture == "qwen3moe" or hybrid:
         weights |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (HEAD_DIM,))
     in_layer = {f"{name}.weight": shape for name, shape in weights.items()}
     if architecture == "gpt-oss":
@@ -127,8 +150,37 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
         in_layer["attn_sinks.weight"] = (HEADS,)
     shapes = {"token_embd.weight": (VOCABULARY, hidden), "output_norm.weight": (hidden,)}
     shapes |= {} if architecture == "granitemoe" else {"output.weight": (VOCABULARY, hidden)}
-    shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in in_layer.items()}
+    for layer in range(layers):
+        own = _with_delta_net(in_layer, architecture, hidden) if hybrid and layer % 2 == 0 else in_layer
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     return {name: _drawn(name, shape, quantised, seed) for name, shape in shapes.items()}
+
+
+def values_of(source):
+    """The numbers of its graph's weights, by name."""
+    dense = dense_weights(str(source))
+    return {
+        each.name: dequantise(each.type, dense.matrix(each)).reshape(each.shape)
+        if len(each.shape) == 2
+        else dense.vector(each)
+        for each in all_weights(read_graph(str(source)).operators)
+    }
+
+
+def _with_delta_net(in_layer, architecture, hidden):
+    mixed, values = (2 * KEY_HEADS + VALUE_HEADS) * DELTA_DIM, VALUE_HEADS * DELTA_DIM
+    rows = {"ssm_alpha": VALUE_HEADS, "ssm_beta": VALUE_HEADS}
+    rows = {"ssm_ba": 2 * VALUE_HEADS} if architecture == "qwen3next" else rows
+    rows |= {"attn_qkv": mixed, "attn_gate": values}
+    return {
+        **{name: shape for name, shape in in_layer.items() if "attn_" not in name or "attn_norm" in name},
+        **{f"{name}.weight": (count, hidden) for name, count in rows.items()},
+        "ssm_conv1d.weight": (mixed, TAPS),
+        "ssm_a": (VALUE_HEADS,),
+        "ssm_dt.bias": (VALUE_HEADS,),
+        "ssm_norm.weight": (DELTA_DIM,),
+        "ssm_out.weight": (hidden, values),
+    }
 
 
 def _widths(quantised):
@@ -137,13 +189,13 @@ def _widths(quantised):
 
 def _drawn(name, shape, quantised, seed):
     random, (*_, stem, suffix) = np.random.default_rng([seed, zlib.crc32(name.encode())]), name.split(".")
+    if suffix == "ssm_a":
+        return -random.random(shape, np.float32)
     if len(shape) == 1 or suffix == "bias":
         return random.standard_normal(shape, np.float32) / 4 + ("norm" in name)
     size = shape[-1] ** -0.5  # the embedding's too, so that a tied head does not just repeat its token
-    if stem == "ffn_gate_inp" or not quantised:
-        return (random.standard_normal(shape) * size).astype(
-            np.float32 if stem == "ffn_gate_inp" else np.float16
-        )
+    if (single := stem in ("ffn_gate_inp", "ssm_conv1d")) or not quantised:
+        return (random.standard_normal(shape) * size).astype(np.float32 if single else np.float16)
     kind = gguf.GGMLQuantizationType[_FINER.get(stem, "Q4_K")]
     blocks = random_blocks(kind.name, math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0], size, random)
     return blocks.reshape(*shape[:-1], -1), kind

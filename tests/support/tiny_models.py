@@ -35,7 +35,19 @@ _LIKE_DEEPSEEK = {
     "n_group": 2,
     "topk_group": 1,
 }
+_QWEN_HYBRID = {
+    "num_experts": EXPERTS,
+    "moe_intermediate_size": FFN,
+    "shared_expert_intermediate_size": FFN,
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 FAMILIES = {
+    "qwen3_next": _QWEN_HYBRID,
+    "qwen3_5_moe_text": _QWEN_HYBRID,
     "qwen3_moe": {
         "num_experts": EXPERTS,
         "moe_intermediate_size": FFN,

@@ -1,0 +1,102 @@
+"""Qwen3-Next and Qwen3-Coder-Next: most layers have a gated delta net, and the others gated attention."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from strata_compile.families.blocks import attention, gated_delta_net, shared_expert
+from strata_compile.families.builder import Builder, Node
+from strata_compile.families.family import Family, ModelType
+from strata_compile.families.keys import Keys
+from strata_compile.families.rope import read_rotation
+
+
+def hybrid(g: Builder, keys: Keys, *, normalise: bool, tiled: bool, merged: bool) -> Node:
+    """Qwen3.5 is the same, but for how it stores its delta nets."""
+    keys.count("rope.dimension_count")  # without which the whole head would turn
+    x, rotation = g.embed(), read_rotation(g, keys)
+    for layer in g.layers():
+        h = layer.norm(x, "attn_norm")
+        if keys.is_recurrent(layer.index):
+            x += gated_delta_net(layer, keys, h, tiled=tiled, merged=merged)
+        else:
+            x += attention(layer, keys, h, rotation, head_norms=True, gated=True)
+        h = layer.norm(x, "post_attention_norm")
+        routing = layer.route(h, normalise=normalise)
+        x += shared_expert(layer, h, keys.count("expert_shared_feed_forward_length"), gated=True)
+        x += layer.experts(h, routing)
+    return g.head(g.norm(x, "output_norm"))
+
+
+def build(g: Builder, keys: Keys) -> Node:
+    return hybrid(g, keys, normalise=keys.flag("expert_weights_norm", True), tiled=False, merged=True)
+
+
+def _derived(config: Keys) -> Mapping[str, object]:
+    config.require_usual("hidden_act", "silu", "swish")
+    config.require_usual("layer_types", "linear_attention", "full_attention")
+    kinds = config.values.get("layer_types")
+    return {
+        "ssm.inner_size": config.count("linear_num_value_heads") * config.count("linear_value_head_dim"),
+        "attention.recurrent_layers": (
+            [kind == "linear_attention" for kind in kinds] if isinstance(kinds, list) else kinds
+        ),
+    }
+
+
+def _with_experts_in_every_layer(config: Keys) -> Mapping[str, object]:
+    config.require_usual("mlp_only_layers")
+    config.require_usual("decoder_sparse_step", 1)
+    return _derived(config)
+
+
+_ZERO_CENTRED = ("attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm", "output_norm")
+HYBRID = ModelType(
+    defaults={
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "rms_norm_eps": 1e-6,
+        "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "shared_expert_intermediate_size": 512,
+    },
+    names={
+        "attn_q_norm": ("self_attn.q_norm",),
+        "attn_k_norm": ("self_attn.k_norm",),
+        "ssm_conv1d": ("linear_attn.conv1d",),
+        "ssm_a": ("linear_attn.A_log",),
+        "ssm_dt.bias": ("linear_attn.dt_bias",),
+        "ssm_norm": ("linear_attn.norm",),
+        "ssm_out": ("linear_attn.out_proj",),
+        "post_attention_norm": ("post_attention_layernorm",),
+        "ffn_gate_inp": ("mlp.gate",),
+        "ffn_gate_inp_shexp": ("mlp.shared_expert_gate",),
+        **{f"ffn_{role}_shexp": (f"mlp.shared_expert.{role}_proj",) for role in ("gate", "up", "down")},
+    },
+    keys={
+        "attention.recurrent_layers": "layer_types",
+        "full_attention_interval": "full_attention_interval",
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.state_size": "linear_key_head_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.time_step_rank": "linear_num_value_heads",
+        "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    },
+    derived=_derived,
+    rewrites={
+        "ssm_a": lambda logarithms: -np.exp(logarithms),
+        **{f"{norm}.weight": lambda weight: weight + np.float32(1) for norm in _ZERO_CENTRED},
+    },
+)
+_MODEL_TYPE = replace(
+    HYBRID,
+    names={**HYBRID.names, "ssm_in": ("linear_attn.in_proj_qkvz",), "ssm_ba": ("linear_attn.in_proj_ba",)},
+    keys={**HYBRID.keys, "expert_weights_norm": "norm_topk_prob"},
+    derived=_with_experts_in_every_layer,
+)
+FAMILY = Family("qwen3next", build, {"qwen3_next": _MODEL_TYPE})
