@@ -21,6 +21,7 @@ from strata_compile.runtime.cpu.tasks import NO_TASK
 _TILE_TOKENS = 2 * WINDOW_TOKENS  # rows that the state does not take in must be in the last tile
 _LEAST_LOG_DECAY = -40  # what is left then is lost in rounding, and would make slow subnormal numbers
 _ONE, _EPSILON = np.float32(1), np.float32(DELTA_EPSILON)
+_ZERO: Any = np.int64(0)  # for a literal, numba would compile the callee a second time
 
 
 @cache
@@ -39,7 +40,7 @@ def _run_task(instruction: int, task: int, _following: int, own: int) -> None:
     if o["kind"] != RECUR:
         _remember(delta, task, o["rows"])
         return
-    first = np.int64(0)
+    first = _ZERO
     for row in range(1, o["rows"] + 1):
         if row == o["rows"] or _row(delta, row)["sequence"] != _row(delta, first)["sequence"]:
             _recur(o, delta, task, first, row - first, own)
@@ -52,7 +53,7 @@ def _remember(delta: Any, row: int, rows: int) -> None:
     place, later = _row(delta, row), row + delta["ring_rows"]
     if later >= rows or _row(delta, later)["sequence"] != place["sequence"]:
         channels, heads = delta["channels"], delta["value_heads"]
-        target = _in_ring(delta, place["sequence"], np.int64(place["position"]))
+        target = _in_ring(delta, place["sequence"], place["position"])
         copy_floats(delta["mixed"] + 4 * row * channels, target, channels)
         copy_floats(delta["alpha"] + 4 * row * heads, target + 4 * channels, heads)
         copy_floats(delta["beta"] + 4 * row * heads, target + 4 * (channels + heads), heads)
@@ -115,7 +116,7 @@ def _convolve(delta: Any, first: int, position: int, column: int, target: int) -
     out = floats_at(target)
     _clear(target, size)
     for tap in range(max(last - position, 0), last + 1):
-        row = _input(delta, first, position - last + tap, delta["mixed"], channels, np.int64(0))
+        row = _input(delta, first, position - last + tap, delta["mixed"], channels, _ZERO)
         x, weights = floats_at(row + 4 * column), floats_at(delta["taps"] + 4 * (tap * channels + column))
         for i in range(size):
             out[i] += x[i] * weights[i]
