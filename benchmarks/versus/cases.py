@@ -89,6 +89,7 @@ CASES = {
         card_bytes=12_288 * MIB,
         offloads=True,
     ),
+    "qwen36": Case("qwen36", "all resident", Work(), (Ours(),), _resident(2048, 4096)),
     "gpt-oss": Case("gpt-oss", "all resident", Work(), (Ours(),), _resident(2048, 4096)),
     "split": Case(
         "qwen3", "two stages on halves of one card", Work(), (_split("1"), _split("0")), (), "shares"

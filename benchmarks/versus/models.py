@@ -1,4 +1,4 @@
-"""The tensors and metadata of Qwen3-30B-A3B, gpt-oss-20b and Qwen3.8-Flash-Next.
+"""The tensors and metadata of Qwen3-30B-A3B, Qwen3.6-35B-A3B, gpt-oss-20b and Qwen3.8-Flash-Next.
 
 Embeddings have a size of 1. All layers' attention together adds about `_DRIFT` to that, and so do their
 experts: enough for a fault in either to show in the logits, while the token still decides the routing.
@@ -41,6 +41,7 @@ class Shape:
 
 
 QWEN3 = Shape(151_936, 2048, 48, 32, 4, 128, 128, 8, 768)
+QWEN36 = Shape(248_320, 2048, 40, 16, 2, 256, 256, 8, 512)
 GPT_OSS = Shape(201_088, 2880, 24, 64, 8, 64, 32, 4, 2880)
 FLASH_NEXT = Shape(248_320, 2560, 48, 24, 2, 256, 512, 10, 640)
 TINY = Shape(8192, 1024, 4, 4, 2, 64, 32, 4, 256)
@@ -50,13 +51,32 @@ def qwen3(shape: Shape = QWEN3) -> Recipe:
     """With the types that llama-quantize gives for Q4_K_M."""
     tensors = [*_ends(shape, "Q4_K", "Q6_K"), _vector("output_norm.weight", shape.hidden)]
     for layer in range(shape.layers):
-        eighth, at = shape.layers // 8, f"blk.{layer}."
-        wide = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
-        mixed = "Q6_K" if wide else "Q4_K"
+        at, mixed = f"blk.{layer}.", _mixed_type(shape, layer)
         tensors += [_signs(f"{at}{name}_norm.weight", shape.hidden) for name in ("attn", "ffn")]
         tensors += [*_attention(shape, at, "Q4_K", mixed, gated=False), *_experts(shape, at, "Q4_K", mixed)]
     keys = _keys(shape) | {".rope.freq_base": 1e6, ".feed_forward_length": 3 * shape.hidden}
     return Recipe(_title(shape, QWEN3, "Qwen3-30B-A3B in Q4_K_M"), "qwen3moe", keys, tensors)
+
+
+def qwen36(shape: Shape = QWEN36) -> Recipe:
+    """With the types that llama-quantize gives for Q4_K_M."""
+    hidden, key_heads, value_heads = shape.hidden, shape.heads, 2 * shape.heads
+    tensors = [*_ends(shape, "Q4_K", "Q6_K"), _vector("output_norm.weight", hidden)]
+    for layer in range(shape.layers):
+        at, mixed = f"blk.{layer}.", _mixed_type(shape, layer)
+        tensors += [_signs(f"{at}{name}_norm.weight", hidden) for name in ("attn", "post_attention")]
+        if (layer + 1) % _FULL_INTERVAL == 0:
+            tensors += _attention(shape, at, "Q4_K", mixed, gated=True)
+        else:
+            tensors += [
+                _matrix(f"{at}attn_qkv", mixed, (2 * key_heads + value_heads) * _STATE, hidden),
+                _matrix(f"{at}attn_gate", "Q4_K", value_heads * _STATE, hidden),
+                *(_matrix(f"{at}ssm_{part}", "Q4_K", value_heads, hidden) for part in ("alpha", "beta")),
+                *_recurrence(shape, at, "Q4_K", key_heads, value_heads),
+            ]
+        tensors += [*_experts(shape, at, "Q4_K", mixed), *_shared_expert(shape, at, "Q4_K", mixed)]
+    keys = _hybrid_keys(shape, key_heads, value_heads)
+    return Recipe(_title(shape, QWEN36, "Qwen3.6-35B-A3B in Q4_K_M"), "qwen35moe", keys, tensors)
 
 
 def gpt_oss(shape: Shape = GPT_OSS) -> Recipe:
@@ -114,24 +134,8 @@ def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
                 _matrix(f"{at}ple_conv1d", "F32", wide, _KERNEL, gain=_DRIFT / 2),
                 *(_vector(f"{at}ple_norm_{part}.weight", wide) for part in ("key", "query", "conv")),
             ]
-        tensors += [
-            *_experts(shape, at, "Q2_0", "Q2_0"),
-            Tensor(f"{at}ffn_gate_inp_shexp.weight", "F32", (hidden,), hidden**-0.5),
-            *(_matrix(f"{at}ffn_{part}_shexp", "Q8_0", shape.ffn, hidden) for part in ("gate", "up")),
-            _matrix(f"{at}ffn_down_shexp", "Q8_0", hidden, shape.ffn, gain=shape.last(1)),
-        ]
-    pairs = shape.head_dim // 8
-    keys = _keys(shape) | {
-        ".rope.freq_base": 1e7,
-        ".rope.dimension_count": 2 * pairs,
-        ".rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
-        ".expert_shared_feed_forward_length": shape.ffn,
-        ".full_attention_interval": _FULL_INTERVAL,
-        ".ssm.conv_kernel": _KERNEL,
-        ".ssm.state_size": _STATE,
-        ".ssm.group_count": key_heads,
-        ".ssm.time_step_rank": value_heads,
-        ".ssm.inner_size": value_heads * _STATE,
+        tensors += [*_experts(shape, at, "Q2_0", "Q2_0"), *_shared_expert(shape, at, "Q8_0", "Q8_0")]
+    keys = _hybrid_keys(shape, key_heads, value_heads) | {
         ".hyper_connection.count": _STREAMS,
         ".hyper_connection.low_rank": _LOW_RANK,
         ".attention.indexer.head_count": _INDEX_HEADS,
@@ -180,6 +184,29 @@ def _keys(shape: Shape) -> dict[str, Any]:
     }
 
 
+def _hybrid_keys(shape: Shape, key_heads: int, value_heads: int) -> dict[str, Any]:
+    pairs = shape.head_dim // 8
+    return _keys(shape) | {
+        ".rope.freq_base": 1e7,
+        ".rope.dimension_count": 2 * pairs,
+        ".rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+        ".expert_shared_feed_forward_length": shape.ffn,
+        ".full_attention_interval": _FULL_INTERVAL,
+        ".ssm.conv_kernel": _KERNEL,
+        ".ssm.state_size": _STATE,
+        ".ssm.group_count": key_heads,
+        ".ssm.time_step_rank": value_heads,
+        ".ssm.inner_size": value_heads * _STATE,
+    }
+
+
+def _mixed_type(shape: Shape, layer: int) -> str:
+    """Of the matrices to which Q4_K_M gives more bits in half of the layers."""
+    eighth = shape.layers // 8
+    wide = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
+    return "Q6_K" if wide else "Q4_K"
+
+
 def _matrix(name: str, type_name: str, *shape: int, gain: float = 1.0) -> Tensor:
     return Tensor(f"{name}.weight", type_name, shape, gain * shape[-1] ** -0.5)
 
@@ -217,11 +244,25 @@ def _linear_attention(shape: Shape, at: str, key_heads: int, value_heads: int) -
     values, mixed = value_heads * _STATE, (2 * key_heads + value_heads) * _STATE
     yield _matrix(f"{at}attn_qkv_gate", "Q8_0", mixed + values, shape.hidden)
     yield _matrix(f"{at}ssm_beta_alpha", "Q8_0", 2 * value_heads, shape.hidden)
-    yield _matrix(f"{at}ssm_conv1d", "F32", mixed, _KERNEL)
+    yield from _recurrence(shape, at, "Q8_0", key_heads, value_heads)
+
+
+def _recurrence(shape: Shape, at: str, of_output: str, key_heads: int, value_heads: int) -> Iterator[Tensor]:
+    """What follows linear attention's first matrices."""
+    yield _matrix(f"{at}ssm_conv1d", "F32", (2 * key_heads + value_heads) * _STATE, _KERNEL)
     yield _vector(f"{at}ssm_dt.bias", value_heads, -2.0)
     yield _vector(f"{at}ssm_a", value_heads, -1.0)
     yield _vector(f"{at}ssm_norm.weight", _STATE)
-    yield _matrix(f"{at}ssm_out", "Q8_0", shape.hidden, values, gain=shape.last(_ATTENDED_SIZE))
+    yield _matrix(
+        f"{at}ssm_out", of_output, shape.hidden, value_heads * _STATE, gain=shape.last(_ATTENDED_SIZE)
+    )
+
+
+def _shared_expert(shape: Shape, at: str, gate_up: str, down: str) -> Iterator[Tensor]:
+    hidden = shape.hidden
+    yield Tensor(f"{at}ffn_gate_inp_shexp.weight", "F32", (hidden,), hidden**-0.5)
+    yield from (_matrix(f"{at}ffn_{part}_shexp", gate_up, shape.ffn, hidden) for part in ("gate", "up"))
+    yield _matrix(f"{at}ffn_down_shexp", down, hidden, shape.ffn, gain=shape.last(1))
 
 
 def _mixer(shape: Shape, stem: str, down: str, rows: int) -> Iterator[Tensor]:

@@ -25,6 +25,7 @@ from strata_compile.formats.tokenizer import open_tokenizer
 
 _RECIPES = {
     "qwen3": (models.qwen3, models.QWEN3),
+    "qwen36": (models.qwen36, models.QWEN36),
     "gpt-oss": (models.gpt_oss, models.GPT_OSS),
     "flash-next": (models.flash_next, models.FLASH_NEXT),
 }
