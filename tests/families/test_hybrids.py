@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf import quant_shape_from_byte_shape
 
+from strata_compile import engine
 from strata_compile.families import NoFamilyError, read_graph
 from strata_compile.families.whole_model import read_whole_model
 from strata_compile.formats.errors import InputError
@@ -13,6 +14,7 @@ from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Proj
 from strata_compile.formats.graph.operators import Delta
 from strata_compile.runtime.dequantise import dequantise
 from support import family_models as tiny
+from support.answers import Talker
 from support.checkpoints import Typed, floats, write_safetensors
 from support.family_models import HEAD_DIM, HEADS, HIDDEN, HYBRIDS, model_tensors, values_of, write_model
 
@@ -104,6 +106,13 @@ def test_a_layer_fuses_to_seven_steps(tmp_path, architecture):
     ]
     assert [len(step.products) for step in steps if isinstance(step, Projection)] == [4, 1, 1, 3, 1] * 2 + [1]
     assert steps[2].tiled == (architecture == "qwen35moe")
+
+
+def test_a_gguf_alone_answers_as_its_graph_does_turn_after_turn(tmp_path):
+    talker = Talker(tmp_path, "qwen35moe")
+    with engine.load(talker.artifact(), backend="cpu") as model:
+        for prompt in ([40, 41, 42], [40, 41, 42, 43], [40, 41, 50]):
+            assert model.generate(prompt, max_tokens=8).tokens == talker.tokens(prompt)
 
 
 def test_interleaved_rows_become_matrices_of_their_own(tmp_path):
