@@ -36,20 +36,28 @@ _PRODUCT_HEADERS = ("common/mma", "common/warpgroup", "common/staging", "common/
 class Division:
     """Of a projection among threads. `strands` fixes the order of sums, so types and shapes alone set it."""
 
-    block_rows: int
-    strands: int
-
-    @property
-    def threads(self) -> int:
-        return self.block_rows * self.strands
+    threads: int
+    strands: tuple[int, ...]  # by matrix: the threads that share a row
 
 
 def divide(matrices: list[Matrix]) -> Division:
-    """Each thread gets one batch of weights if it can, so that all are in flight before x is there."""
+    """Each thread gets one batch of weights if it can, so that all are in flight before x is there.
+
+    The largest matrix sets the size of a block. One whose rows have more batches gets fewer rows a block.
+    """
     rows = sum(matrix.rows for matrix in matrices)
     block_rows = 8 if rows <= _FEW_ROWS else 16 if rows < _MANY_ROWS else 32
-    batches = max(-(-matrix.row_blocks // Strands.of(matrix, 1).batch) for matrix in matrices)
-    return Division(block_rows, align(balanced(batches, MOST_THREADS // block_rows), WARP // block_rows))
+    batches = {matrix: -(-matrix.row_blocks // Strands.of(matrix, 1).batch) for matrix in matrices}
+    largest = max(matrices, key=lambda matrix: matrix.size_bytes)
+    least = align(balanced(batches[largest], MOST_THREADS // block_rows), WARP // block_rows)
+
+    def strands(matrix: Matrix) -> int:
+        count = least
+        while count * batches[largest] < least * batches[matrix] and count < least * block_rows // 2:
+            count *= 2
+        return count
+
+    return Division(block_rows * least, tuple(map(strands, matrices)))
 
 
 def lower_projection(step: Projection, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
@@ -182,11 +190,9 @@ def _divided(step: Projection) -> tuple[Division, str, int]:
     """Also the matrices as template arguments, and the number of blocks."""
     matrices = [matrix_of(product.weight) for product in step.products]
     division = divide(matrices)
-    types = (
-        matrix_type(each, division.strands, Strands.of(each, division.strands).batch) for each in matrices
-    )
-    listed = ",\n    ".join(types)
-    return division, f"<{listed}>", sum(matrix.rows for matrix in matrices) // division.block_rows
+    pairs = list(zip(matrices, division.strands, strict=True))
+    listed = ",\n    ".join(matrix_type(each, count, Strands.of(each, count).batch) for each, count in pairs)
+    return division, f"<{listed}>", sum(each.rows * count for each, count in pairs) // division.threads
 
 
 def _types(step: Projection) -> tuple[str, ...]:
@@ -208,7 +214,8 @@ def _row_constants(step: Projection, at: Places) -> tuple[tuple[str, Constant], 
 
 
 def _strand_constants(step: Projection, division: Division) -> tuple[tuple[str, Constant], ...]:
-    return constants(BLOCK_ROWS=division.block_rows, SCALES=tuple(each.scale for each in step.products))
+    most_rows = division.threads // min(division.strands)
+    return constants(MOST_BLOCK_ROWS=most_rows, SCALES=tuple(each.scale for each in step.products))
 
 
 def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tuple[str, Constant], ...]:

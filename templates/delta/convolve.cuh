@@ -5,8 +5,7 @@
 INLINE void delta_convolve(const Arguments& a) {
     constexpr int VECTORS = CHANNELS / HEAD_DIM, LANE_CHANNELS = HEAD_DIM / WARP;
     const int lane = threadIdx.x % WARP, vector = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    wait_for_previous_kernel();  // the scan must not start early, or its long blocks would crowd on the first free multiprocessors
     const Segment segment = a.batch->segments[blockIdx.z];
     const int first = blockIdx.y * RUN_ROWS, count = min(segment.rows - first, RUN_ROWS);
     const size_t first_row = segment.first_row + first;

@@ -17,9 +17,9 @@ template <class M, int INDEX> INLINE void multiply_one(const Arguments& a, Stran
     __syncthreads();
     const float factor = WRITES_NORMED || threadIdx.x < WARP ? InputRow::factor(shared.squares) : 0;
     if (WRITES_NORMED && blockIdx.x == 0) x.store_normed(a.normed, factor);
-    shared.shares.own() = M::sum(own.w, own.chunks, own.row, own.strand, (const Input<typename M::Type>*)shared.input);
+    shared.shares.own<M>() = M::sum(own.w, own.chunks, own.row, own.strand, (const Input<typename M::Type>*)shared.input);
     __syncthreads();
-    if (own.strand == 0) own.store(a, 0, shared.shares.total(), factor, addend);
+    if (own.strand == 0) own.store(a, 0, shared.shares.total<M>(), factor, addend);
 }
 
 template <class... Matrices> INLINE void linear_one(const Arguments& a) {

@@ -1,18 +1,19 @@
 // What the kernels for one row and for a window share, which gives a row the same bits in both. The matrices' rows
-// follow one another in the grid. A block makes BLOCK_ROWS of them, and STRANDS threads share each.
+// follow one another in the grid. A block makes BLOCK_ROWS of one matrix, whose STRANDS threads share each.
 
-constexpr int STRANDS = THREADS / BLOCK_ROWS;
+template <class M> constexpr int BLOCK_ROWS = THREADS / M::STRANDS;
 
-// Each thread's share of a row of the matrix. The count of chunks is odd, to spread the banks.
+// Each thread's share of a row of the matrix. A row has an odd count of chunks, to spread the banks.
 struct alignas(16) Shares {
-    float sums[BLOCK_ROWS][(ceil_div(STRANDS, 4) | 1) * 4];
+    float sums[THREADS + 8 * MOST_BLOCK_ROWS];
 
-    INLINE float& own() { return sums[threadIdx.x % BLOCK_ROWS][threadIdx.x / BLOCK_ROWS]; }
+    template <class M> static INLINE int row_start() { return threadIdx.x % BLOCK_ROWS<M> * (ceil_div(M::STRANDS, 4) | 1) * 4; }
+    template <class M> INLINE float& own() { return sums[row_start<M>() + threadIdx.x / BLOCK_ROWS<M>]; }
 
-    INLINE float total() const {
+    template <class M> INLINE float total() const {
         float quarters[4] = {};
 #pragma unroll
-        for (int s = 0; s < STRANDS; s++) quarters[s % 4] += sums[threadIdx.x % BLOCK_ROWS][s];
+        for (int s = 0; s < M::STRANDS; s++) quarters[s % 4] += sums[row_start<M>() + s];
         return (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
     }
 };
@@ -20,13 +21,13 @@ struct alignas(16) Shares {
 template <class M, int INDEX_> struct Strand {
     using Matrix = M;
     static constexpr int INDEX = INDEX_;
-    const int row, strand = threadIdx.x / BLOCK_ROWS;
+    const int row, strand = threadIdx.x / BLOCK_ROWS<M>;
     const char* chunks;
     unsigned w[M::BATCH_WORDS];
     float bias;
 
     // Starts the loads that need no earlier kernel.
-    INLINE Strand(const Arguments& a, int block) : row(block * BLOCK_ROWS + threadIdx.x % BLOCK_ROWS), chunks(a.weights[INDEX] + M::start(row, strand)) {
+    INLINE Strand(const Arguments& a, int block) : row(block * BLOCK_ROWS<M> + threadIdx.x % BLOCK_ROWS<M>), chunks(a.weights[INDEX] + M::start(row, strand)) {
         M::load(w, chunks, row, strand);
         M::Type::load_books(threadIdx.x, THREADS);
         bias = a.biases[INDEX] ? __ldg(a.biases[INDEX] + row) : 0;
@@ -42,7 +43,7 @@ template <class M, int INDEX_> struct Strand {
 // Calls use(strand) for the matrix that this block belongs to.
 template <int INDEX, class M, class... Rest, class Use> INLINE void with_strand(const Arguments& a, int block, Use use) {
     if constexpr (sizeof...(Rest) > 0)
-        if (block >= M::ROWS / BLOCK_ROWS) return with_strand<INDEX + 1, Rest...>(a, block - M::ROWS / BLOCK_ROWS, use);
+        if (block >= M::ROWS / BLOCK_ROWS<M>) return with_strand<INDEX + 1, Rest...>(a, block - M::ROWS / BLOCK_ROWS<M>, use);
     Strand<M, INDEX> strand(a, block);
     use(strand);
 }

@@ -7,21 +7,21 @@ template <class M, int INDEX> INLINE void multiply_window(const Arguments& a, St
     if (Type::BOOK_BYTES) __syncthreads();
 
 #pragma unroll 1
-    for (int first = 0; first < M::ROW_BLOCKS; first += STRANDS * M::BATCH) {
+    for (int first = 0; first < M::ROW_BLOCKS; first += M::STRANDS * M::BATCH) {
         if (first) M::load(own.w, own.chunks + first * M::PANEL_BYTES, own.row, first + own.strand);
 #pragma unroll 1
         for (int token = 0; token < int(a.rows); token++) {
             const Input<Type>* input = (const Input<Type>*)a.inputs[INDEX] + token * M::PARTS;
-            float total = first ? shares[token].own() : 0;
+            float total = first ? shares[token].own<M>() : 0;
 #pragma unroll
-            for (int i = 0, block = first + own.strand; i < M::BATCH; i++, block += STRANDS)
+            for (int i = 0, block = first + own.strand; i < M::BATCH; i++, block += M::STRANDS)
                 if (M::exists(block)) total = add_block<Type>(total, own.w + i * M::BLOCK_WORDS, input + block * (Type::WEIGHTS / PART));
-            shares[token].own() = total;
+            shares[token].own<M>() = total;
         }
     }
     __syncthreads();
-    for (int token = own.strand; token < int(a.rows); token += STRANDS)
-        own.store(a, token, shares[token].total(), __ldcg(a.factors + token), own.addend(a, token));
+    for (int token = own.strand; token < int(a.rows); token += M::STRANDS)
+        own.store(a, token, shares[token].total<M>(), __ldcg(a.factors + token), own.addend(a, token));
 }
 
 template <class... Matrices> INLINE void linear_window(const Arguments& a) {
