@@ -76,7 +76,7 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
 
     dense, prefix = without_experts(whole := read_tensors(folder, entry), layer_count)
     names = _Names(_trunk(dense, prefix), {**_NAMES, **model_type.names})
-    if nested.values:  # all that lies outside the language model is a tower
+    if nested.values or "language_model." in names.trunk:  # all that lies outside it is a tower
         dense = [each for each in dense if each.name.startswith(names.trunk) or _LM_HEAD.fullmatch(each.name)]
     stored: dict[str, Stored] = {}
     for each in _with_scales(source, dense, settings.section("quantization_config")):

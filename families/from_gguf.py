@@ -13,8 +13,8 @@ from strata_compile.formats.models.gguf_header import GgufHeader
 from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
 from strata_compile.formats.models.settings import Settings
 
-# Towers for images and sound, which Ollama keeps in the model's file, and scales for quantising an input.
-_NOT_NEEDED = re.compile(r"(v|a|mm)\..*|.*\.input_scale")
+# The towers and draft layers that Ollama keeps in the model's file, and scales for quantising an input.
+_NOT_NEEDED = re.compile(r"(v|a|mm|mtp)\..*|.*\.input_scale")
 _TABLE = "token_embd.weight"
 _EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")
 # Settings that llama.cpp follows for any architecture, and their values in a model that does without.

@@ -10,7 +10,7 @@ from strata_compile.families.qwen3next import HYBRID, hybrid
 
 def build(g: Builder, keys: Keys) -> Node:
     # The converter reorders the value heads, so that they take the key heads in turn.
-    return hybrid(g, keys, normalise=True, tiled=keys.from_gguf, merged=False)
+    return hybrid(g, keys, tiled=keys.from_gguf, merged=False)
 
 
 _NAMES = {

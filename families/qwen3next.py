@@ -12,9 +12,10 @@ from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotation
 
 
-def hybrid(g: Builder, keys: Keys, *, normalise: bool, tiled: bool, merged: bool) -> Node:
-    """Qwen3.5 is the same, but for how it stores its delta nets."""
+def hybrid(g: Builder, keys: Keys, *, tiled: bool, merged: bool) -> Node:
+    """Qwen3.5 is the same, but for how it stores its delta nets. `tiled` is for a file that does not say."""
     keys.count("rope.dimension_count")  # without which the whole head would turn
+    tiled, normalise = keys.flag("ssm.v_head_reordered", tiled), keys.flag("expert_weights_norm", True)
     x, rotation = g.embed(), read_rotation(g, keys)
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
@@ -30,7 +31,7 @@ def hybrid(g: Builder, keys: Keys, *, normalise: bool, tiled: bool, merged: bool
 
 
 def build(g: Builder, keys: Keys) -> Node:
-    return hybrid(g, keys, normalise=keys.flag("expert_weights_norm", True), tiled=False, merged=True)
+    return hybrid(g, keys, tiled=False, merged=True)
 
 
 def _derived(config: Keys) -> Mapping[str, object]:

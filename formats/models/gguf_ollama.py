@@ -1,7 +1,8 @@
-"""gpt-oss as Ollama stores it, restated in the names and keys that llama.cpp's converter writes."""
+"""gpt-oss and the Qwen hybrids as Ollama stores them, restated in llama.cpp's names and keys."""
 
 import math
 import re
+from collections.abc import Mapping
 
 from strata_compile.formats.models.gguf_header import GgufHeader
 from strata_compile.formats.models.head import damaged
@@ -42,9 +43,24 @@ Reasoning: {{ reasoning_effort | default("medium") }}
 
 def normalised(source: str, header: GgufHeader) -> GgufHeader:
     """Any other file's header comes back as it is."""
-    if header.metadata.get("general.architecture") != _THEIRS:
-        return header
-    tensors = tuple(_typed(source, _renamed(tensor)) for tensor in header.tensors)
+    architecture = header.metadata.get("general.architecture")
+    if architecture in ("qwen3next", "qwen35moe") and _has(header, "ssm_dt"):
+        return _hybrid(header, str(architecture))
+    return _gpt_oss(source, header) if architecture == _THEIRS else header
+
+
+def _hybrid(header: GgufHeader, stated: str) -> GgufHeader:
+    """`ollama create` labels Qwen3-Next as Qwen3.5, but keeps its layout."""
+    architecture = "qwen3next" if _has(header, "ssm_ba.weight") else stated
+    metadata = _keys_under(header, stated, architecture)
+    if (normalises := metadata.get(f"{architecture}.norm_top_k_prob")) is not None:
+        metadata[f"{architecture}.expert_weights_norm"] = normalises
+    tensors = tuple(_renamed(tensor, {"ssm_dt": "ssm_dt.bias"}) for tensor in header.tensors)
+    return GgufHeader(metadata, tensors)
+
+
+def _gpt_oss(source: str, header: GgufHeader) -> GgufHeader:
+    tensors = tuple(_typed(source, _renamed(tensor, _NAMES)) for tensor in header.tensors)
     # Ollama has these in its code.
     metadata: dict[str, object] = {
         "general.name": _OURS,
@@ -54,15 +70,24 @@ def normalised(source: str, header: GgufHeader) -> GgufHeader:
     for tensor in tensors:
         if tensor.name.endswith(".ffn_down_exps.weight") and tensor.shape:
             metadata[f"{_OURS}.expert_feed_forward_length"] = tensor.shape[-1]
-    metadata |= {re.sub(rf"^{_THEIRS}\.", f"{_OURS}.", key): value for key, value in header.metadata.items()}
-    metadata |= {"general.architecture": _OURS, "tokenizer.ggml.pre": "gpt-4o"}  # the file says "default"
+    metadata |= _keys_under(header, _THEIRS, _OURS)
+    metadata["tokenizer.ggml.pre"] = "gpt-4o"  # the file says "default"
     paired = (new.name for old, new in zip(header.tensors, tensors, strict=True) if old.type == _FIRST_MXFP4)
     return GgufHeader(metadata, tensors, interleaved=True, paired=frozenset(paired))
 
 
-def _renamed(tensor: Tensor) -> Tensor:
+def _has(header: GgufHeader, in_layer: str) -> bool:
+    return any(tensor.name.endswith(f".{in_layer}") for tensor in header.tensors)
+
+
+def _keys_under(header: GgufHeader, stated: str, architecture: str) -> dict[str, object]:
+    keys = {re.sub(rf"^{stated}\.", f"{architecture}.", key): value for key, value in header.metadata.items()}
+    return keys | {"general.architecture": architecture}
+
+
+def _renamed(tensor: Tensor, names: Mapping[str, str]) -> Tensor:
     match = _IN_LAYER.fullmatch(tensor.name)
-    return tensor._replace(name=match[1] + _NAMES.get(match[2], match[2])) if match else tensor
+    return tensor._replace(name=match[1] + names.get(match[2], match[2])) if match else tensor
 
 
 def _typed(source: str, tensor: Tensor) -> Tensor:

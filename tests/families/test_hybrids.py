@@ -11,7 +11,7 @@ from strata_compile.families import NoFamilyError, read_graph
 from strata_compile.families.whole_model import read_whole_model
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse
-from strata_compile.formats.graph.operators import Delta
+from strata_compile.formats.graph.operators import Delta, Route
 from strata_compile.runtime.dequantise import dequantise
 from support import family_models as tiny
 from support.answers import Talker
@@ -64,8 +64,7 @@ NEXT = model_tensors("qwen3next")
 LEGACY = with_ssm_in(NEXT["blk.0.attn_qkv.weight"], NEXT["blk.0.attn_gate.weight"])
 
 
-def write_checkpoint(folder, tensors=None, in_gguf=NEXT | LEGACY, **config):
-    """Of the same Qwen3-Next as `write_model`'s. None removes a tensor or a key."""
+def as_checkpoint(in_gguf=NEXT | LEGACY):
     named = {}
     for name, tensor in in_gguf.items():
         if tensor is None or "_exps" in name:
@@ -79,7 +78,13 @@ def write_checkpoint(folder, tensors=None, in_gguf=NEXT | LEGACY, **config):
         for ours, theirs in NAMES.items():
             name = re.sub(ours, theirs, name)
         named[name] = tensor
-    kept = {name: tensor for name, tensor in (named | (tensors or {})).items() if tensor is not None}
+    return named
+
+
+def write_checkpoint(folder, tensors=None, in_gguf=NEXT | LEGACY, **config):
+    """Of the same Qwen3-Next as `write_model`'s. None removes a tensor or a key."""
+    named = as_checkpoint(in_gguf) | (tensors or {})
+    kept = {name: tensor for name, tensor in named.items() if tensor is not None}
     return write_safetensors(folder, kept, **CONFIG | config)
 
 
@@ -140,6 +145,46 @@ def test_every_layout_gives_the_same_graph_and_weights(tmp_path):
         assert read_graph(str(other)) == read_graph(str(usual))
         for name, found in values_of(other).items():
             np.testing.assert_allclose(found, expected[name], rtol=1e-6, err_msg=name)
+
+
+def as_ollama(folder, architecture, stated, keys=None):
+    """With its own name for a bias, a draft layer outside the blocks, a tower, and KV heads by layer."""
+    tensors = model_tensors(architecture)
+    changed = dict.fromkeys(model_tensors(stated)) | tensors | {"blk.0.ssm_dt.bias": None}
+    changed |= {"blk.0.ssm_dt": tensors["blk.0.ssm_dt.bias"]}
+    for name in ("mtp.fc", "mtp.layers.0.attn_q", "mtp.layers.0.mlp.experts.0.up_proj", "v.blk.0.attn_q"):
+        changed[f"{name}.weight"] = floats(32, HIDDEN)
+    keys = {".attention.head_count_kv": [0, tiny.KV_HEADS], ".norm_top_k_prob": True} | (keys or {})
+    return write_model(folder / "ollama", stated, keys=keys, tensors=changed)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stated", "keys"),
+    [
+        ("qwen3next", "qwen3next", {}),
+        ("qwen35moe", "qwen35moe", {".ssm.v_head_reordered": True}),
+        ("qwen3next", "qwen35moe", {}),  # as `ollama create` labels it
+    ],
+)
+def test_ollamas_files_give_the_same_graph_and_weights(tmp_path, architecture, stated, keys):
+    usual, theirs = write_model(tmp_path, architecture), as_ollama(tmp_path, architecture, stated, keys)
+    assert read_whole_model(str(theirs)).graph == read_graph(str(usual))
+    np.testing.assert_equal(values_of(theirs), values_of(usual))
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS)
+@pytest.mark.parametrize("stated", [False, True])
+def test_ollamas_keys_for_the_order_of_heads_and_the_routing_are_followed(tmp_path, architecture, stated):
+    keys = {".ssm.v_head_reordered": stated, ".norm_top_k_prob": stated}
+    operators = read_graph(str(as_ollama(tmp_path, architecture, architecture, keys))).operators
+    assert [each.tiled for each in operators if isinstance(each, Delta)] == [stated]
+    assert [each.normalise for each in operators if isinstance(each, Route)] == [stated] * tiny.LAYERS
+
+
+def test_a_tower_is_passed_over_even_if_the_config_is_the_language_models_alone(tmp_path):
+    inside = {name.replace("model.", "model.language_model."): each for name, each in as_checkpoint().items()}
+    folder = write_safetensors(tmp_path / "tuned", inside | {"model.visual.norm.weight": floats(8)}, **CONFIG)
+    assert read_graph(str(folder)) == read_graph(str(write_model(tmp_path, "qwen3next")))
 
 
 def test_interleaved_fp8_rows_keep_their_own_scales(tmp_path):
