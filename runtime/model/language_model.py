@@ -22,7 +22,8 @@ class LanguageModel:
     """It has room for some sequences of `context` tokens each, which are known by their numbers.
 
     A step appends its feeds' tokens, or after an error none of them. Its mode says how many it may have:
-    one for each sequence, WINDOW_TOKENS in all, or `most_rows` in all.
+    one for each sequence, WINDOW_TOKENS in all, or `most_rows` in all. A prompt's step that fails may have
+    spoilt a recurrent state, so it empties the sequences that have one.
     """
 
     def __init__(
@@ -53,8 +54,12 @@ class LanguageModel:
         """A second sequence with the same tokens. They share pages until one of them writes."""
         length, twin = self.length(sequence), self.new_sequence()
         if self._is_recurrent:
-            with self._session.open():
-                self._executor.copy_state(sequence, twin)
+            try:
+                with self._session.open():
+                    self._executor.copy_state(sequence, twin)
+            except BaseException:
+                self.free(twin)
+                raise
         self._lengths[twin], self._taken_in[twin] = length, self._taken_in[sequence]
         for pages in self._pages.values():
             pages.share(sequence, twin)

@@ -1,11 +1,13 @@
 """Graphs with Gated DeltaNet and gates on each back end, against float64, and their state."""
 
+import signal
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from strata_compile.formats.batch import Mode
+from strata_compile.runtime.cpu.executor import CpuExecutor
 from strata_compile.runtime.model.steps import Feed
 from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
 from support.graphs import DELTA, RandomModel
@@ -87,6 +89,15 @@ def test_what_the_state_has_taken_in_cannot_be_taken_back():
         assert model.commit(sequence, 1) == 1
         read(model, sequence, tokens[1:3], [1], Mode.DECODE)
         assert model.commit(sequence, 1) == 0
+
+
+def test_a_fork_that_is_interrupted_takes_no_sequence(monkeypatch):
+    with HYBRID.load("cpu", sequences=2) as model:
+        sequence = model.new_sequence()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(CpuExecutor, "copy_state", lambda *_: signal.raise_signal(signal.SIGINT))
+            model.fork(sequence)
+        assert model.fork(sequence) == 1
 
 
 @pytest.mark.parametrize(("mode", "kept"), [(Mode.VERIFY, 12), (Mode.PROMPT, 0)])
