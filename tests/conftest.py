@@ -11,9 +11,9 @@ from support.uncompiled import uncompiled_if_supported
 
 _HAS_GPU = bool(visible_cards())
 
-# There the emulator runs the kernels. The `backend` and `card` fixtures give an H200, so the code is that of sm_90.
-# A test picks an older card's code as it does on a GPU, with `RandomModel.load(backend, path="sm_75")` or a spec
-# for that architecture. Or it makes its own cards: `stand_in(devices_for(gpu("RTX 3090")))`.
+# There the emulator runs the kernels. The `backend` and `card` fixtures give an H200, so the code is that of
+# sm_90. A test picks an older card's code as it does on a GPU, with `RandomModel.load(backend, path="sm_75")`
+# or a spec for that architecture. Or it makes its own cards: `stand_in(devices_for(gpu("RTX 3090")))`.
 ALSO_ON_THE_STAND_IN = {
     "test_experts.py",
     "test_lifetime.py",

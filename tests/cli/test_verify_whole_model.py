@@ -32,7 +32,7 @@ def test_a_card_gives_the_cpus_logits(talker, card):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", ["qwen3moe", "gpt-oss"])
+@pytest.mark.parametrize("architecture", ["qwen3moe", "gpt-oss", "qwen35moe"])
 def test_so_it_does_with_int8_tipped_routers_and_a_share_on_the_cpu(tmp_path, card, architecture):
     path = write_model(tmp_path, architecture, quantised=True, layers=4)
     status, report = verified(build_for(path, tmp_path / "artifact", 12, cpu_share=0.5), card)

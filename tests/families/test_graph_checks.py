@@ -13,16 +13,18 @@ from strata_compile.formats.graph.checks import check_graph, graph_fault
 from strata_compile.formats.graph.memory import stage_reserves
 from strata_compile.formats.models.source import read_model
 from support.family_models import ARCHITECTURES, write_model
-from support.graphs import RandomModel
+from support.graphs import DELTA, RandomModel
 
 SHAPE = RandomModel(biases=True, scaled=True, shared_expert=True, windows=(21, None))
 GRAPH = SHAPE.graph
+HYBRID = RandomModel(windows=(DELTA,), gated=True, shared_expert=True).graph
 
 
 def changed(kind, **changes):
     """In the first operator of that kind."""
-    place = next(n for n, each in enumerate(GRAPH.operators) if isinstance(each, kind))
-    return spliced(GRAPH, place, replace(GRAPH.operators[place], **changes))
+    graph = HYBRID if kind is op.Delta else GRAPH
+    place = next(n for n, each in enumerate(graph.operators) if isinstance(each, kind))
+    return spliced(graph, place, replace(graph.operators[place], **changes))
 
 
 def spliced(graph, place, *operators):
@@ -63,6 +65,12 @@ FAULTS = {
     "4 heads on 3 KV heads": changed(op.Attend, kv_heads=3),
     "heads of 12, and kernels take multiples of 8": changed(op.Attend, head_dim=12),
     "a window of 0": changed(op.Attend, window=0),
+    "delta operator of layer 0 has 4 value heads on 0 key heads": changed(op.Delta, key_heads=0),
+    "delta .* heads of 48, and kernels take 32, 64, 128": changed(op.Delta, head_dim=48),
+    "delta .* a value of width 256, and needs 192": changed(op.Delta, key_heads=1),
+    "delta .* a convolution of 0 taps": changed(op.Delta, taps=op.Weight("taps", "F32", (255,))),
+    r"delta .* rate of shape \[5\]": changed(op.Delta, rate=op.Weight("rate", "F32", (5,))),
+    "delta .* an epsilon of -1": changed(op.Delta, epsilon=-1.0),
     "1 inputs for 'add'": changed(op.Map, function="add"),
     "a constant of 1.5": changed(op.Map, function="silu"),
     "its ids from no router": changed(op.Experts, ids=first(op.Route).out, weights=first(op.Route).ids),
@@ -123,7 +131,7 @@ def _mutants(graph):
                 yield spliced(graph, place, replace(operator, **{field.name: new}))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES[:3])
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES[:3], "qwen35moe"])
 def test_any_one_edit_is_refused_or_can_be_planned_and_lowered(tmp_path, monkeypatch, architecture):
     path = str(write_model(tmp_path, architecture, layers=1, shared_expert=architecture == "granitemoe"))
     graph, model, passed = read_graph(path), read_model(path), 0

@@ -17,7 +17,7 @@ from strata_compile.formats.program import Launch
 from strata_compile.formats.scratch import workspace_row_bytes
 from strata_compile.planner.plan import plan
 from support.artifacts import machine_for
-from support.graphs import RandomModel
+from support.graphs import DELTA, RandomModel
 from support.json_mutants import json_mutants
 
 SHAPE = RandomModel(windows=(21, None), biases=True, scaled=True)
@@ -106,6 +106,15 @@ def test_a_program_comes_back_with_its_code(built):
     ((arch, program),) = ((target.launches.arch, target.program) for target in artifact.targets)
     for kernel in program.kernels:
         assert (folder / f"{arch}.{kernel.name}.cu").read_bytes().decode() == kernel.source
+
+
+def test_a_hybrids_graph_and_program_come_back(tmp_path):
+    shape = RandomModel(windows=(DELTA, None), gated=True, shared_expert=True, turning=0.25)
+    manifest = plan(replace(shape.model, graph=shape.graph), machine_for())
+    assert build_artifact(manifest, tmp_path / "artifact") == (
+        artifact := read_artifact(tmp_path / "artifact")
+    )
+    assert artifact.manifest.model.graph == shape.graph
 
 
 def test_a_rebuild_leaves_no_kernel_of_the_earlier_program(built, folder):

@@ -21,7 +21,7 @@ from strata_compile.planner.plan import plan
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.workload import workload_of
 from support import large_models
-from support.graphs import RandomModel
+from support.graphs import DELTA, RandomModel
 
 QWEN3_30B = RandomModel(
     hidden=2048, heads=32, kv_heads=4, head_dim=128, vocabulary=151_936, windows=(None,) * 48, experts=128,
@@ -33,6 +33,7 @@ GPT_OSS_120B = RandomModel(
 )  # fmt: skip
 UNTIED = RandomModel(vocabulary=4096, windows=(21, 21, None, 70, None))
 TIED = replace(UNTIED, types=("F16",) * 5 + (None,))
+HYBRID = replace(UNTIED, windows=(DELTA, DELTA, None, DELTA, DELTA), gated=True, shared_expert=True)
 TABLE_BYTES = 4096 * 64 * 2
 
 
@@ -56,7 +57,7 @@ def test_the_reserves_are_the_memory_plan(options):
     assert not any("assumed" in each for each in manifest.prediction.assumptions)
 
 
-@pytest.mark.parametrize("shape", [UNTIED, TIED], ids=["untied", "tied"])
+@pytest.mark.parametrize("shape", [UNTIED, TIED, HYBRID], ids=["untied", "tied", "hybrid"])
 def test_the_search_for_splits_knows_each_stages_budget_to_the_byte(shape):
     model = whole(shape)
     problem = Problem.of(model, machine("RTX 3060"), PlanOptions(), workload_of(model, ()))

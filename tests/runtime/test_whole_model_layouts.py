@@ -5,10 +5,11 @@ import pytest
 
 from strata_compile.formats.batch import Mode
 from strata_compile.runtime.model.steps import Draw, Feed
-from support.graphs import RandomModel
+from support.graphs import DELTA, RandomModel
 from support.stand_in.machines import devices_like_the_card_at_hand
 
 SHAPE = RandomModel(windows=(None,) * 3)
+HYBRID = RandomModel(windows=(DELTA, None, DELTA), gated=True, shared_expert=True, turning=0.25)
 # Slot limits by card, for 3 layers of 6 experts, and the plan's options.
 LAYOUTS = {
     "peers": ((9, 9), {"policy": "capacity-aware"}),
@@ -46,12 +47,18 @@ def _answers(model):
 
 
 @pytest.mark.usefixtures("_cards")
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_one_cards_bits(layout):
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        *(pytest.param(SHAPE, layout, id=layout) for layout in LAYOUTS),
+        pytest.param(HYBRID, "three stages with misses", id="stages without attention"),
+    ],
+)
+def test_every_layout_gives_one_cards_bits(shape, layout):
     slot_limits, options = LAYOUTS[layout]
-    with SHAPE.load("cuda") as one:
+    with shape.load("cuda") as one:
         logits, token = _answers(one)
-    with SHAPE.load("cuda", *slot_limits, **options) as several:
+    with shape.load("cuda", *slot_limits, **options) as several:
         assert len(several.experts.residency) == len(slot_limits)
         theirs = _answers(several)
     assert np.isfinite(logits).all()
