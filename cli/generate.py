@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
-from strata_compile.cli.common.output import JsonOption, announce, note, print_json
+from strata_compile.cli.common.output import JsonOption, announce, note, print_json, stderr
 from strata_compile.cli.common.ranks import follow, lead, meeting, own_artifact, shared_part
 from strata_compile.cli.common.whole_model import (
     CompileOption,
@@ -20,6 +20,7 @@ from strata_compile.cli.common.whole_model import (
 )
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.files import read_file
+from strata_compile.formats.limits import MOST_TEXT_BYTES
 from strata_compile.formats.text_file import decode_text
 
 if TYPE_CHECKING:
@@ -39,12 +40,20 @@ def generate(
         list[str] | None, typer.Option("--stop", metavar="TEXT", help="End before this. Repeat it for more.")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="By default 0, which is greedy; 1 with a filter below.")
+        float | None, typer.Option(metavar="T", help="By default greedy, unless a filter below is given.")
     ] = None,
-    top_k: Annotated[int, typer.Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[float, typer.Option(metavar="P", help="Keep the likeliest, up to a sum of P.")] = 1.0,
-    min_p: Annotated[float, typer.Option(metavar="P", help="Keep those above P times the likeliest.")] = 0.0,
-    repetition_penalty: Annotated[float, typer.Option(metavar="F", help="Above 1, repeat less.")] = 1.0,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Keep the likeliest, up to a sum of P.")
+    ] = None,
+    min_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Keep those above P times the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(metavar="F", help="Above 1, repeat less.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
     special: Annotated[bool, typer.Option("--special", help="Print special tokens too.")] = False,
     compiled: CompileOption = False,
@@ -58,7 +67,7 @@ def generate(
     from strata_compile.engine.chat import encode_prompt
     from strata_compile.engine.generator import Generator
     from strata_compile.engine.opening import dense_source
-    from strata_compile.engine.sampling import Sampling
+    from strata_compile.engine.sampling import sampling_with
     from strata_compile.formats.artifact import read_artifact
     from strata_compile.runtime.loading import cards_starting
 
@@ -74,19 +83,15 @@ def generate(
         return
     text = _prompt(prompt, prompt_file)
     system = system and _unicode(system, "--system")
-    if temperature is None:
-        temperature = 1.0 if top_k or top_p < 1 or min_p else 0.0
-    sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+    if temperature is None and not (top_k or min_p or top_p not in (None, 1)):
+        temperature = 0.0
+    flags = {"repetition_penalty": repetition_penalty, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     with quiet_libraries(), cards_starting(backend, plan), ExitStack() as stack:
         announce(meeting(part) if part else "Loading the model")
         tokenizer = tokenizer_of(dense_source(plan.model, model, dense))
-        ids = encode_prompt(tokenizer, text, system=system, raw=raw)
-        if len(ids) >= settings.context:
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens, which leaves no room to answer in the context of "
-                f"{settings.context:,} that {folder} was planned for.\n"
-                f"Shorten it, or build again with --context {len(ids) + max_tokens}."
-            )
+        sampling = sampling_with(tokenizer.sampling, seed, temperature=temperature, **flags)
+        encoded = encode_prompt(tokenizer, text, settings.context, system=system, raw=raw)
+        ids = encoded.ids
         decoder = stack.enter_context(
             lead(folder, backend, model, dense)
             if part
@@ -95,8 +100,10 @@ def generate(
             )
         )
         generator = Generator(decoder, tokenizer)
-        pieces = generator.generate(ids, max_tokens, sampling, stops or (), special=special)
-        answer = follow_answer(pieces, len(ids), decoder, None if as_json else _show)
+        pieces = generator.generate(
+            ids, max_tokens, sampling, stops or (), special=special, phase=encoded.phase
+        )
+        answer = follow_answer(pieces, len(ids), decoder, None if as_json else _Printer().show)
     if as_json:
         print_json({key: value for key, value in asdict(answer).items() if key != "reused_tokens"})
     if decoder.remark:
@@ -104,8 +111,20 @@ def generate(
     note(_closing_line(answer, "--max-tokens" if len(answer.tokens) == max_tokens else "the plan's context"))
 
 
-def _show(piece: "Piece") -> None:
-    print(piece.text, end="\n" if piece.ending else "", flush=True)
+class _Printer:
+    """The answer goes to stdout, and the reasoning to stderr."""
+
+    def __init__(self) -> None:
+        self._in_reasoning = False
+
+    def show(self, piece: "Piece") -> None:
+        if piece.reasoning:
+            self._in_reasoning = True
+            stderr.out(piece.reasoning, style="dim", end="")
+        if self._in_reasoning and (piece.text or piece.ending):
+            self._in_reasoning = False
+            stderr.out("\n")
+        print(piece.text, end="\n" if piece.ending else "", flush=True)
 
 
 def _closing_line(answer: "Answer", limit: str) -> str:
@@ -130,10 +149,10 @@ def _prompt(given: str | None, file: Path | None) -> str:
             raise InputError("--prompt is empty.")
         return _unicode(given, "--prompt")
     if file is not None and str(file) != "-":
-        return decode_text(read_file(file, "prompt"), str(file)).removesuffix("\n")
+        return decode_text(read_file(file, "prompt", MOST_TEXT_BYTES), str(file)).removesuffix("\n")
     if sys.stdin is None or (given is None and file is None and sys.stdin.isatty()):
         raise InputError("There is no prompt. Give --prompt TEXT or --prompt-file FILE, or pipe one in.")
-    return decode_text(sys.stdin.buffer.read(), "The prompt on stdin").removesuffix("\n")
+    return decode_text(sys.stdin.buffer.read(MOST_TEXT_BYTES + 1), "The prompt on stdin").removesuffix("\n")
 
 
 def _unicode(argument: str, flag: str) -> str:

@@ -34,6 +34,14 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", help=f"Clients must send it. By default {_KEY_VARIABLE}.")
     ] = None,
+    hosts: Annotated[
+        list[str] | None,
+        typer.Option("--allow-host", metavar="NAME", help="Answer to this name too. Repeat it for more."),
+    ] = None,
+    origins: Annotated[
+        list[str] | None,
+        typer.Option("--allow-origin", metavar="URL", help="Let its web pages in. Repeat it for more."),
+    ] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="N", help="How many requests may wait.")] = 16,
     compiled: CompileOption = True,
     backend: BackendOption = None,
@@ -43,6 +51,7 @@ def serve(
     """Serve the whole model by OpenAI's API."""
     from strata_compile.engine.generator import Generator
     from strata_compile.engine.opening import dense_source
+    from strata_compile.engine.serving.access import Allowed
     from strata_compile.engine.serving.app import make_app
     from strata_compile.engine.serving.server import Server
     from strata_compile.engine.serving.worker import Worker
@@ -53,7 +62,9 @@ def serve(
     manifest, api_key = artifact.manifest, _api_key(api_key)
     with _listen(host, port) as listener, quiet_libraries(), ExitStack() as stack:
         address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        on_loopback = ipaddress.ip_address(address).is_loopback
+        allowed = Allowed.from_flags([*(hosts or ()), *[host] * on_loopback], origins or ())
+        if api_key is None and not on_loopback:
             warnings.warn(
                 f"Anyone who can reach {address} can use the model. Set {_KEY_VARIABLE} or give --api-key.",
                 stacklevel=1,
@@ -69,7 +80,9 @@ def serve(
             worker = stack.enter_context(Worker(Generator(decoder, tokenizer)))
         if decoder.remark:
             note(decoder.remark)
-        app = make_app(worker, name=name, queue=queue, api_key=api_key)
+        app = make_app(
+            worker, name=name, queue=queue, api_key=api_key, allowed=allowed, on_loopback=on_loopback
+        )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         ready = f"Serving {name} on the {backend} back end at {url}. Ctrl-C stops it."
         Server(app, worker, lambda: note(ready)).run([listener])

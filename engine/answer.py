@@ -20,6 +20,7 @@ class Answer:
     prompt_tokens_per_s: float
     decode_tokens_per_s: float | None  # this and the next are None where there is only one token
     miss_rate: float | None
+    reasoning: str
 
 
 def follow_answer(
@@ -51,4 +52,5 @@ def follow_answer(
         prompt_tokens_per_s=(prompt_tokens - decoder.reused_tokens) / seconds[0],
         decode_tokens_per_s=len(steps) / sum(steps) if steps else None,
         miss_rate=misses / (hits + misses) if hits + misses else None,
+        reasoning="".join(piece.reasoning for piece in taken),
     )

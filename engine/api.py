@@ -11,6 +11,7 @@ from strata_compile.engine.chat import Chat, encode_chat, encode_prompt
 from strata_compile.engine.decoder import CompiledDecoder
 from strata_compile.engine.generator import Generator, Piece
 from strata_compile.engine.opening import Source, dense_source, open_model
+from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import InputError
@@ -71,11 +72,11 @@ class Engine:
         special: bool = False,
     ) -> Answer:
         """`prompt` is a user's turn, a list of messages, or token ids, which are continued as they are."""
-        ids = self._ids(prompt)
-        pieces = self._pieces(ids, max_tokens, sampling, stop, special)
+        encoded = self._encoded(prompt)
+        pieces = self._pieces(encoded, max_tokens, sampling, stop, special)
         with self._lock:
             self._answering = pieces
-            return follow_answer(pieces, len(ids), self._decoder)
+            return follow_answer(pieces, len(encoded.ids), self._decoder)
 
     def stream(
         self,
@@ -87,7 +88,7 @@ class Engine:
         special: bool = False,
     ) -> Iterator[Piece]:
         """As `generate`, token by token. Each is computed when asked for, so a stream may be dropped."""
-        return self._in_turn(self._pieces(self._ids(prompt), max_tokens, sampling, stop, special))
+        return self._in_turn(self._pieces(self._encoded(prompt), max_tokens, sampling, stop, special))
 
     def encode(self, text: str) -> list[int]:
         """Without the chat template, and with BOS if the model starts a text with it."""
@@ -109,29 +110,32 @@ class Engine:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _ids(self, prompt: Any) -> list[int]:
+    def _encoded(self, prompt: Any) -> EncodedPrompt:
         if isinstance(prompt, str):
-            return encode_prompt(self._tokenizer, prompt)
+            return encode_prompt(self._tokenizer, prompt, self.context)
         if isinstance(prompt, list | tuple) and prompt and all(isinstance(each, Mapping) for each in prompt):
-            return encode_chat(self._tokenizer, prompt)
-        return _integers(prompt, "A prompt is a string, a list of messages, or a list of token ids")
+            return encode_chat(self._tokenizer, prompt, self.context)
+        wanted = "A prompt is a string, a list of messages, or a list of token ids"
+        return EncodedPrompt(_integers(prompt, wanted))
 
     def _pieces(
         self,
-        ids: list[int],
+        prompt: EncodedPrompt,
         max_tokens: int,
         sampling: Sampling | None,
         stop: str | Sequence[str],
         special: bool,
     ) -> Iterator[Piece]:
         """Refuses bad arguments now, and not at the first piece."""
-        self._generator.check(ids)
+        self._generator.check(prompt.ids)
         if not is_integer(max_tokens) or max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number from 1 up.")
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, list | tuple) or not all(isinstance(each, str) for each in stops):
             raise InputError(f"stop is {stop!r}. Give a string, or a list of strings.")
-        return self._generator.generate(ids, max_tokens, sampling or GREEDY, stops, special=special)
+        return self._generator.generate(
+            prompt.ids, max_tokens, sampling or GREEDY, stops, special=special, phase=prompt.phase
+        )
 
     def _in_turn(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         with self._lock:

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Literal
 
 from strata_compile.engine.decoder import Decoder, Wanted
+from strata_compile.engine.reasoning import Phase
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.engine.text import TextStream
 from strata_compile.formats.batch import NO_TOKEN
@@ -20,6 +21,7 @@ class Piece:
     token: int
     text: str  # what became certain with this token, which may be nothing
     ending: Ending | None  # of the last piece
+    reasoning: str = ""  # as `text`, of what the model thinks before it answers
 
 
 class Generator:
@@ -46,6 +48,7 @@ class Generator:
         stops: Sequence[str] = (),
         *,
         special: bool = False,
+        phase: Phase | None = None,
         wanted: Wanted | None = None,
     ) -> Iterator[Piece]:
         """Up to `max_tokens` pieces, as far as the context lasts. `special` shows special tokens too.
@@ -54,13 +57,13 @@ class Generator:
         """
         self.check(prompt)
         most = min(max_tokens, self.decoder.context - len(prompt))
-        text = TextStream(self.tokenizer, stops, special, prompt)
+        text = TextStream(self.tokenizer, stops, special, prompt, phase)
         for count, token in enumerate(self.decoder.tokens(prompt, sampling, wanted or _always), 1):
             self._require_token(token)
             stop, full = token in self.stop_tokens, count == most
-            certain = text.add(None if stop else token, last=stop or full)
+            reasoning, certain = text.add(None if stop else token, last=stop or full)
             ending: Ending | None = "stop" if stop or text.stopped else "length" if full else None
-            yield Piece(token, certain, ending)
+            yield Piece(token, certain, ending, reasoning)
             if ending:
                 return
 

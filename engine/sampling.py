@@ -1,7 +1,7 @@
 """How an answer's tokens are chosen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +42,15 @@ class Sampling:
 
 
 GREEDY = Sampling()
+
+
+def sampling_with(suggested: Mapping[str, float], seed: int | None, **given: float | None) -> Sampling:
+    """Unless greedy is asked for, what is not given is as the model's files suggest."""
+    suggested = {} if given.get("temperature") == 0 else suggested
+    chosen = {"temperature": 1.0, **suggested} | {
+        name: each for name, each in given.items() if each is not None
+    }
+    return Sampling(top_k=int(chosen.pop("top_k", 0)), seed=seed, **chosen)
 
 
 class Draws:

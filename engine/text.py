@@ -2,69 +2,76 @@
 
 from collections.abc import Sequence
 
+from strata_compile.engine.reasoning import Channels, Phase, Tagged, reasoning_tags, start_of_any
 from strata_compile.formats.tokenizer import Tokenizer
 
 _MOST_CHARACTER_BYTES = 4
 
 
-class _Channels:
-    """gpt-oss writes messages, each after a header that names a channel. Only "final" is the answer."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        marks = tokenizer.added_tokens
-        self._tokenizer, self._message = tokenizer, marks.get("<|message|>")
-        self._openers = {marks.get("<|start|>"), marks.get("<|channel|>")}
-        self._header: list[int] | None = None
-        self._in_answer = True
-
-    def is_answer(self, token: int) -> bool:
-        if self._message is not None and token in self._openers:
-            self._header, self._in_answer = [], False
-        elif self._header is not None and token == self._message:
-            self._in_answer = self._tokenizer.decode(self._header).startswith("final")
-            self._header = None
-        elif self._header is not None:
-            self._header.append(token)
-        return self._in_answer
-
-
 class TextStream:
-    """Holds back part of a character, and what may become a stop string."""
+    """Holds back part of a character, and what may become a tag or a stop string.
+
+    Without a `phase` the prompt is no chat, and tags are text. With `special`, all is the answer.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], special: bool, prompt: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        special: bool,
+        prompt: Sequence[int] = (),
+        phase: Phase | None = None,
     ) -> None:
         self.stopped = False
-        self._tokenizer, self._stops, self._special = tokenizer, [stop for stop in stops if stop], special
-        self._channels = _Channels(tokenizer)
+        self._stops, self._held = [stop for stop in stops if stop], ""
         self._hidden = frozenset() if special else _control_tokens_outside(tokenizer, self._stops)
-        # Decoding depends on the token before, so the ids start with some whose text is already out.
-        ends = (list(prompt[-count:]) for count in range(1, _MOST_CHARACTER_BYTES + 1))
-        self._ids = next((end for end in ends if "\ufffd" not in self._decode(end)), [])
-        self._decoded, self._held = len(self._ids), ""
+        self._channels = None if special else Channels(tokenizer)
+        tags = None if special else reasoning_tags(tokenizer)
+        self._tagged = Tagged(tokenizer, tags, phase) if tags and phase else None
+        before = [token for token in prompt[-_MOST_CHARACTER_BYTES:] if token not in self._hidden]
+        self._text, self._aside = _Characters(tokenizer, before), _Characters(tokenizer, [])
 
-    def add(self, token: int | None, *, last: bool = False) -> str:
-        """The text that is now certain. A stop string and what follows it never come out."""
-        if token is not None and (self._special or self._channels.is_answer(token)):
-            self._ids.append(token)
-        new = self._decode(self._ids)[len(self._decode(self._ids[: self._decoded])) :]
-        text = self._held + new
+    def add(self, token: int | None, *, last: bool = False) -> tuple[str, str]:
+        """The reasoning and the answer that are now certain. Only the answer ends at a stop string."""
+        part = self._channels.part_of(token) if self._channels and token is not None else "answer"
+        if token in self._hidden and not (self._tagged and self._tagged.awaits(token)):
+            token = None
+        aside = self._aside.add(token if part == "reasoning" else None, last)
+        reasoning, answer = "", self._text.add(token if part == "answer" else None, last)
+        if self._tagged:
+            reasoning, answer = self._tagged.split(answer, token, last)
+        return aside + reasoning, self._before_a_stop(self._held + answer, last)
+
+    def _before_a_stop(self, text: str, last: bool) -> str:
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped = True
             return text[: min(found)]
-        if last:
-            return text
-        if not new or new.endswith("\ufffd"):
-            return ""
-        del self._ids[: self._decoded]
-        self._decoded = len(self._ids)
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        certain = next(starts, len(text))
+        certain = len(text) if last else start_of_any(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self._hidden])
+
+class _Characters:
+    """Decoding depends on the token before, so the ids start with some whose text is already out."""
+
+    def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
+        self._decode = tokenizer.decode
+        ends = (before[-count:] for count in range(1, len(before) + 1))
+        self._ids = next((end for end in ends if "\ufffd" not in self._decode(end)), [])
+        self._decoded = len(self._ids)
+
+    def add(self, token: int | None, last: bool) -> str:
+        """The whole characters that are new."""
+        if token is not None:
+            self._ids.append(token)
+        elif not last:
+            return ""
+        new = self._decode(self._ids)[len(self._decode(self._ids[: self._decoded])) :]
+        if not new or (new.endswith("\ufffd") and not last):
+            return ""
+        del self._ids[: self._decoded]
+        self._decoded = len(self._ids)
+        return new
 
 
 def _control_tokens_outside(tokenizer: Tokenizer, stops: Sequence[str]) -> frozenset[int]:

@@ -4,9 +4,11 @@ import hmac
 import time
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from strata_compile.engine.serving.access import Allowed, LocalOnly
 from strata_compile.engine.serving.completions import Completions
 from strata_compile.engine.serving.errors import ApiError, as_api_error
 from strata_compile.engine.serving.requests import ChatRequest, TextRequest
@@ -15,7 +17,9 @@ from strata_compile.engine.serving.worker import Worker
 _ROUTES = "This server answers POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
 
 
-def make_app(worker: Worker, *, name: str, queue: int, api_key: str | None) -> FastAPI:
+def make_app(
+    worker: Worker, *, name: str, queue: int, api_key: str | None, allowed: Allowed, on_loopback: bool
+) -> FastAPI:
     """`queue` is how many requests may wait while one is answered."""
     completions = Completions(worker, name, queue)
     model = {
@@ -63,6 +67,16 @@ def make_app(worker: Worker, *, name: str, queue: int, api_key: str | None) -> F
         return {"status": "ok"}
 
     app.include_router(guarded)
+    if allowed.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=sorted(allowed.origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    if on_loopback and api_key is None:
+        app.add_middleware(LocalOnly, allowed=allowed)
     return app
 
 

@@ -9,13 +9,15 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from strata_compile.engine.serving.errors import ApiError, as_api_error, shutting_down
+from strata_compile.engine.prompt import PromptTooLongError
+from strata_compile.engine.serving.errors import ApiError, as_api_error, shutting_down, too_long
 from strata_compile.engine.serving.metrics import Outcome
 from strata_compile.engine.serving.replies import Reply
 from strata_compile.engine.serving.requests import ChatRequest, Request
 from strata_compile.engine.serving.worker import Job, Worker
 
 _LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**20, 32
+_ENCODERS = 4  # so that a long text, or a template that runs away, holds up neither the loop nor the others
 
 
 class Completions:
@@ -23,7 +25,7 @@ class Completions:
         self._worker, self._model, self._queue = worker, model, queue
         self._body_bytes = max(_LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN * worker.context)
         self._encoding = 0
-        self._encoder = ThreadPoolExecutor(1, "tokenizer")  # a long text must not stall the loop
+        self._encoder = ThreadPoolExecutor(_ENCODERS, "tokenizer")
 
     def response(self, kind: type[Request]) -> Response:
         return _Deferred(lambda scope, receive, send: self._exchange(kind, scope, receive, send))
@@ -31,7 +33,8 @@ class Completions:
     async def _exchange(self, kind: type[Request], scope: Scope, receive: Receive, send: Send) -> None:
         outcome: Outcome
         try:
-            request = kind.parse(await self._body(HttpRequest(scope, receive)))
+            body = await self._body(HttpRequest(scope, receive))
+            request = await asyncio.to_thread(kind.parse, body, self._worker.context)
             outcome = await _while_connected(self._admit(request, scope, receive, send), receive)
         except (ClientDisconnect, asyncio.CancelledError):  # the second: it had stopped reading at shutdown
             outcome = "abandoned"
@@ -78,15 +81,12 @@ class Completions:
             self._worker.withdraw(job)
 
     async def _job(self, request: Request) -> Job:
-        prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, self._worker.tokenizer))
-        context = self._worker.context
-        if len(prompt) >= context:
-            message = (
-                f"The prompt has {len(prompt):,} tokens, which leaves no room to answer in the context of "
-                f"{context:,}. Shorten it, or build the artifact again with a larger --context."
-            )
-            raise ApiError(400, "context_length_exceeded", message, param=request.prompt_name)
-        return Job(prompt, request.limit() or context, request.sampling(), request.stop)
+        tokenizer, context = self._worker.tokenizer, self._worker.context
+        try:
+            prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, tokenizer, context))
+        except PromptTooLongError as error:
+            raise too_long(error, request.prompt_name) from None
+        return Job(prompt, request.limit() or context, request.sampling(tokenizer.sampling), request.stop)
 
     async def _answer(
         self, request: Request, job: Job, scope: Scope, receive: Receive, send: Send
@@ -125,3 +125,4 @@ async def _while_connected(work: Coroutine[None, None, Outcome], receive: Receiv
     finally:
         working.cancel()
         watching.cancel()
+        await asyncio.wait([working])  # so that its job is withdrawn before it counts as abandoned

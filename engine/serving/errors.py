@@ -36,6 +36,10 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(400, "invalid_value", str(error)) if isinstance(error, InputError) else failure(error)
 
 
+def too_long(error: InputError, param: str) -> ApiError:
+    return ApiError(400, "context_length_exceeded", str(error).replace("\n", " "), param=param)
+
+
 def failure(error: Exception) -> ApiError:
     """It keeps only the message, since a traceback would keep the tensors of its frames."""
     message = str(error) if isinstance(error, StrataError) else f"unexpected {type(error).__name__}: {error}"

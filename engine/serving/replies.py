@@ -24,7 +24,10 @@ class Reply:
         text = "".join(piece.text for piece in pieces)
         content: _Document = {"text": text}
         if self._chat:
-            content = {"message": {"role": "assistant", "content": text, "refusal": None}}
+            message = {"role": "assistant", "content": text, "refusal": None}
+            if reasoning := "".join(piece.reasoning for piece in pieces):
+                message["reasoning_content"] = reasoning
+            content = {"message": message}
         return {
             **self._head,
             "object": "chat.completion" if self._chat else "text_completion",
@@ -45,6 +48,9 @@ class Reply:
         try:
             async for piece in self._pieces(first):
                 count += 1
+                if piece.reasoning and self._chat:
+                    delta = {"reasoning_content": piece.reasoning}
+                    yield _event({**head, "choices": [_choice({"delta": delta})]})
                 if piece.text:
                     yield _event({**head, "choices": [_choice(self._delta(piece.text))]})
                 if piece.ending:

@@ -1,13 +1,23 @@
 """What a client may ask for. An option that would change the answer is either followed or refused."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from strata_compile.engine.chat import encode_chat, encode_prompt
-from strata_compile.engine.sampling import Sampling
-from strata_compile.engine.serving.errors import ApiError
+from strata_compile.engine.prompt import EncodedPrompt, PromptTooLongError, fitting
+from strata_compile.engine.sampling import Sampling, sampling_with
+from strata_compile.engine.serving.errors import ApiError, too_long
 from strata_compile.formats.tokenizer import Tokenizer
 
 _Stop = Annotated[str, Field(max_length=256)]  # every token is checked against each
@@ -54,13 +64,26 @@ class _TextPart(_Object):
 
 
 class _Message(_Object):
-    ignored = ("annotations", "parsed", "id")
-    neutral: ClassVar = {"tool_calls": ([],)}
+    # What clients and gateways add to an answer, and send back with it.
+    ignored = (
+        *("annotations", "parsed", "id", "index", "cache_control", "provider_specific_fields"),
+        *("reasoning_details", "thinking_blocks"),
+    )
+    neutral: ClassVar = {"tool_calls": ([],), "images": ([],), "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_TextPart]
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_content(cls, given: Any) -> Any:
+        """An answer that was cut short in its reasoning has none."""
+        silent = isinstance(given, dict) and given.get("role") == "assistant" and given.get("content") is None
+        return given | {"content": ""} if silent else given
 
     @field_validator("content", mode="before")
     @classmethod
@@ -91,7 +114,6 @@ class Request(_Object):
         "logit_bias": ({},),
         "frequency_penalty": (0,),
         "presence_penalty": (0,),
-        "repeat_penalty": (1,),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "functions": ([],),
@@ -107,11 +129,12 @@ class Request(_Object):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     # These bounds keep the scores finite. On a card, sampling from NaN would end the context.
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_penalty: Literal[1] | None = None  # llama.cpp's has a window, so only "off" is the same
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
 
     @field_validator("stop", mode="before")
@@ -120,22 +143,29 @@ class Request(_Object):
         return [given] if isinstance(given, str) else given
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes, context: int) -> Self:
         try:
-            return cls.model_validate_json(body)
+            return cls.model_validate_json(body, context=context)
         except ValidationError as error:
             raise _refusal(error) from None
 
-    def sampling(self) -> Sampling:
-        seed = None if self.seed is None else self.seed % 2**64
-        top_k, top_p = (max(self.top_k, 0), self.top_p) if self.top_p else (1, 1.0)
-        return Sampling(self.repetition_penalty, self.temperature, top_k, top_p, self.min_p, seed)
+    def sampling(self, suggested: Mapping[str, float]) -> Sampling:
+        top_k, top_p = (1, 1.0) if self.top_p == 0 else (self.top_k and max(self.top_k, 0), self.top_p)
+        return sampling_with(
+            suggested,
+            None if self.seed is None else self.seed % 2**64,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+            temperature=self.temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=self.min_p,
+        )
 
     def limit(self) -> int | None:
         return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
 
     @abstractmethod
-    def encode(self, tokenizer: Tokenizer) -> list[int]: ...
+    def encode(self, tokenizer: Tokenizer, context: int) -> EncodedPrompt: ...
 
 
 class ChatRequest(Request):
@@ -143,10 +173,18 @@ class ChatRequest(Request):
 
     messages: Annotated[list[_Message], Field(min_length=1)]
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _not_too_many(cls, given: Any, info: ValidationInfo) -> Any:
+        """Each takes a token at least, and looking at thousands takes seconds."""
+        if isinstance(given, list) and info.context and len(given) > info.context:
+            raise too_long(PromptTooLongError(info.context), cls.prompt_name)
+        return given
+
+    def encode(self, tokenizer: Tokenizer, context: int) -> EncodedPrompt:
         if not tokenizer.chat_templates:
             raise ApiError(400, "no_chat_template", "The model has no chat template. Use /v1/completions.")
-        return encode_chat(tokenizer, [message.turn() for message in self.messages])
+        return encode_chat(tokenizer, [message.turn() for message in self.messages], context)
 
 
 class TextRequest(Request):
@@ -166,10 +204,10 @@ class TextRequest(Request):
     def limit(self) -> int:
         return super().limit() or 16  # OpenAI's default
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
+    def encode(self, tokenizer: Tokenizer, context: int) -> EncodedPrompt:
         if isinstance(self.prompt, str):
-            return encode_prompt(tokenizer, self.prompt, raw=True)
-        return self.prompt
+            return encode_prompt(tokenizer, self.prompt, context, raw=True)
+        return fitting(self.prompt, context)
 
 
 def _refusal(error: ValidationError) -> ApiError:

@@ -12,6 +12,7 @@ from typing import Self
 
 from strata_compile.engine.generator import Generator, Piece
 from strata_compile.engine.hits import HitCounter
+from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.sampling import Sampling
 from strata_compile.engine.serving.errors import ApiError, failure, shutting_down
 from strata_compile.engine.serving.metrics import Metrics
@@ -24,8 +25,11 @@ _log = logging.getLogger(__name__)
 class Job:
     """A request on its way from the event loop to the worker, and its pieces on the way back."""
 
-    def __init__(self, prompt: list[int], max_tokens: int, sampling: Sampling, stops: Sequence[str]) -> None:
-        self.prompt, self.max_tokens, self.sampling, self.stops = prompt, max_tokens, sampling, stops
+    def __init__(
+        self, prompt: EncodedPrompt, max_tokens: int, sampling: Sampling, stops: Sequence[str]
+    ) -> None:
+        self.prompt, self.phase = prompt.ids, prompt.phase
+        self.max_tokens, self.sampling, self.stops = max_tokens, sampling, stops
         self.wanted = True
         self.reused_tokens = 0
         self._loop = asyncio.get_running_loop()
@@ -157,7 +161,7 @@ class Worker:
         session_of(self._experts).watch.check()  # before a long prompt. The decoder checks each token
         start = time.perf_counter()
         pieces = self._generator.generate(
-            job.prompt, job.max_tokens, job.sampling, job.stops, wanted=lambda: job.wanted
+            job.prompt, job.max_tokens, job.sampling, job.stops, phase=job.phase, wanted=lambda: job.wanted
         )
         if (piece := next(pieces, None)) is None:
             return None

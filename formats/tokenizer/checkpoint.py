@@ -14,6 +14,7 @@ from strata_compile.formats.models.json_text import read_json
 from strata_compile.formats.models.safetensors_model import read_config
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.text_file import plain_line_ends
+from strata_compile.formats.tokenizer.sampling_defaults import checkpoint_sampling
 from strata_compile.formats.tokenizer.tokenizer import (
     DEFAULT_TEMPLATE,
     NoTokenizerJsonError,
@@ -46,7 +47,11 @@ def checkpoint_tokenizer(folder: Folder) -> Tokenizer:
     ends = stop_tokens(folder)
     if (eos := pipeline.token_to_id(named.get("eos_token", ""))) is not None:
         ends.append(eos)
-    return from_pipeline(pipeline, named, _chat_templates(folder, config), ends)
+    return from_pipeline(pipeline, named, _chat_templates(folder, config), ends, suggested_sampling(folder))
+
+
+def suggested_sampling(folder: Folder) -> dict[str, float]:
+    return checkpoint_sampling(_settings(folder, _GENERATION))
 
 
 def stop_tokens(folder: Folder) -> list[int]:

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from strata_compile.formats.models.gguf_keys import GgufKeys
 from strata_compile.formats.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from strata_compile.formats.tokenizer.sampling_defaults import gguf_sampling
 from strata_compile.formats.tokenizer.tokenizer import DEFAULT_TEMPLATE, Tokenizer, from_pipeline
 
 _MODEL, _TOKENS = "tokenizer.ggml.model", "tokenizer.ggml.tokens"
@@ -18,12 +19,17 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 # A GGUF keeps one of the original's several end tokens. gpt-oss's <|end|> ends a message, not the answer.
-_ENDS = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "</s>", "<|return|>", "<|call|>"}
+_ENDS = {
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>"),
+}
 
 
 def gguf_tokenizer(keys: GgufKeys) -> Tokenizer:
     pipeline = build_pipeline(keys)
-    return from_pipeline(pipeline, named_tokens(keys), chat_templates(keys), stop_tokens(keys))
+    return from_pipeline(
+        pipeline, named_tokens(keys), chat_templates(keys), stop_tokens(keys), gguf_sampling(keys)
+    )
 
 
 def build_pipeline(keys: GgufKeys) -> tokenizers.Tokenizer:
@@ -62,7 +68,8 @@ def stop_tokens(keys: GgufKeys) -> list[int]:
     ends = [token for name in ("eos", "eot", "eom") if (token := _token_id(keys, name)) is not None]
     if (several := "tokenizer.ggml.eos_token_ids") in keys:  # Ollama's
         ends += [token for token in keys.array(several, int) if 0 <= token < len(tokens)]
-    ends += [i for i, token in enumerate(tokens) if token in _ENDS and types[i] == TokenType.CONTROL]
+    known = _ENDS - {"</s>"} if "<eos>" in tokens else _ENDS  # to Gemma, that is HTML
+    ends += [i for i, token in enumerate(tokens) if token in known and types[i] in _ADDED]
     if not ends:
         raise keys.unusable("tokenizer.ggml.eos_token_id", "is needed")
     return list(dict.fromkeys(ends))

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -51,6 +52,27 @@ def test_a_seed_repeats_a_sample(built):
         for seed in (1, 1, 2)
     )
     assert first["tokens"] == again["tokens"] != other["tokens"]
+
+
+def test_a_sample_takes_the_files_settings_and_reasoning_goes_to_stderr(talker, built, monkeypatch):
+    templates = {"default": "{{ messages[0].content }}<think>"}
+    tokenizer = replace(talker.tokenizer, sampling={"top_k": 1}, chat_templates=templates)
+    monkeypatch.setattr("strata_compile.cli.generate.tokenizer_of", lambda _: tokenizer)
+    outcome = generate(built, "--prompt", QUESTION, "--temperature", 9)
+    assert outcome.stdout == "\n" and outcome.stderr.startswith(built[1](f"{QUESTION}<think>") + "\n\n")
+
+
+def test_endless_input_is_refused(built, monkeypatch):
+    class Yes(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def read(self, size):
+            return b"y" * size
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Yes()))
+    outcome = generate(built)
+    assert outcome.status == 2 and "stdin is larger than" in outcome.stderr
 
 
 def test_the_miss_rate_leaves_out_the_prompt(built):

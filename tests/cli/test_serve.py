@@ -53,6 +53,8 @@ def test_a_busy_port_is_refused(artifact):
         (["--backend", "gpu"], "cuda or cpu"),
         (["--api-key", ""], "--api-key must be"),
         (["--api-key", "clé"], "--api-key must be"),
+        (["--allow-host", "http://proxy.test"], "--allow-host is"),
+        (["--allow-origin", "chat.test"], "--allow-origin is"),
         (["--host", "a" * 64], "Cannot listen on"),  # too long for a name, so nothing is looked up
     ],
 )

@@ -21,15 +21,15 @@ def rendered(tokenizer, template, **variables):
 
 def test_the_chat_template_is_the_default_and_decides_on_bos(tokenizer):
     chat = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
-    assert tokenizer.decode(encode_prompt(tokenizer, "U", system="S")) == chat
-    assert tokenizer.decode(encode_prompt(tokenizer, "U", raw=True)) == "<|endoftext|>U"
+    assert tokenizer.decode(encode_prompt(tokenizer, "U", 999, system="S").ids) == chat
+    assert tokenizer.decode(encode_prompt(tokenizer, "U", 999, raw=True).ids) == "<|endoftext|>U"
 
 
 def test_without_a_template_a_prompt_is_raw(tokenizer):
     bare = replace(tokenizer, chat_templates={})
-    assert bare.decode(encode_prompt(bare, "U")) == "<|endoftext|>U"
+    assert bare.decode(encode_prompt(bare, "U", 999).ids) == "<|endoftext|>U"
     with pytest.raises(InputError, match="system message needs the chat template"):
-        encode_prompt(bare, "U", system="S")
+        encode_prompt(bare, "U", 999, system="S")
 
 
 def test_named_templates():
@@ -38,7 +38,7 @@ def test_named_templates():
     assert render_chat(tokenizer, CHAT, tools=[1]) == "[1]"
     assert render_chat(tokenizer, CHAT).startswith("<|im_start|>user")
     with pytest.raises(InputError, match="no default chat template, only tool_use"):
-        encode_prompt(tokenizer_of(byte_level_keys() | named | {"tokenizer.chat_template": None}), "U")
+        encode_prompt(tokenizer_of(byte_level_keys() | named | {"tokenizer.chat_template": None}), "U", 999)
 
 
 @pytest.mark.parametrize(
@@ -79,3 +79,19 @@ def test_a_template_fails_with_its_cause_and_stays_in_the_sandbox(tokenizer, tem
     with pytest.raises(InputError, match=message):
         rendered(tokenizer, template, tools=(tools := [{"a": 1}]))
     assert tools == [{"a": 1}]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3, "does not finish"),
+        ("{% for _ in range(99999) %}{{ 'a' * 1000 }}{% endfor %}", "far more text"),
+        ("{{ ('a' * (messages | length) * 10**9) | length }}", "too much memory"),
+    ],
+)
+def test_a_runaway_template_fails_alone(tokenizer, monkeypatch, template, cause):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=cause):
+        if cause == "does not finish":
+            patch.setattr("strata_compile.engine.template._SECONDS", 0.3)
+        rendered(tokenizer, template)
+    assert rendered(tokenizer, "{{ 1 + 1 }}") == "2"

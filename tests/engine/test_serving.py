@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from http.client import HTTPConnection
 
 import httpx
@@ -21,6 +22,7 @@ from strata_compile.engine import Sampling
 from strata_compile.engine.decoder import CompiledDecoder
 from strata_compile.engine.generator import Generator
 from strata_compile.engine.opening import open_model
+from strata_compile.engine.serving.access import Allowed
 from strata_compile.engine.serving.app import make_app
 from strata_compile.engine.serving.server import Server
 from strata_compile.engine.serving.worker import Job, Worker
@@ -123,7 +125,7 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, queue=16):
+def serving(model, queue=16, api_key=KEY, hosts=(), origins=()):
     ready = threading.Event()
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -131,7 +133,10 @@ def serving(model, queue=16):
         Worker(generator) as worker,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = make_app(worker, name="org/tiny", queue=queue, api_key=KEY)
+        allowed = Allowed.from_flags(hosts, origins)
+        app = make_app(
+            worker, name="org/tiny", queue=queue, api_key=api_key, allowed=allowed, on_loopback=True
+        )
         served = Served(Server(app, worker, ready.set), listener.getsockname()[1])
         thread = threading.Thread(target=served.server.run, args=([listener],))
         thread.start()
@@ -286,6 +291,11 @@ def test_a_prompt_that_cannot_run_is_refused(shared, prompt, cause, stream):
         shared.text(prompt, stream=stream)
 
 
+def test_more_messages_than_tokens_are_refused_unread(shared):
+    with pytest.raises(openai.BadRequestError, match="leaves no room"):
+        shared.chat([{}] * (CONTEXT + 1))
+
+
 def test_a_bad_body_is_refused(shared):
     def refusal(content, **options):
         response = shared.http.post("/v1/completions", content=content, **options)
@@ -310,6 +320,57 @@ def test_all_but_health_needs_the_key(shared):
         paths = ("/v1/models", "/metrics", "/health")
         statuses = [shared.http.get(path, headers={"Authorization": header}).status_code for path in paths]
         assert statuses == [401, 401, 200]
+
+
+def test_without_a_key_only_loopback_names_and_the_own_origin_are_answered(model, shared):
+    def status(server, **headers):
+        return server.http.get("/v1/models", headers=headers).status_code
+
+    with serving(model, api_key=None, hosts=["Proxy.test"], origins=["https://chat.test:443/"]) as served:
+        for host in ("localhost:1", "127.0.0.1", "[::1]:8000", "a.localhost", "proxy.test:8443"):
+            assert status(served, Host=host) == status(served, Host=host, Origin=f"http://{host}") == 200
+        for host in ("site.test", "localhost.site.test", "127.0.0.1.site.test", "a@localhost", "0.0.0.0"):
+            assert status(served, Host=host) == status(served, Host=host, Origin=f"http://{host}") == 403
+        for origin in ("http://site.test", "null", "http://127.0.0.1:1", "http://chat.test"):
+            assert status(served, Origin=origin) == 403
+        with pytest.raises(openai.PermissionDeniedError, match=r"--allow-host.*--allow-origin"):
+            served.chat(extra_headers={"Host": "site.test"})
+        page = {"Origin": "https://chat.test"}
+        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "content-type"}
+        for reply in (
+            served.http.options("/v1/completions", headers=page | asking),
+            served.http.post("/v1/completions", headers=page, json={"prompt": "a", "max_tokens": 1}),
+        ):
+            assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, page["Origin"])
+    assert status(shared, Host="site.test", Origin="http://other.test") == 200
+
+
+def test_what_a_request_leaves_out_is_as_the_file_suggests(model, monkeypatch):
+    suggested = {"top_k": 1, "repetition_penalty": 1.5}
+    monkeypatch.setattr(model, "tokenizer", replace(model.tokenizer, sampling=suggested))
+    with serving(model) as served:
+        plain, unpenalised, wide = (
+            served.text(temperature=None, seed=1, extra_body=body).choices[0].text
+            for body in ({}, {"repeat_penalty": 1.0}, {"top_k": -1})
+        )
+    assert wide != plain == model.expected(QUESTION, repetition_penalty=1.5)
+    assert unpenalised == model.expected(QUESTION)
+
+
+def test_reasoning_that_the_prompt_opens_comes_back_apart_and_returns_to_the_template(model, monkeypatch):
+    template = "{% for turn in messages %}{{ turn.thinking }}/{{ turn.content }}{% endfor %}<think>"
+    monkeypatch.setattr(model, "tokenizer", replace(model.tokenizer, chat_templates={"default": template}))
+    wanted = model.expected(f"/{QUESTION}<think>")
+    with serving(model) as served:
+        message = served.chat().choices[0].message
+        assert (message.reasoning_content, message.content) == (wanted, "")
+        deltas = [chunk.choices[0].delta.to_dict() for chunk in served.chat(stream=True)]
+        assert "".join(delta.get("reasoning_content", "") for delta in deltas) == wanted
+        assert not any(delta.get("content") for delta in deltas)
+        relayed = {"role": "assistant", "content": None, "reasoning": wanted, "provider_specific_fields": {}}
+        for earlier in (message, relayed):
+            answer = served.chat([*CHAT, earlier, *CHAT]).choices[0].message
+            assert answer.reasoning_content == model.expected(f"/{QUESTION}{wanted}//{QUESTION}<think>")
 
 
 def test_the_metrics_count_tokens_and_the_hits_of_decoding(served):

@@ -1,8 +1,15 @@
+from dataclasses import replace
+
 import pytest
 from gguf import TokenType
 
 from strata_compile.engine.text import TextStream
 from support.vocabularies import byte_level_keys, sentencepiece_keys, tokenizer_of
+
+
+def parts(stream, ids):
+    """The reasoning and the answer."""
+    return tuple(map("".join, zip(*map(stream.add, ids), stream.add(None, last=True), strict=True)))
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +32,7 @@ def tokenizer():
 def test_text_comes_in_whole_characters_up_to_a_stop_string(tokenizer, text, stops, shown):
     stream, ids, pieces = TextStream(tokenizer, stops, special=False), tokenizer.encode(text), []
     while ids and not stream.stopped:
-        pieces.append(stream.add(ids.pop(0), last=not ids))
+        pieces.append(stream.add(ids.pop(0), last=not ids)[1])
     assert ("".join(pieces), stream.stopped) == (shown, shown != text)
     assert any(pieces[:-1])
 
@@ -34,18 +41,53 @@ def test_text_comes_in_whole_characters_up_to_a_stop_string(tokenizer, text, sto
 def test_a_continuation_keeps_its_first_space(prompt):
     tokenizer = tokenizer_of(sentencepiece_keys())
     stream = TextStream(tokenizer, [], False, tokenizer.encode(prompt))
-    assert "".join(map(stream.add, tokenizer.encode("tide\n汐  a"))) == " tide\n汐  a"
+    assert parts(stream, tokenizer.encode("tide\n汐  a"))[1] == " tide\n汐  a"
 
 
 def test_only_the_final_channel_is_the_answer(tokenizer):
     reply = (
         "<|channel|>analysis<|message|>Add them.<|end|><|start|>assistant<|channel|>final<|message|>It is 4"
     )
-    for special, stops, expected in ((False, ["them"], "It is 4"), (True, [], reply)):
+    for special, stops, expected in ((False, ["them"], ("Add them.", "It is 4")), (True, [], ("", reply))):
         stream = TextStream(tokenizer, stops, special)
-        assert "".join(map(stream.add, tokenizer.encode(reply, add_special_tokens=False))) == expected
+        assert parts(stream, tokenizer.encode(reply, add_special_tokens=False)) == expected
 
 
 def test_a_special_token_stays_hidden_from_a_stop_string_that_is_part_of_it(tokenizer):
     stream = TextStream(tokenizer, ["<|", "start"], special=False)
-    assert "".join(map(stream.add, tokenizer.encode("the<|im_start|> tide"))) == "the tide"
+    assert parts(stream, tokenizer.encode("the<|im_start|> tide"))[1] == "the tide"
+
+
+@pytest.mark.parametrize("kind", [TokenType.USER_DEFINED, TokenType.CONTROL, None])
+@pytest.mark.parametrize(
+    ("phase", "reply", "wanted"),
+    [
+        ("start", "\n<think>\nSTOP 潮\n\nb\n</think>\n\n  c STOP d", ("STOP 潮\n\nb", "  c ")),
+        ("start", "<think>\n\n</think>\n\nc", ("", "c")),
+        ("start", "<think>a </th", ("a </th", "")),
+        ("start", " <thin air", ("", " <thin air")),
+        ("start", "<th", ("", "<th")),
+        ("opened", "\na\n</think>\n\nc", ("a", "c")),
+        ("reasoning", "\na</think>c", ("\na", "c")),
+        ("answer", "\n c", ("", "\n c")),
+    ],
+)
+def test_reasoning_comes_apart_from_the_answer(kind, phase, reply, wanted):
+    tokenizer = tokenizer_of(byte_level_keys(dict.fromkeys(["<think>", "</think>"], kind) if kind else None))
+    tokenizer = replace(tokenizer, chat_templates={"default": "</think>"})
+    stream, ids, pieces = TextStream(tokenizer, ["STOP"], False, (), phase), tokenizer.encode(reply), []
+    while ids and not stream.stopped:
+        pieces.append(stream.add(ids.pop(0), last=not ids))
+    assert tuple(map("".join, zip(*pieces, strict=True))) == wanted
+
+
+def test_tags_are_text_when_quoted_within_the_answer_or_outside_a_chat():
+    tokenizer = tokenizer_of(byte_level_keys(dict.fromkeys(["<think>", "</think>"], TokenType.USER_DEFINED)))
+    quoting = tokenizer.encode_plain("a</think>b") + tokenizer.encode("</think>c<think>d</think>")
+    assert parts(TextStream(tokenizer, [], False, (), "opened"), quoting) == (
+        "a</think>b",
+        "c<think>d</think>",
+    )
+    reply = "<think>a</think>b"
+    for special, phase in ((False, None), (True, "start")):
+        assert parts(TextStream(tokenizer, [], special, (), phase), tokenizer.encode(reply)) == ("", reply)

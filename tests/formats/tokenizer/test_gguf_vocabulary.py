@@ -96,3 +96,15 @@ def test_half_of_a_character_is_refused():
 def test_a_built_in_description_has_no_tokenizer():
     with pytest.raises(InputError, match=r"(?s)built-in.*--model"):
         open_tokenizer("qwen3.8-flash-next-q2_0")
+
+
+def test_an_end_token_ends_an_answer_though_it_is_typed_user_defined():
+    added = dict.fromkeys(["<|end_of_text|>", "</s>", "<eos>"], TokenType.USER_DEFINED)
+    assert tokenizer_of(byte_level_keys(added)).stop_tokens == {0, 2, VOCABULARY}
+
+
+def test_the_files_sampling_settings_are_read():
+    stated = {"temp": 0.6000000238418579, "top_k": -1, "top_p": 95.0, "penalty_repeat": 1.5}
+    with pytest.warns(UserWarning, match="top_p of 95"):
+        tokenizer = tokenizer_of(byte_level_keys() | {f"general.sampling.{k}": v for k, v in stated.items()})
+    assert tokenizer.sampling == {"temperature": 0.6, "top_k": 0, "repetition_penalty": 1.5}
