@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 import zlib
 from contextlib import ExitStack
 
@@ -33,6 +34,9 @@ ALSO_ON_THE_STAND_IN = {
 
 
 def pytest_configure(config):
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background job starts with it ignored
     config.addinivalue_line("markers", "compiles: runs NVRTC even where there is no GPU")
     config.addinivalue_line("markers", "alone: needs the GPU to itself, and is skipped under xdist")
     sweep = "stand_in_sweep(**values): on the stand-in, any other values of these parameters are `exhaustive`"

@@ -63,6 +63,7 @@ def test_the_hosts_budgets_count_what_is_pinned(options, sizes):
 
 
 @pytest.mark.skipif(not TRACES.is_dir(), reason="needs the traces")
+@pytest.mark.exhaustive
 def test_real_traces_meet_the_benchmarks_target(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks.eviction import MODELS, cases, meets_target, miss_rates

@@ -31,6 +31,7 @@ QUANTISED = RandomModel(
 
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("length", [17, 300])
+@pytest.mark.stand_in_sweep(name=["plain", "sliding"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
