@@ -24,14 +24,14 @@ lint: .venv/installed .venv/torch-installed
 
 # The tests on a real model, which download 2.6 GB, and those that need torch.
 test-real: granite
-	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m "real_model or torch"
+	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -n 2 --dist loadfile -m "real_model or torch"
 
 # The wheel and a git URL in fresh environments, and every example of the README and the manual.
 test-install: granite
 	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m install tests/install
 
 test-exhaustive: .venv/installed
-	$(BIN)/pytest -q -n auto -m exhaustive
+	$(BIN)/pytest -q -n auto --dist worksteal -m exhaustive
 
 # The package as a user installs it for older cards, with CUDA 12's compiler.
 test-cu12:

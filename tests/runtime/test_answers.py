@@ -23,6 +23,7 @@ def assert_right_in_any_place(generated, backend, x, ids, routing):
                 np.testing.assert_array_equal(in_calls_of(count, missed, layer, x, ids, routing), y)
 
 
+@pytest.mark.exhaustive
 def test_every_type_in_every_matrix_on_the_cpu():
     """A GPU's turn is in test_kernels.py."""
     names = list(CODINGS)

@@ -39,6 +39,7 @@ def started(artifact):
     return start_model("cuda", artifact, artifact.manifest.model.graph, SHAPE.weights, SHAPE, strict=True)
 
 
+@pytest.mark.exhaustive
 def test_each_card_of_a_mixed_split_runs_its_own_architectures_program(stand_in, stored):
     cards = gpu("RTX 3060"), gpu("RTX 2080 Ti")
     stand_in(devices_for(*cards))

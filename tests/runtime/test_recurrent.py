@@ -1,6 +1,5 @@
 """Graphs with Gated DeltaNet and gates on each back end, against float64, and their state."""
 
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +25,7 @@ SHAPES = {
 @pytest.mark.parametrize(
     ("name", "length"), [("hybrid", 17), ("hybrid", 150), ("in runs", 60), ("full size", 40)]
 )
+@pytest.mark.stand_in_sweep(name=["hybrid", "in runs"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
@@ -91,11 +91,11 @@ def test_what_the_state_has_taken_in_cannot_be_taken_back():
         assert model.commit(sequence, 1) == 0
 
 
-def test_a_fork_that_is_interrupted_takes_no_sequence(monkeypatch):
+def test_a_fork_that_fails_takes_no_sequence(monkeypatch):
     with HYBRID.load("cpu", sequences=2) as model:
         sequence = model.new_sequence()
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(CpuExecutor, "copy_state", lambda *_: signal.raise_signal(signal.SIGINT))
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(CpuExecutor, "copy_state", lambda *_: 1 / 0)
             model.fork(sequence)
         assert model.fork(sequence) == 1
 

@@ -33,8 +33,9 @@ ENGINE = {
         *("encode(text)", "decode(ids)", "context", "experts", "close()"),
     ],
     "Sampling": ["repetition_penalty", "temperature", "top_k", "top_p", "min_p", "seed"],
-    "Piece": ["token", "text", "ending"],
+    "Piece": ["token", "text", "reasoning", "ending"],
     "Answer": [
+        "reasoning",
         *("text", "tokens", "ending", "backend", "prompt_tokens", "reused_tokens"),
         *("prompt_tokens_per_s", "decode_tokens_per_s", "miss_rate"),
     ],

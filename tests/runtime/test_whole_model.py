@@ -161,6 +161,7 @@ def test_experts_on_the_host_change_no_bit(backend):
 
 @pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])
 @pytest.mark.parametrize("name", ["plain", pytest.param("wide", marks=pytest.mark.exhaustive)])
+@pytest.mark.stand_in_sweep(path=["sm_75", "sm_86"])
 def test_the_code_for_older_cards_gives_the_graphs_logits(backend, name, path):
     if backend == "cpu":
         pytest.skip("it has one path")
