@@ -150,6 +150,8 @@ def test_a_multimodal_qwen35_gives_transformers_logits_for_text(tmp_path, backen
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = randomise(Qwen3_5MoeForConditionalGeneration(config)).eval()
+        # A head that forgets at once can all but cancel, and its norm then magnifies any rounding.
+        model.model.language_model.layers[1].linear_attn.A_log.sub_(4)
         expected = model(torch.tensor([TOKENS])).logits[0].numpy()
     model.save_pretrained(tmp_path)
     require_close(logits_of(tmp_path, backend), expected)
