@@ -68,6 +68,7 @@ def generate(
     from strata_compile.engine.generator import Generator
     from strata_compile.engine.opening import dense_source
     from strata_compile.engine.sampling import sampling_with
+    from strata_compile.engine.template import start_renderer
     from strata_compile.formats.artifact import read_artifact
     from strata_compile.runtime.loading import cards_starting
 
@@ -86,6 +87,8 @@ def generate(
     if temperature is None and not (top_k or min_p or top_p not in (None, 1)):
         temperature = 0.0
     flags = {"repetition_penalty": repetition_penalty, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    if not raw:
+        start_renderer()
     with quiet_libraries(), cards_starting(backend, plan), ExitStack() as stack:
         announce(meeting(part) if part else "Loading the model")
         tokenizer = tokenizer_of(dense_source(plan.model, model, dense))

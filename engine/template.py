@@ -50,6 +50,11 @@ def render_template(source: str, variables: Mapping[str, object]) -> str:
     return text
 
 
+def start_renderer() -> None:
+    """Returns at once. The process then starts during other work, and the first prompt need not wait."""
+    _idle.append(_idle_renderer() or _Renderer())
+
+
 class _Renderer:
     def __init__(self) -> None:
         self.process = subprocess.Popen(

@@ -3,6 +3,7 @@ from datetime import date
 
 import pytest
 
+from strata_compile.engine import template as templates
 from strata_compile.engine.chat import encode_prompt, render_chat
 from strata_compile.formats.errors import InputError
 from support.vocabularies import byte_level_keys, tokenizer_of
@@ -95,3 +96,11 @@ def test_a_runaway_template_fails_alone(tokenizer, monkeypatch, template, cause)
             patch.setattr("strata_compile.engine.template._SECONDS", 0.3)
         rendered(tokenizer, template)
     assert rendered(tokenizer, "{{ 1 + 1 }}") == "2"
+
+
+def test_a_process_that_was_started_early_renders_the_prompt(tokenizer):
+    templates._close_idle()
+    templates.start_renderer()
+    templates.start_renderer()
+    (early,) = templates._idle
+    assert rendered(tokenizer, "{{ 1 + 1 }}") == "2" and templates._idle == [early]
