@@ -37,6 +37,7 @@ class Tagged:
         added = tokenizer.added_tokens
         self._closer = added.get(tags.closing)
         self._opener = added.get(tags.opening.removesuffix("thought"))
+        self._may_open = self._opener is None  # where the tag has a token, other tokens only quote it
 
     def awaits(self, token: int) -> bool:
         """Such a token must be spelled out, even if it is a special one."""
@@ -48,7 +49,10 @@ class Tagged:
         """The reasoning and the answer that are certain, now that `token` has brought `text`."""
         text, self._held, reasoning = self._held + text, "", ""
         if self._phase == "start":
-            if (head := text.lstrip()).startswith(self._tags.opening):
+            self._may_open |= token == self._opener
+            if (head := text.lstrip()) and not self._may_open:
+                self._phase = "answer"
+            elif head.startswith(self._tags.opening):
                 self._phase, text = "opened", head.removeprefix(self._tags.opening)
             elif self._tags.opening.startswith(head) and not last:
                 self._held = text

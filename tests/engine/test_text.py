@@ -91,3 +91,15 @@ def test_tags_are_text_when_quoted_within_the_answer_or_outside_a_chat():
     reply = "<think>a</think>b"
     for special, phase in ((False, None), (True, "start")):
         assert parts(TextStream(tokenizer, [], special, (), phase), tokenizer.encode(reply)) == ("", reply)
+
+
+@pytest.mark.parametrize("reply", ["<think> is a tag.", "\n<think>a</think>b"])
+def test_an_answer_may_start_by_quoting_the_opening_tag(reply):
+    tokenizer = tokenizer_of(byte_level_keys(dict.fromkeys(["<think>", "</think>"], TokenType.USER_DEFINED)))
+    assert parts(TextStream(tokenizer, [], False, (), "start"), tokenizer.encode_plain(reply)) == ("", reply)
+
+
+def test_an_opening_tag_may_be_a_token_and_a_word():
+    tokenizer = tokenizer_of(byte_level_keys(dict.fromkeys(["<|channel>", "<channel|>"], TokenType.CONTROL)))
+    ids = tokenizer.encode("<|channel>thought\na<channel|>b")
+    assert parts(TextStream(tokenizer, [], False, (), "start"), ids) == ("a", "b")
