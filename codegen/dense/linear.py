@@ -1,6 +1,6 @@
 """The kernels of a projection, in each regime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.dense.kernel import (
@@ -27,6 +27,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes
 from strata_compile.formats.slot import Matrix
 
 _FLOAT_TERMS = 2  # 16 bits of each activation
+_MOST_FMA_COLUMNS = 32  # with more, a tile of floats spills on a card that has no tensor cores for them
 _ROUTE_THREADS = 128
 _FEW_ROWS, _MANY_ROWS = 512, 16384  # of all a projection's matrices
 _PRODUCT_HEADERS = ("common/mma", "common/warpgroup", "common/staging", "common/product")
@@ -114,6 +115,8 @@ def _prompt(step: Projection, product: Product, at: Places, limits: Limits) -> B
     matrix = matrix_of(product.weight)
     codings = [matrix.coding]
     tiling = choose_tilings(codings * 2, limits)[-1]
+    if not matrix.coding.quantised and not limits.has_tensor_cores(integers=False):
+        tiling = replace(tiling, columns=min(tiling.columns, _MOST_FMA_COLUMNS))
     shared_bytes = tiling.shared_bytes(codings)
     tile_tokens = tiling.columns // (1 if matrix.coding.quantised else _FLOAT_TERMS)
     return KernelSpec(
