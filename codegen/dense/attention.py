@@ -47,7 +47,9 @@ def tile_prompt(attend: Attend, limits: Limits) -> PromptTiling:
     if limits.number < 75:  # its products are long runs of code
         return PromptTiling(4, 1, 16)
     tiling = PromptTiling(4, 2 if cached_head_dim(attend) <= 128 else 1, PAGE_TOKENS)
-    return tiling if tiling.shared_bytes(attend) <= limits.shared_bytes(2) else replace(tiling, keys=32)
+    if tiling.shared_bytes(attend) > limits.shared_bytes(2):
+        tiling = replace(tiling, keys=32)
+    return tiling if tiling.shared_bytes(attend) <= limits.shared_bytes(1) else replace(tiling, keys=16)
 
 
 def decode_threads(attend: Attend) -> int:
