@@ -43,3 +43,9 @@ def every_layer_slides(config: Keys) -> Mapping[str, object]:
     """For `derived`. The window is the config's `sliding_window`, if it has one."""
     slides = config.count("sliding_window", 0) > 0
     return {"attention.sliding_window_pattern": [slides] * config.count("num_hidden_layers")}
+
+
+def require_experts_in_every_layer(config: Keys) -> None:
+    """For `derived`. Qwen's configs can ask for plain MLPs in some."""
+    config.require_usual("mlp_only_layers")
+    config.require_usual("decoder_sparse_step", 1)

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 
 from strata_compile.families.blocks import attention
 from strata_compile.families.builder import Builder, Node
-from strata_compile.families.family import Family, ModelType, every_layer_slides
+from strata_compile.families.family import (
+    Family,
+    ModelType,
+    every_layer_slides,
+    require_experts_in_every_layer,
+)
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotation
 
@@ -20,8 +25,7 @@ def build(g: Builder, keys: Keys) -> Node:
 
 
 def _derived(config: Keys) -> Mapping[str, object]:
-    config.require_usual("mlp_only_layers")
-    config.require_usual("decoder_sparse_step", 1)
+    require_experts_in_every_layer(config)
     return every_layer_slides(config) if config.flag("use_sliding_window", False) else {}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from strata_compile.families.blocks import attention, gated_delta_net, shared_expert
 from strata_compile.families.builder import Builder, Node
-from strata_compile.families.family import Family, ModelType
+from strata_compile.families.family import Family, ModelType, require_experts_in_every_layer
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotation
 
@@ -47,8 +47,7 @@ def _derived(config: Keys) -> Mapping[str, object]:
 
 
 def _with_experts_in_every_layer(config: Keys) -> Mapping[str, object]:
-    config.require_usual("mlp_only_layers")
-    config.require_usual("decoder_sparse_step", 1)
+    require_experts_in_every_layer(config)
     return _derived(config)
 
 

@@ -13,8 +13,9 @@ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 INLINE float not_a_number() { return float_from_bits(0x7fc00000u); }
 INLINE float minus_infinity() { return float_from_bits(0xff800000u); }
 
-INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-INLINE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+INLINE float times_sigmoid(float value, float argument) { return __fdividef(value, 1 + __expf(-argument)); }
+INLINE float sigmoid(float x) { return times_sigmoid(1, x); }
+INLINE float silu(float x) { return times_sigmoid(x, x); }
 
 // Keys are ordered as their floats, with NaN at the ends. None is 0.
 INLINE unsigned key_of(float value) {

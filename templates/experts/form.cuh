@@ -5,8 +5,6 @@ enum Function { SILU, GELU, GELU_TANH, RELU, RELU2 };
 // Unlike fminf, it lets NaN through.
 INLINE float at_most(float value, float limit) { return limit && value > limit ? limit : value; }
 
-INLINE float times_sigmoid(float value, float argument) { return __fdividef(value, 1 + __expf(-argument)); }
-
 template <class Layer> INLINE float function_of(float v) {
     const float positive = v < 0 ? 0 : v;
     switch (Layer::FUNCTION) {
