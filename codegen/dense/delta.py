@@ -13,43 +13,65 @@ from strata_compile.codegen.dense.kernel import (
     Places,
     constants,
 )
-from strata_compile.codegen.limits import WARP
-from strata_compile.formats.graph.memory import recent_row_floats, recent_rows, state_bytes
+from strata_compile.codegen.limits import WARP, most_registers
+from strata_compile.formats.graph.memory import (
+    DELTA_TILE_TOKENS,
+    prepared_row_bytes,
+    recent_row_floats,
+    recent_rows,
+    state_bytes,
+)
 from strata_compile.formats.graph.operators import DELTA_EPSILON, Delta
 from strata_compile.formats.program import Argument, Extent, Regime
 
 _PARTS = 4  # threads to a row of the state, as in templates/delta/state.cuh
-_WARPS, _RUN_ROWS = 4, 8
+_WARPS = 4
+_WARP_ROWS = 16  # of a state
+_CARRY_WARPS, _STAGES = 4, 2  # two such blocks fit a GeForce card's multiprocessor, and one fits any
+_OF_TILES = "attention/halves", "delta/tiles"
+_LANE_QUADS = 4
 _SEGMENTS = Extent(quantity="segments")
+
+_Grid = tuple[Extent, Extent, Extent]
 
 
 def lower_delta(delta: Delta, at: Places, regime: Regime) -> list[Bound]:
-    heads, threads = delta.value_heads, _WARPS * WARP
-    if regime != "prompt":
-        specs = [_step(delta, ROWS, new_rows=True)]
+    if regime == "prompt":
+        specs = [_step(delta, _SEGMENTS, new_rows=False), _prepare(delta), _carry(delta), _finish(delta)]
     else:
-        vectors, runs = delta.channels // delta.head_dim + 1, Extent(1, "longest segment", _RUN_ROWS)
-        convolve = _spec(delta, "convolve", (Extent(-(-vectors // _WARPS)), runs, _SEGMENTS), threads)
-        blocks = Extent(heads * _PARTS * delta.head_dim // threads)
-        each_row = Extent(-(-heads // _WARPS)), Extent(quantity="longest segment"), _SEGMENTS
-        specs = [
-            _step(delta, _SEGMENTS, new_rows=False),
-            replace(convolve, constants=convolve.constants + constants(RUN_ROWS=_RUN_ROWS)),
-            _spec(delta, "scan", (blocks, _SEGMENTS, ONE), threads),
-            _spec(delta, "finish", each_row, threads),
-        ]
+        specs = [_step(delta, ROWS, new_rows=True)]
     return [spec.bind(_arguments(delta, at)) for spec in specs]
 
 
 def _step(delta: Delta, sequences: Extent, *, new_rows: bool) -> KernelSpec:
-    spec = _spec(delta, "step", (Extent(delta.value_heads), sequences, ONE), _PARTS * delta.head_dim)
-    return replace(spec, constants=spec.constants + constants(NEW_ROWS=new_rows))
+    grid = Extent(delta.value_heads), sequences, ONE
+    return _spec(delta, ("delta/step",), grid, _PARTS * delta.head_dim, NEW_ROWS=new_rows)
 
 
-def _spec(delta: Delta, part: str, grid: tuple[Extent, Extent, Extent], threads: int) -> KernelSpec:
+def _prepare(delta: Delta) -> KernelSpec:
+    grid = Extent(delta.key_heads), Extent(1, "longest segment", DELTA_TILE_TOKENS), _SEGMENTS
+    return _spec(delta, (*_OF_TILES, "delta/prepare"), grid, _WARPS * WARP)
+
+
+def _carry(delta: Delta) -> KernelSpec:
+    warps = min(_CARRY_WARPS, delta.head_dim // _WARP_ROWS)
+    grid = Extent(delta.value_heads * delta.head_dim // (warps * _WARP_ROWS)), _SEGMENTS, ONE
+    stage_bytes = DELTA_TILE_TOKENS * prepared_row_bytes(replace(delta, key_heads=1, value_heads=1))
+    spec = _spec(delta, (*_OF_TILES, "delta/carry"), grid, warps * WARP, STAGES=_STAGES)
+    return replace(spec, shared_bytes=_STAGES * stage_bytes, registers=most_registers(spec.threads))
+
+
+def _finish(delta: Delta) -> KernelSpec:
+    threads, lanes = _WARPS * WARP, delta.value_heads * delta.head_dim // (4 * _LANE_QUADS)
+    grid = Extent(-(-lanes // threads)), Extent(quantity="longest segment"), _SEGMENTS
+    return _spec(delta, ("delta/finish",), grid, threads, LANE_QUADS=_LANE_QUADS)
+
+
+def _spec(delta: Delta, headers: tuple[str, ...], grid: _Grid, threads: int, **own: Constant) -> KernelSpec:
+    """It is named after its last header."""
     title = f"Gated DeltaNet with {delta.key_heads} and {delta.value_heads} heads of {delta.head_dim}."
-    name, headers = f"delta_{part}", ("delta/state", f"delta/{part}")
-    return KernelSpec(name, title, headers, name, grid, threads, _constants(delta))
+    name, values = headers[-1].replace("/", "_"), _constants(delta) + constants(**own)
+    return KernelSpec(name, title, ("delta/state", *headers), name, grid, threads, values)
 
 
 def _constants(delta: Delta) -> tuple[tuple[str, Constant], ...]:
@@ -61,6 +83,7 @@ def _constants(delta: Delta) -> tuple[tuple[str, Constant], ...]:
         TAPS=delta.tap_count,
         RECENT_ROWS=recent_rows(delta),
         ROW_FLOATS=recent_row_floats(delta),
+        PREPARED_ROW_BYTES=prepared_row_bytes(delta),
         STATE_BYTES=state_bytes(delta),
         QUERY_SCALE=float(delta.head_dim**-0.5),
         DELTA_EPSILON=DELTA_EPSILON,
@@ -81,6 +104,6 @@ def _arguments(delta: Delta, at: Places) -> dict[str, Argument | list[Argument]]
         "const float* rate": at.weight(delta.rate),
         "const float* alpha_bias": at.weight(delta.alpha_bias),
         "const float* norm": at.weight(delta.norm),
-        "float* convolved": at.temporary(0),
+        "uint4* prepared": at.temporary(0),
         "float* y": at.value(delta.out),
     }

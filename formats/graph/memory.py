@@ -28,6 +28,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_f
 WARP_ROWS = 32  # a matrix's rows and a value's width are padded to whole warps
 HEAD_ALIGNMENT = 64  # and a cached head to what eight lanes load at once
 BLOCK_HEADS = 8  # query heads that share one pass over the cache
+DELTA_TILE_TOKENS = 32  # of a prompt, which a recurrent state takes in together
 TICKET_BYTES = 256  # counters by which the last of some blocks knows that it is the last
 _ATTENTION_BLOCKS = 128
 _ROW_ALIGNMENT = 32  # a pool's rows are a multiple of 8, so every buffer starts on 256 bytes
@@ -97,6 +98,11 @@ def recent_rows(delta: Delta) -> int:
 def recent_row_floats(delta: Delta) -> int:
     """`mixed`, `alpha` and `beta`."""
     return align(delta.channels + 2 * delta.value_heads, WARP_ROWS)
+
+
+def prepared_row_bytes(delta: Delta) -> int:
+    """Of a prompt: float16 queries and keys, and for each value head three rows of a tile and four floats."""
+    return 2 * delta.key_heads * delta.head_dim * 2 + delta.value_heads * (3 * DELTA_TILE_TOKENS * 2 + 16)
 
 
 def state_bytes(delta: Delta) -> int:
@@ -213,8 +219,8 @@ def _temporaries(graph: Graph, step: Step, experts_row_bytes: int) -> list[int]:
         case Attention():  # the queries, and the pages of a prompt that are out of the window by its end
             passing = page_bytes(step.attend) // PAGE_TOKENS if step.attend.window else 0
             return [step.attend.heads * cached_head_dim(step.attend) * 2, passing]
-        case Delta():  # a prompt's rows after the convolution
-            return [4 * recent_row_floats(step)]
+        case Delta():
+            return [prepared_row_bytes(step)]
         case Mixture():
             return [experts_row_bytes]
         case _:

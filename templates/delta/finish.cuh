@@ -1,30 +1,36 @@
-// The norm and the gate of a prompt's results, in place, with a warp for each head. The last rows also go into the
-// ring, for the next step's convolution. The grid is (enough for VALUE_HEADS, the longest segment, segments).
+// The norm and the gate of a prompt's results, in place. The last rows also go into the ring, for the next step's
+// convolution. They have the most to do and may still be in L2, so they start first.
+// The grid is (enough for VALUE_HEADS, the longest segment, segments).
+
+constexpr int HEAD_LANES = HEAD_DIM / 4 / LANE_QUADS;
 
 INLINE void delta_finish(const Arguments& a) {
-    const int lane = threadIdx.x % WARP, head = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
+    const int thread = blockIdx.x * THREADS + threadIdx.x, head = thread / HEAD_LANES, lane = thread % HEAD_LANES, later = blockIdx.y;
     wait_for_previous_kernel();
     let_next_kernel_start();
     const Segment segment = a.batch->segments[blockIdx.z];
-    const int later = segment.rows - 1 - int(blockIdx.y), position = segment.position + blockIdx.y;
-    const size_t row = segment.first_row + blockIdx.y;
-    if (later < 0) return;
+    if (later >= segment.rows) return;
+    const int position = segment.position + segment.rows - 1 - later;
+    const size_t row = segment.first_row + segment.rows - 1 - later, at = (row * WIDTH + head * HEAD_DIM) / 4 + lane;
 
     State& state = state_of(a, segment.sequence);
     if (later < TAPS - 1)
-        for (int channel = blockIdx.x * THREADS + threadIdx.x; channel < CHANNELS; channel += gridDim.x * THREADS)
-            state.recent[position % RECENT_ROWS][channel] = __ldcg(a.mixed + row * CHANNELS + channel);
+        for (int quad = thread; quad < CHANNELS / 4; quad += gridDim.x * THREADS)
+            ((float4*)state.recent[position % RECENT_ROWS])[quad] = __ldcg((const float4*)(a.mixed + row * CHANNELS) + quad);
+
+    float4 results[LANE_QUADS] = {}, gates[LANE_QUADS] = {};
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < LANE_QUADS; i++) {
+        if (head < VALUE_HEADS) results[i] = __ldcg((const float4*)a.y + at + i * HEAD_LANES), gates[i] = __ldcg((const float4*)a.gate + at + i * HEAD_LANES);
+        squares += squares_of(results[i]);
+    }
+    const float factor = rsqrtf(fmaf(lanes_float_sum<HEAD_LANES>(squares), 1.0f / HEAD_DIM, EPSILON));
     if (head >= VALUE_HEADS) return;
     if (later == 0 && lane == 0) state.taken_in[head] = position + 1;
-
-    const size_t at = row * WIDTH + head * HEAD_DIM + lane;
-    float results[HEAD_DIM / WARP], gates[HEAD_DIM / WARP], squares = 0;
 #pragma unroll
-    for (int i = 0; i < HEAD_DIM / WARP; i++) {
-        results[i] = __ldcg(a.y + at + i * WARP), gates[i] = __ldcg(a.gate + at + i * WARP);
-        squares = fmaf(results[i], results[i], squares);
+    for (int i = 0; i < LANE_QUADS; i++) {
+        const float4 shares = {gate_share(gates[i].x), gate_share(gates[i].y), gate_share(gates[i].z), gate_share(gates[i].w)};
+        ((float4*)a.y)[at + i * HEAD_LANES] = results[i] * factor * __ldg((const float4*)a.norm + i * HEAD_LANES + lane) * shares;
     }
-    const float factor = rsqrtf(fmaf(lanes_float_sum<WARP>(squares), 1.0f / HEAD_DIM, EPSILON));
-#pragma unroll
-    for (int i = 0; i < HEAD_DIM / WARP; i++) a.y[at + i * WARP] = results[i] * factor * __ldg(a.norm + i * WARP + lane) * silu(gates[i]);
 }

@@ -32,7 +32,7 @@ struct Source {
     INLINE void bring(float input, Stepping& shared) {
         convolution.see(input);
         if (vector < 3) ((float*)shared.vectors)[threadIdx.x] = convolution.result();
-        else if (exists) shared.gates[number] = number ? sigmoid(input) : kept_share(input + bias, rate);
+        else if (exists) shared.gates[number] = number ? sigmoid(input) : __expf(log_of_kept_share(input + bias, rate));
     }
 };
 
@@ -93,6 +93,6 @@ INLINE void delta_step(const Arguments& a) {
         float sum = 0;
 #pragma unroll
         for (int i = 0; i < THREADS / WARP; i++) sum += shared.squares[i];
-        if (t % PARTS == 0) a.y[row * WIDTH + column] = result * rsqrtf(fmaf(sum, 1.0f / THREADS, EPSILON)) * norm * silu(gate);
+        if (t % PARTS == 0) a.y[row * WIDTH + column] = result * rsqrtf(fmaf(sum, 1.0f / THREADS, EPSILON)) * norm * gate_share(gate);
     }
 }

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.batch import Mode
+from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.runtime.cpu.executor import CpuExecutor
 from strata_compile.runtime.model.steps import Feed
 from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
@@ -34,17 +35,20 @@ def test_every_regime_gives_the_graphs_logits(backend, name, length):
         require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
 
 
-def test_a_prompts_bits_do_not_depend_on_its_chunks_or_on_what_the_sequence_held(backend):
+def test_a_prompt_keeps_its_bits_if_cut_between_tiles_and_its_accuracy_if_cut_anywhere(backend):
+    """Nor does it matter what the sequence held before. The CPU has no tiles."""
     tokens, results = HYBRID.tokens(80), []
     with HYBRID.load(backend) as model:
         sequence = model.new_sequence()
-        for sizes in ([72], [1, 2, 33, 1, 35]):
+        for sizes in ([72], [DELTA_TILE_TOKENS, 40], [1, 2, 33, 1, 35]):
             assert model.commit(sequence, 0) == 0
             for part in np.split(tokens[:-8], np.cumsum(sizes)[:-1]):
                 skip(model, sequence, part.tolist())
             results.append(read(model, sequence, tokens[-8:], [8]))
             read(model, sequence, tokens[:3], [3], Mode.VERIFY)
-    np.testing.assert_array_equal(*results)
+    for same in results[1 : None if backend == "cpu" else 2]:
+        np.testing.assert_array_equal(same, results[0])
+    require_close(results[2], HYBRID.logits(tokens)[-8:], EXACT)
 
 
 def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(backend):
