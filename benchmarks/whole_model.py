@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, Qwen3MoeConfig
 
+from benchmarks.captured import CapturedStepper
 from benchmarks.resident import TableError
 from strata_compile.codegen.build import build_target
 from strata_compile.codegen.spec import choose_spec
@@ -23,7 +24,6 @@ from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.formats.models.weights import Weights
-from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.model import assemble
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
@@ -132,11 +132,11 @@ class _DensePart:
 class _Side:
     def __init__(self, name: str, lm: PreTrainedModel) -> None:
         self.name, self.lm = name, lm
-        self.stepper = Stepper(lm, _CACHE_TOKENS, static=True)
+        self.stepper = CapturedStepper(lm, _CACHE_TOKENS)
 
     def feed(self, ids: Sequence[int]) -> torch.Tensor:
         """transformers' implementations share one model, and so must each be chosen anew."""
-        if self.name != OURS and not self.stepper.captured:
+        if self.name != OURS and not self.stepper.replay:
             self.lm.config._experts_implementation = self.name
         return self.stepper.step(*ids) if self.stepper.length else self.stepper.extend(ids)
 

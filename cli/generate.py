@@ -98,9 +98,7 @@ def generate(
         decoder = stack.enter_context(
             lead(folder, backend, model, dense)
             if part
-            else decoder_of(
-                artifact, backend, model, dense, compiled=compiled, one_answer_tokens=len(ids) + max_tokens
-            )
+            else decoder_of(artifact, backend, model, dense, compiled=compiled, one_answer=True)
         )
         generator = Generator(decoder, tokenizer)
         pieces = generator.generate(

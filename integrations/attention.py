@@ -3,7 +3,7 @@
 import copy
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -38,19 +38,16 @@ def suit_cards(lm: PreTrainedModel, devices: Sequence[torch.device], dtype: torc
             layer.register_forward_pre_hook(current.enter)
             layer.register_forward_hook(current.leave, always_call=True)
         if lm.config._attn_implementation == "sdpa" and not _has_flash_attention(device, dtype):
-            choose_for_grouped_heads(layer, _REPEATED)
+            _choose_for_grouped_heads(layer, _REPEATED)
 
 
-def choose_for_grouped_heads(within: torch.nn.Module, implementation: str) -> None:
-    for module in within.modules():
+def _choose_for_grouped_heads(within: torch.nn.Module, implementation: str) -> None:
+    """For these modules alone, although others share their config."""
+    modules: Iterable[Any] = within.modules()
+    for module in modules:
         if getattr(module, "num_key_value_groups", 1) > 1 and hasattr(module, "config"):
-            choose_attention(module, implementation)
-
-
-def choose_attention(module: Any, implementation: str) -> None:
-    """For this module alone, although others share its config."""
-    module.config = copy.copy(module.config)
-    module.config._attn_implementation_internal = implementation
+            module.config = copy.copy(module.config)
+            module.config._attn_implementation_internal = implementation
 
 
 class _CurrentCard:

@@ -111,8 +111,6 @@ def attach(lm: PreTrainedModel, experts: Experts, layers: range | None = None) -
 
 def _forward(module: Any, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
     rows = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (x, top_k_index, top_k_weights))
-    if torch.compiler.is_compiling() and hasattr(module, "strata_place"):
-        return ops.routed_experts_at(*rows, module.strata_place).view(x.shape)
     return ops.routed_experts(*rows, module.strata_key, module.strata_layer).view(x.shape)
 
 

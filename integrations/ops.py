@@ -26,7 +26,10 @@ def register(experts: Experts) -> int:
     return key
 
 
-def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, key: int, layer: int) -> torch.Tensor:
+@torch.library.custom_op("strata::routed_experts", mutates_args=())
+def routed_experts(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, key: int, layer: int
+) -> torch.Tensor:
     experts, y = find(key), x.new_empty(x.shape)
     if layer == experts.layers[0]:
         session_of(experts).raise_faults()
@@ -36,24 +39,8 @@ def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, key: int, la
     return y
 
 
-routed_experts = torch.library.custom_op("strata::routed_experts", _run, mutates_args=())
-
-
 @routed_experts.register_fake
 def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, key: int, layer: int) -> torch.Tensor:
-    return x.new_empty(x.shape)
-
-
-@torch.library.custom_op("strata::routed_experts_at", mutates_args=())
-def routed_experts_at(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, place: torch.Tensor
-) -> torch.Tensor:
-    """`place` holds the key and the layer, on the host, so one compiled graph serves every layer."""
-    return _run(x, ids, weights, *place.tolist())
-
-
-@routed_experts_at.register_fake
-def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, place: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 

@@ -22,7 +22,6 @@ from strata_compile.formats.units import MIB
 _LEAN_BATCH = 512  # llama.cpp's default, which leaves the most memory to experts
 _CPU_SHARES = (0.0, 0.5)
 _CACHE, _LAYERS = "llama.cpp `--moe-cache-mib`", "llama.cpp `--n-cpu-moe`"
-_FALLBACK_DEADLINE_S = 900  # torch takes minutes to compile Flash-Next's dense part
 _STARTS = 3
 
 
@@ -34,7 +33,6 @@ class Duel(ExitStack):
         self.failures: list[str] = []
         self._setting, self._case, self._work, self._memory = setting, case, case.work, setting.memory
         self._backend = "cpu" if case.on_cpu else setting.backend
-        self._compiled = case.model != "flash-next"
         self._file, self._machine = setting.file(case.model), setting.machine(case)
         self._tokens = self._file.tokens(case.work.context)
         self._model = read_model(str(self._file.path))
@@ -70,7 +68,7 @@ class Duel(ExitStack):
         yield from (f"\n{note}" for note in self._notes)
 
     def _start_ours(self, side: Ours) -> tuple[Worker, Path]:
-        worker = self._worker("ours:Compiled" if self._compiled else "fallback:Fallback", side.environment)
+        worker = self._worker("ours:Compiled", side.environment)
         inputs = {"machine": self._machine, "context": self._work.context, **side.inputs}
         if self._case.machine == "shares":
             inputs["layer_split"] = str(self._model.layer_count // 2)
@@ -93,7 +91,7 @@ class Duel(ExitStack):
         with self._survived(f"{side.name}, after its timing"):
             if self._work.scored:
                 self._score_ours(side, worker.call("score", self._tokens[: self._work.scored]))
-            if case.offloads and self._compiled:
+            if case.offloads:
                 fixed, lru = worker.call("routing", self._tokens)
                 self._notes.append(
                     f"With half of each layer held, fixed placement misses {fixed:.1%}, and LRU {lru:.1%}."
@@ -210,7 +208,7 @@ class Duel(ExitStack):
         on_cpu = self._case.on_cpu
         environment = {**environment, "CUDA_VISIBLE_DEVICES": ""} if on_cpu else environment
         with two_cores() if on_cpu else nullcontext():
-            worker = Worker(factory, environment, DEADLINE_S if self._compiled else _FALLBACK_DEADLINE_S)
+            worker = Worker(factory, environment, DEADLINE_S)
         return self.enter_context(closing(worker))
 
     @contextmanager

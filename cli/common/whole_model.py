@@ -73,7 +73,7 @@ def decoder_of(
     dense: str | None,
     *,
     compiled: bool,
-    one_answer_tokens: int | None = None,
+    one_answer: bool = False,
 ) -> Iterator["Decoder"]:
     """The compiled model if there is a family, and else transformers. The last two arguments are for that."""
     from strata_compile.engine.decoder import CompiledDecoder
@@ -90,7 +90,7 @@ def decoder_of(
         return
     from strata_compile.integrations.generation.decoder import open_decoder
 
-    with open_decoder(artifact, backend, model, dense, compiled, one_answer_tokens) as decoder:
+    with open_decoder(artifact, backend, model, dense, compiled, one_answer) as decoder:
         yield decoder
 
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.integrations.anatomy import decoder_layers
 from strata_compile.integrations.cluster.part import unsplittable
 from strata_compile.integrations.cluster.ranks import Ranks
-from strata_compile.integrations.generation.stepper import Then, just_logits, require_room
-from strata_compile.integrations.generation.transformers_pass import last_logits, longest_chunk
+from strata_compile.integrations.generation.cache import SequenceCache
+from strata_compile.integrations.generation.stepper import last_logits, longest_chunk, require_room
 from strata_compile.integrations.loading import load_part
 from strata_compile.integrations.rope import RopeScaling
 from strata_compile.integrations.stages import Arguments
@@ -29,7 +29,6 @@ class ClusterStepper:
 
     def __init__(self, lm: PreTrainedModel, ranks: Ranks, capacity: int, chunk_tokens: int) -> None:
         self.lm, self.capacity, self.length = lm, capacity, 0
-        self.remark = "A cluster decodes without a CUDA graph." if lm.device.type == "cuda" else None
         self.rope = RopeScaling(lm)
         self._ranks, self._layers = ranks, ranks.part.layers
         self._chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
@@ -52,10 +51,10 @@ class ClusterStepper:
             self._run(self.length, end, chunk)
             self.length += len(chunk)
             logits = self._ranks.receive((vocabulary,), torch.float32)
-        return logits.to(self.lm.device)
+        return logits
 
-    def step(self, token: int, then: Then = just_logits) -> torch.Tensor:
-        return then(self.extend([token]))
+    def step(self, token: int) -> torch.Tensor:
+        return self.extend([token])
 
     def follow(self) -> None:
         """Until rank 0 has finished."""
@@ -94,9 +93,9 @@ class ClusterStepper:
         if not self._is_last:
             self._ranks.send(hidden.float())
 
-    def _new_cache(self) -> DynamicCache:
+    def _new_cache(self) -> SequenceCache:
         """transformers sizes a mask by the first layer of its kind, so absent layers point to ours."""
-        cache = DynamicCache(config=self.lm.config)
+        cache = SequenceCache(config=self.lm.config)
         kinds = [(type(layer), getattr(layer, "sliding_window", None)) for layer in cache.layers]
         own = {kinds[layer]: cache.layers[layer] for layer in self._layers}
         for layer, kind in enumerate(kinds):

@@ -1,1 +1,1 @@
-"""Decoding through transformers: the KV cache, the step and its graph, and sampling."""
+"""The fallback: decoding through transformers, on its dynamic cache."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
-from strata_compile.integrations.generation.rewind import rewind
+from strata_compile.integrations.generation.cache import SequenceCache
 from strata_compile.integrations.generation.stepper import Stepper
 
 
@@ -54,7 +54,7 @@ def least_chunk(lm: PreTrainedModel, wanted: int) -> int | None:
 
     A cut would then only cost time, and some recurrent layers would start afresh at it.
     """
-    return wanted if rewind(DynamicCache(config=lm.config), wanted + 1, wanted) else None
+    return wanted if SequenceCache(config=lm.config).rewind(wanted + 1, wanted) else None
 
 
 def _cut(tokens: int, most: int, least: int) -> Iterator[slice]:

@@ -1,149 +1,121 @@
 """One sequence's KV cache, and the two ways to extend it: a prompt in chunks, and a step of one token."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import torch
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
-from strata_compile.formats.errors import InputError
-from strata_compile.integrations.generation.graph import Step, capture, rehearse
-from strata_compile.integrations.generation.transformers_pass import (
-    TransformersPass,
-    longest_chunk,
-    why_not_static,
-)
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.integrations.attention import for_any_length
+from strata_compile.integrations.generation.cache import SequenceCache
 from strata_compile.integrations.rope import RopeScaling
 
-Then = Callable[[torch.Tensor], torch.Tensor]  # what a step makes of its logits, without waiting for the card
-
-
-def just_logits(logits: torch.Tensor) -> torch.Tensor:
-    return logits
+_BACKEND = "inductor"
+_FIRST_TOKENS = 7  # before the step that is compiled; no size of a model, which the compiler would tie it to
 
 
 class Steps(Protocol):
-    """What generating needs of a `Stepper`."""
+    """What generating needs of a `Stepper`. Logits are float32 [vocabulary]."""
 
     capacity: int
     rope: RopeScaling
-
-    @property
-    def remark(self) -> str | None: ...
 
     def reset(self) -> None: ...
 
     def extend(self, ids: Sequence[int]) -> torch.Tensor: ...
 
-    def step(self, token: int, then: Then = just_logits) -> torch.Tensor: ...
-
-
-class Pass(Protocol):
-    """A way to run the model, with the cache that it needs. Logits are float32 [vocabulary]."""
-
-    capturable: bool
-    obstacle: str | None  # why a step on a card cannot be captured
-
-    def reset(self) -> None: ...
-
-    def rewind(self, length: int, kept: int) -> bool:
-        """From `length` tokens to the first `kept`. False, with nothing changed, where that state is lost."""
-
-    def extend(self, ids: torch.Tensor) -> torch.Tensor:
-        """Appends ids [1, tokens]."""
-
-    def prepare(self, token: int, position: int) -> None:
-        """The host's part of a step, which no graph holds."""
-
-    def step(self) -> torch.Tensor: ...
+    def step(self, token: int) -> torch.Tensor: ...
 
 
 class Stepper:
-    """On CUDA, each step after the first is one replay of a graph.
-
-    Where that cannot be, `uncaptured` says why, at the latest after the first step.
-    """
-
-    def __init__(
-        self,
-        lm: PreTrainedModel,
-        capacity: int,
-        chunk_tokens: int = 512,
-        *,
-        compiled: bool = False,
-        static: bool | None = None,
-    ) -> None:
-        """`capacity` is in tokens. On a card, the step is `compiled` on request. `static` asks for one kind
-        of cache, and is never compiled."""
-        self.capacity, self.length = capacity, 0
-        self.chunk_tokens = longest_chunk(lm, chunk_tokens, capacity)
-        self.rope, self._device = RopeScaling(lm), lm.device
-        # A family that cannot be compiled has no graph either, which `remark` tells.
-        can_compile = static is None and lm.device.type == "cuda" and not why_not_static(lm)
-        self._pass: Pass = TransformersPass(lm, capacity, static=static, compiled=compiled and can_compile)
-        self._uncompiled = can_compile and not compiled
-        self.uncaptured = self._pass.obstacle
-        self._replays: dict[Then, Step] = {}
+    def __init__(self, lm: PreTrainedModel, capacity: int, chunk_tokens: int = 512) -> None:
+        """`capacity` is in tokens."""
+        self.capacity, self.chunk_tokens = capacity, longest_chunk(lm, chunk_tokens, capacity)
+        self.rope, self._lm = RopeScaling(lm), lm
+        self._compiled: Callable[..., Any] | None = None
+        self.reset()
 
     @property
-    def remark(self) -> str | None:
-        """Why decoding is slower than it might be."""
-        if self.uncaptured:
-            return f"Decoding runs without a CUDA graph, which is slower: {self.uncaptured}."
-        return "Try --compile, which makes decoding faster." if self._uncompiled else None
+    def compilable(self) -> bool:
+        """Whether one compilation serves every length. A window or an index would need more, mid-answer."""
+        plain = {type(layer) for layer in self._cache.layers} <= {DynamicLayer, LinearAttentionLayer}
+        return plain and self._lm._can_compile_fullgraph and not self.rope.varies
 
-    @property
-    def captured(self) -> bool:
-        return bool(self._replays)
+    def compile(self) -> None:
+        """Fuses the step, now. A prompt is never compiled."""
+        if self.capacity <= _FIRST_TOKENS:
+            return
+        self._compiled = torch.compile(self._lm, backend=_BACKEND, dynamic=True)
+        try:
+            self.extend([0] * _FIRST_TOKENS)
+            self.step(0)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = getattr(error, "inner_exception", error)
+            summary = str(cause).strip().partition("\n")[0].rstrip(".")
+            raise StrataError(
+                f"Cannot compile the step of {self._lm.config.model_type}: {type(cause).__name__}: "
+                f"{summary}.\nRun with --no-compile."
+            ) from error
+        self.reset()
 
     def reset(self) -> None:
-        """Forgets the sequence, and keeps the graphs."""
-        self.length = 0
-        self._pass.reset()
+        self.length, self._cache = 0, SequenceCache(config=self._lm.config)
 
     def keep(self, tokens: int) -> None:
         """Forgets all but the first `tokens`, or everything where the cache cannot go back. See `length`."""
-        if tokens and (tokens == self.length or self._pass.rewind(self.length, tokens)):
+        if tokens and (tokens == self.length or self._cache.rewind(self.length, tokens)):
             self.length = tokens
         else:
             self.reset()
 
     def extend(self, ids: Sequence[int], prompt_tokens: int = 0) -> torch.Tensor:
-        """Appends at least one token, and gives the logits [vocabulary] after the last.
+        """Appends at least one token, and gives the logits after the last.
 
         `prompt_tokens` is the length of the whole prompt, if more of it follows.
         """
-        self._claim(len(ids))
-        with self.rope.for_length(max(self.length, prompt_tokens)):
-            for chunk in torch.split(torch.tensor([ids], device=self._device), self.chunk_tokens, dim=1):
-                logits = self._pass.extend(chunk)
+        with self.rope.for_length(max(self.length + len(ids), prompt_tokens)):
+            for chunk in torch.split(self._claim(ids), self.chunk_tokens, dim=1):
+                logits = last_logits(self._lm, chunk, self._cache)
         return logits
 
-    def step(self, token: int, then: Then = just_logits) -> torch.Tensor:
-        """As `extend`, for one token after a prompt. Each `then` has a graph, which includes it.
+    def step(self, token: int) -> torch.Tensor:
+        """As `extend`, for one token after a prompt."""
+        compiled = self._compiled if self.length > 1 else None  # the compiler takes 1 for a constant
+        return last_logits(self._lm, self._claim([token]), self._cache, compiled)
 
-        The next step may overwrite the result.
-        """
-        self._claim(1)
-        self._pass.prepare(token, self.length - 1)
-        if replay := self._replays.get(then):
-            return replay()
+    def _claim(self, ids: Sequence[int]) -> torch.Tensor:
+        require_room(len(ids), self.length, self.capacity)
+        self.length += len(ids)
+        return torch.tensor([ids], device=self._lm.device)
 
-        def step() -> torch.Tensor:
-            return then(self._pass.step())
 
-        if self.uncaptured or not self._pass.capturable:
-            return step()
-        result, waited = rehearse(step)
-        if waited:
-            self.uncaptured = "a step needs the host, for an embedding table there or in transformers' code"
-        else:
-            self._replays[then] = capture(step, self._device)
-        return result
+def last_logits(
+    lm: PreTrainedModel,
+    ids: torch.Tensor,
+    cache: Cache,
+    compiled: Callable[..., Any] | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """From ids [1, tokens] to float32 logits [vocabulary]."""
+    # transformers is renaming this argument.
+    name = "cache" if "cache" in inspect.signature(lm.forward).parameters else "past_key_values"
+    run = lm if compiled is None else compiled
+    with torch.no_grad(), for_any_length():
+        output = run(input_ids=ids, use_cache=True, logits_to_keep=1, **{name: cache}, **options)
+    logits: torch.Tensor = output.logits[0, -1].float()
+    return logits
 
-    def _claim(self, tokens: int) -> None:
-        require_room(tokens, self.length, self.capacity)
-        self.length += tokens
+
+def longest_chunk(lm: PreTrainedModel, wanted: int, capacity: int) -> int:
+    """Some recurrent layers, Jamba's among them, start afresh whenever they are given several tokens."""
+    if not cast(Any, lm)._supports_default_dynamic_cache():
+        raise InputError(f"{lm.config.model_type} has a cache of its own, which only `load_model` can run.")
+    layers = SequenceCache(config=lm.config).layers
+    recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
+    return capacity if recurrent and not lm.config.model_type.startswith("qwen4_exp") else wanted
 
 
 def require_room(tokens: int, length: int, capacity: int) -> None:

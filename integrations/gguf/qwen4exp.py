@@ -78,7 +78,6 @@ def _limit_context(file: GgufFile, model: PreTrainedModel) -> None:
 
     warnings.warn(message, stacklevel=2)
     model.get_submodule("model.rotary_emb").register_forward_pre_hook(check)
-    vars(model)["strata_limit"] = budget, message  # for a caller that knows its positions on the host
 
 
 def _ngram_settings(file: GgufFile) -> dict[str, Any]:

@@ -108,16 +108,22 @@ def test_only_serve_compiles_by_default_and_a_failure_frees_the_experts(
 ):
     asked = []
 
-    def stepper(lm, *_sizes, compiled):
-        asked.append((lm.routed_experts, compiled))
+    def fail(stepper):
+        asked.append(stepper._lm.routed_experts)
         raise StrataError("Cannot compile.")
 
-    monkeypatch.setattr("strata_compile.integrations.generation.decoder.Stepper", stepper)
+    def stop(*_arguments):
+        raise StrataError("Not compiled.")
+
+    monkeypatch.setattr("strata_compile.integrations.generation.decoder._COMPILED_DEVICES", ("cpu",))
+    monkeypatch.setattr("strata_compile.integrations.generation.stepper.Stepper.compile", fail)
+    monkeypatch.setattr("strata_compile.engine.generator.Generator", stop)
     outcome = run(*arguments, without_family, "--backend", "cpu")
-    assert (outcome.status, asked[0][1]) == (1, compiled)
-    assert outcome.stderr.endswith("\nerror: Cannot compile.\n")
-    with pytest.raises(StrataError, match="closed"):
-        asked[0][0].check()
+    assert outcome.status == 1
+    assert outcome.stderr.endswith(f"\nerror: {'Cannot compile' if compiled else 'Not compiled'}.\n")
+    for experts in asked:
+        with pytest.raises(StrataError, match="closed"):
+            experts.check()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")

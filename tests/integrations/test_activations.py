@@ -75,7 +75,7 @@ def test_a_prompt_stays_within_its_reserve(monkeypatch, family, changes, chunk, 
         lm = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="nothing")
     attention.bound_attention(lm.eval())
     with LiveBytes() as live:
-        stepper = Stepper(lm, context, chunk, static=True)
+        stepper = Stepper(lm, context, chunk)
         stepper.extend([1] * context)
     some = DenseWeights(1, 1)
     model = geometry(config.hidden_size, 32, 2, [("F16",) * 3])
@@ -83,6 +83,15 @@ def test_a_prompt_stays_within_its_reserve(monkeypatch, family, changes, chunk, 
         replace(model, dense=DenseParts((some,), some, some, some, False), dense_bytes=4), chunk, context
     )
     assert reserved / 4 < live.peak - live.now <= reserved
+
+
+def test_a_window_keeps_no_more_of_a_chunk_than_its_length(tmp_path):
+    lm = plain(save_tiny("gpt_oss", tmp_path, layer_types=["sliding_attention"] * 4))
+    stepper = Stepper(lm, 256, 256)
+    with LiveBytes() as live:
+        stepper.extend([1] * 200)
+    window_bytes = 4 * 8 * 2 * 2 * 32 * 4  # layers, tokens, keys and values, heads, their width, float32
+    assert window_bytes / 2 < live.now <= window_bytes
 
 
 def test_attention_in_blocks_gives_the_same_logits(backend, tmp_path, monkeypatch):

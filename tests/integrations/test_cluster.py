@@ -148,8 +148,8 @@ def test_ranks_give_the_tokens_of_one_process(back_end, transport, slot_limits, 
 
     lm = load_model(build_for(tiny_qwen, tmp_path / "one", cpu_share=0.0), backend=back_end)
     with lm.routed_experts:
-        tokenizer, unfused = tiny_tokenizer(), Stepper(lm, 64, static=False)  # as a cluster runs
-        pieces = Generator(TransformersDecoder(lm, unfused), adapted(tokenizer)).generate(
+        tokenizer, stepper = tiny_tokenizer(), Stepper(lm, 64)
+        pieces = Generator(TransformersDecoder(lm, stepper), adapted(tokenizer)).generate(
             tokenizer.encode(prompt), 24
         )
         alone = [piece.token for piece in pieces]
@@ -261,7 +261,7 @@ def assert_parts_equal_the_whole(source, folder, *flags, **slot_limits):
                 inbox.put(torch.tensor([0, 0, 0]))
             for each in following:
                 each.result()
-    assert torch.equal(logits, logits_of(Stepper(whole, 64, 5, static=False)))
+    assert torch.equal(logits, logits_of(Stepper(whole, 64, 5)))
     return parts
 
 

@@ -4,16 +4,13 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
 
-from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
-
 from strata_compile.engine import Sampling  # noqa: E402
 from strata_compile.engine.generator import Generator  # noqa: E402
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
 from strata_compile.integrations import load_model  # noqa: E402
-from strata_compile.integrations.generation import transformers_pass  # noqa: E402
 from strata_compile.integrations.generation.decoder import TransformersDecoder  # noqa: E402
 from strata_compile.integrations.generation.prefix import PrefixCache  # noqa: E402
-from strata_compile.integrations.generation.stepper import Stepper, just_logits  # noqa: E402
+from strata_compile.integrations.generation.stepper import Stepper  # noqa: E402
 from strata_compile.integrations.tokenizer import adapted  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
 from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
@@ -52,44 +49,13 @@ def tokens(generator, prompt, *arguments):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_equals_transformers_with_either_cache(family, built, tokenizer, backend):
+def test_it_equals_transformers(family, built, tokenizer, backend):
     artifact, reference = built(family)
     answers = [expected(reference, prompt) for prompt in (PROMPT, OTHER_PROMPT)]
     lm = load_model(artifact, backend=backend, dtype=torch.float32)
     with lm.routed_experts:
-        for static in (False, True):
-            stepper = Stepper(lm, 32, CHUNK, static=static)
-            generator = Generator(TransformersDecoder(lm, stepper), adapted(tokenizer))
-            assert [tokens(generator, prompt) for prompt in (PROMPT, OTHER_PROMPT)] == answers
-        if backend == "cuda":
-            assert stepper.captured, stepper.uncaptured
-
-
-def host_values(trace):
-    """What `torch.tensor` made, which on a card is a copy that waits."""
-    return [node for node in trace.graph.nodes if "lift_fresh" in str(node.target)]
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen4_exp_text"])
-def test_a_step_can_be_replayed_without_its_python(family, built):
-    """A trace of torch's operators stands in for a CUDA graph: it too freezes whatever Python decided."""
-    artifact, reference = built(family)
-    lm = load_model(artifact, backend="cpu", dtype=torch.float32)
-    sequence = [*OTHER_PROMPT, *PROMPT]
-    with lm.routed_experts, torch.no_grad():
-        stepper = Stepper(lm, 32, static=True)
-        assert transformers_pass._obstacle(lm) is None
-        stepper.extend(PROMPT)
-        replay = stepper._replays[just_logits] = make_fx(lambda: stepper._pass.step())()
-        traced = {str(node.target).split(".")[1] for node in replay.graph.nodes if "." in str(node.target)}
-        assert "routed_experts" in traced
-        assert not traced & {"_local_scalar_dense", "nonzero", "gather_rows"}
-        assert not host_values(replay)
-        stepper.reset()
-        logits = [stepper.extend(sequence[:2]), *(stepper.step(token).clone() for token in sequence[2:])]
-        torch.testing.assert_close(
-            torch.stack(logits), reference(torch.tensor([sequence])).logits[0, 1:], atol=1e-3, rtol=1e-3
-        )
+        generator = Generator(TransformersDecoder(lm, Stepper(lm, 32, CHUNK)), adapted(tokenizer))
+        assert [tokens(generator, prompt) for prompt in (PROMPT, OTHER_PROMPT)] == answers
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +67,13 @@ def generator(built, tokenizer):
 def test_a_seed_repeats_an_answer(generator):
     first, again, other = (tokens(generator, PROMPT, Sampling(temperature=1, seed=n)) for n in (5, 5, 6))
     assert first == again != other
+
+
+def test_a_filter_that_leaves_one_token_gives_the_greedy_answer(generator):
+    greedy, hot = tokens(generator, PROMPT), {"temperature": 5, "seed": 1}
+    assert tokens(generator, PROMPT, Sampling(**hot)) != greedy
+    for option in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}):
+        assert tokens(generator, PROMPT, Sampling(**hot, **option)) == greedy
 
 
 def test_a_penalty_counts_the_prompt_and_the_answer(built, generator):

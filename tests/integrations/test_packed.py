@@ -145,14 +145,10 @@ def test_a_packed_model_equals_the_dequantised_one(mixed, tmp_path):
         assert isinstance(lm.lm_head, PackedLinear)
         prompt = lm(torch.tensor([ids], device=lm.device)).logits[0].cpu()
         assert ((prompt - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.005
-        for static in (None, True):
-            stepper = Stepper(lm, 64, static=static)
-            stepper.extend(ids[:10])
-            steps = torch.stack([stepper.step(token).cpu() for token in ids[10:]])
-            assert (
-                (steps - wanted[10:]).norm(dim=1) / wanted[10:].norm(dim=1)
-            ).max() < 0.03  # int8 activations
-            assert stepper.captured
+        stepper = Stepper(lm, 64)
+        stepper.extend(ids[:10])
+        steps = torch.stack([stepper.step(token).cpu() for token in ids[10:]])
+        assert ((steps - wanted[10:]).norm(dim=1) / wanted[10:].norm(dim=1)).max() < 0.03  # int8 activations
 
 
 @pytest.mark.gpu
@@ -167,4 +163,3 @@ def test_a_packed_flash_next_equals_the_dequantised_one(flash_next, tmp_path):
             [stepper.extend(ids[:10]).cpu(), *(stepper.step(each).cpu() for each in ids[10:])]
         )
         assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.03  # int8 activations
-        assert stepper.captured

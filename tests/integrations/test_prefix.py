@@ -29,32 +29,29 @@ def load(folder, family, backend, dtype=None, **settings):
     return load_model(artifact, backend=backend, dtype=dtype)
 
 
-def started(lm, static):
-    stepper = Stepper(lm, CAPACITY, CHUNK, static=static)
-    stepper.extend([0, 0])
-    logits(stepper, stepper.step(0).clone())
+def started(lm):
+    stepper = Stepper(lm, CAPACITY, CHUNK)
     return stepper, PrefixCache(stepper)
 
 
 def logits(stepper, first):
-    return torch.stack([first, *(stepper.step(token).clone() for token in STEPS)])
+    return torch.stack([first, *(stepper.step(token) for token in STEPS)])
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 @pytest.mark.parametrize(
     ("family", "settings", "reuses"),
     [
         ("qwen3_moe", {}, [reused for _, reused in CONVERSATION]),
         ("deepseek_v3", {}, [reused for _, reused in CONVERSATION]),
         ("gpt_oss", {"sliding_window": 36}, [0, 10, 0, 0, 0, 30, 0]),  # 35 tokens and 3 steps slide it
-        ("qwen4_exp_text", {}, [0] * len(CONVERSATION)),
+        ("qwen3_next", {}, [0] * len(CONVERSATION)),
     ],
     ids=["full", "latent", "window", "recurrent"],
 )
-def test_reuse_changes_no_bit(family, settings, reuses, static, backend, tmp_path):
+def test_reuse_changes_no_bit(family, settings, reuses, backend, tmp_path):
     lm = load(tmp_path, family, backend, **settings)
     with lm.routed_experts:
-        (stepper, prefix), (alone, _) = started(lm, static), started(lm, static)
+        (stepper, prefix), (alone, _) = started(lm), started(lm)
         computed = []
         for (prompt, _), reused in zip(CONVERSATION, reuses, strict=True):
             computed.clear()
@@ -66,8 +63,6 @@ def test_reuse_changes_no_bit(family, settings, reuses, static, backend, tmp_pat
             found = logits(stepper, first)
             alone.reset()
             assert torch.equal(found, logits(alone, alone.extend(prompt)))
-        if backend == "cuda" and static and family == "qwen3_moe":
-            assert stepper.captured
 
 
 def test_a_prompt_runs_in_few_chunks_and_reuses_those_that_lead_both(backend, tmp_path):
@@ -100,7 +95,7 @@ def test_a_prompt_runs_in_few_chunks_and_reuses_those_that_lead_both(backend, tm
     ("family", "settings"),
     [
         ("gpt_oss", {"sliding_window": 16}),
-        ("qwen4_exp_text", {}),
+        ("qwen3_next", {}),
         ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
     ],
 )
@@ -112,11 +107,10 @@ def test_a_prompt_is_not_cut_where_nothing_could_be_reused(family, settings, tmp
     assert torch.equal(PrefixCache(stepper, least_chunk(lm, 16)).read(TEXT), whole)
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-def test_an_abandoned_prompt_keeps_its_chunks(static, backend, tmp_path):
+def test_an_abandoned_prompt_keeps_its_chunks(backend, tmp_path):
     lm = load(tmp_path, "qwen3_moe", backend, torch.float32)
     with lm.routed_experts, torch.no_grad():
-        stepper, prefix = started(lm, static)
+        stepper, prefix = started(lm)
         assert prefix.read(TEXT, lambda: stepper.length < 2 * CHUNK) is None
         found = logits(stepper, prefix.read(TEXT)).cpu()
         assert prefix.reused_tokens == 2 * CHUNK
@@ -126,7 +120,7 @@ def test_an_abandoned_prompt_keeps_its_chunks(static, backend, tmp_path):
 
 def test_a_spoilt_answer_does_not_reach_the_next_prompt(tiny_qwen):
     lm = plain(tiny_qwen)
-    stepper, prefix = started(lm, static=True)
+    stepper, prefix = started(lm)
     wanted = prefix.read(TEXT[:15])
     with lm.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * torch.nan):
         assert stepper.step(5).isnan().all()
@@ -137,7 +131,7 @@ def test_a_spoilt_answer_does_not_reach_the_next_prompt(tiny_qwen):
 def test_a_longer_sequence_leaves_no_mark_on_dynamic_rope(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
     lm = plain(save_tiny("qwen3_moe", tmp_path, max_position_embeddings=16, rope_parameters=rope))
-    _, prefix = started(lm, static=False)
+    _, prefix = started(lm)
     wanted = prefix.read(TEXT[:25])
     prefix.read(TEXT)
     assert torch.equal(prefix.read(TEXT[:25]), wanted)

@@ -103,4 +103,4 @@ def test_gpt_oss_in_float16_survives_a_residual_beyond_its_range(backend, tmp_pa
         assert errors(lm(ids.to(lm.device)).logits[0], expected).max() < 0.005
         compiled = torch.compile(lm, fullgraph=True, backend="eager")
         assert errors(compiled(ids.to(lm.device)).logits[0], expected).max() < 0.005
-        assert errors(Stepper(lm, 16, static=True).extend(ids[0].tolist()), expected[-1]) < 0.005
+        assert errors(Stepper(lm, 16).extend(ids[0].tolist()), expected[-1]) < 0.005
