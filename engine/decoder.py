@@ -37,7 +37,7 @@ class Decoder(Protocol):
 
 
 class CompiledDecoder:
-    """A row of a prompt has the same bits however the prompt is cut, so any common start can be reused.
+    """It reuses any common start of two prompts, as far as the model can go back.
 
     A decoded row has other bits than it would have in a prompt, so an answer is never reused.
     """
@@ -53,6 +53,7 @@ class CompiledDecoder:
     def tokens(self, prompt: Sequence[int], sampling: Sampling, wanted: Wanted) -> Iterator[int]:
         lm, sequence, draws = self._lm, self._sequence, Draws(sampling, prompt, self.vocabulary)
         self.reused_tokens = self._keep_start_of(prompt[:-1])  # the last token runs, for its logits
+        lm.expect(sequence, prompt[self.reused_tokens :])
         for start, end in lm.chunks(self.reused_tokens, len(prompt)):
             if not wanted():
                 return

@@ -12,14 +12,15 @@ Regime = Literal["one", "window", "prompt"]
 # Every argument is 8 bytes, and a kernel takes them as one struct, in this order. The number is
 #   values, head   an offset in that pool of formats/graph/memory.py
 #   weight         a place among `all_weights` of the graph
-#   cache          the output of the Attend whose pages are meant, or of the Delta whose states are
+#   cache          the output of the operator whose pages or states are meant
 #   pages          a window's length, or 0 for full attention: its page table
 #   rows           nothing: it is the count of rows, or in the head of outputs
-# and for the rest an offset in that buffer. `seen` and `chosen` lie in host memory: for each output, a bit
-# for every token that its repetition penalty applies to, in whole words, and the int32 that is sampled.
+# and for the rest an offset in that buffer. The last three lie in host memory: each row's n-gram rows; for
+# each output a bit for every token that its repetition penalty applies to, in whole words; and the int32 that
+# is sampled.
 Space = Literal[
     "null", "rows", "values", "head", "weight", "cache", "pages",
-    "batch", "tickets", "partials", "sampling", "seen", "chosen",
+    "batch", "tickets", "partials", "scores", "sampling", "ngrams", "seen", "chosen",
 ]  # fmt: skip
 Argument = tuple[Space, int]
 
@@ -69,6 +70,7 @@ class ExpertsCall:
     y: int
     addend: int | None
     workspace: int
+    beside: int = 0  # so many launches just before it make only the addend, and may run beside it
 
 
 @dataclass(frozen=True)

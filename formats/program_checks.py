@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from strata_compile.formats.graph import memory
-from strata_compile.formats.graph.operators import Attend, Delta, Graph, weights_of
+from strata_compile.formats.graph.operators import Graph, Index, Ngrams, Paged, Recurrent, weights_of
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.model import Model
 from strata_compile.formats.program import Argument, DenseKernel, ExpertsCall, Launch, Program, Regime
@@ -61,7 +61,12 @@ def _body_faults(body: Sequence[Launch | ExpertsCall], model: Model, bounds: "_B
         yield "its layers are not the model's"
     if [call.layer for call in calls] != [layer.index for layer in model.layers]:
         yield "its calls of the experts are not the model's"
-    for call in calls:
+    for place, call in enumerate(body):
+        if not isinstance(call, ExpertsCall):
+            continue
+        before = body[max(place - call.beside, 0) : place]
+        if sum(isinstance(each, Launch) and each.layer == call.layer for each in before) != call.beside:
+            yield f"the experts of layer {call.layer} cannot have {call.beside} launches beside them"
         offsets = call.x, call.ids, call.weights, call.y, call.workspace, call.addend
         if not all(each is None or bounds.allows(call.layer, ("values", each)) for each in offsets):
             yield f"the experts of layer {call.layer} are given a buffer that is out of bounds"
@@ -81,17 +86,23 @@ class _Bounds:
         numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
         self._own: dict[int, set[Argument]] = defaultdict(set)
         for operator in graph.operators:
-            self._own[operator.layer] |= {("weight", numbers[weight]) for weight in weights_of(operator)}
-            if isinstance(operator, Attend):
-                self._own[operator.layer] |= {("cache", operator.out), ("pages", operator.window or 0)}
-            if isinstance(operator, Delta):
-                self._own[operator.layer].add(("cache", operator.out))
+            own = self._own[operator.layer]
+            if isinstance(operator, Ngrams):
+                own.add(("ngrams", 0))
+            else:
+                own |= {("weight", numbers[weight]) for weight in weights_of(operator)}
+            if isinstance(operator, Paged | Recurrent):
+                own.add(("cache", operator.out))
+            if isinstance(operator, Paged):
+                own.add(("pages", operator.window or 0))
+            if isinstance(operator, Index):
+                own.add(("scores", 0))
 
     def allows(self, layer: int, argument: Argument) -> bool:
         space, number = argument
         if space in ("head", "sampling", "seen", "chosen") and layer != self._head:
             return False
-        if space in ("weight", "cache", "pages"):
+        if space in ("weight", "cache", "pages", "scores", "ngrams"):
             return argument in self._own[layer]
         if space in self._starts:
             return number in self._starts[space]

@@ -16,7 +16,7 @@ from strata_compile.formats.dense_estimates import (
     kv_cache_bytes,
 )
 from strata_compile.formats.graph import memory
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import Attend, Graph
 from strata_compile.formats.model import Model
 from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Ints
@@ -58,29 +58,29 @@ def _layer(model: Model, layer: range, context: int) -> tuple[int, frozenset[obj
     ends = {0, model.layer_count} & {layer.start, layer.stop}
     if (graph := model.graph) is None:
         return dense_bytes(model, layer) + kv_cache_bytes(model, layer, context), frozenset(ends)
-    attends = memory.attends_of(graph, layer)
-    pages_bytes = sum(
-        memory.sequence_pages(each.window, context) * memory.page_bytes(each) for each in attends
-    )
-    state_bytes = sum(map(memory.state_bytes, memory.deltas_of(graph, layer)))
-    kinds = [(each.window, memory.partial_bytes(each)) for each in attends]
-    return _weight_bytes(graph, layer)[0] + pages_bytes + state_bytes, frozenset([*kinds, *ends])
+    partials = [
+        memory.partial_bytes(each) for each in memory.paged_of(graph, layer) if isinstance(each, Attend)
+    ]
+    kinds = [("partials", *partials), *memory.context_bytes(graph, layer, context).items(), *ends]
+    own_bytes = _card_bytes(graph, layer) + sum(memory.sequence_bytes(graph, layer, context).values())
+    return own_bytes, frozenset(kinds)
 
 
 def read_bytes(model: Model, layers: range) -> int:
     """What a token reads of the dense weights: not the embedding, unless it serves as the head."""
-    return _weight_bytes(model.graph, layers)[0] if model.graph else dense_read_bytes(model, layers)
+    return _card_bytes(model.graph, layers) if model.graph else dense_read_bytes(model, layers)
 
 
 def pinned_bytes(model: Model, layers: range) -> int:
-    """The embedding stays in host memory, unless the same card needs it as the head."""
-    return _weight_bytes(model.graph, layers)[1] if model.graph else 0
+    return _host_bytes(model.graph, layers) if model.graph else 0
+
+
+_host_bytes = lru_cache(maxsize=1 << 11)(memory.pinned_bytes)
 
 
 @lru_cache(maxsize=1 << 11)
-def _weight_bytes(graph: Graph, layers: range) -> tuple[int, ...]:
-    """On the card, and on the host."""
-    return tuple(sum(map(memory.weight_bytes, each)) for each in memory.stage_weights(graph, layers))
+def _card_bytes(graph: Graph, layers: range) -> int:
+    return sum(map(memory.weight_bytes, memory.stage_weights(graph, layers)[0]))
 
 
 def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:

@@ -80,6 +80,7 @@ def _constants(delta: Delta) -> tuple[tuple[str, Constant], ...]:
         VALUE_HEADS=delta.value_heads,
         HEAD_DIM=delta.head_dim,
         TILED=delta.tiled,
+        SILU_GATE=delta.gating == "silu",
         TAPS=delta.tap_count,
         RECENT_ROWS=recent_rows(delta),
         ROW_FLOATS=recent_row_floats(delta),

@@ -4,9 +4,11 @@
 - A scale, and then a sum with an earlier value, join the embedding, Linear or experts before them.
 - SwiGLU, and a sigmoid that weighs its whole row, join the Linears after them.
 - The norms and rotations of queries and keys join attention.
+- A Spread joins the Mix after it.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeVar
@@ -18,13 +20,18 @@ from strata_compile.formats.graph.operators import (
     Embed,
     Experts,
     Graph,
+    Index,
     Linear,
     Map,
+    Mix,
+    Ngrams,
     Norm,
     Operator,
+    Recall,
     Rope,
     Rotation,
     Route,
+    Spread,
     Value,
     Weight,
     inputs_of,
@@ -111,7 +118,15 @@ class Mixture:
     addend: Value | None
 
 
-Step = Lookup | Projection | Attention | Mixture | Delta | Map
+@dataclass(frozen=True)
+class Connection:
+    layer: int
+    mix: Mix
+    spread: Spread | None  # which makes its streams
+
+
+Unfused = Ngrams | Index | Delta | Spread | Recall | Map
+Step = Lookup | Projection | Attention | Mixture | Connection | Unfused
 
 
 def reads(step: Step) -> set[Value]:
@@ -123,10 +138,12 @@ def reads(step: Step) -> set[Value]:
             values = [step.x, *(product.addend for product in step.products)]
             values += [step.gating.up, step.gating.share] if step.gating else []
         case Attention():
-            values = [step.queries.x, step.keys.x, step.attend.value, step.attend.gate]
+            values = [step.queries.x, step.keys.x, step.attend.value, step.attend.gate, step.attend.blocks]
         case Mixture():
             values = [step.x, step.ids, step.weights, step.addend]
-        case Delta() | Map():
+        case Connection():
+            values = [*inputs_of(step.spread or step.mix)]
+        case _:
             values = [*inputs_of(step)]
     return {value for value in values if value is not None}
 
@@ -139,8 +156,23 @@ def writes(step: Step) -> list[Value]:
             return [*normed, *(product.out for product in step.products), *chosen]
         case Attention():
             return [step.attend.out]
+        case Connection():
+            return [*([step.spread.out] if step.spread else []), *outputs_of(step.mix)]
         case _:
             return [step.out]
+
+
+def beside_experts(steps: Sequence[Step]) -> dict[int, range]:
+    """By the place of a Mixture, the steps just before it that make nothing but its addend, as a shared
+    expert's do. They may run while it waits for its misses."""
+    found = {}
+    for place, step in enumerate(steps):
+        if isinstance(step, Mixture):
+            needed, first = {step.x, step.ids, step.weights}, place
+            while steps[first - 1].layer == step.layer and needed.isdisjoint(writes(steps[first - 1])):
+                first -= 1
+            found[place] = range(first, place)
+    return found
 
 
 @lru_cache(maxsize=4)
@@ -188,9 +220,18 @@ class _Fusion:
                 return self._projection(operator.layer, operator.x, None)
             case Experts():
                 return self._mixture(operator)
-            case Delta() | Map():
-                return operator
+            case Mix():
+                return self._connection(operator)
+        if isinstance(operator, Unfused):
+            return operator
         raise InputError(f"Layer {operator.layer} has a {operator.kind} in a place that no kernel serves.")
+
+    def _connection(self, mix: Mix) -> Connection:
+        last = self._steps[-1]
+        if not isinstance(last, Spread) or (last.layer, last.out) != (mix.layer, mix.x):
+            return Connection(mix.layer, mix, None)
+        del self._steps[-1]
+        return Connection(mix.layer, mix, last)
 
     def _attention(self, attend: Attend) -> Attention:
         query, key, rotation = attend.query, attend.key, None

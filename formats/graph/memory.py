@@ -9,14 +9,29 @@ from functools import lru_cache
 from itertools import accumulate
 
 from strata_compile.formats import reserves
-from strata_compile.formats.batch import BATCH, MOST_SEQUENCES, PAGE_TOKENS
-from strata_compile.formats.graph.fusion import Attention, Mixture, Projection, Step, fuse, reads, writes
+from strata_compile.formats.batch import BATCH, MOST_ROWS, MOST_SEQUENCES, PAGE_TOKENS
+from strata_compile.formats.graph.fusion import (
+    Attention,
+    Connection,
+    Mixture,
+    Projection,
+    Step,
+    beside_experts,
+    fuse,
+    reads,
+    writes,
+)
 from strata_compile.formats.graph.operators import (
     Attend,
     Delta,
     Embed,
     Graph,
+    Index,
+    Ngrams,
     Operator,
+    Paged,
+    Recall,
+    Recurrent,
     Value,
     Weight,
     weights_of,
@@ -27,7 +42,8 @@ from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_f
 
 WARP_ROWS = 32  # a matrix's rows and a value's width are padded to whole warps
 HEAD_ALIGNMENT = 64  # and a cached head to what eight lanes load at once
-BLOCK_HEADS = 8  # query heads that share one pass over the cache
+BLOCK_HEADS, SPARSE_HEADS = 8, 16  # query heads that share one pass over the cache, and over chosen blocks
+SCORED_ROWS, SCORE_RUN = 512, 16  # an Index scores so many rows at a time, and keeps the scores in such runs
 DELTA_TILE_TOKENS = 32  # of a prompt, which a recurrent state takes in together
 TICKET_BYTES = 256  # counters by which the last of some blocks knows that it is the last
 _ATTENTION_BLOCKS = 128
@@ -44,9 +60,12 @@ def all_weights(operators: Iterable[Operator]) -> list[Weight]:
 
 
 def stage_weights(graph: Graph, layers: range) -> tuple[list[Weight], list[Weight]]:
-    """Those on the card, and those in pinned host memory: a table of which a token reads just one row."""
+    """Those on the card, and those in pinned host memory: a table of which a token reads just one row.
+
+    An n-gram table is in neither.
+    """
     operators = operators_of(graph, layers)
-    on_card = all_weights(each for each in operators if not isinstance(each, Embed))
+    on_card = all_weights(each for each in operators if not isinstance(each, Embed | Ngrams))
     tables = all_weights(each for each in operators if isinstance(each, Embed))
     return on_card, [table for table in tables if table not in on_card]
 
@@ -57,17 +76,43 @@ def weight_bytes(weight: Weight) -> int:
     return align(align(rows, WARP_ROWS) * row_bytes)
 
 
-def attends_of(graph: Graph, layers: range) -> list[Attend]:
-    return [each for each in operators_of(graph, layers) if isinstance(each, Attend)]
+def ngrams_of(graph: Graph, layers: range | None = None) -> Ngrams | None:
+    operators = graph.operators if layers is None else operators_of(graph, layers)
+    return next((each for each in operators if isinstance(each, Ngrams)), None)
 
 
-def cached_head_dim(attend: Attend) -> int:
-    return align(attend.head_dim, HEAD_ALIGNMENT)
+def ngram_row_bytes(ngrams: Ngrams) -> int:
+    """A token's rows of the table, as the host hands them over."""
+    return align(TYPES_BY_NAME[ngrams.table.type].size_bytes(len(ngrams.sizes) * ngrams.table.shape[1]), 16)
 
 
-def page_bytes(attend: Attend) -> int:
-    """A page is float16 [kv_heads, keys and values, PAGE_TOKENS, cached_head_dim]."""
-    return attend.kv_heads * 2 * PAGE_TOKENS * cached_head_dim(attend) * 2
+def pinned_bytes(graph: Graph, layers: range) -> int:
+    """The embedding, unless the same card needs it as the head, and a step's n-gram rows."""
+    ngrams = ngrams_of(graph, layers)
+    rows_bytes = MOST_ROWS * ngram_row_bytes(ngrams) if ngrams else 0
+    return rows_bytes + sum(map(weight_bytes, stage_weights(graph, layers)[1]))
+
+
+def paged_of(graph: Graph, layers: range) -> list[Paged]:
+    return [each for each in operators_of(graph, layers) if isinstance(each, Paged)]
+
+
+def cached_head_dim(paged: Paged) -> int:
+    return align(paged.head_dim, HEAD_ALIGNMENT)
+
+
+def page_bytes(paged: Paged) -> int:
+    """A page is float16 heads. Attention's are [kv_heads, keys and values, PAGE_TOKENS], and an Index has the
+    tokens' keys and then the blocks'."""
+    if isinstance(paged, Index):
+        return (PAGE_TOKENS + PAGE_TOKENS // paged.block_tokens) * cached_head_dim(paged) * 2
+    return paged.kv_heads * 2 * PAGE_TOKENS * cached_head_dim(paged) * 2
+
+
+def scores_bytes(paged: Paged, context: int) -> int:
+    """float32 [runs, SCORED_ROWS, SCORE_RUN], which all layers share."""
+    runs = -(-context // (paged.block_tokens * SCORE_RUN)) if isinstance(paged, Index) else 0
+    return runs * SCORED_ROWS * SCORE_RUN * 4
 
 
 def kept_tokens(window: int) -> int:
@@ -86,13 +131,15 @@ def page_table_bytes(context: int) -> int:
     return align(sequence_pages(None, context) * MOST_SEQUENCES * 4)
 
 
-def deltas_of(graph: Graph, layers: range) -> list[Delta]:
-    return [each for each in operators_of(graph, layers) if isinstance(each, Delta)]
+def recurrent_of(graph: Graph, layers: range) -> list[Recurrent]:
+    return [each for each in operators_of(graph, layers) if isinstance(each, Recurrent)]
 
 
-def recent_rows(delta: Delta) -> int:
-    """Those whose inputs a sequence keeps: two windows, and what the convolution sees before them."""
-    return 2 * WINDOW_TOKENS + delta.tap_count - 1
+def recent_rows(recurrent: Recurrent) -> int:
+    """Those whose inputs a sequence keeps: a window, for a Delta two, and what the convolution sees too."""
+    if isinstance(recurrent, Recall):
+        return WINDOW_TOKENS + (recurrent.tap_count - 1) * recurrent.dilation
+    return 2 * WINDOW_TOKENS + recurrent.tap_count - 1
 
 
 def recent_row_floats(delta: Delta) -> int:
@@ -105,22 +152,38 @@ def prepared_row_bytes(delta: Delta) -> int:
     return 2 * delta.key_heads * delta.head_dim * 2 + delta.value_heads * (3 * DELTA_TILE_TOKENS * 2 + 16)
 
 
-def state_bytes(delta: Delta) -> int:
-    """Of one sequence: each head's state, the recent rows, and how many tokens each head has taken in."""
-    floats = delta.value_heads * delta.head_dim**2 + recent_rows(delta) * recent_row_floats(delta)
-    return align(4 * (floats + delta.value_heads))
+def state_bytes(recurrent: Recurrent) -> int:
+    """Of one sequence: the recent rows. A Delta has each head's state before them, and after them how many
+    tokens each head has taken in."""
+    if isinstance(recurrent, Recall):
+        return align(4 * recent_rows(recurrent) * recurrent.channels)
+    states = recurrent.value_heads * (recurrent.head_dim**2 + 1)
+    return align(4 * (states + recent_rows(recurrent) * recent_row_floats(recurrent)))
+
+
+def sequence_bytes(graph: Graph, layers: range, context: int) -> dict[Value, int]:
+    """What one sequence may keep, by the output of the operator that keeps it."""
+    pages = {
+        each.out: sequence_pages(each.window, context) * page_bytes(each) for each in paged_of(graph, layers)
+    }
+    return pages | {each.out: state_bytes(each) for each in recurrent_of(graph, layers)}
+
+
+def context_bytes(graph: Graph, layers: range, context: int) -> dict[tuple[str, int], int]:
+    """What grows with the context, and is shared by a stage's layers and sequences, as a program names it."""
+    paged = paged_of(graph, layers)
+    tables = {("pages", each.window or 0): page_table_bytes(context) for each in paged}
+    return tables | {("scores", 0): max((scores_bytes(each, context) for each in paged), default=0)}
 
 
 def cache_bytes(graph: Graph, layers: range, context: int, sequences: int = 1) -> int:
-    attends = attends_of(graph, layers)
-    pages = sum(sequence_pages(each.window, context) * page_bytes(each) for each in attends)
-    states = sum(map(state_bytes, deltas_of(graph, layers)))
-    return sequences * (pages + states) + len({each.window for each in attends}) * page_table_bytes(context)
+    own, shared = sequence_bytes(graph, layers, context), context_bytes(graph, layers, context)
+    return sequences * sum(own.values()) + sum(shared.values())
 
 
 def head_blocks(attend: Attend) -> int:
     """For each KV head."""
-    return -(-attend.heads // attend.kv_heads // BLOCK_HEADS)
+    return -(-attend.heads // attend.kv_heads // (BLOCK_HEADS if attend.blocks is None else SPARSE_HEADS))
 
 
 def attention_slices(attend: Attend) -> int:
@@ -184,10 +247,11 @@ def crossing(graph: Graph, layer: int) -> list[Value]:
 
 def fixed_bytes(graph: Graph, layers: range, experts_row_bytes: int) -> dict[str, int]:
     """A stage's buffers whose sizes depend neither on the rows of a step nor on the context."""
+    attends = (each for each in operators_of(graph, layers) if isinstance(each, Attend))
     sizes = {
         "batch": align(BATCH.itemsize),
         "tickets": TICKET_BYTES,
-        "partials": max(map(partial_bytes, attends_of(graph, layers)), default=0),
+        "partials": max(map(partial_bytes, attends), default=0),
     }
     if layers.stop == graph.layer_count:
         sizes["head"] = pools(graph, experts_row_bytes).head.size_bytes(WINDOW_TOKENS)
@@ -221,10 +285,25 @@ def _temporaries(graph: Graph, step: Step, experts_row_bytes: int) -> list[int]:
             return [step.attend.heads * cached_head_dim(step.attend) * 2, passing]
         case Delta():
             return [prepared_row_bytes(step)]
+        case Index():  # the queries
+            return [step.heads * cached_head_dim(step) * 2]
+        case Connection():
+            return _connection_temporaries(graph, step)
+        case Recall():  # the convolution's input
+            return [4 * step.channels]
         case Mixture():
             return [experts_row_bytes]
         case _:
             return []
+
+
+def _connection_temporaries(graph: Graph, step: Connection) -> list[int]:
+    """What each stream adds to the sums; then, for a prompt, the results of `down`, the input of `up`, and
+    room that serves first for the input of `down` and then for the results of `up`."""
+    mix, wide = step.mix, graph.widths[step.mix.x]
+    streams = wide // graph.widths[mix.out]
+    sums = streams * (mix.rank + WARP_ROWS) * 4
+    return [sums, 4 * mix.rank, input_bytes([mix.up.type], mix.rank), 4 * wide]
 
 
 def _pool(graph: Graph, steps: Sequence[Step], kept: Iterable[Value], experts_row_bytes: int) -> Pool:
@@ -239,6 +318,15 @@ def _pool(graph: Graph, steps: Sequence[Step], kept: Iterable[Value], experts_ro
     ]
     buffers = [(value_row_bytes(graph, value), life) for value, life in lives.items()]
     buffers += [(sum(each), range(time, time + 1)) for time, each in enumerate(sizes)]
+    together = {
+        time: range(before.start, place + 1)
+        for place, before in beside_experts(steps).items()
+        for time in (*before, place)
+    }
+    buffers = [
+        (size, range(together.get(life[0], life).start, together.get(life[-1], life).stop))
+        for size, life in buffers
+    ]
     offsets = _first_fit(buffers, len(steps))
     starts = offsets[len(lives) :]
     return Pool(

@@ -4,6 +4,7 @@ A *value* is [rows, width] in float32, with a row for each token of a step. It i
 operator writes it. Weights keep the names, types and shapes that a GGUF gives them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -14,6 +15,7 @@ Value = int
 Function = Literal["add", "multiply", "scale", "sigmoid", "silu"]
 
 DELTA_EPSILON = 1e-6
+LEAST_AGREEMENT = 1e-6
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,16 @@ class Weight:
     shape: tuple[int, ...]  # [rows, columns] or [width]
 
 
+class MappedTable(Protocol):
+    """Rows that are read from the model's files one by one. Any thread may call it."""
+
+    def ask_for(self, rows: Sequence[int]) -> None:
+        """Has the system start reading all of these at once, where it can."""
+
+    def gather(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """From [n, m] numbers to [n, bytes]: the blocks of each m rows, side by side."""
+
+
 class WeightSource(Protocol):
     """The bytes of a graph's weights."""
 
@@ -32,6 +44,9 @@ class WeightSource(Protocol):
         """Its blocks, row by row, in one flat array."""
 
     def vector(self, weight: Weight) -> NDArray[np.float32]: ...
+
+    def table(self, weight: Weight) -> "MappedTable":
+        """A matrix that is too large to load."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,23 @@ class Embed(_Operator):
 
     table: Weight
     kind: Literal["embed"] = "embed"
+
+
+@dataclass(frozen=True)
+class Ngrams(_Operator):
+    """For each token, one row of the table for each head, side by side. The table stays in the model's files.
+
+    The heads take the last 2, 3 and so on tokens, in equal runs. The token i places back is multiplied by
+    `multipliers[i]` in 64 bits, and the products are joined by exclusive or. A head's row is that modulo its
+    size, plus its offset. All that comes before the sequence, or before an earlier `boundary`, is `boundary`.
+    """
+
+    table: Weight
+    multipliers: tuple[int, ...]
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    boundary: int
+    kind: Literal["ngrams"] = "ngrams"
 
 
 @dataclass(frozen=True)
@@ -84,6 +116,33 @@ class Rope(_Operator):
 
 
 @dataclass(frozen=True)
+class Index(_Operator):
+    """Chooses the *blocks*, of `block_tokens` positions each, that a row attends to.
+
+    Each row's key is cached as float16. A whole block's key is the mean of those, through `key_norm` and
+    turned for the block's first position. Its score is the sum, over the normed and turned queries, of their
+    products with it that are above zero. `out` gets the numbers of the best whole blocks up to the row, as
+    int32 in any order: of equals the earlier, and all of them while there is room.
+    """
+
+    query: Value
+    key: Value
+    query_norm: Weight
+    key_norm: Weight
+    epsilon: float
+    rotation: int
+    heads: int
+    head_dim: int
+    block_tokens: int
+    kind: Literal["index"] = "index"
+
+    @property
+    def window(self) -> None:
+        """It has the pages of full attention."""
+        return None
+
+
+@dataclass(frozen=True)
 class Attend(_Operator):
     """Appends each row's key and value to its sequence's KV cache, as float16, and attends causally."""
 
@@ -97,6 +156,8 @@ class Attend(_Operator):
     window: int | None = None  # a row sees so many positions, its own included
     sinks: Weight | None = None  # for each head, one more score, which has no value and is not scaled
     gate: Value | None = None  # its sigmoid multiplies the result
+    blocks: Value | None = None  # of an Index: a row sees just those, and what follows the last whole block
+    block_tokens: int = 1
     kind: Literal["attend"] = "attend"
 
 
@@ -110,7 +171,7 @@ class Delta(_Operator):
         S ← S × exp(rate × softplus(alpha + alpha_bias))
         S ← S + sigmoid(beta) × (v − S k) kᵀ
 
-    and the result is S q / √head_dim, through `norm` as a Norm has it, times silu(gate).
+    and the result is S q / √head_dim, through `norm` as a Norm has it, times `gating` of the gate.
     """
 
     mixed: Value
@@ -126,11 +187,76 @@ class Delta(_Operator):
     value_heads: int
     head_dim: int
     tiled: bool  # value head h has key head h % key_heads. Otherwise each key head serves a run of them
+    gating: Literal["silu", "sigmoid"] = "silu"
     kind: Literal["delta"] = "delta"
 
     @property
     def channels(self) -> int:
         return (2 * self.key_heads + self.value_heads) * self.head_dim
+
+    @property
+    def tap_count(self) -> int:
+        return self.taps.shape[0] // self.channels
+
+
+@dataclass(frozen=True)
+class Mix(_Operator):
+    """A hyper-connection's way in: one row from the residual *streams* that lie side by side in x.
+
+    With n being x through a Norm of each stream by its own part of `norm`, and s the count of streams,
+
+        out = the streams' mean of n × sigmoid(up · silu(down · n / s))
+        shares = 2 sigmoid(inject · n / s)
+    """
+
+    x: Value
+    norm: Weight
+    epsilon: float
+    down: Weight
+    up: Weight
+    inject: Weight | None = None  # one vector of [streams, x's width]
+    shares: Value | None = None
+    kind: Literal["mix"] = "mix"
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+
+@dataclass(frozen=True)
+class Spread(_Operator):
+    """A hyper-connection's way out: adds y to each of the streams, times its share. Without those two, each
+    stream starts as y."""
+
+    y: Value
+    streams: Value | None = None
+    shares: Value | None = None
+    kind: Literal["spread"] = "spread"
+
+
+@dataclass(frozen=True)
+class Recall(_Operator):
+    """Adds `value` to each of the streams in x, as far as the stream agrees with its part of `key`.
+
+    The agreement a is the product of the two, each through its norm as in a Mix, over √(a stream's width).
+    With g = value × sigmoid(sign(a) √max(|a|, LEAST_AGREEMENT)), the stream gains g, and the SiLU of a causal
+    convolution of g through `value_norm`. Its taps are `dilation` positions apart.
+    """
+
+    x: Value
+    key: Value
+    value: Value
+    query_norm: Weight
+    key_norm: Weight
+    value_norm: Weight
+    taps: Weight  # as in a Delta
+    dilation: int
+    epsilon: float
+    kind: Literal["recall"] = "recall"
+
+    @property
+    def channels(self) -> int:
+        return self.value_norm.shape[0]
 
     @property
     def tap_count(self) -> int:
@@ -173,7 +299,24 @@ class Experts(_Operator):
     kind: Literal["experts"] = "experts"
 
 
-Operator = Embed | Norm | Linear | Rope | Attend | Delta | Map | Route | Experts
+Operator = (
+    Embed
+    | Ngrams
+    | Norm
+    | Linear
+    | Rope
+    | Index
+    | Attend
+    | Delta
+    | Mix
+    | Spread
+    | Recall
+    | Map
+    | Route
+    | Experts
+)
+Paged = Attend | Index  # these keep something for each token of a sequence,
+Recurrent = Delta | Recall  # and these a state of one size
 
 
 @dataclass(frozen=True)
@@ -201,13 +344,18 @@ class Graph:
 
 def inputs_of(operator: Operator) -> tuple[Value, ...]:
     match operator:
-        case Embed():
+        case Embed() | Ngrams():
             return ()
-        case Norm() | Linear() | Rope():
+        case Norm() | Linear() | Rope() | Mix():
             return (operator.x,)
         case Attend():
-            gates = () if operator.gate is None else (operator.gate,)
-            return operator.query, operator.key, operator.value, *gates
+            return _given(operator.query, operator.key, operator.value, operator.gate, operator.blocks)
+        case Index():
+            return operator.query, operator.key
+        case Spread():
+            return _given(operator.y, operator.streams, operator.shares)
+        case Recall():
+            return operator.x, operator.key, operator.value
         case Delta():
             return operator.mixed, operator.gate, operator.alpha, operator.beta
         case Map():
@@ -219,8 +367,18 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
 
 
 def outputs_of(operator: Operator) -> tuple[Value, ...]:
-    return (operator.out, operator.ids) if isinstance(operator, Route) else (operator.out,)
+    match operator:
+        case Route():
+            return operator.out, operator.ids
+        case Mix():
+            return _given(operator.out, operator.shares)
+        case _:
+            return (operator.out,)
 
 
 def weights_of(operator: Operator) -> tuple[Weight, ...]:
     return tuple(field for field in vars(operator).values() if isinstance(field, Weight))
+
+
+def _given(*values: Value | None) -> tuple[Value, ...]:
+    return tuple(value for value in values if value is not None)

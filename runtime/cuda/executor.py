@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.batch import BATCH, Mode, record_bytes
+from strata_compile.formats.batch import BATCH, MOST_ROWS, Mode, record_bytes
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.operators import Graph, WeightSource
 from strata_compile.formats.program import Program, Regime
@@ -50,6 +50,9 @@ class CudaExecutor:
         self._seen = on_host((WINDOW_TOKENS, -(-graph.vocabulary // 32) * 4), np.dtype(np.uint8))
         self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
         spaces = {"seen": self._seen.ctypes.data, "chosen": self._chosen.ctypes.data}
+        if ngrams := memory.ngrams_of(graph):
+            self._ngram_rows = on_host((MOST_ROWS, memory.ngram_row_bytes(ngrams)), np.dtype(np.uint8))
+            spaces["ngrams"] = self._ngram_rows.ctypes.data
         self._stages = [
             StageProgram(
                 runner, plan.model, graph, programs[runner.launches.arch],
@@ -168,6 +171,8 @@ class CudaExecutor:
 
     def _write_record(self, batch: Batch, outputs: Sequence[int]) -> None:
         fields, first = self._fields, 0
+        if batch.ngram_rows is not None:
+            self._ngram_rows[: batch.rows, : batch.ngram_rows.shape[1]] = batch.ngram_rows
         for n, output in enumerate(outputs):
             fields["outputs"][n] = output
         for n, (feed, position) in enumerate(zip(batch.feeds, batch.positions, strict=True)):

@@ -56,17 +56,15 @@ class StageProgram:
                 each.cubin, [Kernel(each.name, 1, each.threads, each.shared_bytes)]
             )
 
-        self._attends, self._deltas = memory.attends_of(graph, layers), memory.deltas_of(graph, layers)
+        self._paged, self._recurrent = memory.paged_of(graph, layers), memory.recurrent_of(graph, layers)
         on_card, tables = memory.stage_weights(graph, layers)
         self._numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
         sizes: dict[tuple[str, int], int] = {
             ("weight", self._numbers[w]): memory.weight_bytes(w) for w in on_card
         }
-        for attend in self._attends:
-            pages = sequences * memory.sequence_pages(attend.window, context)
-            sizes["cache", attend.out] = pages * memory.page_bytes(attend)
-            sizes["pages", attend.window or 0] = memory.page_table_bytes(context)
-        sizes |= {("cache", delta.out): sequences * memory.state_bytes(delta) for delta in self._deltas}
+        kept = memory.sequence_bytes(graph, layers, context)
+        sizes |= {("cache", out): sequences * size for out, size in kept.items()}
+        sizes |= memory.context_bytes(graph, layers, context)
         fixed = memory.fixed_bytes(graph, layers, workspace_row_bytes(model))
         sizes |= {(name, 0): size for name, size in fixed.items()}
 
@@ -112,20 +110,20 @@ class StageProgram:
             self.lane.launch(Kernel(kernel.name, blocks, kernel.threads), arguments)
 
     def update_pages(self, pages: Mapping[int | None, Pages]) -> None:
-        for window in {attend.window for attend in self._attends}:
+        for window in {paged.window for paged in self._paged}:
             if self._versions.get(window) != pages[window].version:
                 self.lane.upload(self._addresses["pages", window or 0], pages[window].table)
                 self._versions[window] = pages[window].version
 
     def copy_page(self, window: int | None, source: int, target: int) -> None:
-        for attend in self._attends:
-            if attend.window == window:
-                first, size = self._addresses["cache", attend.out], memory.page_bytes(attend)
+        for paged in self._paged:
+            if paged.window == window:
+                first, size = self._addresses["cache", paged.out], memory.page_bytes(paged)
                 self._copy(first + target * size, first + source * size, size)
 
     def copy_state(self, source: int, target: int) -> None:
-        for delta in self._deltas:
-            first, size = self._addresses["cache", delta.out], memory.state_bytes(delta)
+        for recurrent in self._recurrent:
+            first, size = self._addresses["cache", recurrent.out], memory.state_bytes(recurrent)
             self._copy(first + target * size, first + source * size, size)
 
     def fetch_record(self, source: int, size_bytes: int) -> None:

@@ -1,6 +1,7 @@
 """A loaded model: the one interface to a graph on either back end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Self, TypeVar
 
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.operators import Attend, Delta, Graph
+from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
+from strata_compile.formats.graph.operators import Graph, Paged, Recurrent
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
+from strata_compile.runtime.model.ngrams import NgramReader
 from strata_compile.runtime.model.pages import Pages
 from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, Feed
 
@@ -28,16 +31,23 @@ class LanguageModel:
     """
 
     def __init__(
-        self, experts: Experts, graph: Graph, executor: Executor, context: int, sequences: int
+        self,
+        experts: Experts,
+        graph: Graph,
+        executor: Executor,
+        context: int,
+        sequences: int,
+        ngrams: NgramReader | None = None,
     ) -> None:
         self.experts, self.context, self.vocabulary = experts, context, graph.vocabulary
         self.most_rows = executor.most_rows
         self._executor, self._session, self._most_sequences = executor, session_of(experts), sequences
-        windows = dict.fromkeys(each.window for each in graph.operators if isinstance(each, Attend))
+        windows = dict.fromkeys(each.window for each in graph.operators if isinstance(each, Paged))
         self._pages = {window: Pages(window, context, sequences) for window in windows}
         self._lengths: dict[int, int] = {}
-        self._is_recurrent = any(isinstance(each, Delta) for each in graph.operators)
+        self._is_recurrent = any(isinstance(each, Recurrent) for each in graph.operators)
         self._taken_in = [0] * sequences  # the tokens that a recurrent state may hold for good
+        self._ngrams = ngrams
 
     def new_sequence(self) -> int:
         for sequence in range(self._most_sequences):
@@ -65,6 +75,8 @@ class LanguageModel:
         self._lengths[twin], self._taken_in[twin] = length, self._taken_in[sequence]
         for pages in self._pages.values():
             pages.share(sequence, twin)
+        if self._ngrams:
+            self._ngrams.copy(sequence, twin)
         return twin
 
     @uninterrupted()
@@ -87,9 +99,19 @@ class LanguageModel:
 
     def chunks(self, start: int, end: int) -> list[tuple[int, int]]:
         """The steps of a prompt, as spans. They are the fewest, since each streams the misses, and of even
-        size, so that none is too short to hide that."""
-        count = -(-(end - start) // min(self.most_rows, self._executor.prompt_rows(end)))
-        return list(pairwise(start + (end - start) * n // count for n in range(count + 1)))
+        size, so that none is too short to hide that. A recurrent state gets whole tiles, and with them the
+        same bits for any size of step."""
+        most = min(self.most_rows, self._executor.prompt_rows(end))
+        unit = DELTA_TILE_TOKENS if self._is_recurrent and most >= DELTA_TILE_TOKENS else 1
+        units = -(-(end - start) // unit)
+        count = -(-units // (most // unit))
+        return list(pairwise([*(start + unit * (units * n // count) for n in range(count)), end]))
+
+    def expect(self, sequence: int, tokens: Sequence[int]) -> None:
+        """Says which tokens the sequence's next steps will append, so that what they need from disk is read
+        while the earlier ones run."""
+        if self._ngrams:
+            self._ngrams.read_ahead(sequence, self.length(sequence), tokens)
 
     def logits(
         self, feeds: Sequence[Feed], mode: Mode, at_router: AtRouter | None = None
@@ -117,6 +139,8 @@ class LanguageModel:
         return np.stack(chosen)
 
     def close(self) -> None:
+        if self._ngrams:
+            self._ngrams.stop_reading()
         self.experts.close()
 
     def __enter__(self) -> Self:
@@ -138,7 +162,7 @@ class LanguageModel:
                 for window, pages in self._pages.items():
                     for source, target in pages.extend(spans):
                         self._executor.copy_page(window, source, target)
-                result = run(batch)
+                result = run(self._with_ngram_rows(batch))
                 self._session.watch.check()
                 backend.raise_faults()
                 allow_interrupt()  # now, while no window has slid and the step can be taken back
@@ -151,6 +175,13 @@ class LanguageModel:
                 for pages in self._pages.values():
                     pages.slide(sequence, start, end)
             return result
+
+    def _with_ngram_rows(self, batch: Batch) -> Batch:
+        if not (ngrams := self._ngrams):
+            return batch
+        starts = zip(batch.feeds, batch.positions, strict=True)
+        rows = [ngrams.append(feed.sequence, position, feed.tokens) for feed, position in starts]
+        return replace(batch, ngram_rows=np.concatenate(rows))
 
     def _check(self, batch: Batch, end: int) -> None:
         feeds = batch.feeds

@@ -7,7 +7,7 @@ from strata_compile.formats import reserves
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.batch import MOST_SEQUENCES
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import pools, stage_reserves
+from strata_compile.formats.graph.memory import ngrams_of, pools, stage_reserves
 from strata_compile.formats.graph.operators import Graph, WeightSource
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
@@ -16,6 +16,7 @@ from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.loading import start
 from strata_compile.runtime.model.language_model import LanguageModel
+from strata_compile.runtime.model.ngrams import NgramReader
 from strata_compile.runtime.model.steps import Executor
 
 
@@ -45,7 +46,9 @@ def start_model(
         experts = stack.enter_context(start(backend, artifact, weights, strict=strict, pool_bytes=pool_bytes))
         with session_of(experts).open() as running:
             executor = _executor(running, artifact, graph, dense, sequences, by_layer)
-        model = LanguageModel(experts, graph, executor, plan.settings.context, sequences)
+        ngrams = ngrams_of(graph)
+        reader = NgramReader(ngrams, dense.table(ngrams.table)) if ngrams else None
+        model = LanguageModel(experts, graph, executor, plan.settings.context, sequences, reader)
         stack.pop_all()
     return model
 

@@ -52,6 +52,7 @@ class Batch:
     feeds: Sequence[Feed]
     positions: Sequence[int]  # of each feed's first token
     pages: Mapping[int | None, Pages]  # by window
+    ngram_rows: NDArray[np.uint8] | None = None  # [rows, bytes], for a graph with an n-gram table
 
     @property
     def rows(self) -> int:
@@ -88,4 +89,4 @@ class Executor(Protocol):
         """In every layer with that window."""
 
     def copy_state(self, source: int, target: int) -> None:
-        """From one sequence to another, in every Delta."""
+        """From one sequence to another, in every Delta and Recall."""

@@ -2,7 +2,9 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import xor
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -24,6 +26,7 @@ from strata_compile.runtime.reference import reference
 from support.artifacts import machine_for
 
 DELTA = "delta"
+BOUNDARY = 7  # the token at which n-grams start anew
 _MOST_DRAWN_BLOCKS = 100_003  # a larger matrix repeats these
 
 
@@ -51,6 +54,11 @@ class RandomModel:
     delta_heads: tuple = (2, 4, 32)  # of keys and of values, and their size
     tiled: bool = True
     taps: int = 4
+    gating: str = "silu"
+    streams: int = 0  # of hyper-connections, which then stand in for the norms
+    mix: tuple = (32, "F16", "F16")  # their rank, and the types of down and up
+    index: tuple | None = None  # heads, their size, the tokens of a block and the blocks that are chosen
+    ngrams: tuple | None = None  # the type and width of a table with four heads, in the last layer
 
     @cached_property
     def graph(self):
@@ -67,15 +75,24 @@ class RandomModel:
 
     def matrix(self, weight):
         rows, columns = weight.shape
-        quant, size = TYPES_BY_NAME[weight.type], 1 if weight.name == "embedding" else columns**-0.5
+        quant, size = (
+            TYPES_BY_NAME[weight.type],
+            1 if weight.name in ("embedding", "ngrams") else columns**-0.5,
+        )
         count = rows * columns // quant.block_weights
         drawn = random_blocks(weight.type, min(count, _MOST_DRAWN_BLOCKS), size, _generator(weight))
         return np.resize(drawn, count * quant.block_bytes)
+
+    def table(self, weight):
+        rows = self.matrix(weight).reshape(weight.shape[0], -1)
+        return SimpleNamespace(ask_for=len, gather=lambda numbers: rows[numbers].reshape(len(numbers), -1))
 
     def vector(self, weight):
         noise = _generator(weight).standard_normal(weight.shape, np.float32)
         if "rate" in weight.name:  # from heads that forget at once to ones that hardly do
             return -np.exp(2 * noise - 2)
+        if "inject" in weight.name:
+            return 4 * noise * (self.streams / weight.shape[0]) ** 0.5
         return 1 + noise / 4 if "norm" in weight.name else noise / (1 if "sinks" in weight.name else 4)
 
     def load(self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, **options):
@@ -122,10 +139,24 @@ class RandomModel:
         match o:
             case op.Embed():
                 return self._floats(o.table)[tokens]
+            case op.Ngrams():
+                return self._floats(o.table)[_ngram_rows(o, tokens)].reshape(rows, -1)
+            case op.Index():
+                norms, count = map(self._floats, op.weights_of(o)), self.graph.widths[o.out]
+                return _indexed(o, *inputs, *norms, self.graph.rotations[o.rotation], count)
+            case op.Mix():
+                mixed, values[o.shares] = _mixed(
+                    o, self.streams, *inputs, *map(self._floats, op.weights_of(o))
+                )
+                return mixed
+            case op.Spread():
+                y, streams, shares = inputs if inputs[1:] else (*inputs, 0, np.ones((rows, self.streams)))
+                return streams + (shares[:, :, None] * y[:, None]).reshape(rows, -1)
+            case op.Recall():
+                return _recalled(o, *inputs, *map(self._floats, op.weights_of(o)))
             case op.Norm():
                 x = inputs[0].reshape(rows, -1, o.weight.shape[0])
-                x = x / np.sqrt((x * x).mean(-1, keepdims=True) + o.epsilon)
-                return (x * self._floats(o.weight)).reshape(rows, -1)
+                return (_unit(x, o.epsilon) * self._floats(o.weight)).reshape(rows, -1)
             case op.Linear():
                 return inputs[0] @ self._floats(o.weight).T + (self._floats(o.bias) if o.bias else 0)
             case op.Rope():
@@ -133,7 +164,8 @@ class RandomModel:
                 return _rotated(heads, self.graph.rotations[o.rotation]).reshape(rows, -1)
             case op.Attend():
                 heads = (each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs[:3])
-                attended = _attended(o, *heads, self._floats(o.sinks) if o.sinks else -np.inf)
+                sinks = self._floats(o.sinks) if o.sinks else -np.inf
+                attended = _attended(o, *heads, sinks, True if o.blocks is None else inputs[-1])
                 return attended if o.gate is None else attended * _FUNCTIONS["sigmoid"](inputs[3])
             case op.Delta():
                 return _recurred(o, *inputs, *map(self._floats, op.weights_of(o)))
@@ -166,20 +198,71 @@ def _generator(weight):
     return np.random.default_rng(zlib.crc32(weight.name.encode()))
 
 
-def _rotated(heads, rotation):
+def _rotated(heads, rotation, step=1):
     pairs, result = len(rotation.frequencies), heads.copy()
     first = slice(0, 2 * pairs, 2) if rotation.adjacent else slice(pairs)
     second = slice(1, 2 * pairs, 2) if rotation.adjacent else slice(pairs, 2 * pairs)
-    angles = np.arange(len(heads))[:, None, None] * np.array(rotation.frequencies)
+    angles = step * np.arange(len(heads))[:, None, None] * np.array(rotation.frequencies)
     turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles) * rotation.scale
     result[..., first], result[..., second] = turned.real, turned.imag
     return result
 
 
-def _attended(attend, q, k, v, sinks):
+def _unit(x, epsilon):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+
+def _ngram_rows(ngrams, tokens):
+    size, rows, known = len(ngrams.multipliers), [], []
+    for token in tokens:
+        last = [token, *known, *[ngrams.boundary] * size]
+        products = [each * factor % 2**64 for each, factor in zip(last, ngrams.multipliers, strict=False)]
+        lengths = 2 + np.arange(len(ngrams.sizes)) // (len(ngrams.sizes) // (size - 1))
+        heads = zip(lengths, ngrams.sizes, ngrams.offsets, strict=True)
+        rows.append([reduce(xor, products[:length]) % count + offset for length, count, offset in heads])
+        known = [] if token == ngrams.boundary else [token, *known[:size]]
+    return np.array(rows)
+
+
+def _indexed(index, query, key, query_norm, key_norm, rotation, count):
+    """Not the blocks' numbers, but whether each row may see each position."""
+    rows, size = len(query), index.block_tokens
+    means = key[: rows // size * size].reshape(-1, size, index.head_dim).mean(axis=1, keepdims=True)
+    keys = _rotated(_unit(means, index.epsilon) * key_norm, rotation, size)[:, 0]
+    queries = _rotated(_unit(query.reshape(rows, index.heads, -1), index.epsilon) * query_norm, rotation)
+    seen = np.ones((rows, rows), bool)
+    for row, scores in enumerate(np.maximum(queries @ keys.T, 0).sum(axis=1)):
+        for block in np.argsort(-scores[: (row + 1) // size], kind="stable")[count:]:
+            seen[row, block * size : (block + 1) * size] = False
+    return seen
+
+
+def _mixed(mix, count, x, norm, down, up, inject=None):
+    normed = _unit(x.reshape(len(x), count, -1), mix.epsilon).reshape(x.shape) * norm
+    gates = _FUNCTIONS["sigmoid"](_FUNCTIONS["silu"](normed @ down.T / count) @ up.T)
+    shares = mix.inject and 2 * _FUNCTIONS["sigmoid"](normed @ inject.reshape(count, -1).T / count)
+    return (normed * gates).reshape(len(x), count, -1).mean(axis=1), shares
+
+
+def _recalled(recall, x, key, value, query_norm, key_norm, value_norm, taps):
+    rows, width = value.shape
+
+    def normed(wide, norm):
+        return _unit(wide.reshape(rows, -1, width), recall.epsilon) * norm.reshape(-1, width)
+
+    agreement = (normed(x, query_norm) * normed(key, key_norm)).sum(-1, keepdims=True) / np.sqrt(width)
+    root = np.sign(agreement) * np.sqrt(np.maximum(abs(agreement), op.LEAST_AGREEMENT))
+    gained = (_FUNCTIONS["sigmoid"](root) * value[:, None]).reshape(rows, -1)
+    reach = (recall.tap_count - 1) * recall.dilation
+    padded = np.pad(normed(gained, value_norm).reshape(rows, -1), ((reach, 0), (0, 0)))
+    seen = sliding_window_view(padded, reach + 1, axis=0)[..., :: recall.dilation]
+    return x + gained + _FUNCTIONS["silu"]((seen * taps.reshape(recall.channels, -1)).sum(-1))
+
+
+def _attended(attend, q, k, v, sinks, seen):
     k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
     ages = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
-    scores = np.where((ages >= 0) & (ages < (attend.window or np.inf)), q @ k.swapaxes(1, 2), -np.inf)
+    scores = np.where(seen & (ages >= 0) & (ages < (attend.window or np.inf)), q @ k.swapaxes(1, 2), -np.inf)
     peaks = attend.scale * scores.max(axis=2, keepdims=True)
     terms = np.exp(attend.scale * scores - peaks)
     totals = terms.sum(axis=2, keepdims=True) + np.exp(np.reshape(sinks, (-1, 1, 1)) - peaks)
@@ -201,9 +284,7 @@ def _recurred(delta, mixed, gate, alpha, beta, taps, rate, alpha_bias, norm):
         change = taken[t, :, None] * (v[t] - np.einsum("hvk,hk->hv", state, k[t]))
         state += change[:, :, None] * k[t, :, None]
         y[t] = np.einsum("hvk,hk->hv", state, q[t]) / np.sqrt(size)
-    return (y / np.sqrt((y * y).mean(-1, keepdims=True) + delta.epsilon) * norm).reshape(rows, -1) * silu(
-        gate
-    )
+    return (_unit(y, delta.epsilon) * norm).reshape(rows, -1) * _FUNCTIONS[delta.gating](gate)
 
 
 class _Builder:
@@ -214,21 +295,71 @@ class _Builder:
         shape = self._shape
         table = op.Weight("embedding", shape.types[4], (shape.vocabulary, shape.hidden))
         x = self._scaled(self._add(op.Embed, shape.hidden, table), 1.5)
-        for self._layer, window in enumerate(shape.windows):
-            normed = self._norm(x, "attention")
-            mixed = self._delta(normed) if window == DELTA else self._attention(normed, window)
-            x = self._map("add", x, self._scaled(mixed, 0.7))
-            x = self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
-        self._layer += 1
+        normed = self._connected(x) if shape.streams else self._summed(x)
         head = replace(table, name="head", type=shape.types[5]) if shape.types[5] else table
-        self._scaled(self._add(op.Linear, shape.vocabulary, self._norm(x, "head"), head), 0.25)
+        self._scaled(self._add(op.Linear, shape.vocabulary, normed, head), 0.25)
         pairs = int(shape.head_dim * shape.turning) // 2
         frequencies = tuple(float(np.float32(1e4 ** (-n / pairs))) for n in range(pairs))
         rotation = op.Rotation(frequencies, shape.adjacent, 1.1 if shape.scaled else 1)
         rotations = (rotation,) * (set(shape.windows) != {DELTA})
         return op.Graph(tuple(self._widths), rotations, tuple(self._operators))
 
+    def _summed(self, x):
+        windows = self._shape.windows
+        for self._layer, window in enumerate(windows):
+            x = self._map("add", x, self._scaled(self._attention(self._norm(x, "attention"), window), 0.7))
+            x = self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
+        self._layer += 1
+        return self._norm(x, "head")
+
+    def _connected(self, y):
+        shape, rest = self._shape, ()
+        wide = shape.streams * shape.hidden
+        for self._layer, window in enumerate(shape.windows):
+            x = self._add(op.Spread, wide, y, *rest)
+            if shape.ngrams and self._layer == len(shape.windows) - 1:
+                x = self._recall(x)
+            mixed, shares = self._mix(x, "attention")
+            x = self._add(op.Spread, wide, self._attention(mixed, window), x, shares)
+            mixed, shares = self._mix(x, "experts")
+            y, rest = self._mixture(mixed), (x, shares)
+        self._layer += 1
+        return self._mix(self._add(op.Spread, wide, y, *rest), "head")[0]
+
+    def _mix(self, x, name):
+        shape, wide, (rank, *types) = self._shape, self._widths[x], self._shape.mix
+        down = op.Weight(f"{self._layer}.{name}.down", types[0], (rank, wide))
+        up = op.Weight(f"{self._layer}.{name}.up", types[1], (wide, rank))
+        inject = shares = None
+        if name != "head":
+            inject, shares = self._vector(f"{name}.inject", shape.streams * wide), len(self._widths)
+            self._widths.append(shape.streams)
+        norm = self._vector(f"{name}.norm", wide)
+        return self._add(op.Mix, shape.hidden, x, norm, 1e-5, down, up, inject, shares), shares
+
+    def _recall(self, x):
+        shape, wide, (type_name, width) = self._shape, self._widths[x], self._shape.ngrams
+        table, multipliers = op.Weight("ngrams", type_name, (90, width)), (2**63 + 11, 3**30, 5**20)
+        rows = self._add(
+            op.Ngrams, 4 * width, table, multipliers, (17, 19, 23, 29), (0, 17, 36, 59), BOUNDARY
+        )
+        key = self._linear(rows, "recall key", wide, shape.types[0])
+        value = self._linear(rows, "recall value", shape.hidden, shape.types[0])
+        norms = (self._vector(f"recall.{name}.norm", wide) for name in ("query", "key", "value"))
+        taps = self._vector("recall taps", wide * shape.taps)
+        return self._add(op.Recall, wide, x, key, value, *norms, taps, 3, 1e-5)
+
+    def _index(self, x):
+        heads, size, block_tokens, count = self._shape.index
+        query, key = self._linear(x, "index q", heads * size, "F32"), self._linear(x, "index k", size, "F32")
+        norms = (self._vector(f"index.{name}.norm", size) for name in "qk")
+        return self._add(
+            op.Index, count, query, key, *norms, 1e-5, 0, heads, size, block_tokens
+        ), block_tokens
+
     def _attention(self, x, window):
+        if window == DELTA:
+            return self._delta(x)
         shape, size = self._shape, self._shape.head_dim
         counts = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
         q, k, v = (
@@ -240,6 +371,7 @@ class _Builder:
         q, k = (self._add(op.Rope, self._widths[each], each, size, 0) for each in (q, k))
         sinks = self._vector("sinks", shape.heads) if shape.biases else None
         geometry = shape.heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks, gate
+        geometry += self._index(x) if shape.index else ()
         attended = self._add(op.Attend, shape.heads * size, q, k, v, *geometry)
         return self._linear(attended, "output", shape.hidden, shape.types[3])
 
@@ -253,7 +385,9 @@ class _Builder:
         ]
         sizes = {"taps": channels * shape.taps, "rate": value_heads, "step": value_heads, "delta.norm": size}
         vectors = (self._vector(*each) for each in sizes.items())
-        recurred = self._add(op.Delta, width, *inputs, *vectors, 1e-5, *shape.delta_heads, shape.tiled)
+        recurred = self._add(
+            op.Delta, width, *inputs, *vectors, 1e-5, *shape.delta_heads, shape.tiled, shape.gating
+        )
         return self._linear(recurred, "output", shape.hidden, shape.types[3])
 
     def _mixture(self, x):

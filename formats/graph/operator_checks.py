@@ -1,0 +1,239 @@
+"""What each operator asks of its values and weights, and what its kernels can take."""
+
+from collections.abc import Iterable, Iterator
+
+from strata_compile.formats.batch import PAGE_TOKENS
+from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.codings.coding import PART_WEIGHTS
+from strata_compile.formats.form import LARGEST
+from strata_compile.formats.graph.operators import (
+    Attend,
+    Delta,
+    Embed,
+    Experts,
+    Graph,
+    Index,
+    Linear,
+    Map,
+    Mix,
+    Ngrams,
+    Norm,
+    Operator,
+    Recall,
+    Rope,
+    Route,
+    Spread,
+    Weight,
+    inputs_of,
+)
+from strata_compile.formats.limits import MOST_TOP_K
+
+_MOST_HEADS = 256  # each has a ticket for each row of a window
+_HEAD_STEP, _MOST_HEAD_DIM = 8, 256
+_DELTA_HEAD_DIMS, _MOST_TAPS = (32, 64, 128), 8  # a block holds a head's state in its registers
+_MOST_ROUTED_EXPERTS = 1 << 12  # a warp holds their logits in its registers
+_MOST_WINDOW = 1 << 30  # kernels add it to a position in 32 bits
+_MOST_INDEX_HEADS, _MOST_CHOSEN_BLOCKS = 16, 4096  # a CPU thread keeps the best blocks in its scratch
+_MOST_STREAMS, _MOST_STREAM_WIDTH, _MOST_RANK = 8, 8192, 2048  # a block holds a stream in shared memory
+_MOST_NGRAM_TOKENS, _MOST_NGRAM_WIDTH = 8, 8192
+_INPUTS = {"add": 2, "multiply": 2, "scale": 1, "sigmoid": 1, "silu": 1}
+
+Faults = Iterator[str]
+
+
+def operator_faults(graph: Graph, operator: Operator) -> Faults:
+    """As clauses without a subject. Each relies on there being none before it."""
+    out, widths = graph.widths[operator.out], [graph.widths[value] for value in inputs_of(operator)]
+    match operator:
+        case Ngrams():
+            yield from _ngrams(operator, out, graph.vocabulary)
+        case Index():
+            yield from _index(operator, out, *widths)
+            yield from _turning(graph, operator)
+        case Mix():
+            yield from _mix(graph, operator, out, *widths)
+        case Spread():
+            yield from _streams(out, widths[0])
+            if (operator.streams is None) != (operator.shares is None):
+                yield "has one of streams and shares without the other"
+            yield from _wide(widths[1:2], out)
+            yield from _wide(widths[2:], out // widths[0])
+        case Recall():
+            yield from _recall(operator, out, *widths)
+        case Embed():
+            yield from _shaped(operator.table, graph.vocabulary, out)
+        case Norm():
+            yield from _wide(widths, out)
+            if len(operator.weight.shape) != 1 or out % operator.weight.shape[0]:
+                yield f"has {operator.weight.name} of shape {list(operator.weight.shape)} for rows of {out}"
+            yield from _epsilon(operator.epsilon)
+        case Linear():
+            yield from _shaped(operator.weight, out, *widths)
+            yield from _shaped(operator.bias, out)
+        case Rope():
+            yield from _wide(widths, out)
+            yield from _turning(graph, operator)
+            if out % operator.head_dim:
+                yield f"has heads of {operator.head_dim} in rows of {out}"
+        case Attend():
+            yield from _attend(operator, out, *widths[: 3 if operator.gate is None else 4])
+        case Delta():
+            yield from _delta(operator, out, *widths)
+        case Map():
+            if len(widths) != _INPUTS.get(operator.function):
+                yield f"has {len(widths)} inputs for {operator.function!r:.20}"
+            spreads = operator.function == "multiply" and widths[1] == 1
+            yield from _wide(widths[:1] if spreads else widths, out)
+            if not are_finite([operator.constant]) or (
+                operator.function != "scale" and operator.constant != 1
+            ):
+                yield f"has a constant of {operator.constant}"
+        case Route():
+            yield from _wide([graph.widths[operator.ids]], out)
+            if widths[0] > _MOST_ROUTED_EXPERTS:
+                yield f"chooses among {widths[0]:,} experts, and kernels take up to {_MOST_ROUTED_EXPERTS:,}"
+            if out > min(widths[0], MOST_TOP_K):
+                yield f"chooses {out:,} of {widths[0]:,} experts"
+        case Experts():
+            yield from _wide(widths[:1], out)
+            yield from _wide(widths[1:2], widths[2])
+
+
+def _attend(attend: Attend, out: int, *widths: int) -> Faults:
+    if not 0 < attend.kv_heads <= attend.heads <= _MOST_HEADS or attend.heads % attend.kv_heads:
+        yield (
+            f"has {attend.heads:,} heads on {attend.kv_heads:,} KV heads, "
+            f"and kernels take equal groups of up to {_MOST_HEADS} in all"
+        )
+    yield from _head_dim(attend.head_dim)
+    yield from _wide([out, widths[0], *widths[3:]], attend.heads * attend.head_dim)
+    yield from _wide(widths[1:3], attend.kv_heads * attend.head_dim)
+    yield from _shaped(attend.sinks, attend.heads)
+    if attend.scale <= 0 or not are_finite([2 * attend.scale]):  # kernels multiply it by log₂ e
+        yield f"has a scale of {attend.scale}"
+    if attend.window is not None and not 0 < attend.window <= _MOST_WINDOW:
+        yield f"has a window of {attend.window:,}, and kernels take from 1 to {_MOST_WINDOW:,}"
+
+
+def _index(index: Index, out: int, query: int, key: int) -> Faults:
+    if not 0 < index.heads <= _MOST_INDEX_HEADS:
+        yield f"has {index.heads:,} heads, and kernels take from 1 to {_MOST_INDEX_HEADS}"
+    yield from _head_dim(index.head_dim)
+    if index.block_tokens < 1 or PAGE_TOKENS % index.block_tokens:
+        yield f"has blocks of {index.block_tokens:,} tokens, and kernels take divisors of {PAGE_TOKENS}"
+    if out > _MOST_CHOSEN_BLOCKS:
+        yield f"chooses {out:,} blocks, and kernels take up to {_MOST_CHOSEN_BLOCKS:,}"
+    yield from _wide([query], index.heads * index.head_dim)
+    yield from _wide([key], index.head_dim)
+    yield from _shaped(index.query_norm, index.head_dim)
+    yield from _shaped(index.key_norm, index.head_dim)
+    yield from _epsilon(index.epsilon)
+
+
+def _ngrams(ngrams: Ngrams, out: int, vocabulary: int) -> Faults:
+    tokens, heads, shape = len(ngrams.multipliers), len(ngrams.sizes), ngrams.table.shape
+    if (
+        not 1 < tokens <= _MOST_NGRAM_TOKENS
+        or not heads
+        or heads % (tokens - 1)
+        or len(ngrams.offsets) != heads
+    ):
+        yield f"has {heads:,} heads and {len(ngrams.offsets):,} offsets for n-grams of {tokens:,} tokens"
+    if not all(0 <= each < 1 << 64 for each in ngrams.multipliers) or not 0 <= ngrams.boundary < vocabulary:
+        yield "has a multiplier beyond 64 bits, or a boundary that is no token"
+    if len(shape) != 2 or heads * shape[1] != out:
+        yield f"has {ngrams.table.name} of shape {list(shape)} for {heads:,} heads in rows of {out:,}"
+    if not all(
+        0 <= at < at + size <= shape[0] for at, size in zip(ngrams.offsets, ngrams.sizes, strict=True)
+    ):
+        yield f"has a head beyond the {shape[0]:,} rows of {ngrams.table.name}"
+    if out % (block := CODINGS[ngrams.table.type].block_weights) or out > _MOST_NGRAM_WIDTH:
+        yield f"makes rows of {out:,}, and kernels take multiples of {block} up to {_MOST_NGRAM_WIDTH:,}"
+
+
+def _mix(graph: Graph, mix: Mix, out: int, wide: int) -> Faults:
+    yield from _streams(wide, out)
+    yield from _shaped(mix.norm, wide)
+    yield from _shaped(mix.down, mix.rank, wide)
+    yield from _shaped(mix.up, wide, mix.rank)
+    if mix.rank > _MOST_RANK:
+        yield f"has a rank of {mix.rank:,}, and kernels take up to {_MOST_RANK:,}"
+    if out % (block := CODINGS[mix.down.type].block_weights):
+        yield f"has streams of {out:,}, and kernels take {mix.down.type} in runs of {block}"
+    if (mix.inject is None) != (mix.shares is None):
+        yield "has one of shares and their weights without the other"
+    yield from _shaped(mix.inject, wide // out * wide)
+    yield from _wide([] if mix.shares is None else [graph.widths[mix.shares]], wide // out)
+    yield from _epsilon(mix.epsilon)
+
+
+def _recall(recall: Recall, out: int, x: int, key: int, value: int) -> Faults:
+    yield from _streams(out, value)
+    yield from _wide([x, key], out)
+    for norm in (recall.query_norm, recall.key_norm, recall.value_norm):
+        yield from _shaped(norm, out)
+    yield from _taps(recall)
+    if not 0 < recall.dilation <= _MOST_NGRAM_TOKENS:
+        yield f"has a dilation of {recall.dilation:,}, and kernels take from 1 to {_MOST_NGRAM_TOKENS}"
+    yield from _epsilon(recall.epsilon)
+
+
+def _delta(delta: Delta, out: int, mixed: int, gate: int, *per_head: int) -> Faults:
+    if not 0 < delta.key_heads <= delta.value_heads <= _MOST_HEADS or delta.value_heads % delta.key_heads:
+        yield (
+            f"has {delta.value_heads:,} value heads on {delta.key_heads:,} key heads, "
+            f"and kernels take equal groups of up to {_MOST_HEADS} in all"
+        )
+    if delta.head_dim not in _DELTA_HEAD_DIMS:
+        yield f"has heads of {delta.head_dim:,}, and kernels take {', '.join(map(str, _DELTA_HEAD_DIMS))}"
+    yield from _wide([out, gate], delta.value_heads * delta.head_dim)
+    yield from _wide([mixed], delta.channels)
+    yield from _wide(per_head, delta.value_heads)
+    yield from _taps(delta)
+    yield from _shaped(delta.rate, delta.value_heads)
+    yield from _shaped(delta.alpha_bias, delta.value_heads)
+    yield from _shaped(delta.norm, delta.head_dim)
+    yield from _epsilon(delta.epsilon)
+
+
+def _taps(operator: Delta | Recall) -> Faults:
+    if not 0 < operator.tap_count <= _MOST_TAPS:
+        yield f"has a convolution of {operator.tap_count:,} taps, and kernels take from 1 to {_MOST_TAPS}"
+    yield from _shaped(operator.taps, operator.channels * operator.tap_count)
+
+
+def _streams(wide: int, width: int) -> Faults:
+    if width % PART_WEIGHTS or width > _MOST_STREAM_WIDTH:
+        taken = f"multiples of {PART_WEIGHTS} up to {_MOST_STREAM_WIDTH:,}"
+        yield f"has streams of {width:,}, and kernels take {taken}"
+    if wide % width or wide > _MOST_STREAMS * width:
+        yield f"has streams of {width:,} in rows of {wide:,}, and kernels take 1 to {_MOST_STREAMS} of them"
+
+
+def _head_dim(head_dim: int) -> Faults:
+    if head_dim % _HEAD_STEP or not 0 < head_dim <= _MOST_HEAD_DIM:
+        yield f"has heads of {head_dim:,}, and kernels take multiples of {_HEAD_STEP} up to {_MOST_HEAD_DIM}"
+
+
+def _turning(graph: Graph, operator: Rope | Index) -> Faults:
+    if 2 * (pairs := len(graph.rotations[operator.rotation].frequencies)) > operator.head_dim:
+        yield f"turns {pairs} pairs in heads of {operator.head_dim}"
+
+
+def _shaped(weight: Weight | None, *shape: int) -> Faults:
+    if weight and weight.shape != shape:
+        yield f"has {weight.name} of shape {list(weight.shape)}, and needs {list(shape)}"
+
+
+def _epsilon(epsilon: float) -> Faults:
+    if epsilon < 0 or not are_finite([epsilon]):
+        yield f"has an epsilon of {epsilon}"
+
+
+def _wide(widths: Iterable[int], wanted: int) -> Faults:
+    return (f"has a value of width {width:,}, and needs {wanted:,}" for width in widths if width != wanted)
+
+
+def are_finite(numbers: Iterable[float]) -> bool:
+    """In float32."""
+    return all(abs(number) <= LARGEST for number in numbers)

@@ -1,0 +1,81 @@
+"""Hyper-connections, chosen blocks and the n-gram table on each back end, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.batch import Mode
+from strata_compile.formats.graph.checks import graph_fault
+from strata_compile.runtime.model.steps import Feed
+from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
+from support.graphs import BOUNDARY, DELTA, RandomModel, apart
+
+ALL = RandomModel(
+    windows=(None, DELTA), gated=True, shared_expert=True, turning=0.25, gating="sigmoid",
+    streams=4, index=(4, 32, 4, 6), ngrams=("F16", 8),
+)  # fmt: skip
+SHAPES = {
+    "all": ALL,
+    "odd": RandomModel(
+        hidden=96, heads=18, kv_heads=1, head_dim=40, windows=(None,), turning=0.4, taps=2, biases=True,
+        streams=3, mix=(96, "F32", "BF16"), index=(3, 24, 1, 21), ngrams=("F32", 24),
+    ),
+    "quantised": replace(
+        ALL, hidden=256, heads=12, kv_heads=1, head_dim=256, top_k=6, windows=(None,),
+        mix=(64, "Q6_K", "Q8_0"), index=(4, 128, 8, 40), ngrams=("IQ4_NL", 160),
+    ),
+}  # fmt: skip
+
+
+def tokens_of(shape, count, seed=0):
+    """With boundaries alone, side by side and two apart."""
+    tokens = shape.tokens(count, seed)
+    return [BOUNDARY if n % 13 in (3, 4, 9, 11) else token for n, token in enumerate(tokens)]
+
+
+@pytest.mark.parametrize(("name", "length"), [("all", 17), ("all", 90), ("odd", 70), ("quantised", 40)])
+@pytest.mark.stand_in_sweep(name=["all"], length=[90])
+def test_every_regime_gives_the_graphs_logits(backend, name, length):
+    shape = SHAPES[name]
+    tokens = tokens_of(shape, length)
+    assert graph_fault(shape.graph) is None
+    with shape.load(backend) as model:
+        bound = ROUNDED if name == "quantised" else EXACT
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
+
+
+def test_the_choice_of_blocks_shows_in_the_logits():
+    tokens, roomy = tokens_of(ALL, 90), replace(ALL, index=(4, 32, 4, 100))
+    assert apart(ALL.logits(tokens), roomy.logits(tokens))[-16:].min() > 10 * EXACT
+
+
+def test_a_prompt_may_be_cut_anywhere_and_share_its_steps(backend):
+    tokens, other = tokens_of(ALL, 58), tokens_of(ALL, 43, seed=1)
+    with ALL.load(backend, sequences=2) as model:
+        sequence, stranger = model.new_sequence(), model.new_sequence()
+        model.expect(sequence, tokens)
+        for own, theirs in zip(
+            np.split(tokens[:50], [1, 3, 30]), np.split(other[:39], [5, 6, 9]), strict=True
+        ):
+            model.logits([Feed(stranger, theirs.tolist(), 0), Feed(sequence, own.tolist(), 0)], Mode.PROMPT)
+        logits = model.logits([Feed(sequence, tokens[50:], 8), Feed(stranger, other[39:], 4)], Mode.PROMPT)
+    require_close(logits, [*ALL.logits(tokens)[50:], *ALL.logits(other)[39:]], EXACT)
+
+
+def test_a_row_has_the_same_bits_alone_in_a_window_and_after_rejected_rows(backend):
+    tokens, drafts = tokens_of(ALL, 45), ALL.tokens(8, seed=1)
+    with ALL.load(backend, sequences=2) as model:
+        alone, logits = model.new_sequence(), []
+        skip(model, alone, tokens[:30])
+        twin = model.fork(alone)
+        for accepted in (3, 0, 7, 1):
+            length = model.length(twin)
+            window = tokens[length:][:accepted] + drafts[accepted:]
+            logits += [*read(model, twin, window, [8], Mode.VERIFY)[:accepted]]
+            assert model.commit(twin, length + accepted) == length + accepted
+        expected = read(model, alone, tokens[30:41], [1], Mode.DECODE)
+        both = model.logits([Feed(alone, tokens[41:], 4), Feed(twin, tokens[41:], 4)], Mode.VERIFY)
+    np.testing.assert_array_equal(logits, expected)
+    np.testing.assert_array_equal(both[:4], both[4:])
+    require_close(np.vstack([expected, both[:4]]), ALL.logits(tokens)[30:], EXACT)
