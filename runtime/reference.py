@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.codings.coding import PART_WEIGHTS
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.form import Form, Function
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import slot_matrices
-from strata_compile.runtime.dequantise import dequantise
 
 _Doubles = NDArray[np.float64]
 

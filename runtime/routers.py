@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.contents import model_tensors
 from strata_compile.formats.models.experts import FLOATS
@@ -18,7 +19,6 @@ from strata_compile.formats.models.folder import READERS, read_piece
 from strata_compile.formats.models.source import locate
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.quant import TYPES_BY_NAME
-from strata_compile.runtime.dequantise import dequantise
 
 _ROUTER = re.compile(
     r"(?:blk|(?:\w+\.)*?layers)\.(\d{1,9})\.(?!.*(?:attn|attention|expert))(?:\w+\.)*?"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from strata_compile.families import NoFamilyError, dense_weights, read_graph
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.memory import all_weights
-from strata_compile.runtime.dequantise import dequantise
 from support import family_models as tiny
 from support.checkpoints import Typed, floats, write_safetensors
 

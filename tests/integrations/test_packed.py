@@ -10,6 +10,7 @@ from benchmarks.versus import models
 from benchmarks.versus.file import RandomFile
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.dense_estimates import dense_bytes
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.source import read_model
@@ -17,7 +18,6 @@ from strata_compile.integrations import load_model, ops, packed
 from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.gguf.source import open_gguf
 from strata_compile.integrations.packed import PackedLinear
-from strata_compile.runtime.dequantise import dequantise
 from support.artifacts import ModelInMemory, build_for
 from support.llama_cpp import prepared
 from support.tiny_gguf import TinyGguf

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.runtime.cpu import compiler
 from strata_compile.runtime.cpu.generator import (
     BATCH,
@@ -15,7 +16,6 @@ from strata_compile.runtime.cpu.generator import (
     unpacked_blocks,
 )
 from strata_compile.runtime.cpu.host import host_paths
-from strata_compile.runtime.dequantise import dequantise
 from strata_compile.runtime.reference import _round_to_int8
 from support.codings import sample_blocks
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.slot import Matrix, to_slot
-from strata_compile.runtime.dequantise import dequantise
 from strata_compile.runtime.dlpack import NO_ORDERING, import_view
 from strata_compile.runtime.experts import session_of
 from support.artifacts import ModelInMemory

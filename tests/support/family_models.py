@@ -11,9 +11,9 @@ import gguf
 import numpy as np
 
 from strata_compile.families import dense_weights, read_graph
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.graph.memory import all_weights
 from strata_compile.formats.models.random_blocks import random_blocks
-from strata_compile.runtime.dequantise import dequantise
 from support.checkpoints import finish
 
 ARCHITECTURES = ("qwen3moe", "granitemoe", "gpt-oss", "llama")
