@@ -30,6 +30,8 @@ class Call:
     of_a_prompt: bool = False  # however few its tokens are
     addend: int = 0  # on a card: the address of float32 [tokens, hidden] to add to y,
     workspace: int = 0  # and of a workspace to use in place of the card's own
+    # Launches the kernels that make the addend. It is given a stream, and whether they follow a kernel.
+    make_addend: Callable[[int, bool], None] | None = None
 
     @property
     def tokens(self) -> int:

@@ -26,6 +26,7 @@ ALSO_ON_THE_STAND_IN = {
     "test_batches.py",
     "test_checkpoints.py",
     "test_whole_model.py",
+    "test_flash_next.py",
     "test_recurrent.py",
     "test_released.py",
     "test_card_sampling.py",

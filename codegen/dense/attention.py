@@ -6,6 +6,7 @@ from strata_compile.codegen.dense.kernel import (
     BATCH,
     ONE,
     ROWS,
+    Arguments,
     Bound,
     Constant,
     KernelSpec,
@@ -16,13 +17,14 @@ from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.fusion import Attention
 from strata_compile.formats.graph.memory import attention_slices, cached_head_dim, head_blocks, weight_bytes
-from strata_compile.formats.graph.operators import Attend, Linear, Rotation, Weight
-from strata_compile.formats.program import Argument, Extent, Regime
+from strata_compile.formats.graph.operators import Attend, Linear, Paged, Rotation, Weight
+from strata_compile.formats.program import Extent, Regime
 
 _APPEND_WARPS, _WARP_HEADS = 4, 4
 _MERGE_SHARES = 8
 _MOST_PREFETCHED_BYTES = 2 << 20  # about what arrives in the time, and what any card's L2 holds
-_PARTIALS: dict[str, Argument | list[Argument]] = {"float* partials": ("partials", 0)}
+_PARTIALS: Arguments = {"float* partials": ("partials", 0)}
+_PAGES = ("attention/table", "attention/pages")
 _UNTURNED = Rotation((), adjacent=True)
 
 
@@ -54,10 +56,15 @@ def tile_prompt(attend: Attend, limits: Limits) -> PromptTiling:
 
 def decode_threads(attend: Attend) -> int:
     """A wide head leaves shared memory for fewer warps' sums."""
+    if attend.blocks is not None:
+        return WARP
     return 256 if cached_head_dim(attend) <= 128 else 128
 
 
 def lower_attention(step: Attention, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
+    if step.attend.blocks is not None:
+        merged = [] if regime == "prompt" else [_merge(step, at, limits)]
+        return [_append(step, at), _sparse(step, at, sliced=bool(merged)), *merged]
     if regime == "prompt":
         return [_append(step, at), _prompt(step, at, limits)]
     if regime == "window":
@@ -70,11 +77,11 @@ def _append(step: Attention, at: Places) -> Bound:
     return KernelSpec(
         "append",
         f"Queries, keys and values for {_described(step.attend)}.",
-        ("attention/pages", "attention/heads", "attention/append"),
+        (*_PAGES, "attention/heads", "attention/append"),
         "append",
         (Extent(-(-heads // (_APPEND_WARPS * _WARP_HEADS))), ROWS, ONE),
         _APPEND_WARPS * WARP,
-        _cache_constants(step.attend) + _head_constants(step) + constants(WARP_HEADS=_WARP_HEADS),
+        _cache_constants(step.attend, at) + _head_constants(step) + constants(WARP_HEADS=_WARP_HEADS),
     ).bind(_cache_arguments(step, at) | _head_arguments(step, at))
 
 
@@ -83,11 +90,11 @@ def _decode(step: Attention, at: Places, *, appends: bool) -> Bound:
     return KernelSpec(
         "attend_one" if appends else "attend_window",
         f"Attention for {'one row' if appends else 'a window'}, with {_described(attend)}.",
-        ("attention/pages", "attention/heads", "attention/halves", "attention/slices", "attention/decode"),
+        (*_PAGES, "attention/heads", "attention/halves", "attention/slices", "attention/decode"),
         "attend",
         (Extent(attention_slices(attend)), Extent(attend.kv_heads * head_blocks(attend)), ROWS),
         decode_threads(attend),
-        _slice_constants(attend) + _head_constants(step) + constants(APPENDS=appends),
+        _slice_constants(attend, at) + _head_constants(step) + constants(APPENDS=appends),
     ).bind(_cache_arguments(step, at) | _head_arguments(step, at) | _PARTIALS)
 
 
@@ -97,11 +104,11 @@ def _merge(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "merge",
         f"The slices of {_described(attend)}.",
-        ("attention/pages", "attention/slices", "attention/merge"),
+        (*_PAGES, "attention/slices", "attention/merge"),
         "merge",
         (Extent(attend.heads), ROWS, ONE),
         _MERGE_SHARES * cached_head_dim(attend) // 4,
-        _slice_constants(attend)
+        _slice_constants(attend, at)
         + constants(NEXT_BYTES=min(weight_bytes(following), _MOST_PREFETCHED_BYTES) if following else 0),
     ).bind(
         _cache_arguments(step, at)
@@ -123,42 +130,81 @@ def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "attend_prompt",
         f"Attention for a prompt, with {_described(attend)}.",
-        ("attention/pages", "attention/halves", "attention/prompt"),
+        (*_PAGES, "attention/halves", "attention/lines", "attention/prompt"),
         "attend_prompt",
         (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
         tiling.warps * WARP,
-        _cache_constants(attend) + constants(WARP_TILES=tiling.warp_tiles, KEYS=tiling.keys),
+        _cache_constants(attend, at) + constants(WARP_TILES=tiling.warp_tiles, KEYS=tiling.keys),
         shared_bytes=tiling.shared_bytes(attend),
         registers=most_registers(tiling.warps * WARP),
     ).bind(_cache_arguments(step, at) | _output_arguments(step, at))
 
 
-def _cache_constants(attend: Attend) -> tuple[tuple[str, Constant], ...]:
+def _sparse(step: Attention, at: Places, *, sliced: bool) -> Bound:
+    attend, tiling = step.attend, PromptTiling(warps=1, warp_tiles=1, keys=16)
+    return KernelSpec(
+        "attend_sparse",
+        f"Attention over chosen blocks of {attend.block_tokens}, with {_described(attend)}.",
+        (*_PAGES, "attention/halves", "attention/slices", "attention/lines", "attention/sparse"),
+        "attend_sparse",
+        (
+            Extent(attention_slices(attend) if sliced else 1),
+            Extent(attend.kv_heads * head_blocks(attend)),
+            ROWS,
+        ),
+        WARP,
+        _slice_constants(attend, at)
+        + constants(WARP_TILES=tiling.warp_tiles, KEYS=tiling.keys, SLICED=sliced),
+        shared_bytes=tiling.shared_bytes(attend),
+        registers=most_registers(WARP),
+    ).bind(
+        _cache_arguments(step, at)
+        | _output_arguments(step, at)
+        | _PARTIALS
+        | {"const int* blocks": at.value(attend.blocks)}
+    )
+
+
+def table_constants(paged: Paged) -> tuple[tuple[str, Constant], ...]:
     return constants(
-        HEADS=attend.heads,
-        KV_HEADS=attend.kv_heads,
-        HEAD_DIM=attend.head_dim,
-        CACHED_DIM=cached_head_dim(attend),
-        GATED=attend.gate is not None,
-        WINDOW_LENGTH=attend.window or 0,
+        HEAD_DIM=paged.head_dim,
+        CACHED_DIM=cached_head_dim(paged),
         PAGE_TOKENS=PAGE_TOKENS,
         MOST_SEQUENCES=MOST_SEQUENCES,
     )
 
 
-def _slice_constants(attend: Attend) -> tuple[tuple[str, Constant], ...]:
+def _cache_constants(attend: Attend, at: Places) -> tuple[tuple[str, Constant], ...]:
+    return table_constants(attend) + constants(
+        HEADS=attend.heads,
+        KV_HEADS=attend.kv_heads,
+        GATED=attend.gate is not None,
+        WINDOW_LENGTH=attend.window or 0,
+        CHOSEN=0 if attend.blocks is None else at.graph.widths[attend.blocks],
+        BLOCK_TOKENS=attend.block_tokens,
+    )
+
+
+def _slice_constants(attend: Attend, at: Places) -> tuple[tuple[str, Constant], ...]:
     slices = constants(SLICES=attention_slices(attend), PASS_TOKENS=decode_threads(attend) // WARP * 16)
-    return _cache_constants(attend) + slices
+    return _cache_constants(attend, at) + slices
 
 
 def _head_constants(step: Attention) -> tuple[tuple[str, Constant], ...]:
-    rotation = step.rotation or _UNTURNED
+    of_queries, of_keys = (each.norm.epsilon if each.norm else None for each in (step.queries, step.keys))
+    return head_constants(step.attend.scale, of_queries, of_keys, step.rotation or _UNTURNED)
+
+
+def head_constants(
+    scale: float, query_epsilon: float | None, key_epsilon: float | None, rotation: Rotation
+) -> tuple[tuple[str, Constant], ...]:
+    """For templates/attention/heads.cuh. Heads without an epsilon have no norm."""
     return constants(
-        SCORE_SCALE=float(step.attend.scale),
-        QUERY_NORMED=step.queries.norm is not None,
-        QUERY_EPSILON=float(step.queries.norm.epsilon if step.queries.norm else 0),
-        KEY_NORMED=step.keys.norm is not None,
-        KEY_EPSILON=float(step.keys.norm.epsilon if step.keys.norm else 0),
+        SCORE_SCALE=float(scale),
+        QUERY_NORMED=query_epsilon is not None,
+        QUERY_EPSILON=float(query_epsilon or 0),
+        KEY_NORMED=key_epsilon is not None,
+        KEY_EPSILON=float(key_epsilon or 0),
         TURNING_PAIRS=len(rotation.frequencies),
         ADJACENT=rotation.adjacent,
         ROTARY_SCALE=float(rotation.scale),
@@ -166,7 +212,7 @@ def _head_constants(step: Attention) -> tuple[tuple[str, Constant], ...]:
     )
 
 
-def _cache_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
+def _cache_arguments(step: Attention, at: Places) -> Arguments:
     return {
         "const Batch* batch": BATCH,
         "const int* pages": ("pages", step.attend.window or 0),
@@ -176,7 +222,7 @@ def _cache_arguments(step: Attention, at: Places) -> dict[str, Argument | list[A
     }
 
 
-def _head_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
+def _head_arguments(step: Attention, at: Places) -> Arguments:
     return {
         "const float* q": at.value(step.queries.x),
         "const float* k": at.value(step.keys.x),
@@ -186,7 +232,7 @@ def _head_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Ar
     }
 
 
-def _output_arguments(step: Attention, at: Places) -> dict[str, Argument | list[Argument]]:
+def _output_arguments(step: Attention, at: Places) -> Arguments:
     return {
         "const float* sinks": at.weight(step.attend.sinks),
         "const float* gate": at.value(step.attend.gate),

@@ -7,6 +7,7 @@ from strata_compile.codegen.dense.kernel import (
     ONE,
     ROW_COUNT,
     ROWS,
+    Arguments,
     Bound,
     Constant,
     KernelSpec,
@@ -22,7 +23,7 @@ from strata_compile.formats.graph.memory import (
     state_bytes,
 )
 from strata_compile.formats.graph.operators import DELTA_EPSILON, Delta
-from strata_compile.formats.program import Argument, Extent, Regime
+from strata_compile.formats.program import Extent, Regime
 
 _PARTS = 4  # threads to a row of the state, as in templates/delta/state.cuh
 _WARPS = 4
@@ -92,7 +93,7 @@ def _constants(delta: Delta) -> tuple[tuple[str, Constant], ...]:
     )
 
 
-def _arguments(delta: Delta, at: Places) -> dict[str, Argument | list[Argument]]:
+def _arguments(delta: Delta, at: Places) -> Arguments:
     return {
         "const Batch* batch": BATCH,
         "size_t rows": ROW_COUNT,

@@ -19,6 +19,7 @@ from strata_compile.formats.program import Argument, Extent, Space
 from strata_compile.formats.slot import Matrix
 
 Constant = bool | int | float | tuple[float, ...]
+Arguments = dict[str, Argument | list[Argument]]
 
 ONE, ROWS = Extent(), Extent(quantity="rows")
 NULL: Argument = ("null", 0)

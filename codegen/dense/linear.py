@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.dense.kernel import (
+    NULL,
     ONE,
     ROW_COUNT,
     ROWS,
+    Arguments,
     Bound,
     Constant,
     KernelSpec,
@@ -21,12 +23,13 @@ from strata_compile.codegen.tiling import choose_tilings
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.graph.fusion import Choice, Product, Projection
 from strata_compile.formats.graph.memory import input_types
+from strata_compile.formats.graph.operators import Weight
 from strata_compile.formats.model import align
 from strata_compile.formats.program import Argument, Extent, Regime
 from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes
 from strata_compile.formats.slot import Matrix
 
-_FLOAT_TERMS = 2  # 16 bits of each activation
+FLOAT_TERMS = 2  # 16 bits of each activation
 _MOST_FMA_COLUMNS = 32  # with more, a tile of floats spills on a card that has no tensor cores for them
 _ROUTE_THREADS = 128
 _FEW_ROWS, _MANY_ROWS = 512, 16384  # of all a projection's matrices
@@ -77,7 +80,7 @@ def _one(step: Projection, at: Places) -> Bound:
     division, listed, blocks = _divided(step)
     settings = _row_constants(step, at) + _strand_constants(step, division)
     settings += constants(INPUT_CHUNKS=_input_bytes(step, at) // 16, WRITES_NORMED=step.normed is not None)
-    role, headers = "linear_one", ("linear/row", "linear/strands", "linear/one")
+    role, headers = "linear_one", ("linear/row", "linear/shares", "linear/strands", "linear/one")
     arguments = _row_arguments(step, at) | _product_arguments(step, at)
     more: tuple[str, ...] = ()
     if step.choice:
@@ -95,7 +98,7 @@ def _window(step: Projection, at: Places) -> Bound:
     return KernelSpec(
         "linear_window",
         f"A window of rows through {_described(step)}.",
-        ("linear/strands", "linear/window"),
+        ("linear/shares", "linear/strands", "linear/window"),
         f"linear_window{listed}",
         (Extent(blocks), ONE, ONE),
         division.threads,
@@ -112,34 +115,46 @@ def _window(step: Projection, at: Places) -> Bound:
 
 
 def _prompt(step: Projection, product: Product, at: Places, limits: Limits) -> Bound:
-    matrix = matrix_of(product.weight)
+    return prompt_product(
+        product.weight, at, limits, _input_of(step, product, at), at.value(product.out),
+        factors=at.temporary(0) if step.norm else NULL, scale=product.scale,
+        bias=at.weight(product.bias), addend=at.value(product.addend),
+    )  # fmt: skip
+
+
+def prompt_product(
+    weight: Weight, at: Places, limits: Limits, x: Argument, y: Argument,
+    *, factors: Argument = NULL, scale: float = 1, bias: Argument = NULL, addend: Argument = NULL,
+) -> Bound:  # fmt: skip
+    """y = addend + scale × (factors × weight · x + bias), with x in the form that the type takes."""
+    matrix = matrix_of(weight)
     codings = [matrix.coding]
     tiling = choose_tilings(codings * 2, limits)[-1]
     if not matrix.coding.quantised and not limits.has_tensor_cores(integers=False):
         tiling = replace(tiling, columns=min(tiling.columns, _MOST_FMA_COLUMNS))
     shared_bytes = tiling.shared_bytes(codings)
-    tile_tokens = tiling.columns // (1 if matrix.coding.quantised else _FLOAT_TERMS)
+    tile_tokens = tiling.columns // (1 if matrix.coding.quantised else FLOAT_TERMS)
     return KernelSpec(
         "linear_prompt",
-        f"A prompt through {_shape(product)}.",
+        f"A prompt through {_shape(weight)}.",
         (*_PRODUCT_HEADERS, "linear/prompt"),
         f"linear_prompt<{matrix_type(matrix)},\n    Tiling</* warps */ {tiling.warps}, /* columns */ "
         f"{tiling.columns}, /* stages */ {tiling.stages}, /* shared */ {shared_bytes}>>",
         (Extent(-(-matrix.rows // tiling.threads)), Extent(1, "rows", tile_tokens), ONE),
         tiling.threads,
-        constants(HAS_NORM=step.norm is not None, SCALE=float(product.scale), FLOAT_TERMS=_FLOAT_TERMS),
+        constants(SCALE=float(scale), FLOAT_TERMS=FLOAT_TERMS),
         (matrix.coding.name,),
         shared_bytes,
         most_registers(tiling.blocks(codings, limits) * tiling.threads),
     ).bind(
         {
             "size_t rows": ROW_COUNT,
-            "const float* factors": at.temporary(0),
-            "const char* input": _input_of(step, product, at),
-            "const char* weights": at.weight(product.weight),
-            "const float* bias": at.weight(product.bias),
-            "const float* addend": at.value(product.addend),
-            "float* y": at.value(product.out),
+            "const float* factors": factors,
+            "const char* input": x,
+            "const char* weights": at.weight(weight),
+            "const float* bias": bias,
+            "const float* addend": addend,
+            "float* y": y,
         }
     )
 
@@ -155,7 +170,7 @@ def _prepare(step: Projection, at: Places, regime: Regime) -> Bound:
         f"prepare<{listed}>",
         (ROWS, ONE, ONE),
         min(align(-(-columns // 16), WARP), MOST_THREADS),
-        _row_constants(step, at) + constants(FLOAT_TERMS=_FLOAT_TERMS * (has_floats and regime == "prompt")),
+        _row_constants(step, at) + constants(FLOAT_TERMS=FLOAT_TERMS * (has_floats and regime == "prompt")),
         types,
     ).bind(
         {
@@ -230,7 +245,7 @@ def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tup
     )
 
 
-def _row_arguments(step: Projection, at: Places) -> dict[str, Argument | list[Argument]]:
+def _row_arguments(step: Projection, at: Places) -> Arguments:
     return {
         "const float* x": at.value(step.x),
         "const float* up": at.value(step.gating.up if step.gating else None),
@@ -240,7 +255,7 @@ def _row_arguments(step: Projection, at: Places) -> dict[str, Argument | list[Ar
     }
 
 
-def _product_arguments(step: Projection, at: Places) -> dict[str, Argument | list[Argument]]:
+def _product_arguments(step: Projection, at: Places) -> Arguments:
     return {
         "const char* weights": [at.weight(each.weight) for each in step.products],
         "const float* biases": [at.weight(each.bias) for each in step.products],
@@ -249,13 +264,13 @@ def _product_arguments(step: Projection, at: Places) -> dict[str, Argument | lis
     }
 
 
-def _choice_arguments(choice: Choice, at: Places) -> dict[str, Argument | list[Argument]]:
+def _choice_arguments(choice: Choice, at: Places) -> Arguments:
     return {"int* ids": at.value(choice.ids), "float* routing": at.value(choice.weights)}
 
 
-def _shape(product: Product) -> str:
-    return f"{product.weight.shape[0]} by {product.weight.shape[1]} in {product.weight.type}"
+def _shape(weight: Weight) -> str:
+    return f"{weight.shape[0]} by {weight.shape[1]} in {weight.type}"
 
 
 def _described(step: Projection) -> str:
-    return ", ".join(["a norm"] * bool(step.norm) + [*map(_shape, step.products)])
+    return ", ".join(["a norm"] * bool(step.norm) + [_shape(each.weight) for each in step.products])

@@ -1,7 +1,7 @@
 """Lowers a graph's steps to launches, and compiles the kernels that those name."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
@@ -9,14 +9,25 @@ from typing import get_args
 from strata_compile.codegen.cache import compile_cached
 from strata_compile.codegen.dense.attention import lower_attention
 from strata_compile.codegen.dense.delta import lower_delta
+from strata_compile.codegen.dense.index import lower_index
 from strata_compile.codegen.dense.kernel import Bound, KernelSpec, Places, render_kernel
 from strata_compile.codegen.dense.linear import lower_projection
-from strata_compile.codegen.dense.rows import gather, lay_out, lower_lookup, lower_map
+from strata_compile.codegen.dense.rows import gather, lay_out, lower_lookup, lower_map, lower_ngrams
 from strata_compile.codegen.dense.sample import lower_greedy, lower_sampled
+from strata_compile.codegen.dense.streams import lower_connection, lower_recall, lower_spread
 from strata_compile.codegen.limits import Limits, most_registers
-from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, Step
+from strata_compile.formats.graph.fusion import (
+    Attention,
+    Connection,
+    Lookup,
+    Mixture,
+    Projection,
+    Step,
+    Unfused,
+    beside_experts,
+)
 from strata_compile.formats.graph.memory import Pool, all_weights, crossing, pools
-from strata_compile.formats.graph.operators import Delta, Graph, Map
+from strata_compile.formats.graph.operators import Delta, Graph, Index, Map, Ngrams, Recall, Spread
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.program import DenseKernel, ExpertsCall, Launch, Program, Regime, Space
 from strata_compile.formats.scratch import workspace_row_bytes
@@ -44,6 +55,32 @@ def _compile(spec: KernelSpec, arch: str, limits: Limits) -> DenseKernel:
         if spec.registers or not usage.local_bytes or more == registers:
             return DenseKernel(name, spec.grid, spec.threads, spec.shared_bytes, source, compiled.cubin)
         registers = more
+
+
+def _kernels_of(
+    step: Lookup | Projection | Attention | Connection | Unfused, at: Places, regime: Regime, limits: Limits
+) -> list[Bound]:
+    match step:
+        case Lookup():
+            return [lower_lookup(step, at)]
+        case Ngrams():
+            return [lower_ngrams(step, at)]
+        case Projection():
+            return lower_projection(step, at, regime, limits)
+        case Index():
+            return lower_index(step, at, regime)
+        case Attention():
+            return lower_attention(step, at, regime, limits)
+        case Delta():
+            return lower_delta(step, at, regime)
+        case Connection():
+            return lower_connection(step, at, regime, limits)
+        case Spread():
+            return [lower_spread(step, at)]
+        case Recall():
+            return lower_recall(step, at)
+        case Map():
+            return [lower_map(step, at)]
 
 
 class _Lowering:
@@ -78,27 +115,22 @@ class _Lowering:
         return tuple(each for each in steps if isinstance(each, Launch))
 
     def _steps(
-        self, steps: Iterable[Step], space: Space, pool: Pool, regime: Regime
+        self, steps: Sequence[Step], space: Space, pool: Pool, regime: Regime
     ) -> Iterator[Launch | ExpertsCall]:
+        beside, counts = beside_experts(steps), dict[int, int]()
         for index, step in enumerate(steps):
             at = self._places(space, pool, index)
-            match step:
-                case Lookup():
-                    yield from self._launches(step.layer, [lower_lookup(step, at)])
-                case Projection():
-                    yield from self._launches(step.layer, lower_projection(step, at, regime, self.limits))
-                case Attention():
-                    yield from self._launches(step.layer, lower_attention(step, at, regime, self.limits))
-                case Delta():
-                    yield from self._launches(step.layer, lower_delta(step, at, regime))
-                case Map():
-                    yield from self._launches(step.layer, [lower_map(step, at)])
-                case Mixture():
-                    x, ids, weights, y = (
-                        pool.values[each] for each in (step.x, step.ids, step.weights, step.out)
-                    )
-                    addend = None if step.addend is None else pool.values[step.addend]
-                    yield ExpertsCall(step.layer, x, ids, weights, y, addend, at.temporaries[0])
+            if isinstance(step, Mixture):
+                x, ids, weights, y = (
+                    pool.values[each] for each in (step.x, step.ids, step.weights, step.out)
+                )
+                addend = None if step.addend is None else pool.values[step.addend]
+                count = sum(counts[each] for each in beside[index])
+                yield ExpertsCall(step.layer, x, ids, weights, y, addend, at.temporaries[0], count)
+            else:
+                kernels = _kernels_of(step, at, regime, self.limits)
+                counts[index] = len(kernels)
+                yield from self._launches(step.layer, kernels)
 
     def _places(self, space: Space, pool: Pool, step: int) -> Places:
         return Places(self._graph, self._weights, space, pool.values, pool.temporaries[step])

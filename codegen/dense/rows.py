@@ -1,5 +1,7 @@
 """The kernels that only move rows, or map their numbers."""
 
+from dataclasses import replace
+
 from strata_compile.codegen.dense.kernel import (
     BATCH,
     NULL,
@@ -14,8 +16,8 @@ from strata_compile.codegen.dense.kernel import (
 )
 from strata_compile.codegen.limits import WARP
 from strata_compile.formats.graph.fusion import Lookup
-from strata_compile.formats.graph.memory import value_row_bytes
-from strata_compile.formats.graph.operators import Map, Value
+from strata_compile.formats.graph.memory import ngram_row_bytes, value_row_bytes
+from strata_compile.formats.graph.operators import Map, Ngrams, Value
 from strata_compile.formats.model import align
 from strata_compile.formats.program import LAY_OUT_FIELDS, Extent
 
@@ -27,7 +29,7 @@ def lower_lookup(step: Lookup, at: Places) -> Bound:
     return KernelSpec(
         "embed",
         f"The embedding, of {table.rows} by {table.columns} in {step.table.type}.",
-        ("rows/embed",),
+        ("rows/unpack", "rows/embed"),
         f"embed<{matrix_type(table)}>",
         (ROWS, ONE, ONE),
         min(align(table.row_blocks, WARP), _THREADS),
@@ -40,6 +42,20 @@ def lower_lookup(step: Lookup, at: Places) -> Bound:
             "float* y": at.value(step.out),
         }
     )
+
+
+def lower_ngrams(step: Ngrams, at: Places) -> Bound:
+    joined = replace(matrix_of(step.table), rows=WARP, columns=at.graph.widths[step.out])
+    return KernelSpec(
+        "ngrams",
+        f"A token's n-grams, {joined.columns} in {step.table.type}.",
+        ("rows/unpack", "rows/ngrams"),
+        f"ngrams<{matrix_type(joined)}>",
+        (ROWS, ONE, ONE),
+        _THREADS,
+        constants(ROW_CHUNKS=ngram_row_bytes(step) // 16),
+        (step.table.type,),
+    ).bind({"const uint4* gathered": ("ngrams", 0), "float* y": at.value(step.out)})
 
 
 def lower_map(step: Map, at: Places) -> Bound:

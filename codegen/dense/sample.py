@@ -1,6 +1,6 @@
 """The kernels that choose a token from each output's logits."""
 
-from strata_compile.codegen.dense.kernel import BATCH, ONE, ROWS, Bound, KernelSpec, constants
+from strata_compile.codegen.dense.kernel import BATCH, ONE, ROWS, Arguments, Bound, KernelSpec, constants
 from strata_compile.formats.batch import NO_TOKEN
 from strata_compile.formats.program import Argument, Extent
 
@@ -19,7 +19,7 @@ def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:
         _THREADS,
         constants(VOCABULARY=vocabulary, THREAD_QUADS=_THREAD_QUADS, NO_TOKEN=NO_TOKEN),
     )
-    arguments: dict[str, Argument | list[Argument]] = {
+    arguments: Arguments = {
         "const float* logits": logits,
         "uint2* candidates": ("sampling", 0),
         "unsigned* tickets": ("tickets", 0),

@@ -1,6 +1,7 @@
 """One card at work: its scratch, and the kernels that a call launches there."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -45,6 +46,7 @@ class CardRunner:
         chunk_tokens = self._settings.chunk_tokens
         self.launches = target.launches
         self.lane = Lane.open(context, target.cubin, target.launches.kernels)
+        self._side = replace(self.lane, stream=context.stream(), event=context.event())
         sizes = scratch_for(self._model, chunk_tokens)
         self.pool_bytes = max(pool_bytes, sizes.pool_bytes)
         self.pool = context.allocate(self.pool_bytes + sizes.total_bytes - sizes.pool_bytes)
@@ -79,10 +81,10 @@ class CardRunner:
     def run_alone(self, call: Call, lane: Lane) -> None:
         """A layer whose experts are all at home here."""
         layer, arguments = self.layers[call.layer.index], self.arguments(call)
-        early = self.launches.dependent_launch
+        early, join = self.launches.dependent_launch, self._start_addend(call, lane)
         if call.is_prompt or self._rounds(arguments) > 1 or layer.uses_cpu:
             self.write_rows(arguments, lane, early=early)
-            self.combine(arguments, lane, early=early)
+            self.combine(arguments, lane, early=join())
             return
         if layer.residents == self._model.experts:
             arguments.slots = Slots(arguments.ids, layer.first_slot, call.layer.slot_bytes, layer.residents)
@@ -90,10 +92,30 @@ class CardRunner:
             self._route(arguments, lane, early=early)
         self._gate_up(arguments, lane)
         if call.tokens == 1 and layer.kernels.down:
-            lane.launch(layer.kernels.down, arguments, early=early)
+            lane.launch(layer.kernels.down, arguments, early=join())
         else:
             self._launch_window(layer.kernels.window_down, arguments, lane, waves=_DOWN_WAVES)
-            self.combine(arguments, lane, early=early)
+            self.combine(arguments, lane, early=join())
+
+    def _start_addend(self, call: Call, lane: Lane) -> Callable[[], bool]:
+        """Where a layer may wait for the link or the CPU, its shared expert runs on a second stream.
+
+        The result is to be called before the kernel that adds it, and says whether that one may start early.
+        """
+        aside = (
+            call.make_addend is not None and self.layers[call.layer.index].on_host > 0 and not call.is_prompt
+        )
+        if aside:
+            self._side.follow(lane)
+        if call.make_addend:
+            call.make_addend((self._side if aside else lane).stream, not aside)
+
+        def join() -> bool:
+            if aside:
+                lane.follow(self._side)
+            return self.launches.dependent_launch and not aside
+
+        return join
 
     def write_rows(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
         """A row for each pair whose expert is at home here. `early` is for the first kernel."""

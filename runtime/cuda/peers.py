@@ -50,6 +50,8 @@ class Peers:
             arguments.far_rows, arguments.is_far = self._host_rows, self._is_far[call.layer.index]
         for peer, message in zip(peers, self._send(arguments, lane, peers), strict=True):
             self._serve(peer, call, message, arguments.rows)
+        if call.make_addend:
+            call.make_addend(lane.stream, True)
         if call.layer.index in primary.layers:
             primary.write_rows(arguments, lane, early=primary.launches.dependent_launch)
         for peer in peers:

@@ -1,8 +1,9 @@
 """One card's part of a program: its dense weights, its KV cache, and its launches with their addresses."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,7 +81,8 @@ class StageProgram:
         self._weights, self._versions = on_card + tables, dict[int | None, int]()
         self._layer_of = {layer.index: layer for layer in model.layers}
         self._bodies = {
-            regime: [each for each in body if each.layer in layers] for regime, body in program.bodies.items()
+            regime: _grouped(each for each in body if each.layer in layers)
+            for regime, body in program.bodies.items()
         }
 
     def load_weights(self, source: WeightSource) -> None:
@@ -133,9 +135,12 @@ class StageProgram:
         self, regime: Regime, rows: Rows, run_experts: Callable[[Call], None], *, early: bool
     ) -> None:
         """`early` says that a kernel comes just before it."""
-        for step in self._bodies[regime]:
+        for step, beside in self._bodies[regime]:
             if isinstance(step, ExpertsCall):
-                run_experts(self._call(step, rows, is_prompt=regime == "prompt"))
+                call = self._call(step, rows, is_prompt=regime == "prompt")
+                run_experts(
+                    replace(call, make_addend=partial(self._launch_on, beside, rows)) if beside else call
+                )
             else:
                 self._launch(step, rows, early=early)
             early = True
@@ -154,7 +159,14 @@ class StageProgram:
         view = View.packed(self._address(("head", offset)), shape, "float32", None, None)
         return self.lane.download(view)[:, : graph.vocabulary]
 
-    def _launch(self, launch: Launch, rows: Rows, count: int | None = None, *, early: bool) -> None:
+    def _launch_on(self, launches: Sequence[Launch], rows: Rows, stream: int, early: bool) -> None:
+        for launch in launches:
+            self._launch(launch, rows, early=early, stream=stream)
+            early = True
+
+    def _launch(
+        self, launch: Launch, rows: Rows, count: int | None = None, *, early: bool, stream: int | None = None
+    ) -> None:
         kernel, count = self._kernels[launch.kernel], count or rows.count
         quantities = {
             "one": 1,
@@ -171,7 +183,7 @@ class StageProgram:
             else self._address(each)
             for each in launch.arguments
         ]
-        self.lane.launch(
+        self.lane.on(stream).launch(
             Kernel(kernel.name, x, kernel.threads, kernel.shared_bytes),
             _packed(values),
             grid_yz=(y, z),
@@ -211,6 +223,15 @@ class StageProgram:
         kernel = self.runner.launches.peer_store
         blocks = min(kernel.blocks, -(-size_bytes // (16 * kernel.threads)))
         self.lane.launch(replace(kernel, blocks=blocks), *map(ctypes.c_uint64, (target, source, size_bytes)))
+
+
+def _grouped(body: Iterable[Launch | ExpertsCall]) -> list[tuple[Launch | ExpertsCall, list[Launch]]]:
+    """Each call of the experts takes the launches that may run beside it."""
+    groups: list[tuple[Launch | ExpertsCall, list[Launch]]] = []
+    for step in body:
+        first = len(groups) - (step.beside if isinstance(step, ExpertsCall) else 0)
+        groups[first:] = [(step, [each for each, _ in groups[first:] if isinstance(each, Launch)])]
+    return groups
 
 
 def _packed(values: Sequence[int]) -> "ctypes.Array[ctypes.c_uint64]":

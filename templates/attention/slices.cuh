@@ -6,7 +6,7 @@ struct Span {
     int oldest, start, end, passes, slices;
 
     INLINE Span(int position)
-        : oldest(oldest_seen_from(position)), start(oldest / TILE_TOKENS * TILE_TOKENS), end(position + 1),
+        : oldest(oldest_seen_from(position)), start(oldest / TILE_TOKENS * TILE_TOKENS), end(end_seen_from(position)),
           passes(ceil_div(end - start, PASS_TOKENS)), slices(min(passes, SLICES)) {}
 };
 

@@ -76,6 +76,15 @@ template <int LANES> INLINE float lanes_float_sum(float value) {
     return value;
 }
 
+template <class T> INLINE T sum_up_to_lane(T sum) {
+#pragma unroll
+    for (int step = 1; step < WARP; step *= 2) {
+        const T lower = __shfl_sync(ALL_LANES, sum, (threadIdx.x - step) % WARP);
+        if (threadIdx.x % WARP >= step) sum += lower;
+    }
+    return sum;
+}
+
 #if ARCH >= 80
 template <> INLINE unsigned lanes_max<WARP>(unsigned value) { return __reduce_max_sync(ALL_LANES, value); }
 template <> INLINE int lanes_sum<WARP>(int value) { return __reduce_add_sync(ALL_LANES, value); }

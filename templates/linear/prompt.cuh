@@ -14,7 +14,7 @@ template <class M, class T> INLINE void linear_prompt(const Arguments& a) {
     const auto store = [&](int token, int row, float (&sums)[4]) {
         if (token < 0) return;
         const size_t at = size_t(token) * M::ROWS + row;
-        const float factor = HAS_NORM ? a.factors[token] : 1;
+        const float factor = a.factors ? a.factors[token] : 1;
         const float4 addend = a.addend ? __ldcg((const float4*)(a.addend + at)) : float4{};
         *(float4*)(a.y + at) = {fmaf(SCALE, fmaf(factor, sums[0], bias.x), addend.x), fmaf(SCALE, fmaf(factor, sums[1], bias.y), addend.y),
                                 fmaf(SCALE, fmaf(factor, sums[2], bias.z), addend.z), fmaf(SCALE, fmaf(factor, sums[3], bias.w), addend.w)};

@@ -7,15 +7,6 @@ using Sum = unsigned long long;
 constexpr int QUADS = ceil_div(VOCABULARY, WARP) * WARP / 4, RUNS = ceil_div(QUADS, WARP), WARPS = THREADS / WARP, BINS = 2048;
 constexpr float WEIGHT_BITS = 40;  // of the best token, which leaves room for the sum over any vocabulary
 
-INLINE Sum sum_up_to_lane(Sum sum) {
-#pragma unroll
-    for (int step = 1; step < WARP; step *= 2) {
-        const Sum lower = __shfl_sync(ALL_LANES, sum, (threadIdx.x - step) % WARP);
-        if (threadIdx.x % WARP >= step) sum += lower;
-    }
-    return sum;
-}
-
 struct Drawing {
     Sum sums[larger(BINS, RUNS)], of_warps[WARPS], total, rest;
     unsigned run_gaps[RUNS];  // gaps are kept as their floats' bits, which have the same order

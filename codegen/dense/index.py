@@ -1,0 +1,73 @@
+"""The kernels that choose the blocks for sparse attention."""
+
+from strata_compile.codegen.dense.attention import head_constants, table_constants
+from strata_compile.codegen.dense.kernel import (
+    BATCH,
+    ONE,
+    ROW_COUNT,
+    ROWS,
+    Arguments,
+    Bound,
+    KernelSpec,
+    Places,
+    constants,
+)
+from strata_compile.codegen.limits import WARP
+from strata_compile.formats.graph.memory import SCORE_RUN, SCORED_ROWS
+from strata_compile.formats.graph.operators import Index
+from strata_compile.formats.program import Extent, Regime
+
+_THREADS = 512
+_TOGETHER = 4  # as in templates/index/score.cuh
+_ROW_BLOCKS = 32  # that score for one row. Each of their warps has one run at a context of 32k
+
+
+def lower_index(step: Index, at: Places, regime: Regime) -> list[Bound]:
+    chosen = at.graph.widths[step.out]
+    about = f"{step.heads} heads of {step.head_dim} and blocks of {step.block_tokens}"
+    settings = table_constants(step) + constants(HEADS=step.heads, BLOCK_TOKENS=step.block_tokens)
+    arguments: Arguments = {
+        "const Batch* batch": BATCH,
+        "const int* pages": ("pages", 0),
+        "uint4* cache": ("cache", step.out),
+        "uint4* queries": at.temporary(0),
+    }
+    append = KernelSpec(
+        "index_append",
+        f"Queries and keys for an index with {about}.",
+        ("attention/table", "attention/heads", "index/pages", "index/append"),
+        "index_append",
+        (ROWS, ONE, ONE),
+        (step.heads + 1) * WARP,
+        settings
+        + head_constants(step.head_dim**-0.5, step.epsilon, step.epsilon, at.graph.rotations[step.rotation]),
+    ).bind(
+        arguments
+        | {
+            "const float* q": at.value(step.query),
+            "const float* k": at.value(step.key),
+            "const float* query_norm": at.weight(step.query_norm),
+            "const float* key_norm": at.weight(step.key_norm),
+        }
+    )
+    name, grid = "index_rows", (Extent(_ROW_BLOCKS), ROWS, ONE)
+    if regime == "prompt":
+        name, grid = "index_prompt", (Extent(SCORED_ROWS // _TOGETHER), ONE, ONE)
+    select = KernelSpec(
+        name,
+        f"The best {chosen} by an index with {about}.",
+        ("attention/table", "attention/halves", "index/pages", "index/score", "index/select"),
+        name,
+        grid,
+        _THREADS,
+        settings + constants(CHOSEN=chosen, SCORED_ROWS=SCORED_ROWS, SCORE_RUN=SCORE_RUN),
+    ).bind(
+        arguments
+        | {
+            "size_t rows": ROW_COUNT,
+            "float* scores": ("scores", 0),
+            "unsigned* tickets": ("tickets", 0),
+            "int* blocks": at.value(step.out),
+        }
+    )
+    return [append, select]

@@ -1,0 +1,76 @@
+// Attention over the blocks that an index chose, after `append`. No two rows see the same tokens, so a block is one
+// warp, whose lines are one row's heads, and which gathers its own tiles. The grid is (slices, runs of 16 heads, rows).
+// With SLICED it leaves its slice for `merge`, and otherwise there is just one.
+
+constexpr int HEAD_BLOCKS = ceil_div(GROUP, WARP_LINES);
+static_assert(THREADS == WARP && KEYS == TILE_TOKENS && PASS_TOKENS == TILE_TOKENS, "a pass is one warp's tile");
+
+// Lane n has the place of token n, in chunks from `start`.
+INLINE void gather_tile(uint4* target, const uint4* start, unsigned place) {
+#pragma unroll
+    for (int i = 0, at = threadIdx.x; i < KEYS * HEAD_CHUNKS / WARP; i++, at += WARP)
+        copy_chunk(target + spread(at / HEAD_CHUNKS, at % HEAD_CHUNKS), start + __shfl_sync(ALL_LANES, place, at / HEAD_CHUNKS) + at % HEAD_CHUNKS);
+}
+
+INLINE void attend_sparse(const Arguments& a) {
+    uint4 *queries = dynamic_shared(), *keys = queries + WARP_LINES * HEAD_CHUNKS, *values = keys + KEYS * HEAD_CHUNKS;
+    const int kv_head = blockIdx.y / HEAD_BLOCKS, skipped = blockIdx.y % HEAD_BLOCKS * WARP_LINES;
+    const int first_head = kv_head * GROUP + skipped, heads = min(WARP_LINES, GROUP - skipped);
+    const size_t r = blockIdx.z;
+    const Row row = row_of(a, r);
+    const Span span(row.position);
+    if (blockIdx.x >= span.slices) return;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    // The last token stands in for those after it, which are masked.
+    const int stride = SLICED ? span.slices * KEYS : KEYS, in_blocks = span.end / BLOCK_TOKENS * BLOCK_TOKENS;
+    const auto position_in = [&](int first) {
+        const int n = min(first + int(threadIdx.x % KEYS), span.end - 1);
+        const int* chosen = a.blocks + r * (ceil_div(CHOSEN, WARP) * WARP);
+        return n < in_blocks ? __ldcg(chosen + n / BLOCK_TOKENS) * BLOCK_TOKENS + n % BLOCK_TOKENS : row.position + 1 - span.end + n;
+    };
+    const auto place_of = [&](int position) { return unsigned(key_in(a, page_of(a, row.sequence, position), kv_head, position) - a.cache); };
+
+    int first = blockIdx.x * KEYS, next_position = position_in(first + stride);
+    unsigned place = place_of(position_in(first));
+#pragma unroll 4
+    for (int at = threadIdx.x; at < WARP_LINES * HEAD_CHUNKS; at += WARP) {
+        const int line = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
+        copy_chunk(queries + spread(line, chunk), a.queries + (r * HEADS + first_head + min(line, heads - 1)) * HEAD_CHUNKS + chunk);
+    }
+    gather_tile(keys, a.cache, place), commit_copies();
+    gather_tile(values, a.cache + SIDE_CHUNKS, place), commit_copies();
+
+    Lines lines;
+#pragma unroll 1
+    for (; first < span.end; first += stride) {
+        const bool more = first + stride < span.end;
+        place = place_of(next_position), next_position = position_in(first + 2 * stride);
+        await_copies<1>(), __syncwarp();
+        lines.score(queries, keys), __syncwarp();
+        if (more) gather_tile(keys, a.cache, place);
+        commit_copies();
+        if (first + KEYS > span.end) lines.mask([&](int) { return span.end - 1 - first; });
+        lines.weigh();
+        await_copies<1>(), __syncwarp();
+        lines.add_values(values), __syncwarp();
+        if (more) gather_tile(values, a.cache + SIDE_CHUNKS, place);
+        commit_copies();
+    }
+
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int line = Lines::line(0, half), head = first_head + min(line, heads - 1);
+        if constexpr (!SLICED) {
+            lines.store(a, 0, half, r, head, line < heads);
+        } else {
+            Partial& own = slices_of(a, r, head)[blockIdx.x];
+            const float total = lanes_float_sum<4>(lines.totals[0][half]);
+            if (line >= heads) continue;
+            if (threadIdx.x % 4 == 0) own.peak_and_total = {lines.peaks[0][half], total, 0, 0};
+#pragma unroll
+            for (int n = 0; n < CACHED_DIM / 8; n++) ((float2*)own.sums)[4 * n + threadIdx.x % 4] = {lines.sums[0][n][2 * half], lines.sums[0][n][2 * half + 1]};
+        }
+    }
+}

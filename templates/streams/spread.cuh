@@ -1,0 +1,15 @@
+// A stream with its share of y. Without HAS_Y it stays as it is, and without HAS_STREAMS it starts as y.
+
+INLINE Quads spread_stream(const Arguments& a, size_t row, int stream) {
+    if constexpr (!HAS_STREAMS) return Quads::of_values(a.y, row);
+    const Quads before = Quads::of_values(a.before, row * STREAMS + stream);
+    if constexpr (!HAS_Y) return before;
+    return before + Quads::of_values(a.y, row) * __ldcg(a.y_shares + row * WARP + stream);
+}
+
+// Where no mix follows. The grid is (rows, STREAMS).
+INLINE void spread(const Arguments& a) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    spread_stream(a, blockIdx.x, blockIdx.y).store(a.streams, blockIdx.x * STREAMS + blockIdx.y);
+}
