@@ -5,21 +5,26 @@ from typing import Any
 import numpy as np
 
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
+from strata_compile.formats.graph.memory import cached_head_dim
+from strata_compile.formats.graph.operators import Attend
 from strata_compile.runtime.cpu.attention_kernel import MOST_LANES, PEAK_AT, SUMS_AT, TOTALS_AT
-from strata_compile.runtime.cpu.instructions import ROW_BYTES, cache_at, row_at
-from strata_compile.runtime.cpu.native import call, floats_at, ints_at, native, shorts_at
+from strata_compile.runtime.cpu.halves import to_halves as _to_halves
+from strata_compile.runtime.cpu.instructions import ROW_BYTES, are_of_one_sequence, cache_at, row_at
+from strata_compile.runtime.cpu.native import call, clear_floats, floats_at, ints_at, native, shorts_at
+from strata_compile.runtime.cpu.sparse_kernels import LIST_BYTES
 from strata_compile.runtime.cpu.tasks import OWN_BYTES
 
 _MOST_QUERIES = 32  # of a task, so that they stay in L1 beside a page
 _APPENDED_ROWS = 32  # of a task: their keys share cache lines
 
 
-def choose_tile(kv_heads: int, group: int, padded_dim: int, threads: int) -> tuple[int, int]:
+def choose_tile(attend: Attend, threads: int) -> tuple[int, int]:
     """A task's rows and heads. A group is split only as far as one token needs to keep all threads busy."""
-    most = min(_MOST_QUERIES, OWN_BYTES // (SUMS_AT + 8 * padded_dim))
+    group = attend.heads // attend.kv_heads
+    most = min(_MOST_QUERIES, (OWN_BYTES - LIST_BYTES) // (SUMS_AT + 8 * cached_head_dim(attend)))
     divisors = [n for n in range(1, min(group, most) + 1) if not group % n]
-    heads = max((n for n in divisors if kv_heads * group // n >= threads), default=1)
-    return most // heads, heads
+    heads = max((n for n in divisors if attend.heads // n >= threads), default=1)
+    return (most if attend.blocks is None else min(most, group)) // heads, heads
 
 
 @native
@@ -38,11 +43,15 @@ def append(o: Any, task: int, own: int) -> None:
     for row in range(tile * _APPENDED_ROWS, min((tile + 1) * _APPENDED_ROWS, o["rows"])):
         place, offset = row_at(cache["batch"] + row * ROW_BYTES), 4 * size * (row * cache["kv_heads"] + head)
         index, within = divmod(place["position"], PAGE_TOKENS)
-        page = _page(cache, place["sequence"], index, head)
+        page = head_page(cache, place["sequence"], index, head)
         _to_halves(o["z"] + offset, page + 2 * padded * (PAGE_TOKENS + within), size)
-        _to_halves(o["y"] + offset, own, size)
-        for i in range(size):
-            shorts_at(page)[i * PAGE_TOKENS + within] = shorts_at(own)[i]
+        if cache["is_sparse"]:  # its keys are rows too
+            clear_floats(page + 2 * padded * within, padded // 2)
+            _to_halves(o["y"] + offset, page + 2 * padded * within, size)
+        else:
+            _to_halves(o["y"] + offset, own, size)
+            for i in range(size):
+                shorts_at(page)[i * PAGE_TOKENS + within] = shorts_at(own)[i]
 
 
 @native
@@ -61,8 +70,7 @@ def attend(o: Any, task: int, own: int) -> None:
     first = tile * cache["tile_rows"]
     end = min(first + cache["tile_rows"], o["rows"])
     for row in range(first + 1, end + 1):
-        sequence = row_at(cache["batch"] + first * ROW_BYTES)["sequence"]
-        if row == end or row_at(cache["batch"] + row * ROW_BYTES)["sequence"] != sequence:
+        if row == end or not are_of_one_sequence(o, cache["batch"], first, row):
             _attend_rows(o, cache, first, row - first, heads * cache["tile_heads"], own)
             first = row
 
@@ -74,10 +82,10 @@ def _attend_rows(o: Any, cache: Any, first: int, rows: int, head: int, own: int)
     record_bytes, place = SUMS_AT + 8 * padded, row_at(cache["batch"] + first * ROW_BYTES)
     for n in range(rows * heads):
         offset = 4 * ((first + n // heads) * o["width"] + (head + n % heads) * size)
-        _begin(o, cache, o["x"] + offset, head + n % heads, own + n * record_bytes)
+        begin_query(o, cache, o["x"] + offset, head + n % heads, own + n * record_bytes)
     position, last = place["position"], place["position"] + rows - 1
     for index in range(max(position + 1 - window, 0) // PAGE_TOKENS, last // PAGE_TOKENS + 1):
-        page, start = _page(cache, place["sequence"], index, head // cache["group"]), index * PAGE_TOKENS
+        page, start = head_page(cache, place["sequence"], index, head // cache["group"]), index * PAGE_TOKENS
         if last - window < start and start + PAGE_TOKENS <= position + 1:
             call(cache["kernel"], (own, rows * heads, page, size, padded, 0, PAGE_TOKENS))
             continue
@@ -90,14 +98,13 @@ def _attend_rows(o: Any, cache: Any, first: int, rows: int, head: int, own: int)
                 )
     for n in range(rows * heads):
         offset = 4 * ((first + n // heads) * o["width"] + (head + n % heads) * size)
-        _finish(own + n * record_bytes, o["out"] + offset, size)
+        finish_query(own + n * record_bytes, o["out"] + offset, size)
 
 
 @native
-def _begin(o: Any, cache: Any, query: int, head: int, record: int) -> None:
+def begin_query(o: Any, cache: Any, query: int, head: int, record: int) -> None:
     padded, scale = cache["padded_dim"], o["constant"]
-    for i in range(SUMS_AT // 4 + padded):
-        floats_at(record)[i] = 0
+    clear_floats(record, SUMS_AT // 4 + 2 * padded)
     for i in range(cache["head_dim"]):
         floats_at(record + SUMS_AT)[padded + i] = floats_at(query)[i] * scale
     floats_at(record + PEAK_AT)[0] = floats_at(o["vector"])[head] if o["vector"] else -np.inf
@@ -105,7 +112,7 @@ def _begin(o: Any, cache: Any, query: int, head: int, record: int) -> None:
 
 
 @native
-def _finish(record: int, out: int, size: int) -> None:
+def finish_query(record: int, out: int, size: int) -> None:
     total = np.float32(0)
     for lane in range(MOST_LANES):
         total += floats_at(record + TOTALS_AT)[lane]
@@ -114,21 +121,8 @@ def _finish(record: int, out: int, size: int) -> None:
 
 
 @native
-def _page(cache: Any, sequence: int, index: int, head: int) -> int:
+def head_page(cache: Any, sequence: int, index: int, head: int) -> int:
     """The address of one KV head's part."""
     number, size = ints_at(cache["table"])[index * MOST_SEQUENCES + sequence], cache["page_bytes"]
     page = cache["pages"] + number * size if number >= 0 else cache["passing"] + ~number * size
     return int(page + head * 4 * PAGE_TOKENS * cache["padded_dim"])
-
-
-@native
-def _to_halves(source: int, target: int, count: int) -> None:
-    """Rounds to even. numba has no float16, and not every processor has an instruction for it."""
-    for i in range(count):
-        bits = ints_at(source)[i]
-        size = bits & 0x7FFFFFFF
-        normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
-        # Beside one half, a float32 counts in the steps of a subnormal float16.
-        subnormal = np.float32(abs(floats_at(source)[i]) + np.float32(0.5)).view(np.int32) - (126 << 23)
-        half = subnormal if size < 113 << 23 else min(normal, 0x7C00)
-        shorts_at(target)[i] = (0x7E00 if size > 0x7F800000 else half) | bits >> 16 & 0x8000

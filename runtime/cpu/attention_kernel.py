@@ -17,36 +17,29 @@ from llvmlite import ir
 
 from strata_compile.formats.batch import PAGE_TOKENS
 from strata_compile.runtime.cpu.host import CpuPath
-from strata_compile.runtime.cpu.vectors import (
-    ADDRESS,
-    F32,
-    I16,
-    I32,
-    I64,
-    LINE_BYTES,
-    Value,
-    Vectors,
-    exponential,
-)
+from strata_compile.runtime.cpu.vectors import ADDRESS, F32, I32, I64, LINE_BYTES, Value, Vectors, exponential
 
 # A query's record, in float32: the largest score so far, what the latest page multiplied the sums by, a total
 # of terms for each lane, and that page's terms. Then come its weighted sums, and the scaled query itself.
-PEAK_AT, _FACTOR_AT, TOTALS_AT, _TERMS_AT = 0, 4, LINE_BYTES, 2 * LINE_BYTES
-SUMS_AT = _TERMS_AT + 4 * PAGE_TOKENS
+PEAK_AT, _FACTOR_AT, TOTALS_AT, TERMS_AT = 0, 4, LINE_BYTES, 2 * LINE_BYTES
+SUMS_AT = TERMS_AT + 4 * PAGE_TOKENS
 MOST_LANES = 16
 
 _TILES = (4, 2, 1)  # queries that share a load of keys or values
 _AHEAD_BYTES = 4096  # the hardware's prefetcher stops at the end of each page of memory
+_Rows = Callable[[Value], tuple[Value, Value]]  # a row's address, and that of one to prefetch
 
 
 def generate_attention(path: CpuPath) -> str:
     module = ir.Module("attention")
-    with Vectors.function(module, "attend", (ADDRESS, I64, ADDRESS, I64, I64, I64, I64), path) as vectors:
-        _Attend(vectors, *vectors.ir.function.args).emit()
+    with Vectors.function(module, "attend", AttendKernel.arguments, path) as vectors:
+        AttendKernel(vectors, *vectors.ir.function.args).emit()
     return str(module)
 
 
-class _Attend:
+class AttendKernel:
+    arguments = ADDRESS, I64, ADDRESS, I64, I64, I64, I64
+
     def __init__(self, vectors: Vectors, *arguments: Value) -> None:
         self._v = vectors
         self._queries, self._count, self._page, self._head_dim, self._padded_dim, *span = arguments
@@ -79,10 +72,10 @@ class _Attend:
     def _score(self, records: Sequence[Value], vectors: int, index: Value) -> None:
         v, columns = self._v, vectors * self._v.lanes
         queries = [v.at(v.at(record, SUMS_AT), self._padded_dim, 4) for record in records]
-        keys, zeros = v.at(self._page, index, 2 * columns), [v.floats(0.0)] * (len(records) * vectors)
-        scores = self._product(queries, keys, I64(2 * PAGE_TOKENS), self._head_dim, zeros)
+        zeros = [v.floats(0.0)] * (len(records) * vectors)
+        scores = self._product(queries, self._keys, index, self._head_dim, zeros)
         for score, (record, n) in zip(scores, product(records, range(vectors)), strict=True):
-            v.store(score, v.at(record, index, 4 * columns), _TERMS_AT + 4 * v.lanes * n)
+            v.store(score, v.at(record, index, 4 * columns), TERMS_AT + 4 * v.lanes * n)
 
     def _soften(self, record: Value) -> None:
         """Positions outside the span hold anything at all."""
@@ -92,16 +85,14 @@ class _Attend:
         for start in starts:
             places = v.ints(list(range(start, start + v.lanes)))
             seen = b.and_(b.icmp_signed(">=", places, first), b.icmp_signed("<", places, end))
-            scores.append(
-                b.select(seen, v.load(v.floats, record, _TERMS_AT + 4 * start), v.floats(-math.inf))
-            )
+            scores.append(b.select(seen, v.load(v.floats, record, TERMS_AT + 4 * start), v.floats(-math.inf)))
         before = v.spread(v.load(F32, record, PEAK_AT))
         peak = reduce(self._larger, scores, before)
         for bit in range(v.lanes.bit_length() - 1):
             peak = self._larger(peak, v.shuffle(peak, peak, [lane ^ 1 << bit for lane in range(v.lanes)]))
         factor, *terms = (exponential(b, b.fsub(each, peak)) for each in (before, *scores))
         for start, term in zip(starts, terms, strict=True):
-            v.store(term, record, _TERMS_AT + 4 * start)
+            v.store(term, record, TERMS_AT + 4 * start)
         totals = v.multiply_add(v.load(v.floats, record, TOTALS_AT), factor, reduce(b.fadd, terms))
         v.store(totals, record, TOTALS_AT)
         v.store(b.extract_element(peak, I32(0)), record, PEAK_AT)
@@ -109,30 +100,37 @@ class _Attend:
 
     def _weigh(self, records: Sequence[Value], vectors: int, index: Value) -> None:
         v, b, columns = self._v, self._v.ir, vectors * self._v.lanes
-        row_bytes = b.mul(self._padded_dim, I64(2))
-        values = v.at(v.at(self._page, b.add(self._first, I64(PAGE_TOKENS)), row_bytes), index, 2 * columns)
-        terms = [v.at(v.at(record, _TERMS_AT), self._first, 4) for record in records]
+        terms = [v.at(v.at(record, TERMS_AT), self._first, 4) for record in records]
         places, sums = [], []
         for record, n in product(records, range(vectors)):
             places.append(v.at(v.at(record, index, 4 * columns), SUMS_AT + 4 * v.lanes * n))
             sums.append(b.fmul(v.load(v.floats, places[-1]), v.spread(v.load(F32, record, _FACTOR_AT))))
-        totals = self._product(terms, values, row_bytes, b.sub(self._end, self._first), sums)
+        totals = self._product(terms, self._values, index, b.sub(self._end, self._first), sums)
         for total, place in zip(totals, places, strict=True):
             v.store(total, place)
 
+    def _keys(self, column: Value) -> tuple[Value, Value]:
+        row = self._v.at(self._page, column, 2 * PAGE_TOKENS)
+        return row, self._v.at(row, _AHEAD_BYTES)
+
+    def _values(self, position: Value) -> tuple[Value, Value]:
+        """`position` counts from the span's first."""
+        v, row_bytes = self._v, self._v.ir.mul(self._padded_dim, I64(2))
+        row = v.at(v.at(self._page, v.ir.add(self._first, I64(PAGE_TOKENS)), row_bytes), position, row_bytes)
+        return row, v.at(row, _AHEAD_BYTES)
+
     def _product(
-        self, factors: Sequence[Value], rows: Value, row_bytes: Value, count: Value, sums: Sequence[Value]
+        self, factors: Sequence[Value], rows: _Rows, index: Value, count: Value, sums: Sequence[Value]
     ) -> Sequence[Value]:
-        """Adds so many float16 rows to each query's sums, each times the next of that query's factors."""
-        v, halves, vectors = self._v, ir.VectorType(I16, self._v.lanes), len(sums) // len(factors)
+        """Adds one run of so many float16 rows to each query's sums, each times its next factor."""
+        v, vectors = self._v, len(sums) // len(factors)
 
         def step(i: Value, totals: Sequence[Value]) -> Sequence[Value]:
-            row = v.at(rows, i, row_bytes)
+            row, ahead = (v.at(each, index, 2 * v.lanes * vectors) for each in rows(i))
             for offset in range(0, 2 * v.lanes * vectors, LINE_BYTES):
-                v.prefetch(v.at(row, _AHEAD_BYTES + offset))
-            bits = [v.ir.zext(v.load(halves, row, 2 * v.lanes * n), v.ints) for n in range(vectors)]
+                v.prefetch(v.at(ahead, offset))
             numbers = [v.spread(v.load(F32, v.at(each, i, 4))) for each in factors]
-            pairs = product(numbers, [v.from_half(each) for each in bits])
+            pairs = product(numbers, [v.load_halves(row, 2 * v.lanes * n) for n in range(vectors)])
             return [v.multiply_add(a, b, total) for (a, b), total in zip(pairs, totals, strict=True)]
 
         return v.loop(count, sums, step)

@@ -23,6 +23,7 @@ from strata_compile.runtime.cpu.delta_kernel import generate_delta
 from strata_compile.runtime.cpu.generator import generate
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.panel import trace_raw
+from strata_compile.runtime.cpu.sparse_kernels import generate_sparse
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _NO_CACHE = OSError, RuntimeError, StrataError  # the second is for a user who has no home at all
@@ -38,6 +39,15 @@ class Kernels:
     accumulate: int
     extract: int
     engine: Any  # owns their memory
+
+
+@dataclass(frozen=True)
+class SparseKernels:
+    """The same for sparse_kernels.py."""
+
+    score: int
+    attend: int
+    engine: Any
 
 
 @cache
@@ -62,6 +72,12 @@ def load_delta(path: CpuPath) -> tuple[int, Any]:
     """The same for delta_kernel.py."""
     engine = _load(path, "delta", lambda: generate_delta(path))
     return engine.get_function_address("recur"), engine
+
+
+@cache
+def load_sparse(path: CpuPath) -> SparseKernels:
+    engine = _load(path, "sparse", lambda: generate_sparse(path))
+    return SparseKernels(engine.get_function_address("score"), engine.get_function_address("attend"), engine)
 
 
 def _load(path: CpuPath, subject: object, write: Callable[[], str]) -> Any:

@@ -1,11 +1,10 @@
-"""Gated DeltaNet's tasks. They are compiled apart from the interpreter, for models that have a Delta.
+"""Gated DeltaNet's tasks.
 
 A sequence keeps each head's state, the number of tokens that it has taken in, and a ring of recent inputs
 by position. A step first takes in the ring's rows before its own, so one that fails can be run again.
 """
 
 import math
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,25 @@ import numpy as np
 from strata_compile.formats.graph.operators import DELTA_EPSILON
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.cpu.delta_kernel import BETA_AT, DECAY_AT, OVERLAP_AT, QUERY_AT
-from strata_compile.runtime.cpu.entries import address_of, callback, first_call
-from strata_compile.runtime.cpu.instructions import RECUR, ROW_BYTES, delta_at, instruction_at, row_at
-from strata_compile.runtime.cpu.native import call, copy_floats, dot, exp, floats_at, ints_at, native
+from strata_compile.runtime.cpu.entries import callback
+from strata_compile.runtime.cpu.instructions import (
+    RECUR,
+    ROW_BYTES,
+    are_of_one_sequence,
+    delta_at,
+    instruction_at,
+    row_at,
+)
+from strata_compile.runtime.cpu.native import (
+    call,
+    clear_floats,
+    copy_floats,
+    dot,
+    exp,
+    floats_at,
+    ints_at,
+    native,
+)
 from strata_compile.runtime.cpu.tasks import NO_TASK
 
 _TILE_TOKENS = 2 * WINDOW_TOKENS  # rows that the state does not take in must be in the last tile
@@ -24,35 +39,27 @@ _ONE, _EPSILON = np.float32(1), np.float32(DELTA_EPSILON)
 _ZERO: Any = np.int64(0)  # for a literal, numba would compile the callee a second time
 
 
-@cache
-def load_tasks() -> int:
-    """The address of the function that runs a task of RECUR or REMEMBER."""
-    first_call(_run_task, 0, NO_TASK, 0, 0)
-    return address_of(_run_task)
-
-
 @callback
-def _run_task(instruction: int, task: int, _following: int, own: int) -> None:
+def run_task(instruction: int, task: int, _following: int, own: int) -> None:
     if task == NO_TASK:
         return
     o = instruction_at(instruction)
     delta = delta_at(o["cache"])
     if o["kind"] != RECUR:
-        _remember(delta, task, o["rows"])
+        _remember(o, delta, task)
         return
     first = _ZERO
     for row in range(1, o["rows"] + 1):
-        if row == o["rows"] or _row(delta, row)["sequence"] != _row(delta, first)["sequence"]:
+        if not are_of_one_sequence(o, delta["batch"], first, row):
             _recur(o, delta, task, first, row - first, own)
             first = row
 
 
 @native
-def _remember(delta: Any, row: int, rows: int) -> None:
+def _remember(o: Any, delta: Any, row: int) -> None:
     """Unless a later row takes the same place in the ring."""
-    place, later = _row(delta, row), row + delta["ring_rows"]
-    if later >= rows or _row(delta, later)["sequence"] != place["sequence"]:
-        channels, heads = delta["channels"], delta["value_heads"]
+    if not are_of_one_sequence(o, delta["batch"], row, row + delta["ring_rows"]):
+        place, channels, heads = _row(delta, row), delta["channels"], delta["value_heads"]
         target = _in_ring(delta, place["sequence"], place["position"])
         copy_floats(delta["mixed"] + 4 * row * channels, target, channels)
         copy_floats(delta["alpha"] + 4 * row * heads, target + 4 * channels, heads)
@@ -66,11 +73,11 @@ def _recur(o: Any, delta: Any, head: int, first: int, rows: int, own: int) -> No
     start, memory = place["position"], delta["states"] + place["sequence"] * delta["state_bytes"]
     state, counts = memory + 4 * head * size * size, ints_at(memory + delta["counts_at"])
     if not start:
-        _clear(state, size * size)
+        clear_floats(state, size * size)
         counts[head] = 0
     end, record_bytes = start + rows, QUERY_AT + 12 * size
     taken, spare = end if o["flag"] else start, own + (_TILE_TOKENS + 1) * record_bytes
-    _clear(own, record_bytes // 4)
+    clear_floats(own, record_bytes // 4)
     floats_at(own + DECAY_AT)[0] = 1
     for tile in range(counts[head], end, _TILE_TOKENS):
         count = min(_TILE_TOKENS, end - tile)
@@ -80,7 +87,7 @@ def _recur(o: Any, delta: Any, head: int, first: int, rows: int, own: int) -> No
         for n in range(max(start - tile, 0), count):
             offset = 4 * ((first + tile + n - start) * o["width"] + head * size)
             result = own + (n + 1) * record_bytes + QUERY_AT + 8 * size
-            _finish(o, floats_at(result), floats_at(delta["gate"] + offset), floats_at(o["out"] + offset))
+            _finish(o, delta, floats_at(result), offset)
     counts[head] = taken
 
 
@@ -114,7 +121,7 @@ def _convolve(delta: Any, first: int, position: int, column: int, target: int) -
     """One head's channels, with SiLU."""
     size, channels, last = delta["head_dim"], delta["channels"], delta["tap_count"] - 1
     out = floats_at(target)
-    _clear(target, size)
+    clear_floats(target, size)
     for tap in range(max(last - position, 0), last + 1):
         row = _input(delta, first, position - last + tap, delta["mixed"], channels, _ZERO)
         x, weights = floats_at(row + 4 * column), floats_at(delta["taps"] + 4 * (tap * channels + column))
@@ -125,11 +132,12 @@ def _convolve(delta: Any, first: int, position: int, column: int, target: int) -
 
 
 @native
-def _finish(o: Any, result: Any, gate: Any, out: Any) -> None:
-    size, weight = o["size"], floats_at(o["vector"])
+def _finish(o: Any, delta: Any, result: Any, offset: int) -> None:
+    size, weight, is_silu = o["size"], floats_at(o["vector"]), delta["is_silu"]
+    gate, out = floats_at(delta["gate"] + offset), floats_at(o["out"] + offset)
     factor = _ONE / np.sqrt(dot(result, result, size) / np.float32(size) + o["constant"])
     for i in range(size):
-        out[i] = result[i] * factor * weight[i] * gate[i] / (_ONE + exp(-gate[i]))
+        out[i] = result[i] * factor * weight[i] * (gate[i] if is_silu else _ONE) / (_ONE + exp(-gate[i]))
 
 
 @native
@@ -150,9 +158,3 @@ def _in_ring(delta: Any, sequence: int, position: int) -> int:
 @native
 def _row(delta: Any, row: int) -> Any:
     return row_at(delta["batch"] + row * ROW_BYTES)
-
-
-@native
-def _clear(address: int, floats: int) -> None:
-    for i in range(floats):
-        floats_at(address)[i] = 0

@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
-from strata_compile.formats.graph.operators import Attend, Delta, Graph, Linear, WeightSource
+from strata_compile.formats.graph.operators import (
+    Delta,
+    Graph,
+    Index,
+    Linear,
+    Mix,
+    Operator,
+    Paged,
+    WeightSource,
+)
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.backend import not_numbers_error
@@ -37,13 +46,11 @@ class CpuExecutor:
     ) -> None:
         settings, threads = backend.manifest.settings, backend.pool.threads
         self._backend, self._vocabulary, self._by_layer = backend, graph.vocabulary, by_layer
-        self._attends = [each for each in graph.operators if isinstance(each, Attend)]
+        self._graph, self._paged = graph, [each for each in graph.operators if isinstance(each, Paged)]
         model = backend.manifest.model
         expert = sum(m.rows * m.columns for layer in model.layers for m in slot_matrices(model, layer))
-        linears = (o for o in graph.operators if isinstance(o, Linear) and o.layer < graph.layer_count)
-        self._row_products = model.top_k * expert + sum(math.prod(o.weight.shape) for o in linears)
-        states = sum(o.value_heads * o.head_dim**2 for o in graph.operators if isinstance(o, Delta))
-        self._row_products += _STATE_COST * states
+        body = (each for each in graph.operators if each.layer < graph.layer_count)
+        self._row_products = model.top_k * expert + sum(map(_row_products, body))
         self._step_products = max(threads * _STEP_PRODUCTS_A_THREAD, _EXPERT_COST * model.experts * expert)
         self.most_rows = settings.chunk_tokens if by_layer else self.prompt_rows(0)
         rows = max(self.most_rows, WINDOW_TOKENS)
@@ -57,7 +64,7 @@ class CpuExecutor:
         backend.pool.lead(partial(first_call, interpret), self._run_task, first, first)
 
     def prompt_rows(self, length: int) -> int:
-        attention = sum(2 * o.heads * o.head_dim * min(length, o.window or length) for o in self._attends)
+        attention = sum(_paged_products(self._graph, each, length) for each in self._paged)
         rows = self._step_products // (self._row_products + _ATTENTION_COST * attention)
         return min(max(rows, _LEAST_ROWS), _MOST_ROWS, self._backend.manifest.settings.chunk_tokens)
 
@@ -93,6 +100,8 @@ class CpuExecutor:
             rows["token"], rows["sequence"] = feed.tokens, feed.sequence
             rows["position"] = np.arange(position, position + len(rows))
             first += len(rows)
+        if self._lowered.ngram_rows is not None and batch.ngram_rows is not None:
+            self._lowered.ngram_rows[: batch.rows] = batch.ngram_rows
         for window, pages in batch.pages.items():
             if self._versions.get(window) != pages.version:
                 self._lowered.tables[window][:], self._versions[window] = pages.table, pages.version
@@ -124,3 +133,24 @@ class CpuExecutor:
             allow_interrupt()
             at = self._backend.pool.lead(interpret, self._run_task, at, last)
         return end
+
+
+def _row_products(operator: Operator) -> int:
+    """A row's cost in an operator, unless that grows with the context."""
+    match operator:
+        case Linear():
+            return math.prod(operator.weight.shape)
+        case Mix():
+            return math.prod(operator.down.shape) + math.prod(operator.up.shape)
+        case Delta():
+            return _STATE_COST * operator.value_heads * operator.head_dim**2
+        case _:
+            return 0
+
+
+def _paged_products(graph: Graph, paged: Paged, length: int) -> int:
+    """Of the last row of a sequence so long."""
+    if isinstance(paged, Index):
+        return paged.heads * paged.head_dim * (length // paged.block_tokens)
+    most = paged.window if paged.blocks is None else (graph.widths[paged.blocks] + 1) * paged.block_tokens
+    return 2 * paged.heads * paged.head_dim * min(length, most or length)

@@ -3,10 +3,12 @@
 A step of the model sets the `rows` of each. All that is not a count or a constant is an address.
 """
 
+from typing import Any
+
 import numpy as np
 
 from strata_compile.formats.batch import ROW
-from strata_compile.runtime.cpu.native import records_of
+from strata_compile.runtime.cpu.native import native, records_of
 from strata_compile.runtime.cpu.strips import MATRIX
 
 # A task of each of these is one row. `x`, `y` and `z` are inputs, and `out` has `width` floats in a row.
@@ -20,58 +22,92 @@ ROUTE = 10  # from `size` logits x, with the ids going to `y`; `flag` to normali
 PREPARE = 11  # the `size` floats of x for the matrix, listing where they are in `y`
 COMBINE = 12  # `count` rows x of experts, by the weights y
 WEIGH = 13  # x times the one number in a row of y
-REMEMBER = 14  # a Delta's inputs, to the ring of the row's sequence
+REMEMBER = 14  # a Delta's or a Recall's inputs, to the ring of the row's sequence
+SPREAD = 15  # x of `size` to each of the `count` streams y, by the shares z
+# A Mix of `count` streams. The first two prepare their results too, in z, as PREPARE does.
+FEED_DOWN = 16  # as NORM, with each run's own part of `vector`
+FEED_UP = 17  # the SiLU of x / count
+MERGE = 18  # x of `size` by the gates y, with the shares from `vector` going to z
+AGREE, CONVOLVE = 19, 20  # a Recall's two gains, for streams of `size`, with `constant` as epsilon
+CACHE_KEYS, CHOOSE = 21, 22  # an Index's keys y and queries x, with `constant` as epsilon
 # These have tasks of their own.
-LINEAR = 15  # of the prepared inputs that `x` lists
-APPEND = 16  # keys y and values z to the cache
-ATTEND = 17  # queries x, with `vector` as sinks and `constant` as scale
-EXPERTS = 18  # of layer `count`, from x and the ids y
-RECUR = 19  # a Delta's `count` heads of `size`, and its norm as NORM has it; `flag` for a prompt
+LINEAR = 23  # of the prepared inputs that `x` lists
+APPEND = 24  # keys y and values z to the cache
+ATTEND = 25  # queries x, with `vector` as sinks and `constant` as scale; if sparse, to up to `count` blocks y
+EXPERTS = 26  # of layer `count`, from x and the ids y
+RECUR = 27  # a Delta's `count` heads of `size`, and its norm as NORM has it; `flag` for a prompt
 
 INSTRUCTION = np.dtype(
     [
         *((name, np.int64) for name in ("kind", "rows", "out", "width", "x", "y", "z", "size", "count")),
         *((name, np.int64) for name in ("vector", "flag", "matrix", "weights")),
         ("last_strip", np.int64),  # a padded copy, where the rows are not a whole number of strips
-        ("cache", np.int64),  # a CACHE or a DELTA
+        ("cache", np.int64),  # a CACHE, an INDEX, a DELTA or a RECALL
         ("function", np.int64),  # which runs its tasks, unless the interpreter's own does
         ("constant", np.float32),
     ],
     align=True,
 )
+
+
+def _integers(*names: str) -> list[tuple[str, Any]]:
+    return [(name, np.int64) for name in names]
+
+
+_PAGED = _integers(
+    "kernel",
+    "batch",  # the rows of the step, as ROW
+    "table",  # as `Pages.table`
+    *("pages", "page_bytes", "head_dim", "padded_dim"),
+)
 CACHE = np.dtype(
+    _PAGED
+    + _integers(
+        *("passing", "kv_heads"),
+        "group",  # query heads for each KV head
+        "window",
+        "is_sparse",  # an Index chooses its blocks,
+        "block_shift",  # whose tokens are this power of two
+        "tile_rows",  # a task has so many rows,
+        "tile_heads",  # and so many heads of one group
+    )
+)
+INDEX = np.dtype(
     [
-        (name, np.int64)
-        for name in (
-            "kernel",
-            "batch",  # the rows of the step, as ROW
-            "table",  # as `Pages.table`
-            "pages",
-            "passing",
-            "page_bytes",
-            "window",
-            "kv_heads",
-            "group",  # query heads for each KV head
-            "head_dim",
-            "padded_dim",
-            "tile_rows",  # a task has so many rows,
-            "tile_heads",  # and so many heads of one group
-        )
-    ]
+        *_PAGED,
+        *_integers("heads", "block_tokens", "query_norm", "key_norm"),
+        *_integers("frequencies", "pairs", "adjacent"),  # of its rotation, the first as float64
+        ("scale", np.float32),
+    ],
+    align=True,
 )
 DELTA = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *("kernel", "batch", "mixed", "gate", "alpha", "beta", "rate", "alpha_bias"),
-            "taps",  # as [tap_count, channels]
-            *("tap_count", "channels", "key_heads", "value_heads", "head_dim", "tiled"),
-            "states",  # `state_bytes` for each sequence: the heads' states, the ring and the heads' counts
-            *("state_bytes", "ring_at", "ring_rows", "ring_row_bytes", "counts_at"),
-        )
-    ]
+    _integers(
+        *("kernel", "batch", "mixed", "gate", "alpha", "beta", "rate", "alpha_bias"),
+        "taps",  # as [tap_count, channels]
+        *("tap_count", "channels", "key_heads", "value_heads", "head_dim", "tiled"),
+        "is_silu",  # its gating, which is otherwise a sigmoid
+        "states",  # `state_bytes` for each sequence: the heads' states, the ring and the heads' counts
+        *("state_bytes", "ring_at", "ring_rows", "ring_row_bytes", "counts_at"),
+    )
+)
+RECALL = np.dtype(
+    _integers(
+        "batch",
+        "inputs",  # of the convolution, for the rows of the step
+        *("query_norm", "key_norm", "value_norm", "taps", "tap_count", "dilation"),
+        *("states", "state_bytes", "ring_rows"),  # a sequence's state is its ring
+    )
 )
 
-instruction_at, cache_at, delta_at, matrix_at = map(records_of, (INSTRUCTION, CACHE, DELTA, MATRIX))
-row_at = records_of(ROW)
+instruction_at, matrix_at, row_at = map(records_of, (INSTRUCTION, MATRIX, ROW))
+cache_at, index_at, delta_at, recall_at = map(records_of, (CACHE, INDEX, DELTA, RECALL))
 ROW_BYTES, INSTRUCTION_BYTES = ROW.itemsize, INSTRUCTION.itemsize
+
+
+@native
+def are_of_one_sequence(o: Any, batch: int, row: int, other: int) -> bool:
+    """False too if the step has no row `other`."""
+    if not 0 <= other < o["rows"]:
+        return False
+    return bool(row_at(batch + row * ROW_BYTES)["sequence"] == row_at(batch + other * ROW_BYTES)["sequence"])

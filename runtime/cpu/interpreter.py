@@ -1,15 +1,14 @@
 """Runs instructions on the pool's threads. One thread does all of a number's sums, in one fixed order."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.runtime.cpu import attention
 from strata_compile.runtime.cpu import instructions as kinds
 from strata_compile.runtime.cpu.entries import callback, entry
 from strata_compile.runtime.cpu.generator import STRIP_ROWS
+from strata_compile.runtime.cpu.heads import find_angles, normalise, turn
 from strata_compile.runtime.cpu.instructions import (
     INSTRUCTION_BYTES,
     ROW_BYTES,
@@ -17,19 +16,15 @@ from strata_compile.runtime.cpu.instructions import (
     matrix_at,
     row_at,
 )
-from strata_compile.runtime.cpu.native import (
-    call,
-    copy_floats,
-    dot,
-    doubles_at,
-    exp,
-    floats_at,
-    ints_at,
-    longs_at,
-    native,
-    now_us,
+from strata_compile.runtime.cpu.native import copy_floats, exp, floats_at, ints_at, native, now_us
+from strata_compile.runtime.cpu.strips import (
+    MOST_INPUTS,
+    SUMS_BYTES,
+    multiply,
+    prefetch_strip,
+    prepare_row,
+    read_row,
 )
-from strata_compile.runtime.cpu.strips import MOST_INPUTS, SUMS_BYTES, multiply, prefetch_strip, read_row
 from strata_compile.runtime.cpu.tables import Tables
 from strata_compile.runtime.cpu.tasks import NO_TASK
 from strata_compile.runtime.cpu.team import Team, lead, share
@@ -69,6 +64,8 @@ def _tasks(o: Any) -> tuple[int, int]:
         return attention.append_tasks(o)
     if o["kind"] == kinds.ATTEND:
         return attention.attend_tasks(o), _LARGE_TASK_BYTES
+    if o["kind"] == kinds.CHOOSE:
+        return o["rows"], _LARGE_TASK_BYTES
     if o["kind"] == kinds.RECUR:
         return o["count"], 4 * o["size"] * o["size"] * o["rows"]
     return o["rows"], 4 * max(o["width"], o["size"])
@@ -128,52 +125,23 @@ def _run_row(o: Any, row: int, own: int) -> None:
         copy_floats(o["x"] + 4 * width * ints_at(o["y"])[row], out, width)
     elif kind == kinds.NORM:
         for at in range(0, 4 * width, 4 * size):
-            _norm(floats_at(x + at), floats_at(o["vector"]), size, o["constant"], floats_at(out + at))
+            normalise(x + at, o["vector"], size, o["constant"], out + at)
     elif kind == kinds.ANGLES:
-        _angles(o, row_at(o["x"] + row * ROW_BYTES)["position"], floats_at(out))
+        find_angles(o["vector"], width // 2, o["constant"], row_at(o["x"] + row * ROW_BYTES)["position"], out)
     elif kind == kinds.ROPE:
         copy_floats(x, out, width)
         for at in range(0, 4 * width, 4 * size):
-            _turn(floats_at(out + at), floats_at(o["y"] + 8 * row * o["count"]), o["count"], o["flag"])
+            turn(floats_at(out + at), floats_at(o["y"] + 8 * row * o["count"]), o["count"], o["flag"])
     elif kind == kinds.ROUTE:
         _route(o, floats_at(o["x"] + 4 * row * size), ints_at(o["y"] + 4 * row * width), floats_at(out))
     elif kind == kinds.PREPARE:
-        matrix = matrix_at(o["matrix"])
-        longs_at(o["y"])[row] = prepared = o["out"] + row * matrix["input_bytes"]
-        call(matrix["prepare"], (o["x"] + 4 * row * size, size // PART_WEIGHTS, prepared))
+        prepare_row(matrix_at(o["matrix"]), o["x"] + 4 * row * size, row, o["out"], o["y"])
     elif kind == kinds.COMBINE:
         pair = row * o["count"]
         _combine(o, floats_at(o["x"] + 4 * pair * width), floats_at(o["y"] + 4 * pair), floats_at(out))
     else:
         y = o["y"] + 4 * row * (1 if kind == kinds.WEIGH else width)
         _map(o, floats_at(x), floats_at(y), floats_at(out))
-
-
-@native
-def _norm(x: Any, weight: Any, size: int, epsilon: Any, out: Any) -> None:
-    factor = _ONE / np.sqrt(dot(x, x, size) / np.float32(size) + epsilon)
-    for i in range(size):
-        out[i] = x[i] * factor * weight[i]
-
-
-@native
-def _angles(o: Any, position: int, out: Any) -> None:
-    pairs = o["width"] // 2
-    for i in range(pairs):
-        angle = position * doubles_at(o["vector"])[i]
-        out[i], out[pairs + i] = math.cos(angle) * o["constant"], math.sin(angle) * o["constant"]
-
-
-@native
-def _turn(head: Any, angles: Any, pairs: int, adjacent: int) -> None:
-    if adjacent:
-        for i in range(pairs):
-            a, b, cos, sin = head[2 * i], head[2 * i + 1], angles[i], angles[pairs + i]
-            head[2 * i], head[2 * i + 1] = a * cos - b * sin, a * sin + b * cos
-    else:
-        for i in range(pairs):
-            a, b, cos, sin = head[i], head[pairs + i], angles[i], angles[pairs + i]
-            head[i], head[pairs + i] = a * cos - b * sin, a * sin + b * cos
 
 
 @native

@@ -126,6 +126,9 @@ exp: Callable[..., Any] = intrinsic(_exp)  # unlike the C library's, it lets a l
 copy_floats = _primitive(  # a source, a target and a count
     types.void, 3, lambda b, *both: cgutils.raw_memcpy(b, _word(b, both[1]), _word(b, both[0]), both[2], 4)
 )
+clear_floats = _primitive(  # an address and a count
+    types.void, 2, lambda b, at, count: cgutils.memset(b, _word(b, at), b.mul(count, I64(4)), 0)
+)
 prefetch = _primitive(
     types.void, 1, lambda b, at: _call_named(b, "llvm.prefetch.p0", _word(b, at), I32(0), I32(2), I32(1))
 )

@@ -8,7 +8,7 @@ from strata_compile.formats.codings.coding import PART_WEIGHTS, Coding
 from strata_compile.runtime.cpu.compiler import load_kernels
 from strata_compile.runtime.cpu.generator import BATCH, STRIP_ROWS, TILE, part_bytes, unpacked_blocks
 from strata_compile.runtime.cpu.host import CpuPath
-from strata_compile.runtime.cpu.native import call, floats_at, native, prefetch
+from strata_compile.runtime.cpu.native import call, floats_at, longs_at, native, prefetch
 from strata_compile.runtime.cpu.vectors import LINE_BYTES
 
 MOST_INPUTS = 16 * TILE  # of one product, so that its sums stay in L1
@@ -53,6 +53,13 @@ def describe(
         biases,
         bias_step_bytes,
     )
+
+
+@native
+def prepare_row(matrix: Any, x: int, row: int, prepared: int, inputs: int) -> None:
+    """From the floats at x to that row of `prepared`, whose address goes to the list `inputs`."""
+    longs_at(inputs)[row] = target = prepared + row * matrix["input_bytes"]
+    call(matrix["prepare"], (x, matrix["row_blocks"] * matrix["block_parts"], target))
 
 
 @native

@@ -80,6 +80,11 @@ class Vectors:
     def load(self, kind: Any, address: Value, offset: Value | int = 0) -> Value:
         return self.ir.load(self.ir.bitcast(self.at(address, offset), kind.as_pointer()), align=1)
 
+    def load_halves(self, address: Value, offset: int) -> Value:
+        """A vector of float16, as float32."""
+        bits = self.load(ir.VectorType(I16, self.lanes), address, offset)
+        return self.from_half(self.ir.zext(bits, self.ints))
+
     def store(self, value: Value, address: Value, offset: Value | int = 0) -> None:
         self.ir.store(value, self.ir.bitcast(self.at(address, offset), value.type.as_pointer()), align=1)
 
@@ -131,6 +136,15 @@ class Vectors:
         a, b, c, d = (self._join(chunks[first::4]) for first in range(4))
         pairs = [(self._zip(a, b, 1, half), self._zip(c, d, 1, half)) for half in (0, 1)]
         return [self._zip(left, right, 2, half) for left, right in pairs for half in (0, 1)]
+
+    def totals(self, vectors: Sequence[Value]) -> Value:
+        """The sum of each one's lanes, as one vector. Their count, a power of two, changes no bits."""
+        for distance in (self.lanes >> n for n in range(1, self.lanes.bit_length())):
+            pairs = [self._join(vectors[n : n + 2]) for n in range(0, len(vectors), 2)]
+            lower = [lane for lane in range(pairs[0].type.count) if not lane & distance]
+            upper = [lane + distance for lane in lower]
+            vectors = [self.ir.fadd(self.shuffle(x, x, lower), self.shuffle(x, x, upper)) for x in pairs]
+        return self._join(vectors)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         if self.path.has_avx2:

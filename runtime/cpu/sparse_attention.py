@@ -1,0 +1,61 @@
+"""Attention's task where an Index has chosen the blocks. The kernel reads their rows where they lie."""
+
+from typing import Any
+
+from strata_compile.formats.batch import PAGE_TOKENS
+from strata_compile.runtime.cpu.attention import begin_query, finish_query, head_page
+from strata_compile.runtime.cpu.attention_kernel import SUMS_AT
+from strata_compile.runtime.cpu.entries import callback
+from strata_compile.runtime.cpu.instructions import ROW_BYTES, cache_at, instruction_at, row_at
+from strata_compile.runtime.cpu.native import call, ints_at, longs_at, native
+from strata_compile.runtime.cpu.sparse_kernels import LIST_BYTES
+from strata_compile.runtime.cpu.tasks import NO_TASK
+
+
+@callback
+def run_task(instruction: int, task: int, _following: int, own: int) -> None:
+    """The tasks are as many as without blocks. But rows share no keys, so a task takes its part of a tile's
+    queries row by row: some heads of a lone token, and all of a group for a token of a prompt."""
+    if task == NO_TASK:
+        return
+    o = instruction_at(instruction)
+    cache = cache_at(o["cache"])
+    group, tile_rows = cache["group"], cache["tile_rows"]
+    heads, tile = divmod(task, -(-o["rows"] // tile_rows))
+    kv_head, part = divmod(heads, group // cache["tile_heads"])
+    queries = min(tile_rows, o["rows"] - tile * tile_rows) * cache["tile_heads"]
+    first, end = part * queries, (part + 1) * queries
+    while first < end:
+        count = min(end - first, group - first % group)
+        _attend(o, cache, tile * tile_rows + first // group, kv_head * group + first % group, count, own)
+        first += count
+
+
+@native
+def _attend(o: Any, cache: Any, row: int, head: int, heads: int, own: int) -> None:
+    size, padded, shift = cache["head_dim"], cache["padded_dim"], cache["block_shift"]
+    records, record_bytes, offset = (
+        own + LIST_BYTES,
+        SUMS_AT + 8 * padded,
+        4 * (row * o["width"] + head * size),
+    )
+    for n in range(heads):
+        begin_query(o, cache, o["x"] + offset + 4 * n * size, head + n, records + n * record_bytes)
+
+    place, blocks = row_at(cache["batch"] + row * ROW_BYTES), ints_at(o["y"] + 4 * row * o["count"])
+    whole, kv_head, listed = place["position"] + 1 >> shift, head // cache["group"], longs_at(own)
+    chosen = min(whole, o["count"])
+    seen = place["position"] + 1 - (whole - chosen << shift)
+    for start in range(-PAGE_TOKENS, seen, PAGE_TOKENS):  # the list runs ahead, for the prefetches
+        for n in range(PAGE_TOKENS):
+            at = min(start + PAGE_TOKENS + n, seen - 1)
+            slot = at >> shift
+            position = at + ((blocks[slot] if slot < chosen else whole) - slot << shift)
+            page = head_page(cache, place["sequence"], position // PAGE_TOKENS, kv_head)
+            listed[n] = listed[PAGE_TOKENS + n]
+            listed[PAGE_TOKENS + n] = page + 2 * padded * (position % PAGE_TOKENS)
+        if start >= 0:
+            call(cache["kernel"], (records, heads, own, size, padded, 0, min(seen - start, PAGE_TOKENS)))
+
+    for n in range(heads):
+        finish_query(records + n * record_bytes, o["out"] + offset + 4 * n * size, size)
