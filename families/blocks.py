@@ -1,6 +1,6 @@
 """Runs of operators that several families share."""
 
-from strata_compile.families.builder import Layer, Node
+from strata_compile.families.builder import Chosen, Gating, Layer, Node
 from strata_compile.families.keys import Keys
 from strata_compile.formats.graph.operators import Rotation
 
@@ -19,6 +19,7 @@ def attention(
     sinks: bool = False,
     biased: bool = False,
     gated: bool = False,
+    chosen: Chosen | None = None,
 ) -> Node:
     """Grouped-query attention with its projections. Unless the model says, a bias in one layer is in all."""
     builder, head_dim, kv_rows = layer.builder, keys.head_dim, keys.kv_heads * keys.head_dim
@@ -39,11 +40,14 @@ def attention(
     if head_norms:
         q, k = layer.norm(q, "attn_q_norm", head_dim), layer.norm(k, "attn_k_norm", head_dim)
     q, k = builder.rope(q, head_dim, rotation), builder.rope(k, head_dim, rotation)
-    attended = layer.attend(q, k, v, *gate, scale=scale or head_dim**-0.5, window=window, sinks=sinks)
+    scale = scale or head_dim**-0.5
+    attended = layer.attend(q, k, v, *gate, scale=scale, window=window, sinks=sinks, chosen=chosen)
     return layer.linear(attended, "attn_output", x.width, bias=has_bias("attn_output.bias"))
 
 
-def gated_delta_net(layer: Layer, keys: Keys, x: Node, *, tiled: bool = False, merged: bool = False) -> Node:
+def gated_delta_net(
+    layer: Layer, keys: Keys, x: Node, *, tiled: bool = False, merged: bool = False, gating: Gating = "silu"
+) -> Node:
     """With its projections. If `merged`, they lie in two tensors, with a group of rows for each key head."""
     key_heads, value_heads, head_dim = keys.delta_heads
     key_rows, value_rows = key_heads * head_dim, value_heads * head_dim
@@ -52,10 +56,11 @@ def gated_delta_net(layer: Layer, keys: Keys, x: Node, *, tiled: bool = False, m
         pieces = {"attn_qkv": (key_rows, key_rows, value_rows), "attn_gate": (value_rows,)}
         layer.split("ssm_in", pieces, x.width, groups=key_heads, if_merged=True)
         layer.split("ssm_ba", per_head, x.width, groups=key_heads)
-    mixed = layer.linear(x, "attn_qkv", 2 * key_rows + value_rows)
-    gate = layer.linear(x, "attn_gate", value_rows)
+    rows = {"attn_qkv": 2 * key_rows + value_rows, "attn_gate": value_rows}
+    mixed, gate = layer.linears(x, rows, merged="attn_qkv_gate")
+    layer.split("ssm_beta_alpha", per_head, x.width, if_merged=True)
     alpha, beta = (layer.linear(x, name, value_heads) for name in ("ssm_alpha", "ssm_beta"))
-    return layer.linear(layer.delta(mixed, gate, alpha, beta, tiled=tiled), "ssm_out", x.width)
+    return layer.linear(layer.delta(mixed, gate, alpha, beta, tiled=tiled, gating=gating), "ssm_out", x.width)
 
 
 def shared_expert(layer: Layer, x: Node, ffn: int, *, gated: bool = False) -> Node:

@@ -1,12 +1,17 @@
 """What a family writes its graph with. A call adds one operator, and takes its weights by name and shape."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import add
+from typing import Literal
 
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Parts, Tensors
+from strata_compile.families.tensors import NGRAM_TABLE, Parts, Tensors
 from strata_compile.formats.graph import operators as op
+
+Gating = Literal["silu", "sigmoid"]
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
 
@@ -40,6 +45,23 @@ class Routing:
     weights: Node
 
 
+@dataclass(frozen=True)
+class Mixed:
+    """A block's input, with the streams that it was mixed from and their shares in the block's result."""
+
+    row: Node
+    streams: Node
+    shares: Node | None
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The blocks that each row attends to."""
+
+    blocks: Node
+    block_tokens: int
+
+
 class Builder:
     def __init__(self, keys: Keys, tensors: Tensors) -> None:
         self.keys, self.tensors = keys, tensors
@@ -62,8 +84,7 @@ class Builder:
     def norm(self, x: Node, name: str, width: int | None = None) -> Node:
         """Over each run of `width` numbers, or else over all."""
         weight = self.tensors.take(f"{name}.weight", width or x.width)
-        epsilon = self.keys.number("attention.layer_norm_rms_epsilon")
-        return self.add(partial(op.Norm, x=x.value, weight=weight, epsilon=epsilon), x.width)
+        return self.add(partial(op.Norm, x=x.value, weight=weight, epsilon=self.keys.epsilon), x.width)
 
     def linear(self, x: Node, name: str, rows: int, *, bias: bool = False) -> Node:
         weight = self.tensors.take(f"{name}.weight", rows, x.width)
@@ -71,8 +92,52 @@ class Builder:
         return self.add(partial(op.Linear, x=x.value, weight=weight, bias=added), rows)
 
     def rope(self, x: Node, head_dim: int, rotation: op.Rotation) -> Node:
-        number = self._rotations.setdefault(rotation, len(self._rotations))
-        return self.add(partial(op.Rope, x=x.value, head_dim=head_dim, rotation=number), x.width)
+        rope = partial(op.Rope, x=x.value, head_dim=head_dim, rotation=self.number_of(rotation))
+        return self.add(rope, x.width)
+
+    def ngrams(self) -> Node:
+        keys, heads = self.keys, self.keys.ngram_heads
+        sizes = keys.integers("ple.head_vocab_sizes", heads, least=1)
+        offsets = keys.integers("ple.head_offsets", heads)
+        (boundary,) = keys.integers("ple.eos_token_id", 1)
+        if boundary >= self.tensors.rows(_TABLE):
+            raise keys.wrong("ple.eos_token_id", "one of the model's tokens")
+        columns = keys.count("embedding_length_per_layer_input", *self.tensors.shape(NGRAM_TABLE)[-1:])
+        ngrams = partial(
+            op.Ngrams,
+            table=self.tensors.take_table(NGRAM_TABLE, max(map(add, offsets, sizes)), columns),
+            multipliers=keys.integers("ple.layer_multipliers", keys.count("ple.ngram_size")),
+            sizes=sizes,
+            offsets=offsets,
+            boundary=boundary,
+        )
+        return self.add(ngrams, heads * columns)
+
+    def mix(self, x: Node, name: str, *, shared_out: bool = False) -> Mixed:
+        """With `shared_out`, a block's result will go back into the streams."""
+        take, streams, rank = (
+            self.tensors.take,
+            self.keys.streams,
+            self.keys.count("hyper_connection.low_rank"),
+        )
+        shares = self.new_value(streams) if shared_out else None
+        mix = partial(
+            op.Mix,
+            x=x.value,
+            norm=self.streams_norm(f"{name}_norm"),
+            epsilon=self.keys.epsilon,
+            down=take(f"{name}_down.weight", rank, x.width),
+            up=take(f"{name}_up.weight", x.width, rank),
+            inject=take(f"{name}_inject.weight", streams, x.width, flat=True) if shares else None,
+            shares=shares.value if shares else None,
+        )
+        return Mixed(self.add(mix, self.keys.hidden), x, shares)
+
+    def spread(self, y: Node, mixed: Mixed | None) -> Node:
+        """The streams after the block that made y from `mixed`. Without that, they start as y."""
+        into = (mixed.streams.value, mixed.shares.value) if mixed and mixed.shares else (None, None)
+        spread = partial(op.Spread, y=y.value, streams=into[0], shares=into[1])
+        return self.add(spread, self.keys.streams * y.width)
 
     def head(self, x: Node) -> Node:
         """A model without an output matrix may be tied: its embedding then serves as one."""
@@ -84,6 +149,15 @@ class Builder:
         out = self.new_value(width)
         self._operators.append(operator(self._layer, out.value))
         return out
+
+    def streams_norm(self, name: str) -> op.Weight:
+        """A file has it as one vector, or with a row for each stream."""
+        name, by_stream = f"{name}.weight", (self.keys.streams, self.keys.hidden)
+        shape = by_stream if self.tensors.shape(name) == by_stream else (math.prod(by_stream),)
+        return self.tensors.take(name, *shape, flat=True)
+
+    def number_of(self, rotation: op.Rotation) -> int:
+        return self._rotations.setdefault(rotation, len(self._rotations))
 
     def new_value(self, width: int) -> Node:
         self._widths.append(width)
@@ -129,6 +203,48 @@ class Layer:
             if not if_merged or tensors.is_merged(whole, named):
                 tensors.split(whole, named, *([columns] if suffix == ".weight" else []), groups=groups)
 
+    def mix(self, x: Node, name: str) -> Mixed:
+        keys = self.builder.keys
+        rows = {f"{name}_down": keys.count("hyper_connection.low_rank"), f"{name}_inject": keys.streams}
+        self.split(f"{name}_down_inject", rows, x.width, if_merged=True)
+        return self.builder.mix(x, self._named(name), shared_out=True)
+
+    def recall(self, x: Node, key: Node, value: Node) -> Node:
+        builder, keys = self.builder, self.builder.keys
+        taps = self._named("ple_conv1d.weight"), x.width, keys.count("ple.conv_kernel")
+        recall = partial(
+            op.Recall,
+            x=x.value,
+            key=key.value,
+            value=value.value,
+            query_norm=builder.streams_norm(self._named("ple_norm_query")),
+            key_norm=builder.streams_norm(self._named("ple_norm_key")),
+            value_norm=builder.streams_norm(self._named("ple_norm_conv")),
+            taps=builder.tensors.take(*taps, flat=True),
+            dilation=keys.count("ple.ngram_size"),
+            epsilon=keys.epsilon,
+        )
+        return builder.add(recall, x.width)
+
+    def choose(self, query: Node, key: Node, rotation: op.Rotation, count: int, block_tokens: int) -> Chosen:
+        builder = self.builder
+        index = partial(
+            op.Index,
+            query=query.value,
+            key=key.value,
+            query_norm=builder.tensors.take(self._named("indexer.q_norm.weight"), key.width),
+            key_norm=builder.tensors.take(self._named("indexer.k_norm.weight"), key.width),
+            epsilon=builder.keys.epsilon,
+            rotation=builder.number_of(rotation),
+            heads=query.width // key.width,
+            head_dim=key.width,
+            block_tokens=block_tokens,
+        )
+        return Chosen(builder.add(index, count), block_tokens)
+
+    def pass_over(self, prefix: str) -> None:
+        self.builder.tensors.pass_over(self._named(prefix))
+
     def attend(
         self,
         q: Node,
@@ -139,6 +255,7 @@ class Layer:
         scale: float,
         window: int | None,
         sinks: bool,
+        chosen: Chosen | None,
     ) -> Node:
         keys, tensors = self.builder.keys, self.builder.tensors
         attend = partial(
@@ -153,10 +270,12 @@ class Layer:
             window=window,
             sinks=tensors.take(self._named("attn_sinks.weight"), keys.heads) if sinks else None,
             gate=gate.value if gate else None,
+            blocks=chosen.blocks.value if chosen else None,
+            block_tokens=chosen.block_tokens if chosen else 1,
         )
         return self.builder.add(attend, q.width)
 
-    def delta(self, mixed: Node, gate: Node, alpha: Node, beta: Node, *, tiled: bool) -> Node:
+    def delta(self, mixed: Node, gate: Node, alpha: Node, beta: Node, *, tiled: bool, gating: Gating) -> Node:
         keys, take = self.builder.keys, self.builder.tensors.take
         key_heads, value_heads, head_dim = keys.delta_heads
         delta = partial(
@@ -171,11 +290,12 @@ class Layer:
             rate=take(self._named("ssm_a"), value_heads),
             alpha_bias=take(self._named("ssm_dt.bias"), value_heads),
             norm=take(self._named("ssm_norm.weight"), head_dim),
-            epsilon=keys.number("attention.layer_norm_rms_epsilon"),
+            epsilon=keys.epsilon,
             key_heads=key_heads,
             value_heads=value_heads,
             head_dim=head_dim,
             tiled=tiled,
+            gating=gating,
         )
         return self.builder.add(delta, gate.width)
 

@@ -20,6 +20,7 @@ class ModelType:
     keys: Mapping[str, str] = field(default_factory=dict)  # from GGUF's to the config's
     derived: Callable[[Keys], Mapping[str, object]] = lambda _: {}  # more of GGUF's, from the config's
     rewrites: Mapping[str, Rewrite] = field(default_factory=dict)  # by GGUF name, without `blk.N.`
+    outer_names: Mapping[str, str] = field(default_factory=dict)  # as `names`, for what follows the layers
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,26 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from strata_compile.families.checkpoint_ngrams import restate_ngrams
 from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.families.family import Family, Headers, ModelType
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Scales, Stored, Tensors, kind_of, require_expert_biases
+from strata_compile.families.tensors import (
+    Scales,
+    Stored,
+    Tensors,
+    kind_of,
+    require_attention,
+    require_expert_biases,
+    require_size,
+)
 from strata_compile.formats.models.bounds import check_counts
 from strata_compile.formats.models.conversion import E8M0, FP8_BLOCK_WEIGHTS, scale_span
 from strata_compile.formats.models.experts import FLOATS
 from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.json_text import read_json
 from strata_compile.formats.models.safetensors_experts import without_experts
-from strata_compile.formats.models.safetensors_layouts import ELEMENT_BYTES, stated_block
+from strata_compile.formats.models.safetensors_layouts import stated_block
 from strata_compile.formats.models.safetensors_model import read_config, read_tensors
 from strata_compile.formats.models.settings import Settings
 from strata_compile.formats.models.tensor import Tensor
@@ -57,7 +66,7 @@ _NAMES = {
 _PARTIAL = "partial_rotary_factor"
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
-_FIRST_NORM = re.compile(r"(.*)layers\.0\.input_layernorm\.weight")
+_FIRST_NORM = re.compile(r"(.*)layers\.0\.(?:input_layernorm|attn_hyper_connection\.hc_norm)\.weight")
 _LM_HEAD = re.compile(r"(\w+\.)*lm_head\..*")
 # A buffer that older versions of transformers saved, and scales for quantising an input or the KV cache.
 _NOT_NEEDED = re.compile(r".*\.(rotary_emb\.inv_freq|(input|activation|q|k|v|kv|prob)_scale)")
@@ -75,10 +84,11 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
     check_counts(source, layer_count, 0, 0)
 
     dense, prefix = without_experts(whole := read_tensors(folder, entry), layer_count)
-    names = _Names(_trunk(dense, prefix), {**_NAMES, **model_type.names})
+    names = _Names(_trunk(dense, prefix), {**_NAMES, **model_type.names}, model_type.outer_names)
     if nested.values or "language_model." in names.trunk:  # all that lies outside it is a tower
         dense = [each for each in dense if each.name.startswith(names.trunk) or _LM_HEAD.fullmatch(each.name)]
-    stored: dict[str, Stored] = {}
+    require_attention(source, (names.in_gguf(each.name) for each in dense))
+    keys, stored, dense = restate_ngrams(folder, _keys(settings, model_type), names.trunk, dense)
     for each in _with_scales(source, dense, settings.section("quantization_config")):
         if (other := stored.setdefault(names.in_gguf(each.tensor.name), each)) is not each:
             raise faulty(source, f"tensors {other.tensor.name} and {each.tensor.name} are the same weight")
@@ -88,10 +98,8 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
         key: replace(each, rewrite=model_type.rewrites.get(kind_of(key))) for key, each in stored.items()
     }
     tensors = Tensors(folder, source, stored, names.in_checkpoint)
-    tensors.require_attention()
     if family.biased_experts:
         require_expert_biases(source, whole)
-    keys = _keys(settings, model_type)
     check_counts(source, layer_count, keys.count("expert_count"), keys.count("expert_used_count"))
     return Headers(family, keys, tensors)
 
@@ -164,10 +172,12 @@ class _Names:
 
     trunk: str
     in_layers: Mapping[str, tuple[str, ...]]
+    more_outer: Mapping[str, str]
 
     @property
     def _outer(self) -> dict[str, str]:
-        return {_TABLE: f"{self.trunk}embed_tokens.weight", "output_norm.weight": f"{self.trunk}norm.weight"}
+        stems = {"token_embd": "embed_tokens", "output_norm": "norm", **self.more_outer}
+        return {f"{ours}.weight": f"{self.trunk}{theirs}.weight" for ours, theirs in stems.items()}
 
     def in_gguf(self, name: str) -> str:
         if _LM_HEAD.fullmatch(name) and name.endswith("lm_head.weight"):
@@ -199,7 +209,7 @@ def _with_scales(source: str, dense: Sequence[Tensor], quantisation: Settings) -
     for tensor in left.values():
         if tensor.type not in FLOATS and tensor not in scales:
             raise NoFamilyError(source, f"{tensor.name} is {tensor.type}, for which there are no kernels")
-        _check_size(source, tensor)
+        require_size(source, tensor)
     found = {tensor: _scales(source, tensor, *each, quantisation) for tensor, each in scales.items()}
     return [Stored(tensor, found.get(tensor)) for tensor in left.values()]
 
@@ -209,7 +219,7 @@ def _scales(source: str, matrix: Tensor, scales: Tensor | None, usual: str, quan
         raise faulty(source, f"tensor {usual} is missing")
     if scales.type not in (*FLOATS, *E8M0) or len(matrix.shape) != 2 or not matrix.size_bytes:
         raise NoFamilyError(source, f"no kernel takes {matrix.name} in FP8 with {scales.type} scales")
-    _check_size(source, scales)
+    require_size(source, scales)
     grid = (*scales.shape, 1, 1)[:2]
     tall, wide = map(scale_span, matrix.shape, grid, stated_block(quantisation))
     if not tall or not wide or math.prod(grid) != math.prod(scales.shape):
@@ -218,9 +228,3 @@ def _scales(source: str, matrix: Tensor, scales: Tensor | None, usual: str, quan
     if wide % FP8_BLOCK_WEIGHTS or matrix.shape[1] % FP8_BLOCK_WEIGHTS:
         raise NoFamilyError(source, f"{matrix.name} is FP8, and not in whole blocks of {FP8_BLOCK_WEIGHTS}")
     return Scales(scales._replace(shape=grid), (tall, wide))
-
-
-def _check_size(source: str, tensor: Tensor) -> None:
-    if tensor.size_bytes != math.prod(tensor.shape) * ELEMENT_BYTES[tensor.type]:
-        held = f"{tensor.type} {list(tensor.shape)}"
-        raise faulty(source, f"tensor {tensor.name} has {tensor.size_bytes:,} bytes for {held}")

@@ -6,7 +6,13 @@ from collections.abc import Iterable
 from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.families.family import Family, Headers
 from strata_compile.families.keys import Keys
-from strata_compile.families.tensors import Stored, Tensors, require_expert_biases
+from strata_compile.families.tensors import (
+    NGRAM_SCALE,
+    Stored,
+    Tensors,
+    require_attention,
+    require_expert_biases,
+)
 from strata_compile.formats.models.bounds import check_counts
 from strata_compile.formats.models.folder import Folder, shards_of
 from strata_compile.formats.models.gguf_header import GgufHeader
@@ -36,12 +42,12 @@ def gguf_headers(folder: Folder, name: str, families: Iterable[Family], *, vocab
     dense = (each for each in dense_tensors(header, keys.layer_count) if not _NOT_NEEDED.fullmatch(each.name))
     stored = {tensor.name: Stored(tensor) for tensor in dense}
     tensors = Tensors(folder, source, stored)
-    tensors.require_attention()
+    require_attention(source, stored)
     for key, usual in _USUAL.items():
         keys.require_usual(key, *usual)
     if "prism.hadamard.version" in header.metadata:
         raise NoFamilyError(source, "its weights are Hadamard-rotated")
-    for scale in (name for name in stored if name.endswith(".scale")):
+    for scale in (name for name in stored if name.endswith(".scale") and name != NGRAM_SCALE):
         if f"{scale.removesuffix('.scale')}.weight" in stored:
             raise NoFamilyError(source, f"no kernel takes a scale beside a dense matrix, as {scale} is")
     _require_experts(header, keys, tensors)

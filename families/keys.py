@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,13 @@ class Keys:
             raise self.wrong(key, f"above {above:g}")
         return number
 
+    def integers(self, key: str, count: int | None = None, *, least: int = 0) -> tuple[int, ...]:
+        """The first `count` of a list, or else all of it. One number alone is a list too."""
+        listed: list[Any] = value if isinstance(value := self.values.get(key), list) else [value]
+        if len(listed) < (count or 0) or not all(type(each) is int and each >= least for each in listed):
+            raise self.wrong(key, f"{f'{count:,} ' if count else ''}whole numbers, none below {least}")
+        return tuple(listed[:count])
+
     def flag(self, key: str, default: bool | None = None) -> bool:
         if (value := self._value(key, default)) not in (False, True):
             raise self.wrong(key, "true or false")
@@ -55,6 +63,14 @@ class Keys:
     @cached_property
     def hidden(self) -> int:
         return self.count("embedding_length")
+
+    @cached_property
+    def epsilon(self) -> float:
+        return self.number("attention.layer_norm_rms_epsilon")
+
+    @cached_property
+    def streams(self) -> int:
+        return self.count("hyper_connection.count")
 
     @cached_property
     def layer_count(self) -> int:
@@ -91,6 +107,30 @@ class Keys:
             sizes = f"key heads of {key_dim:,} and value heads of {value_dim:,}"
             raise NoFamilyError(self.source, f"its linear attention has {sizes}, and kernels take one size")
         return key_heads, value_heads, key_dim
+
+    @cached_property
+    def ngram_heads(self) -> int:
+        """As many for each length of n-gram, from two tokens up."""
+        if (tokens := self.count("ple.ngram_size")) < 2:
+            raise self.wrong("ple.ngram_size", "at least 2")
+        return (tokens - 1) * self.count("ple.heads_per_ngram")
+
+    @cached_property
+    def ngram_layer(self) -> int | None:
+        """The one that has the n-gram table. A checkpoint counts them from 1."""
+        key, first = "ple.layers", int(not self.from_gguf)
+        layers = {each - first for each in self.integers(key, least=first)} if key in self else set()
+        if any(layer >= self.layer_count for layer in layers):
+            raise self.wrong(key, f"among the {self.layer_count} layers")
+        if len(layers) > 1:
+            raise NoFamilyError(self.source, f"it has {len(layers)} n-gram tables, and kernels take one")
+        return min(layers, default=None)
+
+    def block_tokens(self, layer: int) -> int:
+        """Of the blocks that the layer's indexer chooses among. Zero where it has none."""
+        key = "attention.compress_ratios"
+        size = self.count(key, 0 if self.from_gguf else None)
+        return 0 if size and isinstance(self.values[key], list) and not self._of_layer(key, layer) else size
 
     def is_recurrent(self, layer: int) -> bool:
         """The last layer of each interval has full attention, unless the file lists the others."""

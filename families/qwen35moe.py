@@ -19,4 +19,5 @@ _NAMES = {
     "ssm_alpha": ("linear_attn.in_proj_a",),
     "ssm_beta": ("linear_attn.in_proj_b",),
 }
-FAMILY = Family("qwen35moe", build, {"qwen3_5_moe_text": replace(HYBRID, names={**HYBRID.names, **_NAMES})})
+MODEL_TYPE = replace(HYBRID, names={**HYBRID.names, **_NAMES})
+FAMILY = Family("qwen35moe", build, {"qwen3_5_moe_text": MODEL_TYPE})

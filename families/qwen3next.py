@@ -10,13 +10,14 @@ from strata_compile.families.builder import Builder, Node
 from strata_compile.families.family import Family, ModelType, require_experts_in_every_layer
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotation
+from strata_compile.families.tensors import Rewrite
+from strata_compile.formats.graph.operators import Rotation
 
 
 def hybrid(g: Builder, keys: Keys, *, tiled: bool, merged: bool) -> Node:
     """Qwen3.5 is the same, but for how it stores its delta nets. `tiled` is for a file that does not say."""
-    keys.count("rope.dimension_count")  # without which the whole head would turn
     tiled, normalise = keys.flag("ssm.v_head_reordered", tiled), keys.flag("expert_weights_norm", True)
-    x, rotation = g.embed(), read_rotation(g, keys)
+    x, rotation = g.embed(), partial_rotation(g, keys)
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
         if keys.is_recurrent(layer.index):
@@ -30,13 +31,18 @@ def hybrid(g: Builder, keys: Keys, *, tiled: bool, merged: bool) -> Node:
     return g.head(g.norm(x, "output_norm"))
 
 
+def partial_rotation(g: Builder, keys: Keys) -> Rotation:
+    keys.count("rope.dimension_count")  # without which the whole head would turn
+    return read_rotation(g, keys)
+
+
 def build(g: Builder, keys: Keys) -> Node:
     return hybrid(g, keys, tiled=False, merged=True)
 
 
-def _derived(config: Keys) -> Mapping[str, object]:
+def hybrid_keys(config: Keys, *more_layer_types: str) -> Mapping[str, object]:
     config.require_usual("hidden_act", "silu", "swish")
-    config.require_usual("layer_types", "linear_attention", "full_attention")
+    config.require_usual("layer_types", "linear_attention", "full_attention", *more_layer_types)
     kinds = config.values.get("layer_types")
     return {
         "ssm.inner_size": config.count("linear_num_value_heads") * config.count("linear_value_head_dim"),
@@ -48,10 +54,14 @@ def _derived(config: Keys) -> Mapping[str, object]:
 
 def _with_experts_in_every_layer(config: Keys) -> Mapping[str, object]:
     require_experts_in_every_layer(config)
-    return _derived(config)
+    return hybrid_keys(config)
 
 
-_ZERO_CENTRED = ("attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm", "output_norm")
+def zero_centred(*norms: str) -> Mapping[str, Rewrite]:
+    """For `rewrites`. A checkpoint has these norms' weights less one."""
+    return {f"{norm}.weight": lambda weight: weight + np.float32(1) for norm in norms}
+
+
 HYBRID = ModelType(
     defaults={
         "num_key_value_heads": 2,
@@ -87,10 +97,10 @@ HYBRID = ModelType(
         "ssm.time_step_rank": "linear_num_value_heads",
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     },
-    derived=_derived,
+    derived=hybrid_keys,
     rewrites={
         "ssm_a": lambda logarithms: -np.exp(logarithms),
-        **{f"{norm}.weight": lambda weight: weight + np.float32(1) for norm in _ZERO_CENTRED},
+        **zero_centred("attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm", "output_norm"),
     },
 )
 _MODEL_TYPE = replace(

@@ -1,6 +1,6 @@
 """From what a user types as MODEL to its graph and its dense weights."""
 
-from strata_compile.families import gpt_oss, granitemoe, llama, qwen3moe, qwen3next, qwen35moe
+from strata_compile.families import gpt_oss, granitemoe, llama, qwen3moe, qwen3next, qwen4exp, qwen35moe
 from strata_compile.families.builder import Builder
 from strata_compile.families.errors import NoFamilyError
 from strata_compile.families.family import Headers
@@ -21,6 +21,7 @@ FAMILIES = (
     qwen3moe.FAMILY,
     qwen3next.FAMILY,
     qwen35moe.FAMILY,
+    qwen4exp.FAMILY,
 )
 
 

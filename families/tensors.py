@@ -16,6 +16,7 @@ from strata_compile.formats.models.bounds import require_within
 from strata_compile.formats.models.conversion import to_singles
 from strata_compile.formats.models.experts import FLOATS
 from strata_compile.formats.models.folder import Folder
+from strata_compile.formats.models.safetensors_layouts import ELEMENT_BYTES
 from strata_compile.formats.models.tensor import Tensor
 
 # A layer's matrices of all experts, as a GGUF and as a checkpoint name them, and the name of their biases.
@@ -23,6 +24,8 @@ _STACKS = {
     re.compile(r"(blk\.\d+\.ffn_\w+_exps)\.weight"): r"\1.bias",
     re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_blocks)?"): r"\1_bias",
 }
+NGRAM_TABLE, NGRAM_SCALE = "per_layer_token_embd.weight", "per_layer_token_embd.scale"
+_ATTENTION = {"attn_q.weight", "attn_k.weight", "attn_qkv.weight", "attn_output.weight"}
 _MOST_MERGED_ROWS = 4 * MOST_WIDTH
 
 # From the numbers of a checkpoint's vector to those that a GGUF has.
@@ -41,12 +44,13 @@ class Scales:
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a weight lies: in a whole tensor, or in some rows of one that holds several."""
+    """Where a weight lies: in a whole tensor, in some rows of one that holds several, or in shards."""
 
     tensor: Tensor
     scales: Scales | None = None
     rows: NDArray[np.intp] | None = None
     rewrite: Rewrite | None = None
+    shards: tuple[Tensor, ...] = ()  # of a table. `tensor` is then the first, with the shape of them all
 
     @property
     def type(self) -> str:
@@ -73,6 +77,9 @@ class Tensors:
     def in_some_layer(self, *names: str) -> bool:
         return not self._kinds.isdisjoint(names)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
+
     def rows(self, name: str) -> int:
         if len((stored := self._find(name)).shape) != 2 or not stored.shape[0]:
             raise self._misshapen(stored, "it must be a matrix")
@@ -84,6 +91,17 @@ class Tensors:
         weight = Weight(name, stored.type, (math.prod(shape),) if flat else shape)
         self.taken[weight] = stored
         return weight
+
+    def take_table(self, name: str, least_rows: int, columns: int) -> Weight:
+        """It may have rows to spare. FP8 is handed on in blocks, whose scales are all 1."""
+        stored = self._shaped(name, (max(self.rows(name), least_rows), columns))
+        weight = Weight(name, "F8_BLOCK" if stored.type == "F8_E4M3" else stored.type, stored.shape)
+        self.taken[weight] = stored
+        return weight
+
+    def pass_over(self, prefix: str) -> None:
+        """The model does without the tensors whose names start so."""
+        self._unused = {name: None for name in self._unused if not name.startswith(prefix)}
 
     def numbers(self, name: str, count: int) -> NDArray[np.float32]:
         """A short vector that goes into the graph itself."""
@@ -111,11 +129,6 @@ class Tensors:
             *own, left = np.split(left, np.cumsum(counts) // groups, axis=1)
             self._stored[part] = replace(whole, rows=np.concatenate(own, axis=None))
 
-    def require_attention(self) -> None:
-        """A file with none at all has lost no tensor. It holds experts alone, or is another engine's."""
-        if not self.in_some_layer("attn_q.weight", "attn_k.weight", "attn_qkv.weight", "attn_output.weight"):
-            raise NoFamilyError(self.source, "it has no dense part under names that a family knows")
-
     def require_all_taken(self, architecture: str) -> None:
         if self._unused:
             first, *others = (self._stored[name].tensor.name for name in self._unused)
@@ -139,12 +152,25 @@ class Tensors:
         return faulty(self.source, f"tensor {stored.tensor.name} has shape {list(stored.shape)}, but {rule}")
 
 
+def require_attention(source: str, names: Iterable[str]) -> None:
+    """A file with none at all has lost no tensor. It holds experts alone, or is another engine's."""
+    if _ATTENTION.isdisjoint(kind_of(name) for name in names if name.startswith("blk.")):
+        raise NoFamilyError(source, "it has no dense part under names that a family knows")
+
+
 def require_expert_biases(source: str, tensors: Iterable[Tensor]) -> None:
     names = dict.fromkeys(tensor.name for tensor in tensors)
     for stack, bias in _STACKS.items():
         for match in filter(None, map(stack.fullmatch, names)):
             if (wanted := match.expand(bias)) not in names:
                 raise faulty(source, f"tensor {wanted} is missing")
+
+
+def require_size(source: str, tensor: Tensor) -> None:
+    """Of a checkpoint's, whose header states both shape and size."""
+    if tensor.size_bytes != math.prod(tensor.shape) * ELEMENT_BYTES[tensor.type]:
+        held = f"{tensor.type} {list(tensor.shape)}"
+        raise faulty(source, f"tensor {tensor.name} has {tensor.size_bytes:,} bytes for {held}")
 
 
 def kind_of(name: str) -> str:

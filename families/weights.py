@@ -6,11 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.families.tensors import Stored
+from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import Weight
 from strata_compile.formats.models.conversion import fp8_blocks, to_singles
+from strata_compile.formats.models.experts import FLOATS
 from strata_compile.formats.models.folder import Folder
 from strata_compile.formats.models.model_file import ModelFile
+from strata_compile.formats.models.scattered_rows import ScatteredRows
 from strata_compile.formats.models.tensor import Tensor
 
 
@@ -27,13 +30,16 @@ class MappedWeights:
         if not (scales := stored.scales):
             return self._rows(stored).reshape(-1)
         grid = to_singles(scales.tensor.type, self._bytes(scales.tensor)).reshape(scales.tensor.shape)
-        picks = range(weight.shape[0]) if stored.rows is None else stored.rows
+        picks = range(stored.shape[0]) if stored.rows is None else stored.rows
         return fp8_blocks(self._rows(stored), picks, grid, scales.block)
 
     def vector(self, weight: Weight) -> NDArray[np.float32]:
+        numbers = (to_singles if weight.type in FLOATS else dequantise)(weight.type, self.matrix(weight))
+        return rewrite(numbers) if (rewrite := self._find(weight).rewrite) else numbers
+
+    def table(self, weight: Weight) -> ScatteredRows:
         stored = self._find(weight)
-        numbers = to_singles(weight.type, self._rows(stored).reshape(-1))
-        return stored.rewrite(numbers) if stored.rewrite else numbers
+        return ScatteredRows(stored.shards or (stored.tensor,), self._folder.fetch)
 
     def _find(self, weight: Weight) -> Stored:
         if weight not in self._stored:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import Attend, Graph
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.contents import is_safetensors, only_model
 from strata_compile.formats.models.gguf_keys import TRANSFORMERS_ARCHITECTURES
@@ -29,6 +30,16 @@ def whole_model_notes(model: Model, *, at_hand: bool) -> Iterator[str]:
         if model.graph is None:
             yield f"{only_experts} The rest will run in transformers, which is slower and needs torch."
         yield from _tokenizer_notes(model)
+    if model.graph and model.architecture == "qwen4exp" and _sees_every_token(model.graph):
+        yield (
+            "The file gives no size for the indexer's blocks (qwen4exp.attention.compress_ratios), so "
+            "attention sees every token, as in llama.cpp. Past the indexer's budget of tokens, that is not "
+            "what the model was trained for. A file that has the size, or a checkpoint as --dense, mends it."
+        )
+
+
+def _sees_every_token(graph: Graph) -> bool:
+    return any(isinstance(each, Attend) and each.blocks is None for each in graph.operators)
 
 
 def _transformers_reads(model: Model) -> bool:

@@ -46,6 +46,12 @@ def fp8_blocks(
     return _fp8(rows, by_row.take(np.arange(0, rows.shape[1], FP8_BLOCK_WEIGHTS) // wide, axis=1))
 
 
+def unscaled_fp8_blocks(rows: Bytes) -> Bytes:
+    """Row by row, with scales of 1."""
+    ones = np.ones((len(rows), rows.shape[1] // FP8_BLOCK_WEIGHTS), np.float32)
+    return _fp8(rows, ones).reshape(len(rows), -1)
+
+
 def scale_span(size: int, scales: int, stated: int) -> int | None:
     """How many of `size` rows or columns share each of so many scales."""
     return next((span for span in (size, stated, 1) if -(-size // span) == scales), None)

@@ -12,6 +12,8 @@ _EMBEDDING = re.compile(
     r"token_embd\.weight|(?!.*(vision|visual|audio))(\w+\.)*(embed_tokens|embed|(tok_|word_)?embeddings)\.weight"
 )
 _OUTPUT = re.compile(r"(output|head|(\w+\.)*lm_head)\.weight")
+# A table of which a token reads a few rows, as a GGUF and as checkpoints name it.
+STAYS_ON_HOST = re.compile(r"^per_layer_token_embd|embed_tokens_per_layer|ngram_embedding|engram\.embed\.")
 _LAYER_PREFIX = re.compile(r"blk\.|(?!.*(vision|visual|audio)).*?layers\.")
 
 

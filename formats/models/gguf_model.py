@@ -11,7 +11,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.activation import formed_layers, gguf_forms, unknown_forms
 from strata_compile.formats.models.bounds import Tally, check_counts
-from strata_compile.formats.models.dense import dense_parts
+from strata_compile.formats.models.dense import STAYS_ON_HOST, dense_parts
 from strata_compile.formats.models.experts import (
     Checkpoint,
     Role,
@@ -42,7 +42,6 @@ _BIASES = {name.replace(".weight", ".bias"): role for name, role in _ROLES.items
 _EXTRA = re.compile(
     r"blk\.\d+\.(ffn_(gate|up|down|gate_up)_exps\.(?!weight$|bias$|input_scale$)|ffn_post_exp_norm)"
 )
-_STAYS_ON_HOST = "per_layer_token_embd"
 _PACKAGING_KEYS = ("split.", "general.alignment")
 
 
@@ -72,7 +71,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     activation, formed = formed_layers(source, architecture, layers, forms)
     if activation != "other":
         others = [tensor for tensor in others if _block(tensor)[1] not in _BIASES]
-    dense = [tensor for tensor in others if not tensor.name.startswith(_STAYS_ON_HOST)]
+    dense = [tensor for tensor in others if not STAYS_ON_HOST.search(tensor.name)]
     packed = {tensor for tensor in dense if is_packed(architecture, tensor)}
     identity = {key: value for key, value in stored.metadata.items() if not key.startswith(_PACKAGING_KEYS)}
     model = Model(

@@ -1,13 +1,11 @@
 """A model from safetensors files and the config.json beside them."""
 
-import re
-
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.activation import config_forms, formed_layers
 from strata_compile.formats.models.bounds import check_counts, printable
 from strata_compile.formats.models.config_attention import config_attention
-from strata_compile.formats.models.dense import dense_parts
+from strata_compile.formats.models.dense import STAYS_ON_HOST, dense_parts
 from strata_compile.formats.models.experts import Checkpoint
 from strata_compile.formats.models.folder import Folder, shards_of
 from strata_compile.formats.models.identity import fingerprint
@@ -32,8 +30,6 @@ TOP_K_KEYS = (
 )
 _LATENT = ("moe_latent_size", "routed_expert_hidden_size")
 _PACKAGING_KEYS = ("_name_or_path", "transformers_version")
-# What GGUF calls per_layer_token_embd.
-STAYS_ON_HOST = re.compile(r"embed_tokens_per_layer|ngram_embedding|engram\.embed\.")
 
 
 def read_safetensors(folder: Folder, name: str, source: str) -> Checkpoint:

@@ -20,7 +20,9 @@ class _FromFile(RandomModel):
     def __init__(self, source):
         weights, dense = open_weights(source), dense_weights(source)
         vars(self).update(graph=read_graph(source), weights=weights, model=weights.model)
-        vars(self).update(matrix=dense.matrix, vector=dense.vector, top_k=weights.model.top_k)
+        vars(self).update(
+            matrix=dense.matrix, vector=dense.vector, table=dense.table, top_k=weights.model.top_k
+        )
 
 
 class Talker:

@@ -18,6 +18,10 @@ from support.checkpoints import finish
 
 ARCHITECTURES = ("qwen3moe", "granitemoe", "gpt-oss", "llama")
 HYBRIDS = ("qwen3next", "qwen35moe")  # whose even layers have a delta net
+FLASH_NEXT = "qwen4exp"  # likewise, and its first layer has the n-gram table
+STREAMS, RANK, INDEX_HEADS, INDEX_DIM, BLOCK_TOKENS, BUDGET = 4, 32, 16, 32, 4, 12
+NGRAM_SIZES, NGRAM_ROWS, NGRAM_WIDTH = [17, 19, 23, 29], 96, 32
+MULTIPLIERS = [2**54 + 1, 3**33, 5**21]
 KEY_HEADS, VALUE_HEADS, DELTA_DIM, TAPS = 2, 4, 32, 4
 HIDDEN, QUANTISED_HIDDEN = 64, 256
 LAYERS, HEADS, KV_HEADS, HEAD_DIM, EXPERTS, TOP_K, WINDOW, CONTEXT = 2, 4, 2, 64, 6, 2, 21, 4096
@@ -41,6 +45,25 @@ _HYBRID_KEYS = {
 _OWN_KEYS = {
     "qwen3next": _HYBRID_KEYS,
     "qwen35moe": _HYBRID_KEYS | {".rope.dimension_sections": [3, 3, 2, 0]},
+    FLASH_NEXT: {
+        **_HYBRID_KEYS,
+        ".hyper_connection.count": STREAMS,
+        ".hyper_connection.low_rank": RANK,
+        ".attention.indexer.head_count": INDEX_HEADS,
+        ".attention.indexer.key_length": INDEX_DIM,
+        ".attention.indexer.top_k": BUDGET,
+        ".attention.compress_ratios": BLOCK_TOKENS,
+        ".rope.dimension_sections": [3, 3, 2, 0],
+        ".embedding_length_per_layer_input": NGRAM_WIDTH,
+        ".ple.layers": [0],
+        ".ple.ngram_size": 3,
+        ".ple.heads_per_ngram": 2,
+        ".ple.conv_kernel": TAPS,
+        ".ple.eos_token_id": 0,
+        ".ple.layer_multipliers": MULTIPLIERS,
+        ".ple.head_vocab_sizes": NGRAM_SIZES,
+        ".ple.head_offsets": [0, 17, 36, 59],
+    },
     "qwen3moe": {},
     "llama": {},
     "granitemoe": {
@@ -63,6 +86,8 @@ _FINER = {
     "ffn_down_exps": "Q6_K",
     "attn_output": "Q8_0",
     "ssm_out": "Q8_0",
+    "per_layer_token_embd": "IQ4_NL",
+    **dict.fromkeys(("ple_key", "ple_value", "hc_attn_up", "hc_ffn_up", "output_hc_up"), "Q8_0"),
 }
 
 
@@ -81,7 +106,8 @@ def write_model(
     for key, value in (model_keys(architecture, **shape) | tokenizer_keys() | (keys or {})).items():
         if value is not None:
             name = architecture + key if key.startswith(".") else key
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+            wide = gguf.GGUFValueType.UINT64 if key == ".ple.layer_multipliers" else None
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value), wide)
     changed = model_tensors(architecture, seed=seed, **shape) | (tensors or {})
     finish(writer, {name: tensor for name, tensor in changed.items() if tensor is not None})
     return writer.format_shard_names(writer.path)[0]
@@ -96,7 +122,7 @@ def model_keys(architecture, *, quantised=False, shared_expert=False, layers=LAY
         ".embedding_length": hidden,
         ".feed_forward_length": ffn,
         ".expert_feed_forward_length": ffn,
-        ".expert_shared_feed_forward_length": ffn if shared_expert or architecture in HYBRIDS else None,
+        ".expert_shared_feed_forward_length": ffn if shared_expert or _is_hybrid(architecture) else None,
         ".expert_count": EXPERTS,
         ".expert_used_count": TOP_K,
         ".attention.head_count": HEADS,
@@ -128,7 +154,7 @@ def tokenizer_keys():
 
 
 def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=LAYERS, seed=0):
-    (hidden, ffn), hybrid = _widths(quantised), architecture in HYBRIDS
+    (hidden, ffn), hybrid = _widths(quantised), _is_hybrid(architecture)
     matrices = {
         "attn_q": ((1 + hybrid) * HEADS * HEAD_DIM, hidden),
         "attn_k": (KV_HEADS * HEAD_DIM, hidden),
@@ -153,6 +179,7 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     for layer in range(layers):
         own = _with_delta_net(in_layer, architecture, hidden) if hybrid and layer % 2 == 0 else in_layer
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    shapes = _as_flash_next(shapes, hidden, layers) if architecture == FLASH_NEXT else shapes
     return {name: _drawn(name, shape, quantised, seed) for name, shape in shapes.items()}
 
 
@@ -165,6 +192,29 @@ def values_of(source):
         else dense.vector(each)
         for each in all_weights(read_graph(str(source)).operators)
     }
+
+
+def _is_hybrid(architecture):
+    return architecture in (*HYBRIDS, FLASH_NEXT)
+
+
+def _as_flash_next(shapes, hidden, layers):
+    """From those of a Qwen3.5."""
+    wide, rows = STREAMS * hidden, len(NGRAM_SIZES) * NGRAM_WIDTH
+    mix = {"norm": (wide,), "down": (RANK, wide), "up": (wide, RANK)}
+    own = {f"output_hc_{part}": shape for part, shape in mix.items()}
+    own |= {"per_layer_token_embd": (NGRAM_ROWS, NGRAM_WIDTH), "blk.0.ple_conv1d": (wide, TAPS)}
+    own |= {"blk.0.ple_key": (wide, rows), "blk.0.ple_value": (hidden, rows)}
+    own |= {f"blk.0.ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
+    for layer in range(layers):
+        for part, shape in (mix | {"inject": (STREAMS, wide)}).items():
+            own |= {f"blk.{layer}.hc_{block}_{part}": shape for block in ("attn", "ffn")}
+        for part, heads in {"q": INDEX_HEADS, "k": 1}.items() if layer % 2 else ():
+            own[f"blk.{layer}.indexer.{part}_proj"] = heads * INDEX_DIM, hidden
+            own[f"blk.{layer}.indexer.{part}_norm"] = (INDEX_DIM,)
+    norms = ("attn_norm.weight", "post_attention_norm.weight", "output_norm.weight")
+    kept = {name: shape for name, shape in shapes.items() if not name.endswith(norms)}
+    return kept | {f"{name}.weight": shape for name, shape in own.items()}
 
 
 def _with_delta_net(in_layer, architecture, hidden):
@@ -194,7 +244,7 @@ def _drawn(name, shape, quantised, seed):
     if len(shape) == 1 or suffix == "bias":
         return random.standard_normal(shape, np.float32) / 4 + ("norm" in name)
     size = shape[-1] ** -0.5  # the embedding's too, so that a tied head does not just repeat its token
-    if (single := stem in ("ffn_gate_inp", "ssm_conv1d")) or not quantised:
+    if (single := stem in ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d")) or not quantised:
         return (random.standard_normal(shape) * size).astype(np.float32 if single else np.float16)
     kind = gguf.GGMLQuantizationType[_FINER.get(stem, "Q4_K")]
     blocks = random_blocks(kind.name, math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0], size, random)
