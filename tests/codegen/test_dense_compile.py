@@ -27,7 +27,12 @@ OTHER_HEADS = [
         shared_expert=True,
         delta_heads=(16, 48, 128),
     ),
-]
+    RandomModel(
+        hidden=2560, heads=24, kv_heads=2, head_dim=256, windows=(None,), turning=0.25, gated=True,
+        streams=4, mix=(320, "Q8_0", "BF16"), index=(4, 128, 4, 512), ngrams=("IQ4_NL", 160),
+        types=("Q8_0",) * 6,
+    ),
+]  # fmt: skip
 
 
 @pytest.mark.exhaustive

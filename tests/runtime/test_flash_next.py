@@ -18,7 +18,7 @@ ALL = RandomModel(
 SHAPES = {
     "all": ALL,
     "odd": RandomModel(
-        hidden=96, heads=18, kv_heads=1, head_dim=40, windows=(None,), turning=0.4, taps=2, biases=True,
+        hidden=96, heads=20, kv_heads=1, head_dim=40, windows=(None,), turning=0.4, taps=2, biases=True,
         streams=3, mix=(96, "F32", "BF16"), index=(3, 24, 1, 21), ngrams=("F32", 24),
     ),
     "quantised": replace(
@@ -43,6 +43,25 @@ def test_every_regime_gives_the_graphs_logits(backend, name, length):
     with shape.load(backend) as model:
         bound = ROUNDED if name == "quantised" else EXACT
         require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
+
+
+@pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])
+@pytest.mark.stand_in_sweep(path=[])
+def test_so_does_an_older_cards_code(backend, path):
+    if backend == "cpu":
+        pytest.skip("it is about a card's code")
+    tokens = tokens_of(ALL, 40)
+    with ALL.load(backend, path=path) as model:
+        require_close(every_regime(model, tokens), ALL.logits(tokens)[-16:], EXACT)
+
+
+@pytest.mark.stand_in_sweep(backend=[])
+def test_a_long_context_is_sliced_and_pruned(backend):
+    """More tiles are chosen than there are slices."""
+    shape = RandomModel(windows=(None,), heads=2, kv_heads=1, index=(4, 32, 8, 132), top_k=6, turning=0.25)
+    tokens = shape.tokens(1150)
+    with shape.load(backend, context=1200, chunk_tokens=600) as model:
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
 
 
 def test_the_choice_of_blocks_shows_in_the_logits():

@@ -1,5 +1,7 @@
 """A whole model on several cards. On a GPU they are shares of it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from support.stand_in.machines import devices_like_the_card_at_hand
 
 SHAPE = RandomModel(windows=(None,) * 3)
 HYBRID = RandomModel(windows=(DELTA, None, DELTA), gated=True, shared_expert=True, turning=0.25)
+FLASH_NEXT = replace(HYBRID, streams=4, index=(4, 32, 4, 3), ngrams=("F16", 8))
 # Slot limits by card, for 3 layers of 6 experts, and the plan's options.
 LAYOUTS = {
     "peers": ((9, 9), {"policy": "capacity-aware"}),
@@ -52,8 +55,10 @@ def _answers(model):
     [
         *(pytest.param(SHAPE, layout, id=layout) for layout in LAYOUTS),
         pytest.param(HYBRID, "three stages with misses", id="stages without attention"),
+        *(pytest.param(FLASH_NEXT, layout, id=f"streams, {layout}") for layout in list(LAYOUTS)[1::2]),
     ],
 )
+@pytest.mark.stand_in_sweep(shape=[SHAPE, HYBRID])
 def test_every_layout_gives_one_cards_bits(shape, layout):
     slot_limits, options = LAYOUTS[layout]
     with shape.load("cuda") as one:

@@ -143,7 +143,9 @@ class RandomModel:
                 return self._floats(o.table)[_ngram_rows(o, tokens)].reshape(rows, -1)
             case op.Index():
                 norms, count = map(self._floats, op.weights_of(o)), self.graph.widths[o.out]
-                return _indexed(o, *inputs, *norms, self.graph.rotations[o.rotation], count)
+                return _seen(
+                    block_scores(o, *inputs, *norms, self.graph.rotations[o.rotation]), o.block_tokens, count
+                )
             case op.Mix():
                 mixed, values[o.shares] = _mixed(
                     o, self.streams, *inputs, *map(self._floats, op.weights_of(o))
@@ -224,14 +226,19 @@ def _ngram_rows(ngrams, tokens):
     return np.array(rows)
 
 
-def _indexed(index, query, key, query_norm, key_norm, rotation, count):
-    """Not the blocks' numbers, but whether each row may see each position."""
+def block_scores(index, query, key, query_norm, key_norm, rotation, positions=slice(None)):
+    """Of all whole blocks, also those that a position cannot see yet."""
     rows, size = len(query), index.block_tokens
     means = key[: rows // size * size].reshape(-1, size, index.head_dim).mean(axis=1, keepdims=True)
     keys = _rotated(_unit(means, index.epsilon) * key_norm, rotation, size)[:, 0]
     queries = _rotated(_unit(query.reshape(rows, index.heads, -1), index.epsilon) * query_norm, rotation)
-    seen = np.ones((rows, rows), bool)
-    for row, scores in enumerate(np.maximum(queries @ keys.T, 0).sum(axis=1)):
+    return np.maximum(queries[positions] @ keys.T, 0).sum(axis=1)
+
+
+def _seen(all_scores, size, count):
+    """What stands for an Index's result: whether each row may see each position."""
+    seen = np.ones((len(all_scores),) * 2, bool)
+    for row, scores in enumerate(all_scores):
         for block in np.argsort(-scores[: (row + 1) // size], kind="stable")[count:]:
             seen[row, block * size : (block + 1) * size] = False
     return seen
