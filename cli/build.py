@@ -108,10 +108,12 @@ def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> lis
 def _compiled(manifest: Manifest, *, tune: bool) -> "Artifact":
     from strata_compile.codegen.build import compile_artifact
 
-    if not tune:
-        with stderr.status("Compiling the kernels"):
-            return compile_artifact(manifest)
-    from strata_compile.cli.measuring.tune import tuner
+    def show(arch: str, done: int, count: int) -> None:
+        status.update(f"Compiling the kernels for {arch}: {done} of {count}")
 
-    with stderr.status("Tuning the kernels"):
-        return compile_artifact(manifest, tuner(manifest))
+    with stderr.status("Tuning the kernels" if tune else "Compiling the kernels") as status:
+        if not tune:
+            return compile_artifact(manifest, progress=show)
+        from strata_compile.cli.measuring.tune import tuner
+
+        return compile_artifact(manifest, tuner(manifest), show)

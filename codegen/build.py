@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata_compile.codegen.cache import compile_cached
-from strata_compile.codegen.dense.lowering import compile_program
+from strata_compile.codegen.dense.lowering import Progress, compile_program
 from strata_compile.codegen.limits import most_registers
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.codegen.render import render_module
@@ -22,7 +22,7 @@ from strata_compile.formats.artifact import (
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import align
 
-_MOST_PARALLEL_COMPILES = 4  # each takes up to some 200 MiB
+_MOST_PARALLEL_COMPILES = 16  # each takes up to some 200 MiB
 
 
 def build_artifact(
@@ -35,14 +35,21 @@ def build_artifact(
     return artifact
 
 
-def compile_artifact(manifest: Manifest, tune: Callable[[ModuleSpec], ModuleSpec] | None = None) -> Artifact:
+def compile_artifact(
+    manifest: Manifest,
+    tune: Callable[[ModuleSpec], ModuleSpec] | None = None,
+    progress: Progress | None = None,
+) -> Artifact:
     """Compiles the model's kernels for each architecture that the plan uses."""
     specs = [choose_spec(manifest.model, arch) for arch in architectures(manifest)]
     specs = [tune(spec) for spec in specs] if tune else specs
     model, graph = manifest.model, manifest.model.graph
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PARALLEL_COMPILES)) as pool:
         modules = pool.map(build_target, specs)  # first, as each takes far longer than a dense kernel
-        programs = [compile_program(model, graph, each.arch, pool=pool) if graph else None for each in specs]
+        programs = [
+            compile_program(model, graph, each.arch, pool=pool, progress=progress) if graph else None
+            for each in specs
+        ]
         targets = (
             replace(module, program=program) for module, program in zip(modules, programs, strict=True)
         )

@@ -1,7 +1,7 @@
 """Lowers a graph's steps to launches, and compiles the kernels that those name."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
@@ -32,16 +32,26 @@ from strata_compile.formats.model import Model, align
 from strata_compile.formats.program import DenseKernel, ExpertsCall, Launch, Program, Regime, Space
 from strata_compile.formats.scratch import workspace_row_bytes
 
+Progress = Callable[[str, int, int], None]  # an architecture, its kernels that are done, and all of them
+
 
 def compile_program(
-    model: Model, graph: Graph, arch: str, limits: Limits | None = None, pool: Executor | None = None
+    model: Model,
+    graph: Graph,
+    arch: str,
+    limits: Limits | None = None,
+    pool: Executor | None = None,
+    progress: Progress | None = None,
 ) -> Program:
     """With the `limits` of an older architecture, it takes that one's code path."""
     lowering = _Lowering(model, graph, limits or Limits.of(arch))
-    program = lowering.program()
+    program, kernels = lowering.program(), []
     with ThreadPoolExecutor(os.cpu_count()) as own:
-        kernels = (pool or own).map(lambda spec: _compile(spec, arch, lowering.limits), lowering.names)
-        return replace(program, kernels=tuple(kernels))
+        for kernel in (pool or own).map(lambda spec: _compile(spec, arch, lowering.limits), lowering.names):
+            kernels.append(kernel)
+            if progress:
+                progress(arch, len(kernels), len(lowering.names))
+    return replace(program, kernels=tuple(kernels))
 
 
 def _compile(spec: KernelSpec, arch: str, limits: Limits) -> DenseKernel:

@@ -206,7 +206,7 @@ def value_row_bytes(graph: Graph, value: Value) -> int:
 
 
 def input_types(step: Projection) -> list[str]:
-    return list(dict.fromkeys(product.weight.type for product in step.products))
+    return sorted({product.weight.type for product in step.products})
 
 
 @dataclass(frozen=True)

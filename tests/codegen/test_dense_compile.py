@@ -48,6 +48,14 @@ def test_every_architecture_compiles_the_dense_kernels_with_few_spills(arch):
             assert kernel.shared_bytes <= Limits.of(arch).shared_bytes(1)
 
 
+def test_progress_counts_every_kernel():
+    shape, told = RandomModel(), []
+    count = len(
+        compile_program(shape.model, shape.graph, "sm_86", progress=lambda *each: told.append(each)).kernels
+    )
+    assert told == [("sm_86", done + 1, count) for done in range(count)]
+
+
 def test_layers_that_are_alike_share_their_kernels():
     two, five = (replace(RandomModel(), windows=(None,) * count) for count in (2, 5))
     programs = [compile_program(each.model, each.graph, "sm_86") for each in (two, five)]
