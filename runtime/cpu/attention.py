@@ -8,7 +8,7 @@ from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.memory import cached_head_dim
 from strata_compile.formats.graph.operators import Attend
 from strata_compile.runtime.cpu.attention_kernel import MOST_LANES, PEAK_AT, SUMS_AT, TOTALS_AT
-from strata_compile.runtime.cpu.halves import to_halves as _to_halves
+from strata_compile.runtime.cpu.halves import to_halves
 from strata_compile.runtime.cpu.instructions import ROW_BYTES, are_of_one_sequence, cache_at, row_at
 from strata_compile.runtime.cpu.native import call, clear_floats, floats_at, ints_at, native, shorts_at
 from strata_compile.runtime.cpu.sparse_kernels import LIST_BYTES
@@ -44,12 +44,12 @@ def append(o: Any, task: int, own: int) -> None:
         place, offset = row_at(cache["batch"] + row * ROW_BYTES), 4 * size * (row * cache["kv_heads"] + head)
         index, within = divmod(place["position"], PAGE_TOKENS)
         page = head_page(cache, place["sequence"], index, head)
-        _to_halves(o["z"] + offset, page + 2 * padded * (PAGE_TOKENS + within), size)
+        to_halves(o["z"] + offset, page + 2 * padded * (PAGE_TOKENS + within), size)
         if cache["is_sparse"]:  # its keys are rows too
             clear_floats(page + 2 * padded * within, padded // 2)
-            _to_halves(o["y"] + offset, page + 2 * padded * within, size)
+            to_halves(o["y"] + offset, page + 2 * padded * within, size)
         else:
-            _to_halves(o["y"] + offset, own, size)
+            to_halves(o["y"] + offset, own, size)
             for i in range(size):
                 shorts_at(page)[i * PAGE_TOKENS + within] = shorts_at(own)[i]
 

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from strata_compile.formats.graph.memory import stage_weights, weight_bytes
+from strata_compile.formats.graph import memory
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.models.weights import Weights
@@ -96,16 +96,16 @@ def likeliest_misses(manifest: Manifest) -> list[Key]:
 
 
 def _table_bytes(manifest: Manifest) -> int:
-    """A compiled model's embedding is pinned after the experts, and cannot do without."""
+    """What a compiled model pins after the experts, and cannot do without."""
     if (graph := manifest.model.graph) is None:
         return 0
     stages = (range(card.first_layer, card.end_layer) for card in manifest.cards)
-    return sum(weight_bytes(table) for layers in stages for table in stage_weights(graph, layers)[1])
+    return sum(memory.pinned_bytes(graph, layers) for layers in stages)
 
 
 def _limit_bytes(host: Host, cards: int, pins: Pins) -> int:
-    memory = psutil.virtual_memory()
-    ram_bytes = memory.available - _RAM_LEFT_BYTES if pins.takes_ram else memory.total
+    ram = psutil.virtual_memory()
+    ram_bytes = ram.available - _RAM_LEFT_BYTES if pins.takes_ram else ram.total
     limits = [ram_bytes, pinnable_bytes(host, cards)]
     with suppress(OSError, ValueError):  # no such file, or "max"
         limits.append(int(_CONTAINER_LIMIT.read_bytes()) - _RAM_LEFT_BYTES)

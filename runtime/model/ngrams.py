@@ -63,4 +63,4 @@ class NgramReader:
             mixed = mixed ^ np.where(cut, self._boundary, earlier) * self._multipliers[back]
             runs.append(mixed)
         by_head = np.array(runs).T.repeat(len(self._sizes) // reach, axis=1)
-        return (by_head % self._sizes + self._offsets).view(np.int64)
+        return np.asarray(by_head % self._sizes + self._offsets, np.int64)
