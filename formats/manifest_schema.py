@@ -121,7 +121,8 @@ def _check_section(document: dict[str, object], name: str, most_values: int, mos
                 raise InputError(f"{name} has more than {most_records:,} objects and lists, the limit")
             items = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += [(f"{where:.80}.{key!s:.40}".lstrip("."), item) for key, item in items]
-        elif _out_of_range(value) and ".form." not in where:  # forms have bounds of their own
+        elif _out_of_range(value) and ".form." not in where and ".multipliers." not in where:
+            # Those two have bounds of their own.
             raise InputError(f"{where} is {value!s:.24}, which is out of range")
 
 

@@ -31,6 +31,7 @@ ALSO_ON_THE_STAND_IN = {
     "test_released.py",
     "test_card_sampling.py",
     "test_decoder.py",
+    "test_qwen4exp_against_transformers.py",
 }
 
 

@@ -8,7 +8,7 @@ from strata_compile.families import dense_weights, read_graph
 from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.tokenizer import open_tokenizer
 from support.artifacts import build_for
-from support.family_models import HIDDEN, SPECIAL, VOCABULARY, write_model
+from support.family_models import HIDDEN, SPECIAL, STREAMS, VOCABULARY, write_model
 from support.graphs import RandomModel
 
 QUESTION = "Why are there tides?"
@@ -19,7 +19,7 @@ CHAT_TEXT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
 class _FromFile(RandomModel):
     def __init__(self, source):
         weights, dense = open_weights(source), dense_weights(source)
-        vars(self).update(graph=read_graph(source), weights=weights, model=weights.model)
+        vars(self).update(graph=read_graph(source), weights=weights, model=weights.model, streams=STREAMS)
         vars(self).update(
             matrix=dense.matrix, vector=dense.vector, table=dense.table, top_k=weights.model.top_k
         )

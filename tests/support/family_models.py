@@ -203,8 +203,11 @@ def _as_flash_next(shapes, hidden, layers):
     wide, rows = STREAMS * hidden, len(NGRAM_SIZES) * NGRAM_WIDTH
     mix = {"norm": (wide,), "down": (RANK, wide), "up": (wide, RANK)}
     own = {f"output_hc_{part}": shape for part, shape in mix.items()}
-    own |= {"per_layer_token_embd": (NGRAM_ROWS, NGRAM_WIDTH), "blk.0.ple_conv1d": (wide, TAPS)}
-    own |= {"blk.0.ple_key": (wide, rows), "blk.0.ple_value": (hidden, rows)}
+    own |= {
+        "blk.0.ple_conv1d": (wide, TAPS),
+        "blk.0.ple_key": (wide, rows),
+        "blk.0.ple_value": (hidden, rows),
+    }
     own |= {f"blk.0.ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
     for layer in range(layers):
         for part, shape in (mix | {"inject": (STREAMS, wide)}).items():
@@ -212,6 +215,7 @@ def _as_flash_next(shapes, hidden, layers):
         for part, heads in {"q": INDEX_HEADS, "k": 1}.items() if layer % 2 else ():
             own[f"blk.{layer}.indexer.{part}_proj"] = heads * INDEX_DIM, hidden
             own[f"blk.{layer}.indexer.{part}_norm"] = (INDEX_DIM,)
+    own["per_layer_token_embd"] = NGRAM_ROWS, NGRAM_WIDTH
     norms = ("attn_norm.weight", "post_attention_norm.weight", "output_norm.weight")
     kept = {name: shape for name, shape in shapes.items() if not name.endswith(norms)}
     return kept | {f"{name}.weight": shape for name, shape in own.items()}
