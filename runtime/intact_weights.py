@@ -12,14 +12,7 @@ from pathlib import Path
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.models.contents import entry_file, only_model, read_checkpoint
 from strata_compile.formats.models.dense import host_tensors
-from strata_compile.formats.models.digests import (
-    DamagedWeightsError,
-    as_digested,
-    digested_spans,
-    file_digests,
-    read_entry,
-    write_entry,
-)
+from strata_compile.formats.models.digests import DamagedWeightsError, file_digests, read_entry, write_entry
 from strata_compile.formats.models.folder import shards_of
 from strata_compile.formats.models.identity import fingerprint
 from strata_compile.formats.models.model_file import ModelFile
@@ -117,7 +110,7 @@ def _check(
 ) -> Checked:
     by_file: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        by_file[tensor.file].append(as_digested(tensor))
+        by_file[tensor.file].append(tensor)
     # Building again may give the very same bytes, so it is the artifact's date that starts a new record.
     key = artifact and (*identity, artifact.written_ns)
     first: dict[str, str] = read_entry(key) if key else {}
@@ -149,4 +142,4 @@ def _require_as_first(path: Path, digests: Mapping[Tensor, str], first: Mapping[
 
 
 def _size_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(end - start for tensor in tensors for start, end in digested_spans(tensor))
+    return sum(tensor.size_bytes for tensor in tensors)

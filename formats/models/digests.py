@@ -1,7 +1,4 @@
-"""A digest of each tensor. It is kept in the cache, so that an unchanged file is read once.
-
-It covers every byte, but for a large table that stays in the file. Of that it covers evenly spaced *probes*.
-"""
+"""A digest of every byte of each tensor. It is kept in the cache, so that an unchanged file is read once."""
 
 import gzip
 import hashlib
@@ -13,7 +10,6 @@ import zlib
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,15 +19,12 @@ from xxhash import xxh3_128
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.files import cache_folder, write_file
 from strata_compile.formats.model import align
-from strata_compile.formats.models.dense import STAYS_ON_HOST
 from strata_compile.formats.models.holes import PAGE_BYTES, Span, find_hole, zero_pages
 from strata_compile.formats.models.model_file import ModelFile
 from strata_compile.formats.models.tensor import Tensor
 from strata_compile.formats.units import format_size
 
 _PIECE_BYTES = 1 << 20  # it is hashed while still in the core's cache
-_PROBE_BYTES, _PROBE_STEP_BYTES = 64 << 10, 8 << 20
-_PROBED = "#probes"  # after a name, so that only like is compared with like
 _THREADS = 4  # together they keep up with an NVMe drive
 _NO_CACHE = OSError, RuntimeError, StrataError  # the second is for a user who has no home at all
 
@@ -44,24 +37,6 @@ class Reading(NamedTuple):
     tensor: Tensor
     digest: str
     zeros: list[Span]
-
-
-def as_digested(tensor: Tensor) -> Tensor:
-    """Marks a table of which probes will do."""
-    is_large_table = tensor.size_bytes > _PROBE_STEP_BYTES and STAYS_ON_HOST.search(tensor.name)
-    return tensor._replace(name=tensor.name + _PROBED) if is_large_table else tensor
-
-
-def is_probed(tensor: Tensor) -> bool:
-    return tensor.name.endswith(_PROBED)
-
-
-def digested_spans(tensor: Tensor) -> list[Span]:
-    end = tensor.offset + tensor.size_bytes
-    if not is_probed(tensor) or tensor.size_bytes <= _PROBE_STEP_BYTES:
-        return [Span(tensor.offset, end)]
-    starts = *range(tensor.offset, end - 2 * _PROBE_BYTES, _PROBE_STEP_BYTES), end - _PROBE_BYTES
-    return [Span(start, start + _PROBE_BYTES) for start in starts]
 
 
 def file_digests(file: ModelFile, tensors: Sequence[Tensor], *, afresh: bool = False) -> dict[Tensor, str]:
@@ -82,7 +57,7 @@ def file_digests(file: ModelFile, tensors: Sequence[Tensor], *, afresh: bool = F
                 write_entry(key, {})
             tensor, span = hole
             raise DamagedWeightsError(
-                f"{file.path} has zeros in {tensor.name.removesuffix(_PROBED)}, where weights should be: "
+                f"{file.path} has zeros in {tensor.name}, where weights should be: "
                 f"{format_size(span.end - span.start)} from byte {span.start:,}.\n"
                 "Let its download or copy finish, or make it again."
             )
@@ -97,27 +72,18 @@ def read_tensors(file: ModelFile, tensors: Sequence[Tensor]) -> Generator[Readin
     """In the file's order. Closing it stops the reading at once."""
     stopped = threading.Event()
 
-    def scan(span: Span, digest: xxh3_128) -> list[Span]:
-        zeros = []
-        buffer = np.empty(min(_PIECE_BYTES, align(span.end - span.start, PAGE_BYTES)), np.uint8)
-        for start in range(*span, _PIECE_BYTES):
+    def read(tensor: Tensor) -> Reading:
+        digest, zeros, end = xxh3_128(), [], tensor.offset + tensor.size_bytes
+        buffer = np.empty(min(_PIECE_BYTES, align(tensor.size_bytes, PAGE_BYTES)), np.uint8)
+        for start in range(tensor.offset, end, _PIECE_BYTES):
             if stopped.is_set():
                 break
-            size_bytes = min(_PIECE_BYTES, span.end - start)
+            size_bytes = min(_PIECE_BYTES, end - start)
             pages = buffer[: align(size_bytes, PAGE_BYTES)]
             file.read_into(pages[:size_bytes], start)
             digest.update(pages[:size_bytes].data)
             pages[size_bytes:] = 0
             zeros += zero_pages(pages, Span(start, start + size_bytes))
-        return zeros
-
-    def read(tensor: Tensor) -> Reading:
-        digest = xxh3_128()
-        found = {span: scan(span, digest) for span in digested_spans(tensor)}
-        zeros = [run for runs in found.values() for run in runs]
-        for before, after in pairwise(found):  # only the ends of a run tell whether it is a hole
-            if found[before] or found[after]:
-                zeros += scan(Span(before.end, after.start), xxh3_128())
         return Reading(tensor, digest.hexdigest(), zeros)
 
     pool = ThreadPoolExecutor(_THREADS, "digest")

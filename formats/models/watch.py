@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from strata_compile.formats.errors import InputError, StrataError
-from strata_compile.formats.models.digests import is_probed, read_tensors
+from strata_compile.formats.models.digests import read_tensors
 from strata_compile.formats.models.model_file import ModelFile
 from strata_compile.formats.models.tensor import Tensor
 
@@ -37,8 +37,6 @@ class WatchedFile:
             return "was cut short, or could not be read,"
         if stamp == self._stamp:  # another thread has just looked
             return None
-        if stamp.modified_ns != self._stamp.modified_ns and any(map(is_probed, self._digests)):
-            return "was overwritten, or given a new date,"  # probes cannot tell which
         with suppress(InputError), closing(read_tensors(self.file, list(self._digests))) as readings:
             if all(reading.digest == self._digests[reading.tensor] for reading in readings):
                 self._stamp = stamp  # as it was before the reading, so that a write since then still shows

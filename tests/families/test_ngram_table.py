@@ -6,7 +6,6 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 
 from strata_compile.engine.opening import check_sources, open_model
@@ -159,16 +158,15 @@ def write_at(path, offset, data):
 
 
 @linux
-def test_a_large_table_is_only_probed_and_yet_a_hole_or_a_write_shows(large):
-    before, weights = psutil.Process().io_counters().read_chars, checked(large.source)
-    assert psutil.Process().io_counters().read_chars - before < 4 * MIB
+def test_a_hole_or_a_write_in_the_table_shows(large):
+    weights = checked(large.source)
     moved = large.file.rename(large.file.with_name("moved"))
     weights.watch.check()
     write_at(moved.rename(large.file), 3 * MIB, b"new")
     with pytest.raises(StrataError, match=f"{large.file.name} was overwritten"):
         weights.watch.check()
-    write_at(large.file, 10 * MIB, bytes(9 * MIB))
-    with pytest.raises(InputError, match=f"zeros in {TABLE}, where weights should be: 9(.0+)? MiB"):
+    write_at(large.file, 10 * MIB, bytes(MIB))
+    with pytest.raises(InputError, match=f"zeros in {TABLE}, where weights should be: 1(.0+)? MiB"):
         checked(large.source)
 
 
