@@ -38,7 +38,7 @@ def _versus(model: str) -> Callable[..., Iterable[str]]:
 
     def report(peer: Path, granite: Sequence[str] = ()) -> Iterable[str]:
         files = (Path(source) for source in granite if source.endswith(".gguf"))
-        names = [name for name, case in CASES.items() if case.model == model]
+        names = [name for name, case in CASES.items() if f"{case.model}-".startswith(f"{model}-")]
         return versus(names, Options(peer, next(files, None)))
 
     return report
@@ -53,7 +53,7 @@ def _token_counts(text: str) -> list[int]:
 
 # Each with the options that it takes.
 BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
-    "build": (build_cost.report, ()),
+    "build": (build_cost.report, ("only",)),
     "digests": (digests.report, ("granite",)),
     "refusals": (refusals.report, ()),
     "batches": (resident.batches, ("peer", "only", "tokens")),
@@ -61,6 +61,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "bf16": (resident.bf16, ("only", "tokens")),
     "whole-model": (lambda: import_module("benchmarks.whole_model").report(), ()),  # it needs torch
     "qwen3": (_versus("qwen3"), ("peer",)),
+    "qwen36": (_versus("qwen36"), ("peer",)),
     "gpt-oss": (_versus("gpt-oss"), ("peer",)),
     "granite": (_versus("granite"), ("peer", "granite")),
     "flash-next": (_versus("flash-next"), ("peer",)),
@@ -88,13 +89,13 @@ def main() -> None:
     parser.add_argument("--traces", type=Path, metavar="DIR", help="see docs/benchmarks.md")
     parser.add_argument("--activations", type=Path, metavar="FILE", help="what granite/prepare.sh recorded")
     parser.add_argument("--granite", action="append", metavar="MODEL", help="repeatable")
-    rows = parser.add_argument_group("the rows of batches, types and bf16")
+    rows = parser.add_argument_group("the rows of build, batches, types and bf16")
     rows.add_argument(
         "--only",
         action="append",
         default=[],
         metavar="WORD",
-        help="part of a shape's name or types; repeatable",
+        help="part of a row's name or types; repeatable",
     )
     rows.add_argument("--tokens", type=_token_counts, default=[], metavar="N,N", help="tokens in a call")
     options = vars(parser.parse_args())

@@ -1,7 +1,7 @@
 """The time and memory of `build` on two cores, with an empty cache and then again."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.command import run, two_cores
@@ -9,13 +9,21 @@ from benchmarks.versus import models
 from benchmarks.versus.file import RandomFile
 from strata_compile.formats.artifact import read_artifact
 
+_GENERATED = {"Qwen3-30B Q4_K_M": models.qwen3, "Flash-Next Q2_0, mixed types": models.flash_next_mixed}
+_BUILT_IN = "Flash-Next Q2_0, experts alone"
 
-def report() -> Iterator[str]:
+
+def report(only: Sequence[str] = ()) -> Iterator[str]:
+    def wanted(name: str) -> bool:
+        return not only or any(word.lower() in name.lower() for word in only)
+
     yield "| model | cards | cache | seconds | CPU seconds | peak MiB |\n|---|---|---|--:|--:|--:|"
-    with tempfile.TemporaryDirectory() as scratch:
-        headers = RandomFile(models.qwen3(), Path(scratch)).path  # its weights are holes
-        yield from _rows("Qwen3-30B Q4_K_M", str(headers), ["RTX 3090"], whole=True)
-    yield from _rows("Flash-Next Q2_0", "qwen3.8-flash-next-q2_0", ["RTX 5080", "RTX 3090"], whole=False)
+    for name in filter(wanted, _GENERATED):
+        with tempfile.TemporaryDirectory() as scratch:
+            headers = RandomFile(_GENERATED[name](), Path(scratch)).path  # its weights are holes
+            yield from _rows(name, str(headers), ["RTX 3090"], whole=True)
+    if wanted(_BUILT_IN):
+        yield from _rows(_BUILT_IN, "qwen3.8-flash-next-q2_0", ["RTX 5080", "RTX 3090"], whole=False)
 
 
 def _rows(name: str, source: str, cards: list[str], *, whole: bool) -> Iterator[str]:

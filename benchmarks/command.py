@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_
 cpu_seconds = used.ru_utime + used.ru_stime
 print(json.dumps([done.returncode, done.stderr, seconds, used.ru_maxrss / 1024, cpu_seconds]))
 """
+_LONGEST_START_S = 60
 _COMMAND = [sys.executable, "-c", "from strata_compile.cli.main import main; main()"]
 
 
@@ -43,10 +45,12 @@ def first_output_s(*arguments: str) -> float:
     began = time.perf_counter()
     with subprocess.Popen([*_COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout
+        (deadline := threading.Timer(_LONGEST_START_S, process.kill)).start()
         first, seconds = process.stdout.read(1), time.perf_counter() - began
         _, errors = process.communicate()
+        deadline.cancel()
     if process.returncode or not first:
-        raise ChildProcessError(errors.decode(errors="replace"))
+        raise ChildProcessError(f"status {process.returncode}: {errors.decode(errors='replace')}")
     return seconds
 
 

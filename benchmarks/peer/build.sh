@@ -12,7 +12,8 @@ set -euo pipefail
 
 release=0.3.38
 head_dims='64|128|256'
-types='q2_0|q4_k|q6_k|q8_0|iq3_xxs|iq4_nl|mxfp4'  # for batches; one token runs in every type
+# For batches; one token runs in every type.
+types='q2_0|q4_0|q5_0|q8_0|q3_k|q4_k|q5_k|q6_k|iq3_xxs|iq3_s|iq4_nl|iq4_xs|mxfp4'
 
 whole=false
 if [ "${1:-}" = --whole ]; then

@@ -1,14 +1,35 @@
 // A flat C interface to llama.cpp for benchmarks/versus/llama.py, which then needs no copy of its structures.
+#include <cstdio>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "ggml-alloc.h"
 #include "ggml-cpu.h"
 #include "llama.h"
+
+// libllama exports it, though llama.h leaves it out.
+const std::vector<std::pair<std::string, ggml_tensor*>>& llama_internal_get_tensor_map(const llama_model* model);
 
 struct Session {
     llama_context* context;
     llama_batch_ext* batch;
     ggml_threadpool* threads;
+};
+
+// Each of the model's tensors that was moved, and a twin that has the bytes which it does not use now.
+struct Moved {
+    ggml_context* context;
+    ggml_backend_buffer* buffer;
+    std::vector<std::pair<ggml_tensor*, ggml_tensor*>> twins;
+
+    void swap() {
+        for (auto [tensor, twin] : twins) {
+            std::swap(tensor->buffer, twin->buffer);
+            std::swap(tensor->data, twin->data);
+            std::swap(tensor->extra, twin->extra);
+        }
+    }
 };
 
 extern "C" {
@@ -34,6 +55,35 @@ llama_model* driver_load(const char* path, int host_layers, ggml_log_callback lo
     options.tensor_buft_overrides = overrides.data();
     options.progress_callback = [](float, void*) { return true; };
     return llama_model_load_from_file(path, options);
+}
+
+// Copies the experts of all but the first `host_layers` from the host to the card, while no session is open. The
+// model is then as --n-cpu-moe would have loaded it, without the wait for pinning its host memory again.
+Moved* driver_move(llama_model* model, int host_layers) {
+    const auto& tensors = llama_internal_get_tensor_map(model);
+    Moved moved{ggml_init({tensors.size() * ggml_tensor_overhead(), nullptr, true}), nullptr, {}};
+    for (const auto& [name, tensor] : tensors) {
+        int layer = 0;
+        if (name.find("_exps") != name.npos && std::sscanf(name.c_str(), "blk.%d", &layer) && layer >= host_layers)
+            moved.twins.push_back({tensor, ggml_dup_tensor(moved.context, tensor)});
+    }
+    auto* device = ggml_backend_dev_by_type(driver_has_card() ? GGML_BACKEND_DEVICE_TYPE_GPU : GGML_BACKEND_DEVICE_TYPE_CPU);
+    moved.buffer = ggml_backend_alloc_ctx_tensors_from_buft(moved.context, ggml_backend_dev_buffer_type(device));
+    if (!moved.buffer) {
+        ggml_free(moved.context);
+        return nullptr;
+    }
+    ggml_backend_buffer_set_usage(moved.buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    for (auto [tensor, twin] : moved.twins) ggml_backend_tensor_set(twin, tensor->data, 0, ggml_nbytes(tensor));
+    moved.swap();
+    return new Moved(moved);
+}
+
+void driver_move_back(Moved* moved) {
+    moved->swap();
+    ggml_backend_buffer_free(moved->buffer);
+    ggml_free(moved->context);
+    delete moved;
 }
 
 // `outputs` is the most tokens of one call whose logits are asked for. It keeps room on the card for them.

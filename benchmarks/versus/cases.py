@@ -27,6 +27,7 @@ class Theirs:
 
     flags: tuple[Flags, ...]
     environment: Mapping[str, str] = field(default_factory=dict)
+    lean: Flags | None = None  # slower, but with less memory; it reads only the first prompt
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,16 @@ class Case:
     theirs: tuple[Theirs, ...] = ()
     machine: Literal["nominal", "measured", "shares"] = "nominal"
     card_bytes: int | None = None  # if the plan is for a smaller card
-    offloads: bool = False  # whether llama.cpp gets only as much memory as we take
+    # With some, llama.cpp gets only as much memory as we take, and tries each for its cache's misses.
+    cpu_shares: tuple[float, ...] = ()
     on_cpu: bool = False
-    first_token: bool = False
+    starts: int = 0  # of `generate`, which are timed to its first token
+    routing: bool = False  # whether to tell how often the file's routing would miss
+    operators: bool = False  # whether to divide a token's time among them
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.cpu_shares)
 
 
 def _resident(*micro_batches: int) -> tuple[Theirs, ...]:
@@ -54,6 +62,23 @@ def _split(peer_access: str) -> Ours:
         f"strata-compile `STRATA_SPLIT_P2P={peer_access}`", _NO_CPU, None, environment, same_bits=True
     )
 
+
+def _smaller_card(model: str, gib: int, work: Work, *cpu_shares: float, routing: bool = False) -> Case:
+    return Case(
+        model,
+        f"planned for a card of {gib} GiB",
+        work,
+        (Ours(),),
+        machine="measured",
+        card_bytes=gib * 1024 * MIB,
+        cpu_shares=cpu_shares,
+        routing=routing,
+    )
+
+
+_AMPERE = Ours("strata-compile on Ampere's code path", code_path="sm_86")
+# GGML_CUDA_GRAPH_OPT forks only at a norm that Flash-Next does not have.
+_FLASH_NEXT = (Theirs((Flags(4096),), lean=Flags(2048)),)
 
 # Those on the CPU come first, so that they load while the others' weights are written.
 CASES = {
@@ -71,38 +96,33 @@ CASES = {
         Work((2048,), scored=1024),
         (Ours(), Ours("strata-compile `--max-experts 50%`", _HALF | _NO_CPU, same_bits=True)),
         _resident(2048),
-        first_token=True,
+        starts=3,
     ),
     "qwen3": Case(
         "qwen3",
         "all resident",
         Work((4096, 32_768)),
-        (Ours(), Ours("strata-compile on Ampere's code path", code_path="sm_86")),
+        (Ours(), _AMPERE),
         _resident(2048, 4096),
     ),
-    "qwen3-12gib": Case(
-        "qwen3",
-        "planned for a card of 12 GiB",
-        Work(),
-        (Ours(),),
-        machine="measured",
-        card_bytes=12_288 * MIB,
-        offloads=True,
-    ),
+    "qwen3-12gib": _smaller_card("qwen3", 12, Work(), 0.0, 0.5, routing=True),
     "qwen36": Case("qwen36", "all resident", Work(), (Ours(),), _resident(2048, 4096)),
     "gpt-oss": Case("gpt-oss", "all resident", Work(), (Ours(),), _resident(2048, 4096)),
     "split": Case(
         "qwen3", "two stages on halves of one card", Work(), (_split("1"), _split("0")), (), "shares"
     ),
     "flash-next": Case(
-        "flash-next", "all resident", Work(), (Ours(),), (Theirs((Flags(2048), Flags(4096))),)
-    ),
-    "flash-next-half": Case(
         "flash-next",
-        "half resident",
-        Work(),
-        (Ours(inputs=_HALF), Ours("strata-compile `--cpu-share 0`", _HALF | _NO_CPU)),
-        machine="measured",
-        offloads=True,
+        "all resident",
+        Work((4096, 32_768)),
+        (Ours(), _AMPERE),
+        _FLASH_NEXT,
+        starts=2,
+        routing=True,
+        operators=True,
     ),
+    "flash-next-12gib": _smaller_card("flash-next", 12, Work((16_384,)), 0.0, 0.5),
+    # With so few misses, a CPU share costs llama.cpp a quarter of its speed.
+    "flash-next-24gib": _smaller_card("flash-next", 24, Work((16_384,)), 0.0),
+    "flash-next-q8": Case("flash-next-q8", "all resident", Work(), (Ours(),), _FLASH_NEXT),
 }

@@ -2,27 +2,31 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.command import first_output_s, two_cores
+from benchmarks.command import two_cores
 from benchmarks.versus.cases import Case, Ours, Theirs
+from benchmarks.versus.hosted import Hosted
 from benchmarks.versus.llama import Flags
+from benchmarks.versus.operators import table
 from benchmarks.versus.rows import Row, divergence, header, ratios
 from benchmarks.versus.setting import Setting
-from benchmarks.versus.side import Logits
-from benchmarks.versus.worker import DEADLINE_S, Worker, WorkerError
+from benchmarks.versus.side import Logits, Work
+from benchmarks.versus.start import warm_start
+from benchmarks.versus.worker import Worker, WorkerError
 from strata_compile.formats.models.source import read_model
 from strata_compile.formats.units import MIB
 
-_LEAN_BATCH = 512  # llama.cpp's default, which leaves the most memory to experts
-_CPU_SHARES = (0.0, 0.5)
+# Micro-batches. The first is llama.cpp's default, and leaves the most memory to experts. Each of a prompt's
+# streams them anew, so for that the last is best, where it fits.
+_LEAN, _WIDE, _WIDEST = 512, 4096, 8192
+_UNCACHED_STEPS = 16  # such a row has nothing to warm up, and is slow
 _CACHE, _LAYERS = "llama.cpp `--moe-cache-mib`", "llama.cpp `--n-cpu-moe`"
-_STARTS = 3
 
 
 class Duel(ExitStack):
@@ -36,7 +40,6 @@ class Duel(ExitStack):
         self._file, self._machine = setting.file(case.model), setting.machine(case)
         self._tokens = self._file.tokens(case.work.context)
         self._model = read_model(str(self._file.path))
-        self._idle_bytes = self._memory.settled_bytes() if case.offloads else 0
         self._our_rows: list[Row] = []
         self._their_rows: list[Row] = []
         self._notes: list[str] = []
@@ -44,11 +47,10 @@ class Duel(ExitStack):
 
     def report(self) -> Iterator[str]:
         case, options = self._case, self._setting.options
-        ours = [(side, *self._start_ours(side)) for side in case.ours if options.wants(side.name)]
         wanted = [side for side in case.theirs if self._wants(_name(side.environment, ""))]
-        theirs = [(side, self._start_llama(0, side.environment)) for side in wanted]
-        cached = self._start_llama(len(self._model.layers)) if case.offloads and self._wants(_CACHE) else None
-        for worker in filter(None, [*(each[1] for each in ours), *(each[1] for each in theirs), cached]):
+        theirs = [(side, self._start_llama(side.environment)) for side in wanted]
+        ours = [(side, *self._start_ours(side)) for side in case.ours if options.wants(side.name)]
+        for worker in [*(each[1] for each in ours), *(each[1] for each in theirs)]:
             worker.finish()
         self._setting.wait_for_quiet()
         self._setting.tell("loaded")
@@ -59,8 +61,8 @@ class Duel(ExitStack):
                 yield from self._ours(side, worker, artifact)
         for process, worker in theirs:
             yield from self._theirs(process, worker)
-        if cached and self._our_rows:
-            yield from self._offloaded(cached)
+        if case.offloads and options.peer and self._our_rows:
+            yield from self._offloaded(self._setting.hosted(case.model))
         if self._our_rows and self._their_rows:
             if not any(row.agrees_with(self._our_rows[0]) for row in self._their_rows):
                 self.failures.append("The first row's logits differ from all of llama.cpp's.")
@@ -68,32 +70,35 @@ class Duel(ExitStack):
         yield from (f"\n{note}" for note in self._notes)
 
     def _start_ours(self, side: Ours) -> tuple[Worker, Path]:
-        worker = self._worker("ours:Compiled", side.environment)
+        worker = self._worker("ours:OurSide", side.environment)
         inputs = {"machine": self._machine, "context": self._work.context, **side.inputs}
         if self._case.machine == "shares":
             inputs["layer_split"] = str(self._model.layer_count // 2)
+        self._setting.wait_for_kernels(self._case.model, side.code_path)
         worker.begin("build", self._file.path, inputs, side.code_path, artifact := self._setting.new_path())
         worker.begin("load", artifact, self._backend)
         worker.begin("touch", self._tokens[: self._work.short_prompt])
         return worker, artifact
 
-    def _start_llama(self, host_layers: int, environment: Mapping[str, str] | None = None) -> Worker:
-        worker = self._worker("llama:Llama", environment or {})
-        worker.begin(
-            "load", self._setting.options.peer, self._file.path, host_layers, self._backend == "cuda"
-        )
+    def _start_llama(self, environment: Mapping[str, str]) -> Worker:
+        worker = self._worker("llama:Llama", environment)
+        worker.begin("load", self._setting.options.peer, self._file.path, 0, self._backend == "cuda")
         return worker
 
     def _ours(self, side: Ours, worker: Worker, artifact: Path) -> Iterator[str]:
         case, is_first = self._case, not self._our_rows
-        row = self._timed(", ".join([side.name, *worker.call("details")]), worker, long=True)
+        name = ", ".join([side.name, *worker.call("details")])
+        row = self._timed(name, worker, self._work.prompts, worker.call("residents"))
         hit_rate, planned_bytes = worker.call("hit_rate"), worker.call("planned_bytes")
+        if is_first and case.operators and self._backend == "cuda":
+            with self._survived(f"{side.name}, by operator"):
+                self._note(self._by_operator(worker, row))
         with self._survived(f"{side.name}, after its timing"):
             if self._work.scored:
                 self._score_ours(side, worker.call("score", self._tokens[: self._work.scored]))
-            if case.offloads:
+            if is_first and case.routing:
                 fixed, lru = worker.call("routing", self._tokens)
-                self._notes.append(
+                self._note(
                     f"With half of each layer held, fixed placement misses {fixed:.1%}, and LRU {lru:.1%}."
                 )
         worker.close()
@@ -107,89 +112,103 @@ class Duel(ExitStack):
                 if case.card_bytes
                 else ""
             )
-            self._notes.append(
+            self._note(
                 f"Without its margin, the first row's plan has {planned_bytes / MIB:,.0f} MiB. "
                 f"The peak differs from that by {row.card_bytes / planned_bytes - 1:+.1%}{left}."
             )
-        if is_first and case.first_token:
-            command = (
-                "generate",
-                str(artifact),
-                "--backend",
-                self._backend,
-                "--prompt",
-                "Why is the sky blue?",
-            )
-            seconds = [first_output_s(*command, "--max-tokens", "1") for _ in range(_STARTS)]
-            self._notes.append(
-                f"`generate` prints its first token {statistics.median(seconds):.2f} s after its start "
-                f"({min(seconds):.2f} to {max(seconds):.2f})."
-            )
+        if is_first and case.starts:
+            self._note(warm_start(artifact, self._backend, self._file.path, case.starts))
+
+    def _by_operator(self, worker: Worker, row: Row) -> str:
+        """The long context comes first, since the side is still there."""
+        work = self._work
+        late = worker.call("operators", self._tokens)
+        worker.call("touch", self._tokens[: work.short_prompt + work.warm_up + work.timed // 2])
+        early = worker.call("operators", self._tokens)
+        return table(
+            ("at a short context", early, row.decode.tokens_per_s),
+            (f"at {work.prompts[-1]:,}", late, row.prompts[-1].then.tokens_per_s),
+        )
 
     def _score_ours(self, side: Ours, scores: Logits) -> None:
         if self._scores is None:
             self._scores = scores
         elif side.same_bits and np.array_equal(scores, self._scores):
-            self._notes.append(f"{side.name} has the first row's bits after all {len(scores):,} tokens.")
+            self._note(f"{side.name} has the first row's bits after all {len(scores):,} tokens.")
         elif side.same_bits:
             self.failures.append(f"{side.name}: its bits differ from the first row's over the text.")
 
     def _theirs(self, process: Theirs, worker: Worker) -> Iterator[str]:
-        rows = []
-        for flags in process.flags:
+        rows, all_experts = [], len(self._model.layers) * self._model.experts
+        for flags in filter(None, [*process.flags, process.lean]):
             if self._wants(name := _name(process.environment, str(flags))):
                 with self._survived(name):
                     worker.call("open", self._work.context, flags)
-                    rows.append(self._timed(name, worker, long=True))
+                    prompts = self._work.prompts[: 1 if flags is process.lean else None]
+                    rows.append(self._timed(name, worker, prompts, all_experts))
         if self._scores is not None and not self._their_rows:
             with self._survived("llama.cpp, over the text"):
                 text = self._tokens[: self._work.scored]
-                self._notes.append(divergence(self._scores, worker.call("score", text), text))
+                self._note(divergence(self._scores, worker.call("score", text), text))
         worker.close()
         others_bytes = self._memory.settled_bytes()
         for row in rows:
             yield self._line(replace(row, card_bytes=row.card_bytes - others_bytes), self._their_rows)
 
-    def _offloaded(self, cached: Worker) -> Iterator[str]:
+    def _offloaded(self, hosted: Hosted) -> Iterator[str]:
         """All the others have ended, so what the card holds is llama.cpp's. Rounding is in its favour."""
-        layers, wide = self._model.layers, Flags(self._work.prompts[-1])
-        with self._survived(_CACHE), closing(cached):
-            room_mib, lean_mib = (self._room_mib(cached, flags) for flags in (wide, Flags(_LEAN_BATCH)))
-            speeds = {}
-            for share in _CPU_SHARES:
-                yield self._alone(cached, Flags(_LEAN_BATCH, lean_mib, share), long=False)
-                speeds[share] = self._their_rows[-1].decode.tokens_per_s
-            yield self._alone(cached, Flags(wide.micro_batch, room_mib, max(speeds, key=speeds.__getitem__)))
-            cached.close()
-            if self._wants(_LAYERS):
-                layer_mib = statistics.mean(layer.blob_bytes for layer in layers) * self._model.experts / MIB
-                on_host = max(len(layers) - math.ceil(room_mib / layer_mib), 0)
-                with self._survived(_LAYERS):
-                    yield self._alone(self._start_llama(on_host), wide, host_layers=on_host)
+        model, longest = self._model, self._work.prompts[-1]
+        wide, widest = min(_WIDE, longest), min(_WIDEST, longest)
 
-    def _room_mib(self, worker: Worker, flags: Flags) -> int:
-        """For experts, which must at least hold those of one token."""
-        worker.call("open", self._work.context, flags)
-        worker.call("touch", self._tokens[: min(flags.micro_batch, self._work.prompts[-1])])
-        taken_bytes, model = self._memory.settled_bytes() - self._idle_bytes, self._model
-        room_bytes = max(row.card_bytes for row in self._our_rows) - taken_bytes
-        return max(room_bytes, model.largest_slot_bytes * model.top_k * len(model.layers)) // MIB + 1
+        def room_bytes(batch: int) -> int:
+            taken_bytes = hosted.bytes_without_experts(self._work.context, batch, self._tokens[:longest])
+            return max(row.card_bytes for row in self._our_rows) - taken_bytes
 
-    def _alone(self, worker: Worker, flags: Flags, *, long: bool = True, host_layers: int = 0) -> str:
+        def cached(batch: int, share: float) -> Flags:
+            """The cache must at least hold the experts of one token."""
+            least_bytes = model.largest_slot_bytes * model.top_k * len(model.layers)
+            return Flags(batch, max(room_bytes(batch), least_bytes) // MIB + 1, share)
+
+        if self._wants(_CACHE):
+            with self._survived(_CACHE):
+                speeds = {}
+                for share in self._case.cpu_shares:
+                    yield self._alone(hosted, cached(_LEAN, share), ())
+                    speeds[share] = self._their_rows[-1].decode.tokens_per_s
+                yield self._alone(
+                    hosted, cached(wide, max(speeds, key=speeds.__getitem__)), self._work.prompts
+                )
+        if self._wants(_LAYERS):
+            with self._survived(_LAYERS):
+                batch = widest if room_bytes(widest) >= 0 else wide
+                layer_bytes = statistics.mean(layer.blob_bytes for layer in model.layers) * model.experts
+                on_card = min(math.ceil(max(room_bytes(batch), 0) / layer_bytes), len(model.layers))
+                yield self._alone(
+                    hosted, Flags(batch, host_layers=len(model.layers) - on_card), self._work.prompts
+                )
+
+    def _alone(self, hosted: Hosted, flags: Flags, prompts: Sequence[int]) -> str:
+        worker, name, layers = hosted.worker, _name({}, str(flags)), len(self._model.layers)
         worker.call("open", self._work.context, flags)
-        name = _name({}, f"--n-cpu-moe {host_layers} {flags}" if host_layers else str(flags))
-        row = self._timed(name, worker, long=long)
-        hit_rate = worker.call("close") or 1 - host_layers / len(self._model.layers)
-        row = replace(row, card_bytes=row.card_bytes - self._idle_bytes, hit_rate=hit_rate)
+        if flags.host_layers is None:
+            row = self._timed(name, worker, prompts, worker.call("cache_slots"))
+        else:
+            steps = min(_UNCACHED_STEPS, self._work.timed_late)
+            work = replace(self._work, warm_up=0, timed=steps, timed_late=steps)
+            row = self._timed(name, worker, prompts, (layers - flags.host_layers) * self._model.experts, work)
+        hit_rate = worker.call("close") or row.residents / layers / self._model.experts
+        row = replace(row, card_bytes=row.card_bytes - hosted.idle_bytes, hit_rate=hit_rate)
         return self._line(row, self._their_rows)
 
-    def _timed(self, name: str, worker: Worker, *, long: bool) -> Row:
+    def _timed(
+        self, name: str, worker: Worker, prompts: Sequence[int], residents: int, work: Work | None = None
+    ) -> Row:
         """Its memory is that of all the sides that are still there."""
-        work, tokens = self._work, self._tokens
+        work, tokens = work or self._work, self._tokens
         with self._memory.readings() as readings:
             decode = worker.call("short", work, tokens)
-            prompts = [worker.call("long", work, tokens, length) for length in work.prompts if long]
-        row = Row(name, max(readings), decode, prompts)
+            read = [worker.call("long", work, tokens, length) for length in prompts]
+        row = Row(name, max(readings), decode, read, residents)
         self._setting.tell(f"{name}: {' '.join(f'{speed:.0f}' for speed in row.speeds)}")
         return row
 
@@ -201,6 +220,11 @@ class Duel(ExitStack):
             self.failures.append(f"{row.side}: its logits differ from the first row's.")
         return row.line(self._work, first)
 
+    def _note(self, text: str) -> None:
+        """It has to wait for the table's end, which a run that is cut short does not reach."""
+        self._notes.append(text)
+        self._setting.tell(text)
+
     def _wants(self, their_side: str) -> bool:
         return self._setting.options.peer is not None and self._setting.options.wants(their_side)
 
@@ -208,7 +232,7 @@ class Duel(ExitStack):
         on_cpu = self._case.on_cpu
         environment = {**environment, "CUDA_VISIBLE_DEVICES": ""} if on_cpu else environment
         with two_cores() if on_cpu else nullcontext():
-            worker = Worker(factory, environment, DEADLINE_S)
+            worker = Worker(factory, environment)
         return self.enter_context(closing(worker))
 
     @contextmanager

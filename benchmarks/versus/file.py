@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +17,7 @@ from strata_compile.formats.model import align
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.quant import TYPES_BY_NAME
 
-_SHARDS = 16
+_DENSE_SHARDS, _EXPERT_SHARDS = 4, 16
 _WINDOW_WEIGHTS = 1 << 23
 
 
@@ -41,42 +41,47 @@ class Recipe:
     keys: Mapping[str, Any]  # those that start with a dot are the architecture's
     tensors: Sequence[Tensor]
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(tensor.size_bytes for tensor in self.tensors)
-
 
 class RandomFile:
     """The headers can be read at once, and the weights after `fill`."""
 
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        writer = gguf.GGUFWriter(
-            folder / "model.gguf", recipe.architecture, split_max_size=recipe.size_bytes // _SHARDS
-        )
+    def __init__(self, recipe: Recipe, folder: Path, others: Iterable["RandomFile"] = ()) -> None:
+        """A shard that one of the `others` has too is a link to that one, whose `fill` writes it."""
+        shards, writer = _dealt(recipe.tensors), gguf.GGUFWriter(folder / "model.gguf", recipe.architecture)
         writer.add_name(recipe.title)
         for key, value in recipe.keys.items():
             _add_key(writer, recipe.architecture + key if key.startswith(".") else key, value)
-        for tensor in recipe.tensors:
-            # Anything but uint8 keeps `gguf` from looking up a type that it may lack.
-            type_id = cast(Any, TYPES_BY_NAME[tensor.type].id)
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.size_bytes, type_id)
+        writer.tensors.clear()
+        for tensors in shards:
+            writer.tensors.append({})
+            for each in tensors:
+                # Anything but uint8 keeps `gguf` from looking up a type that it may lack.
+                type_id = cast(Any, TYPES_BY_NAME[each.type].id)
+                writer.add_tensor_info(each.name, each.shape, np.dtype("f4"), each.size_bytes, type_id)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         writer.close()
 
-        by_name = {tensor.name: tensor for tensor in recipe.tensors}
-        self._shards: dict[Path, dict[int, Tensor]] = {}
-        for path, names in zip(sorted(folder.glob("model*.gguf")), writer.tensors, strict=True):
+        self.paths = sorted(folder.glob("model*.gguf"))
+        self.path = self.paths[0]
+        self._shards: dict[Path, dict[int, Tensor]] = {}  # its own, each with its tensors by offset
+        written = {
+            (path.name, *tensors.values()): path for each in others for path, tensors in each._shards.items()
+        }
+        for path, tensors in zip(self.paths, shards, strict=True):
+            if same := written.get((path.name, *tensors)):
+                path.unlink()
+                path.symlink_to(same)
+                continue
             end, self._shards[path] = align(path.stat().st_size, writer.data_alignment), {}
-            for name in names:
-                self._shards[path][end] = by_name[name]
-                end += align(by_name[name].size_bytes, writer.data_alignment)
+            for tensor in tensors:
+                self._shards[path][end] = tensor
+                end += align(tensor.size_bytes, writer.data_alignment)
             os.truncate(path, end)
-        self.path = min(self._shards)
 
     def fill(self) -> None:
-        with ThreadPoolExecutor(_SHARDS) as threads:
+        with ThreadPoolExecutor(len(self._shards)) as threads:
             list(threads.map(self._fill_shard, range(len(self._shards)), self._shards))
         _pool.cache_clear()
 
@@ -95,6 +100,16 @@ class RandomFile:
             # Left to the kernel, writing back would fall into the timed part.
             stream.flush()
             os.fsync(stream.fileno())
+
+
+def _dealt(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Into shards of about one size. The routed experts have their own, which two files can then share."""
+    dense: list[list[Tensor]] = [[] for _ in range(_DENSE_SHARDS)]
+    experts: list[list[Tensor]] = [[] for _ in range(_EXPERT_SHARDS)]
+    for tensor in tensors:
+        shards = experts if "_exps." in tensor.name else dense
+        min(shards, key=lambda shard: sum(each.size_bytes for each in shard)).append(tensor)
+    return [shard for shard in dense + experts if shard]
 
 
 @cache

@@ -24,6 +24,7 @@ _SIGNATURES = {  # the result, then the arguments
     "close": (None, c_void_p),
 }
 _CACHE_COUNTS = re.compile(r"ubatch <= 8: hits = (\d+), misses = (\d+)")
+_CACHE_SLOTS = re.compile(r" layers, \w+: +(\d+) slots ")  # for each kind of layer
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Flags:
     cache_mib: int = 0
     cpu_share: float = 0.0
     flash_attention: bool = True
+    host_layers: int | None = None  # of a model that was loaded with all of its experts on the host
 
     def __str__(self) -> str:
         cache = f"--moe-cache-mib {self.cache_mib} --moe-cache-cpu-share {self.cpu_share:g} "
         attention = "" if self.flash_attention else "-fa off "
-        return f"{cache if self.cache_mib else ''}{attention}-ub {self.micro_batch}"
+        layers = "" if self.host_layers is None else f"--n-cpu-moe {self.host_layers} "
+        return f"{layers}{cache if self.cache_mib else ''}{attention}-ub {self.micro_batch}"
 
 
 class Llama(Side):
@@ -45,6 +48,7 @@ class Llama(Side):
         self._lines: list[str] = []
         self._errors: list[str] = []
         self._session: int | None = None
+        self._moved: int | None = None
 
     def load(self, peer: Path, file: Path, host_layers: int, on_card: bool) -> None:
         self._library = ctypes.CDLL(str(peer.resolve() / "lib" / "libdriver.so"))
@@ -53,6 +57,7 @@ class Llama(Side):
             function.restype, function.argtypes = result, arguments
         if self._library.driver_has_card() != on_card:
             raise RuntimeError(f"llama.cpp sees {'no' if on_card else 'a'} card")
+        self._host_layers = host_layers
         self._model = self._checked(self._library.driver_load(bytes(file), host_layers, self._log))
         # libllama is among the driver's libraries, so its functions are found too.
         vocabulary, count = self._library.llama_model_get_vocab, self._library.llama_vocab_n_tokens
@@ -63,16 +68,26 @@ class Llama(Side):
 
     def open(self, context: int, flags: Flags, outputs: int = 1) -> None:
         self.close()
+        if flags.host_layers is not None and flags.host_layers < self._host_layers:
+            move = self._library.driver_move
+            move.restype = c_void_p
+            self._moved = self._checked(move(c_void_p(self._model), flags.host_layers))
         sizes = context, flags.micro_batch, outputs, default_threads()
         choices = flags.flash_attention, flags.cache_mib << 20, flags.cpu_share
         self._session = self._checked(self._library.driver_open(self._model, *sizes, *choices))
+
+    def cache_slots(self) -> int:
+        """The experts that the open context's cache has room for."""
+        return sum(map(int, _CACHE_SLOTS.findall("".join(self._lines))))
 
     def close(self) -> float | None:
         """Ends the context, and gives its cache's hit rate in decode, which llama.cpp tells only then."""
         self._lines.clear()
         if self._session:
             self._library.driver_close(self._session)
-        self._session = None
+        if self._moved:
+            self._library.driver_move_back(c_void_p(self._moved))
+        self._session = self._moved = None
         counts = _CACHE_COUNTS.search("".join(self._lines))
         return int(counts[1]) / (int(counts[1]) + int(counts[2])) if counts else None
 

@@ -4,12 +4,17 @@ Embeddings have a size of 1. All layers' attention together adds about `_DRIFT` 
 experts: enough for a fault in either to show in the logits, while the token still decides the routing.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks.versus import routing
 from benchmarks.versus.file import Recipe, Tensor
@@ -21,6 +26,16 @@ _BIAS_SIZE = 0.02
 _SHARPNESS = 1.5  # of queries and of keys, so that attention is no mere mean
 _FULL_INTERVAL, _NGRAM_LAYER, _NGRAM_HEADS, _KERNEL, _STREAMS, _LOW_RANK = 4, 1, 16, 4, 4, 320
 _STATE, _INDEX_HEADS = 128, 4
+_MIXED_TYPES = (  # by kind of tensor
+    (
+        "attn_(q|k|v|output|qkv|gate)|ssm_out|ffn_(gate|up)_shexp",
+        ("Q2_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ3_S", "IQ4_XS", "Q8_0"),
+    ),
+    ("ffn_down_shexp", ("Q2_0", "Q4_0", "Q5_0", "IQ4_NL", "Q8_0")),
+    ("(hc_attn|hc_ffn|output_hc)_(down|up)|ssm_(alpha|beta)", ("BF16",)),
+    ("hc_(attn|ffn)_inject", ("F32",)),
+    ("output", ("Q5_K",)),
+)
 
 
 @dataclass(frozen=True)
@@ -68,12 +83,7 @@ def qwen36(shape: Shape = QWEN36) -> Recipe:
         if (layer + 1) % _FULL_INTERVAL == 0:
             tensors += _attention(shape, at, "Q4_K", mixed, gated=True)
         else:
-            tensors += [
-                _matrix(f"{at}attn_qkv", mixed, (2 * key_heads + value_heads) * _STATE, hidden),
-                _matrix(f"{at}attn_gate", "Q4_K", value_heads * _STATE, hidden),
-                *(_matrix(f"{at}ssm_{part}", "Q4_K", value_heads, hidden) for part in ("alpha", "beta")),
-                *_recurrence(shape, at, "Q4_K", key_heads, value_heads),
-            ]
+            tensors += _linear_attention(shape, at, "Q4_K", mixed, key_heads, value_heads, merged=False)
         tensors += [*_experts(shape, at, "Q4_K", mixed), *_shared_expert(shape, at, "Q4_K", mixed)]
     keys = _hybrid_keys(shape, key_heads, value_heads)
     return Recipe(_title(shape, QWEN36, "Qwen3.6-35B-A3B in Q4_K_M"), "qwen35moe", keys, tensors)
@@ -106,10 +116,33 @@ def gpt_oss(shape: Shape = GPT_OSS) -> Recipe:
 
 
 def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
+    """With a dense part in Q8_0, whose matrices are merged where they share an input."""
+    return _flash_next(shape, "a Q8_0 dense part", "Q8_0", "F32", merged=True)
+
+
+def flash_next_mixed(shape: Shape = FLASH_NEXT) -> Recipe:
+    """With the published files' types, and their separate tensors. It has a tokenizer, for `generate`."""
+    recipe = _flash_next(shape, "a dense part of mixed types", "IQ4_XS", "BF16", merged=False)
+    rng, left = np.random.default_rng(0), defaultdict[str, list[str]](list)
+
+    def retyped(tensor: Tensor) -> Tensor:
+        """The tensors of one kind go through all of its types, again and again, in a random order."""
+        kind = tensor.name.split(".")[-2]
+        if not (types := next((each for kinds, each in _MIXED_TYPES if re.fullmatch(kinds, kind)), ())):
+            return tensor
+        left[kind] = left[kind] or rng.permutation(types).tolist()
+        return replace(tensor, type=left[kind].pop())
+
+    keys = {**recipe.keys, **_tokenizer_keys(shape.vocabulary)}
+    return replace(recipe, keys=keys, tensors=[retyped(tensor) for tensor in recipe.tensors])
+
+
+def _flash_next(shape: Shape, about: str, embedding: str, router: str, *, merged: bool) -> Recipe:
     rows, hidden, wide = shape.vocabulary, shape.hidden, _STREAMS * shape.hidden  # rows for each n-gram head
     value_heads = 2 * shape.heads
     key_heads = value_heads // 3 if value_heads % 3 == 0 else value_heads // 2
-    tensors = [*_ends(shape, "Q8_0", "Q8_0"), *_mixer(shape, "output_hc", "down", _LOW_RANK)]
+    down = {"down": _LOW_RANK}
+    tensors = [*_ends(shape, embedding, "Q8_0"), *_mixer(shape, "output_hc", down, merged=merged)]
     tensors += [
         Tensor("per_layer_token_embd.weight", "IQ4_NL", (_NGRAM_HEADS * rows, hidden // _NGRAM_HEADS), 1.0)
     ]
@@ -117,7 +150,7 @@ def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
     for layer in range(shape.layers):
         at = f"blk.{layer}."
         for block in ("attn", "ffn"):
-            tensors += _mixer(shape, f"{at}hc_{block}", "down_inject", _LOW_RANK + _STREAMS)
+            tensors += _mixer(shape, f"{at}hc_{block}", down | {"inject": _STREAMS}, merged=merged)
         if full[layer]:
             tensors += _attention(shape, at, "Q8_0", "Q8_0", gated=True)
             for part, heads in (("q", _INDEX_HEADS), ("k", 1)):
@@ -126,7 +159,7 @@ def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
                     _vector(f"{at}indexer.{part}_norm.weight", _STATE),
                 ]
         else:
-            tensors += _linear_attention(shape, at, key_heads, value_heads)
+            tensors += _linear_attention(shape, at, "Q8_0", "Q8_0", key_heads, value_heads, merged=merged)
         if layer == _NGRAM_LAYER:
             tensors += [
                 _matrix(f"{at}ple_key", "Q8_0", wide, hidden),
@@ -134,7 +167,8 @@ def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
                 _matrix(f"{at}ple_conv1d", "F32", wide, _KERNEL, gain=_DRIFT / 2),
                 *(_vector(f"{at}ple_norm_{part}.weight", wide) for part in ("key", "query", "conv")),
             ]
-        tensors += [*_experts(shape, at, "Q2_0", "Q2_0"), *_shared_expert(shape, at, "Q8_0", "Q8_0")]
+        tensors += _experts(shape, at, "Q2_0", "Q2_0", router=router)
+        tensors += _shared_expert(shape, at, "Q8_0", "Q8_0")
     keys = _hybrid_keys(shape, key_heads, value_heads) | {
         ".hyper_connection.count": _STREAMS,
         ".hyper_connection.low_rank": _LOW_RANK,
@@ -153,7 +187,7 @@ def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
         ".ple.head_vocab_sizes": rows - np.arange(_NGRAM_HEADS),
     }
     title = (
-        f"{_title(shape, FLASH_NEXT, 'Qwen3.8-Flash-Next')} with Q2_0 experts, a Q8_0 dense part, and an "
+        f"{_title(shape, FLASH_NEXT, 'Qwen3.8-Flash-Next')} with Q2_0 experts, {about}, and an "
         f"n-gram table cut from 320 million rows to {_NGRAM_HEADS * rows:,}"
     )
     return Recipe(title, "qwen4exp", keys, tensors)
@@ -181,6 +215,23 @@ def _keys(shape: Shape) -> dict[str, Any]:
         "tokenizer.ggml.tokens": ["<end>"],
         "tokenizer.ggml.token_type": [3],
         "tokenizer.ggml.eos_token_id": 0,
+    }
+
+
+def _tokenizer_keys(vocabulary: int) -> dict[str, Any]:
+    """As costly to load as a real one of that size. After the bytes come all short runs of letters."""
+    tokens = ["<end>", *sorted(ByteLevel.alphabet())]
+    runs = (
+        "".join(each) for n in itertools.count(2) for each in itertools.product(ascii_lowercase, repeat=n)
+    )
+    words = list(itertools.islice(runs, vocabulary - len(tokens)))
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen35",
+        "tokenizer.ggml.tokens": tokens + words,
+        "tokenizer.ggml.token_type": [3] + [1] * (vocabulary - 1),
+        "tokenizer.ggml.merges": [f"{word[:-1]} {word[-1]}" for word in words],
+        "tokenizer.chat_template": "{% for message in messages %}{{ message.content }}<end>{% endfor %}",
     }
 
 
@@ -240,22 +291,30 @@ def _attention(shape: Shape, at: str, usual: str, of_values: str, *, gated: bool
     yield from (_vector(f"{at}attn_{part}_norm.weight", shape.head_dim, _SHARPNESS) for part in "qk")
 
 
-def _linear_attention(shape: Shape, at: str, key_heads: int, value_heads: int) -> Iterator[Tensor]:
-    values, mixed = value_heads * _STATE, (2 * key_heads + value_heads) * _STATE
-    yield _matrix(f"{at}attn_qkv_gate", "Q8_0", mixed + values, shape.hidden)
-    yield _matrix(f"{at}ssm_beta_alpha", "Q8_0", 2 * value_heads, shape.hidden)
-    yield from _recurrence(shape, at, "Q8_0", key_heads, value_heads)
+def _side_by_side(
+    stem: str, types: Sequence[str], rows: Mapping[str, int], columns: int, *, merged: bool
+) -> list[Tensor]:
+    """Matrices with one input. Merged, they have the first one's type."""
+    if merged:
+        return [_matrix(f"{stem}_{'_'.join(rows)}", types[0], sum(rows.values()), columns)]
+    return [
+        _matrix(f"{stem}_{part}", kind, rows[part], columns)
+        for part, kind in zip(rows, itertools.cycle(types))
+    ]
 
 
-def _recurrence(shape: Shape, at: str, of_output: str, key_heads: int, value_heads: int) -> Iterator[Tensor]:
-    """What follows linear attention's first matrices."""
-    yield _matrix(f"{at}ssm_conv1d", "F32", (2 * key_heads + value_heads) * _STATE, _KERNEL)
+def _linear_attention(
+    shape: Shape, at: str, usual: str, of_qkv: str, key_heads: int, value_heads: int, *, merged: bool
+) -> Iterator[Tensor]:
+    wide = {"qkv": (2 * key_heads + value_heads) * _STATE, "gate": value_heads * _STATE}
+    narrow = {"beta": value_heads, "alpha": value_heads}
+    yield from _side_by_side(f"{at}attn", [of_qkv, usual], wide, shape.hidden, merged=merged)
+    yield from _side_by_side(f"{at}ssm", [usual], narrow, shape.hidden, merged=merged)
+    yield _matrix(f"{at}ssm_conv1d", "F32", wide["qkv"], _KERNEL)
     yield _vector(f"{at}ssm_dt.bias", value_heads, -2.0)
     yield _vector(f"{at}ssm_a", value_heads, -1.0)
     yield _vector(f"{at}ssm_norm.weight", _STATE)
-    yield _matrix(
-        f"{at}ssm_out", of_output, shape.hidden, value_heads * _STATE, gain=shape.last(_ATTENDED_SIZE)
-    )
+    yield _matrix(f"{at}ssm_out", usual, shape.hidden, wide["gate"], gain=shape.last(_ATTENDED_SIZE))
 
 
 def _shared_expert(shape: Shape, at: str, gate_up: str, down: str) -> Iterator[Tensor]:
@@ -265,16 +324,20 @@ def _shared_expert(shape: Shape, at: str, gate_up: str, down: str) -> Iterator[T
     yield _matrix(f"{at}ffn_down_shexp", down, hidden, shape.ffn, gain=shape.last(1))
 
 
-def _mixer(shape: Shape, stem: str, down: str, rows: int) -> Iterator[Tensor]:
+def _mixer(shape: Shape, stem: str, rows: Mapping[str, int], *, merged: bool) -> Iterator[Tensor]:
     """Its gates let half through, which the norm makes up for."""
     wide = _STREAMS * shape.hidden
     yield _vector(f"{stem}_norm.weight", wide, 2.0)
-    yield _matrix(f"{stem}_{down}", "Q8_0", rows, wide)
+    yield from _side_by_side(stem, ["Q8_0"], rows, wide, merged=merged)
     yield _matrix(f"{stem}_up", "Q8_0", wide, _LOW_RANK)
 
 
-def _experts(shape: Shape, at: str, gate_up: str, down: str, size: float = _EXPERTS_SIZE) -> Iterator[Tensor]:
+def _experts(
+    shape: Shape, at: str, gate_up: str, down: str, size: float = _EXPERTS_SIZE, router: str = "F32"
+) -> Iterator[Tensor]:
     count, hidden = shape.experts, shape.hidden
-    yield Tensor(f"{at}ffn_gate_inp.weight", "F32", (count, hidden), partial(routing.router, count, hidden))
+    yield Tensor(
+        f"{at}ffn_gate_inp.weight", router, (count, hidden), partial(routing.router, router, count, hidden)
+    )
     yield from (_matrix(f"{at}ffn_{part}_exps", gate_up, count, shape.ffn, hidden) for part in ("gate", "up"))
     yield _matrix(f"{at}ffn_down_exps", down, count, hidden, shape.ffn, gain=shape.last(size))

@@ -22,7 +22,7 @@ def report(names: Sequence[str], options: Options) -> Iterator[str]:
     with Setting(options) as setting:
         for case in cases.values():
             setting.prepare(case)
-        for name, case in cases.items():
+        for done, (name, case) in enumerate(cases.items(), 1):
             yield f"\n### {name}\n"
             try:
                 with Duel(setting, case) as duel:
@@ -31,6 +31,8 @@ def report(names: Sequence[str], options: Options) -> Iterator[str]:
             except Exception as error:  # the other cases are still worth having
                 traceback.print_exc()
                 failures.append(f"{name}: {error}")
+            setting.keep_for(list(cases.values())[done:])
+            setting.tell(f"{name} ended")
         setting.tell("done")
     if failures:
         raise TableError("\n".join(failures))

@@ -6,7 +6,9 @@ tokens. The rest is the token's own. A router is random, and weighs the parts by
 """
 
 from collections import OrderedDict
+from typing import Any
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,10 +44,11 @@ def embeddings(type_name: str, vocabulary: int, hidden: int, rng: np.random.Gene
     return np.hstack([*shared, own])
 
 
-def router(experts: int, hidden: int, rng: np.random.Generator) -> NDArray[np.float32]:
+def router(type_name: str, experts: int, hidden: int, rng: np.random.Generator) -> NDArray[Any]:
     widths = np.array([_PART_COLUMNS] * 3 + [hidden - 3 * _PART_COLUMNS])
     gains = np.repeat(_LOGIT_SIZE * np.sqrt(_SHARES / widths), widths).astype(np.float32)
-    return rng.standard_normal((experts, hidden), np.float32) * gains
+    weights = rng.standard_normal((experts, hidden), np.float32) * gains
+    return gguf.quantize(weights, gguf.GGMLQuantizationType[type_name])
 
 
 def sequence(vocabulary: int, subject: int, tokens: int) -> list[int]:

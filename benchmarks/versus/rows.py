@@ -18,7 +18,8 @@ class Row:
     side: str
     card_bytes: int  # at its peak
     decode: Decode
-    prompts: Sequence[Prompt]  # all of the work's, or none
+    prompts: Sequence[Prompt]  # the first so many of the work's
+    residents: int  # experts on the card
     hit_rate: float = 1.0
 
     @property
@@ -42,21 +43,28 @@ class Row:
         speeds += [""] * (1 + 2 * len(work.prompts) - len(speeds))
         logits = "; ".join(_compare(*pair)[1] for pair in self.pairs(first))
         logits = "" if first is self else "the same bits" if self.has_bits_of(first) else logits
-        return _cells(self.side, f"{self.card_bytes / MIB:,.0f}", f"{self.hit_rate:.1%}", *speeds, logits)
+        held = f"{self.card_bytes / MIB:,.0f}", f"{self.residents:,}", f"{self.hit_rate:.1%}"
+        return _cells(self.side, *held, *speeds, logits)
 
 
 def header(work: Work) -> str:
     prompts = [name for length in work.prompts for name in (f"prompt of {length:,}", "decode after it")]
-    names = "MiB on the card", "hit rate", "decode", *prompts, "logits"
+    names = "MiB on the card", "resident experts", "hit rate", "decode", *prompts, "logits"
     return _cells("side", *names) + "\n|---|" + "--:|" * len(names)
 
 
 def ratios(ours: Row, theirs: Sequence[Row]) -> str:
-    """Column by column, of the rows whose logits agree with ours."""
-    right = [row.speeds for row in theirs if row.agrees_with(ours)]
-    best = [max((each[n] for each in right if n < len(each)), default=0) for n in range(len(ours.speeds))]
+    """Column by column, of the rows whose logits agree with ours. The best memory is the least."""
+    right = [row for row in theirs if row.agrees_with(ours)]
+    speeds = [row.speeds for row in right]
+    best = [max((each[n] for each in speeds if n < len(each)), default=0) for n in range(len(ours.speeds))]
     cells = [f"**{mine / its:.2f}×**" if its else "" for mine, its in zip(ours.speeds, best, strict=True)]
-    return _cells(f"{ours.side}, over llama.cpp's best", "", "", *cells, "")
+    held = (
+        (ours.card_bytes, min((row.card_bytes for row in right), default=0)),
+        (ours.residents, max((row.residents for row in right), default=0)),
+    )
+    sizes = (f"{mine / its:.3f}×" if its else "" for mine, its in held)
+    return _cells(f"{ours.side}, over llama.cpp's best", *sizes, "", *cells, "")
 
 
 def divergence(ours: Logits, theirs: Logits, tokens: Sequence[int]) -> str:

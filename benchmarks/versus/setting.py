@@ -17,8 +17,9 @@ from benchmarks.versus import models
 from benchmarks.versus.card import ANY_MACHINE, CardMemory, Prober
 from benchmarks.versus.cases import SHARES, Case
 from benchmarks.versus.file import RandomFile
+from benchmarks.versus.hosted import Hosted
 from benchmarks.versus.routing import sequence
-from benchmarks.versus.worker import Worker
+from benchmarks.versus.worker import SET_UP_S, Worker
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.machines.machine_file import dump_machine
 from strata_compile.formats.tokenizer import open_tokenizer
@@ -27,9 +28,11 @@ _RECIPES = {
     "qwen3": (models.qwen3, models.QWEN3),
     "qwen36": (models.qwen36, models.QWEN36),
     "gpt-oss": (models.gpt_oss, models.GPT_OSS),
-    "flash-next": (models.flash_next, models.FLASH_NEXT),
+    "flash-next": (models.flash_next_mixed, models.FLASH_NEXT),
+    "flash-next-q8": (models.flash_next, models.FLASH_NEXT),
 }
-_MINIATURE = replace(models.TINY, layers=12)  # with fewer, one tie in a router shows in the logits
+# With fewer layers, or fewer experts a token, one tie in a router shows in the logits.
+_MINIATURE = replace(models.TINY, layers=12, top_k=8)
 _TEXT = ("execmodel", "objects", "types")  # chapters of Python's manual, which comes with Python
 
 
@@ -68,12 +71,19 @@ class Setting(ExitStack):
         self._threads = self.enter_context(ThreadPoolExecutor(32))
         self._background: dict[tuple[str, str | None], Future[Any]] = {}  # by model and task
         self._files: dict[str, ModelFile] = {}
+        self._generated: list[RandomFile] = []
+        self._hosted: dict[str, Hosted] = {}  # one at most
         self._found = Prober().probe(measured=False)
         self._machines: dict[str, Machine] = {"nominal": self._found or ANY_MACHINE}
         self.backend, self.memory = "cuda" if self._found else "cpu", CardMemory(self._found)
+        self._idle_bytes = self.memory.settled_bytes()
+        self.callback(self.keep_for, [])
 
     def prepare(self, case: Case) -> None:
-        """Starts writing its weights, and filling the cache with its kernels and those of the probe."""
+        """Starts writing its weights, and filling the cache with its kernels and those of the probe.
+
+        The first model that llama.cpp is to pin is loaded too, since that takes as long as all the rest.
+        """
         if case.model not in self._files:
             self._files[case.model] = self._start_file(case.model)
         inputs = {"machine": self._machine_file(self._machines["nominal"])}
@@ -83,16 +93,35 @@ class Setting(ExitStack):
                 and (task := (case.model, side.code_path)) not in self._background
             ):
                 arguments = self._files[case.model].path, inputs, side.code_path, self.new_path()
-                self._background[task] = self._threads.submit(_once, "ours:Compiled", {}, "build", *arguments)
+                self._background[task] = self._threads.submit(_once, "ours:OurSide", {}, "build", *arguments)
         if case.machine == "measured" and ("", "probe") not in self._background:
             self._background["", "probe"] = self._threads.submit(_once, "card:Prober", {}, "probe", True)
+        if case.offloads and self.options.peer and not self._hosted:
+            self._background["", "hosted"] = self._threads.submit(
+                self._load, case.model, self._host(case.model)
+            )
 
     def file(self, model: str) -> ModelFile:
-        """Once it is whole. A build that failed will fail again, in its own row."""
-        wait([future for (name, _), future in self._background.items() if name == model])
+        """Once it is whole."""
         if filling := self._background.get((model, "weights")):
             filling.result()
         return self._files[model]
+
+    def wait_for_kernels(self, model: str, code_path: str | None) -> None:
+        """A build that failed will fail again, in its own row."""
+        wait([self._background[model, code_path]])
+
+    def hosted(self, model: str) -> Hosted:
+        """The one from an earlier case, unless that has crashed."""
+        self.wait_for_quiet()
+        if not (model in self._hosted and self._hosted[model].worker.is_alive()):
+            self._load(model, self._host(model))
+        return self._hosted[model]
+
+    def keep_for(self, cases: Sequence[Case]) -> None:
+        """Ends what none of them needs."""
+        for model in self._hosted.keys() - {case.model for case in cases if case.offloads}:
+            self._hosted.pop(model).worker.close()
 
     def machine(self, case: Case) -> Path:
         if case.machine not in self._machines:
@@ -116,6 +145,22 @@ class Setting(ExitStack):
     def tell(self, progress: str) -> None:
         print(f"[{time.perf_counter() - self._began:.0f} s] {progress}", file=sys.stderr, flush=True)
 
+    def _host(self, model: str) -> Hosted:
+        self.keep_for([])
+        return self._hosted.setdefault(model, Hosted(self.memory, self._idle_bytes))
+
+    def _load(self, model: str, hosted: Hosted) -> None:
+        assert self.options.peer
+        hosted.load(self.options.peer, self.file(model).path, on_card=self.backend == "cuda")
+        self.tell("llama.cpp has pinned the experts")
+
+    def _fill(self, model: str, file: RandomFile, earlier: Sequence[Future[Any]]) -> None:
+        """Some of its shards may be theirs."""
+        file.fill()
+        for filling in earlier:
+            filling.result()
+        self.tell(f"wrote {model}")
+
     def _start_file(self, model: str) -> ModelFile:
         if model not in _RECIPES:
             assert self.options.granite
@@ -123,8 +168,9 @@ class Setting(ExitStack):
         make, shape = _RECIPES[model]
         shape = _MINIATURE if self.options.miniature else shape
         (folder := self.new_path()).mkdir()
-        file = RandomFile(recipe := make(shape), folder)
-        self._background[model, "weights"] = self._threads.submit(file.fill)
+        self._generated.append(file := RandomFile(recipe := make(shape), folder, self._generated))
+        earlier = [future for (_, task), future in self._background.items() if task == "weights"]
+        self._background[model, "weights"] = self._threads.submit(self._fill, model, file, earlier)
         return ModelFile(recipe.title, file.path, shape.vocabulary)
 
     def _machine_file(self, machine: Machine) -> Path:
@@ -133,5 +179,5 @@ class Setting(ExitStack):
 
 
 def _once(factory: str, environment: Mapping[str, str], method: str, *arguments: Any) -> Any:
-    with closing(Worker(factory, environment)) as worker:
+    with closing(Worker(factory, environment, SET_UP_S)) as worker:
         return worker.call(method, *arguments)

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
 
-DEADLINE_S = 150
+SET_UP_S, MEASURING_S = 180, 60  # the longest that a step of each kind may take
 
 
 class WorkerError(Exception):
@@ -17,7 +17,7 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, factory: str, environment: Mapping[str, str], deadline_s: float = DEADLINE_S) -> None:
+    def __init__(self, factory: str, environment: Mapping[str, str], deadline_s: float = MEASURING_S) -> None:
         """`factory` is as "module:Class", within this package. Only the new process imports it."""
         context = multiprocessing.get_context("spawn")
         self._deadline_s, self._pending, self._failure = deadline_s, 0, ""
@@ -36,7 +36,7 @@ class Worker:
         while self._pending and not self._failure:
             self._pending -= 1
             try:
-                self._result()
+                self._result(SET_UP_S)
             except WorkerError as error:
                 self._failure = str(error)
                 self.close()
@@ -46,7 +46,10 @@ class Worker:
         if self._failure:
             raise WorkerError(self._failure)
         self._send(method, arguments, needed=False)
-        return self._result()
+        return self._result(self._deadline_s)
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
 
     def close(self) -> None:
         self._process.kill()
@@ -56,10 +59,10 @@ class Worker:
         with suppress(ConnectionError):  # `_result` tells
             self._pipe.send((method, arguments, needed))
 
-    def _result(self) -> Any:
-        if not self._pipe.poll(self._deadline_s):
+    def _result(self, deadline_s: float) -> Any:
+        if not self._pipe.poll(deadline_s):
             self.close()
-            raise WorkerError(f"no answer within {self._deadline_s} s")
+            raise WorkerError(f"no answer within {deadline_s} s")
         try:
             failure, value = self._pipe.recv()
         except (EOFError, ConnectionError):
