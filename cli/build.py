@@ -42,6 +42,7 @@ def build(
     """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
     from strata_compile.cli.reports.whole_model import whole_model_notes
     from strata_compile.families.whole_model import with_graph
+    from strata_compile.formats.graph.memory import with_kv_type
 
     if not _is_manifest(Path(model), has_inputs=bool(given or cluster)):
         if cluster is not None:
@@ -56,7 +57,8 @@ def build(
         at_hand = manifest.part is None and _is_at_hand(manifest.model)
         found = with_graph(manifest.model) if at_hand else manifest.model
         if found.graph:
-            manifest = replace(manifest, model=found)
+            graph = with_kv_type(found.graph, manifest.settings.kv_type)
+            manifest = replace(manifest, model=replace(found, graph=graph))
 
     notes = [] if manifest.part else list(whole_model_notes(found, at_hand=at_hand))
     archs = compile_into(output, manifest, tune=tune)

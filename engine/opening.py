@@ -8,6 +8,7 @@ from strata_compile.families import dense_weights, read_graph
 from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.checks import graph_misfit
+from strata_compile.formats.graph.memory import with_kv_type
 from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.weights import Weights
@@ -38,7 +39,7 @@ def open_model(
     require_all_layers(built)
     source = dense_source(plan.model, model, dense)
     with closing(find_weights(plan.model, model, plan.part)) as weights:
-        graph = fitting_graph(source, plan.model)
+        graph = with_kv_type(fitting_graph(source, plan.model), plan.settings.kv_type)
         check_sources(built, weights, dense)
         return start_checked(backend, built, graph, weights, source, strict=strict, sequences=sequences)
 

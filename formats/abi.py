@@ -14,7 +14,7 @@ _PATTERNS = (
     *("templates/**/*.cuh", "templates/**/*.j2", "codegen/**/*.py", "formats/codings/*.py"),
     *(f"formats/graph/{name}.py" for name in ("operators", "fusion", "memory")),
     *(f"formats/{name}.py" for name in ("batch", "eviction", "form", "launch", "model", "program")),
-    *(f"formats/{name}.py" for name in ("quant", "scratch", "slot")),
+    *(f"formats/{name}.py" for name in ("kv_types", "quant", "scratch", "slot")),
 )
 
 

@@ -4,10 +4,10 @@
 """
 
 from strata_compile.formats import reserves
+from strata_compile.formats.kv_types import KvType, kv_bytes
 from strata_compile.formats.model import Attention, DenseWeights, Model
 
 _WEIGHT_BYTES = 2  # dense weights that are not packed are loaded at 16 bits
-_CACHE_VALUE_BYTES = 2
 _STATE_VALUE_BYTES = 4  # recurrent states accumulate, so engines keep them in float32
 
 
@@ -43,11 +43,11 @@ def dense_read_bytes(model: Model, layers: range) -> int:
     return read_bytes
 
 
-def kv_cache_bytes(model: Model, layers: range, context: int) -> int:
+def kv_cache_bytes(model: Model, layers: range, context: int, kv_type: KvType = "f16") -> int:
     """The KV cache and recurrent state of one sequence of `context` tokens."""
     if not model.attention:
-        return len(layers) * _memory_bytes(_assumed_attention(model), context)
-    return sum(_memory_bytes(model.attention[layer], context) for layer in layers)
+        return len(layers) * _memory_bytes(_assumed_attention(model), context, kv_type)
+    return sum(_memory_bytes(model.attention[layer], context, kv_type) for layer in layers)
 
 
 def bytes_by_layer(model: Model, context: int) -> list[int]:
@@ -74,7 +74,7 @@ def _assumed_attention(model: Model) -> Attention:
     return Attention(token_values=model.hidden // 2)
 
 
-def _memory_bytes(attention: Attention, context: int) -> int:
+def _memory_bytes(attention: Attention, context: int, kv_type: KvType) -> int:
     tokens = min(context, attention.window_tokens or context)
     state_bytes = attention.state_values * _STATE_VALUE_BYTES if context else 0
-    return tokens * attention.token_values * _CACHE_VALUE_BYTES + state_bytes
+    return kv_bytes(kv_type, tokens * attention.token_values) + state_bytes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from strata_compile.formats.cluster import Part
+from strata_compile.formats.kv_types import KvType
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.model import Model, MoeLayer
 
@@ -48,6 +49,8 @@ class Settings:
     static: bool  # whether the user forbade swapping residents at run time
     context: int  # the tokens that the KV cache is reserved for
     cpu_share: float  # the share of the misses that the CPU computes, 0 to 1
+    kv_type: KvType = "f16"
+    grows: bool = False  # whether a sequence may go beyond `context`, as far as there is memory
 
 
 @dataclass(frozen=True)

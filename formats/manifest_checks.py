@@ -12,6 +12,7 @@ from strata_compile.formats.cluster import HOST_NAME, Part
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import LARGEST, Form
+from strata_compile.formats.graph.operators import Attend
 from strata_compile.formats.limits import (
     MOST_CARDS,
     MOST_EXPERTS,
@@ -79,6 +80,11 @@ def check_manifest(manifest: Manifest) -> None:
     _require(
         model.graph is None or (settings.chunk_tokens <= MOST_ROWS and settings.context <= MOST_WHOLE_NUMBER),
         f"a graph cannot run chunks of {settings.chunk_tokens} tokens in a context of {settings.context}",
+    )
+    operators = model.graph.operators if model.graph else ()
+    _require(
+        all(each.kv_type == settings.kv_type for each in operators if isinstance(each, Attend)),
+        f"kv_type is {settings.kv_type}, and the graph's attention has another",
     )
     _check_prediction(manifest)
     _require(

@@ -62,6 +62,11 @@ def load_part(
     """The layers that the artifact is for: all of them, or one host's."""
     built = artifact if isinstance(artifact, Artifact) else read_artifact(Path(artifact))
     plan, backend = built.manifest, choose_backend(backend)
+    if (kv_type := plan.settings.kv_type) != "f16":
+        raise InputError(
+            f"The plan has --kv-type {kv_type}, but here {plan.model.name} runs in transformers, which "
+            "caches only f16.\nBuild it again without --kv-type."
+        )
     devices = _devices(plan, backend)
     source = open_dense(dense_source(plan.model, model, dense))
     with closing(find_weights(plan.model, model, plan.part)) as weights:

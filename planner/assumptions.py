@@ -42,6 +42,11 @@ def assumptions(problem: Problem, policy: str, placement: Placement) -> Iterator
         yield f"The expert_budget of {', '.join(given)} is taken to leave room for all else on the card."
     if len(given) < len(used):
         yield from dense_assumptions(problem.model, options.context_tokens)
+        if problem.model.graph is None and options.chosen_kv_type != "f16":
+            yield (
+                "The plan has no graph, so its KV cache is reserved as f16. "
+                f"Only a model that is compiled whole runs with {options.chosen_kv_type}."
+            )
     if policy == "legacy":
         hot, hot_at = legacy_constants(options)
         yield f"Policy legacy ran with STRATA_PEER_HOT={hot:g} and STRATA_PEER_HOT_AT={hot_at}."

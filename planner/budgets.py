@@ -2,14 +2,17 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strata_compile.formats import reserves
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.memory import with_kv_type
+from strata_compile.formats.kv_types import KV_TYPES
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card
+from strata_compile.formats.model import Model
 from strata_compile.formats.pinnable import pinnable_bytes
 from strata_compile.formats.scratch import bias_bytes, handoff_bytes, scratch_for, spare_slots
 from strata_compile.formats.units import MIB, format_size
@@ -143,18 +146,25 @@ def _what_would_fit(problem: Problem, card: Card) -> str:
     layers = range(card.first_layer, card.end_layer)
     contexts = range(1, problem.options.context_tokens)
 
-    def for_context(tokens: int) -> int:
-        return sum(dense_reserves(problem.model, layers, problem.chunk_tokens, tokens).values())
+    def for_context(tokens: int, model: Model = problem.model) -> int:
+        return sum(dense_reserves(model, layers, problem.chunk_tokens, tokens).values())
 
     room_bytes = for_context(problem.options.context_tokens) - short_bytes
+    by_type = []
+    if graph := problem.model.graph:
+        for kv_type in KV_TYPES:
+            model = replace(problem.model, graph=with_kv_type(graph, kv_type))
+            if (left_bytes := room_bytes - for_context(problem.options.context_tokens, model)) >= 0:
+                by_type.append(f"With --kv-type {kv_type} it would fit, and leave {format_size(left_bytes)}.")
     remedies = []
     if context := bisect_right(contexts, room_bytes, key=for_context):
         remedies.append(f"--context {context}")
     if (margin_bytes := card.reserves[reserves.MARGIN] - short_bytes) >= 0:
         remedies.append(f"--{'peer' if card.role == 'peer' else 'vram'}-reserve-mib {margin_bytes // MIB}")
     if remedies:
-        return f"It would fit with {' or '.join(remedies)}, with no room for experts."
-    return "Neither a shorter context nor a smaller margin is enough alone. Reserve less, or add a card."
+        return "\n".join([*by_type, f"It would fit with {' or '.join(remedies)}, with no room for experts."])
+    neither = "Neither a shorter context nor a smaller margin is enough alone. Reserve less, or add a card."
+    return "\n".join(by_type) or neither
 
 
 def _reserves(problem: Problem, seat: Seat, alone: bool, fetches: bool) -> dict[str, int]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import get_args
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.kv_types import KV_TYPES, KvType, kv_type_named
 from strata_compile.formats.limits import MOST_WHOLE_NUMBER
 from strata_compile.formats.manifest import Layout
 
@@ -42,12 +43,15 @@ class PlanOptions:
     reserves: tuple[Reserve, ...] = ()
     peer_hot: float | None = None  # with the next, the constants of policy `legacy`
     peer_hot_at: int | None = None
+    kv_type: str | None = None
 
     def __post_init__(self) -> None:
         if self.policy is not None and self.policy not in POLICIES:
             raise InputError(f"There is no policy {self.policy!r}. Choose from: {', '.join(POLICIES)}.")
         if self.layout not in (None, "auto", *LAYOUTS):
             raise InputError(f"There is no layout {self.layout!r}. Choose from: auto, {', '.join(LAYOUTS)}.")
+        if self.kv_type is not None:
+            kv_type_named(self.kv_type)
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, int) and not 0 <= value <= MOST_WHOLE_NUMBER:
@@ -64,6 +68,10 @@ class PlanOptions:
     @property
     def context_tokens(self) -> int:
         return CONTEXT_TOKENS if self.context is None else self.context
+
+    @property
+    def chosen_kv_type(self) -> KvType:
+        return KV_TYPES[0] if self.kv_type is None else kv_type_named(self.kv_type)
 
     @property
     def layouts(self) -> tuple[Layout, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from strata_compile.formats.graph.memory import with_kv_type
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest, Settings
 from strata_compile.formats.model import Model
@@ -36,6 +37,8 @@ def plan_within(
 ) -> Manifest:
     """As `plan`, but refused where the chunk would have to be cut more often."""
     check_inputs(model, machine, options)
+    if model.graph:
+        model = replace(model, graph=with_kv_type(model.graph, options.chosen_kv_type))
     policy = options.policy or POLICIES[0]
     whole = Problem.of(model, machine, options, workload_of(model, profiles))
     relaxation = Relaxation(whole)
@@ -50,6 +53,8 @@ def plan_within(
         static=options.static,
         context=options.context_tokens,
         cpu_share=float(problem.costs.cpu_share) if has_share else 0.0,
+        kv_type=options.chosen_kv_type,
+        grows=options.context is None,
     )
     splits = choice.splits
     if problem.set_aside or whole.chooses_cpu_share:  # their bounds hold for those cards and that share only

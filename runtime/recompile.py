@@ -16,7 +16,7 @@ from strata_compile.formats.artifact import Artifact, Target, architectures, rea
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import cache_folder
 from strata_compile.formats.folders import replace_folder
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import Attend, Graph
 from strata_compile.formats.manifest import Manifest
 
 
@@ -29,6 +29,9 @@ def runnable(artifact: Artifact, backend: str, graph: Graph | None = None) -> Ar
     same_graph = graph is None or graph == plan.model.graph
     if not same_graph:
         plan = replace(plan, model=replace(plan.model, graph=graph, no_graph_reason=None))
+        for each in graph.operators if graph else ():
+            if isinstance(each, Attend) and each.kv_type != plan.settings.kv_type:
+                plan = replace(plan, settings=replace(plan.settings, kv_type=each.kv_type))
     complete = all(target.program or graph is None for target in artifact.targets)
     if backend == "cpu" or (artifact.targets and same_graph and complete):
         return replace(artifact, manifest=plan)

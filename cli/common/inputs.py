@@ -16,6 +16,8 @@ from typing import Annotated, Any
 import typer
 
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.kv_types import KV_TYPES
+from strata_compile.formats.limits import MOST_WHOLE_NUMBER
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.machines.catalogue import find_gpu
 from strata_compile.formats.machines.machine_file import read_machine
@@ -80,7 +82,16 @@ def plan_from_inputs(
     ] = None,
     static: Annotated[bool | None, _input("--static", None, "Never swap residents at run time.")] = None,
     context: Annotated[
-        int | None, _input("--context", "TOKENS", f"The KV cache to reserve (default {CONTEXT_TOKENS}).")
+        str | None,
+        _input(
+            "--context",
+            "TOKENS",
+            f"The context to reserve, as 32768 or 32k. Without it: {CONTEXT_TOKENS}, and more on demand.",
+        ),
+    ] = None,
+    kv_type: Annotated[
+        str | None,
+        _input("--kv-type", "|".join(KV_TYPES), f"The type of the KV cache (default {KV_TYPES[0]})."),
     ] = None,
     cpu_share: Annotated[
         float | None,
@@ -128,9 +139,10 @@ def plan_from_inputs(
 
 def plan_options(given: Given) -> PlanOptions:
     named: Given = {field.name: given.get(field.name) for field in fields(PlanOptions)}
-    layer_split = given.get("layer_split")
+    layer_split, context = given.get("layer_split"), given.get("context")
     parsed: Given = {
         "static": bool(given.get("static")),
+        "context": None if context is None else parse_context(str(context)),
         "layer_split": None if layer_split is None else _layer_split(layer_split),
         "reserves": tuple(map(_reserve, given.get("reserves") or ())),
     }
@@ -154,6 +166,16 @@ def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
     vars(run)["__signature__"] = inspect.Signature([*own, *options])
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
     return run
+
+
+def parse_context(text: str) -> int:
+    """Tokens, from 32768 or 32k. A k is 1,024."""
+    match = re.fullmatch(r"\s*([0-9]{1,30})\s*(k?)\s*", text, re.IGNORECASE)
+    if match is None or (tokens := int(match[1]) * (1024 if match[2] else 1)) > MOST_WHOLE_NUMBER:
+        raise InputError(
+            f"--context is {text:.40}. Give zero or more, up to {MOST_WHOLE_NUMBER:,}, as in 32768 or 32k."
+        )
+    return tokens
 
 
 def _layer_split(text: str) -> tuple[int, ...]:

@@ -80,6 +80,7 @@ def loaded(
     """The whole model where that can be compiled, and else its experts. The weights have been checked."""
     from strata_compile.engine.opening import fitting_graph, start_checked
     from strata_compile.families import NoFamilyError
+    from strata_compile.formats.graph.memory import with_kv_type
     from strata_compile.runtime.loading import start
 
     plan, source = artifact.manifest, dense or weights.model.source
@@ -87,7 +88,7 @@ def loaded(
         reason = "the artifact is one host's part of it"
     else:
         try:
-            graph = fitting_graph(source, plan.model)
+            graph = with_kv_type(fitting_graph(source, plan.model), plan.settings.kv_type)
         except NoFamilyError as error:
             reason = error.reason
         except InputError as error:

@@ -6,6 +6,7 @@ from pathlib import PurePath
 import jinja2
 
 from strata_compile.cli.reports.expert_map import HEAT_STEPS, owners_of
+from strata_compile.cli.reports.placement import context_words
 from strata_compile.cli.reports.times import format_us
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.profiles.profile import Profile
@@ -24,6 +25,7 @@ def render_page(manifest: Manifest, trace: Profile | None, hit_rate_label: str) 
         model=manifest.model,
         gpus=manifest.machine.gpus,
         settings=manifest.settings,
+        context=context_words(manifest),
         prediction=manifest.prediction,
         hit_rate_label=hit_rate_label,
         cards=[(card, _memory_items(manifest, card)) for card in manifest.cards],

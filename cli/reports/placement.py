@@ -31,6 +31,9 @@ def placement_summary(manifest: Manifest) -> dict[str, object]:
         "layout": manifest.settings.layout,
         "static": manifest.settings.static,
         "cpu_share": manifest.settings.cpu_share,
+        "context": manifest.settings.context,
+        "grows": manifest.settings.grows,
+        "kv_type": manifest.settings.kv_type,
         "cards": [_card_summary(manifest, card) for card in manifest.cards],
         "host": asdict(_host_share(manifest)),
         **asdict(manifest.prediction),
@@ -53,11 +56,18 @@ def show_placement(manifest: Manifest) -> None:
     show_notes(manifest)
 
 
+def context_words(manifest: Manifest) -> str:
+    """A model that runs in transformers does not grow."""
+    settings = manifest.settings
+    more = " and more on demand" if settings.grows and manifest.model.graph else ""
+    return f"{settings.context:,}{more}" + ("" if settings.kv_type == "f16" else f", in {settings.kv_type}")
+
+
 def show_table(manifest: Manifest) -> None:
     model, settings = manifest.model, manifest.settings
     shape = f"{len(model.layers)} MoE layers × {model.experts} experts, top-{model.top_k}"
     stdout.print(Text.assemble((model.name, "bold"), f": {shape}"))
-    stdout.print(f"Policy {settings.policy}, layout {settings.layout}, context {settings.context:,}")
+    stdout.print(f"Policy {settings.policy}, layout {settings.layout}, context {context_words(manifest)}")
     stdout.print(_table(manifest))
     if _host_share(manifest).experts:
         residents = "are fixed" if settings.static else "follow the workload"

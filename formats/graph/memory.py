@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
@@ -36,6 +36,7 @@ from strata_compile.formats.graph.operators import (
     Weight,
     weights_of,
 )
+from strata_compile.formats.kv_types import kv_bytes, kv_type_named
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.quant import TYPES_BY_NAME
 from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_for, workspace_row_bytes
@@ -101,12 +102,21 @@ def cached_head_dim(paged: Paged) -> int:
     return align(paged.head_dim, HEAD_ALIGNMENT)
 
 
+def with_kv_type(graph: Graph, name: str) -> Graph:
+    """For all of its attention. An Index's own keys stay float16."""
+    kv_type = kv_type_named(name)
+    operators = (
+        replace(each, kv_type=kv_type) if isinstance(each, Attend) else each for each in graph.operators
+    )
+    return replace(graph, operators=tuple(operators))
+
+
 def page_bytes(paged: Paged) -> int:
-    """A page is float16 heads. Attention's are [kv_heads, keys and values, PAGE_TOKENS], and an Index has the
-    tokens' keys and then the blocks'."""
+    """Attention's page is [kv_heads, keys and values, PAGE_TOKENS] heads in its KV type. An Index has the
+    tokens' keys and then the blocks', as float16."""
     if isinstance(paged, Index):
         return (PAGE_TOKENS + PAGE_TOKENS // paged.block_tokens) * cached_head_dim(paged) * 2
-    return paged.kv_heads * 2 * PAGE_TOKENS * cached_head_dim(paged) * 2
+    return paged.kv_heads * 2 * PAGE_TOKENS * kv_bytes(paged.kv_type, cached_head_dim(paged))
 
 
 def scores_bytes(paged: Paged, context: int) -> int:

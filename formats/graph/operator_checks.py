@@ -26,6 +26,7 @@ from strata_compile.formats.graph.operators import (
     Weight,
     inputs_of,
 )
+from strata_compile.formats.kv_types import KV_TYPES
 from strata_compile.formats.limits import MOST_TOP_K
 
 _MOST_HEADS = 256  # each has a ticket for each row of a window
@@ -111,6 +112,8 @@ def _attend(attend: Attend, out: int, *widths: int) -> Faults:
     yield from _shaped(attend.sinks, attend.heads)
     if attend.scale <= 0 or not are_finite([2 * attend.scale]):  # kernels multiply it by log₂ e
         yield f"has a scale of {attend.scale}"
+    if attend.kv_type not in KV_TYPES:
+        yield f"has the KV type {attend.kv_type!r:.20}, and kernels take {', '.join(KV_TYPES)}"
     if attend.window is not None and not 0 < attend.window <= _MOST_WINDOW:
         yield f"has a window of {attend.window:,}, and kernels take from 1 to {_MOST_WINDOW:,}"
 

@@ -11,6 +11,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.kv_types import KvType
+
 Value = int
 Function = Literal["add", "multiply", "scale", "sigmoid", "silu"]
 
@@ -144,7 +146,10 @@ class Index(_Operator):
 
 @dataclass(frozen=True)
 class Attend(_Operator):
-    """Appends each row's key and value to its sequence's KV cache, as float16, and attends causally."""
+    """Appends each row's key and value to its sequence's KV cache, in `kv_type`, and attends causally.
+
+    A row sees its own key and value as they are cached. formats/kv_types.py says how a type rounds them.
+    """
 
     query: Value
     key: Value
@@ -158,6 +163,7 @@ class Attend(_Operator):
     gate: Value | None = None  # its sigmoid multiplies the result
     blocks: Value | None = None  # of an Index: a row sees just those, and what follows the last whole block
     block_tokens: int = 1
+    kv_type: KvType = "f16"
     kind: Literal["attend"] = "attend"
 
 

@@ -78,6 +78,10 @@ def _check_options(options: PlanOptions) -> None:
     for flag, given in flags.items():
         if given:
             raise InputError(f"{flag} is about one machine's cards, and a cluster has several. Drop it.")
+    if options.chosen_kv_type != "f16":
+        raise InputError(
+            f"--kv-type is {options.kv_type}, but a cluster runs in transformers, with only f16. Drop it."
+        )
 
 
 def _with_largest_chunks(

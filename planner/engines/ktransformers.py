@@ -56,6 +56,8 @@ def _notes(manifest: Manifest, card: Card) -> tuple[str, ...]:
         f"The budget is for a KV cache of {manifest.settings.context:,} tokens, and for experts as large as "
         "in the planned model. Plan from the checkpoint that the engine loads onto the GPU."
     ]
+    if manifest.settings.kv_type != "f16":
+        notes.append(f"--kv-type {manifest.settings.kv_type} is not exported: the budget is for 16 bits.")
     if len(manifest.machine.gpus) > 1:
         notes.append(
             f"The file cannot name a card, so this is a plan for gpu{card.gpu} alone. "

@@ -39,6 +39,8 @@ def _flags(manifest: Manifest, plan: LayerPlan) -> tuple[str, ...]:
     flags = ["-m", manifest.model.source] if _is_local_gguf(manifest) else []
     if manifest.settings.context:  # to llama.cpp, zero means the longest that the model allows
         flags += ["-c", str(manifest.settings.context)]
+    if (kv_type := manifest.settings.kv_type) != "f16":  # it quantises values only with flash attention
+        flags += ["-ctk", kv_type, "-ctv", kv_type, "-fa", "on"]
     flags += ["-ngl", _EVERY_LAYER]
     if len(manifest.machine.gpus) > 1:
         flags += ["-dev", ",".join(f"CUDA{stage.card.gpu}" for stage in plan.stages)]

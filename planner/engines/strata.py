@@ -66,8 +66,17 @@ def plan_for_strata(manifest: Manifest) -> StrataPlan:
         pairs=np.stack(np.divmod(fill.keys, manifest.model.experts), axis=1) if ranked else None,
         args=(*fill.args, *_settings(manifest, fill.cards)),
         env={"STRATA_PEER_HOT": "0"} if ranked else {},
-        notes=(*_layout_notes(manifest, fill), *_placement_notes(manifest, fill, spots)),
+        notes=(
+            *_layout_notes(manifest, fill),
+            *_placement_notes(manifest, fill, spots),
+            *_kv_notes(manifest),
+        ),
     )
+
+
+def _kv_notes(manifest: Manifest) -> list[str]:
+    kv_type = manifest.settings.kv_type
+    return [] if kv_type == "f16" else [f"--kv-type {kv_type} is not exported: the budget is for 16 bits."]
 
 
 def _fill_peers(manifest: Manifest, keys: Ints, spots: Ints) -> _Fill:

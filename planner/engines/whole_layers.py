@@ -82,7 +82,8 @@ def stage_room_bytes(manifest: Manifest, card: Card, layers: range) -> int:
     model = manifest.model
     # For a prompt, a host layer's experts pass through the compute buffer, a tensor at a time.
     upload_bytes = model.largest_slot_bytes * model.experts // 2
-    own_bytes = _dense_bytes(model, layers) + kv_cache_bytes(model, layers, manifest.settings.context)
+    cache_bytes = kv_cache_bytes(model, layers, manifest.settings.context, manifest.settings.kv_type)
+    own_bytes = _dense_bytes(model, layers) + cache_bytes
     left_bytes = room_bytes(manifest, card, own_bytes + _COMPUTE_BYTES + upload_bytes)
     limit = manifest.machine.gpus[card.gpu].max_experts
     return left_bytes if limit is None else min(left_bytes, limit * min(m.blob_bytes for m in model.layers))
