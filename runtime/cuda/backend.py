@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
-from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Artifact
@@ -39,9 +38,10 @@ from strata_compile.runtime.cuda.memory import Allocator, CardMemory
 from strata_compile.runtime.cuda.packed import PackedLauncher
 from strata_compile.runtime.cuda.peers import Peer, Peers
 from strata_compile.runtime.cuda.pins import CopiedPins, PinError, Pins, choose_pins, copy_instead
+from strata_compile.runtime.cuda.replays import Graphs, Replay
 from strata_compile.runtime.cuda.tables import fill_slots, read_tables, write_tables
 from strata_compile.runtime.interrupts import allow_interrupt
-from strata_compile.runtime.residency import require_as_planned
+from strata_compile.runtime.residency import NoRoomError, require_as_planned
 from strata_compile.runtime.usage import Counts
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ class CudaBackend:
         """Scratch and links come first, so that experts are priced against what really remains."""
         self.manifest = plan = artifact.manifest
         self._cut_short = False
+        self.arena_version = 0  # rises whenever launches that were captured earlier are no longer valid
         forced_peer_access()  # refuses a bad setting, even where one card would not need it
         cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
         with ExitStack() as stack:
@@ -89,6 +90,8 @@ class CudaBackend:
             self._pool = self._place_experts(stack, weights, arenas)
 
             self._stage_runners, self._stage_of = [self.runners[gpu] for gpu in stages], stage_of_layers(plan)
+            lanes = [runner.lane for runner in self._stage_runners]
+            self._graphs = stack.enter_context(closing(Graphs(lanes, self._allocator.lock)))
             if self._peers:
                 self._peers.settle(self.manifest)
             direct = [False, *(link.direct for link in self._handoffs)]
@@ -210,32 +213,31 @@ class CudaBackend:
 
         return self.capture_launches(work)
 
-    def capture_launches(self, work: Callable[[], None]) -> Callable[[int | None], None]:
-        """As `capture`, for all that `work` puts on the stages' own streams."""
-        first, *later = (runner.lane for runner in self._stage_runners)
+    def capture_launches(self, work: Callable[[], None]) -> Replay:
+        """As `capture`, for all that `work` puts on the stages' own streams. None of it may be a prompt."""
+        return Replay(self._graphs, work, lambda: self._ready(self.arena_version))
 
-        def launch() -> None:
-            for lane in later:
-                lane.follow(first)
-            work()
-            for lane in later:
-                first.follow(lane)
-
+    def _ready(self, version: int) -> int:
+        self._require_whole()
         self.loans.give_back()
-        with self._allocator.lock:
-            graph = first.capture(launch)
+        return version
 
-        def replay(stream: int | None, _kept_alive: object = work) -> None:
-            self._require_whole()
-            self.loans.give_back()
-            origin = first.on(stream)
-            for lane in later:
-                origin.follow(lane)
-            origin.do(cu.cuGraphLaunch, graph)
-            for lane in later:
-                lane.follow(origin)
+    def most_ceded_bytes(self, stage: int) -> int:
+        """What `cede` can reach, given what can be pinned."""
+        return 0
 
-        return replay
+    def prepare_to_cede(self, stage: int, size_bytes: int) -> None:
+        """Pins now what ceding so much would need, or raises NoRoomError."""
+        if size_bytes:
+            raise NoRoomError("The experts cannot cede their slots.")
+
+    def cede(self, stage: int, size_bytes: int) -> int:
+        """From now on no expert lies in so many bytes below the address that it gives, which never changes.
+
+        Less than before gives slots back. It has finished on return, and a NoRoomError changes nothing.
+        """
+        self.prepare_to_cede(stage, size_bytes)
+        return self._stage_runners[stage].spares.start
 
     def wait(self, stage: int | None = None, stream: int | None = None) -> None:
         if stage is not None:
