@@ -14,7 +14,7 @@ from strata_compile.formats.models.tensor import Tensor
 class WatchedFile:
     def __init__(self, file: ModelFile, digests: Mapping[Tensor, str]) -> None:
         """`digests` are of the tensors in use, as they were when the file was opened."""
-        self.file, self._digests, self._stamp = file, digests, file.opened_as
+        self.file, self.digests, self._stamp = file, digests, file.opened_as
         self._fault: str | None = None
         self._lock = threading.Lock()
 
@@ -37,8 +37,8 @@ class WatchedFile:
             return "was cut short, or could not be read,"
         if stamp == self._stamp:  # another thread has just looked
             return None
-        with suppress(InputError), closing(read_tensors(self.file, list(self._digests))) as readings:
-            if all(reading.digest == self._digests[reading.tensor] for reading in readings):
+        with suppress(InputError), closing(read_tensors(self.file, list(self.digests))) as readings:
+            if all(reading.digest == self.digests[reading.tensor] for reading in readings):
                 self._stamp = stamp  # as it was before the reading, so that a write since then still shows
                 return None
         return "was overwritten"
