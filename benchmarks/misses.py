@@ -32,6 +32,7 @@ from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import choose_pins
+from strata_compile.runtime.cuda.slots import Arena
 from strata_compile.runtime.cuda.tables import fill_slots
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.probe import probe_machine
@@ -195,9 +196,9 @@ def _start_up(model: Model, machine: Machine, link: float) -> list[str]:
         runner, card = backend.runners[0], backend.manifest.cards[0]
         pins = choose_pins([runner.lane.context], open_weights(model.source))
         pinned = pins.keep([(place.layer.index, place.expert) for place in backend.manifest.places()])
-        arena = runner.layers[model.layers[0].index].first_slot
+        arena = Arena.of(backend.manifest, card, runner.layers[model.layers[0].index].first_slot)
         start = time.perf_counter()
-        fill_slots(runner.lane, runner.launches, runner.scratch.jobs, model, card, arena, pins)
+        fill_slots(runner.lane, runner.launches, runner.scratch.jobs, model, arena, pins)
         from_pinned = size / (time.perf_counter() - start)
         pinned.release()
 

@@ -33,6 +33,10 @@ Rates = NDArray[np.int32]
 Keys = NDArray[np.signedinteger]
 
 
+def score(fast: Rates, slow: Rates, prior: Rates) -> Rates:
+    return fast + 2 * slow + (prior >> _PRIOR_SHIFT)
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What became of the experts that a step used and that were not resident, [caches, experts] each."""

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,7 +63,12 @@ class Experts:
     @property
     def residency(self) -> tuple[Residency, ...]:
         """What each card holds, against the plan."""
-        return self._residency
+        ceded = self._session.ceded_slots()
+        return tuple(
+            replace(card, resident=card.resident - count, ceded=count)
+            for card in self._residency
+            for count in [ceded.get(card.gpu, 0)]
+        )
 
     @property
     def handoffs(self) -> tuple[Handoff, ...]:

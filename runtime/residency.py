@@ -12,7 +12,7 @@ from strata_compile.formats.units import format_size
 
 @dataclass(frozen=True)
 class Residency:
-    """How many experts one card holds: `resident` is `planned` less `lost` plus `taken_over`."""
+    """How many experts one card holds: `resident` is `planned` less `lost` and `ceded`, plus `taken_over`."""
 
     gpu: int  # its position in the plan's machine
     name: str
@@ -20,6 +20,7 @@ class Residency:
     resident: int
     lost: int
     taken_over: int
+    ceded: int = 0  # for now, to a whole model's sequences
 
 
 class NoRoomError(InputError):

@@ -71,6 +71,10 @@ class Session:
             self.watch.check()
             backend.raise_faults()
 
+    def ceded_slots(self) -> dict[int, int]:
+        """By gpu. Only the cuda back end cedes any."""
+        return cast("CudaBackend", self.backend).ceded_slots() if self.backend.name == "cuda" else {}
+
     @contextmanager
     def packed_launcher(self, layer: int, stream: int, type_name: str) -> Iterator["PackedLauncher"]:
         """On the layer's card. Only the cuda back end has one."""

@@ -1,5 +1,6 @@
 """Runs an artifact on its cards, in any layout."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields
@@ -26,11 +27,17 @@ from strata_compile.runtime.backend import (
 from strata_compile.runtime.cuda.arena import allocate_arenas
 from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.cuda.cards import VisibleCard, match_cards, visible_cards
+from strata_compile.runtime.cuda.ceding import Ceding
 from strata_compile.runtime.cuda.connect import connect, forced_peer_access, prefers_peer_access
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError, require_driver_for
 from strata_compile.runtime.cuda.faults import raise_reported
-from strata_compile.runtime.cuda.host_memory import PinnedWeights, likeliest_misses, pin_experts
+from strata_compile.runtime.cuda.host_memory import (
+    PinnedExperts,
+    PinnedWeights,
+    likeliest_misses,
+    pin_experts,
+)
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.link import Copy, Link
 from strata_compile.runtime.cuda.loans import Loans
@@ -39,9 +46,10 @@ from strata_compile.runtime.cuda.packed import PackedLauncher
 from strata_compile.runtime.cuda.peers import Peer, Peers
 from strata_compile.runtime.cuda.pins import CopiedPins, PinError, Pins, choose_pins, copy_instead
 from strata_compile.runtime.cuda.replays import Graphs, Replay
-from strata_compile.runtime.cuda.tables import fill_slots, read_tables, write_tables
-from strata_compile.runtime.interrupts import allow_interrupt
-from strata_compile.runtime.residency import NoRoomError, require_as_planned
+from strata_compile.runtime.cuda.slots import Arena
+from strata_compile.runtime.cuda.tables import fill_slots, read_tables
+from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
+from strata_compile.runtime.residency import require_as_planned
 from strata_compile.runtime.usage import Counts
 
 if TYPE_CHECKING:
@@ -64,6 +72,7 @@ class CudaBackend:
         self.manifest = plan = artifact.manifest
         self._cut_short = False
         self.arena_version = 0  # rises whenever launches that were captured earlier are no longer valid
+        self._changes = 0  # of the arenas, any of which alters a prompt's launches
         forced_peer_access()  # refuses a bad setting, even where one card would not need it
         cards = match_cards({card.gpu: plan.machine.gpus[card.gpu] for card in plan.cards}, visible_cards())
         with ExitStack() as stack:
@@ -83,11 +92,22 @@ class CudaBackend:
                 if gpu not in stages
             }
             self._peers = Peers(plan, self.runners[stages[0]], peers) if peers else None
-            self.manifest, arenas = allocate_arenas(stack, plan, contexts, held)
+            self.manifest, starts = allocate_arenas(stack, plan, contexts, held)
             if strict:
                 require_as_planned(plan, self.manifest)
             self.loans = Loans(self.manifest, self.runners, pool_bytes)
-            self._pool = self._place_experts(stack, weights, arenas)
+            arenas = {
+                card.gpu: Arena.of(self.manifest, card, starts[card.gpu], coldest_last=pool_bytes > 0)
+                for card in self.manifest.cards
+            }
+            if pool_bytes:  # ceding pins more, after the caller has closed its own
+                weights = stack.enter_context(closing(copy.copy(weights)))
+            self._weights = weights
+            self._pinned, self._pool = self._place_experts(stack, weights, arenas)
+            self._shown = self._pinned.matrices[..., 0] != 0  # to the CPU
+            self._ceding = (
+                Ceding(self.manifest, self.runners, arenas, self._pinned, self.loans) if pool_bytes else None
+            )
 
             self._stage_runners, self._stage_of = [self.runners[gpu] for gpu in stages], stage_of_layers(plan)
             lanes = [runner.lane for runner in self._stage_runners]
@@ -107,7 +127,9 @@ class CudaBackend:
             self.wait()
             self._resources = stack.pop_all()
 
-    def _place_experts(self, stack: ExitStack, weights: Weights, arenas: dict[int, int]) -> "CpuPool | None":
+    def _place_experts(
+        self, stack: ExitStack, weights: Weights, arenas: dict[int, Arena]
+    ) -> "tuple[PinnedExperts, CpuPool | None]":
         """Fills the slots, pins what may be fetched, and starts the CPU's threads if it has any part."""
         manifest = self.manifest
         contexts = [runner.lane.context for runner in self.runners.values()]
@@ -119,35 +141,32 @@ class CudaBackend:
                 raise
             pins = copy_instead(contexts[0], weights, error)
             self._fill_slots(pins, arenas)
-        misses = set(likeliest_misses(manifest))
-        all_pinned = pin_experts(stack, manifest, pins, self.loans.pins_wanted(misses))
-        pinned = {key: addresses for key, addresses in all_pinned.items() if key in misses}
-        for card in manifest.cards:
-            runner, arena = self.runners[card.gpu], arenas[card.gpu]
-            tables = write_tables(runner.lane, runner.launches, runner.scratch, manifest, card, arena, pinned)
-            runner.settle(card, arena, tables)
-        self.loans.settle(arenas, all_pinned)
+        to_lend = self.loans.pins_wanted(arenas, set(likeliest_misses(manifest)))
+        pinned = pin_experts(stack, manifest, pins, to_lend)
+        for gpu, arena in arenas.items():
+            self.runners[gpu].start(manifest, arena, pinned.matrices[arena.layers])
 
         asking = [
             each.mailbox for each in self.runners.values() if any(n.uses_cpu for n in each.layers.values())
         ]
         if not asking:
-            return None
+            return pinned, None
         from strata_compile.runtime.cpu.host import threads_beside_caller  # numba takes a while to import
         from strata_compile.runtime.cpu.pool import CpuPool
 
         source = PinnedWeights(weights, pinned) if isinstance(pins, CopiedPins) else weights
         absent = {(held.layer, e) for card in manifest.cards for held in card.layers for e in held.on_host}
-        pool = stack.enter_context(closing(CpuPool(source, threads_beside_caller(), absent | pinned.keys())))
+        pool = stack.enter_context(closing(CpuPool(source, threads_beside_caller(), absent | set(pinned))))
         pool.watch(asking)
-        return pool
+        return pinned, pool
 
-    def _fill_slots(self, pins: Pins, arenas: dict[int, int]) -> None:
+    def _fill_slots(self, pins: Pins, arenas: dict[int, Arena]) -> None:
         try:
-            for card in self.manifest.cards:
-                runner = self.runners[card.gpu]
-                tools = runner.lane, runner.launches, runner.scratch.jobs
-                fill_slots(*tools, self.manifest.model, card, arenas[card.gpu], pins)
+            for gpu, arena in arenas.items():
+                runner = self.runners[gpu]
+                fill_slots(
+                    runner.lane, runner.launches, runner.scratch.jobs, self.manifest.model, arena, pins
+                )
         finally:
             pins.end_loans()  # before the experts are pinned, since they may need all that can be
 
@@ -160,10 +179,10 @@ class CudaBackend:
         runner = self._stage_runners[self._stage_of[call.layer.index]]
         lane = runner.lane.on(stream)
         self._require_whole()
-        if self.loans.are_possible and stream is not None and lane.is_capturing():
+        if self._ceding and stream is not None and lane.is_capturing():
             raise InputError(
-                "Prompts borrow these experts' slots, which a replay of your own graph would not notice.\n"
-                "Record the calls with `capture`."
+                "Prompts and long sequences take these experts' slots, which a replay of your own graph "
+                "would not notice.\nRecord the calls with `capture`."
             )
         self.loans.give_back()
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
@@ -211,7 +230,7 @@ class CudaBackend:
             for step in steps:
                 self.run(step) if isinstance(step, Call) else self.hand_off(step)
 
-        return self.capture_launches(work)
+        return Replay(self._graphs, work, lambda: self._ready(self._changes))
 
     def capture_launches(self, work: Callable[[], None]) -> Replay:
         """As `capture`, for all that `work` puts on the stages' own streams. None of it may be a prompt."""
@@ -224,20 +243,64 @@ class CudaBackend:
 
     def most_ceded_bytes(self, stage: int) -> int:
         """What `cede` can reach, given what can be pinned."""
-        return 0
+        return self._ceding.stages[stage].most_bytes if self._ceding else 0
 
     def prepare_to_cede(self, stage: int, size_bytes: int) -> None:
         """Pins now what ceding so much would need, or raises NoRoomError."""
-        if size_bytes:
-            raise NoRoomError("The experts cannot cede their slots.")
+        own = self._whole_models().stages[stage]
+        if (edge := own.edge_for(size_bytes)) < own.edge:
+            with uninterrupted():
+                self._come_to_rest()
+                own.pin_for(edge)
+                self._weights.watch.check()
 
     def cede(self, stage: int, size_bytes: int) -> int:
         """From now on no expert lies in so many bytes below the address that it gives, which never changes.
 
-        Less than before gives slots back. It has finished on return, and a NoRoomError changes nothing.
+        Less than before gives slots back. It has finished on return. A NoRoomError changes nothing, and
+        neither does Ctrl-C, unless it takes effect when all is done.
         """
-        self.prepare_to_cede(stage, size_bytes)
-        return self._stage_runners[stage].spares.start
+        ceding = self._whole_models()
+        own = ceding.stages[stage]
+        if own.edge_for(size_bytes) == own.edge:
+            return own.top
+        with uninterrupted():
+            self._come_to_rest()
+            changes, before = ceding.prepare(stage, size_bytes), self._step_launches()
+            self._weights.watch.check()  # what has just been copied must be what was loaded
+            self._show_pinned_to_cpu()
+            self._cut_short = True
+            ceding.carry_out(changes)
+            self._changes += 1
+            self.arena_version += self._step_launches() != before
+            self._cut_short = False
+        return own.top
+
+    def ceded_slots(self) -> dict[int, int]:
+        """By gpu."""
+        stages = self._ceding.stages if self._ceding else []
+        return {stage.arena.card.gpu: stage.ceded_slots for stage in stages}
+
+    def _whole_models(self) -> Ceding:
+        self._require_whole()
+        if not self._ceding:
+            raise StrataError("Only the experts of a whole model cede their slots.")
+        return self._ceding
+
+    def _come_to_rest(self) -> None:
+        self.loans.give_back()
+        self.wait()
+
+    def _step_launches(self) -> list[object]:
+        return [self.loans.most_rows, *(runner.step_launches() for runner in self._stage_runners)]
+
+    def _show_pinned_to_cpu(self) -> None:
+        """Any of them may come to be its share."""
+        if self._pool and not self._pool.is_located:
+            new = (self._pinned.matrices[..., 0] != 0) & ~self._shown
+            for layer in np.flatnonzero(new.any(axis=1)).tolist():
+                self._pool.locate(layer, np.flatnonzero(new[layer]).astype(np.int32))
+            self._shown |= new
 
     def wait(self, stage: int | None = None, stream: int | None = None) -> None:
         if stage is not None:
@@ -278,8 +341,7 @@ class CudaBackend:
         return {place: Counts(*(table[n].astype(np.int64) for n in names)) for place, table in tables.items()}
 
     def _table(self, gpu: int, layer: int) -> NDArray[np.void]:
-        self.loans.give_back()
-        self.wait()
+        self._come_to_rest()
         runner = self.runners[gpu]
         return read_tables(runner.lane, runner.layers[layer].table, 1, self.manifest.model.experts).ravel()
 

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from strata_compile.formats.artifact import Target
 from strata_compile.formats.eviction import WHOLE_SHARE
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import (
+    WINDOW_TOKENS,
     biased_layers,
     handoff_bytes,
     request_tokens,
@@ -32,7 +36,8 @@ from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.patience import Patience
 from strata_compile.runtime.cuda.prompts import Prompts
-from strata_compile.runtime.cuda.tables import CardLayer
+from strata_compile.runtime.cuda.slots import Arena
+from strata_compile.runtime.cuda.tables import CardLayer, card_layers, enter_pinned, first_tables
 from strata_compile.runtime.view import View
 
 _FETCH_BLOCKS = 8  # that `route` adds to fetch x from host memory
@@ -41,7 +46,7 @@ _DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes
 
 class CardRunner:
     def __init__(self, context: Context, manifest: Manifest, target: Target, pool_bytes: int = 0) -> None:
-        """Takes the scratch, with a pool of `pool_bytes` or more. `settle` follows the experts' placing."""
+        """Takes the scratch, with a pool of `pool_bytes` or more. `start` follows the experts' placing."""
         self._model, self._settings = manifest.model, manifest.settings
         chunk_tokens = self._settings.chunk_tokens
         self.launches = target.launches
@@ -64,6 +69,7 @@ class CardRunner:
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self.spares = range(0)  # their addresses
+        self._cpu_shares = self._settings.cpu_share > 0
 
     def load_biases(self, card: Card, weights: Weights) -> None:
         for layer in biased_layers(self._model, card.role, range(card.first_layer, card.end_layer)):
@@ -71,9 +77,28 @@ class CardRunner:
             self._biases[layer.index] = self.lane.context.allocate(biases.nbytes)
             self.lane.upload(self._biases[layer.index], biases)
 
-    def settle(self, card: Card, arena: int, layers: dict[int, CardLayer]) -> None:
-        first, size = arena + card.arena_bytes, self._model.largest_slot_bytes
-        self.layers, self.spares = layers, range(first, first + card.spare_slots * size, size)
+    def start(self, manifest: Manifest, arena: Arena, matrices: NDArray[np.uint64]) -> None:
+        """A card that starts without the CPU's help never asks for it."""
+        self.lane.upload(self.scratch.counters, np.zeros(1 + len(arena.layers), np.int32))
+        self.settle(arena, first_tables(manifest, arena), matrices, arena.spares)
+        self._cpu_shares &= any(layer.uses_cpu for layer in self.layers.values())
+
+    def settle(
+        self, arena: Arena, tables: NDArray[np.void], matrices: NDArray[np.uint64], spares: range
+    ) -> None:
+        """`tables` say where the experts now lie, and `matrices` where they are pinned."""
+        enter_pinned(tables, matrices, static=self._settings.static)
+        self.lane.upload(self.scratch.experts, tables.view(np.uint8))
+        self.layers = card_layers(self.launches, self.scratch, arena, tables, cpu_shares=self._cpu_shares)
+        self.spares = spares
+
+    def step_launches(self) -> list[object]:
+        """While this stays the same, so do the launches of every call but a prompt's."""
+        windows = range(1, WINDOW_TOKENS + 1)
+        return [
+            (not each.on_host, not each.fetchable, each.uses_cpu, [self._rounds(each, n) for n in windows])
+            for each in self.layers.values()
+        ]
 
     def view(self, address: int, shape: tuple[int, ...], dtype: str) -> View:
         return View.packed(address, shape, dtype, self.lane.context.card.ordinal, None)
@@ -82,12 +107,12 @@ class CardRunner:
         """A layer whose experts are all at home here."""
         layer, arguments = self.layers[call.layer.index], self.arguments(call)
         early, join = self.launches.dependent_launch, self._start_addend(call, lane)
-        if call.is_prompt or self._rounds(arguments) > 1 or layer.uses_cpu:
+        if call.is_prompt or self._rounds(layer, call.tokens) > 1 or layer.uses_cpu:
             self.write_rows(arguments, lane, early=early)
             self.combine(arguments, lane, early=join())
             return
         if layer.residents == self._model.experts:
-            arguments.slots = Slots(arguments.ids, layer.first_slot, call.layer.slot_bytes, layer.residents)
+            arguments.slots = Slots(arguments.ids, layer.first_slot, layer.slot_step, layer.residents)
         else:
             self._route(arguments, lane, early=early)
         self._gate_up(arguments, lane)
@@ -127,7 +152,7 @@ class CardRunner:
             if layer.fetchable < layer.on_host:
                 self._ask_cpu(arguments, lane)
             return
-        for round_ in range(self._rounds(arguments)):
+        for round_ in range(self._rounds(layer, arguments.tokens)):
             arguments.round = round_
             self._route(arguments, lane, early=early)
             self._gate_up(arguments, lane)
@@ -174,10 +199,9 @@ class CardRunner:
         addresses = box.address, box.ids_address, box.x_address, box.rows_address
         return Cpu(*addresses, requests=self.scratch.counters, credit=layer.credit, share=share)
 
-    def _rounds(self, arguments: CallArguments) -> int:
+    def _rounds(self, layer: CardLayer, tokens: int) -> int:
         """More than one if the call could miss more experts than victims and spare slots can take."""
-        layer = self.layers[arguments.layer]
-        most_used = min(layer.residents + layer.on_host, arguments.tokens * self._model.top_k)
+        most_used = min(layer.residents + layer.on_host, tokens * self._model.top_k)
         most_queued = min(layer.on_host, most_used - layer.evictable) if layer.fetchable else 0
         return int(-(-most_queued // len(self.spares))) if most_queued > 0 else 1
 

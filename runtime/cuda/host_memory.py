@@ -1,8 +1,8 @@
 """Decides which experts stay pinned in host memory for the cards to fetch, and pins as many as it can."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.graph import memory
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.model import Model
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.pinnable import kept_free_bytes, pinnable_bytes
 from strata_compile.formats.slot import slot_matrices
@@ -25,10 +26,51 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _RAM_LEFT_BYTES = 2 << 30  # pinned pages cannot be reclaimed, so without this the system would kill someone
 
 
+class PinnedExperts(Mapping[Key, NDArray[np.uint64]]):
+    """The addresses of each pinned expert's matrices. What is pinned stays so until `close`."""
+
+    def __init__(self, model: Model, pins: Pins) -> None:
+        self.matrices = np.zeros((model.layer_count, model.experts, 3), np.uint64)  # zeros if it is not
+        self.room_bytes = 0  # that could still be pinned after the load
+        self._slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
+        self._pins, self._releases = pins, ExitStack()
+
+    def __getitem__(self, key: Key) -> NDArray[np.uint64]:
+        if not (addresses := self.matrices[key])[0]:
+            raise KeyError(key)
+        return np.asarray(addresses)
+
+    def __iter__(self) -> Iterator[Key]:
+        return ((layer, expert) for layer, expert in np.argwhere(self.matrices[..., 0]).tolist())
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.matrices[..., 0]))
+
+    def flags(self, layers: Sequence[int]) -> NDArray[np.bool_]:
+        """[layers, experts]"""
+        return np.asarray(self.matrices[list(layers), :, 0] != 0)
+
+    def add(self, keys: Sequence[Key]) -> None:
+        """As `keep`, after the load. Other programs may have taken the RAM that there was then."""
+        if sum(self._slot_bytes[layer] for layer, _ in keys) > _ram_bytes(self._pins):
+            raise PinError(MemoryError("too little RAM is available."), 0)
+        self.keep(keys)
+
+    def keep(self, keys: Sequence[Key]) -> None:
+        """All of them, or none."""
+        pinned = self._pins.keep(keys)
+        self._releases.callback(pinned.release)
+        self.matrices[tuple(np.array(keys, np.intp).reshape(-1, 2).T)] = pinned.addresses
+
+    def close(self) -> None:
+        self._releases.close()
+
+
 def pin_experts(
     stack: ExitStack, manifest: Manifest, pins: Pins, to_lend: Sequence[Key] = ()
-) -> dict[Key, NDArray[np.uint64]]:
-    """The addresses of each pinned expert's matrices. `stack` unpins them. Those `to_lend` come last."""
+) -> PinnedExperts:
+    """`stack` unpins them. Those `to_lend` come last."""
+    pinned = stack.enter_context(closing(PinnedExperts(manifest.model, pins)))
     misses = likeliest_misses(manifest)
     wanted = [*misses, *to_lend]
     slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
@@ -38,9 +80,8 @@ def pin_experts(
     limit_bytes = _limit_bytes(host, len(manifest.cards), pins) - table_bytes
     while True:
         count = int(np.searchsorted(totals, limit_bytes, "right"))
-        keys = sorted(wanted[:count])
         try:
-            pinned = pins.keep(keys)
+            pinned.keep(sorted(wanted[:count]))
         except PinError as error:
             reached_bytes = min(error.reached_bytes, totals[count - 1])
             if free_bytes := kept_free_bytes(host):  # other programs hold some of the budget
@@ -48,8 +89,8 @@ def pin_experts(
             else:  # the driver needs some for itself, and other experts will round to other pages
                 limit_bytes = max(reached_bytes * 15 // 16 - table_bytes, totals[count - 1] // 2)
             continue
-        stack.callback(pinned.release)
         pinned_bytes = int(totals[count - 1]) if count else 0
+        pinned.room_bytes = max(int(limit_bytes) - pinned_bytes, 0) if count == len(wanted) else 0
         if count < len(misses):
             _say_what_is_not_pinned(manifest, host, misses[count:], pinned_bytes)
         elif count < len(wanted):
@@ -58,7 +99,7 @@ def pin_experts(
                 f"{len(wanted) - count:,} fewer slots, and long ones may be slower.",
                 stacklevel=2,
             )
-        return dict(zip(keys, pinned.addresses, strict=True))
+        return pinned
 
 
 class PinnedWeights(Weights):
@@ -103,10 +144,13 @@ def _table_bytes(manifest: Manifest) -> int:
     return sum(memory.pinned_bytes(graph, layers) for layers in stages)
 
 
-def _limit_bytes(host: Host, cards: int, pins: Pins) -> int:
+def _ram_bytes(pins: Pins) -> int:
     ram = psutil.virtual_memory()
-    ram_bytes = ram.available - _RAM_LEFT_BYTES if pins.takes_ram else ram.total
-    limits = [ram_bytes, pinnable_bytes(host, cards)]
+    return int(ram.available - _RAM_LEFT_BYTES if pins.takes_ram else ram.total)
+
+
+def _limit_bytes(host: Host, cards: int, pins: Pins) -> int:
+    limits = [_ram_bytes(pins), pinnable_bytes(host, cards)]
     with suppress(OSError, ValueError):  # no such file, or "max"
         limits.append(int(_CONTAINER_LIMIT.read_bytes()) - _RAM_LEFT_BYTES)
     return int(min(limit for limit in limits if limit is not None))

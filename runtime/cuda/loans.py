@@ -1,17 +1,18 @@
 """A large step of a prompt borrows slots for its buffers. Until they are back, their experts are misses."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import align
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.backend import Key, stage_cards
 from strata_compile.runtime.cuda.card import CardRunner
-from strata_compile.runtime.cuda.loan_terms import Terms, most_rows, pins_to_lend
+from strata_compile.runtime.cuda.loan_terms import Stock, Terms, loan_bytes, most_rows
+from strata_compile.runtime.cuda.slots import Arena
 from strata_compile.runtime.cuda.staging import Staging
 from strata_compile.runtime.cuda.tables import CardLayer, fill_now, read_tables
 
@@ -23,37 +24,59 @@ class Loans:
         """`pool_bytes` is what a step of the plan's `chunk_tokens` needs. `settle` follows the pinning."""
         self._manifest, self.most_rows = manifest, manifest.settings.chunk_tokens
         self._runners = {card.gpu: runners[card.gpu] for card in stage_cards(manifest)}
-        self._own = {
-            gpu: range(each.pool, each.pool + each.pool_bytes) for gpu, each in self._runners.items()
-        }
         has_peers = len(self._runners) < len(runners)
         self._row_bytes = 0 if has_peers else pool_bytes // align(self.most_rows, WINDOW_TOKENS)
-        self._loans: dict[int, _Loan] = {}  # by gpu
-        self._of_layer: dict[int, _Loan] = {}
-
-    def pins_wanted(self, misses: Collection[Key]) -> list[Key]:
-        """Beyond all that a card might fetch anyway."""
-        return pins_to_lend(self._manifest, self._row_bytes, self._own, misses) if self._row_bytes else []
-
-    def settle(self, arenas: Mapping[int, int], pinned: Mapping[Key, NDArray[np.uint64]]) -> None:
-        if not self._row_bytes or not pinned:
-            return
-        manifest = self._manifest
-        stages = {
-            card.gpu: Terms.of(
-                manifest.model, card, self._row_bytes, self._own[card.gpu], arenas[card.gpu], pinned
-            )
+        self._loans = {  # by gpu
+            card.gpu: _Loan(manifest, card, runners[card.gpu])
             for card in manifest.cards
+            if self._row_bytes and card.layers
         }
-        self.most_rows = most_rows(manifest, stages.values())
-        for gpu, terms in stages.items():
-            if terms.card.layers:
-                self._loans[gpu] = _Loan(manifest, self._runners[gpu], terms, pinned)
-                self._of_layer |= dict.fromkeys(self._runners[gpu].layers, self._loans[gpu])
+        self._of_layer = {
+            held.layer: self._loans[card.gpu]
+            for card in manifest.cards
+            if self._loans
+            for held in card.layers
+        }
 
-    @property
-    def are_possible(self) -> bool:
-        return bool(self._loans)
+    def pins_wanted(self, arenas: Mapping[int, Arena], misses: Collection[Key]) -> list[Key]:
+        """At the load, beyond the `misses` that a card might fetch anyway. The highest come first."""
+        stages, wanted = [arenas[gpu] for gpu in self._runners], list[Key]()
+        stocks = [
+            Stock(
+                range(arena.start, arena.end),
+                np.array(
+                    [sum((n.layer, e) in misses for e in n.on_host) for n in arena.card.layers], np.int64
+                ),
+                arena.slot_bytes.ravel(),
+                has_spares=bool(arena.spares),
+            )
+            for arena in stages
+        ]
+        for arena, size_bytes in zip(stages, self.wanted_bytes(stocks), strict=True):
+            lent = arena.above(arena.end - size_bytes, arena.slots)
+            from_the_top = np.argwhere(lent)[np.argsort(-arena.slots[lent])].tolist()
+            wanted += (key for n, expert in from_the_top if (key := (arena.layers[n], expert)) not in misses)
+        return wanted
+
+    def wanted_bytes(self, stocks: Sequence[Stock]) -> list[int]:
+        """The largest loan of each stage, if they had these."""
+        return loan_bytes(self._manifest, self._terms(stocks)) if self._loans else [0] * len(stocks)
+
+    def settle(self, stocks: Sequence[Stock], matrices: Sequence[NDArray[np.uint64]]) -> None:
+        """While nothing is lent, whenever the stages' slots or their pinned `matrices` have changed."""
+        if not self._loans:
+            return
+        stages = self._terms(stocks)
+        self.most_rows = most_rows(self._manifest, stages)
+        for gpu, terms, pinned in zip(self._runners, stages, matrices, strict=True):
+            if gpu in self._loans:
+                self._loans[gpu].settle(terms, pinned)
+
+    def _terms(self, stocks: Sequence[Stock]) -> list[Terms]:
+        return [
+            Terms(self._manifest.model, self._row_bytes, range(each.pool, each.pool + each.pool_bytes), stock)
+            for each, stock in zip(self._runners.values(), stocks, strict=True)
+        ]
 
     def pools(self, prompt_rows: int) -> list[int]:
         """Readies the stages for one step, and gives each one's pool. A step that is no prompt's has 0."""
@@ -85,26 +108,22 @@ class _Loan:
     Whatever cuts a step or a method short, the next `lend` or `give_back` puts it right.
     """
 
-    def __init__(
-        self, manifest: Manifest, runner: CardRunner, terms: Terms, pinned: Mapping[Key, NDArray[np.uint64]]
-    ) -> None:
-        """`pinned` has also those that the tables do not name, because they must never be evicted."""
-        self._runner, self._terms = runner, terms
-        self._layers, self._spares = runner.layers, runner.spares
-        self.staging = Staging(manifest, runner.lane, runner.layers)
+    def __init__(self, manifest: Manifest, card: Card, runner: CardRunner) -> None:
+        self._runner, self.staging = runner, Staging(manifest, card, runner.lane, runner.launches)
         slot_bytes = {layer.index: layer.slot_bytes for layer in manifest.model.layers}
-        self._slot_bytes = np.array([[slot_bytes[layer]] for layer in self._layers], np.uint64)
-        self._matrices = np.zeros((len(self._layers), manifest.model.experts, 3), np.uint64)
-        for layer, matrices in zip(self._layers, self._matrices, strict=True):
-            for expert in range(len(matrices)):
-                matrices[expert] = pinned.get((layer, expert), 0)
+        self._slot_bytes = np.array([[slot_bytes[held.layer]] for held in card.layers], np.uint64)
         self._debt: _Debt | None = None
+
+    def settle(self, terms: Terms, matrices: NDArray[np.uint64]) -> None:
+        """`matrices` has also those that the tables do not name, because they must never be evicted."""
+        self._terms, self._matrices = terms, matrices
+        self._layers, self._spares = self._runner.layers, self._runner.spares
 
     def lend(self, rows: int) -> int:
         if not (layout := self._terms.lay_out(rows)):
             self.give_back()
             return self._runner.pool
-        tables = self._settle(layout.lent)
+        tables = self._repay(layout.lent)
         lent = self._lying_in(layout.lent, tables)
         self._debt = _Debt(tables.copy(), lent)
         tables["slot"][lent], tables["matrices"][lent] = 0, self._matrices[lent]
@@ -119,11 +138,11 @@ class _Loan:
 
     def give_back(self) -> None:
         if self._debt:
-            self._install(self._settle(range(0)), self._layers, self._spares)
+            self._install(self._repay(range(0)), self._layers, self._spares)
             self._runner.lane.wait()
             self._debt = None
 
-    def _settle(self, kept: range) -> NDArray[np.void]:
+    def _repay(self, kept: range) -> NDArray[np.void]:
         """Fetches back what is lent and lies outside `kept`. It gives the tables as with nothing lent."""
         lane, staging = self._runner.lane, self.staging
         staging.stop()

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +9,12 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from strata_compile.formats.manifest import Manifest
+from strata_compile.formats.launch import LaunchTable
+from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.runtime.cuda.arguments import fill_arguments, jobs_of
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.loan_terms import Layout
-from strata_compile.runtime.cuda.tables import CardLayer
+from strata_compile.runtime.cuda.slots import heat_of
 
 # The fill's blocks stay until it ends, and each keeps a block of attention or of a product off its
 # multiprocessor. So it gets no more than the link needs: this share of the multiprocessors, or the least.
@@ -32,16 +32,15 @@ class _Fill:
 class Staging:
     """Tables are the card's `Expert` records, as [layers, experts]."""
 
-    def __init__(self, manifest: Manifest, lane: Lane, layers: Mapping[int, CardLayer]) -> None:
+    def __init__(self, manifest: Manifest, card: Card, lane: Lane, launches: LaunchTable) -> None:
         """It has a stream of its own, or a layer's streamed misses would wait behind later layers'."""
-        context, model = lane.context, manifest.model
-        self._lane, self._top_k = lane, model.top_k
+        context, layers = lane.context, [held.layer for held in card.layers]
+        self._lane, self._top_k = lane, manifest.model.top_k
         self._filling = replace(lane, stream=context.stream(urgent=True), event=context.event())
         self._positions = {layer: position for position, layer in enumerate(layers)}
-        self._kernels = [layer.kernels.fill for layer in layers.values()]
+        self._kernels = [launches.of_layer(layer).fill for layer in layers]
         self.filled: list[Any] = [context.event() for _ in layers]
-        heat = {layer.index: row for layer, row in zip(model.layers, manifest.heat, strict=False)}
-        self._heat = np.array([heat.get(layer, [0] * model.experts) for layer in layers])
+        self._heat = heat_of(manifest, card)
         self._waiting: deque[_Fill] = deque()
         self.staged = self.fetched = np.zeros(self._heat.shape, bool)  # in the latest step
 

@@ -1,6 +1,5 @@
 """A card's experts: their first fill, and the table in which `route` keeps track of them."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +9,13 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.eviction import Caches
 from strata_compile.formats.launch import LaunchTable, LayerKernels
-from strata_compile.formats.manifest import Card, LayerSlots, Manifest
+from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import Scratch
-from strata_compile.runtime.backend import Key
 from strata_compile.runtime.cuda.arguments import ELSEWHERE, EXPERT, NO_TURN, fill_arguments, jobs_of
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import Pins, batches
+from strata_compile.runtime.cuda.slots import Arena
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.view import View
 
@@ -28,7 +27,8 @@ class CardLayer:
     """A layer that has experts at home on the card. Swapping changes none of these counts."""
 
     kernels: LayerKernels
-    first_slot: int
+    first_slot: int  # with `slot_step`, where a wholly resident layer's experts lie
+    slot_step: int
     table: int  # the address of its `Expert` records
     credit: int  # and of what the CPU is owed
     residents: int
@@ -39,15 +39,13 @@ class CardLayer:
     filled: Any = None  # during a prompt that stages some misses: the event after which they are resident
 
 
-def fill_slots(
-    lane: Lane, launches: LaunchTable, jobs: int, model: Model, card: Card, arena: int, pins: Pins
-) -> None:
+def fill_slots(lane: Lane, launches: LaunchTable, jobs: int, model: Model, arena: Arena, pins: Pins) -> None:
     """The next batch is pinned while the card reads this one."""
     slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
     with ExitStack() as being_read:
-        for held in card.layers:
+        for held, places in zip(arena.card.layers, arena.slots.tolist(), strict=True):
             kernels = launches.of_layer(held.layer)
-            slots = iter(_first_slots(held, arena, slot_bytes[held.layer]))
+            slots = (places[expert] for expert in held.residents)
             for keys in batches(
                 [(held.layer, expert) for expert in held.residents], slot_bytes, pins.loan_bytes
             ):
@@ -69,39 +67,44 @@ def fill_now(
     lane.launch(replace(kernels.fill, blocks=_ALONE_BLOCKS), *fill_arguments(jobs))
 
 
-def write_tables(
-    lane: Lane,
-    launches: LaunchTable,
-    scratch: Scratch,
-    manifest: Manifest,
-    card: Card,
-    arena: int,
-    pinned: Mapping[Key, NDArray[np.uint64]],
-) -> dict[int, CardLayer]:
-    model, settings, layers = manifest.model, manifest.settings, {}
-    slot_bytes = {layer.index: layer.slot_bytes for layer in model.layers}
-    caches = Caches.of(manifest, [(card.gpu, held.layer) for held in card.layers])
+def first_tables(manifest: Manifest, arena: Arena) -> NDArray[np.void]:
+    """[layers, experts], with nothing pinned."""
+    caches = Caches.of(manifest, [(arena.card.gpu, layer) for layer in arena.layers])
     tables = np.zeros(caches.prior.shape, EXPERT)
-    tables["slow"], tables["prior"] = caches.slow, caches.prior
+    tables["slot"], tables["slow"], tables["prior"] = arena.slots, caches.slow, caches.prior
     tables["turn"] = np.where(caches.at_home, NO_TURN, ELSEWHERE)
-    for position, (held, table) in enumerate(zip(card.layers, tables, strict=True)):
-        table["slot"][list(held.residents)] = _first_slots(held, arena, slot_bytes[held.layer])
-        for expert in (*held.residents, *held.on_host):
-            table["matrices"][expert] = pinned.get((held.layer, expert), 0)
-        fetchable = sum((held.layer, expert) in pinned for expert in held.on_host)
-        layers[held.layer] = CardLayer(
-            launches.of_layer(held.layer),
-            first_slot=arena + held.offset,
-            table=scratch.experts + position * table.nbytes,
+    return tables
+
+
+def enter_pinned(tables: NDArray[np.void], matrices: NDArray[np.uint64], *, static: bool) -> None:
+    """`route` evicts any resident whose matrices it knows, so it is not told of those that must stay."""
+    at_home = tables["turn"] != ELSEWHERE
+    absent = at_home & (tables["slot"] == 0)
+    known = absent if static else at_home & absent.any(axis=1, keepdims=True)
+    tables["matrices"] = matrices * known[..., None]
+
+
+def card_layers(
+    launches: LaunchTable, scratch: Scratch, arena: Arena, tables: NDArray[np.void], *, cpu_shares: bool
+) -> dict[int, CardLayer]:
+    resident, pinned = tables["slot"] > 0, tables["matrices"][..., 0] > 0
+    absent = ~resident & (tables["turn"] != ELSEWHERE)
+    counts = np.stack([resident, absent, resident & pinned, absent & pinned], axis=1).sum(axis=2).tolist()
+    layers = {}
+    for position, (residents, on_host, evictable, fetchable) in enumerate(counts):
+        first, *second = arena.slots[position, :2].tolist()
+        layers[arena.layers[position]] = CardLayer(
+            launches.of_layer(arena.layers[position]),
+            first_slot=first,
+            slot_step=second[0] - first if second else 1,
+            table=scratch.experts + position * tables[0].nbytes,
             credit=scratch.counters + 4 + 4 * position,
-            residents=len(held.residents),
-            on_host=len(held.on_host),
-            evictable=sum((held.layer, expert) in pinned for expert in held.residents),
+            residents=residents,
+            on_host=on_host,
+            evictable=evictable,
             fetchable=fetchable,
-            uses_cpu=fetchable < len(held.on_host) or (fetchable > 0 and settings.cpu_share > 0),
+            uses_cpu=fetchable < on_host or (fetchable > 0 and cpu_shares),
         )
-    lane.upload(scratch.experts, tables.view(np.uint8))
-    lane.upload(scratch.counters, np.zeros(1 + len(layers), np.int32))
     return layers
 
 
@@ -110,7 +113,3 @@ def read_tables(lane: Lane, first: int, layers: int, experts: int) -> NDArray[np
     return lane.download(View.packed(first, (layers, experts * EXPERT.itemsize), "uint8", None, None)).view(
         EXPERT
     )
-
-
-def _first_slots(held: LayerSlots, arena: int, slot_bytes: int) -> range:
-    return range(arena + held.offset, arena + held.offset + len(held.residents) * slot_bytes, slot_bytes)

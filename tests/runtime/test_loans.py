@@ -15,7 +15,7 @@ from strata_compile.formats.models.synthetic import geometry
 from strata_compile.planner.options import PlanOptions
 from strata_compile.planner.plan import plan
 from strata_compile.runtime.cuda import host_memory, loan_terms
-from strata_compile.runtime.cuda.loan_terms import Terms, most_rows, pins_to_lend
+from strata_compile.runtime.cuda.loan_terms import Stock, Terms, loan_bytes, most_rows
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.model.steps import Feed
 from strata_compile.runtime.verify import random_tokens
@@ -322,7 +322,7 @@ def test_steps_stay_as_planned_where_a_loan_would_not_pay(stand_in, slots, optio
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_buffers_lie_apart_in_the_own_pool_or_in_pinned_slots(seed):
+def test_buffers_lie_apart_in_the_own_pool_or_in_the_run_that_can_be_lent(seed):
     rng = np.random.default_rng(seed)
     types = [(name,) * 3 for name in rng.choice(["Q4_0", "Q8_0", "F16"], 6)]
     model = geometry(256, 64, 2, types, experts=16)
@@ -331,16 +331,11 @@ def test_buffers_lie_apart_in_the_own_pool_or_in_pinned_slots(seed):
     manifest = replace(manifest, settings=replace(manifest.settings, chunk_tokens=32))
     row_bytes, arena, (card,) = 32 * int(rng.integers(50, 400)), 1 << 40, manifest.cards
     own = range(1 << 30, (1 << 30) + 32 * row_bytes)
-    misses = host_memory.likeliest_misses(manifest)
-    more = pins_to_lend(manifest, row_bytes, {0: own}, set(misses))
-    pinned = {*misses, *more[: int(rng.integers(len(more) // 2, len(more) + 1))]}
-    terms = Terms.of(model, card, row_bytes, own, arena, pinned)
+    misses = np.array([len(held.on_host) for held in card.layers])
+    run = range(arena + 256 * int(rng.integers(card.arena_bytes // 512)), arena + card.arena_bytes)
+    stock = Stock(run, misses, np.array([layer.slot_bytes for layer in model.layers]), card.spare_slots > 0)
+    terms = Terms(model, row_bytes, own, stock)
 
-    fixed = [
-        range(arena + place.offset, arena + place.offset + place.layer.slot_bytes)
-        for place in manifest.places()
-        if place.gpu is not None and (place.layer.index, place.expert) not in pinned
-    ]
     most = most_rows(manifest, [terms])
     assert 32 <= most <= MOST_ROWS
     for rows in {*range(1, most, 7), most}:
@@ -352,7 +347,7 @@ def test_buffers_lie_apart_in_the_own_pool_or_in_pinned_slots(seed):
         for span in filter(None, spans):
             assert span.start % 256 == 0
             assert any(span.start in home and span.stop - 1 in home for home in (own, layout.lent))
-        assert not layout.lent or arena <= layout.lent.start < layout.lent.stop <= arena + card.arena_bytes
-        for some in (spans, [layout.lent, *fixed]):
-            ordered = sorted(filter(None, some), key=lambda span: span.start)
-            assert all(low.stop <= high.start for low, high in pairwise(ordered))
+        assert run.start <= layout.lent.start and layout.lent.stop == run.stop
+        assert rows < most or len(layout.lent) <= loan_bytes(manifest, [terms])[0]
+        ordered = sorted(filter(None, spans), key=lambda span: span.start)
+        assert all(low.stop <= high.start for low, high in pairwise(ordered))

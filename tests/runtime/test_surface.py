@@ -20,7 +20,7 @@ SURFACE = {
     "Buffer": ["shape", "dtype", "write(values)", "read()"],
     "Graph": ["replay(*, stream=None)"],
     "Handoff": ["layer", "transport", "send(source, target, *, stream=None, target_stream=None)"],
-    "Residency": ["gpu", "name", "planned", "resident", "lost", "taken_over"],
+    "Residency": ["gpu", "name", "planned", "resident", "lost", "taken_over", "ceded"],
     "Usage": ["gpu", "layer", "hits", "misses", "cpu_misses", "fetched_bytes"],
     "InputError": [],
     "StrataError": [],
