@@ -31,17 +31,22 @@ def open_model(
     dense: Source | None = None,
     strict: bool = False,
     sequences: int = 1,
+    context: int | None = None,
+    kv_type: str | None = None,
 ) -> LanguageModel:
     """`backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
-    routed experts. It raises `NoFamilyError` before any weight is read."""
+    routed experts. `context` is both guaranteed and the limit; it and `kv_type` are by default the plan's.
+    It raises `NoFamilyError` before any weight is read."""
     built = artifact if isinstance(artifact, Artifact) else read_artifact(Path(artifact))
     plan, backend = built.manifest, choose_backend(backend)
     require_all_layers(built)
     source = dense_source(plan.model, model, dense)
     with closing(find_weights(plan.model, model, plan.part)) as weights:
-        graph = with_kv_type(fitting_graph(source, plan.model), plan.settings.kv_type)
+        graph = with_kv_type(fitting_graph(source, plan.model), kv_type or plan.settings.kv_type)
         check_sources(built, weights, dense)
-        return start_checked(backend, built, graph, weights, source, strict=strict, sequences=sequences)
+        return start_checked(
+            backend, built, graph, weights, source, strict=strict, sequences=sequences, context=context
+        )
 
 
 def start_checked(
@@ -53,6 +58,7 @@ def start_checked(
     *,
     strict: bool = False,
     sequences: int = 1,
+    context: int | None = None,
     by_layer: bool = False,
 ) -> LanguageModel:
     """After `check_sources`. `source` has the dense weights."""
@@ -67,6 +73,7 @@ def start_checked(
                 dense,
                 strict=strict,
                 sequences=sequences,
+                context=context,
                 by_layer=by_layer,
             )
         )

@@ -12,15 +12,17 @@ Regime = Literal["one", "window", "prompt"]
 # Every argument is 8 bytes, and a kernel takes them as one struct, in this order. The number is
 #   values, head   an offset in that pool of formats/graph/memory.py
 #   weight         a place among `all_weights` of the graph
-#   cache          the output of the operator whose pages or states are meant
-#   pages          a window's length, or 0 for full attention: its page table
+#   cache          an operator's output: it stands for the offset of that operator's part in a block
+#   scores         nothing: it is the offset of the room for an Index's scores in a page
+#   pages          a window's length, or 0 for full attention: its table of addresses
+#   states         nothing: it is the table of the states' addresses
 #   rows           nothing: it is the count of rows, or in the head of outputs
 # and for the rest an offset in that buffer. The last three lie in host memory: each row's n-gram rows; for
 # each output a bit for every token that its repetition penalty applies to, in whole words; and the int32 that
 # is sampled.
 Space = Literal[
-    "null", "rows", "values", "head", "weight", "cache", "pages",
-    "batch", "tickets", "partials", "scores", "sampling", "ngrams", "seen", "chosen",
+    "null", "rows", "values", "head", "weight", "cache", "scores", "pages", "states",
+    "batch", "tickets", "partials", "sampling", "ngrams", "seen", "chosen",
 ]  # fmt: skip
 Argument = tuple[Space, int]
 

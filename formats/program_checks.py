@@ -95,6 +95,8 @@ class _Bounds:
                 own.add(("cache", operator.out))
             if isinstance(operator, Paged):
                 own.add(("pages", operator.window or 0))
+            if isinstance(operator, Recurrent):
+                own.add(("states", 0))
             if isinstance(operator, Index):
                 own.add(("scores", 0))
 
@@ -102,7 +104,7 @@ class _Bounds:
         space, number = argument
         if space in ("head", "sampling", "seen", "chosen") and layer != self._head:
             return False
-        if space in ("weight", "cache", "pages", "scores", "ngrams"):
+        if space in ("weight", "cache", "pages", "states", "scores", "ngrams"):
             return argument in self._own[layer]
         if space in self._starts:
             return number in self._starts[space]

@@ -62,7 +62,7 @@ def _layer(model: Model, layer: range, context: int) -> tuple[int, frozenset[obj
         memory.partial_bytes(each) for each in memory.paged_of(graph, layer) if isinstance(each, Attend)
     ]
     kinds = [("partials", *partials), *memory.context_bytes(graph, layer, context).items(), *ends]
-    own_bytes = _card_bytes(graph, layer) + sum(memory.sequence_bytes(graph, layer, context).values())
+    own_bytes = _card_bytes(graph, layer) + memory.sequence_bytes(graph, layer, context)
     return own_bytes, frozenset(kinds)
 
 

@@ -215,8 +215,8 @@ def head_constants(
 def _cache_arguments(step: Attention, at: Places) -> Arguments:
     return {
         "const Batch* batch": BATCH,
-        "const int* pages": ("pages", step.attend.window or 0),
-        "uint4* cache": ("cache", step.attend.out),
+        "const long long* pages": ("pages", step.attend.window or 0),
+        "size_t page_offset": ("cache", step.attend.out),
         "uint4* queries": at.temporary(0),
         "uint4* passing": at.temporary(1),
     }

@@ -20,7 +20,6 @@ from strata_compile.formats.graph.memory import (
     prepared_row_bytes,
     recent_row_floats,
     recent_rows,
-    state_bytes,
 )
 from strata_compile.formats.graph.operators import DELTA_EPSILON, Delta
 from strata_compile.formats.program import Extent, Regime
@@ -86,7 +85,6 @@ def _constants(delta: Delta) -> tuple[tuple[str, Constant], ...]:
         RECENT_ROWS=recent_rows(delta),
         ROW_FLOATS=recent_row_floats(delta),
         PREPARED_ROW_BYTES=prepared_row_bytes(delta),
-        STATE_BYTES=state_bytes(delta),
         QUERY_SCALE=float(delta.head_dim**-0.5),
         DELTA_EPSILON=DELTA_EPSILON,
         EPSILON=float(delta.epsilon),
@@ -97,7 +95,8 @@ def _arguments(delta: Delta, at: Places) -> Arguments:
     return {
         "const Batch* batch": BATCH,
         "size_t rows": ROW_COUNT,
-        "char* states": ("cache", delta.out),
+        "const long long* states": ("states", 0),
+        "size_t state_offset": ("cache", delta.out),
         "const float* mixed": at.value(delta.mixed),
         "const float* gate": at.value(delta.gate),
         "const float* alpha": at.value(delta.alpha),

@@ -28,8 +28,8 @@ def lower_index(step: Index, at: Places, regime: Regime) -> list[Bound]:
     settings = table_constants(step) + constants(HEADS=step.heads, BLOCK_TOKENS=step.block_tokens)
     arguments: Arguments = {
         "const Batch* batch": BATCH,
-        "const int* pages": ("pages", 0),
-        "uint4* cache": ("cache", step.out),
+        "const long long* pages": ("pages", 0),
+        "size_t page_offset": ("cache", step.out),
         "uint4* queries": at.temporary(0),
     }
     append = KernelSpec(
@@ -65,7 +65,7 @@ def lower_index(step: Index, at: Places, regime: Regime) -> list[Bound]:
         arguments
         | {
             "size_t rows": ROW_COUNT,
-            "float* scores": ("scores", 0),
+            "size_t scores_offset": ("scores", 0),
             "unsigned* tickets": ("tickets", 0),
             "int* blocks": at.value(step.out),
         }

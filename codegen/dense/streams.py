@@ -21,7 +21,7 @@ from strata_compile.codegen.dense.linear import FLOAT_TERMS, divide, prompt_prod
 from strata_compile.codegen.kinds import MOST_THREADS, Strands, balanced
 from strata_compile.codegen.limits import WARP, Limits
 from strata_compile.formats.graph.fusion import Connection
-from strata_compile.formats.graph.memory import recent_rows, state_bytes
+from strata_compile.formats.graph.memory import recent_rows
 from strata_compile.formats.graph.operators import LEAST_AGREEMENT, Recall, Spread, Value
 from strata_compile.formats.model import align
 from strata_compile.formats.program import Extent, Regime
@@ -115,7 +115,6 @@ def lower_recall(step: Recall, at: Places) -> list[Bound]:
         TAPS=step.tap_count,
         DILATION=step.dilation,
         RECENT_ROWS=recent_rows(step),
-        STATE_BYTES=state_bytes(step),
     )
     arguments: Arguments = {
         "const Batch* batch": BATCH,
@@ -125,7 +124,8 @@ def lower_recall(step: Recall, at: Places) -> list[Bound]:
             for name in ("query_norm", "key_norm", "value_norm", "taps")
         },
         "float* inputs": at.temporary(0),
-        "char* states": ("cache", step.out),
+        "const long long* states": ("states", 0),
+        "size_t state_offset": ("cache", step.out),
         "float* y": at.value(step.out),
     }
     shapes = {

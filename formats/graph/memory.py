@@ -1,6 +1,9 @@
 """Where a graph's weights, KV cache and values lie. The planner reserves what the runtime takes.
 
 `layers` is a stage's range of the model's layers. The last stage also runs the head.
+
+A sequence keeps *blocks*, each with a part for every layer of the stage that has its *kind*: pages of full
+attention, pages of a sliding window, whose kind is the window's length, and one recurrent state.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -47,6 +50,7 @@ BLOCK_HEADS, SPARSE_HEADS = 8, 16  # query heads that share one pass over the ca
 SCORED_ROWS, SCORE_RUN = 512, 16  # an Index scores so many rows at a time, and keeps the scores in such runs
 DELTA_TILE_TOKENS = 32  # of a prompt, which a recurrent state takes in together
 TICKET_BYTES = 256  # counters by which the last of some blocks knows that it is the last
+FULL, STATE = 0, -1  # kinds of block
 _ATTENTION_BLOCKS = 128
 _ROW_ALIGNMENT = 32  # a pool's rows are a multiple of 8, so every buffer starts on 256 bytes
 
@@ -119,9 +123,9 @@ def page_bytes(paged: Paged) -> int:
     return paged.kv_heads * 2 * PAGE_TOKENS * kv_bytes(paged.kv_type, cached_head_dim(paged))
 
 
-def scores_bytes(paged: Paged, context: int) -> int:
-    """float32 [runs, SCORED_ROWS, SCORE_RUN], which all layers share."""
-    runs = -(-context // (paged.block_tokens * SCORE_RUN)) if isinstance(paged, Index) else 0
+def scores_bytes(paged: Paged) -> int:
+    """Of a page's blocks of tokens: float32 [runs, SCORED_ROWS, SCORE_RUN], which all layers share."""
+    runs = -(-PAGE_TOKENS // (paged.block_tokens * SCORE_RUN)) if isinstance(paged, Index) else 0
     return runs * SCORED_ROWS * SCORE_RUN * 4
 
 
@@ -130,15 +134,28 @@ def kept_tokens(window: int) -> int:
     return window + WINDOW_TOKENS
 
 
-def sequence_pages(window: int | None, context: int) -> int:
+def kind_of(operator: Paged | Recurrent) -> int:
+    return STATE if isinstance(operator, Recurrent) else operator.window or FULL
+
+
+def table_places(kind: int, context: int) -> int:
+    return 1 if kind == STATE else -(-context // PAGE_TOKENS)
+
+
+def table_bytes(kind: int, context: int) -> int:
+    """The blocks' addresses, as int64 [places, MOST_SEQUENCES]."""
+    return align(table_places(kind, context) * MOST_SEQUENCES * 8)
+
+
+def table_name(kind: int) -> tuple[str, int]:
+    """As a program has it."""
+    return ("states", 0) if kind == STATE else ("pages", kind)
+
+
+def sequence_blocks(kind: int, context: int) -> int:
     """The most that a sequence holds. During a step, a sliding window has its old pages and its new ones."""
-    pages = -(-context // PAGE_TOKENS)
-    return pages if window is None else min(pages, 2 * (-(-kept_tokens(window) // PAGE_TOKENS) + 1))
-
-
-def page_table_bytes(context: int) -> int:
-    """int32 [pages, MOST_SEQUENCES]. Layers with the same window share one."""
-    return align(sequence_pages(None, context) * MOST_SEQUENCES * 4)
+    places = table_places(kind, context)
+    return places if kind in (FULL, STATE) else min(places, 2 * (-(-kept_tokens(kind) // PAGE_TOKENS) + 1))
 
 
 def recurrent_of(graph: Graph, layers: range) -> list[Recurrent]:
@@ -171,24 +188,50 @@ def state_bytes(recurrent: Recurrent) -> int:
     return align(4 * (states + recent_rows(recurrent) * recent_row_floats(recurrent)))
 
 
-def sequence_bytes(graph: Graph, layers: range, context: int) -> dict[Value, int]:
-    """What one sequence may keep, by the output of the operator that keeps it."""
-    pages = {
-        each.out: sequence_pages(each.window, context) * page_bytes(each) for each in paged_of(graph, layers)
-    }
-    return pages | {each.out: state_bytes(each) for each in recurrent_of(graph, layers)}
+def part_bytes(graph: Graph, layers: range) -> dict[Paged | Recurrent, int]:
+    pages: dict[Paged | Recurrent, int] = {each: page_bytes(each) for each in paged_of(graph, layers)}
+    return pages | {each: state_bytes(each) for each in recurrent_of(graph, layers)}
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """Of a stage. Parts follow one another in the order of their layers, and the room for scores is last."""
+
+    offsets: Mapping[Value, int]  # of each part, by its operator's output
+    kept_bytes: Mapping[int, int]  # by kind: the parts, which outlast a step
+    sizes: Mapping[int, int]  # likewise, with the room for scores
+
+    @classmethod
+    def of(cls, graph: Graph, layers: range) -> "BlockLayout":
+        offsets, kept = dict[Value, int](), dict[int, int]()
+        for operator, size in part_bytes(graph, layers).items():
+            offsets[operator.out] = kept.get(kind_of(operator), 0)
+            kept[kind_of(operator)] = offsets[operator.out] + size
+        scores = max(map(scores_bytes, paged_of(graph, layers)), default=0)
+        return cls(offsets, kept, {kind: size + scores * (kind == FULL) for kind, size in kept.items()})
+
+    def reserve_bytes(self, context: int) -> int:
+        return sum(sequence_blocks(kind, context) * size for kind, size in self.sizes.items())
+
+
+def sequence_bytes(graph: Graph, layers: range, context: int) -> int:
+    """What the layers keep of one sequence."""
+    parts = part_bytes(graph, layers)
+    return sum(sequence_blocks(kind_of(each), context) * size for each, size in parts.items())
 
 
 def context_bytes(graph: Graph, layers: range, context: int) -> dict[tuple[str, int], int]:
-    """What grows with the context, and is shared by a stage's layers and sequences, as a program names it."""
-    paged = paged_of(graph, layers)
-    tables = {("pages", each.window or 0): page_table_bytes(context) for each in paged}
-    return tables | {("scores", 0): max((scores_bytes(each, context) for each in paged), default=0)}
+    """What a stage's layers share, as a program names it."""
+    tables = {
+        table_name(kind): table_bytes(kind, context) for kind in map(kind_of, part_bytes(graph, layers))
+    }
+    scores = max(map(scores_bytes, paged_of(graph, layers)), default=0)
+    return tables | {("scores", 0): sequence_blocks(FULL, context) * scores}
 
 
-def cache_bytes(graph: Graph, layers: range, context: int, sequences: int = 1) -> int:
-    own, shared = sequence_bytes(graph, layers, context), context_bytes(graph, layers, context)
-    return sequences * sum(own.values()) + sum(shared.values())
+def cache_bytes(graph: Graph, layers: range, context: int) -> int:
+    """The reserve, which holds one sequence, and the tables."""
+    return sequence_bytes(graph, layers, context) + sum(context_bytes(graph, layers, context).values())
 
 
 def head_blocks(attend: Attend) -> int:
@@ -270,7 +313,7 @@ def fixed_bytes(graph: Graph, layers: range, experts_row_bytes: int) -> dict[str
 
 
 def stage_reserves(
-    model: Model, graph: Graph, layers: range, chunk_tokens: int, context: int, sequences: int = 1
+    model: Model, graph: Graph, layers: range, chunk_tokens: int, context: int
 ) -> dict[str, int]:
     """All that a card takes for the dense part. The body's pool is the experts' scratch, made larger."""
     if not layers:
@@ -281,7 +324,7 @@ def stage_reserves(
     )
     return {
         reserves.DENSE_WEIGHTS: sum(map(weight_bytes, stage_weights(graph, layers)[0])),
-        reserves.KV_CACHE: cache_bytes(graph, layers, context, sequences),
+        reserves.KV_CACHE: cache_bytes(graph, layers, context),
         reserves.ACTIVATIONS: max(more_bytes, 0) + sum(fixed_bytes(graph, layers, row_bytes).values()),
     }
 

@@ -10,7 +10,7 @@ from strata_compile.formats.graph.operators import Attend
 from strata_compile.runtime.cpu.attention_kernel import MOST_LANES, PEAK_AT, SUMS_AT, TOTALS_AT
 from strata_compile.runtime.cpu.halves import to_halves
 from strata_compile.runtime.cpu.instructions import ROW_BYTES, are_of_one_sequence, cache_at, row_at
-from strata_compile.runtime.cpu.native import call, clear_floats, floats_at, ints_at, native, shorts_at
+from strata_compile.runtime.cpu.native import call, clear_floats, floats_at, longs_at, native, shorts_at
 from strata_compile.runtime.cpu.sparse_kernels import LIST_BYTES
 from strata_compile.runtime.cpu.tasks import OWN_BYTES
 
@@ -123,6 +123,6 @@ def finish_query(record: int, out: int, size: int) -> None:
 @native
 def head_page(cache: Any, sequence: int, index: int, head: int) -> int:
     """The address of one KV head's part."""
-    number, size = ints_at(cache["table"])[index * MOST_SEQUENCES + sequence], cache["page_bytes"]
-    page = cache["pages"] + number * size if number >= 0 else cache["passing"] + ~number * size
+    entry = longs_at(cache["table"])[index * MOST_SEQUENCES + sequence]
+    page = entry + cache["offset"] if entry >= 0 else cache["passing"] + ~entry * cache["page_bytes"]
     return int(page + head * 4 * PAGE_TOKENS * cache["padded_dim"])

@@ -29,6 +29,7 @@ from strata_compile.runtime.cpu.native import (
     exp,
     floats_at,
     ints_at,
+    longs_at,
     native,
 )
 from strata_compile.runtime.cpu.tasks import NO_TASK
@@ -70,7 +71,7 @@ def _remember(o: Any, delta: Any, row: int) -> None:
 def _recur(o: Any, delta: Any, head: int, first: int, rows: int, own: int) -> None:
     """One head through the rows of one sequence, and those that wait in its ring."""
     place, size = _row(delta, first), delta["head_dim"]
-    start, memory = place["position"], delta["states"] + place["sequence"] * delta["state_bytes"]
+    start, memory = place["position"], longs_at(delta["states"])[place["sequence"]] + delta["offset"]
     state, counts = memory + 4 * head * size * size, ints_at(memory + delta["counts_at"])
     if not start:
         clear_floats(state, size * size)
@@ -151,7 +152,7 @@ def _input(delta: Any, first: int, position: int, value: int, width: int, ring_c
 
 @native
 def _in_ring(delta: Any, sequence: int, position: int) -> int:
-    ring = delta["states"] + sequence * delta["state_bytes"] + delta["ring_at"]
+    ring = longs_at(delta["states"])[sequence] + delta["offset"] + delta["ring_at"]
     return int(ring + position % delta["ring_rows"] * delta["ring_row_bytes"])
 
 

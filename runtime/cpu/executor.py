@@ -23,13 +23,16 @@ from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.backend import not_numbers_error
 from strata_compile.runtime.cpu.backend import CpuBackend
 from strata_compile.runtime.cpu.entries import address_of, first_call
+from strata_compile.runtime.cpu.host import chosen_path
 from strata_compile.runtime.cpu.instructions import INSTRUCTION_BYTES
 from strata_compile.runtime.cpu.interpreter import interpret, run_task
 from strata_compile.runtime.cpu.lowering import Lowered
 from strata_compile.runtime.cpu.sampling import sample
+from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.cpu.tasks import NO_TASK
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.model.steps import AtRouter, Batch, Draw
+from strata_compile.runtime.model.store import Bounds
 from strata_compile.runtime.view import View
 
 # Other requests and a cancellation wait for a prompt's step, so it has about a second of int8 products.
@@ -41,8 +44,10 @@ _LEAST_ROWS, _MOST_ROWS = 16, 512
 
 
 class CpuExecutor:
+    streams_misses = False
+
     def __init__(
-        self, backend: CpuBackend, graph: Graph, dense: WeightSource, sequences: int, *, by_layer: bool
+        self, backend: CpuBackend, graph: Graph, dense: WeightSource, bounds: Bounds, *, by_layer: bool
     ) -> None:
         settings, threads = backend.manifest.settings, backend.pool.threads
         self._backend, self._vocabulary, self._by_layer = backend, graph.vocabulary, by_layer
@@ -54,8 +59,10 @@ class CpuExecutor:
         self._step_products = max(threads * _STEP_PRODUCTS_A_THREAD, _EXPERT_COST * model.experts * expert)
         self.most_rows = settings.chunk_tokens if by_layer else self.prompt_rows(0)
         rows = max(self.most_rows, WINDOW_TOKENS)
-        self._lowered = Lowered(graph, dense, rows, settings.context, sequences, threads)
-        self._versions: dict[int | None, int] = {}  # of the page tables that native code has, by window
+        store = HostStore(graph, bounds)
+        backend.at_close(store.close)
+        self.stores, self.name = [store], f"cpu-{chosen_path().name}"
+        self._lowered = Lowered(graph, dense, rows, store, threads)
         backend.at_close(partial(delattr, self, "_lowered"))
 
         first = self._lowered.instructions.ctypes.data
@@ -85,14 +92,6 @@ class CpuExecutor:
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         return [sample(*each) for each in zip(self.logits(batch), draws, strict=True)]
 
-    def copy_page(self, window: int | None, source: int, target: int) -> None:
-        for pages in self._lowered.pages[window]:
-            pages[target] = pages[source]
-
-    def copy_state(self, source: int, target: int) -> None:
-        for states in self._lowered.states:
-            states[target] = states[source]
-
     def _describe(self, batch: Batch) -> None:
         first = 0
         for feed, position in zip(batch.feeds, batch.positions, strict=True):
@@ -102,9 +101,6 @@ class CpuExecutor:
             first += len(rows)
         if self._lowered.ngram_rows is not None and batch.ngram_rows is not None:
             self._lowered.ngram_rows[: batch.rows] = batch.ngram_rows
-        for window, pages in batch.pages.items():
-            if self._versions.get(window) != pages.version:
-                self._lowered.tables[window][:], self._versions[window] = pages.table, pages.version
 
     def _run_layers(self, rows: int, at_router: AtRouter | None) -> int:
         """Up to the last experts, with a turn for Python before and after each layer's."""

@@ -25,6 +25,7 @@ from strata_compile.runtime.cpu.native import (
     copy_floats,
     floats_at,
     ints_at,
+    longs_at,
     native,
     shorts_at,
 )
@@ -143,6 +144,4 @@ def _keep_best(scores: Any, numbers: Any, count: int, wanted: int) -> None:
 
 @native
 def _page(index: Any, sequence: int, place: int) -> int:
-    return int(
-        index["pages"] + ints_at(index["table"])[place * MOST_SEQUENCES + sequence] * index["page_bytes"]
-    )
+    return int(longs_at(index["table"])[place * MOST_SEQUENCES + sequence] + index["offset"])

@@ -57,8 +57,9 @@ def _integers(*names: str) -> list[tuple[str, Any]]:
 _PAGED = _integers(
     "kernel",
     "batch",  # the rows of the step, as ROW
-    "table",  # as `Pages.table`
-    *("pages", "page_bytes", "head_dim", "padded_dim"),
+    "table",  # of the pages' addresses, by place and sequence
+    "offset",  # of its part in a page
+    *("page_bytes", "head_dim", "padded_dim"),
 )
 CACHE = np.dtype(
     _PAGED
@@ -87,8 +88,8 @@ DELTA = np.dtype(
         "taps",  # as [tap_count, channels]
         *("tap_count", "channels", "key_heads", "value_heads", "head_dim", "tiled"),
         "is_silu",  # its gating, which is otherwise a sigmoid
-        "states",  # `state_bytes` for each sequence: the heads' states, the ring and the heads' counts
-        *("state_bytes", "ring_at", "ring_rows", "ring_row_bytes", "counts_at"),
+        "states",  # each sequence's address. `offset` after it lie the heads' states, the ring and the counts
+        *("offset", "ring_at", "ring_rows", "ring_row_bytes", "counts_at"),
     )
 )
 RECALL = np.dtype(
@@ -96,7 +97,7 @@ RECALL = np.dtype(
         "batch",
         "inputs",  # of the convolution, for the rows of the step
         *("query_norm", "key_norm", "value_norm", "taps", "tap_count", "dilation"),
-        *("states", "state_bytes", "ring_rows"),  # a sequence's state is its ring
+        *("states", "offset", "ring_rows"),  # a sequence's state is its ring
     )
 )
 

@@ -21,6 +21,7 @@ from strata_compile.runtime.cpu.caches import SequenceCaches
 from strata_compile.runtime.cpu.entries import address_of, first_call
 from strata_compile.runtime.cpu.generator import part_bytes
 from strata_compile.runtime.cpu.instructions import INSTRUCTION
+from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.cpu.tasks import NO_TASK
 from strata_compile.runtime.cpu.workspace import Workspace
 from strata_compile.runtime.interrupts import allow_interrupt
@@ -44,7 +45,7 @@ class Lowered:
     """The instructions before `head` have a row for each token, and the others one for each output."""
 
     def __init__(
-        self, graph: op.Graph, dense: op.WeightSource, rows: int, context: int, sequences: int, threads: int
+        self, graph: op.Graph, dense: op.WeightSource, rows: int, store: HostStore, threads: int
     ) -> None:
         self._graph, self._threads = graph, threads
         self._space = space = Workspace(dense, rows)
@@ -62,8 +63,7 @@ class Lowered:
         self.deltas: list[int] = []  # each one's RECUR instruction
         self.routers: list[int] = []  # each one's instruction, in the order of `ids`
         self.experts: list[tuple[int, int]] = []  # each one's instruction and layer, in that order too
-        self._caches = caches = SequenceCaches(graph, space, self.batch.ctypes.data, context, sequences)
-        self.tables, self.pages, self.states = caches.tables, caches.pages, caches.states
+        self._caches = SequenceCaches(graph, space, self.batch.ctypes.data, store)
 
         self._angles = [self._lower_angles(rotation) for rotation in graph.rotations]
         self.head = self._lower_all()

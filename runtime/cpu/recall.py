@@ -17,7 +17,7 @@ from strata_compile.runtime.cpu.instructions import (
     recall_at,
     row_at,
 )
-from strata_compile.runtime.cpu.native import clear_floats, copy_floats, dot, exp, floats_at, native
+from strata_compile.runtime.cpu.native import clear_floats, copy_floats, dot, exp, floats_at, longs_at, native
 from strata_compile.runtime.cpu.tasks import NO_TASK
 
 _ONE, _LEAST = np.float32(1), np.float32(LEAST_AGREEMENT)
@@ -82,5 +82,5 @@ def _convolve(o: Any, recall: Any, row: int, column: int, own: int) -> None:
 
 @native
 def _in_ring(recall: Any, sequence: int, position: int, width: int) -> int:
-    ring = recall["states"] + sequence * recall["state_bytes"]
+    ring = longs_at(recall["states"])[sequence] + recall["offset"]
     return int(ring + position % recall["ring_rows"] * 4 * width)

@@ -47,8 +47,7 @@ class Workspace:
             memory = np.asarray(HostMemory.allocate((size_bytes,), "uint8").view)
         except MemoryError as error:
             raise InputError(
-                f"The system refuses {format_size(size_bytes)} more for the KV cache and the values. "
-                "Ask for a shorter context, or fewer sequences."
+                f"The system refuses {format_size(size_bytes)} more for the values of a step."
             ) from error
         self._owners.append(memory)
         return memory.view(dtype).reshape(shape)

@@ -10,30 +10,36 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import BATCH, MOST_ROWS, Mode, record_bytes
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.memory import BlockLayout
 from strata_compile.formats.graph.operators import Graph, WeightSource
 from strata_compile.formats.program import Program, Regime
 from strata_compile.formats.scratch import WINDOW_TOKENS, workspace_row_bytes
 from strata_compile.runtime.backend import Call, Transfer, stage_cards
 from strata_compile.runtime.cuda.backend import CudaBackend
+from strata_compile.runtime.cuda.ring import Ring
 from strata_compile.runtime.cuda.stage_program import Rows, StageProgram
+from strata_compile.runtime.cuda.store import CardStore
 from strata_compile.runtime.model.steps import AtRouter, Batch, Draw
+from strata_compile.runtime.model.store import Bounds
 from strata_compile.runtime.view import View
 
 _Ending = Literal["body", "logits", "greedy", "sampled"]
 
 
 class CudaExecutor:
+    name = "cuda"
+
     def __init__(
         self,
         backend: CudaBackend,
         graph: Graph,
         programs: Mapping[str, Program],
         source: WeightSource,
-        sequences: int,
+        bounds: Bounds,
     ) -> None:
         """`programs` is by architecture. All that it allocates belongs to the back end's contexts."""
         plan = backend.manifest
-        self._backend, self._graph, self.most_rows = backend, graph, backend.loans.most_rows
+        self._backend, self._graph = backend, graph
         runners = [backend.runners[card.gpu] for card in stage_cards(plan)]
 
         def on_host(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -49,16 +55,18 @@ class CudaExecutor:
         self._fields = {name: self._record[name][0] for name in BATCH.names or ()}
         self._seen = on_host((WINDOW_TOKENS, -(-graph.vocabulary // 32) * 4), np.dtype(np.uint8))
         self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
-        spaces = {"seen": self._seen.ctypes.data, "chosen": self._chosen.ctypes.data}
+        spaces = {("seen", 0): self._seen.ctypes.data, ("chosen", 0): self._chosen.ctypes.data}
         if ngrams := memory.ngrams_of(graph):
             self._ngram_rows = on_host((MOST_ROWS, memory.ngram_row_bytes(ngrams)), np.dtype(np.uint8))
-            spaces["ngrams"] = self._ngram_rows.ctypes.data
+            spaces["ngrams", 0] = self._ngram_rows.ctypes.data
+        ring = Ring(runners[0].lane.context, BlockLayout.of(graph, range(graph.layer_count)))
+        self.stores = [CardStore(backend, stage, graph, bounds, ring) for stage in range(len(runners))]
         self._stages = [
             StageProgram(
-                runner, plan.model, graph, programs[runner.launches.arch],
-                range(card.first_layer, card.end_layer), plan.settings.context, sequences, spaces,
+                runner, plan.model, graph, programs[runner.launches.arch], store.layers,
+                spaces | store.arguments,
             )
-            for runner, card in zip(runners, stage_cards(plan), strict=True)
+            for runner, store in zip(runners, self.stores, strict=True)
         ]  # fmt: skip
         offsets = memory.pools(graph, workspace_row_bytes(plan.model)).body.values
         self._messages = [
@@ -72,6 +80,15 @@ class CudaExecutor:
         for stage in self._stages:
             stage.load_weights(source)
         self._wait()
+
+    @property
+    def most_rows(self) -> int:
+        return self._backend.loans.most_rows
+
+    @property
+    def streams_misses(self) -> bool:
+        runners = self._backend.runners.values()
+        return any(layer.on_host for runner in runners for layer in runner.layers.values())
 
     def prompt_rows(self, length: int) -> int:
         return self.most_rows
@@ -102,15 +119,6 @@ class CudaExecutor:
         self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
         return [int(token) for token in self._chosen[: len(draws)]]
 
-    def copy_page(self, window: int | None, source: int, target: int) -> None:
-        for stage in self._stages:
-            stage.copy_page(window, source, target)
-
-    def copy_state(self, source: int, target: int) -> None:
-        for stage in self._stages:
-            stage.copy_state(source, target)
-        self._wait()
-
     def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
         lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)
         padded = View.packed(call.ids.address, (call.tokens, call.ids.strides[0] // 4), "int32", None, None)
@@ -135,8 +143,6 @@ class CudaExecutor:
             self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
 
         try:
-            for stage in self._stages:
-                stage.update_pages(batch.pages)
             if regime == "prompt" or run_experts:
                 launch()
             else:

@@ -1,4 +1,4 @@
-"""One card's part of a program: its dense weights, its KV cache, and its launches with their addresses."""
+"""One card's part of a program: its dense weights, and its launches with their addresses."""
 
 import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,6 @@ from strata_compile.formats.slot import TILE_ROWS
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cuda.card import CardRunner
 from strata_compile.runtime.interrupts import allow_interrupt
-from strata_compile.runtime.model.pages import Pages
 from strata_compile.runtime.view import View
 
 _MOST_BAND_BYTES = 64 << 20
@@ -44,10 +43,10 @@ class Rows:
 
 class StageProgram:
     def __init__(
-        self, runner: CardRunner, model: Model, graph: Graph, program: Program, layers: range, context: int,
-        sequences: int, on_host: Mapping[str, int],
+        self, runner: CardRunner, model: Model, graph: Graph, program: Program, layers: range,
+        given: Mapping[tuple[str, int], int],
     ) -> None:  # fmt: skip
-        """Allocates all that it needs. `on_host` has the addresses of the spaces in host memory."""
+        """`given` has the arguments that lead to blocks and to host memory. It allocates all the rest."""
         self.runner, self.layers = runner, layers
         self._model, self._graph, self._program = model, graph, program
         self._kernels = {kernel.name: kernel for kernel in program.kernels}
@@ -57,19 +56,15 @@ class StageProgram:
                 each.cubin, [Kernel(each.name, 1, each.threads, each.shared_bytes)]
             )
 
-        self._paged, self._recurrent = memory.paged_of(graph, layers), memory.recurrent_of(graph, layers)
         on_card, tables = memory.stage_weights(graph, layers)
         self._numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
         sizes: dict[tuple[str, int], int] = {
             ("weight", self._numbers[w]): memory.weight_bytes(w) for w in on_card
         }
-        kept = memory.sequence_bytes(graph, layers, context)
-        sizes |= {("cache", out): sequences * size for out, size in kept.items()}
-        sizes |= memory.context_bytes(graph, layers, context)
         fixed = memory.fixed_bytes(graph, layers, workspace_row_bytes(model))
         sizes |= {(name, 0): size for name, size in fixed.items()}
 
-        self._addresses = {(name, 0): address for name, address in on_host.items()}
+        self._addresses = dict(given)
         address = self.lane.context.allocate(sum(sizes.values()))
         for key, size in sizes.items():
             self._addresses[key], address = address, address + size
@@ -78,7 +73,7 @@ class StageProgram:
                 memory.weight_bytes(table)
             )
         self.lane.upload(self._addresses["tickets", 0], np.zeros(memory.TICKET_BYTES, np.uint8))
-        self._weights, self._versions = on_card + tables, dict[int | None, int]()
+        self._weights = on_card + tables
         self._layer_of = {layer.index: layer for layer in model.layers}
         self._bodies = {
             regime: _grouped(each for each in body if each.layer in layers)
@@ -111,25 +106,10 @@ class StageProgram:
             arguments = _packed([self.runner.pool, target + first * row_bytes, *shape])
             self.lane.launch(Kernel(kernel.name, blocks, kernel.threads), arguments)
 
-    def update_pages(self, pages: Mapping[int | None, Pages]) -> None:
-        for window in {paged.window for paged in self._paged}:
-            if self._versions.get(window) != pages[window].version:
-                self.lane.upload(self._addresses["pages", window or 0], pages[window].table)
-                self._versions[window] = pages[window].version
-
-    def copy_page(self, window: int | None, source: int, target: int) -> None:
-        for paged in self._paged:
-            if paged.window == window:
-                first, size = self._addresses["cache", paged.out], memory.page_bytes(paged)
-                self._copy(first + target * size, first + source * size, size)
-
-    def copy_state(self, source: int, target: int) -> None:
-        for recurrent in self._recurrent:
-            first, size = self._addresses["cache", recurrent.out], memory.state_bytes(recurrent)
-            self._copy(first + target * size, first + source * size, size)
-
     def fetch_record(self, source: int, size_bytes: int) -> None:
-        self._copy(self._addresses["batch", 0], source, size_bytes)
+        kernel, target = self.runner.launches.peer_store, self._addresses["batch", 0]
+        blocks = min(kernel.blocks, -(-size_bytes // (16 * kernel.threads)))
+        self.lane.launch(replace(kernel, blocks=blocks), *map(ctypes.c_uint64, (target, source, size_bytes)))
 
     def run_body(
         self, regime: Regime, rows: Rows, run_experts: Callable[[Call], None], *, early: bool
@@ -218,11 +198,6 @@ class StageProgram:
             addend=0 if step.addend is None else rows.address(step.addend),
             workspace=rows.address(step.workspace),
         )
-
-    def _copy(self, target: int, source: int, size_bytes: int) -> None:
-        kernel = self.runner.launches.peer_store
-        blocks = min(kernel.blocks, -(-size_bytes // (16 * kernel.threads)))
-        self.lane.launch(replace(kernel, blocks=blocks), *map(ctypes.c_uint64, (target, source, size_bytes)))
 
 
 def _grouped(body: Iterable[Launch | ExpertsCall]) -> list[tuple[Launch | ExpertsCall, list[Launch]]]:

@@ -8,22 +8,32 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.batch import Mode
+from strata_compile.formats.abi import kernel_abi
+from strata_compile.formats.batch import MOST_ROWS, PAGE_TOKENS, Mode
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
-from strata_compile.formats.graph.operators import Graph, Paged, Recurrent
+from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS, FULL
+from strata_compile.formats.graph.operators import Graph, Recurrent
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.experts import Experts, session_of
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
+from strata_compile.runtime.model.blocks import Blocks
+from strata_compile.runtime.model.blocks import CacheFullError as CacheFullError
+from strata_compile.runtime.model.cache import Cache
+from strata_compile.runtime.model.heap import Heap
+from strata_compile.runtime.model.limit import Limit, kv_type_of, smaller_kv_types
 from strata_compile.runtime.model.ngrams import NgramReader
-from strata_compile.runtime.model.pages import Pages
+from strata_compile.runtime.model.pages import Span
 from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, Feed
+
+_SAVED_LAYOUT = 1  # of snapshots and of the CPU's blocks. The kernels' stamp covers the rest
 
 _T = TypeVar("_T")
 
 
 class LanguageModel:
-    """It has room for some sequences of `context` tokens each, which are known by their numbers.
+    """It has up to `most_sequences` sequences of up to `context` tokens, which are known by their numbers.
+
+    They share its memory. Whatever needs more of that may raise CacheFullError, and then changes nothing.
 
     A step appends its feeds' tokens, or after an error none of them. Its mode says how many it may have:
     one for each sequence, WINDOW_TOKENS in all, or `most_rows` in all. A prompt's step that fails may have
@@ -35,49 +45,66 @@ class LanguageModel:
         experts: Experts,
         graph: Graph,
         executor: Executor,
-        context: int,
+        heaps: Sequence[Heap],
+        limit: Limit,
         sequences: int,
         ngrams: NgramReader | None = None,
     ) -> None:
-        self.experts, self.context, self.vocabulary = experts, context, graph.vocabulary
-        self.most_rows = executor.most_rows
-        self._executor, self._session, self._most_sequences = executor, session_of(experts), sequences
-        windows = dict.fromkeys(each.window for each in graph.operators if isinstance(each, Paged))
-        self._pages = {window: Pages(window, context, sequences) for window in windows}
-        self._lengths: dict[int, int] = {}
+        self.experts, self.vocabulary, self.most_sequences = experts, graph.vocabulary, sequences
+        self.context, self.context_limit = limit.tokens, limit.cause
+        self._executor, self._session, self._row_limit = executor, session_of(experts), MOST_ROWS
+        self._blocks = Blocks(heaps, smaller_kv_types(graph))
+        self._cache = Cache(self._blocks, limit.tokens)
+        self.page_bytes, self.snapshot_bytes = self._blocks.saved_bytes(FULL), self._cache.snapshot_bytes
+        self.needs_snapshots = self.snapshot_bytes > 0
+        self.cache_format = f"{executor.name}-{kv_type_of(graph)}-{_SAVED_LAYOUT}-{kernel_abi()}"
         self._is_recurrent = any(isinstance(each, Recurrent) for each in graph.operators)
         self._taken_in = [0] * sequences  # the tokens that a recurrent state may hold for good
         self._ngrams = ngrams
 
+    @property
+    def most_rows(self) -> int:
+        """Of a prompt's step. It may fall as slots are ceded, so `reserve` comes first. It can be capped."""
+        return min(self._executor.most_rows, self._row_limit)
+
+    @most_rows.setter
+    def most_rows(self, rows: int) -> None:
+        self._row_limit = rows
+
+    @property
+    def streams_misses(self) -> bool:
+        """Whether a prompt's step fetches experts, and so is costly however short."""
+        return self._executor.streams_misses
+
+    @property
+    def displaces_experts(self) -> bool:
+        return self._blocks.displace_experts
+
+    @property
+    def held_blocks(self) -> int:
+        return self._blocks.counts.total()
+
     def new_sequence(self) -> int:
-        for sequence in range(self._most_sequences):
-            if sequence not in self._lengths:
-                self._lengths[sequence] = 0
-                return sequence
-        raise InputError(f"The model was loaded with room for {self._most_sequences} sequences. Free one.")
+        with self._session.open():
+            sequence = self._unused_number()
+            self._cache.open(sequence)
+            return sequence
 
     def length(self, sequence: int) -> int:
-        if sequence not in self._lengths:
+        if sequence not in self._cache.lengths:
             raise InputError(f"There is no sequence {sequence!r}.")
-        return self._lengths[sequence]
+        return self._cache.lengths[sequence]
 
-    @uninterrupted()
     def fork(self, sequence: int) -> int:
         """A second sequence with the same tokens. They share pages until one of them writes."""
-        length, twin = self.length(sequence), self.new_sequence()
-        if self._is_recurrent:
-            try:
-                with self._session.open():
-                    self._executor.copy_state(sequence, twin)
-            except BaseException:
-                self.free(twin)
-                raise
-        self._lengths[twin], self._taken_in[twin] = length, self._taken_in[sequence]
-        for pages in self._pages.values():
-            pages.share(sequence, twin)
-        if self._ngrams:
-            self._ngrams.copy(sequence, twin)
-        return twin
+        with self._session.open():
+            self.length(sequence)
+            twin = self._unused_number()
+            self._cache.fork(sequence, twin)
+            self._taken_in[twin] = self._taken_in[sequence]
+            if self._ngrams:
+                self._ngrams.copy(sequence, twin)
+            return twin
 
     @uninterrupted()
     def commit(self, sequence: int, tokens: int) -> int:
@@ -85,17 +112,74 @@ class LanguageModel:
         far on. It gives the new length. The rows of the latest window can always be taken back."""
         if not 0 <= tokens <= self.length(sequence):
             raise InputError(f"Cannot keep {tokens:,} of {self.length(sequence):,} tokens.")
-        reaches = all(pages.reaches(sequence, tokens) for pages in self._pages.values())
-        kept = tokens if reaches and tokens >= self._taken_in[sequence] else 0
-        for pages in self._pages.values():
-            pages.cut(sequence, kept)
-        self._lengths[sequence], self._taken_in[sequence] = kept, min(kept, self._taken_in[sequence])
+        kept = tokens if self._cache.reaches(sequence, tokens) and tokens >= self._taken_in[sequence] else 0
+        self._cache.cut(sequence, kept)
+        self._taken_in[sequence] = min(kept, self._taken_in[sequence])
         return kept
 
     @uninterrupted()
     def free(self, sequence: int) -> None:
         self.commit(sequence, 0)
-        del self._lengths[sequence]
+        self._cache.close(sequence)
+
+    def reserve(self, sequence: int, length: int) -> None:
+        """Sets aside what the sequence needs to reach that length, in place of any earlier such promise.
+        It lasts until the sequence is freed. Holding a partial page, or forking, later costs one more."""
+        with self._session.open():
+            self.length(sequence)
+            self._require_in_context(length)
+            self._cache.reserve(sequence, length)
+
+    @uninterrupted()
+    def hold(self, sequence: int, first: int, end: int) -> list[int]:
+        """One more reference to each of these pages of its full attention. They will never change."""
+        if not 0 <= first <= end <= -(-self.length(sequence) // PAGE_TOKENS):
+            raise InputError(f"{self.length(sequence):,} tokens have no pages {first:,} to {end - 1:,}.")
+        return self._cache.hold(sequence, first, end)
+
+    @uninterrupted()
+    def release(self, pages: Sequence[int]) -> None:
+        self._blocks.require_pages(pages)
+        self._blocks.release(pages)
+
+    def save_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
+        """Copies in host memory. Their bytes do not depend on how the layers are split over cards."""
+        with self._session.open():
+            self._blocks.require_pages(set(pages))
+            arrays = [np.empty(self.page_bytes, np.uint8) for _ in pages]
+            self._blocks.read(pages, arrays)
+            return arrays
+
+    def load_pages(self, arrays: Sequence[NDArray[np.uint8]]) -> list[int]:
+        """New pages, each with one reference."""
+        with self._session.open():
+            return self._cache.load_pages(arrays)
+
+    def snapshot(self, sequence: int) -> NDArray[np.uint8] | None:
+        """All that the sequence has at its present length besides pages of full attention, if anything."""
+        with self._session.open():
+            self.length(sequence)
+            return self._cache.snapshot(sequence) if self.needs_snapshots else None
+
+    def resume(
+        self, sequence: int, tokens: Sequence[int], pages: Sequence[int], snapshot: NDArray[np.uint8] | None
+    ) -> None:
+        """An empty sequence becomes one of these tokens, with references of its own to their pages. The
+        tokens end where the snapshot was taken or, for a model that needs none, anywhere in the pages."""
+        with self._session.open():
+            if self.length(sequence):
+                raise InputError(f"Sequence {sequence} cannot resume, since it is not empty.")
+            self._require_in_context(len(tokens))
+            if len(tokens):
+                self._cache.resume(sequence, len(tokens), pages, snapshot)
+            self._taken_in[sequence] = len(tokens) if self._is_recurrent else 0
+            if self._ngrams:
+                self._ngrams.resume(sequence, tokens)
+
+    def trim(self) -> None:
+        """Moves blocks down, and gives back the slots and the memory that are not needed."""
+        with self._session.open():
+            self._cache.trim()
 
     def chunks(self, start: int, end: int) -> list[tuple[int, int]]:
         """The steps of a prompt, as spans. They are the fewest, since each streams the misses, and of even
@@ -149,19 +233,24 @@ class LanguageModel:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
+    def _unused_number(self) -> int:
+        for sequence in range(self.most_sequences):
+            if sequence not in self._cache.lengths:
+                return sequence
+        raise InputError(f"The model was loaded with room for {self.most_sequences} sequences. Free one.")
+
     def _step(self, feeds: Sequence[Feed], mode: Mode, run: Callable[[Batch], _T]) -> _T:
         with self._session.open() as backend:
-            batch = Batch(mode, feeds, [self.length(feed.sequence) for feed in feeds], self._pages)
-            spans = [
-                (f.sequence, at, at + len(f.tokens)) for f, at in zip(feeds, batch.positions, strict=True)
-            ]
-            self._check(batch, max((end for _, _, end in spans), default=0))
+            cache, (batch, spans) = self._cache, self._checked(feeds, mode)
+            if lacks_pages := not cache.owns(spans):
+                cache.make_room(spans)
+                self._require_rows(batch)
             try:
                 for sequence, start, end in spans if self._is_recurrent else ():
                     self._taken_in[sequence] = end if mode == Mode.PROMPT else start
-                for window, pages in self._pages.items():
-                    for source, target in pages.extend(spans):
-                        self._executor.copy_page(window, source, target)
+                if lacks_pages:
+                    cache.extend(spans)
+                cache.publish()
                 result = run(self._with_ngram_rows(batch))
                 self._session.watch.check()
                 backend.raise_faults()
@@ -170,10 +259,7 @@ class LanguageModel:
                 for sequence, start, _ in spans:
                     self.commit(sequence, start)
                 raise
-            for sequence, start, end in spans:
-                self._lengths[sequence] = end
-                for pages in self._pages.values():
-                    pages.slide(sequence, start, end)
+            cache.advance(spans)
             return result
 
     def _with_ngram_rows(self, batch: Batch) -> Batch:
@@ -183,19 +269,36 @@ class LanguageModel:
         rows = [ngrams.append(feed.sequence, position, feed.tokens) for feed, position in starts]
         return replace(batch, ngram_rows=np.concatenate(rows))
 
-    def _check(self, batch: Batch, end: int) -> None:
-        feeds = batch.feeds
-        most = {Mode.DECODE: len(feeds), Mode.VERIFY: WINDOW_TOKENS, Mode.PROMPT: self.most_rows}[batch.mode]
-        if not feeds or len({feed.sequence for feed in feeds}) < len(feeds):
-            raise InputError("A step needs at least one feed, and at most one for each sequence.")
-        if batch.rows > most:
-            raise InputError(
-                f"This {batch.mode.name.lower()} step takes {most:,} tokens, not {batch.rows:,}."
-            )
-        if end > self.context:
-            raise InputError(f"A sequence would have {end:,} tokens, and the context is {self.context:,}.")
+    def _checked(self, feeds: Sequence[Feed], mode: Mode) -> tuple[Batch, list[Span]]:
+        positions, spans, rows = list[int](), list[Span](), 0
         for feed in feeds:
-            if not len(feed.tokens) or not 0 <= feed.outputs <= len(feed.tokens):
-                raise InputError(f"A feed of {len(feed.tokens)} tokens cannot have {feed.outputs} outputs.")
+            start, count = self.length(feed.sequence), len(feed.tokens)
+            if not count or not 0 <= feed.outputs <= count:
+                raise InputError(f"A feed of {count} tokens cannot have {feed.outputs} outputs.")
             if not 0 <= min(feed.tokens) <= max(feed.tokens) < self.vocabulary:
                 raise InputError(f"There are tokens that are not among the model's {self.vocabulary:,}.")
+            self._require_in_context(start + count)
+            positions.append(start)
+            spans.append((feed.sequence, start, start + count))
+            rows += count
+        if not feeds or (len(feeds) > 1 and len({feed.sequence for feed in feeds}) < len(feeds)):
+            raise InputError("A step needs at least one feed, and at most one for each sequence.")
+        batch = Batch(mode, feeds, positions, rows)
+        self._require_rows(batch)
+        return batch, spans
+
+    def _require_rows(self, batch: Batch) -> None:
+        mode = batch.mode
+        most = (
+            len(batch.feeds)
+            if mode == Mode.DECODE
+            else WINDOW_TOKENS
+            if mode == Mode.VERIFY
+            else self.most_rows
+        )
+        if batch.rows > most:
+            raise InputError(f"This {mode.name.lower()} step takes {most:,} tokens, not {batch.rows:,}.")
+
+    def _require_in_context(self, length: int) -> None:
+        if length > self.context:
+            raise InputError(f"A sequence would have {length:,} tokens, and the context is {self.context:,}.")

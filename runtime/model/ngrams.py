@@ -47,6 +47,9 @@ class NgramReader:
         for task in self._ahead:
             task.cancel()
 
+    def resume(self, sequence: int, tokens: Sequence[int]) -> None:
+        self._tokens[sequence][self._reach :] = tokens
+
     def copy(self, source: int, target: int) -> None:
         self._tokens[target] = self._tokens[source].copy()
 

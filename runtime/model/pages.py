@@ -1,77 +1,125 @@
-"""Which pages of the KV cache each sequence holds. All layers with one window use the same numbers."""
+"""Which blocks of one kind each sequence holds."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import count
 
 import numpy as np
 
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
-from strata_compile.formats.graph.memory import kept_tokens, sequence_pages
+from strata_compile.formats.graph.memory import kept_tokens, sequence_blocks, table_places
+from strata_compile.runtime.model.blocks import Blocks
+
+Span = tuple[int, int, int]  # a sequence, and the start and end of its positions in a step
 
 _NONE = -1
 
 
 class Pages:
-    """`table[position // PAGE_TOKENS, sequence]` is a page's number. During a prompt's step it may be ~n, for
-    the n-th *passing* page: one that is out of the window by the step's end, and lies among the values."""
+    """`table[position // PAGE_TOKENS, sequence]` is a block's number, and a state has place 0. During a
+    prompt's step it may be ~n, for the n-th *passing* page: one that is out of the window by the step's end,
+    and lies among the values."""
 
-    def __init__(self, window: int | None, context: int, sequences: int) -> None:
-        self.window, self.count = window, sequences * sequence_pages(window, context)
-        self.table = np.full((sequence_pages(None, context), MOST_SEQUENCES), _NONE, np.int32)
-        self.version = 0  # rises whenever the table names a page that it did not
-        self._holders = [0] * self.count
-        self._free = list(reversed(range(self.count)))
+    def __init__(self, kind: int, blocks: Blocks, context: int) -> None:
+        self.kind, self._window, self._blocks = kind, max(kind, 0), blocks
+        self.table = np.full((table_places(kind, context), MOST_SEQUENCES), _NONE, np.int32)
+        self._ends = [0] * MOST_SEQUENCES  # from these places on, a sequence has nothing
+        self._stale = range(0)  # places where the stages' tables lack an entry
 
-    @property
-    def free_count(self) -> int:
-        return len(self._free)
+    def owns(self, sequence: int, start: int, end: int) -> bool:
+        """Whether these positions lie in one page that the sequence alone holds, as they mostly do."""
+        place = start // PAGE_TOKENS
+        return end <= (place + 1) * PAGE_TOKENS and self._is_own(self.table.item(place, sequence))
 
-    def extend(self, spans: list[tuple[int, int, int]]) -> list[tuple[int, int]]:
-        """Gives each sequence pages of its own for its positions from start to end. The result lists shared
-        pages with their replacements, which must become copies of them."""
-        copies, passing = [], count()
+    def lacking(self, sequence: int, start: int, end: int) -> int:
+        """How many blocks `extend` may take."""
+        kept, first = self._first_kept(end), start // PAGE_TOKENS
+        pages = enumerate(self.at(sequence, range(first, _places(end))), first)
+        return sum(not self._is_own(page) and (page >= 0 or place >= kept) for place, page in pages)
+
+    def claim(self, sequence: int, start: int, end: int) -> int:
+        """The most blocks that it takes beyond those that it has, in any steps from start to end."""
+        if end <= start:
+            return 0
+        first = start // PAGE_TOKENS
+        new = _places(end) - first - self._is_own(self.table.item(first, sequence))
+        if not self._window:
+            return new
+        own = sum(map(self._is_own, self.at(sequence, range(self._first_kept(start), first + 1))))
+        return min(new, sequence_blocks(self.kind, end) - own)
+
+    def extend(self, spans: Sequence[Span]) -> None:
+        """Gives each sequence pages of its own for its span. A shared one is replaced by a copy."""
+        passing = count()
         for sequence, start, end in spans:
-            for place in range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS)):
-                old = int(self.table[place, sequence])
-                if old >= 0 and self._holders[old] == 1:
-                    continue
-                self.version += 1
-                if old < 0 and place < self._first_kept(end):
-                    self.table[place, sequence] = ~next(passing)
-                    continue
-                self.table[place, sequence] = new = self._free.pop()
-                self._holders[new] = 1
-                if old >= 0:
-                    self._holders[old] -= 1
-                    copies.append((old, new))
-        return copies
+            first, stop = start // PAGE_TOKENS, _places(end)
+            if (old := self.table.item(first, sequence)) >= 0:
+                if not self._is_own(old):
+                    self._replace(sequence, first, old)
+                first += 1
+            kept = max(first, self._first_kept(end))
+            gone = [~next(passing) for _ in range(first, kept)]
+            self.put(sequence, first, gone + self._blocks.take(self.kind, stop - kept))
 
     def slide(self, sequence: int, start: int, end: int) -> None:
         """Lets go of what has left the window while the sequence grew from start to end."""
-        self._release(sequence, range(self._first_kept(start), self._first_kept(end)))
+        if places := range(self._first_kept(start), self._first_kept(end)):
+            self._release(sequence, places)
 
-    def reaches(self, sequence: int, length: int) -> bool:
-        """Whether the pages are still there that a token at position `length` needs."""
-        first = max(length + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
-        return bool((self.table[first : -(-length // PAGE_TOKENS), sequence] >= 0).all())
+    def needed(self, length: int) -> range:
+        """The places of the pages that a token at position `length` sees."""
+        return range(max(length + 1 - self._window, 0) // PAGE_TOKENS if self._window else 0, _places(length))
 
     def cut(self, sequence: int, length: int) -> None:
-        first = -(-length // PAGE_TOKENS)
-        self._release(sequence, (first + np.flatnonzero(self.table[first:, sequence] >= 0)).tolist())
+        if places := range(_places(length), self._ends[sequence]):
+            self._release(sequence, places)
+            self._ends[sequence] = places.start
 
     def share(self, source: int, target: int) -> None:
-        self.table[:, target] = pages = self.table[:, source]
-        for page in pages[pages >= 0]:
-            self._holders[page] += 1
-        self.version += 1
+        pages = self.at(source, range(self._ends[source]))
+        self._blocks.hold(page for page in pages if page >= 0)
+        self.put(target, 0, pages)
+
+    def at(self, sequence: int, places: range) -> list[int]:
+        pages: list[int] = self.table[places.start : places.stop, sequence].tolist()
+        return pages
+
+    def put(self, sequence: int, first: int, pages: Sequence[int]) -> None:
+        """The table takes over a reference to each."""
+        if pages:
+            end, stale = first + len(pages), self._stale
+            self.table[first:end, sequence], self._ends[sequence] = pages, max(self._ends[sequence], end)
+            self._stale = range(min(first, stale.start), max(end, stale.stop)) if stale else range(first, end)
+
+    def publish(self, *, whole: bool) -> None:
+        """Brings the stages' tables up to date. `whole` is for when blocks have moved."""
+        if places := range(max(self._ends)) if whole else self._stale:
+            entries = self.table[places.start : places.stop].ravel().tolist()
+            for heap in self._blocks.heaps:
+                if self.kind in heap.store.layout.sizes:
+                    addresses = np.array(list(map(heap.addresses.get, entries, entries)), np.int64)
+                    heap.store.write_table(self.kind, places.start, addresses.reshape(-1, MOST_SEQUENCES))
+        self._stale = range(0)
+
+    def _is_own(self, page: int) -> bool:
+        return self._blocks.holders.get(page) == 1
+
+    def _replace(self, sequence: int, place: int, old: int) -> None:
+        (new,) = self._blocks.take(self.kind, 1)
+        try:
+            self._blocks.copy(old, new)
+        except BaseException:
+            self._blocks.release([new])
+            raise
+        self.put(sequence, place, [new])
+        self._blocks.release([old])
 
     def _first_kept(self, length: int) -> int:
-        return max(length - kept_tokens(self.window), 0) // PAGE_TOKENS if self.window else 0
+        return max(length - kept_tokens(self._window), 0) // PAGE_TOKENS if self._window else 0
 
-    def _release(self, sequence: int, places: Iterable[int]) -> None:
-        for place in places:
-            page, self.table[place, sequence] = int(self.table[place, sequence]), _NONE
-            if page >= 0:
-                self._holders[page] -= 1
-                if not self._holders[page]:
-                    self._free.append(page)
+    def _release(self, sequence: int, places: range) -> None:
+        self._blocks.release(page for page in self.at(sequence, places) if page >= 0)
+        self.table[places.start : places.stop, sequence] = _NONE
+
+
+def _places(length: int) -> int:
+    return -(-length // PAGE_TOKENS)

@@ -13,11 +13,15 @@ from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import scratch_for, workspace_row_bytes
 from strata_compile.runtime.backend import Backend
+from strata_compile.runtime.checks import is_integer
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.loading import start
+from strata_compile.runtime.model.heap import Heap
 from strata_compile.runtime.model.language_model import LanguageModel
+from strata_compile.runtime.model.limit import longest_context, settle_limit
 from strata_compile.runtime.model.ngrams import NgramReader
 from strata_compile.runtime.model.steps import Executor
+from strata_compile.runtime.model.store import Bounds
 
 
 def start_model(
@@ -29,32 +33,43 @@ def start_model(
     *,
     strict: bool = False,
     sequences: int = 1,
+    context: int | None = None,
     by_layer: bool = False,
 ) -> LanguageModel:
-    """On a card, each of the artifact's targets must have the graph's program.
+    """On a card, each of the artifact's targets must have the graph's program. `context` is guaranteed.
 
     `by_layer` is for the CPU and a model that may exceed memory: a step takes up to the plan's chunk,
     however long that lasts, and holds one layer's experts at a time.
     """
     if not 0 < sequences <= MOST_SEQUENCES:
         raise InputError(f"A model holds from 1 to {MOST_SEQUENCES} sequences, not {sequences}.")
-    plan = artifact.manifest
+    if context is not None and not (is_integer(context) and context > 0):
+        raise InputError(f"The context must be a number of tokens above 0, not {context!r}.")
+    plan = _for_context(artifact.manifest, context)
+    cards = tuple(_with_reserves(plan, card, graph) for card in plan.cards)
+    bounds = Bounds(
+        plan.settings.context,
+        longest_context(plan, context),
+        {card.gpu: plan.machine.gpus[card.gpu].memory_bytes - sum(card.reserves.values()) for card in cards},
+    )
     pool_bytes = pools(graph, workspace_row_bytes(plan.model)).body.size_bytes(plan.settings.chunk_tokens)
-    cards = tuple(_leaving_room(plan, card, graph, sequences, pool_bytes) for card in plan.cards)
+    cards = tuple(_leaving_room(plan, card, pool_bytes) for card in cards)
     artifact = replace(artifact, manifest=replace(plan, cards=cards))
     with ExitStack() as stack:
         experts = stack.enter_context(start(backend, artifact, weights, strict=strict, pool_bytes=pool_bytes))
         with session_of(experts).open() as running:
-            executor = _executor(running, artifact, graph, dense, sequences, by_layer)
+            executor = _executor(running, artifact, graph, dense, bounds, by_layer)
+            heaps = [Heap(store) for store in executor.stores]
+            limit = settle_limit(plan, graph, heaps, context)
         ngrams = ngrams_of(graph)
         reader = NgramReader(ngrams, dense.table(ngrams.table)) if ngrams else None
-        model = LanguageModel(experts, graph, executor, plan.settings.context, sequences, reader)
+        model = LanguageModel(experts, graph, executor, heaps, limit, sequences, reader)
         stack.pop_all()
     return model
 
 
 def _executor(
-    running: Backend, artifact: Artifact, graph: Graph, dense: WeightSource, sequences: int, by_layer: bool
+    running: Backend, artifact: Artifact, graph: Graph, dense: WeightSource, bounds: Bounds, by_layer: bool
 ) -> Executor:
     """Each is imported only when wanted, as its back end is."""
     if running.name == "cpu":
@@ -62,22 +77,34 @@ def _executor(
         from strata_compile.runtime.cpu.executor import CpuExecutor
 
         assert isinstance(running, CpuBackend)
-        return CpuExecutor(running, graph, dense, sequences, by_layer=by_layer)
+        return CpuExecutor(running, graph, dense, bounds, by_layer=by_layer)
     from strata_compile.runtime.cuda.backend import CudaBackend
     from strata_compile.runtime.cuda.executor import CudaExecutor
 
     assert isinstance(running, CudaBackend)
     programs = {target.launches.arch: target.program for target in artifact.targets if target.program}
-    return CudaExecutor(running, graph, programs, dense, sequences)
+    return CudaExecutor(running, graph, programs, dense, bounds)
 
 
-def _leaving_room(plan: Manifest, card: Card, graph: Graph, sequences: int, pool_bytes: int) -> Card:
-    """With reserves for just what comes after the experts. The plan may be for other dense weights or fewer
-    sequences, and the pool is taken with the experts' scratch."""
+def _for_context(plan: Manifest, context: int | None) -> Manifest:
+    """The reserve is the plan's, unless less will do."""
+    if context is None:
+        return plan
+    reserved = min(plan.settings.context, context)
+    return replace(plan, settings=replace(plan.settings, context=reserved, grows=context > reserved))
+
+
+def _with_reserves(plan: Manifest, card: Card, graph: Graph) -> Card:
+    """The plan may be for other dense weights, or another KV type."""
     settings, layers = plan.settings, range(card.first_layer, card.end_layer)
-    sizes = stage_reserves(plan.model, graph, layers, settings.chunk_tokens, settings.context, sequences)
-    if layers:
-        sizes[reserves.ACTIVATIONS] -= max(
-            pool_bytes - scratch_for(plan.model, settings.chunk_tokens).pool_bytes, 0
-        )
+    sizes = stage_reserves(plan.model, graph, layers, settings.chunk_tokens, settings.context)
     return replace(card, reserves=card.reserves | sizes)
+
+
+def _leaving_room(plan: Manifest, card: Card, pool_bytes: int) -> Card:
+    """With reserves for just what comes after the experts. The pool is taken with their scratch."""
+    if card.first_layer == card.end_layer:
+        return card
+    taken_bytes = max(pool_bytes - scratch_for(plan.model, plan.settings.chunk_tokens).pool_bytes, 0)
+    left = {reserves.ACTIVATIONS: card.reserves[reserves.ACTIVATIONS] - taken_bytes}
+    return replace(card, reserves=card.reserves | left)

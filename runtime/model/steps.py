@@ -1,6 +1,6 @@
 """What a step is made of, and what a back end does with one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.batch import Mode
-from strata_compile.runtime.model.pages import Pages
+from strata_compile.runtime.model.store import Store
 
 # Is told each MoE layer and the experts that it chose, as [rows, top_k], before they run. On the CPU it may
 # put others in their places. The array is valid only during the call.
@@ -51,12 +51,8 @@ class Batch:
     mode: Mode
     feeds: Sequence[Feed]
     positions: Sequence[int]  # of each feed's first token
-    pages: Mapping[int | None, Pages]  # by window
+    rows: int
     ngram_rows: NDArray[np.uint8] | None = None  # [rows, bytes], for a graph with an n-gram table
-
-    @property
-    def rows(self) -> int:
-        return sum(len(feed.tokens) for feed in self.feeds)
 
     @property
     def outputs(self) -> list[int]:
@@ -74,7 +70,19 @@ class Executor(Protocol):
     takes in those before its own first position, so they can be taken back. Position 0 starts afresh.
     """
 
-    most_rows: int  # of a prompt's step
+    name: str  # differs where the same tokens leave other layouts of bytes in the blocks
+
+    @property
+    def stores(self) -> Sequence[Store]:
+        """One for each stage."""
+
+    @property
+    def most_rows(self) -> int:
+        """Of a prompt's step. It may change when slots are ceded or given back."""
+
+    @property
+    def streams_misses(self) -> bool:
+        """Whether a prompt's step fetches experts, and so is costly however short."""
 
     def prompt_rows(self, length: int) -> int:
         """The most that a step should have in a prompt so long, since nothing else is served meanwhile."""
@@ -84,9 +92,3 @@ class Executor(Protocol):
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs."""
-
-    def copy_page(self, window: int | None, source: int, target: int) -> None:
-        """In every layer with that window."""
-
-    def copy_state(self, source: int, target: int) -> None:
-        """From one sequence to another, in every Delta and Recall."""

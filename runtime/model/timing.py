@@ -7,6 +7,7 @@ import numpy as np
 
 from strata_compile.formats.batch import NO_TOKEN, Mode
 from strata_compile.formats.errors import StrataError
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.model.language_model import LanguageModel
 from strata_compile.runtime.model.steps import Draw, Feed
 
@@ -25,10 +26,11 @@ class ModelTiming:
 def time_model(lm: LanguageModel) -> ModelTiming | None:
     """None where the context is too short. All tokens are random, since an answer to random tokens may loop,
     and would then miss nothing."""
-    if lm.context < _LEAST_CONTEXT:
+    context = min(lm.context, session_of(lm.experts).backend.manifest.settings.context)  # as it was planned
+    if context < _LEAST_CONTEXT:
         return None
-    steps = min(_MOST_STEPS + 1, -(-lm.context // 2))
-    length = min(_PROMPT_TOKENS[lm.experts.backend], lm.context - steps)
+    steps = min(_MOST_STEPS + 1, -(-context // 2))
+    length = min(_PROMPT_TOKENS[lm.experts.backend], context - steps)
     rng, sequence = np.random.default_rng(0), lm.new_sequence()
 
     def seconds(count: int, mode: Mode) -> float:

@@ -6,7 +6,7 @@ INLINE void append(const Arguments& a) {
     const size_t r = blockIdx.y;
     const int first = (blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP) * WARP_HEADS;
     const Row row = row_of(a, r);
-    const int page = page_of(a, row.sequence, row.position);
+    const Page page = page_of(a, row.sequence, row.position);
     const HeadMaker maker(a, row.position);
     wait_for_previous_kernel();
     let_next_kernel_start();

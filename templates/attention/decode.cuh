@@ -112,7 +112,7 @@ INLINE void attend(const Arguments& a) {
     int first = span.start + blockIdx.x * PASS_TOKENS + warp * TILE_TOKENS;
     const auto page_at = [&](int position) { return position < end ? page_of(a, row.sequence, position) : 0; };
     const uint4* tokens = key_in(a, page_at(first), kv_head, first);
-    int next_page = page_at(first + stride);
+    Page next_page = page_at(first + stride);
     Tile tile;
     if constexpr (APPENDS) {
         tile.load_keys(tokens, cached_end - first), tile.load_values(tokens, cached_end - first);

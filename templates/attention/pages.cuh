@@ -1,12 +1,12 @@
-// The KV cache. A page is [KV_HEADS, keys and values, PAGE_TOKENS] heads.
+// The KV cache. A layer's part of a page is [KV_HEADS, keys and values, PAGE_TOKENS] heads.
 
 constexpr int GROUP = HEADS / KV_HEADS, SIDE_CHUNKS = PAGE_TOKENS * HEAD_CHUNKS;
 constexpr float NO_PEAK = -1e30f;  // of no scores. It is finite, so that two can be subtracted
 
 // Its value lies SIDE_CHUNKS further on. Only a prompt with a sliding window has pages below zero.
-INLINE uint4* key_in(const Arguments& a, int page, int kv_head, int position) {
-    const bool passing = WINDOW_LENGTH && page < 0;
-    return (passing ? a.passing : a.cache) + (size_t(passing ? ~page : page) * KV_HEADS + kv_head) * 2 * SIDE_CHUNKS + position % PAGE_TOKENS * HEAD_CHUNKS;
+INLINE uint4* key_in(const Arguments& a, Page page, int kv_head, int position) {
+    uint4* part = WINDOW_LENGTH && page < 0 ? a.passing + ~page * (KV_HEADS * 2 * SIDE_CHUNKS) : own_part(a, page);
+    return part + (kv_head * 2 * SIDE_CHUNKS + position % PAGE_TOKENS * HEAD_CHUNKS);
 }
 
 INLINE int oldest_seen_from(int position) { return WINDOW_LENGTH ? max(position + 1 - WINDOW_LENGTH, 0) : 0; }

@@ -41,7 +41,7 @@ INLINE void attend_prompt(const Arguments& a) {
     Lines lines;
 #pragma unroll 1
     for (; first < end; first += KEYS) {
-        const int next_page = page_of(a, segment.sequence, min(first + KEYS, end - 1));
+        const Page next_page = page_of(a, segment.sequence, min(first + KEYS, end - 1));
         await_copies<0>();
         __syncthreads();
         copy_tile(values, tile + SIDE_CHUNKS, end - first);

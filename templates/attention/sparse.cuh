@@ -5,11 +5,11 @@
 constexpr int HEAD_BLOCKS = ceil_div(GROUP, WARP_LINES);
 static_assert(THREADS == WARP && KEYS == TILE_TOKENS && PASS_TOKENS == TILE_TOKENS, "a pass is one warp's tile");
 
-// Lane n has the place of token n, in chunks from `start`.
-INLINE void gather_tile(uint4* target, const uint4* start, unsigned place) {
+// Lane n has the address of token n's key.
+INLINE void gather_tile(uint4* target, size_t place, int side) {
 #pragma unroll
     for (int i = 0, at = threadIdx.x; i < KEYS * HEAD_CHUNKS / WARP; i++, at += WARP)
-        copy_chunk(target + spread(at / HEAD_CHUNKS, at % HEAD_CHUNKS), start + __shfl_sync(ALL_LANES, place, at / HEAD_CHUNKS) + at % HEAD_CHUNKS);
+        copy_chunk(target + spread(at / HEAD_CHUNKS, at % HEAD_CHUNKS), (const uint4*)__shfl_sync(ALL_LANES, place, at / HEAD_CHUNKS) + (side * SIDE_CHUNKS + at % HEAD_CHUNKS));
 }
 
 INLINE void attend_sparse(const Arguments& a) {
@@ -30,17 +30,17 @@ INLINE void attend_sparse(const Arguments& a) {
         const int* chosen = a.blocks + r * (ceil_div(CHOSEN, WARP) * WARP);
         return n < in_blocks ? __ldcg(chosen + n / BLOCK_TOKENS) * BLOCK_TOKENS + n % BLOCK_TOKENS : row.position + 1 - span.end + n;
     };
-    const auto place_of = [&](int position) { return unsigned(key_in(a, page_of(a, row.sequence, position), kv_head, position) - a.cache); };
+    const auto place_of = [&](int position) { return size_t(key_in(a, page_of(a, row.sequence, position), kv_head, position)); };
 
     int first = blockIdx.x * KEYS, next_position = position_in(first + stride);
-    unsigned place = place_of(position_in(first));
+    size_t place = place_of(position_in(first));
 #pragma unroll 4
     for (int at = threadIdx.x; at < WARP_LINES * HEAD_CHUNKS; at += WARP) {
         const int line = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
         copy_chunk(queries + spread(line, chunk), a.queries + (r * HEADS + first_head + min(line, heads - 1)) * HEAD_CHUNKS + chunk);
     }
-    gather_tile(keys, a.cache, place), commit_copies();
-    gather_tile(values, a.cache + SIDE_CHUNKS, place), commit_copies();
+    gather_tile(keys, place, 0), commit_copies();
+    gather_tile(values, place, 1), commit_copies();
 
     Lines lines;
 #pragma unroll 1
@@ -49,13 +49,13 @@ INLINE void attend_sparse(const Arguments& a) {
         place = place_of(next_position), next_position = position_in(first + 2 * stride);
         await_copies<1>(), __syncwarp();
         lines.score(queries, keys), __syncwarp();
-        if (more) gather_tile(keys, a.cache, place);
+        if (more) gather_tile(keys, place, 0);
         commit_copies();
         if (first + KEYS > span.end) lines.mask([&](int) { return span.end - 1 - first; });
         lines.weigh();
         await_copies<1>(), __syncwarp();
         lines.add_values(values), __syncwarp();
-        if (more) gather_tile(values, a.cache + SIDE_CHUNKS, place);
+        if (more) gather_tile(values, place, 1);
         commit_copies();
     }
 

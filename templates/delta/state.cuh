@@ -13,7 +13,7 @@ struct State {
     int taken_in[VALUE_HEADS];              // the tokens that each head's state holds
 };
 
-INLINE State& state_of(const Arguments& a, int sequence) { return *(State*)(a.states + size_t(sequence) * STATE_BYTES); }
+INLINE State& state_of(const Arguments& a, int sequence) { return *(State*)__cvta_global_to_generic(__ldcg(a.states + sequence) + a.state_offset); }
 INLINE int key_head_of(int head) { return TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS); }
 
 INLINE float recent_input(const State& state, int position, int place) {

@@ -71,13 +71,14 @@ template <class Vector> struct Run {
     // Only the run that starts a segment looks into the ring. Tokens past the segment's end are zeros.
     INLINE void load(const Arguments& a, const Segment& segment, int first, bool starts) {
         const float* rows = a.mixed + size_t(segment.first_row + first) * CHANNELS + channel;
+        const State* state = starts ? &state_of(a, segment.sequence) : nullptr;
 #pragma unroll
         for (int n = 1 - TAPS; n < RUN; n++) {
             Vector& input = inputs[TAPS - 1 + n] = {};
             if (n >= 0 || !starts) {
                 if (n < segment.rows - first) input = __ldcg((const Vector*)(rows + n * CHANNELS));
             } else if (segment.position + n >= 0) {
-                input = __ldcg((const Vector*)&state_of(a, segment.sequence).recent[(segment.position + n) % RECENT_ROWS][channel]);
+                input = __ldcg((const Vector*)&state->recent[(segment.position + n) % RECENT_ROWS][channel]);
             }
         }
     }

@@ -7,7 +7,7 @@ INLINE void index_append(const Arguments& a) {
     const size_t r = blockIdx.x;
     const Segment segment = segment_of(a, r);
     const int position = segment.position + int(r) - segment.first_row, start = position / BLOCK_TOKENS * BLOCK_TOKENS;
-    const int page = page_of(a, segment.sequence, position);
+    const Page page = page_of(a, segment.sequence, position);
     const HeadMaker maker(a, head < HEADS ? position : start);
     wait_for_previous_kernel();
     let_next_kernel_start();

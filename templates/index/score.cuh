@@ -4,8 +4,13 @@
 constexpr int TOGETHER = 4, WARPS = THREADS / WARP, HEAD_PAIRS = ceil_div(HEADS, 2);
 static_assert(SCORE_RUN == 16, "a run is a product's rows");
 
-// A *slot* is room for one row's scores.
-INLINE float* run_of_scores(const Arguments& a, int slot, int run) { return a.scores + (size_t(run) * SCORED_ROWS + slot) * SCORE_RUN; }
+// A *slot* is room for one row's scores. A run's slots lie in the page of its first block, so they take memory only as
+// the sequence does. Rows that share a page have different slots.
+INLINE float* run_of_scores(const Arguments& a, Page page, int slot, int run) {
+    return (float*)__cvta_global_to_generic(page + a.scores_offset) + (run % ceil_div(PAGE_BLOCKS, SCORE_RUN) * SCORED_ROWS + slot) * SCORE_RUN;
+}
+
+INLINE Page page_of_run(const Arguments& a, int sequence, int run) { return page_of(a, sequence, run * SCORE_RUN * BLOCK_TOKENS); }
 
 INLINE int whole_blocks(int position) { return (position + 1) / BLOCK_TOKENS; }
 
@@ -17,7 +22,8 @@ struct Scorer {
         const int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
         const auto block_of = [&](int run, int half) { return min(run * SCORE_RUN + 8 * half + g, blocks - 1); };
         const auto page_for = [&](int run, int half) { return page_of(a, sequence, block_of(run, half) * BLOCK_TOKENS); };
-        int run = first_run + threadIdx.x / WARP, pages[2] = {page_for(run, 0), page_for(run, 1)};
+        int run = first_run + threadIdx.x / WARP;
+        Page pages[2] = {page_for(run, 0), page_for(run, 1)};
         for (int i = threadIdx.x; i < HEAD_PAIRS * 2 * TOGETHER * HEAD_CHUNKS; i += THREADS) {
             const int chunk = i % HEAD_CHUNKS, column = i / HEAD_CHUNKS % (2 * TOGETHER), pair = i / HEAD_CHUNKS / (2 * TOGETHER), head = 2 * pair + column % 2;
             const bool exists = column / 2 < rows && head < HEADS;
@@ -27,6 +33,7 @@ struct Scorer {
 
 #pragma unroll 1
         for (; run * SCORE_RUN < blocks; run += step) {
+            float* to = run_of_scores(a, page_of_run(a, sequence, run), first_slot + t, run);
             uint4 keys[2][HEAD_CHUNKS / 4];
 #pragma unroll
             for (int half = 0; half < 2; half++) {
@@ -47,9 +54,7 @@ struct Scorer {
 #pragma unroll
                 for (int i = 0; i < 4; i++) scores[i / 2] += fmaxf(d[i], 0);
             }
-            if (t >= rows) continue;
-            float* to = run_of_scores(a, first_slot + t, run);
-            to[g] = scores[0], to[g + 8] = scores[1];
+            if (t < rows) to[g] = scores[0], to[g + 8] = scores[1];
         }
         __syncthreads();
     }

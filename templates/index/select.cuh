@@ -6,18 +6,19 @@ constexpr int BINS = 2048, THREAD_BINS = BINS / THREADS, CHOSEN_STRIDE = ceil_di
 // A thread's scores, which are neighbours. The first run stays in registers.
 struct OwnScores {
     const Arguments& a;
-    const int slot, blocks, runs, first_run;
+    const int sequence, slot, blocks, runs, first_run;
     unsigned kept[SCORE_RUN];
 
-    INLINE OwnScores(const Arguments& a, int slot, int blocks)
-        : a(a), slot(slot), blocks(blocks), runs(ceil_div(blocks, SCORE_RUN * THREADS)), first_run(threadIdx.x * runs) {
+    INLINE OwnScores(const Arguments& a, int sequence, int slot, int blocks)
+        : a(a), sequence(sequence), slot(slot), blocks(blocks), runs(ceil_div(blocks, SCORE_RUN * THREADS)), first_run(threadIdx.x * runs) {
         if (first_run * SCORE_RUN < blocks) load(first_run, kept);
     }
 
     INLINE void load(int run, unsigned* bits) const {
+        const float* scores = run_of_scores(a, page_of_run(a, sequence, run), slot, run);
 #pragma unroll
         for (int i = 0; i < SCORE_RUN; i += 4) {
-            const uint4 four = __ldcg((const uint4*)(run_of_scores(a, slot, run) + i));
+            const uint4 four = __ldcg((const uint4*)(scores + i));
             bits[i] = four.x, bits[i + 1] = four.y, bits[i + 2] = four.z, bits[i + 3] = four.w;
         }
     }
@@ -54,8 +55,8 @@ struct Selector {
         return sum;
     }
 
-    INLINE void select(const Arguments& a, int slot, int blocks, int* chosen) {
-        const OwnScores scores(a, slot, blocks);
+    INLINE void select(const Arguments& a, int sequence, int slot, int blocks, int* chosen) {
+        const OwnScores scores(a, sequence, slot, blocks);
         int* own_bins = bins + threadIdx.x * THREAD_BINS;
 #pragma unroll
         for (int i = 0; i < THREAD_BINS; i++) own_bins[i] = 0;
@@ -108,7 +109,7 @@ INLINE void index_rows(const Arguments& a) {
     int* chosen = a.blocks + blockIdx.y * CHOSEN_STRIDE;
     if (blocks <= CHOSEN) return choose_all(blocks, chosen);
     scorer.score(a, row.sequence, blockIdx.y, 1, blocks, blockIdx.y, blockIdx.x * WARPS, busy * WARPS);
-    if (__syncthreads_or(threadIdx.x == 0 && arrives_last(a.tickets + blockIdx.y, busy))) selector.select(a, blockIdx.y, blocks, chosen);
+    if (__syncthreads_or(threadIdx.x == 0 && arrives_last(a.tickets + blockIdx.y, busy))) selector.select(a, row.sequence, blockIdx.y, blocks, chosen);
 }
 
 // For a prompt. Each block has TOGETHER slots, and takes so many rows at a time.
@@ -130,7 +131,7 @@ INLINE void index_prompt(const Arguments& a) {
             for (int n = 0; n < rows; n++) {
                 int* chosen = a.blocks + size_t(first + n) * CHOSEN_STRIDE;
                 if (const int blocks = whole_blocks(position + n); blocks <= CHOSEN) choose_all(blocks, chosen);
-                else selector.select(a, slot + n, blocks, chosen);
+                else selector.select(a, segment.sequence, slot + n, blocks, chosen);
             }
         }
 }

@@ -30,13 +30,14 @@ INLINE void recall_convolve(const Arguments& a) {
     }
     const Segment segment = segment_of(a, blockIdx.y);
     const int own = blockIdx.y - segment.first_row;
+    float4* ring = (float4*)__cvta_global_to_generic(__ldcg(a.states + segment.sequence) + a.state_offset);
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (blockIdx.x * THREADS + threadIdx.x >= ROW_QUADS || (own > 0 && own < REACH)) return;
 
     const size_t first = size_t(segment.first_row) * ROW_QUADS + quad;
     const auto input = [&](int n) { return __ldcg((const float4*)a.inputs + first + n * ROW_QUADS); };
-    const auto in_ring = [&](int n) { return (float4*)(a.states + size_t(segment.sequence) * STATE_BYTES) + (segment.position + n) % RECENT_ROWS * ROW_QUADS + quad; };
+    const auto in_ring = [&](int n) { return ring + (segment.position + n) % RECENT_ROWS * ROW_QUADS + quad; };
 #pragma unroll 1
     for (int n = own; n == own || (own == 0 && n < min(REACH, segment.rows)); n++) {
         float4 *y = (float4*)a.y + first + n * ROW_QUADS, sum = {};

@@ -60,6 +60,6 @@ def test_an_untied_embedding_stays_on_the_host_and_a_tied_one_on_the_card():
 def test_a_sliding_window_costs_the_same_at_any_long_context():
     graph = RandomModel(windows=(128,)).graph
     short, long = (
-        memory.cache_bytes(graph, range(1), n) - memory.page_table_bytes(n) for n in (4096, 131_072)
+        memory.cache_bytes(graph, range(1), n) - memory.table_bytes(128, n) for n in (4096, 131_072)
     )
     assert short == long == 8 * 64 * 2 * 2 * 64 * 2  # pages, tokens, heads, sides, numbers and bytes

@@ -14,7 +14,7 @@ from strata_compile.runtime.cpu.host import host_paths
 from strata_compile.runtime.cpu.native import exp
 from strata_compile.runtime.cpu.pool import CpuPool
 from strata_compile.runtime.model.steps import Feed
-from support.feeding import EXACT, read
+from support.feeding import EXACT, read, spoil
 from support.graphs import DELTA, RandomModel, apart
 
 # Groups of 7 heads take the attention kernel's tiles of 4, 2 and 1, and a head of 80 is padded.
@@ -54,7 +54,7 @@ def test_a_delta_gives_the_graphs_logits_in_the_same_bits_whatever_the_threads_a
     for threads, sizes, mode in (("3", [33], Mode.PROMPT), ("1", [8, 8, 1], Mode.VERIFY)):
         monkeypatch.setenv("STRATA_CPU_THREADS", threads)
         with shape.load("cpu") as model:
-            model._executor._lowered.states[0][:] = 0xFF  # NaN, and counts of −1
+            spoil(model)
             results.append(read(model, model.new_sequence(), tokens, sizes, mode))
     np.testing.assert_array_equal(*results)
     assert apart(results[0], shape.logits(tokens)).max() < EXACT
@@ -65,9 +65,7 @@ def test_what_a_page_held_before_does_not_matter():
     with SHAPE.load("cpu") as model:
         expected = _all_logits(model, tokens)
         model.free(0)
-        for layers in model._executor._lowered.pages.values():
-            for pages in layers:
-                pages[:] = 0xFF  # NaN
+        spoil(model)
         np.testing.assert_array_equal(_all_logits(model, tokens), expected)
 
 

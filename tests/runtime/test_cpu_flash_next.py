@@ -9,7 +9,7 @@ from strata_compile.formats.batch import Mode
 from strata_compile.formats.graph.checks import graph_fault
 from strata_compile.runtime.cpu import executor
 from strata_compile.runtime.cpu.host import host_paths
-from support.feeding import EXACT, read, require_close, skip
+from support.feeding import EXACT, read, require_close, skip, spoil
 from support.graphs import RandomModel, apart
 
 # Groups of 7 heads take tiles of 4, 2 and 1. Both kinds of head are padded, and so are 5 heads of an Index.
@@ -19,13 +19,6 @@ SHAPE = RandomModel(
 )  # fmt: skip
 
 
-def _spoil(model):
-    """Fills all that sequences keep with NaN."""
-    lowered = model._executor._lowered
-    for memory in (*lowered.pages[None], *lowered.states):
-        memory[:] = 0xFF
-
-
 @pytest.mark.parametrize("path", host_paths(), ids=lambda path: path.name)
 def test_a_row_has_the_graphs_logits_in_the_same_bits_whatever_the_threads_and_steps(path, monkeypatch):
     tokens, results = SHAPE.tokens(150), []
@@ -33,7 +26,7 @@ def test_a_row_has_the_graphs_logits_in_the_same_bits_whatever_the_threads_and_s
     for threads, sizes, mode in (("1", [101], Mode.PROMPT), ("3", [1, 8, 3], Mode.VERIFY)):
         monkeypatch.setenv("STRATA_CPU_THREADS", threads)
         with SHAPE.load("cpu") as model:
-            _spoil(model)
+            spoil(model)
             results.append(read(model, model.new_sequence(), tokens, sizes, mode))
     np.testing.assert_array_equal(*results)
     require_close(results[0], SHAPE.logits(tokens), EXACT)
@@ -54,14 +47,14 @@ def test_sizes_at_their_limits_give_the_graphs_logits(changes, monkeypatch):
     monkeypatch.setenv("STRATA_CPU_THREADS", "1")
     assert graph_fault(shape.graph) is None
     with shape.load("cpu") as model:
-        _spoil(model)
+        spoil(model)
         require_close(read(model, model.new_sequence(), tokens, [90, 7]), shape.logits(tokens), EXACT)
 
 
 def test_a_fork_and_its_source_go_on_from_the_middle_of_a_block():
     tokens, others = SHAPE.tokens(120), SHAPE.tokens(30, seed=1)
     with SHAPE.load("cpu", sequences=2) as model:
-        _spoil(model)
+        spoil(model)
         source = model.new_sequence()
         skip(model, source, tokens[:90])
         twin = model.fork(source)

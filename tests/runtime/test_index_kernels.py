@@ -38,15 +38,16 @@ class IndexOnCard(BareKernels):
         weights = {each: context.allocate(memory.weight_bytes(each)) for each in weights_of(o)}
         queries = context.allocate(_MOST_ROWS * o.heads * memory.cached_head_dim(o) * 2)
         self._places = Places(graph, weights, "values", values, [queries])
-        pages = memory.sequence_pages(None, length)
+        pages = memory.sequence_blocks(memory.FULL, length)
         table = np.pad(random.permutation(2 * pages).reshape(-1, 2), ((0, 0), (0, MOST_SEQUENCES - 2)))
         self.spaces |= {
-            "pages": context.allocate(memory.page_table_bytes(length)),
-            "cache": context.allocate(2 * pages * memory.page_bytes(o)),
-            "scores": context.allocate(memory.scores_bytes(o, length)),
+            "pages": context.allocate(memory.table_bytes(memory.FULL, length)),
+            "cache": 0,
+            "scores": memory.page_bytes(o),
             "tickets": context.allocate(memory.TICKET_BYTES),
         }
-        self.lane.upload(self.spaces["pages"], table.astype(np.int32))
+        size = memory.page_bytes(o) + memory.scores_bytes(o)
+        self.lane.upload(self.spaces["pages"], context.allocate(2 * pages * size) + table * size)
         self.lane.upload(self.spaces["tickets"], np.zeros(memory.TICKET_BYTES, np.uint8))
         for address, vector in zip(weights.values(), self.norms, strict=True):
             self.lane.upload(address, vector)

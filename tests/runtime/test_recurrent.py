@@ -7,7 +7,7 @@ import pytest
 
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
-from strata_compile.runtime.cpu.executor import CpuExecutor
+from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.model.steps import Feed
 from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
 from support.graphs import DELTA, RandomModel
@@ -99,8 +99,9 @@ def test_a_fork_that_fails_takes_no_sequence(monkeypatch):
     with HYBRID.load("cpu", sequences=2) as model:
         sequence = model.new_sequence()
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(CpuExecutor, "copy_state", lambda *_: 1 / 0)
+            patch.setattr(HostStore, "copy", lambda *_: 1 / 0)
             model.fork(sequence)
+        assert model.held_blocks == 1
         assert model.fork(sequence) == 1
 
 

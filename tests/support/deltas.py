@@ -1,6 +1,5 @@
 """Gated DeltaNet's kernels by themselves, on inputs that a test chooses."""
 
-
 import numpy as np
 
 from strata_compile.codegen.dense.delta import lower_delta
@@ -41,7 +40,9 @@ class DeltaOnCard(BareKernels):
         for address, vector in zip(weights.values(), case.weights, strict=True):
             self.lane.upload(address, vector)
         prepared = context.allocate(rows * memory.prepared_row_bytes(delta))
-        self.spaces["cache"] = context.allocate(sequences * memory.state_bytes(delta))
+        self.spaces |= {"cache": 0, "states": context.allocate(8 * sequences)}
+        states = [context.allocate(memory.state_bytes(delta)) for _ in range(sequences)]
+        self.lane.upload(self.spaces["states"], np.array(states, np.int64))
         self.kernels = lower_delta(
             delta, Places(case.graph, weights, "values", self._values, [prepared]), "prompt"
         )

@@ -1,5 +1,7 @@
 """Feeds tokens to a loaded model in steps of any kind, and bounds the error of its logits."""
 
+import ctypes
+
 import numpy as np
 
 from strata_compile.formats.batch import Mode
@@ -35,6 +37,12 @@ def every_regime(model, tokens):
             read(model, sequence, tokens[-5:], [5], Mode.VERIFY),
         ]
     )
+
+
+def spoil(model):
+    """On the CPU, fills the reserve with NaN, and with counts of −1."""
+    (store,) = model._executor.stores
+    ctypes.memset(store.reserve, 0xFF, store.layout.reserve_bytes(store.bounds.reserved))
 
 
 def require_close(logits, exact, bound):

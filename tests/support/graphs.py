@@ -95,15 +95,22 @@ class RandomModel:
             return 4 * noise * (self.streams / weight.shape[0]) ** 0.5
         return 1 + noise / 4 if "norm" in weight.name else noise / (1 if "sinks" in weight.name else 4)
 
-    def load(self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, **options):
-        """`path` is an older architecture, whose code the card at hand is to run."""
+    def load(
+        self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, trained=None,
+        given=None, **options,
+    ):  # fmt: skip
+        """`path` is an older architecture, whose code the card at hand is to run.
+
+        With `trained`, sequences may grow beyond `context` to so many tokens. `given` is the start's context.
+        """
         machine = machine_for(*slot_limits)
         manifest = plan(self.model, machine, options=PlanOptions(**{"cpu_share": 0} | options))
-        settings = replace(manifest.settings, chunk_tokens=chunk_tokens, context=context)
+        settings = replace(manifest.settings, chunk_tokens=chunk_tokens, context=context, grows=bool(trained))
+        manifest = replace(manifest, model=replace(manifest.model, trained_context=trained))
         targets = () if backend == "cpu" else (self.target(machine.gpus[0].arch, path),)
         artifact = Artifact(replace(manifest, settings=settings), targets)
         return start_model(
-            backend, artifact, self.graph, self.weights, self, strict=True, sequences=sequences
+            backend, artifact, self.graph, self.weights, self, strict=True, sequences=sequences, context=given
         )
 
     def target(self, arch, path=None):

@@ -76,6 +76,7 @@ BUILT_IN unsigned __dp2a_lo(unsigned a, unsigned b, unsigned sum) { return sum +
 
 // Memory
 
+BUILT_IN void* __cvta_global_to_generic(size_t address) { return (void*)address; }
 template <class T> BUILT_IN T __ldg(const T* from) { return *from; }
 template <class T> BUILT_IN T __ldcg(const T* from) { return *from; }
 template <class T> BUILT_IN T __ldcv(const T* from) { return *from; }

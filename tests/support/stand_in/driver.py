@@ -191,6 +191,13 @@ class Driver:
             stream.put(lambda: raw_bytes(target, size).__setitem__(..., access.read(source, size)))
             self._wait(stream.tail)
 
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        stream, access = self._stream(stream), Access(self.memory, self._current, "memcpy")
+        self._require_on(self._current, target, size)
+        self._require_on(self._current, source, size)
+        require(abs(target - source) >= size, "a copy overlaps itself")
+        stream.put(lambda: access.write(target, access.read(source, size)))
+
     def cuMemcpyPeerAsync(self, target, receiver, source, sender, size, stream):
         """It needs no peer access: without it, the driver goes through the host."""
         stream, access = self._stream(stream), Access(self.memory, sender, "memcpy", frozenset([receiver]))
