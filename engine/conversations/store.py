@@ -192,7 +192,7 @@ class Conversations:
         self._touch(nodes)  # first, so that room is made at the cost of others
         if names:  # a lack of room should show before the disk is read
             lm.reserve(sequence, (len(parked) + len(names) - 1) * PAGE_TOKENS + 1)
-            lm.commit(sequence, 0)
+            lm.reserve(sequence, 0)
         loaded = lm.load_pages([self._parked[node] for node in parked]) if parked else []
         try:
             for first in range(0, len(names), self._batch_pages):

@@ -7,6 +7,7 @@ otherwise have none.
 """
 
 from collections.abc import Collection
+from math import sqrt
 
 from strata_compile.engine.conversations.tree import Snapshot
 
@@ -21,11 +22,16 @@ class Lineage:
         self._newest = newest
         self._previous = {snapshot: snapshot.previous() for snapshot in snapshots}
         self._branches = dict.fromkeys(snapshots, 0)
+        # Of the branch that was used last: the next snapshot, and the one at its end.
+        self._next: dict[Snapshot, Snapshot] = {}
+        self._end = {snapshot: snapshot for snapshot in snapshots}
         self._used_ns = {snapshot: snapshot.used_ns for snapshot in snapshots}  # or any later one's, if later
         for snapshot in sorted(snapshots, key=lambda each: -each.length):
             if previous := self._previous[snapshot]:
                 self._branches[previous] += 1
                 self._used_ns[previous] = max(self._used_ns[previous], self._used_ns[snapshot])
+                if self._used_ns[snapshot] >= self._used_ns[self._next.get(previous, snapshot)]:
+                    self._next[previous], self._end[previous] = snapshot, self._end[snapshot]
         self.other_ends = [each for each in snapshots if not self._branches[each] and each is not newest]
         self._live_ends = [end for end in self.other_ends if not self._is_left_behind(end)]
         latest: set[Snapshot] = set()
@@ -36,10 +42,9 @@ class Lineage:
         self._spares = dict.fromkeys(each for each in snapshots if each not in latest)
 
     def least_useful(self, budget_bytes: int) -> Snapshot | None:
-        """Never the newest. Of a conversation's spares it is the one that saves the fewest tokens, which
-        leaves the rest evenly spread."""
+        """Never the newest. The least recently used conversation loses its spares first."""
         oldest = min(self._live_ends, key=self._used_ns.__getitem__, default=None)
-        spare = min(self._spares, key=lambda each: (self._used_ns[each], self._saving(each)), default=None)
+        spare = min(self._spares, key=lambda each: (self._used_ns[each], self._worth(each)), default=None)
         if spare and (
             oldest is None
             or self._used_ns[spare] <= oldest.used_ns
@@ -58,6 +63,8 @@ class Lineage:
         previous = self._previous[end]
         return bool(previous and self._branches[previous] > 1 and self._used_ns[previous] > end.used_ns)
 
-    def _saving(self, snapshot: Snapshot) -> int:
+    def _worth(self, snapshot: Snapshot) -> float:
+        """The gap that it would leave. A gap counts for less far from the end, where edits are rarer."""
         previous = self._previous[snapshot]
-        return (snapshot.length - (previous.length if previous else 0)) * max(self._branches[snapshot], 1)
+        gap = self._next.get(snapshot, snapshot).length - (previous.length if previous else 0)
+        return gap * max(self._branches[snapshot], 1) / sqrt(self._end[snapshot].length - snapshot.length + 1)

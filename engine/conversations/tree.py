@@ -95,5 +95,6 @@ class Snapshot:
                 earlier := [s for s in node.snapshots.values() if s is not self and run.startswith(s.run)]
             ):
                 return max(earlier, key=lambda snapshot: len(snapshot.run))
-            node, run = node.parent, node.run
+            run = node.run
+            node = node.parent
         return None
