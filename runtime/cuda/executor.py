@@ -1,7 +1,7 @@
 """Runs a whole model's steps on its cards. A step of a few rows is one replay of a CUDA graph."""
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +24,16 @@ from strata_compile.runtime.model.store import Bounds
 from strata_compile.runtime.view import View
 
 _Ending = Literal["body", "logits", "greedy", "sampled"]
+
+
+def _writer(name: str) -> Callable[..., None]:
+    """It takes the batch record's bytes, a place in that field and an entry's values. NumPy is slower."""
+    entry, start = BATCH[name].base, (BATCH.fields or {})[name][1]
+    pack = struct.Struct("".join(entry[each].char for each in entry.names or ()) or entry.char).pack_into
+    return lambda record, n, *values: pack(record, start + n * entry.itemsize, *values)
+
+
+_put_output, _put_draw, _put_segment, _put_row = map(_writer, ("outputs", "draws", "segments", "rows"))
 
 
 class CudaExecutor:
@@ -52,7 +62,7 @@ class CudaExecutor:
             )
 
         self._record = on_host((1,), BATCH)
-        self._fields = {name: self._record[name][0] for name in BATCH.names or ()}
+        self._record_bytes = self._record.view(np.uint8).data
         self._seen = on_host((WINDOW_TOKENS, -(-graph.vocabulary // 32) * 4), np.dtype(np.uint8))
         self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
         spaces = {("seen", 0): self._seen.ctypes.data, ("chosen", 0): self._chosen.ctypes.data}
@@ -101,7 +111,7 @@ class CudaExecutor:
         for first in range(0, len(outputs), WINDOW_TOKENS):
             some = outputs[first : first + WINDOW_TOKENS]
             if first:
-                self._fields["outputs"][: len(some)] = some
+                self._record["outputs"][0, : len(some)] = some
                 last.fetch_record(self._record.ctypes.data, record_bytes(0))
                 last.run_head(rows[-1], len(some))
             logits[first : first + len(some)] = last.read_logits(len(some))
@@ -110,14 +120,13 @@ class CudaExecutor:
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         greedy = all(draw.is_greedy for draw in draws)
         for n, draw in enumerate(() if greedy else draws):
-            record = self._fields["draws"]
-            fitting = replace(draw, top_k=min(draw.top_k, self._graph.vocabulary))
-            record[n] = tuple(getattr(fitting, name) for name in record.dtype.names)
+            floats = draw.uniform, draw.top_p, draw.repetition_penalty, draw.temperature, draw.min_p
+            _put_draw(self._record_bytes, n, *floats, min(draw.top_k, self._graph.vocabulary))
             if draw.repetition_penalty != 1:
                 bits = np.packbits([False] if draw.seen is None else draw.seen, bitorder="little")
                 self._seen[n] = np.pad(bits, (0, self._seen.shape[1] - len(bits)))
         self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
-        return [int(token) for token in self._chosen[: len(draws)]]
+        return list(self._chosen[: len(draws)].tolist())
 
     def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
         lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)
@@ -132,26 +141,28 @@ class CudaExecutor:
         ending: _Ending,
         run_experts: Callable[[Call], None] | None = None,
     ) -> list[Rows]:
-        """It waits even after an error, since the next step rewrites the record."""
+        """It waits even after an error, since the next step rewrites the record. A replay gives no rows."""
+        key = batch.rows, len(outputs), ending
+        self._write_record(batch, outputs)
+        try:
+            if batch.mode == Mode.PROMPT or run_experts:
+                regime, rows = self._shape_of(batch)
+                self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
+                return rows
+            if key not in self._replays:
+                launch = partial(self._launch, *self._shape_of(batch), *key[1:], self._backend.launch)
+                self._replays[key] = self._backend.capture_launches(launch)
+            self._replays[key](None)
+            return []
+        finally:
+            self._wait()
+
+    def _shape_of(self, batch: Batch) -> tuple[Regime, list[Rows]]:
+        """It readies each stage's pool."""
         count, longest = batch.rows, max(len(feed.tokens) for feed in batch.feeds)
         regime: Regime = "prompt" if batch.mode == Mode.PROMPT else "one" if count == 1 else "window"
         pools = self._backend.loans.pools(count if regime == "prompt" else 0)
-        rows = [Rows(count, len(batch.feeds), longest, pool) for pool in pools]
-        self._write_record(batch, outputs)
-
-        def launch() -> None:
-            self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
-
-        try:
-            if regime == "prompt" or run_experts:
-                launch()
-            else:
-                if (key := (count, len(outputs), ending)) not in self._replays:
-                    self._replays[key] = self._backend.capture_launches(launch)
-                self._replays[key](None)
-        finally:
-            self._wait()
-        return rows
+        return regime, [Rows(count, len(batch.feeds), longest, pool) for pool in pools]
 
     def _launch(
         self,
@@ -176,18 +187,18 @@ class CudaExecutor:
             )
 
     def _write_record(self, batch: Batch, outputs: Sequence[int]) -> None:
-        fields, first = self._fields, 0
+        record, first = self._record_bytes, 0
         if batch.ngram_rows is not None:
             self._ngram_rows[: batch.rows, : batch.ngram_rows.shape[1]] = batch.ngram_rows
         for n, output in enumerate(outputs):
-            fields["outputs"][n] = output
+            _put_output(record, n, output)
         for n, (feed, position) in enumerate(zip(batch.feeds, batch.positions, strict=True)):
             count = len(feed.tokens)
-            fields["segments"][n] = first, count, feed.sequence, position
+            _put_segment(record, n, first, count, feed.sequence, position)
             if count == 1:
-                fields["rows"][first] = feed.tokens[0], position, feed.sequence, 0
+                _put_row(record, first, feed.tokens[0], position, feed.sequence, 0)
             else:
-                rows = fields["rows"][first : first + count]
+                rows = self._record["rows"][0, first : first + count]
                 rows["token"], rows["sequence"] = feed.tokens, feed.sequence
                 rows["position"] = np.arange(position, position + count)
             first += count

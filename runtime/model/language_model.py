@@ -51,7 +51,7 @@ class LanguageModel:
         ngrams: NgramReader | None = None,
     ) -> None:
         self.experts, self.vocabulary, self.most_sequences = experts, graph.vocabulary, sequences
-        self.context, self.context_limit = limit.tokens, limit.cause
+        self.graph, self.context, self.context_limit = graph, limit.tokens, limit.cause
         self._executor, self._session, self._row_limit = executor, session_of(experts), MOST_ROWS
         self._blocks = Blocks(heaps, smaller_kv_types(graph))
         self._cache = Cache(self._blocks, limit.tokens)
