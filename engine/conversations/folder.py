@@ -110,6 +110,10 @@ class Folder:
             writing.result()
             backlog_bytes -= size_bytes
 
+    def refresh(self) -> None:
+        """Waits for the writer, and then for a look at what others have added or deleted."""
+        self._writer.submit(self._tidy).result()
+
     def close(self) -> None:
         """Waits for all that is still to be written."""
         self._writer.submit(self._tidy)
@@ -183,7 +187,7 @@ class Folder:
         """Takes in what other servers have written, used and deleted. It opens no file."""
         found: dict[Name, os.stat_result] = {}
         abandoned = time.time() - _ABANDONED_S
-        with os.scandir(self._path) as entries:
+        with suppress(FileNotFoundError), os.scandir(self._path) as entries:
             for entry in entries:
                 with suppress(OSError):
                     if not entry.is_file(follow_symlinks=False):

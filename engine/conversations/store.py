@@ -152,6 +152,7 @@ class Conversations:
             if self._folder:
                 stack.callback(setattr, self, "_folder", None)
                 stack.callback(self._folder.close)
+                self._folder.refresh()
                 # The most recent first, which is what a small folder or a stop cut short should have.
                 if self._newest:
                     self._write_snapshot(self._newest)
