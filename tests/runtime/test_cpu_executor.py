@@ -10,6 +10,7 @@ from numba import njit
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.errors import StrataError
 from strata_compile.runtime.cpu import executor
+from strata_compile.runtime.cpu.halves import to_halves
 from strata_compile.runtime.cpu.host import host_paths
 from strata_compile.runtime.cpu.native import exp
 from strata_compile.runtime.cpu.pool import CpuPool
@@ -124,7 +125,7 @@ def test_keys_and_values_round_to_float16_as_numpy_rounds():
             [halves, ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, 2 * ties)]
         )
         ours, expected = np.zeros(len(floats), np.float16), floats.astype(np.float16)
-    njit(lambda *given: halves.to_halves(*given))(floats.ctypes.data, ours.ctypes.data, len(floats))
+    njit(lambda *given: to_halves(*given))(floats.ctypes.data, ours.ctypes.data, len(floats))
     np.testing.assert_array_equal(ours, expected)
 
 

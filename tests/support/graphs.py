@@ -16,6 +16,7 @@ from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.graph import operators as op
+from strata_compile.formats.graph.memory import stage_reserves
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.formats.quant import TYPES_BY_NAME
@@ -97,11 +98,12 @@ class RandomModel:
 
     def load(
         self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, trained=None,
-        given=None, **options,
+        given=None, unused_bytes=None, **options,
     ):  # fmt: skip
         """`path` is an older architecture, whose code the card at hand is to run.
 
         With `trained`, sequences may grow beyond `context` to so many tokens. `given` is the start's context.
+        `unused_bytes` makes the planned cards so small that each leaves just so much.
         """
         machine = machine_for(*slot_limits)
         manifest = plan(self.model, machine, options=PlanOptions(**{"cpu_share": 0} | options))
@@ -109,9 +111,20 @@ class RandomModel:
         manifest = replace(manifest, model=replace(manifest.model, trained_context=trained))
         targets = () if backend == "cpu" else (self.target(machine.gpus[0].arch, path),)
         artifact = Artifact(replace(manifest, settings=settings), targets)
+        if unused_bytes is not None:
+            artifact = replace(artifact, manifest=self._leaving(artifact.manifest, unused_bytes))
         return start_model(
             backend, artifact, self.graph, self.weights, self, strict=True, sequences=sequences, context=given
         )
+
+    def _leaving(self, manifest, unused_bytes):
+        gpus, settings = list(manifest.machine.gpus), manifest.settings
+        for card in manifest.cards:
+            layers = range(card.first_layer, card.end_layer)
+            dense = stage_reserves(self.model, self.graph, layers, settings.chunk_tokens, settings.context)
+            size = sum((card.reserves | dense).values()) + card.arena_bytes + unused_bytes
+            gpus[card.gpu] = replace(gpus[card.gpu], memory_bytes=size)
+        return replace(manifest, machine=replace(manifest.machine, gpus=tuple(gpus)))
 
     def target(self, arch, path=None):
         experts = build_target(replace(choose_spec(self.model, path or arch), arch=arch))
