@@ -28,7 +28,8 @@ _Ending = Literal["body", "logits", "greedy", "sampled"]
 
 def _writer(name: str) -> Callable[..., None]:
     """It takes the batch record's bytes, a place in that field and an entry's values. NumPy is slower."""
-    entry, start = BATCH[name].base, (BATCH.fields or {})[name][1]
+    assert BATCH.fields
+    entry, start = BATCH[name].base, BATCH.fields[name][1]
     pack = struct.Struct("".join(entry[each].char for each in entry.names or ()) or entry.char).pack_into
     return lambda record, n, *values: pack(record, start + n * entry.itemsize, *values)
 
