@@ -1,4 +1,11 @@
-"""The types in which the KV cache may hold keys and values."""
+"""The types in which the KV cache may hold keys and values.
+
+A quantised type cuts a padded head into blocks. With n bits, a block's float16 scale is its number of the
+largest size, sign and all, over −2ⁿ⁻¹. Each code is the nearest to a number over that scale, from −2ⁿ⁻¹ to
+2ⁿ⁻¹ − 1. Keys often have a few huge numbers, which would leave the rest of their block no precision. So keys
+and queries first go through the same orthonormal Hadamard matrix, which changes no score. Its size is the
+largest power of two that divides the padded head.
+"""
 
 from typing import Literal, cast, get_args
 

@@ -69,7 +69,7 @@ def ratios(ours: Row, theirs: Sequence[Row]) -> str:
 
 def divergence(ours: Logits, theirs: Logits, tokens: Sequence[int]) -> str:
     """Of the logits after each of the tokens."""
-    mine, its = _log_softmax(ours), _log_softmax(theirs)
+    mine, its = log_softmax(ours), log_softmax(theirs)
     mean_kl = (np.exp(its) * (its - mine)).sum(axis=1).mean()
     perplexities = (np.exp(-each[np.arange(len(tokens) - 1), tokens[1:]].mean()) for each in (mine, its))
     return (
@@ -78,7 +78,7 @@ def divergence(ours: Logits, theirs: Logits, tokens: Sequence[int]) -> str:
     )
 
 
-def _log_softmax(logits: Logits) -> NDArray[np.float64]:
+def log_softmax(logits: Logits) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
     result: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return result

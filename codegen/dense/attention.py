@@ -18,13 +18,13 @@ from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.fusion import Attention
 from strata_compile.formats.graph.memory import attention_slices, cached_head_dim, head_blocks, weight_bytes
 from strata_compile.formats.graph.operators import Attend, Linear, Paged, Rotation, Weight
+from strata_compile.formats.kv_types import KV_BITS
 from strata_compile.formats.program import Extent, Regime
 
 _APPEND_WARPS, _WARP_HEADS = 4, 4
 _MERGE_SHARES = 8
 _MOST_PREFETCHED_BYTES = 2 << 20  # about what arrives in the time, and what any card's L2 holds
 _PARTIALS: Arguments = {"float* partials": ("partials", 0)}
-_PAGES = ("attention/table", "attention/pages")
 _UNTURNED = Rotation((), adjacent=True)
 
 
@@ -77,7 +77,7 @@ def _append(step: Attention, at: Places) -> Bound:
     return KernelSpec(
         "append",
         f"Queries, keys and values for {_described(step.attend)}.",
-        (*_PAGES, "attention/heads", "attention/append"),
+        _headers(step.attend, "heads", "{}_heads", "append"),
         "append",
         (Extent(-(-heads // (_APPEND_WARPS * _WARP_HEADS))), ROWS, ONE),
         _APPEND_WARPS * WARP,
@@ -90,7 +90,7 @@ def _decode(step: Attention, at: Places, *, appends: bool) -> Bound:
     return KernelSpec(
         "attend_one" if appends else "attend_window",
         f"Attention for {'one row' if appends else 'a window'}, with {_described(attend)}.",
-        (*_PAGES, "attention/heads", "attention/halves", "attention/slices", "attention/decode"),
+        _headers(attend, "heads", "{}_heads", "halves", "slices", "{}_tile", "decode"),
         "attend",
         (Extent(attention_slices(attend)), Extent(attend.kv_heads * head_blocks(attend)), ROWS),
         decode_threads(attend),
@@ -104,7 +104,7 @@ def _merge(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "merge",
         f"The slices of {_described(attend)}.",
-        (*_PAGES, "attention/slices", "attention/merge"),
+        _headers(attend, "slices", "merge"),
         "merge",
         (Extent(attend.heads), ROWS, ONE),
         _MERGE_SHARES * cached_head_dim(attend) // 4,
@@ -130,7 +130,7 @@ def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "attend_prompt",
         f"Attention for a prompt, with {_described(attend)}.",
-        (*_PAGES, "attention/halves", "attention/lines", "attention/prompt"),
+        _headers(attend, "halves", "lines", "{}_copy", "prompt"),
         "attend_prompt",
         (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
         tiling.warps * WARP,
@@ -145,7 +145,7 @@ def _sparse(step: Attention, at: Places, *, sliced: bool) -> Bound:
     return KernelSpec(
         "attend_sparse",
         f"Attention over chosen blocks of {attend.block_tokens}, with {_described(attend)}.",
-        (*_PAGES, "attention/halves", "attention/slices", "attention/lines", "attention/sparse"),
+        _headers(attend, "halves", "slices", "lines", "{}_copy", "sparse"),
         "attend_sparse",
         (
             Extent(attention_slices(attend) if sliced else 1),
@@ -165,6 +165,12 @@ def _sparse(step: Attention, at: Places, *, sliced: bool) -> Bound:
     )
 
 
+def _headers(attend: Attend, *names: str) -> tuple[str, ...]:
+    """A name with braces has one header for float16, and one for codes."""
+    form, codes = ("half", ()) if attend.kv_type == "f16" else ("code", ("codes",))
+    return tuple(f"attention/{name.format(form)}" for name in ("table", "pages", *codes, *names))
+
+
 def table_constants(paged: Paged) -> tuple[tuple[str, Constant], ...]:
     return constants(
         HEAD_DIM=paged.head_dim,
@@ -178,6 +184,7 @@ def _cache_constants(attend: Attend, at: Places) -> tuple[tuple[str, Constant], 
     return table_constants(attend) + constants(
         HEADS=attend.heads,
         KV_HEADS=attend.kv_heads,
+        KV_BITS=KV_BITS[attend.kv_type],
         GATED=attend.gate is not None,
         WINDOW_LENGTH=attend.window or 0,
         CHOSEN=0 if attend.blocks is None else at.graph.widths[attend.blocks],
@@ -242,4 +249,4 @@ def _output_arguments(step: Attention, at: Places) -> Arguments:
 
 def _described(attend: Attend) -> str:
     window = f" and a window of {attend.window}" if attend.window else ""
-    return f"{attend.heads} and {attend.kv_heads} heads of {attend.head_dim}{window}"
+    return f"{attend.heads} and {attend.kv_heads} heads of {attend.head_dim} in {attend.kv_type}{window}"

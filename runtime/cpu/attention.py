@@ -10,7 +10,17 @@ from strata_compile.formats.graph.operators import Attend
 from strata_compile.runtime.cpu.attention_kernel import MOST_LANES, PEAK_AT, SUMS_AT, TOTALS_AT
 from strata_compile.runtime.cpu.halves import to_halves
 from strata_compile.runtime.cpu.instructions import ROW_BYTES, are_of_one_sequence, cache_at, row_at
-from strata_compile.runtime.cpu.native import call, clear_floats, floats_at, longs_at, native, shorts_at
+from strata_compile.runtime.cpu.kv_codes import hadamard, quantise
+from strata_compile.runtime.cpu.native import (
+    bytes_at,
+    call,
+    clear_floats,
+    copy_floats,
+    floats_at,
+    longs_at,
+    native,
+    shorts_at,
+)
 from strata_compile.runtime.cpu.sparse_kernels import LIST_BYTES
 from strata_compile.runtime.cpu.tasks import OWN_BYTES
 
@@ -44,6 +54,9 @@ def append(o: Any, task: int, own: int) -> None:
         place, offset = row_at(cache["batch"] + row * ROW_BYTES), 4 * size * (row * cache["kv_heads"] + head)
         index, within = divmod(place["position"], PAGE_TOKENS)
         page = head_page(cache, place["sequence"], index, head)
+        if cache["bits"] < 16:
+            _append_codes(cache, o["y"] + offset, o["z"] + offset, page, within, own)
+            continue
         to_halves(o["z"] + offset, page + 2 * padded * (PAGE_TOKENS + within), size)
         if cache["is_sparse"]:  # its keys are rows too
             clear_floats(page + 2 * padded * within, padded // 2)
@@ -52,6 +65,25 @@ def append(o: Any, task: int, own: int) -> None:
             to_halves(o["y"] + offset, own, size)
             for i in range(size):
                 shorts_at(page)[i * PAGE_TOKENS + within] = shorts_at(own)[i]
+
+
+@native
+def _append_codes(cache: Any, key: int, value: int, page: int, within: int, own: int) -> None:
+    size, padded, bits, row_bytes = cache["head_dim"], cache["padded_dim"], cache["bits"], cache["row_bytes"]
+    clear_floats(own, padded)
+    copy_floats(value, own, size)
+    quantise(own, padded, bits, page + row_bytes * (PAGE_TOKENS + within))
+    copy_floats(key, own, size)
+    hadamard(own, padded)
+    if cache["is_sparse"]:
+        quantise(own, padded, bits, page + row_bytes * within)
+        return
+    row, codes_bytes = own + 4 * padded, padded * bits // 8
+    quantise(own, padded, bits, row)
+    for i in range(codes_bytes):
+        bytes_at(page)[i * PAGE_TOKENS + within] = bytes_at(row)[i]
+    for i in range(codes_bytes // 2, row_bytes // 2):
+        shorts_at(page)[i * PAGE_TOKENS + within] = shorts_at(row)[i]
 
 
 @native
@@ -83,18 +115,19 @@ def _attend_rows(o: Any, cache: Any, first: int, rows: int, head: int, own: int)
     for n in range(rows * heads):
         offset = 4 * ((first + n // heads) * o["width"] + (head + n % heads) * size)
         begin_query(o, cache, o["x"] + offset, head + n % heads, own + n * record_bytes)
-    position, last = place["position"], place["position"] + rows - 1
+    position, last, key_dim = place["position"], place["position"] + rows - 1, cache["key_dim"]
     for index in range(max(position + 1 - window, 0) // PAGE_TOKENS, last // PAGE_TOKENS + 1):
         page, start = head_page(cache, place["sequence"], index, head // cache["group"]), index * PAGE_TOKENS
         if last - window < start and start + PAGE_TOKENS <= position + 1:
-            call(cache["kernel"], (own, rows * heads, page, size, padded, 0, PAGE_TOKENS))
+            call(cache["kernel"], (own, rows * heads, page, key_dim, padded, 0, PAGE_TOKENS))
             continue
         for row in range(rows):
             end = position + row + 1 - start
             begin, end = max(end - window, 0), min(end, PAGE_TOKENS)
             if begin < end:
                 call(
-                    cache["kernel"], (own + row * heads * record_bytes, heads, page, size, padded, begin, end)
+                    cache["kernel"],
+                    (own + row * heads * record_bytes, heads, page, key_dim, padded, begin, end),
                 )
     for n in range(rows * heads):
         offset = 4 * ((first + n // heads) * o["width"] + (head + n % heads) * size)
@@ -107,6 +140,8 @@ def begin_query(o: Any, cache: Any, query: int, head: int, record: int) -> None:
     clear_floats(record, SUMS_AT // 4 + 2 * padded)
     for i in range(cache["head_dim"]):
         floats_at(record + SUMS_AT)[padded + i] = floats_at(query)[i] * scale
+    if cache["bits"] < 16:
+        hadamard(record + SUMS_AT + 4 * padded, padded)
     floats_at(record + PEAK_AT)[0] = floats_at(o["vector"])[head] if o["vector"] else -np.inf
     floats_at(record + TOTALS_AT)[0] = 1 if o["vector"] else 0
 
@@ -125,4 +160,4 @@ def head_page(cache: Any, sequence: int, index: int, head: int) -> int:
     """The address of one KV head's part."""
     entry = longs_at(cache["table"])[index * MOST_SEQUENCES + sequence]
     page = entry + cache["offset"] if entry >= 0 else cache["passing"] + ~entry * cache["page_bytes"]
-    return int(page + head * 4 * PAGE_TOKENS * cache["padded_dim"])
+    return int(page + head * 2 * PAGE_TOKENS * cache["row_bytes"])

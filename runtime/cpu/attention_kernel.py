@@ -3,9 +3,9 @@
 attend(queries, count, page, head_dim, padded_dim, first, end)
     Takes so many queries over positions `first` to `end` of one KV head's page, by an online softmax.
 
-A page has float16 keys [padded_dim][PAGE_TOKENS] and then values [PAGE_TOKENS][padded_dim]. With the keys
-turned like this, a lane holds a position for scores and a column for values, and no product crosses lanes.
-A query's result thus does not depend on the queries that share its tile.
+A page has keys [padded_dim][PAGE_TOKENS] and then values [PAGE_TOKENS][padded_dim], as in cached_heads.py.
+With the keys turned like this, a lane holds a position for scores and a column for values, and no product
+crosses lanes. A query's result thus does not depend on the queries that share its tile.
 """
 
 import math
@@ -16,6 +16,8 @@ from itertools import product
 from llvmlite import ir
 
 from strata_compile.formats.batch import PAGE_TOKENS
+from strata_compile.formats.kv_types import KvType
+from strata_compile.runtime.cpu.cached_heads import CachedHeads
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.vectors import ADDRESS, F32, I32, I64, LINE_BYTES, Value, Vectors, exponential
 
@@ -27,23 +29,25 @@ MOST_LANES = 16
 
 _TILES = (4, 2, 1)  # queries that share a load of keys or values
 _AHEAD_BYTES = 4096  # the hardware's prefetcher stops at the end of each page of memory
-_Rows = Callable[[Value], tuple[Value, Value]]  # a row's address, and that of one to prefetch
+Load = Callable[[Value, int], Value]  # a vector of a row, as `CachedHeads` gives it
+_Rows = Callable[[Value], tuple[Load, Value]]  # a row, and the address of one to prefetch
 
 
-def generate_attention(path: CpuPath) -> str:
+def generate_attention(path: CpuPath, kv_type: KvType) -> str:
     module = ir.Module("attention")
     with Vectors.function(module, "attend", AttendKernel.arguments, path) as vectors:
-        AttendKernel(vectors, *vectors.ir.function.args).emit()
+        AttendKernel(vectors, kv_type, *vectors.ir.function.args).emit()
     return str(module)
 
 
 class AttendKernel:
     arguments = ADDRESS, I64, ADDRESS, I64, I64, I64, I64
 
-    def __init__(self, vectors: Vectors, *arguments: Value) -> None:
+    def __init__(self, vectors: Vectors, kv_type: KvType, *arguments: Value) -> None:
         self._v = vectors
         self._queries, self._count, self._page, self._head_dim, self._padded_dim, *span = arguments
         self._first, self._end = span
+        self._heads = CachedHeads(vectors, kv_type, self._padded_dim)
         self._record_bytes = vectors.ir.add(vectors.ir.mul(self._padded_dim, I64(8)), I64(SUMS_AT))
 
     def emit(self) -> None:
@@ -109,28 +113,29 @@ class AttendKernel:
         for total, place in zip(totals, places, strict=True):
             v.store(total, place)
 
-    def _keys(self, column: Value) -> tuple[Value, Value]:
-        row = self._v.at(self._page, column, 2 * PAGE_TOKENS)
-        return row, self._v.at(row, _AHEAD_BYTES)
+    def _keys(self, column: Value) -> tuple[Load, Value]:
+        ahead = self._v.at(self._heads.run(self._page, column), _AHEAD_BYTES)
+        return partial(self._heads.across, self._page, column), ahead
 
-    def _values(self, position: Value) -> tuple[Value, Value]:
+    def _values(self, position: Value) -> tuple[Load, Value]:
         """`position` counts from the span's first."""
-        v, row_bytes = self._v, self._v.ir.mul(self._padded_dim, I64(2))
+        v, row_bytes = self._v, self._heads.row_bytes
         row = v.at(v.at(self._page, v.ir.add(self._first, I64(PAGE_TOKENS)), row_bytes), position, row_bytes)
-        return row, v.at(row, _AHEAD_BYTES)
+        return partial(self._heads.along, row), v.at(row, _AHEAD_BYTES)
 
     def _product(
         self, factors: Sequence[Value], rows: _Rows, index: Value, count: Value, sums: Sequence[Value]
     ) -> Sequence[Value]:
-        """Adds one run of so many float16 rows to each query's sums, each times its next factor."""
+        """Adds one run of so many rows to each query's sums, each times its next factor."""
         v, vectors = self._v, len(sums) // len(factors)
+        first, run_bytes = v.ir.mul(index, I64(v.lanes * vectors)), v.lanes * vectors * self._heads.bits // 8
 
         def step(i: Value, totals: Sequence[Value]) -> Sequence[Value]:
-            row, ahead = (v.at(each, index, 2 * v.lanes * vectors) for each in rows(i))
-            for offset in range(0, 2 * v.lanes * vectors, LINE_BYTES):
-                v.prefetch(v.at(ahead, offset))
+            load, ahead = rows(i)
+            for offset in range(0, run_bytes, LINE_BYTES):
+                v.prefetch(v.at(v.at(ahead, index, run_bytes), offset))
             numbers = [v.spread(v.load(F32, v.at(each, i, 4))) for each in factors]
-            pairs = product(numbers, [v.load_halves(row, 2 * v.lanes * n) for n in range(vectors)])
+            pairs = product(numbers, [load(first, v.lanes * n) for n in range(vectors)])
             return [v.multiply_add(a, b, total) for (a, b), total in zip(pairs, totals, strict=True)]
 
         return v.loop(count, sums, step)

@@ -11,6 +11,7 @@ from strata_compile.formats.graph.memory import (
     recent_row_floats,
     recent_rows,
 )
+from strata_compile.formats.kv_types import KV_BITS, kv_bytes
 from strata_compile.runtime.cpu.attention import choose_tile
 from strata_compile.runtime.cpu.compiler import load_attention, load_delta, load_sparse
 from strata_compile.runtime.cpu.instructions import CACHE, DELTA, INDEX, RECALL
@@ -31,11 +32,19 @@ class SequenceCaches:
 
     def of_attention(self, attend: op.Attend, threads: int) -> int:
         path, is_sparse = self._space.path, attend.blocks is not None
-        kernel = load_sparse(path).attend if is_sparse else load_attention(path)[0]
+        kv_type, padded_dim = attend.kv_type, cached_head_dim(attend)
+        kernel = load_sparse(path, kv_type).attend if is_sparse else load_attention(path, kv_type)[0]
+        form = (
+            KV_BITS[kv_type],
+            kv_bytes(kv_type, padded_dim),
+            attend.head_dim if kv_type == "f16" else padded_dim,
+        )
         heads = attend.kv_heads, attend.heads // attend.kv_heads
         sight = attend.window or self._store.bounds.longest, is_sparse, attend.block_tokens.bit_length() - 1
         tile = choose_tile(attend, threads)
-        return self._space.record(CACHE, kernel, *self._paged(attend), self._passing, *heads, *sight, *tile)
+        return self._space.record(
+            CACHE, kernel, *self._paged(attend), self._passing, *heads, *sight, *tile, *form
+        )
 
     def of_index(self, index: op.Index) -> int:
         space, rotation = self._space, self._graph.rotations[index.rotation]

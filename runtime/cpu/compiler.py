@@ -12,12 +12,13 @@ from typing import Any
 from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 
-from strata_compile.formats import batch, scratch
+from strata_compile.formats import batch, kv_types, scratch
 from strata_compile.formats.codings import symbols, tracing
 from strata_compile.formats.codings.coding import Coding
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.files import cache_folder, write_file
 from strata_compile.formats.graph import operators
+from strata_compile.formats.kv_types import KvType
 from strata_compile.runtime.cpu.attention_kernel import generate_attention
 from strata_compile.runtime.cpu.delta_kernel import generate_delta
 from strata_compile.runtime.cpu.generator import generate
@@ -61,9 +62,9 @@ def load_kernels(coding: Coding, path: CpuPath) -> Kernels:
 
 
 @cache
-def load_attention(path: CpuPath) -> tuple[int, Any]:
+def load_attention(path: CpuPath, kv_type: KvType) -> tuple[int, Any]:
     """The address of the function that attention_kernel.py describes, and the owner of its memory."""
-    engine = _load(path, "attention", lambda: generate_attention(path))
+    engine = _load(path, ("attention", kv_type), lambda: generate_attention(path, kv_type))
     return engine.get_function_address("attend"), engine
 
 
@@ -75,8 +76,8 @@ def load_delta(path: CpuPath) -> tuple[int, Any]:
 
 
 @cache
-def load_sparse(path: CpuPath) -> SparseKernels:
-    engine = _load(path, "sparse", lambda: generate_sparse(path))
+def load_sparse(path: CpuPath, kv_type: KvType = "f16") -> SparseKernels:
+    engine = _load(path, ("sparse", kv_type), lambda: generate_sparse(path, kv_type))
     return SparseKernels(engine.get_function_address("score"), engine.get_function_address("attend"), engine)
 
 
@@ -101,7 +102,9 @@ def _load(path: CpuPath, subject: object, write: Callable[[], str]) -> Any:
 def revision() -> str:
     """A digest of the sources that decide the pool's machine code."""
     files = sorted(Path(__file__).parent.glob("*.py"))
-    files += [Path(str(module.__file__)) for module in (batch, operators, scratch, symbols, tracing)]
+    files += [
+        Path(str(module.__file__)) for module in (batch, kv_types, operators, scratch, symbols, tracing)
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

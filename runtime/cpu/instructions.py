@@ -71,6 +71,9 @@ CACHE = np.dtype(
         "block_shift",  # whose tokens are this power of two
         "tile_rows",  # a task has so many rows,
         "tile_heads",  # and so many heads of one group
+        "bits",  # of a cached number, or of its code
+        "row_bytes",  # of a cached head
+        "key_dim",  # the numbers of a key that count: once they are mixed, all the padded ones
     )
 )
 INDEX = np.dtype(

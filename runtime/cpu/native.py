@@ -117,6 +117,7 @@ atomic_load = _primitive(types.int32, 1, lambda b, at: b.load_atomic(_word(b, at
 atomic_add = _update("add")  # both return the old value
 atomic_swap = _update("xchg")
 
+bytes_at = _pointer(types.CPointer(types.uint8))
 shorts_at, ints_at, longs_at, floats_at, doubles_at = (
     _pointer(types.CPointer(kind)) for kind in (types.uint16, types.int32, _INT, types.float32, types.float64)
 )

@@ -53,7 +53,7 @@ def _attend(o: Any, cache: Any, row: int, head: int, heads: int, own: int) -> No
             position = at + ((blocks[slot] if slot < chosen else whole) - slot << shift)
             page = head_page(cache, place["sequence"], position // PAGE_TOKENS, kv_head)
             listed[n] = listed[PAGE_TOKENS + n]
-            listed[PAGE_TOKENS + n] = page + 2 * padded * (position % PAGE_TOKENS)
+            listed[PAGE_TOKENS + n] = page + cache["row_bytes"] * (position % PAGE_TOKENS)
         if start >= 0:
             call(cache["kernel"], (records, heads, own, size, padded, 0, min(seen - start, PAGE_TOKENS)))
 

@@ -7,8 +7,8 @@ attend(queries, count, listed, head_dim, padded_dim, 0, end)
     As in attention_kernel.py, over the first `end` of PAGE_TOKENS keys whose addresses are listed. As many
     more follow in the list, to be prefetched. A key's value lies PAGE_TOKENS rows after it.
 
-A key is a row of float16, padded with zeros, so that a block takes few cache lines. Its product with a query
-is thus summed across lanes, in an order that does not depend on the tile.
+A key is a row, as in cached_heads.py, so that a block takes few cache lines. An Index's are float16. Its
+product with a query is thus summed across lanes, in an order that does not depend on the tile.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ from itertools import product
 from llvmlite import ir
 
 from strata_compile.formats.batch import PAGE_TOKENS
-from strata_compile.runtime.cpu.attention_kernel import SUMS_AT, TERMS_AT, AttendKernel
+from strata_compile.formats.kv_types import KvType
+from strata_compile.runtime.cpu.attention_kernel import SUMS_AT, TERMS_AT, AttendKernel, Load
+from strata_compile.runtime.cpu.cached_heads import CachedHeads
 from strata_compile.runtime.cpu.host import CpuPath
 from strata_compile.runtime.cpu.vectors import ADDRESS, F32, I64, LINE_BYTES, Value, Vectors
 
@@ -26,14 +28,14 @@ SCORED_HEADS = 4
 LIST_BYTES = 2 * PAGE_TOKENS * 8
 
 
-def generate_sparse(path: CpuPath) -> str:
+def generate_sparse(path: CpuPath, kv_type: KvType) -> str:
     module = ir.Module("sparse")
     with Vectors.function(
         module, "score", (ADDRESS, I64, ADDRESS, ADDRESS, I64, I64, ADDRESS), path
     ) as vectors:
         _Score(vectors, *vectors.ir.function.args).emit()
     with Vectors.function(module, "attend", _AttendListed.arguments, path) as vectors:
-        _AttendListed(vectors, *vectors.ir.function.args).emit()
+        _AttendListed(vectors, kv_type, *vectors.ir.function.args).emit()
     return str(module)
 
 
@@ -43,6 +45,7 @@ class _Score:
         self._queries, self._tiles, self._keys, self._ahead, self._count, self._padded_dim, self._scores = (
             arguments
         )
+        self._heads = CachedHeads(vectors, "f16", self._padded_dim)
 
     def emit(self) -> None:
         b = self._v.ir
@@ -54,7 +57,7 @@ class _Score:
 
         def tile(number: Value, state: Sequence[Value]) -> Sequence[Value]:
             total, queries = state[0], self._rows(self._queries, number, SCORED_HEADS, 4)
-            for products in _products(v, queries, keys, ahead, self._padded_dim):
+            for products in _products(v, self._heads, queries, keys, ahead, self._padded_dim):
                 total = b.fadd(total, b.select(b.fcmp_ordered(">", products, zeros), products, zeros))
             return [total]
 
@@ -77,20 +80,22 @@ class _AttendListed(AttendKernel):
         def some(first: Value, step: Value) -> None:
             at = b.add(first, b.mul(step, I64(run)))
             keys = [self._key(at, n) for n in range(run)]
-            products = _products(v, queries, keys, list(map(self._value_of, keys)), self._padded_dim)
+            values = list(map(self._value_of, keys))
+            products = _products(v, self._heads, queries, keys, values, self._padded_dim)
             for record, scores in zip(records, products, strict=True):
                 v.store(scores, v.at(record, at, 4), TERMS_AT)
 
         v.each(I64(columns // run), partial(some, b.mul(index, I64(columns))))
 
-    def _values(self, position: Value) -> tuple[Value, Value]:
-        return self._value_of(self._key(position, 0)), self._key(position, PAGE_TOKENS)
+    def _values(self, position: Value) -> tuple[Load, Value]:
+        row = self._value_of(self._key(position, 0))
+        return partial(self._heads.along, row), self._key(position, PAGE_TOKENS)
 
     def _key(self, position: Value, further: int) -> Value:
         return self._v.load(ADDRESS, self._v.at(self._page, position, 8), 8 * further)
 
     def _value_of(self, key: Value) -> Value:
-        return self._v.at(key, self._padded_dim, 2 * PAGE_TOKENS)
+        return self._v.at(key, self._heads.row_bytes, PAGE_TOKENS)
 
 
 def _keys_at_once(v: Vectors) -> int:
@@ -99,15 +104,21 @@ def _keys_at_once(v: Vectors) -> int:
 
 
 def _products(
-    v: Vectors, queries: Sequence[Value], keys: Sequence[Value], ahead: Sequence[Value], padded_dim: Value
+    v: Vectors,
+    heads: CachedHeads,
+    queries: Sequence[Value],
+    keys: Sequence[Value],
+    ahead: Sequence[Value],
+    padded_dim: Value,
 ) -> list[Value]:
     """For each query, a vector of its products with the keys. Meanwhile it prefetches the rows `ahead`."""
 
     def line(index: Value, sums: Sequence[Value]) -> Sequence[Value]:
         for row in ahead:
-            v.prefetch(v.at(row, index, LINE_BYTES))
+            v.prefetch(v.at(row, index, LINE_BYTES * heads.bits // 16))
+        first = v.ir.mul(index, I64(LINE_BYTES // 2))
         for at in range(0, LINE_BYTES, 2 * v.lanes):
-            rows = [v.load_halves(v.at(key, index, LINE_BYTES), at) for key in keys]
+            rows = [heads.along(key, first, at // 2) for key in keys]
             numbers = [v.load(v.floats, v.at(query, index, 2 * LINE_BYTES), 2 * at) for query in queries]
             sums = [
                 v.multiply_add(*pair, old) for pair, old in zip(product(numbers, rows), sums, strict=True)

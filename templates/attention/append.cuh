@@ -19,8 +19,8 @@ INLINE void append(const Arguments& a) {
                       : h < HEADS + 2 * KV_HEADS ? a.v + r * KEY_STRIDE + (h - HEADS - KV_HEADS) * HEAD_DIM : nullptr);
 #pragma unroll
     for (int i = 0, h = first; i < WARP_HEADS; i++, h++) {
-        if (h < HEADS) maker.store_query(heads[i], a.queries + (r * HEADS + h) * HEAD_CHUNKS);
-        else if (h < HEADS + KV_HEADS) maker.make_key(heads[i]), heads[i].store(key_in(a, page, h - HEADS, row.position));
-        else if (h < HEADS + 2 * KV_HEADS) heads[i].store(key_in(a, page, h - HEADS - KV_HEADS, row.position) + SIDE_CHUNKS);
+        if (h < HEADS) store_query(maker, heads[i], a.queries + (r * HEADS + h) * HEAD_CHUNKS);
+        else if (h < HEADS + KV_HEADS) maker.make_key(heads[i]), CachedHead(heads[i], true).store_in_page(key_in(a, page, h - HEADS, row.position), row.position);
+        else if (h < HEADS + 2 * KV_HEADS) CachedHead(heads[i], false).store_in_page(key_in(a, page, h - HEADS - KV_HEADS, row.position) + SIDE_CHUNKS, row.position);
     }
 }

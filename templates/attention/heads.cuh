@@ -65,11 +65,13 @@ struct HeadMaker {
 
     INLINE HeadMaker(const Arguments& a, int position) : turns(position) { query_norm.load(a.query_norm), key_norm.load(a.key_norm); }
 
-    // Its scores come out as powers of two.
-    INLINE void store_query(Head& head, uint4* to) const {
+    INLINE void make_query(Head& head) const {
         if (QUERY_NORMED) head.normalise(query_norm, QUERY_EPSILON);
-        head.turn(turns), head.store(to, SCORE_SCALE * LOG2_E);
+        head.turn(turns);
     }
+
+    // Its scores come out as powers of two.
+    INLINE void store_query(Head& head, uint4* to) const { make_query(head), head.store(to, SCORE_SCALE * LOG2_E); }
 
     INLINE void make_key(Head& head) const {
         if (KEY_NORMED) head.normalise(key_norm, KEY_EPSILON);

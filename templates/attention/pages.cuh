@@ -1,12 +1,14 @@
-// The KV cache. A layer's part of a page is [KV_HEADS, keys and values, PAGE_TOKENS] heads.
+// The KV cache. A layer's part of a page is [KV_HEADS, keys and values, PAGE_TOKENS] heads. In a quantised type a head
+// there is only its codes, and the scales of all PAGE_TOKENS follow them.
 
-constexpr int GROUP = HEADS / KV_HEADS, SIDE_CHUNKS = PAGE_TOKENS * HEAD_CHUNKS;
+constexpr int STORED_CHUNKS = HEAD_CHUNKS * KV_BITS / 16, HEAD_SCALES = KV_BITS < 16 ? CACHED_DIM / 32 : 0;
+constexpr int GROUP = HEADS / KV_HEADS, SIDE_CHUNKS = PAGE_TOKENS * STORED_CHUNKS + PAGE_TOKENS * HEAD_SCALES / 8;
 constexpr float NO_PEAK = -1e30f;  // of no scores. It is finite, so that two can be subtracted
 
 // Its value lies SIDE_CHUNKS further on. Only a prompt with a sliding window has pages below zero.
 INLINE uint4* key_in(const Arguments& a, Page page, int kv_head, int position) {
     uint4* part = WINDOW_LENGTH && page < 0 ? a.passing + ~page * (KV_HEADS * 2 * SIDE_CHUNKS) : own_part(a, page);
-    return part + (kv_head * 2 * SIDE_CHUNKS + position % PAGE_TOKENS * HEAD_CHUNKS);
+    return part + (kv_head * 2 * SIDE_CHUNKS + position % PAGE_TOKENS * STORED_CHUNKS);
 }
 
 INLINE int oldest_seen_from(int position) { return WINDOW_LENGTH ? max(position + 1 - WINDOW_LENGTH, 0) : 0; }

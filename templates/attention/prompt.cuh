@@ -4,18 +4,6 @@
 
 constexpr int BLOCK_LINES = THREADS / WARP * WARP_LINES;
 
-// Tokens from the `count`-th on become zeros, since what lies there may be NaN.
-INLINE void copy_tile(uint4* target, const uint4* source, int count) {
-#pragma unroll
-    for (int i = 0, at = threadIdx.x; i < ceil_div(KEYS * HEAD_CHUNKS, THREADS); i++, at += THREADS) {
-        if (KEYS * HEAD_CHUNKS % THREADS && at >= KEYS * HEAD_CHUNKS) break;
-        uint4* chunk = target + spread(at / HEAD_CHUNKS, at % HEAD_CHUNKS);
-        if (at < count * HEAD_CHUNKS) copy_chunk(chunk, source + at);
-        else *chunk = {};
-    }
-    commit_copies();
-}
-
 INLINE void attend_prompt(const Arguments& a) {
     uint4 *queries = dynamic_shared(), *keys = queries + BLOCK_LINES * HEAD_CHUNKS, *values = keys + KEYS * HEAD_CHUNKS;
     wait_for_previous_kernel();
@@ -36,21 +24,26 @@ INLINE void attend_prompt(const Arguments& a) {
     }
     int first = oldest_seen_from(earliest) / KEYS * KEYS;
     const uint4* tile = key_in(a, page_of(a, segment.sequence, first), kv_head, first);
-    copy_tile(keys, tile, end - first);
+    TileCopy copy;
+    const auto copy_tile = [&](uint4* target, const uint4* source, int start) {
+        copy.start<false>(target, end - start, [&](int at) { return source + at; }, [&](int token) { return start + token; });
+        commit_copies();
+    };
+    copy_tile(keys, tile, first);
 
     Lines lines;
 #pragma unroll 1
     for (; first < end; first += KEYS) {
         const Page next_page = page_of(a, segment.sequence, min(first + KEYS, end - 1));
-        await_copies<0>();
+        await_copies<0>(), copy.finish(keys);
         __syncthreads();
-        copy_tile(values, tile + SIDE_CHUNKS, end - first);
+        copy_tile(values, tile + SIDE_CHUNKS, first);
         lines.score(queries, keys);
         if (first + KEYS > earliest + 1 || first < oldest_seen_from(end - 1)) lines.mask([&](int line) { return segment.position + token_of(line) - first; });
-        await_copies<0>();
+        await_copies<0>(), copy.finish(values);
         __syncthreads();
         tile = key_in(a, next_page, kv_head, first + KEYS);
-        if (first + KEYS < end) copy_tile(keys, tile, end - first - KEYS);
+        if (first + KEYS < end) copy_tile(keys, tile, first + KEYS);
         lines.weigh();
         lines.add_values(values);
     }

@@ -2,6 +2,10 @@
 
 constexpr int TILE_TOKENS = 16, HEAD_QUADS = CACHED_DIM / 4;
 
+// Of a tile, lane 4g + t has the keys of two tokens, and the values of the four whose scores it gets.
+INLINE int key_token(int i) { return 8 * i + threadIdx.x % WARP / 4; }
+INLINE int value_token(int i) { return 8 * (i / 2) + threadIdx.x % 4 * 2 + i % 2; }
+
 struct Span {
     int oldest, start, end, passes, slices;
 

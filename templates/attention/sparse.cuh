@@ -5,13 +5,6 @@
 constexpr int HEAD_BLOCKS = ceil_div(GROUP, WARP_LINES);
 static_assert(THREADS == WARP && KEYS == TILE_TOKENS && PASS_TOKENS == TILE_TOKENS, "a pass is one warp's tile");
 
-// Lane n has the address of token n's key.
-INLINE void gather_tile(uint4* target, size_t place, int side) {
-#pragma unroll
-    for (int i = 0, at = threadIdx.x; i < KEYS * HEAD_CHUNKS / WARP; i++, at += WARP)
-        copy_chunk(target + spread(at / HEAD_CHUNKS, at % HEAD_CHUNKS), (const uint4*)__shfl_sync(ALL_LANES, place, at / HEAD_CHUNKS) + (side * SIDE_CHUNKS + at % HEAD_CHUNKS));
-}
-
 INLINE void attend_sparse(const Arguments& a) {
     uint4 *queries = dynamic_shared(), *keys = queries + WARP_LINES * HEAD_CHUNKS, *values = keys + KEYS * HEAD_CHUNKS;
     const int kv_head = blockIdx.y / HEAD_BLOCKS, skipped = blockIdx.y % HEAD_BLOCKS * WARP_LINES;
@@ -32,30 +25,36 @@ INLINE void attend_sparse(const Arguments& a) {
     };
     const auto place_of = [&](int position) { return size_t(key_in(a, page_of(a, row.sequence, position), kv_head, position)); };
 
-    int first = blockIdx.x * KEYS, next_position = position_in(first + stride);
-    size_t place = place_of(position_in(first));
+    // Lane n has the position and the address of token n's key.
+    int first = blockIdx.x * KEYS, next_position = position_in(first + stride), position = position_in(first);
+    size_t place = place_of(position);
+    TileCopy key_copy, value_copy;
+    const auto gather_tile = [&](TileCopy& copy, uint4* target, int side) {
+        const auto source = [&](int at) { return (const uint4*)__shfl_sync(ALL_LANES, place, at / STORED_CHUNKS) + (side * SIDE_CHUNKS + at % STORED_CHUNKS); };
+        copy.start<true>(target, KEYS, source, [&](int token) { return __shfl_sync(ALL_LANES, position, token); });
+    };
 #pragma unroll 4
     for (int at = threadIdx.x; at < WARP_LINES * HEAD_CHUNKS; at += WARP) {
         const int line = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
         copy_chunk(queries + spread(line, chunk), a.queries + (r * HEADS + first_head + min(line, heads - 1)) * HEAD_CHUNKS + chunk);
     }
-    gather_tile(keys, place, 0), commit_copies();
-    gather_tile(values, place, 1), commit_copies();
+    gather_tile(key_copy, keys, 0), commit_copies();
+    gather_tile(value_copy, values, 1), commit_copies();
 
     Lines lines;
 #pragma unroll 1
     for (; first < span.end; first += stride) {
         const bool more = first + stride < span.end;
-        place = place_of(next_position), next_position = position_in(first + 2 * stride);
-        await_copies<1>(), __syncwarp();
+        position = next_position, place = place_of(position), next_position = position_in(first + 2 * stride);
+        await_copies<1>(), key_copy.finish(keys), __syncwarp();
         lines.score(queries, keys), __syncwarp();
-        if (more) gather_tile(keys, place, 0);
+        if (more) gather_tile(key_copy, keys, 0);
         commit_copies();
         if (first + KEYS > span.end) lines.mask([&](int) { return span.end - 1 - first; });
         lines.weigh();
-        await_copies<1>(), __syncwarp();
+        await_copies<1>(), value_copy.finish(values), __syncwarp();
         lines.add_values(values), __syncwarp();
-        if (more) gather_tile(values, place, 1);
+        if (more) gather_tile(value_copy, values, 1);
         commit_copies();
     }
 

@@ -1,4 +1,4 @@
-// The page table, and a head as pages hold it: CACHED_DIM float16, read in chunks of eight.
+// The page table, and a head as products take it: CACHED_DIM float16, read in chunks of eight.
 
 constexpr int HEAD_CHUNKS = CACHED_DIM / 8;
 

@@ -37,6 +37,16 @@ INLINE unsigned round_to_bfloats(float low, float high) {
     return bits;
 }
 
+INLINE unsigned subtract_halves(unsigned a, unsigned b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE unsigned multiply_halves(unsigned a, unsigned b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 // From sm_89.
 INLINE unsigned halves_from_e4m3(unsigned short two_bytes) {
     unsigned halves;

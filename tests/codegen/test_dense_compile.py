@@ -48,6 +48,15 @@ def test_every_architecture_compiles_the_dense_kernels_with_few_spills(arch):
             assert kernel.shared_bytes <= Limits.of(arch).shared_bytes(1)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("arch", "kv_type"), [("sm_75", "q4_0"), ("sm_90", "q8_0")])
+def test_a_quantised_cache_compiles_with_few_spills(arch, kv_type):
+    shape = replace(QWEN3, kv_type=kv_type)
+    for kernel in compile_program(shape.model, shape.graph, arch).kernels:
+        allowed = 0 if kernel.name.startswith("attend_one") else 256
+        assert compile_cached(kernel.source, arch).usage[kernel.name].local_bytes <= allowed, kernel.name
+
+
 def test_progress_counts_every_kernel():
     shape, told = RandomModel(), []
     count = len(

@@ -16,7 +16,7 @@ from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.graph import operators as op
-from strata_compile.formats.graph.memory import stage_reserves
+from strata_compile.formats.graph.memory import stage_reserves, with_kv_type
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.formats.quant import TYPES_BY_NAME
@@ -60,10 +60,11 @@ class RandomModel:
     mix: tuple = (32, "F16", "F16")  # their rank, and the types of down and up
     index: tuple | None = None  # heads, their size, the tokens of a block and the blocks that are chosen
     ngrams: tuple | None = None  # the type and width of a table with four heads, in the last layer
+    kv_type: str = "f16"
 
     @cached_property
     def graph(self):
-        return _Builder(self).graph()
+        return with_kv_type(_Builder(self).graph(), self.kv_type)
 
     @cached_property
     def model(self):
@@ -286,7 +287,21 @@ def _recalled(recall, x, key, value, query_norm, key_norm, value_norm, taps):
     return x + gained + _FUNCTIONS["silu"]((seen * taps.reshape(recall.channels, -1)).sum(-1))
 
 
+def _cached(heads, bits, is_key):
+    """What a quantised cache gives back. A key is turned back too, so that its query can stay as it is."""
+    size = heads.shape[-1]
+    padded, matrix = np.pad(heads, ((0, 0), (0, 0), (0, -size % 64))), np.ones((1, 1))
+    while is_key and padded.shape[-1] % (2 * len(matrix)) == 0:
+        matrix = np.kron(matrix, [[1, 1], [1, -1]]) / np.sqrt(2)
+    blocks, least = (padded.reshape(-1, len(matrix)) @ matrix).reshape(-1, 32), -(2 ** (bits - 1))
+    scales = (np.take_along_axis(blocks, abs(blocks).argmax(1)[:, None], 1) / least).astype(np.float16)
+    rounded = np.clip(np.rint(blocks / np.where(scales, scales, 1)), least, -1 - least) * scales
+    return (rounded.reshape(-1, len(matrix)) @ matrix.T).reshape(padded.shape)[..., :size]
+
+
 def _attended(attend, q, k, v, sinks, seen):
+    if bits := {"q8_0": 8, "q4_0": 4}.get(attend.kv_type):
+        k, v = _cached(k, bits, True), _cached(v, bits, False)
     k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
     ages = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
     scores = np.where(seen & (ages >= 0) & (ages < (attend.window or np.inf)), q @ k.swapaxes(1, 2), -np.inf)

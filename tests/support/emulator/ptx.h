@@ -23,6 +23,14 @@ inline unsigned nearest_bfloat(float value) {
 
 BUILT_IN unsigned round_to_bfloats(float low, float high) { return nearest_bfloat(low) | nearest_bfloat(high) << 16; }
 
+BUILT_IN unsigned subtract_halves(unsigned a, unsigned b) {
+    return round_to_halves(half_from_bits(a) - half_from_bits(b), half_from_bits(a >> 16) - half_from_bits(b >> 16));
+}
+
+BUILT_IN unsigned multiply_halves(unsigned a, unsigned b) {
+    return round_to_halves(half_from_bits(a) * half_from_bits(b), half_from_bits(a >> 16) * half_from_bits(b >> 16));
+}
+
 inline float e4m3_value(unsigned byte) {
     const int exponent = byte >> 3 & 15, fraction = byte & 7;
     const float size = (byte & 127) == 127 ? __builtin_nanf("") : (exponent ? (8 + fraction) << (exponent - 1) : fraction) * 0x1p-9f;

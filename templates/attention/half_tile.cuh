@@ -1,0 +1,41 @@
+// A warp's 16 tokens of a float16 cache. A sum does not mind the order of its terms, so a lane takes whole chunks:
+// of keys every fourth, and of values every eighth.
+
+struct Tile {
+    static constexpr int IN_FLIGHT = 1, QUERY_PADDING = 4;
+    uint4 keys[2][HEAD_CHUNKS / 4], values[4][HEAD_CHUNKS / 8];
+
+    static INLINE int key_chunk(int c) { return 4 * c + threadIdx.x % 4; }
+    INLINE uint4 key(int i, int c) const { return keys[i][c]; }
+    INLINE uint4 value(int i, int c) const { return values[i][c]; }
+
+    // Only the first `count` tokens exist.
+    INLINE void load_keys(const uint4* first, int, int count) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+#pragma unroll
+            for (int c = 0; c < HEAD_CHUNKS / 4; c++)
+                keys[i][c] = key_token(i) < count ? __ldcg(first + key_token(i) * HEAD_CHUNKS + 4 * c + threadIdx.x % 4) : uint4{};
+    }
+
+    INLINE void load_values(const uint4* first, int, int count) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+#pragma unroll
+            for (int c = 0; c < HEAD_CHUNKS / 8; c++)
+                values[i][c] = value_token(i) < count ? __ldcg(first + SIDE_CHUNKS + value_token(i) * HEAD_CHUNKS + 8 * c + threadIdx.x % WARP / 4) : uint4{};
+    }
+
+    INLINE void put(int token, const uint4* key, const uint4* value) {
+#pragma unroll
+        for (int c = 0; c < HEAD_CHUNKS / 4; c++)
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                if (key_token(i) == token) keys[i][c] = key[key_chunk(c)];
+#pragma unroll
+        for (int c = 0; c < HEAD_CHUNKS / 8; c++)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (value_token(i) == token) values[i][c] = value[8 * c + threadIdx.x % WARP / 4];
+    }
+};
