@@ -58,7 +58,8 @@ def _indexer(layer: Layer, keys: Keys, x: Node, rotation: Rotation) -> Chosen | 
 def _derived(config: Keys) -> Mapping[str, object]:
     config.require_usual("output_gate_type", "silu", "sigmoid")
     config.require_usual("indexer_kv_heads", 1)
-    return {**hybrid_keys(config, "indexed_attention"), "ssm.gating": config.text("output_gate_type", "silu")}
+    keys = hybrid_keys(config, "indexed_attention", "qwen_sparse_attention")  # by the version of transformers
+    return {**keys, "ssm.gating": config.text("output_gate_type", "silu")}
 
 
 _BASE = qwen35moe.MODEL_TYPE

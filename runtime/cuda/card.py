@@ -41,6 +41,9 @@ from strata_compile.runtime.cuda.tables import CardLayer, card_layers, enter_pin
 from strata_compile.runtime.view import View
 
 _FETCH_BLOCKS = 8  # that `route` adds to fetch x from host memory
+# The chance that another token has a pair's expert. On an H200, two tokens of Qwen3-30B take 15 µs apart and
+# 18 as a window, and four take the same either way.
+_MOST_SHARED = 0.1
 _DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes up for that, by up to 5%
 
 
@@ -116,8 +119,8 @@ class CardRunner:
         else:
             self._route(arguments, lane, early=early)
         self._gate_up(arguments, lane)
-        if call.tokens == 1 and layer.kernels.down:
-            lane.launch(layer.kernels.down, arguments, early=join())
+        if self._go_apart(call.tokens) and layer.kernels.down:
+            lane.launch(layer.kernels.down, arguments, grid_yz=(1, call.tokens), early=join())
         else:
             self._launch_window(layer.kernels.window_down, arguments, lane, waves=_DOWN_WAVES)
             self.combine(arguments, lane, early=join())
@@ -194,6 +197,10 @@ class CardRunner:
             layer=call.layer.index,
         )
 
+    def _go_apart(self, tokens: int) -> bool:
+        """Where tokens seldom share an expert, each goes by itself, which takes two kernels fewer."""
+        return (tokens - 1) * self._model.top_k <= _MOST_SHARED * self._model.experts
+
     def _cpu(self, layer: CardLayer) -> Cpu:
         box, share = self.mailbox, round(self._settings.cpu_share * WHOLE_SHARE)
         addresses = box.address, box.ids_address, box.x_address, box.rows_address
@@ -216,7 +223,7 @@ class CardRunner:
 
     def _gate_up(self, arguments: CallArguments, lane: Lane) -> None:
         kernels, early = self.layers[arguments.layer].kernels, self.launches.dependent_launch
-        if arguments.tokens == 1 and kernels.gate_up:
+        if self._go_apart(arguments.tokens) and kernels.gate_up:
             self._launch_by_pair(kernels.gate_up, arguments, lane)
         else:
             lane.launch(kernels.prepare, arguments, grid_yz=(1, arguments.tokens), early=early)

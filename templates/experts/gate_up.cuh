@@ -1,4 +1,4 @@
-// One token: gate, up, the activation, and its quantisation for `down`. The grid is (FFN / 32, TOP_K).
+// A token by itself: gate, up, the activation, and its quantisation for `down`. The grid is (FFN / 32, TOP_K, tokens).
 // A block makes 32 rows of one pair, which is one part of down's input. A lane has a row, and a warp has one
 // strand of gate or of up, so a warp's lanes read the same activations and shared memory broadcasts them.
 
@@ -35,19 +35,19 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     __shared__ float partial[Thread::WARPS][WARP];
 
     const Thread own;
-    const int k = blockIdx.y, row = blockIdx.x * WARP + own.lane, strand = own.strand;
+    const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k, row = blockIdx.x * WARP + own.lane, strand = own.strand;
     load_gate_up_books<Layer>();
     if (call.is_empty()) return;
     wait_for_previous_kernel();
     let_next_kernel_start();
 
     // The input is asked for before the weights, or it would queue behind them.
-    const size_t number = call.slots.number(k);
-    const int expert = Layer::BIASED ? call.expert_in(number, k) : 0;
+    const size_t number = call.slots.number(k, token);
+    const int expert = Layer::BIASED ? call.expert_in(number, pair) : 0;
     uint4 x_bits[THREAD_QUADS];
 #pragma unroll
     for (int i = 0; i < THREAD_QUADS; i++)
-        x_bits[i] = call.x.load_quad_bits(call.x.at(0, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
+        x_bits[i] = call.x.load_quad_bits(call.x.at(token, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
     if (number >= call.slots.count) return;
 
     const char* chunks = call.slots.address(number) + (own.is_up ? Up::start(row, strand) : Gate::start(row, strand));
@@ -70,5 +70,5 @@ template <class Layer> INLINE void gate_up(const Call& call) {
 
     partial[own.warp][own.lane] = own.as_gate ? Gate::sum(w, chunks, row, strand, gate_input) : Up::sum(w, chunks, row, strand, up_input);
     __syncthreads();
-    if (own.warp == 0) own.finish(call, k, blockIdx.x, partial, biases);
+    if (own.warp == 0) own.finish(call, pair, blockIdx.x, partial, biases);
 }

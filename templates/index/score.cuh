@@ -10,8 +10,6 @@ INLINE float* run_of_scores(const Arguments& a, Page page, int slot, int run) {
     return (float*)__cvta_global_to_generic(page + a.scores_offset) + (run % ceil_div(PAGE_BLOCKS, SCORE_RUN) * SCORED_ROWS + slot) * SCORE_RUN;
 }
 
-INLINE Page page_of_run(const Arguments& a, int sequence, int run) { return page_of(a, sequence, run * SCORE_RUN * BLOCK_TOKENS); }
-
 INLINE int whole_blocks(int position) { return (position + 1) / BLOCK_TOKENS; }
 
 struct Scorer {
@@ -33,7 +31,7 @@ struct Scorer {
 
 #pragma unroll 1
         for (; run * SCORE_RUN < blocks; run += step) {
-            float* to = run_of_scores(a, page_of_run(a, sequence, run), first_slot + t, run);
+            float* to = run_of_scores(a, page_of(a, sequence, run * SCORE_RUN * BLOCK_TOKENS), first_slot + t, run);
             uint4 keys[2][HEAD_CHUNKS / 4];
 #pragma unroll
             for (int half = 0; half < 2; half++) {

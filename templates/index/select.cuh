@@ -3,37 +3,22 @@
 
 constexpr int BINS = 2048, THREAD_BINS = BINS / THREADS, CHOSEN_STRIDE = ceil_div(CHOSEN, WARP) * WARP;
 
-// A thread's scores, which are neighbours. The first run stays in registers.
+// A thread's scores, which are neighbours. They are read again and again from L1, in a loop that is kept short, since a
+// token runs this code just once and waits for each instruction of it to be fetched.
 struct OwnScores {
     const Arguments& a;
-    const int sequence, slot, blocks, runs, first_run;
-    unsigned kept[SCORE_RUN];
+    const int sequence, slot, blocks, count = 4 * ceil_div(blocks, 4 * THREADS), first = threadIdx.x * count;
 
-    INLINE OwnScores(const Arguments& a, int sequence, int slot, int blocks)
-        : a(a), sequence(sequence), slot(slot), blocks(blocks), runs(ceil_div(blocks, SCORE_RUN * THREADS)), first_run(threadIdx.x * runs) {
-        if (first_run * SCORE_RUN < blocks) load(first_run, kept);
-    }
-
-    INLINE void load(int run, unsigned* bits) const {
-        const float* scores = run_of_scores(a, page_of_run(a, sequence, run), slot, run);
-#pragma unroll
-        for (int i = 0; i < SCORE_RUN; i += 4) {
-            const uint4 four = __ldcg((const uint4*)(scores + i));
-            bits[i] = four.x, bits[i + 1] = four.y, bits[i + 2] = four.z, bits[i + 3] = four.w;
-        }
-    }
-
-    // Calls visit(block, bits).
+    // Calls visit(block, bits). The up to three beyond the last block score nothing, and so lose even a tie.
     template <class Visit> INLINE void each(Visit visit) const {
-        unsigned bits[SCORE_RUN];
-#pragma unroll
-        for (int i = 0; i < SCORE_RUN; i++) bits[i] = kept[i];
 #pragma unroll 1
-        for (int run = first_run; run < first_run + runs && run * SCORE_RUN < blocks; run++) {
-            if (run > first_run) load(run, bits);
+        for (int block = first; block < min(first + count, blocks); block += 4) {
+            const int run = block / SCORE_RUN;
+            const Page page = *entry_of(a, sequence, run * SCORE_RUN * BLOCK_TOKENS);
+            const uint4 four = *(const uint4*)(run_of_scores(a, page, slot, run) + block % SCORE_RUN);
+            const unsigned bits[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-            for (int i = 0; i < SCORE_RUN; i++)
-                if (run * SCORE_RUN + i < blocks) visit(run * SCORE_RUN + i, bits[i]);
+            for (int i = 0; i < 4; i++) visit(block + i, block + i < blocks ? bits[i] : 0);
         }
     }
 };
@@ -41,22 +26,20 @@ struct OwnScores {
 // The whole block calls each of its functions.
 struct Selector {
     int bins[BINS];  // the largest digit's first
-    unsigned long long of_warps[WARPS];
+    int of_warps[WARPS];
     int digit, rest;
 
     // Over all earlier threads. A barrier must come before the next call.
-    template <class T> INLINE T sum_before(T own) {
-        const T in_warp = sum_up_to_lane(own);
+    INLINE int sum_before(int own) {
+        const int in_warp = sum_up_to_lane(own);
         if (threadIdx.x % WARP == WARP - 1) of_warps[threadIdx.x / WARP] = in_warp;
         __syncthreads();
-        T sum = in_warp - own;
-#pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) sum += warp < threadIdx.x / WARP ? T(of_warps[warp]) : 0;
-        return sum;
+        const int of_warp = threadIdx.x % WARP < threadIdx.x / WARP ? of_warps[threadIdx.x % WARP] : 0;
+        return in_warp - own + lanes_sum<WARP>(of_warp);
     }
 
     INLINE void select(const Arguments& a, int sequence, int slot, int blocks, int* chosen) {
-        const OwnScores scores(a, sequence, slot, blocks);
+        const OwnScores scores{a, sequence, slot, blocks};
         int* own_bins = bins + threadIdx.x * THREAD_BINS;
 #pragma unroll
         for (int i = 0; i < THREAD_BINS; i++) own_bins[i] = 0;
@@ -82,10 +65,11 @@ struct Selector {
             least = base + digit, ties = rest;
         }
 
-        unsigned better = 0, equal = 0;
+        int better = 0, equal = 0;
         scores.each([&](int, unsigned bits) { better += bits > least, equal += bits == least; });
-        const unsigned long long before = sum_before((unsigned long long)equal << 32 | better);
-        int ties_left = ties - int(before >> 32), place = int(before) + min(int(before >> 32), ties);
+        const int earlier_ties = sum_before(equal);
+        __syncthreads();
+        int ties_left = ties - earlier_ties, place = sum_before(better) + min(earlier_ties, ties);
         scores.each([&](int block, unsigned bits) {
             if (bits > least || (bits == least && ties_left-- > 0)) chosen[place++] = block;
         });

@@ -3,7 +3,10 @@
 constexpr int LANE_LOGITS = ceil_div(EXPERTS, WARP), LANE_CHOICES = ceil_div(TOP_K, WARP);
 
 // A whole warp calls it. A logit that is taken gets the key 0.
-INLINE void choose(const float* logits, int* ids, float* weights) {
+INLINE void choose(const Arguments& a, const float* all_logits, size_t row) {
+    const float* logits = all_logits + row * LANE_LOGITS * WARP;
+    int* ids = a.ids + row * LANE_CHOICES * WARP;
+    float* weights = a.routing + row * LANE_CHOICES * WARP;
     const int lane = threadIdx.x % WARP;
     unsigned keys[LANE_LOGITS];
 #pragma unroll

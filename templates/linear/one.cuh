@@ -1,4 +1,5 @@
 // One row through the norm and some matrices. Every block quantises x for itself, while its weights are in flight.
+// The grid's second side has the rows.
 
 struct OneRow {
     uint4 input[INPUT_CHUNKS];
@@ -11,15 +12,15 @@ template <class M, int INDEX> INLINE void multiply_one(const Arguments& a, Stran
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    const float addend = own.strand == 0 ? own.addend(a, 0) : 0;
-    x.load(a, 0, shared.squares);
+    const float addend = own.strand == 0 ? own.addend(a, blockIdx.y) : 0;
+    x.load(a, blockIdx.y, shared.squares);
     x.write<M>(0, (char*)shared.input);
     __syncthreads();
     const float factor = WRITES_NORMED || threadIdx.x < WARP ? InputRow::factor(shared.squares) : 0;
-    if (WRITES_NORMED && blockIdx.x == 0) x.store_normed(a.normed, factor);
+    if (WRITES_NORMED && blockIdx.x == 0) x.store_normed(a.normed + blockIdx.y * COLUMNS, factor);
     shared.shares.own<M>() = M::sum(own.w, own.chunks, own.row, own.strand, (const Input<typename M::Type>*)shared.input);
     __syncthreads();
-    if (own.strand == 0) own.store(a, 0, shared.shares.total<M>(), factor, addend);
+    if (own.strand == 0) own.store(a, blockIdx.y, shared.shares.total<M>(), factor, addend);
 }
 
 template <class... Matrices> INLINE void linear_one(const Arguments& a) {

@@ -4,5 +4,5 @@ INLINE void route_rows(const Arguments& a) {
     const size_t row = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (row < a.rows) choose(a.logits + row * LANE_LOGITS * WARP, a.ids + row * LANE_CHOICES * WARP, a.routing + row * LANE_CHOICES * WARP);
+    if (row < a.rows) choose(a, a.logits, row);
 }

@@ -26,7 +26,9 @@ def compiles(monkeypatch, tmp_path):
     """The manifests that have been compiled, into a cache that has no earlier test's."""
     manifests, compile_artifact = [], build.compile_artifact
     monkeypatch.setattr("strata_compile.runtime.recompile.cache_folder", lambda: tmp_path / "cache")
-    monkeypatch.setattr(build, "compile_artifact", lambda m: manifests.append(m) or compile_artifact(m))
+    monkeypatch.setattr(
+        build, "compile_artifact", lambda m, **more: manifests.append(m) or compile_artifact(m, **more)
+    )
     return manifests
 
 

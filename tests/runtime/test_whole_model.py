@@ -29,6 +29,14 @@ QUANTISED = RandomModel(
 )  # fmt: skip
 
 
+def window_kernels_as_for(size, monkeypatch):
+    """Only large matrices have a window's own kernel, and only with many experts do its tokens go apart."""
+    if size == "large":
+        monkeypatch.setattr("strata_compile.codegen.dense.linear._MOST_REREAD_BYTES", 0)
+    else:
+        monkeypatch.setattr("strata_compile.runtime.cuda.card._MOST_SHARED", 100)
+
+
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("length", [17, 300])
 @pytest.mark.stand_in_sweep(name=["plain", "sliding"])
@@ -47,7 +55,8 @@ def test_matrices_of_mixed_types_stay_within_the_error_of_int8(backend):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("type_name", CODINGS)
-def test_any_type_serves_for_any_dense_matrix(backend, type_name):
+def test_any_type_serves_for_any_dense_matrix(backend, monkeypatch, type_name):
+    window_kernels_as_for("large", monkeypatch)
     shape = replace(QUANTISED, heads=2, kv_heads=2, vocabulary=256, types=(*[type_name] * 5, None))
     tokens = shape.tokens(24)
     with shape.load(backend) as model:
@@ -70,7 +79,12 @@ def test_a_prompts_bits_do_not_depend_on_its_chunks(backend, name):
 
 
 @pytest.mark.parametrize("shape", [SHAPES["sliding"], QUANTISED], ids=["floats", "quantised"])
-def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(backend, shape):
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.stand_in_sweep(size=["large"])
+def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(
+    backend, monkeypatch, shape, size
+):
+    window_kernels_as_for(size, monkeypatch)
     tokens, other = shape.tokens(70), shape.tokens(20, seed=1)
     with shape.load(backend, sequences=4) as model:
         alone, stranger = model.new_sequence(), model.new_sequence()
