@@ -28,9 +28,11 @@ ALSO_ON_THE_STAND_IN = {
     "test_whole_model.py",
     "test_flash_next.py",
     "test_recurrent.py",
+    "test_kv_cache_types.py",
     "test_released.py",
     "test_card_sampling.py",
     "test_decoder.py",
+    "test_scheduler.py",
     "test_qwen4exp_against_transformers.py",
 }
 

@@ -38,6 +38,12 @@ def copied(tiny_qwen, tmp_path):
     return shutil.copytree(tiny_qwen, tmp_path / "copy")
 
 
+def test_a_quantised_kv_cache_is_refused(tiny_qwen, tmp_path):
+    artifact = build_for(tiny_qwen, tmp_path / "artifact", kv_type="q8_0")
+    with pytest.raises(InputError, match=r"--kv-type q8_0, but .* runs in transformers"):
+        load_model(artifact, backend="cpu")
+
+
 def matches(lm, checkpoint):
     return worst_error(lm, plain(checkpoint), random_ids(1, 16)) < BOUNDS["cpu"]
 
