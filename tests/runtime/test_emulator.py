@@ -83,7 +83,12 @@ SPOILT = {
     "a dropped wait": (1, WAIT, "if constexpr (Layer::STAGE_INNER)", "this read against gate_up"),
     "a wrong index": (1, "weights[k], value)", "weights[0], value)", "tokens: "),
     "a wrong index of a fragment": (20, "threadIdx.x / 8 % 2", "threadIdx.x / 16", "tokens: "),
-    "an index beyond a buffer": (1, "call.y.at(0, row)", "call.y.at(0, row) + (1ull << 46)", "no allocation"),
+    "an index beyond a buffer": (
+        1,
+        "call.y.at(token, row)",
+        "call.y.at(token, row) + (1ull << 46)",
+        "no allocation",
+    ),
 }
 
 
