@@ -21,6 +21,7 @@ from benchmarks import (
     trace_memory,
     traces,
 )
+from benchmarks.versus import conversations
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report as versus
 from benchmarks.versus.setting import Options
@@ -65,6 +66,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "gpt-oss": (_versus("gpt-oss"), ("peer",)),
     "granite": (_versus("granite"), ("peer", "granite")),
     "flash-next": (_versus("flash-next"), ("peer",)),
+    "conversations": (lambda peer: conversations.report(Options(peer)), ("peer",)),
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),

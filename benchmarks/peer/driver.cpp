@@ -86,13 +86,16 @@ void driver_move_back(Moved* moved) {
     delete moved;
 }
 
-// `outputs` is the most tokens of one call whose logits are asked for. It keeps room on the card for them.
-Session* driver_open(llama_model* model, int capacity, int micro_batch, int outputs, int threads, bool flash_attention,
-                     size_t cache_bytes, float cpu_share) {
+// `capacity` is of each sequence, and so is `outputs`: the most tokens of one call whose logits are asked for.
+Session* driver_open(llama_model* model, int sequences, int capacity, int micro_batch, int outputs, int threads,
+                     bool flash_attention, bool unified, size_t cache_bytes, float cpu_share) {
     llama_context_params options = llama_context_default_params();
-    options.n_ctx = options.n_batch = capacity;
+    options.n_seq_max = sequences;
+    options.kv_unified = unified;
+    options.n_ctx = options.n_batch = capacity * sequences;
     options.n_ubatch = micro_batch;
-    options.n_outputs_max = options.n_outputs_max_per_seq = outputs;
+    options.n_outputs_max = outputs * sequences;
+    options.n_outputs_max_per_seq = outputs;
     options.swa_full = false;  // as in llama.cpp's programs
     options.n_threads = options.n_threads_batch = threads;
     options.flash_attn_type = flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
@@ -106,14 +109,16 @@ Session* driver_open(llama_model* model, int capacity, int micro_batch, int outp
     return session;
 }
 
-// The logits after each of the last `outputs` tokens, row by row, or null. Position 0 starts a new sequence.
-const float* driver_feed(Session* session, const llama_token* tokens, int count, llama_pos position, int outputs) {
-    if (position == 0) llama_memory_clear(llama_get_memory(session->context), false);
+// `tokens` is [sequences, count]. It gives the logits after each one's last `outputs`, or null. Position 0 starts anew.
+const float* driver_feed(Session* session, const llama_token* tokens, int sequences, int count, llama_pos start,
+                         int outputs) {
+    if (start == 0) llama_memory_clear(llama_get_memory(session->context), false);
     llama_batch_ext_clear(session->batch);
-    for (int at = 0; at < count; ++at, ++position) {
-        if (llama_batch_ext_add_token(session->batch, 0, tokens[at]) != at) return nullptr;
+    for (int at = 0; at < sequences * count; ++at) {
+        llama_pos position = start + at % count;
+        if (llama_batch_ext_add_token(session->batch, at / count, tokens[at]) != at) return nullptr;
         llama_batch_ext_set_pos(session->batch, at, &position);
-        if (at >= count - outputs) llama_batch_ext_set_output_logits(session->batch, at, true);
+        if (at % count >= count - outputs) llama_batch_ext_set_output_logits(session->batch, at, true);
     }
     if (llama_process(session->context, LLAMA_PROCESS_TYPE_DECODE, session->batch)) return nullptr;
     return llama_get_logits(session->context);

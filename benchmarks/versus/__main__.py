@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.resident import TableError
+from benchmarks.versus import conversations
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report
 from benchmarks.versus.setting import Options
@@ -12,16 +14,19 @@ from benchmarks.versus.setting import Options
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.versus", description=__doc__)
-    parser.add_argument("names", nargs="+", choices=CASES, metavar="CASE", help=", ".join(CASES))
+    known = [*CASES, "conversations"]
+    parser.add_argument("names", nargs="+", choices=known, metavar="CASE", help=", ".join(known))
     parser.add_argument("--peer", type=Path, metavar="DIR", help="what peer/build.sh made; else we run alone")
     parser.add_argument("--granite", type=Path, metavar="GGUF", help="what granite/prepare.sh made")
     parser.add_argument(
         "--skip", action="append", default=[], metavar="WORD", help="part of a side's name; repeatable"
     )
     parser.add_argument("--miniature", action="store_true", help="tiny models and prompts, to try it out")
-    options = vars(parser.parse_args())
+    given = vars(parser.parse_args())
+    names, options = given.pop("names"), Options(**given)
+    duels = report(names, options) if CASES.keys() & names else ()
     try:
-        for line in report(options.pop("names"), Options(**options)):
+        for line in chain(duels, conversations.report(options) if "conversations" in names else ()):
             print(line, flush=True)
     except TableError as error:
         sys.exit(f"\n{error}")

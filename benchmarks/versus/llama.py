@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+import time
 from array import array
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_size_t, c_void_p
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.versus.side import Logits, Side
+from benchmarks.versus.side import CHECKED_STEPS, Decode, Logits, Side, rate
 from strata_compile.runtime.cpu.host import default_threads
 
 _Log = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
@@ -19,8 +20,8 @@ _WARNING, _ERROR = 3, 4
 _SIGNATURES = {  # the result, then the arguments
     "load": (c_void_p, c_char_p, c_int, _Log),
     "has_card": (c_bool,),
-    "open": (c_void_p, c_void_p, c_int, c_int, c_int, c_int, c_bool, c_size_t, c_float),
-    "feed": (c_void_p, c_void_p, POINTER(c_int), c_int, c_int, c_int),
+    "open": (c_void_p, c_void_p, c_int, c_int, c_int, c_int, c_int, c_bool, c_bool, c_size_t, c_float),
+    "feed": (c_void_p, c_void_p, POINTER(c_int), c_int, c_int, c_int, c_int),
     "close": (None, c_void_p),
 }
 _CACHE_COUNTS = re.compile(r"ubatch <= 8: hits = (\d+), misses = (\d+)")
@@ -34,12 +35,15 @@ class Flags:
     cpu_share: float = 0.0
     flash_attention: bool = True
     host_layers: int | None = None  # of a model that was loaded with all of its experts on the host
+    sequences: int = 1
+    unified: bool = False  # whether they share one KV buffer
 
     def __str__(self) -> str:
         cache = f"--moe-cache-mib {self.cache_mib} --moe-cache-cpu-share {self.cpu_share:g} "
         attention = "" if self.flash_attention else "-fa off "
         layers = "" if self.host_layers is None else f"--n-cpu-moe {self.host_layers} "
-        return f"{layers}{cache if self.cache_mib else ''}{attention}-ub {self.micro_batch}"
+        batch = f"-np {self.sequences} {'-kvu ' * self.unified}" if self.sequences > 1 else ""
+        return f"{layers}{cache if self.cache_mib else ''}{attention}{batch}-ub {self.micro_batch}"
 
 
 class Llama(Side):
@@ -72,8 +76,8 @@ class Llama(Side):
             move = self._library.driver_move
             move.restype = c_void_p
             self._moved = self._checked(move(c_void_p(self._model), flags.host_layers))
-        sizes = context, flags.micro_batch, outputs, default_threads()
-        choices = flags.flash_attention, flags.cache_mib << 20, flags.cpu_share
+        sizes = flags.sequences, context, flags.micro_batch, outputs, default_threads()
+        choices = flags.flash_attention, flags.unified, flags.cache_mib << 20, flags.cpu_share
         self._session = self._checked(self._library.driver_open(self._model, *sizes, *choices))
 
     def cache_slots(self) -> int:
@@ -107,12 +111,29 @@ class Llama(Side):
         self._length = 0
         return self._feed(prompt, len(prompt)).reshape(len(prompt), -1).copy()
 
-    def _feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
-        count = len(tokens)
-        ids = (c_int * count).from_buffer(array("i", tokens))
-        address = self._checked(self._library.driver_feed(self._session, ids, count, self._length, outputs))
+    def together(
+        self, prompts: Sequence[Sequence[int]], answers: Sequence[Sequence[int]], warm_up: int
+    ) -> Decode:
+        """All in each batch. The prompts are of one length, and so are the answers, which are fed."""
+        count, self._length = len(prompts), 0
+
+        def after(tokens: Sequence[int]) -> Logits:
+            return self._feed(tokens, sequences=count).reshape(count, -1)
+
+        steps, times = list(zip(*answers, strict=True)), []
+        first = [token for prompt in prompts for token in prompt]
+        logits = [after(tokens).copy() for tokens in (first, *steps[:CHECKED_STEPS])]
+        for tokens in steps[CHECKED_STEPS:]:
+            after(tokens).argmax(axis=1)
+            times.append(time.perf_counter())
+        return Decode(np.concatenate(logits), rate(times[max(warm_up - CHECKED_STEPS, 0) :], count))
+
+    def _feed(self, tokens: Sequence[int], outputs: int = 1, sequences: int = 1) -> Logits:
+        count, size = len(tokens) // sequences, sequences * outputs * self._vocabulary
+        ids = (c_int * len(tokens)).from_buffer(array("i", tokens))
+        address = self._library.driver_feed(self._session, ids, sequences, count, self._length, outputs)
         self._length += count
-        return np.frombuffer((c_float * (outputs * self._vocabulary)).from_address(address), np.float32)
+        return np.frombuffer((c_float * size).from_address(self._checked(address)), np.float32)
 
     def _checked(self, address: int | None) -> int:
         if not address:

@@ -200,7 +200,7 @@ def _title(shape: Shape, real: Shape, name: str) -> str:
 def _keys(shape: Shape) -> dict[str, Any]:
     return {
         ".block_count": shape.layers,
-        ".context_length": 40_960,
+        ".context_length": 262_144,
         ".vocab_size": shape.vocabulary,
         ".embedding_length": shape.hidden,
         ".expert_count": shape.experts,

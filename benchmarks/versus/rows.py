@@ -33,7 +33,7 @@ class Row:
         return [(one.logits, two.logits) for one, two in zip(mine, its, strict=False)]
 
     def agrees_with(self, other: "Row") -> bool:
-        return all(_compare(*pair)[0] for pair in self.pairs(other))
+        return all(compare(*pair)[0] for pair in self.pairs(other))
 
     def has_bits_of(self, other: "Row") -> bool:
         return all(np.array_equal(*pair) for pair in self.pairs(other))
@@ -41,16 +41,16 @@ class Row:
     def line(self, work: Work, first: "Row") -> str:
         speeds = [f"{speed:,.1f}" if speed < 1000 else f"{speed:,.0f}" for speed in self.speeds]
         speeds += [""] * (1 + 2 * len(work.prompts) - len(speeds))
-        logits = "; ".join(_compare(*pair)[1] for pair in self.pairs(first))
+        logits = "; ".join(compare(*pair)[1] for pair in self.pairs(first))
         logits = "" if first is self else "the same bits" if self.has_bits_of(first) else logits
         held = f"{self.card_bytes / MIB:,.0f}", f"{self.residents:,}", f"{self.hit_rate:.1%}"
-        return _cells(self.side, *held, *speeds, logits)
+        return table_row(self.side, *held, *speeds, logits)
 
 
 def header(work: Work) -> str:
     prompts = [name for length in work.prompts for name in (f"prompt of {length:,}", "decode after it")]
     names = "MiB on the card", "resident experts", "hit rate", "decode", *prompts, "logits"
-    return _cells("side", *names) + "\n|---|" + "--:|" * len(names)
+    return table_row("side", *names) + "\n|---|" + "--:|" * len(names)
 
 
 def ratios(ours: Row, theirs: Sequence[Row]) -> str:
@@ -64,7 +64,7 @@ def ratios(ours: Row, theirs: Sequence[Row]) -> str:
         (ours.residents, max((row.residents for row in right), default=0)),
     )
     sizes = (f"{mine / its:.3f}×" if its else "" for mine, its in held)
-    return _cells(f"{ours.side}, over llama.cpp's best", *sizes, "", *cells, "")
+    return table_row(f"{ours.side}, over llama.cpp's best", *sizes, "", *cells, "")
 
 
 def divergence(ours: Logits, theirs: Logits, tokens: Sequence[int]) -> str:
@@ -84,7 +84,7 @@ def log_softmax(logits: Logits) -> NDArray[np.float64]:
     return result
 
 
-def _compare(one: Logits, other: Logits) -> tuple[bool, str]:
+def compare(one: Logits, other: Logits) -> tuple[bool, str]:
     """Random logits have near ties at the top, so some choices may differ."""
     apart = (np.linalg.norm(one - other, axis=1) / np.linalg.norm(other, axis=1)).max()
     same = int((one.argmax(axis=1) == other.argmax(axis=1)).sum())
@@ -92,5 +92,5 @@ def _compare(one: Logits, other: Logits) -> tuple[bool, str]:
     return holds, f"{apart:.3f}, {same}/{len(one)}" + ("" if holds else " WRONG")
 
 
-def _cells(*cells: str) -> str:
+def table_row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 
-_CHECKED_STEPS, _SETTLING_STEPS, _PROMPT_RUNS = 8, 4, 3
+CHECKED_STEPS, _SETTLING_STEPS, _PROMPT_RUNS = 8, 4, 3
 _ENOUGH_S = 2.0  # a slow side stops early
 
 
@@ -27,7 +27,7 @@ class Work:
 
     @property
     def context(self) -> int:
-        return max(self.prompts[-1] + 256, self.short_prompt + _CHECKED_STEPS + self.warm_up + self.timed)
+        return max(self.prompts[-1] + 256, self.short_prompt + CHECKED_STEPS + self.warm_up + self.timed)
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Decode:
 class Prompt:
     tokens_per_s: float
     then: Decode
+
+
+def rate(times: Sequence[float], sequences: int = 1) -> float:
+    """Tokens a second, of steps that ended at these times."""
+    return sequences * (len(times) - 1) / (times[-1] - times[0])
 
 
 class Side(ABC):
@@ -79,12 +84,12 @@ class Side(ABC):
 
     def _decode(self, first: Logits, tokens: Sequence[int], warm_up: int, timed: int) -> Decode:
         """The mean counts, since misses come in bursts."""
-        logits = np.stack([first, *map(self.logits_after, tokens[:_CHECKED_STEPS])])
+        logits = np.stack([first, *map(self.logits_after, tokens[:CHECKED_STEPS])])
         if not (np.isfinite(logits).all() and logits.any()):
             raise RuntimeError("its logits are zeros, or are not numbers")
-        for token in tokens[_CHECKED_STEPS:][:warm_up]:
+        for token in tokens[CHECKED_STEPS:][:warm_up]:
             self.choice_after(token)
-        fed, began, steps = tokens[_CHECKED_STEPS + warm_up :][:timed], time.perf_counter(), 0
+        fed, began, steps = tokens[CHECKED_STEPS + warm_up :][:timed], time.perf_counter(), 0
         for token in fed:
             self.choice_after(token)
             steps += 1

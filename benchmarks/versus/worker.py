@@ -31,12 +31,12 @@ class Worker:
         self._pending += 1
         self._send(method, arguments, needed=True)
 
-    def finish(self) -> None:
+    def finish(self, deadline_s: float = SET_UP_S) -> None:
         """Waits for what was begun."""
         while self._pending and not self._failure:
             self._pending -= 1
             try:
-                self._result(SET_UP_S)
+                self._result(deadline_s)
             except WorkerError as error:
                 self._failure = str(error)
                 self.close()
