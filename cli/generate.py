@@ -13,7 +13,11 @@ from strata_compile.cli.common.output import JsonOption, announce, note, print_j
 from strata_compile.cli.common.ranks import follow, lead, meeting, own_artifact, shared_part
 from strata_compile.cli.common.whole_model import (
     CompileOption,
+    ContextOption,
     DenseOption,
+    KvTypeOption,
+    Running,
+    context_and_kv_type,
     decoder_of,
     quiet_libraries,
     tokenizer_of,
@@ -56,6 +60,8 @@ def generate(
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
     special: Annotated[bool, typer.Option("--special", help="Print special tokens too.")] = False,
+    context: ContextOption = None,
+    kv_type: KvTypeOption = None,
     compiled: CompileOption = False,
     backend: BackendOption = None,
     model: ModelOption = None,
@@ -66,7 +72,9 @@ def generate(
     from strata_compile.engine.answer import follow_answer
     from strata_compile.engine.chat import encode_prompt
     from strata_compile.engine.generator import Generator
+    from strata_compile.engine.keeping import ONE_ANSWER
     from strata_compile.engine.opening import dense_source
+    from strata_compile.engine.prompt import fitting
     from strata_compile.engine.sampling import sampling_with
     from strata_compile.engine.template import start_renderer
     from strata_compile.formats.artifact import read_artifact
@@ -74,10 +82,12 @@ def generate(
 
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Give one of them.")
+    running = Running(backend, model, dense, compiled, *context_and_kv_type(context, kv_type))
     folder = own_artifact(folder)
     artifact = read_artifact(folder)
     plan = artifact.manifest
-    settings, part = plan.settings, shared_part(plan)
+    if part := shared_part(plan):
+        running.require_fallback(plan)
     if part and part.rank:
         announce(meeting(part))
         follow(folder, backend, model, dense)
@@ -93,23 +103,23 @@ def generate(
         announce(meeting(part) if part else "Loading the model")
         tokenizer = tokenizer_of(dense_source(plan.model, model, dense))
         sampling = sampling_with(tokenizer.sampling, seed, temperature=temperature, **flags)
-        encoded = encode_prompt(tokenizer, text, settings.context, system=system, raw=raw)
-        ids = encoded.ids
+        longest = running.context or plan.settings.context if part else running.longest_context(plan)
+        encoded = encode_prompt(tokenizer, text, longest, system=system, raw=raw)
         decoder = stack.enter_context(
             lead(folder, backend, model, dense)
             if part
-            else decoder_of(artifact, backend, model, dense, compiled=compiled, one_answer=True)
+            else decoder_of(artifact, tokenizer, running, ONE_ANSWER)
         )
-        generator = Generator(decoder, tokenizer)
-        pieces = generator.generate(
-            ids, max_tokens, sampling, stops or (), special=special, phase=encoded.phase
-        )
-        answer = follow_answer(pieces, len(ids), decoder, None if as_json else _Printer().show)
+        longest = running.context or decoder.context
+        ids, generator = fitting(encoded.ids, longest).ids, Generator(decoder, tokenizer)
+        most = min(max_tokens, longest - len(ids))
+        pieces = generator.generate(ids, most, sampling, stops or (), special=special, phase=encoded.phase)
+        answer = follow_answer(pieces, generator, None if as_json else _Printer().show)
     if as_json:
         print_json({key: value for key, value in asdict(answer).items() if key != "reused_tokens"})
     if decoder.remark:
         note(decoder.remark)
-    note(_closing_line(answer, "--max-tokens" if len(answer.tokens) == max_tokens else "the plan's context"))
+    note(_closing_line(answer, "--max-tokens" if len(answer.tokens) == max_tokens else "the context"))
 
 
 class _Printer:

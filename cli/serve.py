@@ -8,6 +8,7 @@ import signal
 import socket
 import warnings
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,23 +17,34 @@ from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, Mo
 from strata_compile.cli.common.output import announce, note, stderr
 from strata_compile.cli.common.whole_model import (
     CompileOption,
+    ContextOption,
     DenseOption,
+    KvTypeOption,
+    Running,
+    context_and_kv_type,
     decoder_of,
     quiet_libraries,
     tokenizer_of,
 )
+from strata_compile.formats.batch import MOST_SEQUENCES
 from strata_compile.formats.errors import InputError
 
 _KEY_VARIABLE = "STRATA_API_KEY"
 _SILENT_SECONDS = 2
+_KEEPING_FLAGS = "--conversations-ram", "--conversations-dir", "--conversations-disk"
 
 
 def serve(
     folder: ArtifactArgument,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help=f"Clients must send it. By default {_KEY_VARIABLE}.")
+    api_keys: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--api-key",
+            metavar="KEY",
+            help=f"Clients must send it. Repeat it for more. By default {_KEY_VARIABLE}.",
+        ),
     ] = None,
     hosts: Annotated[
         list[str] | None,
@@ -43,6 +55,21 @@ def serve(
         typer.Option("--allow-origin", metavar="URL", help="Let its web pages in. Repeat it for more."),
     ] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="N", help="How many requests may wait.")] = 16,
+    parallel: Annotated[
+        int, typer.Option(min=1, max=MOST_SEQUENCES, metavar="N", help="How many are answered at once.")
+    ] = 4,
+    context: ContextOption = None,
+    kv_type: KvTypeOption = None,
+    conversations_ram: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="For idle conversations. By default, part of what is free."),
+    ] = None,
+    conversations_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep them here too, so that they outlast a restart.")
+    ] = None,
+    conversations_disk: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most for that folder. By default 32GiB.")
+    ] = None,
     compiled: CompileOption = True,
     backend: BackendOption = None,
     model: ModelOption = None,
@@ -50,6 +77,7 @@ def serve(
 ) -> None:
     """Serve the whole model by OpenAI's API."""
     from strata_compile.engine.generator import Generator
+    from strata_compile.engine.keeping import keeping_from
     from strata_compile.engine.opening import dense_source
     from strata_compile.engine.serving.access import Allowed
     from strata_compile.engine.serving.app import make_app
@@ -58,13 +86,15 @@ def serve(
     from strata_compile.formats.artifact import read_artifact
     from strata_compile.runtime.loading import cards_starting
 
+    running = Running(backend, model, dense, compiled, *context_and_kv_type(context, kv_type), parallel)
+    keeping = keeping_from(conversations_ram, conversations_dir, conversations_disk, _KEEPING_FLAGS)
     artifact = read_artifact(folder)
-    manifest, api_key = artifact.manifest, _api_key(api_key)
+    manifest, keys = artifact.manifest, _api_keys(api_keys)
     with _listen(host, port) as listener, quiet_libraries(), ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
         allowed = Allowed.from_flags([*(hosts or ()), *[host] * on_loopback], origins or ())
-        if api_key is None and not on_loopback:
+        if not keys and not on_loopback:
             warnings.warn(
                 f"Anyone who can reach {address} can use the model. Set {_KEY_VARIABLE} or give --api-key.",
                 stacklevel=1,
@@ -72,7 +102,7 @@ def serve(
         announce("Loading the model")
         stack.enter_context(cards_starting(backend, manifest))
         tokenizer = tokenizer_of(dense_source(manifest.model, model, dense))
-        decoder = stack.enter_context(decoder_of(artifact, backend, model, dense, compiled=compiled))
+        decoder = stack.enter_context(decoder_of(artifact, tokenizer, running, keeping))
         name, backend = manifest.model.name, decoder.experts.backend
         if backend == "cuda" and manifest.settings.cpu_share:
             note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")
@@ -80,8 +110,10 @@ def serve(
             worker = stack.enter_context(Worker(Generator(decoder, tokenizer)))
         if decoder.remark:
             note(decoder.remark)
+        at_once = f"{decoder.parallel} at once" if decoder.parallel > 1 else "one at a time"
+        note(f"Requests run {at_once}, and may reach {decoder.context:,} tokens ({decoder.context_limit}).")
         app = make_app(
-            worker, name=name, queue=queue, api_key=api_key, allowed=allowed, on_loopback=on_loopback
+            worker, name=name, queue=queue, api_keys=keys, allowed=allowed, on_loopback=on_loopback
         )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         ready = f"Serving {name} on the {backend} back end at {url}. Ctrl-C stops it."
@@ -89,14 +121,19 @@ def serve(
         if not worker.ends_within(_SILENT_SECONDS):
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # an exception could not end the model's thread
             note("Stopping after the chunk in hand. Ctrl-C again quits at once.")
+        if keeping.folder:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            note(f"Saving the conversations in {keeping.folder}. Ctrl-C again quits at once.")
 
 
-def _api_key(flag: str | None) -> str | None:
+def _api_keys(flags: list[str] | None) -> list[str]:
     """An empty one is an error, since it is most often a shell variable that was never set."""
-    key, source = (os.environ.get(_KEY_VARIABLE), _KEY_VARIABLE) if flag is None else (flag, "--api-key")
-    if key is not None and not re.fullmatch(r"[!-~]+", key):
-        raise InputError(f"{source} must be one or more ASCII characters, without spaces.")
-    return key
+    keys, source, between = flags or [], "--api-key", "without spaces"
+    if not keys and (variable := os.environ.get(_KEY_VARIABLE)) is not None:
+        keys, source, between = variable.split() or [""], _KEY_VARIABLE, "with spaces only between keys"
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise InputError(f"{source} must be one or more ASCII characters, {between}.")
+    return keys
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from strata_compile.engine.decoder import Decoder
-from strata_compile.engine.generator import Ending, Piece
+from strata_compile.engine.generator import Ending, Generator, Piece
 from strata_compile.engine.hits import HitCounter
 
 
@@ -24,10 +23,10 @@ class Answer:
 
 
 def follow_answer(
-    pieces: Iterator[Piece], prompt_tokens: int, decoder: Decoder, show: Callable[[Piece], None] | None = None
+    pieces: Iterator[Piece], generator: Generator, show: Callable[[Piece], None] | None = None
 ) -> Answer:
     """The first piece comes from the prompt, and each other from a step. Showing one is not timed."""
-    experts, taken, seconds = decoder.experts, list[Piece](), []
+    experts, taken, seconds = generator.decoder.experts, list[Piece](), []
     ending, start = None, time.perf_counter()
     while not ending:
         piece = next(pieces)
@@ -38,7 +37,10 @@ def follow_answer(
             counter = HitCounter(experts)
         taken.append(piece)
         ending, start = piece.ending, time.perf_counter()
+    next(pieces, None)  # which keeps what was computed
     experts.check()
+    request = generator.request
+    assert request
     hits, misses = counter.hits_and_misses()
     # On a card the first step may capture a graph, so it counts only if it is the only one.
     steps = seconds[1 + (experts.backend == "cuda") :] or seconds[1:]
@@ -47,9 +49,9 @@ def follow_answer(
         tokens=[piece.token for piece in taken],
         ending=ending,
         backend=experts.backend,
-        prompt_tokens=prompt_tokens,
-        reused_tokens=decoder.reused_tokens,
-        prompt_tokens_per_s=(prompt_tokens - decoder.reused_tokens) / seconds[0],
+        prompt_tokens=len(request.prompt),
+        reused_tokens=request.reused_tokens,
+        prompt_tokens_per_s=(len(request.prompt) - request.reused_tokens) / seconds[0],
         decode_tokens_per_s=len(steps) / sum(steps) if steps else None,
         miss_rate=misses / (hits + misses) if hits + misses else None,
         reasoning="".join(piece.reasoning for piece in taken),

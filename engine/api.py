@@ -3,18 +3,20 @@
 import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from strata_compile.engine.answer import Answer, follow_answer
 from strata_compile.engine.chat import Chat, encode_chat, encode_prompt
-from strata_compile.engine.decoder import CompiledDecoder
+from strata_compile.engine.decoder import check_prompt
 from strata_compile.engine.generator import Generator, Piece
+from strata_compile.engine.keeping import keeping_from, scheduler_for
 from strata_compile.engine.opening import Source, dense_source, open_model
 from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.formats.artifact import read_artifact
-from strata_compile.formats.errors import InputError
+from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.tokenizer import open_tokenizer
 from strata_compile.runtime import Experts
 from strata_compile.runtime.checks import is_integer
@@ -31,26 +33,40 @@ def load(
     model: Source | None = None,
     dense: Source | None = None,
     strict: bool = False,
+    context: int | None = None,
+    kv_type: str | None = None,
+    conversations_ram: int | str | None = None,
+    conversations_dir: Source | None = None,
+    conversations_disk: int | str | None = None,
 ) -> "Engine":
     """The whole model of an artifact, with its tokenizer. One that has no family raises `NoFamilyError`.
 
     `backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
-    routed experts, which by default come from one source.
+    routed experts, which by default come from one source. The others are as `serve`'s flags of those names.
     """
+    if context is not None and (not is_integer(context) or context < 1):
+        raise InputError(f"context is {context!r}. Give a whole number from 1 up.")
+    folder = None if conversations_dir is None else Path(conversations_dir)
+    names = "conversations_ram", "conversations_dir", "conversations_disk"
+    keeping = keeping_from(conversations_ram, folder, conversations_disk, names)
     built = read_artifact(Path(artifact))
-    with cards_starting(backend, built.manifest):
+    with cards_starting(backend, built.manifest), ExitStack() as stack:
         tokenizer = open_tokenizer(dense_source(built.manifest.model, model, dense))
-        lm = open_model(built, backend=backend, model=model, dense=dense, strict=strict)
-    return Engine(Generator(CompiledDecoder(lm), tokenizer))
+        lm = open_model(
+            built, backend=backend, model=model, dense=dense, strict=strict, context=context, kv_type=kv_type
+        )
+        scheduler = stack.enter_context(scheduler_for(stack.enter_context(lm), tokenizer, keeping))
+        return Engine(Generator(scheduler, tokenizer), stack.pop_all())
 
 
 class Engine:
-    """It holds one sequence, and answers one prompt at a time. Any thread may call it."""
+    """It answers one prompt at a time, and reuses earlier ones. Any thread may call it."""
 
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, resources: ExitStack) -> None:
+        self._resources, self._is_closed = resources, False
         self._generator, self._tokenizer, self._decoder = generator, generator.tokenizer, generator.decoder
         self._lock = threading.Lock()
-        self._answering: Iterator[Piece] | None = None  # whose tokens the sequence holds
+        self._answering: Iterator[Piece] | None = None  # the latest to begin
 
     @property
     def context(self) -> int:
@@ -72,11 +88,10 @@ class Engine:
         special: bool = False,
     ) -> Answer:
         """`prompt` is a user's turn, a list of messages, or token ids, which are continued as they are."""
-        encoded = self._encoded(prompt)
-        pieces = self._pieces(encoded, max_tokens, sampling, stop, special)
+        pieces = self._pieces(self._encoded(prompt), max_tokens, sampling, stop, special)
         with self._lock:
             self._answering = pieces
-            return follow_answer(pieces, len(encoded.ids), self._decoder)
+            return follow_answer(pieces, self._generator)
 
     def stream(
         self,
@@ -102,7 +117,9 @@ class Engine:
         return self._tokenizer.decode(tokens)
 
     def close(self) -> None:
-        self.experts.close()
+        with self._lock:
+            self._is_closed = True
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -127,7 +144,7 @@ class Engine:
         special: bool,
     ) -> Iterator[Piece]:
         """Refuses bad arguments now, and not at the first piece."""
-        self._generator.check(prompt.ids)
+        check_prompt(prompt.ids, self._decoder)
         if not is_integer(max_tokens) or max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number from 1 up.")
         stops = [stop] if isinstance(stop, str) else stop
@@ -144,6 +161,8 @@ class Engine:
         yield piece
         while not piece.ending:
             with self._lock:
+                if self._is_closed:
+                    raise StrataError("This stream cannot go on, since the engine is closed.")
                 if self._answering is not pieces:
                     raise InputError("This stream cannot go on, since the engine has begun another answer.")
                 piece = next(pieces)

@@ -1,23 +1,50 @@
-"""From a prompt's tokens to an answer's: what the token loop needs, and how a compiled model gives it."""
+"""From prompts' tokens to answers': what the scheduler and the fallback both give."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from strata_compile.engine.sampling import Draws, Sampling
-from strata_compile.formats.batch import Mode
+from strata_compile.engine.sampling import GREEDY, Sampling
+from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.runtime import Experts
-from strata_compile.runtime.model.language_model import LanguageModel
-from strata_compile.runtime.model.steps import Feed
 
-Wanted = Callable[[], bool]
+
+@dataclass(eq=False)
+class Request:
+    """A prompt to continue. The decoder sets the last two fields."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = GREEDY
+    owner: str = ""  # only requests of one owner reuse each other's tokens
+    reused_tokens: int = 0  # of the prompt
+    is_running: bool = False  # it has a sequence, and so no longer waits
+
+
+# A request's next token, or the error that has ended it.
+Result = tuple[Request, int | Exception]
+# Is told, before the model runs, whether that is for answers that have begun, and not for a prompt.
+OnStep = Callable[[bool], object]
+
+
+class NoMemoryError(StrataError):
+    """A request does not fit even alone. Nothing is wrong with the model."""
+
+
+class NotNumbersError(StrataError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's logits are not numbers. Check the artifact with `strata-compile verify`."
+        )
 
 
 class Decoder(Protocol):
-    """One sequence of a loaded model. What it has computed before changes no bit of an answer."""
+    """Runs requests on a loaded model, a step at a time. One thread at a time may use it."""
 
-    context: int  # in tokens
+    context: int  # in tokens, of a prompt and its answer together
+    context_limit: str  # why it is no more
     vocabulary: int
-    reused_tokens: int  # of the latest prompt
+    parallel: int  # how many requests may run at once
 
     @property
     def experts(self) -> Experts: ...
@@ -26,54 +53,34 @@ class Decoder(Protocol):
     def remark(self) -> str | None:
         """Why it is slower than it might be."""
 
-    def tokens(self, prompt: Sequence[int], sampling: Sampling, wanted: Wanted) -> Iterator[int]:
-        """Each is computed when it is asked for, and is NO_TOKEN if the logits are not numbers.
+    def add(self, request: Request) -> None:
+        """It computes nothing yet."""
 
-        There are none if, between two chunks of the prompt, the answer is no longer `wanted`.
+    def step(self, on_step: OnStep | None = None) -> list[Result]:
+        """Runs at most one chunk of a prompt, or one token of each answer.
+
+        A request has no more results after an error, after `max_tokens`, or once the context is full.
         """
 
-    def forget(self) -> None:
-        """The next prompt reuses nothing."""
+    def end(self, request: Request) -> None:
+        """At any time, and also twice. What it has computed is kept for later prompts."""
+
+    def warm_up(self) -> None:
+        """Runs each kind of step, or raises why it cannot. No request may be running."""
+
+    def kept_tokens(self) -> Mapping[str, int]:
+        """Of earlier requests, by where they lie."""
 
 
-class CompiledDecoder:
-    """It reuses any common start of two prompts, as far as the model can go back.
+def check_prompt(prompt: Sequence[int], decoder: Decoder) -> None:
+    """Refuses one that cannot run. Any thread may ask."""
+    context, vocabulary = decoder.context, decoder.vocabulary
+    if not 0 < len(prompt) < context:
+        raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {context - 1:,}.")
+    if not 0 <= min(prompt) <= max(prompt) < vocabulary:
+        raise InputError(f"The prompt has tokens that are not among the model's {vocabulary:,}.")
 
-    A decoded row has other bits than it would have in a prompt, so an answer is never reused.
-    """
 
-    remark: str | None = None
-
-    def __init__(self, lm: LanguageModel) -> None:
-        self.experts, self.context, self.vocabulary = lm.experts, lm.context, lm.vocabulary
-        self.reused_tokens = 0
-        self._lm, self._sequence = lm, lm.new_sequence()
-        self._prompt: list[int] = []  # the sequence's first tokens, as far as they were computed as a prompt
-
-    def tokens(self, prompt: Sequence[int], sampling: Sampling, wanted: Wanted) -> Iterator[int]:
-        lm, sequence, draws = self._lm, self._sequence, Draws(sampling, prompt, self.vocabulary)
-        self.reused_tokens = self._keep_start_of(prompt[:-1])  # the last token runs, for its logits
-        lm.expect(sequence, prompt[self.reused_tokens :])
-        for start, end in lm.chunks(self.reused_tokens, len(prompt)):
-            if not wanted():
-                return
-            chunk = prompt[start:end]
-            if end < len(prompt):
-                lm.logits([Feed(sequence, chunk, outputs=0)], Mode.PROMPT)
-            else:
-                (token,) = lm.sample([Feed(sequence, chunk)], Mode.PROMPT, [draws.after(chunk[-1])])
-            self._prompt += chunk
-        while True:
-            yield token
-            (token,) = lm.sample([Feed(sequence, (token,))], Mode.DECODE, [draws.after(token)])
-
-    def forget(self) -> None:
-        self._prompt.clear()
-
-    def _keep_start_of(self, tokens: Sequence[int]) -> int:
-        # A step that fails may take more with it than its own tokens, where a window has slid.
-        most = min(len(tokens), len(self._prompt), self._lm.length(self._sequence))
-        shared = next((at for at in range(most) if tokens[at] != self._prompt[at]), most)
-        kept = self._lm.commit(self._sequence, shared)
-        del self._prompt[kept:]
-        return kept
+def most_tokens(request: Request, context: int) -> int:
+    """Of its answer."""
+    return min(request.max_tokens, context - len(request.prompt))

@@ -1,16 +1,13 @@
-"""The token loop."""
+"""From an answer's tokens to its pieces of text."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Literal
 
-from strata_compile.engine.decoder import Decoder, Wanted
+from strata_compile.engine.decoder import Decoder, Request, most_tokens
 from strata_compile.engine.reasoning import Phase
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.engine.text import TextStream
-from strata_compile.formats.batch import NO_TOKEN
-from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.tokenizer import Tokenizer
 
 Ending = Literal["stop", "length"]
@@ -24,21 +21,33 @@ class Piece:
     reasoning: str = ""  # as `text`, of what the model thinks before it answers
 
 
+class Writer:
+    """Makes the pieces of one answer, and knows when it ends."""
+
+    def __init__(self, text: TextStream, stop_tokens: frozenset[int], most: int) -> None:
+        self._text, self._stop_tokens, self._left = text, stop_tokens, most
+
+    def piece(self, token: int) -> Piece:
+        self._left -= 1
+        stop, full = token in self._stop_tokens, not self._left
+        reasoning, certain = self._text.add(None if stop else token, last=stop or full)
+        ending: Ending | None = "stop" if stop or self._text.stopped else "length" if full else None
+        return Piece(token, certain, ending, reasoning)
+
+
 class Generator:
-    """Answers one prompt at a time."""
+    """A decoder and its tokenizer."""
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
         self.decoder, self.tokenizer, self.stop_tokens = decoder, tokenizer, tokenizer.stop_tokens
+        self.request: Request | None = None  # the latest of `generate`
 
-    def warm_up(self) -> None:
-        """Runs each kind of step, so that the first answer runs as all others do. It keeps no token."""
-        context = self.decoder.context
-        prompt = [0] * min(2, context)
-        for sampling in (GREEDY, Sampling(temperature=1)):
-            self.decoder.forget()
-            for token in islice(self.decoder.tokens(prompt, sampling, _always), min(3, context - 1)):
-                self._require_token(token)
-        self.decoder.forget()
+    def writer(
+        self, request: Request, stops: Sequence[str], phase: Phase | None, *, special: bool = False
+    ) -> Writer:
+        """`special` shows special tokens too."""
+        text = TextStream(self.tokenizer, stops, special, request.prompt, phase)
+        return Writer(text, self.stop_tokens, most_tokens(request, self.decoder.context))
 
     def generate(
         self,
@@ -49,39 +58,22 @@ class Generator:
         *,
         special: bool = False,
         phase: Phase | None = None,
-        wanted: Wanted | None = None,
     ) -> Iterator[Piece]:
-        """Up to `max_tokens` pieces, as far as the context lasts. `special` shows special tokens too.
+        """Up to `max_tokens` pieces, as far as the context lasts, for a decoder that has no other user.
 
-        There are none if, between two chunks of the prompt, the answer is no longer `wanted`.
+        An answer that is dropped ends when the next begins, since a finalizer may run in any thread.
         """
-        self.check(prompt)
-        most = min(max_tokens, self.decoder.context - len(prompt))
-        text = TextStream(self.tokenizer, stops, special, prompt, phase)
-        for count, token in enumerate(self.decoder.tokens(prompt, sampling, wanted or _always), 1):
-            self._require_token(token)
-            stop, full = token in self.stop_tokens, count == most
-            reasoning, certain = text.add(None if stop else token, last=stop or full)
-            ending: Ending | None = "stop" if stop or text.stopped else "length" if full else None
-            yield Piece(token, certain, ending, reasoning)
-            if ending:
-                return
-
-    def check(self, prompt: Sequence[int]) -> None:
-        """Refuses a prompt that cannot run. Any thread may ask."""
-        context, vocabulary = self.decoder.context, self.decoder.vocabulary
-        if not 0 < len(prompt) < context:
-            raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {context - 1:,}.")
-        if not 0 <= min(prompt) <= max(prompt) < vocabulary:
-            raise InputError(f"The prompt has tokens that are not among the model's {vocabulary:,}.")
-
-    def _require_token(self, token: int) -> None:
-        if token == NO_TOKEN:
-            self.decoder.forget()
-            raise StrataError(
-                "The model's logits are not numbers. Check the artifact with `strata-compile verify`."
-            )
-
-
-def _always() -> bool:
-    return True
+        decoder = self.decoder
+        if self.request:
+            decoder.end(self.request)
+        request = self.request = Request(prompt, max_tokens, sampling)
+        decoder.add(request)
+        writer, ending = self.writer(request, stops, phase, special=special), None
+        while not ending:
+            for _, result in decoder.step():
+                if isinstance(result, Exception):
+                    raise result
+                piece = writer.piece(result)
+                yield piece
+                ending = piece.ending
+        decoder.end(request)

@@ -24,7 +24,7 @@ class PromptTooLongError(InputError):
         wanted = "a larger --context" if tokens is None else f"a --context above {tokens}"
         super().__init__(
             f"The prompt has {size} tokens, which leaves no room to answer in the context of {context:,}.\n"
-            f"Shorten it, or build again with {wanted}."
+            f"Shorten it, or start with {wanted}."
         )
 
 

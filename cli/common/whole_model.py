@@ -4,18 +4,24 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from strata_compile.cli.common.collector import collector_paused
+from strata_compile.cli.common.inputs import parse_context
 from strata_compile.cli.common.output import note
-from strata_compile.formats.errors import StrataError
+from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.kv_types import KV_TYPES, kv_type_named
+from strata_compile.formats.limits import MOST_WHOLE_NUMBER
 
 if TYPE_CHECKING:
     from strata_compile.engine.decoder import Decoder
+    from strata_compile.engine.keeping import Keeping
     from strata_compile.families import NoFamilyError
     from strata_compile.formats.artifact import Artifact
+    from strata_compile.formats.manifest import Manifest
     from strata_compile.formats.tokenizer import Tokenizer
 
 DenseOption = Annotated[
@@ -29,6 +35,48 @@ CompileOption = Annotated[
         help="On a card, compile what runs in transformers: a slower start, and faster tokens.",
     ),
 ]
+ContextOption = Annotated[
+    str | None,
+    typer.Option(metavar="TOKENS", help="Guarantee this context, as 32768 or 32k. By default as planned."),
+]
+KvTypeOption = Annotated[
+    str | None,
+    typer.Option(metavar="|".join(KV_TYPES), help="The type of the KV cache. By default as planned."),
+]
+
+
+@dataclass(frozen=True)
+class Running:
+    """How to run an artifact. What is None was not given."""
+
+    backend: str | None
+    model: str | None
+    dense: str | None
+    compiled: bool
+    context: int | None
+    kv_type: str | None
+    parallel: int = 1
+
+    def longest_context(self, plan: "Manifest") -> int:
+        """Known before the model is loaded, which may find that less fits."""
+        trained = plan.model.trained_context or MOST_WHOLE_NUMBER
+        return self.context or max(plan.settings.context, trained if plan.settings.grows else 0)
+
+    def require_fallback(self, plan: "Manifest") -> None:
+        """Refuses what transformers cannot do. Its cache has only the memory that the plan reserves."""
+        if self.kv_type not in (None, KV_TYPES[0]):
+            raise InputError(f"--kv-type {self.kv_type} is not for a model that runs in transformers.")
+        if (self.context or 0) > plan.settings.context:
+            raise InputError(
+                f"In transformers, the context is at most the plan's {plan.settings.context:,} tokens.\n"
+                f"Build again with --context {self.context}."
+            )
+
+
+def context_and_kv_type(context: str | None, kv_type: str | None) -> tuple[int | None, str | None]:
+    if (tokens := None if context is None else parse_context(context)) == 0:
+        raise InputError("--context is 0. Give 1 or more.")
+    return tokens, None if kv_type is None else kv_type_named(kv_type)
 
 
 @contextmanager
@@ -67,30 +115,36 @@ def tokenizer_of(source: str) -> "Tokenizer":
 
 @contextmanager
 def decoder_of(
-    artifact: "Artifact",
-    backend: str | None,
-    model: str | None,
-    dense: str | None,
-    *,
-    compiled: bool,
-    one_answer: bool = False,
+    artifact: "Artifact", tokenizer: "Tokenizer", running: Running, keeping: "Keeping"
 ) -> Iterator["Decoder"]:
-    """The compiled model if there is a family, and else transformers. The last two arguments are for that."""
-    from strata_compile.engine.decoder import CompiledDecoder
+    """The compiled model if there is a family, and else transformers."""
+    from strata_compile.engine.keeping import scheduler_for
     from strata_compile.engine.opening import open_model
     from strata_compile.families import NoFamilyError
 
+    backend, model, dense = running.backend, running.model, running.dense
     try:
-        lm = open_model(artifact, backend=backend, model=model, dense=dense)
+        lm = open_model(
+            artifact,
+            backend=backend,
+            model=model,
+            dense=dense,
+            sequences=running.parallel,
+            context=running.context,
+            kv_type=running.kv_type,
+        )
     except NoFamilyError as error:
         turn_to_transformers(error)
     else:
-        with lm:
-            yield CompiledDecoder(lm)
+        with lm, scheduler_for(lm, tokenizer, keeping) as scheduler:
+            yield scheduler
         return
+    running.require_fallback(artifact.manifest)
+    if keeping.folder:
+        raise InputError("--conversations-dir is not for a model that runs in transformers.")
     from strata_compile.integrations.generation.decoder import open_decoder
 
-    with open_decoder(artifact, backend, model, dense, compiled, one_answer) as decoder:
+    with open_decoder(artifact, backend, model, dense, running.compiled, running.context) as decoder:
         yield decoder
 
 

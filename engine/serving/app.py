@@ -1,7 +1,10 @@
 """The routes, and who may use them."""
 
+import hashlib
 import hmac
 import time
+from collections.abc import Sequence
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -18,9 +21,9 @@ _ROUTES = "This server answers POST /v1/chat/completions, POST /v1/completions a
 
 
 def make_app(
-    worker: Worker, *, name: str, queue: int, api_key: str | None, allowed: Allowed, on_loopback: bool
+    worker: Worker, *, name: str, queue: int, api_keys: Sequence[str], allowed: Allowed, on_loopback: bool
 ) -> FastAPI:
-    """`queue` is how many requests may wait while one is answered."""
+    """`queue` is how many requests may wait. Each key has conversations of its own."""
     completions = Completions(worker, name, queue)
     model = {
         "id": name,
@@ -30,21 +33,25 @@ def make_app(
         "max_model_len": worker.context,
     }
 
-    async def authorise(request: Request) -> None:
-        if api_key is not None and not _is_key(request.headers.get("authorization", ""), api_key):
+    async def authorise(request: Request) -> str:
+        """Gives the request's owner, from which the key cannot be read."""
+        if not api_keys:
+            return ""
+        if not (keys := [key for key in api_keys if _is_key(request.headers.get("authorization", ""), key)]):
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+        return hashlib.sha256(keys[0].encode()).hexdigest()
 
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
     guarded = APIRouter(dependencies=[Depends(authorise)])
 
     @guarded.post("/v1/chat/completions")
-    async def complete_chat() -> Response:
-        return completions.response(ChatRequest)
+    async def complete_chat(owner: Annotated[str, Depends(authorise)]) -> Response:
+        return completions.response(ChatRequest, owner)
 
     @guarded.post("/v1/completions")
-    async def complete_text() -> Response:
-        return completions.response(TextRequest)
+    async def complete_text(owner: Annotated[str, Depends(authorise)]) -> Response:
+        return completions.response(TextRequest, owner)
 
     @guarded.get("/v1/models")
     async def list_models() -> dict[str, object]:
@@ -75,7 +82,7 @@ def make_app(
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
-    if on_loopback and api_key is None:
+    if on_loopback and not api_keys:
         app.add_middleware(LocalOnly, allowed=allowed)
     return app
 

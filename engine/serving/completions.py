@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from strata_compile.engine import decoder
 from strata_compile.engine.prompt import PromptTooLongError
 from strata_compile.engine.serving.errors import ApiError, as_api_error, shutting_down, too_long
 from strata_compile.engine.serving.metrics import Outcome
@@ -27,15 +28,17 @@ class Completions:
         self._encoding = 0
         self._encoder = ThreadPoolExecutor(_ENCODERS, "tokenizer")
 
-    def response(self, kind: type[Request]) -> Response:
-        return _Deferred(lambda scope, receive, send: self._exchange(kind, scope, receive, send))
+    def response(self, kind: type[Request], owner: str) -> Response:
+        return _Deferred(lambda scope, receive, send: self._exchange(kind, owner, scope, receive, send))
 
-    async def _exchange(self, kind: type[Request], scope: Scope, receive: Receive, send: Send) -> None:
+    async def _exchange(
+        self, kind: type[Request], owner: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         outcome: Outcome
         try:
             body = await self._body(HttpRequest(scope, receive))
             request = await asyncio.to_thread(kind.parse, body, self._worker.context)
-            outcome = await _while_connected(self._admit(request, scope, receive, send), receive)
+            outcome = await _while_connected(self._admit(request, owner, scope, receive, send), receive)
         except (ClientDisconnect, asyncio.CancelledError):  # the second: it had stopped reading at shutdown
             outcome = "abandoned"
         except Exception as error:
@@ -64,14 +67,16 @@ class Completions:
                 413, "body_too_large", f"The body is over the limit of {self._body_bytes:,} bytes."
             )
 
-    async def _admit(self, request: Request, scope: Scope, receive: Receive, send: Send) -> Outcome:
+    async def _admit(
+        self, request: Request, owner: str, scope: Scope, receive: Receive, send: Send
+    ) -> Outcome:
         # A client that is slow to read a finished answer holds no place.
-        if self._encoding + self._worker.open_jobs() > self._queue:
+        if self._encoding + self._worker.open_jobs() >= self._worker.parallel + self._queue:
             message = f"The model is busy, and the queue of {self._queue:,} is full. Try again shortly."
             raise ApiError(429, "queue_full", message, headers={"Retry-After": "1"})
         self._encoding += 1
         try:
-            job = await self._job(request)
+            job = await self._job(request, owner)
         finally:
             self._encoding -= 1
         self._worker.submit(job)
@@ -80,13 +85,14 @@ class Completions:
         finally:
             self._worker.withdraw(job)
 
-    async def _job(self, request: Request) -> Job:
+    async def _job(self, request: Request, owner: str) -> Job:
         tokenizer, context = self._worker.tokenizer, self._worker.context
         try:
             prompt = await asyncio.wrap_future(self._encoder.submit(request.encode, tokenizer, context))
         except PromptTooLongError as error:
             raise too_long(error, request.prompt_name) from None
-        return Job(prompt, request.limit() or context, request.sampling(tokenizer.sampling), request.stop)
+        limit, sampling = request.limit() or context, request.sampling(tokenizer.sampling)
+        return Job(decoder.Request(prompt.ids, limit, sampling, owner), request.stop, prompt.phase)
 
     async def _answer(
         self, request: Request, job: Job, scope: Scope, receive: Receive, send: Send

@@ -46,5 +46,9 @@ def failure(error: Exception) -> ApiError:
     return ApiError(500, "internal_error", message)
 
 
+def out_of_memory(error: Exception) -> ApiError:
+    return ApiError(503, "out_of_memory", str(error).replace("\n", " "))
+
+
 def shutting_down() -> ApiError:
     return ApiError(503, "shutting_down", "The server is shutting down.")

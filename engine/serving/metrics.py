@@ -1,6 +1,7 @@
 """What /metrics shows."""
 
 import math
+from collections.abc import Mapping
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -16,12 +17,13 @@ class Metrics:
         for outcome in get_args(Outcome):
             self._requests.labels(outcome)
         self.waiting = self._gauge("requests_waiting", "Requests in the queue.")
-        self.running = self._gauge("requests_running", "Requests that have the model.")
+        self.running = self._gauge("requests_running", "Requests that have a sequence.")
+        self._kept = self._gauge("kept_tokens", "Tokens that are kept for reuse, by where they lie.", "place")
         self.prompt_tokens = self._counter(
             "prompt_tokens", "Tokens of the prompts that were read to the end."
         )
         self.cached_tokens = self._counter("cached_tokens", "Those of them that were reused.")
-        self.prompt_seconds = self._counter("prompt_seconds", "Time from a turn's start to its first token.")
+        self.prompt_seconds = self._counter("prompt_seconds", "Time for prompts and first tokens.")
         self.completion_tokens = self._counter("completion_tokens", "Tokens generated.")
         self.decode_seconds = self._counter("decode_seconds", "Time for the tokens after the first.")
         self._hits = self._counter("expert_hits", "Routed experts that were resident, in decoding.")
@@ -32,6 +34,10 @@ class Metrics:
 
     def count_request(self, outcome: Outcome) -> None:
         self._requests.labels(outcome).inc()
+
+    def show_kept(self, tokens: Mapping[str, int]) -> None:
+        for place, count in tokens.items():
+            self._kept.labels(place).set(count)
 
     def count_experts(self, hits: int, misses: int) -> None:
         self._hits.inc(hits)
@@ -44,5 +50,5 @@ class Metrics:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"strata_{name}", meaning, labels, registry=self.registry)
 
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(f"strata_{name}", meaning, registry=self.registry)
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"strata_{name}", meaning, labels, registry=self.registry)

@@ -74,10 +74,10 @@ class Reply:
 
     def _usage(self, answer_tokens: int) -> _Document:
         return {
-            "prompt_tokens": len(self._job.prompt),
+            "prompt_tokens": len(self._job.request.prompt),
             "completion_tokens": answer_tokens,
-            "total_tokens": len(self._job.prompt) + answer_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._job.reused_tokens},
+            "total_tokens": len(self._job.request.prompt) + answer_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._job.request.reused_tokens},
         }
 
 

@@ -34,6 +34,7 @@ class Stepper:
     def __init__(self, lm: PreTrainedModel, capacity: int, chunk_tokens: int = 512) -> None:
         """`capacity` is in tokens."""
         self.capacity, self.chunk_tokens = capacity, longest_chunk(lm, chunk_tokens, capacity)
+        self.continues = _continues(lm)  # whether a chunk may follow other tokens
         self.rope, self._lm = RopeScaling(lm), lm
         self._compiled: Callable[..., Any] | None = None
         self.reset()
@@ -110,12 +111,16 @@ def last_logits(
 
 
 def longest_chunk(lm: PreTrainedModel, wanted: int, capacity: int) -> int:
-    """Some recurrent layers, Jamba's among them, start afresh whenever they are given several tokens."""
     if not cast(Any, lm)._supports_default_dynamic_cache():
         raise InputError(f"{lm.config.model_type} has a cache of its own, which only `load_model` can run.")
+    return wanted if _continues(lm) else capacity
+
+
+def _continues(lm: PreTrainedModel) -> bool:
+    """Some recurrent layers, Jamba's among them, start afresh whenever they are given several tokens."""
     layers = SequenceCache(config=lm.config).layers
     recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
-    return capacity if recurrent and not lm.config.model_type.startswith("qwen4_exp") else wanted
+    return not recurrent or lm.config.model_type.startswith("qwen4_exp")
 
 
 def require_room(tokens: int, length: int, capacity: int) -> None:

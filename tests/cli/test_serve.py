@@ -39,6 +39,10 @@ def without_family(tmp_path_factory):
     return build_for(save_tiny("deepseek_v3", folder / "model", dtype=torch.float32), folder / "artifact", 16)
 
 
+def port_of(server):
+    return next(int(found[1]) for line in server.stderr if (found := re.search(r":(\d+)/v1", line)))
+
+
 def test_a_busy_port_is_refused(artifact):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
@@ -53,6 +57,13 @@ def test_a_busy_port_is_refused(artifact):
         (["--backend", "gpu"], "cuda or cpu"),
         (["--api-key", ""], "--api-key must be"),
         (["--api-key", "clé"], "--api-key must be"),
+        (["--api-key", "k", "--api-key", "a b"], "--api-key must be"),
+        (["--context", "0"], "--context is 0"),
+        (["--context", "long"], "--context is long"),
+        (["--kv-type", "q5"], "no KV type"),
+        (["--parallel", "9"], "--parallel"),
+        (["--conversations-ram", "much"], "--conversations-ram: 'much' is not"),
+        (["--conversations-disk", "1GiB"], "--conversations-dir"),
         (["--allow-host", "http://proxy.test"], "--allow-host is"),
         (["--allow-origin", "chat.test"], "--allow-origin is"),
         (["--host", "a" * 64], "Cannot listen on"),  # too long for a name, so nothing is looked up
@@ -134,9 +145,11 @@ def test_it_answers_as_generate_does_until_ctrl_c(request, name):
     wanted = run("generate", whole, "--backend", "cpu", "--max-tokens", 8, "--prompt", "Why?").stdout
     command = [sys.executable, "-c", program, "serve", whole, "--backend", "cpu", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env={**os.environ, "STRATA_API_KEY": "k"}, **pipes) as server:
+    with subprocess.Popen(command, env={**os.environ, "STRATA_API_KEY": "j k"}, **pipes) as server:
         try:
             assert not falls_back or "in transformers, which is slower" in server.stderr.readline()
+            at_once = "one at a time" if falls_back else "4 at once"
+            assert re.search(f"{at_once}, and may reach 4,096 tokens", server.stderr.readline())
             line = server.stderr.readline()
             found = re.fullmatch(r"Serving .* at (http://127\.0\.0\.1:\d+/v1)\. Ctrl-C stops it\.\n", line)
             assert found, line
@@ -161,7 +174,7 @@ def test_ctrl_c_answers_a_client_that_is_midway_through_its_body(whole):
     command = [sys.executable, "-c", MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
+            port = port_of(server)
             with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as client:
                 headers = {
                     "Content-Type": "application/json",
@@ -179,10 +192,59 @@ def test_ctrl_c_answers_a_client_that_is_midway_through_its_body(whole):
             server.kill()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_conversations_outlast_a_restart_for_their_own_key(whole, tmp_path):
+    command = [
+        sys.executable,
+        "-c",
+        MAIN,
+        "serve",
+        whole,
+        "--backend",
+        "cpu",
+        "--port",
+        "0",
+        "--context",
+        "1k",
+    ]
+    command += ["--api-key", "first-key", "--api-key", "second-key", "--conversations-dir", tmp_path / "kept"]
+    cached, texts = [], set()
+    for keys in (["first-key"], ["second-key", "first-key"]):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                url = f"http://127.0.0.1:{port_of(server)}/v1"
+                for key in keys:
+                    direct = openai.DefaultHttpxClient(trust_env=False)
+                    with openai.OpenAI(base_url=url, api_key=key, http_client=direct) as client:
+                        assert client.models.list().data[0].max_model_len == 1024
+                        chat = [{"role": "user", "content": "Why? " * 30}]
+                        reply = client.chat.completions.create(
+                            model="", messages=chat, temperature=0, max_tokens=8
+                        )
+                    cached.append(reply.usage.prompt_tokens_details.cached_tokens)
+                    texts.add(reply.choices[0].message.content)
+                server.send_signal(signal.SIGINT)
+                assert "Saving the conversations" in server.communicate(timeout=120)[1]
+                assert server.returncode == 0
+            finally:
+                server.kill()
+    assert (cached, len(texts)) == ([0, 0, reply.usage.prompt_tokens - 1], 1)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "flags", [["--context", "8k"], ["--kv-type", "q8_0"], ["--conversations-dir", "kept"]]
+)
+def test_what_transformers_cannot_do_is_refused(without_family, flags):
+    outcome = run("serve", without_family, "--port", 0, "--backend", "cpu", *flags)
+    assert outcome.status == 2 and flags[0] in outcome.stderr
+
+
 STUCK = """
 import sys, time
-from strata_compile.engine.generator import Generator
-Generator.generate = lambda *_, **__: (print("reading", file=sys.stderr, flush=True), time.sleep(600))
+from strata_compile.engine.scheduler import Scheduler
+Scheduler.step = lambda *_, **__: (print("reading", file=sys.stderr, flush=True), time.sleep(600))
 """
 
 
@@ -192,7 +254,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_long_chunk(whole, monkeypatch):
     command = [sys.executable, "-c", STUCK + MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
+            port = port_of(server)
             with closing(HTTPConnection("127.0.0.1", port)) as client:
                 client.request(
                     "POST", "/v1/completions", '{"prompt": "a"}', {"Content-Type": "application/json"}

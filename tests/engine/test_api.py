@@ -59,6 +59,31 @@ def test_a_stream_that_another_answer_has_overtaken_is_refused(talker, model):
     assert [piece.token for piece in unstarted] == talker.tokens([50, 51])
 
 
+def test_an_engine_reuses_answers_of_several_chats_and_of_an_earlier_engine(talker, tmp_path):
+    options = {
+        "backend": "cpu",
+        "context": 200,
+        "conversations_ram": "8 MiB",
+        "conversations_dir": tmp_path / "kept",
+    }
+    chats = [[40 + chat] * 110 for chat in range(3)]
+    for turn in range(2):
+        with engine.load(talker.artifact(6), **options) as model:
+            for ids in chats * 2:
+                found = model.generate(ids, max_tokens=8)
+                assert (found.tokens, model.context) == (talker.tokens(ids), 200)
+                assert found.reused_tokens == (len(ids) - 3 if turn or len(ids) > 110 else 0)
+                ids += [*found.tokens, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "options", [{"context": 0}, {"context": "32k"}, {"conversations_ram": -1}, {"conversations_disk": 1}]
+)
+def test_bad_settings_are_refused_by_name(talker, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        engine.load(talker.artifact(6), backend="cpu", **options)
+
+
 def test_threads_take_turns(talker, model):
     prompts = [[40, 41, token] for token in range(50, 58)]
     with ThreadPoolExecutor(4) as threads:

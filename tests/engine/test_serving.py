@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection
 
@@ -19,7 +19,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from strata_compile.engine import Sampling
-from strata_compile.engine.decoder import CompiledDecoder
 from strata_compile.engine.generator import Generator
 from strata_compile.engine.opening import open_model
 from strata_compile.engine.serving.access import Allowed
@@ -27,9 +26,11 @@ from strata_compile.engine.serving.app import make_app
 from strata_compile.engine.serving.server import Server
 from strata_compile.engine.serving.worker import Job, Worker
 from strata_compile.runtime.experts import session_of
+from strata_compile.runtime.model.language_model import CacheFullError
 from support.answers import CHAT, CHAT_TEXT, QUESTION
 from support.family_models import LAYERS, TOP_K, VOCABULARY
 from support.sample_text import TEXT
+from support.scheduling import logged_steps, scheduler_of
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
@@ -46,12 +47,10 @@ class Model:
         self.lm.most_rows, self.tokenizer, self.expected = CHUNK, talker.tokenizer, talker.text
 
     @contextmanager
-    def generator(self):
-        decoder = CompiledDecoder(self.lm)
-        try:
-            yield Generator(decoder, self.tokenizer)
-        finally:
-            self.lm.free(decoder._sequence)
+    def generator(self, parallel=3):
+        with closing(scheduler_of(self.lm)) as scheduler:
+            scheduler.parallel = parallel
+            yield Generator(scheduler, self.tokenizer)
 
     @contextmanager
     def before_each_pass(self, action):
@@ -125,17 +124,17 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, queue=16, api_key=KEY, hosts=(), origins=()):
+def serving(model, queue=16, api_keys=(KEY, "other-key"), hosts=(), origins=(), parallel=3):
     ready = threading.Event()
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        model.generator() as generator,
+        model.generator(parallel) as generator,
         Worker(generator) as worker,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         allowed = Allowed.from_flags(hosts, origins)
         app = make_app(
-            worker, name="org/tiny", queue=queue, api_key=api_key, allowed=allowed, on_loopback=True
+            worker, name="org/tiny", queue=queue, api_keys=api_keys, allowed=allowed, on_loopback=True
         )
         served = Served(Server(app, worker, ready.set), listener.getsockname()[1])
         thread = threading.Thread(target=served.server.run, args=([listener],))
@@ -326,7 +325,7 @@ def test_without_a_key_only_loopback_names_and_the_own_origin_are_answered(model
     def status(server, **headers):
         return server.http.get("/v1/models", headers=headers).status_code
 
-    with serving(model, api_key=None, hosts=["Proxy.test"], origins=["https://chat.test:443/"]) as served:
+    with serving(model, api_keys=(), hosts=["Proxy.test"], origins=["https://chat.test:443/"]) as served:
         for host in ("localhost:1", "127.0.0.1", "[::1]:8000", "a.localhost", "proxy.test:8443"):
             assert status(served, Host=host) == status(served, Host=host, Origin=f"http://{host}") == 200
         for host in ("site.test", "localhost.site.test", "127.0.0.1.site.test", "a@localhost", "0.0.0.0"):
@@ -397,7 +396,7 @@ def test_work_stops_when_the_client_leaves(model, served, at, stream):
 
 def test_the_queue_has_a_limit_and_a_client_that_leaves_frees_its_place(model):
     one = {"prompt": QUESTION, "max_tokens": 1}
-    with serving(model, queue=1) as served, model.held(1) as gate, served.asking(**one) as first:
+    with serving(model, queue=1, parallel=1) as served, model.held(1) as gate, served.asking(**one) as first:
         until(lambda: gate.passes)
         with served.asking(**one):
             until(lambda: served.metric("requests_waiting"))
@@ -408,7 +407,53 @@ def test_the_queue_has_a_limit_and_a_client_that_leaves_frees_its_place(model):
         with served.asking(**one) as last:
             until(lambda: served.metric("requests_waiting"))
             gate.release.set()
-            assert (first.getresponse().status, last.getresponse().status, gate.passes) == (200, 200, 2)
+            assert (first.getresponse().status, last.getresponse().status, gate.passes) == (200, 200, 3)
+
+
+def test_requests_share_steps_and_the_queue_counts_those_beyond(model, monkeypatch):
+    monkeypatch.setattr(model.lm, "_step", model.lm._step)
+    steps, prompts = logged_steps(model.lm), [[40, 41, token] for token in range(50, 54)]
+    with serving(model, queue=1) as served, model.held(1) as gate, ExitStack() as stack:
+        asking = [stack.enter_context(served.asking(prompt=each, max_tokens=40)) for each in prompts]
+        until(
+            lambda: gate.passes and served.metric("requests_waiting") + served.metric("requests_running") == 4
+        )
+        with pytest.raises(openai.RateLimitError):
+            served.text()
+        gate.release.set()
+        texts = [json.load(each.getresponse())["choices"][0]["text"] for each in asking]
+        assert max(len(rows) for _, rows in steps) == 3
+        assert served.metric("completion_tokens_total") == 160
+        assert served.metric("kept_tokens", place="card") == 4 * 64
+        assert texts == [served.text(each, max_tokens=40).choices[0].text for each in prompts]
+
+
+def test_one_keys_prefixes_never_serve_anothers(served):
+    def cached(key):
+        reply = served.text(extra_headers={"Authorization": f"Bearer {key}"})
+        return reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens == 1
+
+    assert [cached(key) for key in (KEY, KEY, "other-key", "other-key", KEY)] == [
+        False,
+        True,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_a_request_that_does_not_fit_alone_says_so_and_the_server_stays_healthy(model, served):
+    def full():
+        raise CacheFullError("The card is full.")
+
+    with (
+        model.before_each_pass(full),
+        pytest.raises(openai.InternalServerError, match="even alone") as refusal,
+    ):
+        served.text()
+    assert (refusal.value.status_code, refusal.value.code) == (503, "out_of_memory")
+    assert served.http.get("/health").status_code == 200
+    assert served.text().choices[0].text == model.expected(QUESTION)
 
 
 def test_a_client_that_stops_reading_holds_no_place_once_its_answer_is_made(model):
@@ -430,7 +475,7 @@ def test_a_client_that_stops_reading_holds_no_place_once_its_answer_is_made(mode
         assert served.text().choices[0].text == model.expected(QUESTION)
         assert not stalled.done()
 
-    with serving(model, queue=0) as served:
+    with serving(model, queue=0, parallel=1) as served:
         asyncio.run(beside_a_stalled_client(served))
 
 
@@ -485,7 +530,10 @@ def test_200_requests_on_a_card(talker):
 
 
 def assert_200_requests(model, card_bytes):
-    """Prompts share prefixes of every length, and each answer is that of a cache that has seen no other."""
+    """Prompts share prefixes of every length, and each answer is that of a cache that has seen no other.
+
+    On a card, reuse may change a close choice. So there each answer is that of the prompt's first turn.
+    """
     ids, choose = model.tokenizer.encode(TEXT)[:100], random.Random(0)
     prompts = [[*ids[: choose.randrange(5, 90)], *choose.sample(range(3, VOCABULARY), 3)] for _ in range(20)]
 
@@ -512,13 +560,16 @@ def assert_200_requests(model, card_bytes):
             assert served.text(prompt, max_tokens=6).choices[0].text == alone[which]
 
     def memory(asked):
-        until(lambda: served.count("finished") + served.count("abandoned") == asked)
+        until(lambda: served.count("finished") + served.count("abandoned") == len(first) + asked)
         served.wait_until_idle()
         gc.collect()
         assert Job not in map(type, gc.get_objects())
         return psutil.Process().memory_info().rss, *card_bytes()
 
     with serving(model) as served, ThreadPoolExecutor(8) as clients:
+        on_card = model.lm.experts.backend == "cuda"
+        first = [served.text(prompt, max_tokens=6).choices[0].text for prompt in prompts * on_card]
+        alone = first or alone
         list(clients.map(ask, range(48)))
         before = memory(48)
         list(clients.map(ask, range(48, 200)))

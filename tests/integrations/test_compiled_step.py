@@ -1,11 +1,8 @@
 """What `--compile` does to the fallback."""
 
-from itertools import islice
-
 import pytest
 import torch
 
-from strata_compile.engine.sampling import GREEDY
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import StrataError
 from strata_compile.integrations import load_model
@@ -13,6 +10,7 @@ from strata_compile.integrations.generation import decoder
 from strata_compile.integrations.generation import stepper as stepping
 from strata_compile.integrations.generation.stepper import Stepper
 from support.artifacts import build_for
+from support.scheduling import answer
 from support.tiny_models import plain, save_tiny
 from support.whole_models import BOUNDS, artifact_for, errors
 
@@ -89,10 +87,10 @@ def test_it_compiles_at_the_start_or_says_that_it_does_not(
     checkpoint = save_tiny(family, tmp_path / "model", dtype=torch.float32)
     expected = plain(checkpoint).generate(torch.tensor([IDS]), max_new_tokens=4, do_sample=False)[0, -4:]
     artifact = read_artifact(build_for(checkpoint, tmp_path / "artifact"))
-    with decoder.open_decoder(artifact, "cpu", None, None, compiled, True) as opened:
+    with decoder.open_decoder(artifact, "cpu", None, None, compiled) as opened:
         assert len(graphs) == count
         assert opened.remark.startswith(remark) if remark else opened.remark is None
-        assert list(islice(opened.tokens(IDS, GREEDY, lambda: True), 4)) == expected.tolist()
+        assert answer(opened, IDS, 4)[1] == expected.tolist()
     assert len(graphs) == count
 
 

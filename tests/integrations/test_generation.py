@@ -5,6 +5,7 @@ pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
 
 from strata_compile.engine import Sampling  # noqa: E402
+from strata_compile.engine.decoder import Request  # noqa: E402
 from strata_compile.engine.generator import Generator  # noqa: E402
 from strata_compile.formats.errors import InputError, StrataError  # noqa: E402
 from strata_compile.integrations import load_model  # noqa: E402
@@ -13,6 +14,7 @@ from strata_compile.integrations.generation.prefix import PrefixCache  # noqa: E
 from strata_compile.integrations.generation.stepper import Stepper  # noqa: E402
 from strata_compile.integrations.tokenizer import adapted  # noqa: E402
 from support.artifacts import build_for  # noqa: E402
+from support.scheduling import answer as answer_of  # noqa: E402
 from support.tiny_models import FAMILIES, plain, save_tiny, tiny_tokenizer  # noqa: E402
 
 PROMPT, OTHER_PROMPT = list(range(40, 53)), [70, 9, 200]  # longer and shorter than gpt-oss's window
@@ -97,14 +99,31 @@ def test_after_a_fault_in_the_last_layer_nothing_half_written_is_reused(built, t
     stepper = Stepper(reference, 32, CHUNK)
     generator = Generator(TransformersDecoder(reference, stepper, PrefixCache(stepper)), adapted(tokenizer))
     tokens(generator, PROMPT)
-    assert (tokens(generator, PROMPT), generator.decoder.reused_tokens) == (expected(reference, PROMPT), 10)
+    assert (tokens(generator, PROMPT), generator.request.reused_tokens) == (expected(reference, PROMPT), 12)
     with (
         reference.model.layers[-1].register_forward_pre_hook(lambda *_: 1 / 0),
         pytest.raises(ZeroDivisionError),
     ):
         tokens(generator, PROMPT)
-    generator.warm_up()  # as the server recovers
-    assert (tokens(generator, PROMPT), generator.decoder.reused_tokens) == (expected(reference, PROMPT), 0)
+    assert (tokens(generator, PROMPT), generator.request.reused_tokens) == (expected(reference, PROMPT), 0)
+
+
+def test_requests_take_turns_and_only_their_owner_reuses_an_answer(built):
+    reference = built("mixtral")[1]
+    stepper = Stepper(reference, 48, CHUNK)
+    decoder = TransformersDecoder(reference, stepper, PrefixCache(stepper))
+    left, first, second = Request(PROMPT, 2), Request(PROMPT, 2), Request(OTHER_PROMPT, 2)
+    for request in (left, first, second):
+        decoder.add(request)
+    assert decoder.step() == []
+    decoder.end(left)
+    results = [result for _ in range(6) for result in decoder.step()]
+    wanted = [(each, token) for each in (first, second) for token in expected(reference, each.prompt)[:2]]
+    assert (results, first.reused_tokens) == (wanted, CHUNK)
+    later = [*PROMPT, *answer_of(decoder, PROMPT, NEW)[1], 7, 8]
+    for owner, reused in (("", len(later) - 3), ("other", 0)):
+        request, found = answer_of(decoder, later, NEW, owner=owner)
+        assert (found, request.reused_tokens) == (expected(reference, later), reused)
 
 
 def test_logits_that_are_not_numbers_are_an_error(built, generator):

@@ -1,11 +1,14 @@
+from itertools import islice
+
 import pytest
 import torch
 
 from strata_compile.integrations import load_model
-from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
+from strata_compile.integrations.generation.prefix import PrefixCache
 from strata_compile.integrations.generation.stepper import Stepper
 from support.artifacts import build_for
 from support.tiny_models import plain, save_tiny
+from support.whole_models import BOUNDS
 
 pytestmark = pytest.mark.torch
 
@@ -14,10 +17,10 @@ TEXT = list(range(40, 90))
 # Each prompt, and how much of it the one before leaves to reuse.
 CONVERSATION = [
     (TEXT[:13], 0),
-    ([*TEXT[:13], *STEPS, *TEXT[16:35]], 10),  # the answer comes back in the next prompt
-    (TEXT[:35], 10),
-    (TEXT[:35], 30),
-    (TEXT[:30], 20),
+    ([*TEXT[:13], *STEPS, *TEXT[16:35]], 16),  # the answer comes back in the next prompt
+    (TEXT[:35], 13),
+    (TEXT[:35], 34),
+    (TEXT[:30], 29),
     (TEXT[:31], 30),
     ([9, *TEXT[1:31]], 0),
 ]
@@ -34,6 +37,10 @@ def started(lm):
     return stepper, PrefixCache(stepper)
 
 
+def read(prefix, prompt):
+    return list(prefix.read(prompt))[-1]
+
+
 def logits(stepper, first):
     return torch.stack([first, *(stepper.step(token) for token in STEPS)])
 
@@ -43,13 +50,13 @@ def logits(stepper, first):
     [
         ("qwen3_moe", {}, [reused for _, reused in CONVERSATION]),
         ("deepseek_v3", {}, [reused for _, reused in CONVERSATION]),
-        ("gpt_oss", {"sliding_window": 36}, [0, 10, 0, 0, 0, 30, 0]),  # 35 tokens and 3 steps slide it
+        ("gpt_oss", {"sliding_window": 36}, [0, 16, 0, 0, 0, 30, 0]),  # 35 tokens and 3 steps slide it
         ("qwen3_next", {}, [0] * len(CONVERSATION)),
     ],
     ids=["full", "latent", "window", "recurrent"],
 )
-def test_reuse_changes_no_bit(family, settings, reuses, backend, tmp_path):
-    lm = load(tmp_path, family, backend, **settings)
+def test_reuse_gives_the_logits_of_a_fresh_run(family, settings, reuses, backend, tmp_path):
+    lm = load(tmp_path, family, backend, torch.float32, **settings)
     with lm.routed_experts:
         (stepper, prefix), (alone, _) = started(lm), started(lm)
         computed = []
@@ -58,61 +65,29 @@ def test_reuse_changes_no_bit(family, settings, reuses, backend, tmp_path):
             with lm.get_input_embeddings().register_forward_pre_hook(
                 lambda _, x: computed.append(x[0].numel())
             ):
-                first = prefix.read(prompt)
+                first = read(prefix, prompt)
             assert (prefix.reused_tokens, sum(computed)) == (reused, len(prompt) - reused)
             found = logits(stepper, first)
+            prefix.tokens += STEPS
             alone.reset()
-            assert torch.equal(found, logits(alone, alone.extend(prompt)))
+            wanted = logits(alone, alone.extend(prompt))
+            assert (found - wanted).norm() < BOUNDS[backend] * wanted.norm()
 
 
-def test_a_prompt_runs_in_few_chunks_and_reuses_those_that_lead_both(backend, tmp_path):
-    lm = load(tmp_path, "qwen3_moe", backend, torch.bfloat16, num_hidden_layers=2)
-    text, computed = list(range(40, 140)), []
-    turns = [
-        (3, [3]),
-        (19, [16, 3]),
-        (23, [4, 3]),
-        (27, [8, 3]),
-        (24, [8]),
-        (39, [32, 4, 3]),
-        (40, [40]),
-        (93, [40, 8, 4, 1]),
-        (94, [2]),
-    ]
-    with lm.routed_experts:
-        stepper, alone = Stepper(lm, 128, 40), Stepper(lm, 128, 40)
-        prefix = PrefixCache(stepper, least_chunk(lm, 4))
-        for length, chunks in turns:
-            computed.clear()
-            with lm.model.embed_tokens.register_forward_pre_hook(lambda _, x: computed.append(x[0].numel())):
-                first = prefix.read(text[:length])
-            assert (computed, prefix.reused_tokens) == (chunks, length - sum(chunks))
-            found = logits(stepper, first)
-            assert torch.equal(found, logits(alone, PrefixCache(alone, 4).read(text[:length])))
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("gpt_oss", {"sliding_window": 16}),
-        ("qwen3_next", {}),
-        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
-    ],
-)
-def test_a_prompt_is_not_cut_where_nothing_could_be_reused(family, settings, tmp_path):
-    lm = plain(save_tiny(family, tmp_path, **settings))
-    stepper = Stepper(lm, CAPACITY, CAPACITY)
+def test_a_layer_that_would_start_afresh_at_a_chunk_reuses_nothing(tmp_path):
+    settings = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+    stepper, prefix = started(plain(save_tiny("jamba", tmp_path, **settings)))
     whole = stepper.extend(TEXT)
-    assert least_chunk(lm, 16) is None
-    assert torch.equal(PrefixCache(stepper, least_chunk(lm, 16)).read(TEXT), whole)
+    read(prefix, TEXT[:20])
+    assert torch.equal(read(prefix, TEXT), whole)
 
 
 def test_an_abandoned_prompt_keeps_its_chunks(backend, tmp_path):
     lm = load(tmp_path, "qwen3_moe", backend, torch.float32)
     with lm.routed_experts, torch.no_grad():
         stepper, prefix = started(lm)
-        assert prefix.read(TEXT, lambda: stepper.length < 2 * CHUNK) is None
-        found = logits(stepper, prefix.read(TEXT)).cpu()
+        list(islice(prefix.read(TEXT), 2))
+        found = logits(stepper, read(prefix, TEXT)).cpu()
         assert prefix.reused_tokens == 2 * CHUNK
         wanted = plain(tmp_path / "model")(torch.tensor([TEXT + STEPS])).logits[0, -len(found) :]
         assert (found - wanted).norm() < 0.02 * wanted.norm()
@@ -121,17 +96,17 @@ def test_an_abandoned_prompt_keeps_its_chunks(backend, tmp_path):
 def test_a_spoilt_answer_does_not_reach_the_next_prompt(tiny_qwen):
     lm = plain(tiny_qwen)
     stepper, prefix = started(lm)
-    wanted = prefix.read(TEXT[:15])
+    wanted = read(prefix, TEXT[:15])
     with lm.get_input_embeddings().register_forward_hook(lambda *call: call[-1] * torch.nan):
         assert stepper.step(5).isnan().all()
-    assert torch.equal(prefix.read(TEXT[:15]), wanted)
-    assert prefix.reused_tokens == CHUNK
+    assert (read(prefix, TEXT[:15]) - wanted).norm() < BOUNDS["cpu"] * wanted.norm()
+    assert prefix.reused_tokens == 14
 
 
 def test_a_longer_sequence_leaves_no_mark_on_dynamic_rope(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
     lm = plain(save_tiny("qwen3_moe", tmp_path, max_position_embeddings=16, rope_parameters=rope))
     _, prefix = started(lm)
-    wanted = prefix.read(TEXT[:25])
-    prefix.read(TEXT)
-    assert torch.equal(prefix.read(TEXT[:25]), wanted)
+    wanted = read(prefix, TEXT[:25])
+    read(prefix, TEXT)
+    assert torch.equal(read(prefix, TEXT[:25]), wanted)

@@ -6,7 +6,7 @@ import torch
 from strata_compile.engine.generator import Generator
 from strata_compile.integrations import load_model
 from strata_compile.integrations.generation.decoder import TransformersDecoder
-from strata_compile.integrations.generation.prefix import PrefixCache, least_chunk
+from strata_compile.integrations.generation.prefix import PrefixCache
 from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.tokenizer import adapted
 from support.artifacts import build_for
@@ -60,13 +60,13 @@ def test_chunks_give_the_result_of_one(checkpoint):
 
 def test_a_prefix_is_reused_only_under_the_same_factors(checkpoint):
     lm = plain(checkpoint)
-    prefix = PrefixCache(Stepper(lm, CAPACITY, CHUNK), least_chunk(lm, 3))
+    prefix = PrefixCache(Stepper(lm, CAPACITY, CHUNK))
     reused = []
     for length in (8, 14, 26, 38, 25, 13):
-        assert_close(prefix.read(TEXT[:length]), at_once(checkpoint, TEXT[:length]))
+        assert_close([*prefix.read(TEXT[:length])][-1], at_once(checkpoint, TEXT[:length]))
         reused.append(prefix.reused_tokens)
     grows = lm.config.rope_parameters["rope_type"] == "dynamic"
-    assert reused == ([0, 6, 0, 0, 0, 0] if grows else [0, 6, 0, 24, 24, 0])
+    assert reused == ([0, 8, 0, 0, 0, 0] if grows else [0, 8, 0, 26, 24, 0])
 
 
 @pytest.mark.parametrize("checkpoint", ["longrope", "amplitude"], indirect=True)
@@ -78,7 +78,7 @@ def test_an_answer_that_passes_the_limit_takes_the_long_factors_throughout(check
     generator.stop_tokens = set()
     answer = [piece.token for piece in generator.generate(prompt, 6)]
     assert_close(stepper.step(answer[-1]), at_once(checkpoint, prompt + answer))
-    assert_close(prefix.read(prompt), at_once(checkpoint, prompt))
+    assert_close([*prefix.read(prompt)][-1], at_once(checkpoint, prompt))
 
 
 def test_transformers_own_chunks_give_the_result_of_one(checkpoint, tmp_path):
