@@ -130,6 +130,8 @@ class Scheduler:
             self._now_s = task.turn_s
             results = self._attempt([task], lambda: self._read(task, on_step))
             task.turn_s += self._clock() - start
+            if task not in self._reading:  # the next prompt follows it, or short ones would always be first
+                self._now_s = min(each.turn_s for each in (task, *self._reading))
         return results
 
     @uninterrupted()

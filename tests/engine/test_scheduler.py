@@ -234,3 +234,12 @@ def test_forks_edits_cancellations_and_too_little_memory_agree_with_fresh_runs(l
     for request in requests:
         found, wanted = run.results[request], alone(lm, request)
         assert found == (wanted[: len(found)] if request in cancelled else wanted)
+
+
+def test_a_stream_of_short_prompts_leaves_a_long_one_its_share(lm):
+    with closing(Run(lm)) as run:
+        long, shorts = run.add(TEXT[:480], 1), []
+        while not run.results[long]:
+            shorts.append(short := run.add(TEXT[len(shorts) + 1 :][:ROWS], 1))
+            run.until(lambda short=short: run.results[short])
+        assert len(shorts) <= 2 * 480 // ROWS  # for each of its chunks, those that begin in as much time
