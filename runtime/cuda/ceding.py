@@ -237,7 +237,8 @@ class _Stage:
         return np.asarray(self._planned - self._left(edge))
 
     def _is_pinned(self) -> Flags:
-        return self._pinned.flags(self.arena.layers)
+        """For this card. A peer's experts may be pinned too, but must never come here."""
+        return self._pinned.flags(self.arena.layers) & self.arena.at_home
 
     def _pin(self, which: Flags) -> None:
         keys: list[Key] = [(self.arena.layers[n], expert) for n, expert in np.argwhere(which).tolist()]

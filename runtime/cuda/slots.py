@@ -44,6 +44,13 @@ class Arena:
         return [held.layer for held in self.card.layers]
 
     @cached_property
+    def at_home(self) -> Flags:
+        at_home = self.slots > 0
+        for held, row in zip(self.card.layers, at_home, strict=True):
+            row[list(held.on_host)] = True
+        return at_home
+
+    @cached_property
     def end(self) -> int:
         return self.end_of(self.slots)
 

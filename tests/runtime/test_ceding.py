@@ -152,6 +152,33 @@ def test_each_stage_cedes_and_so_does_a_primary(stand_in, monkeypatch, shares, s
 
 
 @_slow
+def test_a_primary_takes_back_only_experts_that_are_at_home_there(stand_in, monkeypatch):
+    def with_the_peer_fetching(*arguments, **options):
+        manifest = plan(*arguments, **options)
+        primary, peer = manifest.cards
+        theirs = (replace(b, on_host=a.on_host) for a, b in zip(primary.layers, peer.layers, strict=True))
+        ours = (replace(held, on_host=()) for held in primary.layers)
+        cards = (
+            replace(primary, layers=tuple(ours), spare_slots=0),
+            replace(peer, layers=tuple(theirs), spare_slots=SPARES),
+        )
+        return replace(manifest, cards=cards)
+
+    stand_in(devices_like_the_card_at_hand(2))
+    with monkeypatch.context() as patch:
+        patch.setattr("support.graphs.plan", with_the_peer_fetching)
+        model = _load(20, 20, layout="peer")
+    with model:
+        backend = _backend(model)
+        at_first = _places(backend)
+        _cede(backend, backend.most_ceded_bytes(0))
+        _cede(backend, 0)
+        assert _places(backend).keys() == at_first.keys()
+        results = _wander(model, [0.5])
+    _require_all_resident_bits(results)
+
+
+@_slow
 @pytest.mark.filterwarnings("ignore:Only .* could be pinned")
 @pytest.mark.parametrize(
     ("options", "pinnable"),
