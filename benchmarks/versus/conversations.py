@@ -207,6 +207,7 @@ class _Run(ExitStack):
         counts, bare, one, four = (sizes.answer, sizes.warm_up), [], [], []
         for _ in range(sizes.rounds):
             four.append((batch := call("reply", prompts, *counts)).tokens_per_s)
+        for _ in range(3 * sizes.rounds):  # since the difference is small
             one.append((lone := call("reply", prompts[:1], *counts)).tokens_per_s)
             tokens, speed = call("bare", prompts[0], *counts)
             bare.append(speed)

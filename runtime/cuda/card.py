@@ -72,6 +72,7 @@ class CardRunner:
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self.spares = range(0)  # their addresses
+        self.idle_slots = range(0)  # in the pool, which a whole model's prompt may take for those
         self._cpu_shares = self._settings.cpu_share > 0
 
     def load_biases(self, card: Card, weights: Weights) -> None:
@@ -173,6 +174,7 @@ class CardRunner:
         sizes = self._sizes_for(call.tokens if call.workspace else self._settings.chunk_tokens)
         if call.workspace:
             scratch = sizes.moved(scratch, call.workspace)
+        spares = max(self.spares, self.idle_slots if call.workspace else range(0), key=len)
         tiles = scratch.tiles, scratch.tiles + sizes.tiles, scratch.tile_counts
         addresses = Tensor.of(self.view(scratch.addresses, call.ids.shape, "int64"))
         return CallArguments(
@@ -190,9 +192,9 @@ class CardRunner:
             status=ctypes.addressof(self.status),
             experts=layer.table if layer else 0,
             jobs=scratch.jobs,
-            first_spare=self.spares.start,
+            first_spare=spares.start,
             spare_bytes=self._model.largest_slot_bytes,
-            spares=len(self.spares) if layer and layer.on_host else 0,
+            spares=len(spares) if layer and layer.on_host else 0,
             tokens=call.tokens,
             layer=call.layer.index,
         )

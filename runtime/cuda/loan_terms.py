@@ -18,6 +18,7 @@ LEAST_STAGING_PAIRS = 64  # of an average expert. With fewer, too many would be 
 RING_LAYERS = 2  # times the misses of the layer that has most: one is multiplied while the next arrives
 RING_POOLS = 1  # times the step's pool, which grows with the rows as the attention that hides a fill does
 RING_SHARE = 1 / 8  # of all that the step streams, not counting what the card's own pool has room for
+_STREAMING_ROUNDS = 8  # of a layer. With many more, the host takes longer to launch them than the link does
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,12 @@ class Terms:
             more_bytes = min(wanted_bytes - len(ring) * slot_bytes, RING_SHARE * self.stock.streamed_bytes)
             ring += lent.take_slots(int(more_bytes), slot_bytes)
         return Layout(lent.taken, pool, spares, jobs, tuple(ring)) if is_large or ring[1:] else None
+
+    def idle_slots(self, rows: int) -> range:
+        """Spare slots in what a step without a layout leaves of the card's own pool. They cost nothing."""
+        slot_bytes = self.model.largest_slot_bytes
+        wanted = 2 * -(-int(self.stock.misses.max(initial=0)) // _STREAMING_ROUNDS)
+        return self.own[self.pool_bytes(rows) : max(len(self.own) - slot_bytes + 1, 0) : slot_bytes][:wanted]
 
     @property
     def _spare_bytes(self) -> int:

@@ -120,8 +120,11 @@ class _Loan:
         self._layers, self._spares = self._runner.layers, self._runner.spares
 
     def lend(self, rows: int) -> int:
+        self._runner.idle_slots = range(0)
         if not (layout := self._terms.lay_out(rows)):
             self.give_back()
+            if rows:
+                self._runner.idle_slots = self._terms.idle_slots(rows)
             return self._runner.pool
         tables = self._repay(layout.lent)
         lent = self._lying_in(layout.lent, tables)

@@ -351,3 +351,21 @@ def test_buffers_lie_apart_in_the_own_pool_or_in_the_run_that_can_be_lent(seed):
         assert rows < most or len(layout.lent) <= loan_bytes(manifest, [terms])[0]
         ordered = sorted(filter(None, spans), key=lambda span: span.start)
         assert all(low.stop <= high.start for low, high in pairwise(ordered))
+
+
+def test_a_short_prompt_streams_through_the_room_that_it_leaves_in_the_pool(card, monkeypatch):
+    monkeypatch.setattr(loan_terms, "_STREAMING_ROUNDS", 2)
+    steps, used = [[9, 1, 12, 1]], []
+    with _load(10, chunk_tokens=CONTEXT) as model:
+        (runner,) = session_of(model.experts).backend.runners.values()
+        write_rows = runner.write_rows
+
+        def watched(arguments, lane, *, early):
+            used.append((arguments.first_spare, arguments.spares))
+            write_rows(arguments, lane, early=early)
+
+        monkeypatch.setattr(runner, "write_rows", watched)
+        answers, (first, count) = _answers(model, steps), used[0]
+        assert count > len(runner.spares)
+        assert runner.pool < first < first + count * SLOT_BYTES <= runner.pool + runner.pool_bytes
+    np.testing.assert_array_equal(answers, _expected(steps))
