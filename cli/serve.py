@@ -8,7 +8,6 @@ import signal
 import socket
 import warnings
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -65,7 +64,7 @@ def serve(
         typer.Option(metavar="SIZE", help="For idle conversations. By default, part of what is free."),
     ] = None,
     conversations_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep them here too, so that they outlast a restart.")
+        str | None, typer.Option(metavar="DIR", help="Keep them here too, so that they outlast a restart.")
     ] = None,
     conversations_disk: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most for that folder. By default 32GiB.")

@@ -17,6 +17,7 @@ from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.kv_types import kv_type_named
 from strata_compile.formats.tokenizer import open_tokenizer
 from strata_compile.runtime import Experts
 from strata_compile.runtime.checks import is_integer
@@ -46,9 +47,10 @@ def load(
     """
     if context is not None and (not is_integer(context) or context < 1):
         raise InputError(f"context is {context!r}. Give a whole number from 1 up.")
-    folder = None if conversations_dir is None else Path(conversations_dir)
+    if kv_type is not None:
+        kv_type = kv_type_named(str(kv_type))
     names = "conversations_ram", "conversations_dir", "conversations_disk"
-    keeping = keeping_from(conversations_ram, folder, conversations_disk, names)
+    keeping = keeping_from(conversations_ram, conversations_dir, conversations_disk, names)
     built = read_artifact(Path(artifact))
     with cards_starting(backend, built.manifest), ExitStack() as stack:
         tokenizer = open_tokenizer(dense_source(built.manifest.model, model, dense))

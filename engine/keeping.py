@@ -1,5 +1,6 @@
 """Where idle conversations are kept, and a scheduler that keeps them there."""
 
+import os
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 import psutil
 
 from strata_compile.engine.conversations import Conversations, model_digest
+from strata_compile.engine.conversations.files import make_private_folder
 from strata_compile.engine.cuts import message_closers
 from strata_compile.engine.scheduler import Scheduler
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.tokenizer import Tokenizer
-from strata_compile.formats.units import GIB, parse_size
+from strata_compile.formats.units import GIB, MIB, parse_size
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.model.language_model import LanguageModel
 
@@ -30,19 +32,37 @@ class Keeping:
 ONE_ANSWER = Keeping(ram_bytes=0, snapshots=False)
 
 
-def keeping_from(ram: object, folder: Path | None, disk: object, names: tuple[str, str, str]) -> Keeping:
+def keeping_from(ram: object, folder: object, disk: object, names: tuple[str, str, str]) -> Keeping:
     """From what a user gave under these names, or None."""
-
-    def size(given: object, name: str) -> int:
-        try:
-            return parse_size(given)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-
     if disk is not None and folder is None:
         raise InputError(f"{names[2]} limits the folder of {names[1]}. Give that too.")
-    ram_bytes = None if ram is None else size(ram, names[0])
-    return Keeping(ram_bytes, folder, DISK_BYTES if disk is None else size(disk, names[2]))
+    return Keeping(
+        None if ram is None else _size(ram, names[0]),
+        None if folder is None else _folder(folder, names[1]),
+        DISK_BYTES if disk is None else _size(disk, names[2]),
+    )
+
+
+def _size(given: object, name: str) -> int:
+    """A forgotten unit would end all reuse, or empty the folder."""
+    try:
+        size_bytes = parse_size(given)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if 0 < size_bytes < MIB:
+        raise InputError(f"{name} is only {size_bytes:,} bytes. Give 0, or 1 MiB or more, as in 8GiB.")
+    return size_bytes
+
+
+def _folder(given: object, name: str) -> Path:
+    """An empty name is most often a shell variable that was never set."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InputError(f"{name} is {given!r}. Give the name of a folder.")
+    folder = Path(os.path.expanduser(text))  # noqa: PTH111 - Path's own raises for an unknown user
+    if os.path.lexists(folder):
+        make_private_folder(folder)  # which refuses it now, and not after the model has loaded
+    return folder
 
 
 def scheduler_for(lm: LanguageModel, tokenizer: Tokenizer, keeping: Keeping) -> "closing[Scheduler]":

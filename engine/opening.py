@@ -1,6 +1,7 @@
 """From an artifact's folder to a running model, on weights that have been found and checked."""
 
 import os
+import warnings
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -41,6 +42,12 @@ def open_model(
     plan, backend = built.manifest, choose_backend(backend)
     require_all_layers(built)
     source = dense_source(plan.model, model, dense)
+    if context and (trained := plan.model.trained_context) and context > max(trained, plan.settings.context):
+        warnings.warn(
+            f"The context of {context:,} tokens is longer than the {trained:,} that the model states. "
+            "Beyond that, its answers may be poor.",
+            stacklevel=3,
+        )
     with closing(find_weights(plan.model, model, plan.part)) as weights:
         graph = with_kv_type(fitting_graph(source, plan.model), kv_type or plan.settings.kv_type)
         check_sources(built, weights, dense)

@@ -14,7 +14,6 @@ from strata_compile.cli.common.inputs import parse_context
 from strata_compile.cli.common.output import note
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.kv_types import KV_TYPES, kv_type_named
-from strata_compile.formats.limits import MOST_WHOLE_NUMBER
 
 if TYPE_CHECKING:
     from strata_compile.engine.decoder import Decoder
@@ -59,8 +58,9 @@ class Running:
 
     def longest_context(self, plan: "Manifest") -> int:
         """Known before the model is loaded, which may find that less fits."""
-        trained = plan.model.trained_context or MOST_WHOLE_NUMBER
-        return self.context or max(plan.settings.context, trained if plan.settings.grows else 0)
+        from strata_compile.runtime.model.limit import longest_context
+
+        return self.context or longest_context(plan, None)
 
     def require_fallback(self, plan: "Manifest") -> None:
         """Refuses what transformers cannot do. Its cache has only the memory that the plan reserves."""

@@ -56,9 +56,10 @@ def make_private_folder(folder: Path) -> None:
     if not _is_own(status):
         raise InputError(f"{folder} belongs to another user.\nName a folder of your own for conversations.")
     if sys.platform != "win32" and status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        is_shared = status.st_mode & stat.S_ISVTX  # on purpose, as /tmp is
+        remedy = "such as a new one within it" if is_shared else f"or run `chmod 700 {folder}`"
         raise InputError(
-            f"Other users can write to {folder}.\nName another folder for conversations, or run "
-            f"`chmod 700 {folder}`."
+            f"Other users can write to {folder}.\nName another folder for conversations, {remedy}."
         )
 
 

@@ -63,6 +63,7 @@ def test_a_busy_port_is_refused(artifact):
         (["--kv-type", "q5"], "no KV type"),
         (["--parallel", "9"], "--parallel"),
         (["--conversations-ram", "much"], "--conversations-ram: 'much' is not"),
+        (["--conversations-dir", ""], "--conversations-dir is ''"),
         (["--conversations-disk", "1GiB"], "--conversations-dir"),
         (["--allow-host", "http://proxy.test"], "--allow-host is"),
         (["--allow-origin", "chat.test"], "--allow-origin is"),

@@ -77,11 +77,45 @@ def test_an_engine_reuses_answers_of_several_chats_and_of_an_earlier_engine(talk
 
 
 @pytest.mark.parametrize(
-    "options", [{"context": 0}, {"context": "32k"}, {"conversations_ram": -1}, {"conversations_disk": 1}]
+    ("options", "cause"),
+    [
+        ({"context": 0}, "context is 0"),
+        ({"context": "32k"}, "context is '32k'"),
+        ({"kv_type": ""}, "no KV type"),
+        ({"kv_type": 8}, "no KV type"),
+        ({"conversations_ram": -1}, "conversations_ram"),
+        ({"conversations_ram": "8192"}, "conversations_ram is only 8,192 bytes"),
+        ({"conversations_disk": "1GiB"}, "conversations_disk limits"),
+        ({"conversations_disk": 32, "conversations_dir": "kept"}, "conversations_disk is only 32 bytes"),
+        ({"conversations_dir": ""}, "conversations_dir is ''"),
+        ({"conversations_dir": 5}, "conversations_dir is 5"),
+        ({"conversations_dir": __file__}, "cannot make a folder"),
+    ],
 )
-def test_bad_settings_are_refused_by_name(talker, options):
-    with pytest.raises(InputError, match=next(iter(options))):
-        engine.load(talker.artifact(6), backend="cpu", **options)
+def test_bad_settings_are_refused_before_the_artifact_is_read(tmp_path, options, cause):
+    with pytest.raises(InputError, match=cause):
+        engine.load(tmp_path / "absent", backend="cpu", **options)
+
+
+def test_a_folder_may_be_named_from_the_home_folder(talker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with engine.load(talker.artifact(6), backend="cpu", conversations_dir="~/chats") as model:
+        model.generate([40, 41], max_tokens=1)
+    assert len(list((tmp_path / "chats").iterdir())) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sets a mode")
+def test_nobody_is_told_to_close_a_folder_that_is_meant_to_be_shared(tmp_path):
+    tmp_path.chmod(0o1777)
+    with pytest.raises(InputError, match=r"conversations, such as a new one within it\.$"):
+        engine.load("absent", conversations_dir=tmp_path)
+
+
+def test_a_context_beyond_the_trained_length_gets_a_warning(talker):
+    with pytest.warns(UserWarning, match="1,000,000 tokens is longer than the .* that the model states"):
+        engine.load(talker.artifact(6), backend="cpu", context=10**6).close()
 
 
 def test_threads_take_turns(talker, model):
