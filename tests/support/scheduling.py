@@ -1,19 +1,23 @@
 """Drives a decoder with token ids."""
 
+from itertools import count
+
 from strata_compile.engine.conversations import Conversations
 from strata_compile.engine.decoder import Request
 from strata_compile.engine.scheduler import Scheduler
 
 
 def scheduler_of(lm, closers=(), host_bytes=2**30, **options):
+    """Each step takes a unit of time, so that their order does not depend on the machine's load."""
+    options.setdefault("clock", count().__next__)
     return Scheduler(lm, Conversations(lm, host_bytes=host_bytes), closers, **options)
 
 
-def answer(decoder, prompt, count, **options):
+def answer(decoder, prompt, max_tokens, **options):
     """The request, and its tokens. No other request may be open."""
-    request, tokens = Request(prompt, count, **options), []
+    request, tokens = Request(prompt, max_tokens, **options), []
     decoder.add(request)
-    while len(tokens) < count:
+    while len(tokens) < max_tokens:
         for _, result in decoder.step():
             if isinstance(result, Exception):
                 raise result
