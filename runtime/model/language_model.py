@@ -121,6 +121,8 @@ class LanguageModel:
     def free(self, sequence: int) -> None:
         self.commit(sequence, 0)
         self._cache.close(sequence)
+        if self._ngrams:
+            self._ngrams.stop_reading(sequence)
 
     def reserve(self, sequence: int, length: int) -> None:
         """Sets aside what the sequence needs to reach that length, in place of any earlier such promise.
@@ -195,6 +197,7 @@ class LanguageModel:
         """Says which tokens the sequence's next steps will append, so that what they need from disk is read
         while the earlier ones run."""
         if self._ngrams:
+            self._session.require_open()
             self._ngrams.read_ahead(sequence, self.length(sequence), tokens)
 
     def logits(
@@ -223,9 +226,9 @@ class LanguageModel:
         return np.stack(chosen)
 
     def close(self) -> None:
-        if self._ngrams:
-            self._ngrams.stop_reading()
         self.experts.close()
+        if self._ngrams:
+            self._ngrams.close()
 
     def __enter__(self) -> Self:
         return self

@@ -24,7 +24,7 @@ class NgramReader:
         # By sequence, after `_reach` boundaries. What lies beyond a sequence's length is left over.
         self._tokens = defaultdict[int, list[int]](lambda: [ngrams.boundary] * self._reach)
         self._threads = ThreadPoolExecutor(_THREADS, "strata-ngrams")
-        self._ahead: list[Future[None]] = []
+        self._ahead: dict[int, list[Future[None]]] = {}  # by sequence
 
     def append(self, sequence: int, position: int, tokens: Sequence[int]) -> NDArray[np.uint8]:
         """The rows of tokens that follow the sequence's first `position`, as [tokens, bytes]."""
@@ -35,17 +35,20 @@ class NgramReader:
         return self._table.gather(numbers)
 
     def read_ahead(self, sequence: int, position: int, tokens: Sequence[int]) -> None:
-        """Brings those rows' pages into memory in the background, in place of any that were still to come."""
-        self.stop_reading()
+        """Brings those rows' pages into memory in the background, in place of its earlier ones."""
+        self.stop_reading(sequence)
         tokens = [*self._tokens[sequence][position : position + self._reach], *tokens]
-        self._ahead = [
+        self._ahead[sequence] = [
             self._threads.submit(self._touch, tokens[first : first + self._reach + _TASK_TOKENS])
             for first in range(0, len(tokens) - self._reach, _TASK_TOKENS)
         ]
 
-    def stop_reading(self) -> None:
-        for task in self._ahead:
+    def stop_reading(self, sequence: int) -> None:
+        for task in self._ahead.pop(sequence, ()):
             task.cancel()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
 
     def resume(self, sequence: int, tokens: Sequence[int]) -> None:
         self._tokens[sequence][self._reach :] = tokens

@@ -1,6 +1,8 @@
 """Hyper-connections, chosen blocks and the n-gram table on each back end, against float64."""
 
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,3 +100,20 @@ def test_a_row_has_the_same_bits_alone_in_a_window_and_after_rejected_rows(backe
     np.testing.assert_array_equal(logits, expected)
     np.testing.assert_array_equal(both[:4], both[4:])
     require_close(np.vstack([expected, both[:4]]), ALL.logits(tokens)[30:], EXACT)
+
+
+def test_rows_are_read_ahead_for_each_sequence_until_it_is_freed(monkeypatch):
+    disk, rows_read, others = threading.Event(), [], set(threading.enumerate())
+    slow = SimpleNamespace(gather=lambda numbers: disk.wait() and rows_read.append(len(numbers)))
+    monkeypatch.setattr(RandomModel, "table", lambda *_: slow)
+    monkeypatch.setattr("strata_compile.runtime.model.ngrams._THREADS", 1)
+    with ALL.load("cpu", sequences=3) as model:
+        try:
+            for length in (600, 300, 5):
+                model.expect(model.new_sequence(), ALL.tokens(length))
+            model.free(1)
+        finally:
+            disk.set()
+        model._ngrams._threads.submit(int).result()
+    assert sum(rows_read) == 600 + 5
+    assert not [each for each in set(threading.enumerate()) - others if "ngrams" in each.name]
