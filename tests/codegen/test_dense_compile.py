@@ -57,16 +57,14 @@ def test_a_quantised_cache_compiles_with_few_spills(arch, kv_type):
         assert compile_cached(kernel.source, arch).usage[kernel.name].local_bytes <= allowed, kernel.name
 
 
-def test_progress_counts_every_kernel():
-    shape, told = RandomModel(), []
-    count = len(
-        compile_program(shape.model, shape.graph, "sm_86", progress=lambda *each: told.append(each)).kernels
-    )
-    assert told == [("sm_86", done + 1, count) for done in range(count)]
-
-
 def test_layers_that_are_alike_share_their_kernels():
     two, five = (replace(RandomModel(), windows=(None,) * count) for count in (2, 5))
-    programs = [compile_program(each.model, each.graph, "sm_86") for each in (two, five)]
+    told = []
+    programs = [
+        compile_program(each.model, each.graph, "sm_86", progress=lambda *news: told.append(news))
+        for each in (two, five)
+    ]
+    count = len(programs[0].kernels)
+    assert told == 2 * [("sm_86", done + 1, count) for done in range(count)]
     assert programs[0].kernels == programs[1].kernels
     assert len(programs[1].bodies["one"]) == 1 + 5 * 6

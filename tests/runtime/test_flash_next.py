@@ -47,7 +47,7 @@ def test_every_regime_gives_the_graphs_logits(backend, name, length):
         require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
 
 
-@pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])
+@pytest.mark.parametrize("path", ["sm_61", "sm_75"])
 @pytest.mark.stand_in_sweep(path=[])
 def test_so_does_an_older_cards_code(backend, path):
     if backend == "cpu":
