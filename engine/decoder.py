@@ -4,21 +4,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from strata_compile.engine.sampling import GREEDY, Sampling
+from strata_compile.engine.grammar import Grammar
+from strata_compile.engine.sampling import GREEDY, MOST_LOGPROBS, Logprobs, Sampling
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.runtime import Experts
+from strata_compile.runtime.checks import is_integer
 
 
 @dataclass(eq=False)
 class Request:
-    """A prompt to continue. The decoder sets the last two fields."""
+    """A prompt to continue. The decoder sets the last four fields."""
 
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = GREEDY
     owner: str = ""  # only requests of one owner reuse each other's tokens
+    grammar: Grammar | None = None  # from `Generator.grammars`. Requests may share one
+    logprobs: int | None = None  # asks for each token's, and for so many of the likeliest
     reused_tokens: int = 0  # of the prompt
     is_running: bool = False  # it has a sequence, and so no longer waits
+    is_complete: bool = False  # its grammar allows nothing after the latest token
+    latest_logprobs: Logprobs | None = None
 
 
 # A request's next token, or the error that has ended it.
@@ -59,7 +65,8 @@ class Decoder(Protocol):
     def step(self, on_step: OnStep | None = None) -> list[Result]:
         """Runs at most one chunk of a prompt, or one token of each answer.
 
-        A request has no more results after an error, after `max_tokens`, or once the context is full.
+        A request has no more results after an error, after `max_tokens`, or once its grammar is complete or
+        the context is full.
         """
 
     def end(self, request: Request) -> None:
@@ -79,6 +86,18 @@ def check_prompt(prompt: Sequence[int], decoder: Decoder) -> None:
         raise InputError(f"The prompt has {len(prompt):,} tokens. It needs from 1 to {context - 1:,}.")
     if not 0 <= min(prompt) <= max(prompt) < vocabulary:
         raise InputError(f"The prompt has tokens that are not among the model's {vocabulary:,}.")
+
+
+def check_request(request: Request, decoder: Decoder) -> None:
+    """As `check_prompt`, and for its options too."""
+    check_prompt(request.prompt, decoder)
+    if (token := max(request.sampling.logit_bias, default=0)) >= decoder.vocabulary:
+        raise InputError(
+            f"logit_bias has token {token}, which is not among the model's {decoder.vocabulary:,}."
+        )
+    count = request.logprobs
+    if count is not None and not (is_integer(count) and 0 <= count <= MOST_LOGPROBS):
+        raise InputError(f"logprobs is {count!r}. Give a whole number from 0 to {MOST_LOGPROBS}.")
 
 
 def most_tokens(request: Request, context: int) -> int:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from strata_compile.engine.decoder import Decoder, Request, most_tokens
+from strata_compile.engine.grammar import Grammar, Grammars
 from strata_compile.engine.reasoning import Phase
-from strata_compile.engine.sampling import GREEDY, Sampling
+from strata_compile.engine.sampling import GREEDY, Logprobs, Sampling
 from strata_compile.engine.text import TextStream
 from strata_compile.formats.tokenizer import Tokenizer
 
@@ -19,20 +20,23 @@ class Piece:
     text: str  # what became certain with this token, which may be nothing
     ending: Ending | None  # of the last piece
     reasoning: str = ""  # as `text`, of what the model thinks before it answers
+    logprobs: Logprobs | None = None  # if the request asks for them
 
 
 class Writer:
     """Makes the pieces of one answer, and knows when it ends."""
 
-    def __init__(self, text: TextStream, stop_tokens: frozenset[int], most: int) -> None:
-        self._text, self._stop_tokens, self._left = text, stop_tokens, most
+    def __init__(self, request: Request, text: TextStream, stop_tokens: frozenset[int], most: int) -> None:
+        self._request, self._text, self._stop_tokens, self._left = request, text, stop_tokens, most
 
     def piece(self, token: int) -> Piece:
+        """Of the request's latest token, so before the decoder's next step."""
         self._left -= 1
-        stop, full = token in self._stop_tokens, not self._left
-        reasoning, certain = self._text.add(None if stop else token, last=stop or full)
+        shown = None if token in self._stop_tokens else token
+        stop, full = shown is None or self._request.is_complete, not self._left
+        reasoning, certain = self._text.add(shown, last=stop or full)
         ending: Ending | None = "stop" if stop or self._text.stopped else "length" if full else None
-        return Piece(token, certain, ending, reasoning)
+        return Piece(token, certain, ending, reasoning, self._request.latest_logprobs)
 
 
 class Generator:
@@ -40,6 +44,7 @@ class Generator:
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
         self.decoder, self.tokenizer, self.stop_tokens = decoder, tokenizer, tokenizer.stop_tokens
+        self.grammars = Grammars(tokenizer, decoder.vocabulary)
         self.request: Request | None = None  # the latest of `generate`
 
     def writer(
@@ -47,7 +52,7 @@ class Generator:
     ) -> Writer:
         """`special` shows special tokens too."""
         text = TextStream(self.tokenizer, stops, special, request.prompt, phase)
-        return Writer(text, self.stop_tokens, most_tokens(request, self.decoder.context))
+        return Writer(request, text, self.stop_tokens, most_tokens(request, self.decoder.context))
 
     def generate(
         self,
@@ -58,6 +63,8 @@ class Generator:
         *,
         special: bool = False,
         phase: Phase | None = None,
+        grammar: Grammar | None = None,
+        logprobs: int | None = None,
     ) -> Iterator[Piece]:
         """Up to `max_tokens` pieces, as far as the context lasts, for a decoder that has no other user.
 
@@ -66,7 +73,7 @@ class Generator:
         decoder = self.decoder
         if self.request:
             decoder.end(self.request)
-        request = self.request = Request(prompt, max_tokens, sampling)
+        request = self.request = Request(prompt, max_tokens, sampling, grammar=grammar, logprobs=logprobs)
         decoder.add(request)
         writer, ending = self.writer(request, stops, phase, special=special), None
         while not ending:

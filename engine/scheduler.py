@@ -26,10 +26,12 @@ from strata_compile.engine.decoder import (
     OnStep,
     Request,
     Result,
-    check_prompt,
+    check_request,
     most_tokens,
 )
-from strata_compile.engine.sampling import GREEDY, Draws, Sampling
+from strata_compile.engine.draws import Draws
+from strata_compile.engine.grammar import GrammarError
+from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.formats.batch import NO_TOKEN, Mode
 from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.formats.scratch import WINDOW_TOKENS
@@ -61,8 +63,7 @@ class _Task:
     def __init__(self, request: Request, number: int, context: int, vocabulary: int) -> None:
         self.request, self.number, self.tokens = request, number, list(request.prompt)
         self.most_tokens = len(self.tokens) + most_tokens(request, context)
-        self.draws = Draws(request.sampling, self.tokens, vocabulary)
-        self.draw = self.draws.after(self.tokens[-1])  # drawn once, however often its step is tried
+        self.draws = Draws(request, vocabulary)
         self.sequence, self.unread, self.was_opened = -1, deque[_Stretch](), False
         self.snapshot_at = 0  # the latest length that has one
         self.turn_s = 0.0  # its place in line for reading
@@ -108,7 +109,7 @@ class Scheduler:
         return bool(self._tasks)
 
     def add(self, request: Request) -> None:
-        check_prompt(request.prompt, self)
+        check_request(request, self)
         task = _Task(request, next(self._numbers), self.context, self.vocabulary)
         self._tasks[request], self._may_admit = task, True
         self._waiting.append(task)
@@ -145,7 +146,7 @@ class Scheduler:
             if self.context > 1:
                 self._with_room(lambda: lm.logits([Feed(sequence, [0], outputs=0)], Mode.PROMPT))
             for sampling in (GREEDY, Sampling(temperature=1))[: self.context - 1]:
-                draws = [Draws(sampling, [0], self.vocabulary).after(0)]
+                draws = [Draws(Request([0], 1, sampling), self.vocabulary).draw]
                 if self._with_room(lm.sample, [Feed(sequence, [0])], Mode.DECODE, draws) == [NO_TOKEN]:
                     raise NotNumbersError
         finally:
@@ -256,15 +257,20 @@ class Scheduler:
             if len(task.tokens) > task.snapshot_at + _ANSWER_SPACING:
                 self._keep(task, snapshot=True)
         feeds = [Feed(task.sequence, task.tokens[-1:]) for task in tasks]
-        tokens = self._with_room(lm.sample, feeds, Mode.DECODE, [task.draw for task in tasks])
+        tokens = self._with_room(lm.sample, feeds, Mode.DECODE, [task.draws.draw for task in tasks])
         for task, token in zip(tasks, tokens, strict=True):
             if token == NO_TOKEN:
                 results += self._fail([task], NotNumbersError())
                 continue
             task.tokens.append(token)
-            task.draw = task.draws.after(token)
+            try:
+                task.draws.take(token)
+            except GrammarError as error:
+                self.end(task.request)
+                results.append((task.request, error))
+                continue
             results.append((task.request, token))
-            if len(task.tokens) >= task.most_tokens:
+            if len(task.tokens) >= task.most_tokens or task.request.is_complete:
                 self._decoding.remove(task)
                 self._finished.append(task)
 

@@ -28,7 +28,7 @@ DRAW = np.dtype(
     [
         *((name, np.float64) for name in ("uniform", "top_p")),
         *((name, np.float32) for name in ("repetition_penalty", "temperature", "min_p")),
-        ("top_k", np.int32),
+        *((name, np.int32) for name in ("top_k", "has_bias", "has_mask")),
     ]
 )
 BATCH = np.dtype(

@@ -17,12 +17,12 @@ Regime = Literal["one", "window", "prompt"]
 #   pages          a window's length, or 0 for full attention: its table of addresses
 #   states         nothing: it is the table of the states' addresses
 #   rows           nothing: it is the count of rows, or in the head of outputs
-# and for the rest an offset in that buffer. The last three lie in host memory: each row's n-gram rows; for
-# each output a bit for every token that its repetition penalty applies to, in whole words; and the int32 that
-# is sampled.
+# and for the rest an offset in that buffer. The last five lie in host memory: each row's n-gram rows; and for
+# each output, over a vocabulary padded to 32 tokens, a bit for those that its repetition penalty applies to,
+# a bit for those that may be drawn, a float32 to add to each score, and then the int32 that is sampled.
 Space = Literal[
     "null", "rows", "values", "head", "weight", "cache", "scores", "pages", "states",
-    "batch", "tickets", "partials", "sampling", "ngrams", "seen", "chosen",
+    "batch", "tickets", "partials", "sampling", "ngrams", "seen", "allowed", "bias", "chosen",
 ]  # fmt: skip
 Argument = tuple[Space, int]
 
@@ -80,6 +80,6 @@ class Program:
     kernels: tuple[DenseKernel, ...]
     bodies: dict[Regime, tuple[Launch | ExpertsCall, ...]]
     heads: dict[Regime, tuple[Launch, ...]]  # from the body's output rows to logits; never as a prompt
-    greedy: tuple[Launch, ...]  # from logits to tokens, where no output has a temperature or a penalty
+    greedy: tuple[Launch, ...]  # from logits to tokens, where each output's is that of its largest logit
     sampled: tuple[Launch, ...]
     lay_out: str  # the kernel that turns a matrix as the file has it into panels

@@ -102,7 +102,7 @@ class _Bounds:
 
     def allows(self, layer: int, argument: Argument) -> bool:
         space, number = argument
-        if space in ("head", "sampling", "seen", "chosen") and layer != self._head:
+        if space in ("head", "sampling", "seen", "allowed", "bias", "chosen") and layer != self._head:
             return False
         if space in ("weight", "cache", "pages", "states", "scores", "ngrams"):
             return argument in self._own[layer]

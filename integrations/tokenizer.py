@@ -66,3 +66,6 @@ class _TransformersCodec:
 
     def decode(self, ids: Sequence[int]) -> str:
         return cast(str, self.theirs.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def as_json(self) -> str | None:
+        return self._backend.as_json() if self._backend else None

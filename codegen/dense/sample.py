@@ -37,7 +37,12 @@ def lower_sampled(vocabulary: int, logits: Argument) -> list[Bound]:
     title = f"One of {vocabulary} tokens, by chance."
     draw = KernelSpec("draw", title, ("sample/draw",), "draw", (ROWS, ONE, ONE), _DRAW_THREADS, settings)
     shared: dict[str, Argument] = {"const Batch* batch": BATCH, "unsigned* run_keys": ("sampling", 0)}
+    on_host: dict[str, Argument] = {
+        "const unsigned* seen": ("seen", 0),
+        "const unsigned* allowed": ("allowed", 0),
+        "const float* bias": ("bias", 0),
+    }
     return [
-        score.bind({**shared, "float* logits": logits, "const unsigned* seen": ("seen", 0)}),
+        score.bind({**shared, "float* logits": logits, **on_host}),
         draw.bind({**shared, "const float* scores": logits, "int* chosen": ("chosen", 0)}),
     ]

@@ -30,6 +30,9 @@ class Codec(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def as_json(self) -> str | None:
+        """As a tokenizer.json, if it can be one."""
+
 
 @dataclass(frozen=True)
 class Tokenizer:
@@ -132,3 +135,6 @@ class PipelineCodec:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.pipeline.decode(list(ids), skip_special_tokens=False))
+
+    def as_json(self) -> str:
+        return str(self.pipeline.to_str())

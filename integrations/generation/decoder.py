@@ -7,8 +7,9 @@ from itertools import islice
 import torch
 from transformers import PreTrainedModel
 
-from strata_compile.engine.decoder import NotNumbersError, OnStep, Request, Result, check_prompt, most_tokens
-from strata_compile.engine.sampling import GREEDY, Draws, Sampling
+from strata_compile.engine.decoder import NotNumbersError, OnStep, Request, Result, check_request, most_tokens
+from strata_compile.engine.draws import Draws
+from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.batch import NO_TOKEN
 from strata_compile.integrations.generation.prefix import PrefixCache
@@ -41,7 +42,7 @@ class TransformersDecoder:
         return experts
 
     def add(self, request: Request) -> None:
-        check_prompt(request.prompt, self)
+        check_request(request, self)
         self._requests.append(request)
 
     def step(self, on_step: OnStep | None = None) -> list[Result]:
@@ -63,7 +64,7 @@ class TransformersDecoder:
         if token is None:
             return []
         self._answered += 1
-        if self._answered == most_tokens(request, self.context):
+        if self._answered == most_tokens(request, self.context) or request.is_complete:
             self.end(request)
         return [(request, token)]
 
@@ -87,9 +88,10 @@ class TransformersDecoder:
         """None after each of the prompt's chunks but the last, and then the answer's tokens."""
         stepper, sequence = self._stepper, list(request.prompt)
         logits = yield from self._read(request)
-        draws = Draws(request.sampling, sequence, self.vocabulary)
+        draws = Draws(request, self.vocabulary)
         while True:
-            sequence.append(self._checked(sample(logits.cpu().numpy(), draws.after(sequence[-1]))))
+            sequence.append(self._checked(sample(logits.cpu().numpy(), draws.draw)))
+            draws.take(sequence[-1])
             yield sequence[-1]
             if stepper.rope.switches_after(len(sequence) - 1):
                 stepper.reset()

@@ -12,11 +12,15 @@ _LARGEST_WEIGHT = 2.0**40  # leaves room in 63 bits for the sum over any vocabul
 
 def sample(logits: NDArray[np.float32], draw: Draw) -> int:
     """The first kept token, in vocabulary order, at which the running weight exceeds uniform × total."""
+    if draw.logits_out is not None:
+        draw.logits_out[:] = logits
     if not np.isfinite(logits.max()):
         return NO_TOKEN
     if draw.is_greedy:
         return int(logits.argmax())
     tokens, weights = kept_weights(logits, draw)
+    if not len(tokens):
+        return NO_TOKEN
     sums = weights.cumsum()
     target = min(int(draw.uniform * sums[-1]), sums[-1] - 1)
     return int(tokens[np.searchsorted(sums, target, side="right")])
@@ -27,7 +31,9 @@ def kept_weights(logits: NDArray[np.float32], draw: Draw) -> tuple[NDArray[np.in
 
     Weights are integers, so that their sums do not depend on the order of adding.
     """
-    scores = _penalised(logits, draw)
+    scores = _scores(logits, draw)
+    if draw.allowed is not None and scores.max() == -np.inf:
+        return np.empty(0, np.intp), np.empty(0, np.int64)
     if draw.temperature < _COLDEST:
         return np.array([scores.argmax()]), np.array([_LARGEST_WEIGHT], np.int64)
     least = np.partition(scores, -draw.top_k)[-draw.top_k] if 0 < draw.top_k < len(scores) else -np.inf
@@ -39,6 +45,17 @@ def kept_weights(logits: NDArray[np.float32], draw: Draw) -> tuple[NDArray[np.in
     if draw.top_p < 1:
         kept &= _nucleus(scores, weights, draw.top_p)
     return tokens[kept], weights[kept]
+
+
+def _scores(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+    scores = _penalised(logits, draw)
+    if draw.bias is not None:
+        scores = scores.copy()
+        scores[draw.bias.tokens] += draw.bias.amounts
+    if draw.allowed is not None:
+        allowed = np.unpackbits(draw.allowed, count=len(scores), bitorder="little")
+        scores = np.where(allowed.view(np.bool_), scores, np.float32(-np.inf))
+    return scores
 
 
 def _penalised(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:

@@ -37,6 +37,11 @@ def _writer(name: str) -> Callable[..., None]:
 _put_output, _put_draw, _put_segment, _put_row = map(_writer, ("outputs", "draws", "segments", "rows"))
 
 
+def _put_bits(row: NDArray[np.uint8], bits: NDArray[np.uint8]) -> None:
+    row[: len(bits)] = bits[: len(row)]
+    row[len(bits) :] = 0
+
+
 class CudaExecutor:
     name = "cuda"
 
@@ -64,9 +69,15 @@ class CudaExecutor:
 
         self._record = on_host((1,), BATCH)
         self._record_bytes = self._record.view(np.uint8).data
-        self._seen = on_host((WINDOW_TOKENS, -(-graph.vocabulary // 32) * 4), np.dtype(np.uint8))
+        padded = -(-graph.vocabulary // 32) * 32
+        self._seen = on_host((WINDOW_TOKENS, padded // 8), np.dtype(np.uint8))
+        self._allowed = on_host((WINDOW_TOKENS, padded // 8), np.dtype(np.uint8))
+        self._bias = on_host((WINDOW_TOKENS, padded), np.dtype(np.float32))
+        self._bias[:] = 0
+        self._biased = [np.empty(0, np.intp)] * WINDOW_TOKENS  # where each output's row may not be 0
         self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
-        spaces = {("seen", 0): self._seen.ctypes.data, ("chosen", 0): self._chosen.ctypes.data}
+        shared = {"seen": self._seen, "allowed": self._allowed, "bias": self._bias, "chosen": self._chosen}
+        spaces = {(name, 0): array.ctypes.data for name, array in shared.items()}
         if ngrams := memory.ngrams_of(graph):
             self._ngram_rows = on_host((MOST_ROWS, memory.ngram_row_bytes(ngrams)), np.dtype(np.uint8))
             spaces["ngrams", 0] = self._ngram_rows.ctypes.data
@@ -121,13 +132,42 @@ class CudaExecutor:
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         greedy = all(draw.is_greedy for draw in draws)
         for n, draw in enumerate(() if greedy else draws):
-            floats = draw.uniform, draw.top_p, draw.repetition_penalty, draw.temperature, draw.min_p
-            _put_draw(self._record_bytes, n, *floats, min(draw.top_k, self._graph.vocabulary))
-            if draw.repetition_penalty != 1:
-                bits = np.packbits([False] if draw.seen is None else draw.seen, bitorder="little")
-                self._seen[n] = np.pad(bits, (0, self._seen.shape[1] - len(bits)))
-        self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
+            self._write_draw(n, draw)
+        for draw in draws:
+            if draw.logits_out is not None:
+                self._sample_apart(batch, draws, greedy)
+                break
+        else:
+            self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
         return list(self._chosen[: len(draws)].tolist())
+
+    def _write_draw(self, n: int, draw: Draw) -> None:
+        floats = draw.uniform, draw.top_p, draw.repetition_penalty, draw.temperature, draw.min_p
+        top_k, bias, allowed = min(draw.top_k, self._graph.vocabulary), draw.bias, draw.allowed
+        _put_draw(self._record_bytes, n, *floats, top_k, bias is not None, allowed is not None)
+        if draw.repetition_penalty != 1:
+            _put_bits(
+                self._seen[n], np.packbits([False] if draw.seen is None else draw.seen, bitorder="little")
+            )
+        if allowed is not None:
+            _put_bits(self._allowed[n], allowed)
+        if bias is not None:
+            row = self._bias[n]
+            row[self._biased[n]] = 0
+            self._biased[n] = bias.tokens.copy()
+            row[bias.tokens] = bias.amounts
+
+    def _sample_apart(self, batch: Batch, draws: Sequence[Draw], greedy: bool) -> None:
+        """The same kernels choose, but they overwrite the logits, so those are read first."""
+        last = self._stages[-1]
+        rows = self._run(batch, batch.outputs, "logits") or self._shape_of(batch)[1]
+        try:
+            for n, draw in enumerate(draws):
+                if draw.logits_out is not None:
+                    draw.logits_out[:] = last.read_logits(1, n)[0]
+            last.choose(rows[-1], len(draws), greedy=greedy)
+        finally:
+            self._wait()
 
     def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
         lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)

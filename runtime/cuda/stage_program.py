@@ -132,11 +132,18 @@ class StageProgram:
     def choosers(self, *, greedy: bool) -> Sequence[Launch]:
         return self._program.greedy if greedy else self._program.sampled
 
-    def read_logits(self, outputs: int) -> NDArray[np.float32]:
+    def choose(self, rows: Rows, outputs: int, *, greedy: bool) -> None:
+        """From the logits of a head that has finished."""
+        for n, launch in enumerate(self.choosers(greedy=greedy)):
+            self._launch(launch, rows, outputs, early=n > 0)
+
+    def read_logits(self, outputs: int, first: int = 0) -> NDArray[np.float32]:
         graph = self._graph
         offset = memory.pools(graph, workspace_row_bytes(self._model)).head.values[graph.logits]
         shape = outputs, memory.value_row_bytes(graph, graph.logits) // 4
-        view = View.packed(self._address(("head", offset)), shape, "float32", None, None)
+        view = View.packed(
+            self._address(("head", offset)) + first * shape[1] * 4, shape, "float32", None, None
+        )
         return self.lane.download(view)[:, : graph.vocabulary]
 
     def _launch_on(self, launches: Sequence[Launch], rows: Rows, stream: int, early: bool) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +24,18 @@ class Feed:
     outputs: int = 1  # so many of the last go on to the head
 
 
+class Bias(NamedTuple):
+    """Finite amounts to add to the scores of distinct tokens."""
+
+    tokens: NDArray[np.intp]
+    amounts: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Draw:
-    """How one token is sampled. The settings apply in this order, and the defaults are greedy.
+    """How one token is sampled. The defaults are greedy.
 
+    The settings apply in this order, except that `bias` and `allowed` come before the temperature.
     `top_p` keeps the likeliest until their share reaches it. It and `top_k` keep ties with the last.
     """
 
@@ -38,10 +46,14 @@ class Draw:
     top_p: float = 1.0
     min_p: float = 0.0
     uniform: float = 0.0  # the random number, from 0 up to 1
+    bias: Bias | None = None
+    allowed: NDArray[np.uint8] | None = None  # a bit for each token that may be drawn, the lowest first
+    logits_out: NDArray[np.float32] | None = None  # [vocabulary]: gets the model's own logits
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature == 0 and self.repetition_penalty == 1
+        is_plain = self.repetition_penalty == 1 and self.bias is None and self.allowed is None
+        return self.temperature == 0 and is_plain
 
 
 @dataclass(frozen=True)

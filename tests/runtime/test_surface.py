@@ -32,8 +32,11 @@ ENGINE = {
         *(f"generate{_ANSWERING}", f"stream{_ANSWERING}"),
         *("encode(text)", "decode(ids)", "context", "experts", "close()"),
     ],
-    "Sampling": ["repetition_penalty", "temperature", "top_k", "top_p", "min_p", "seed"],
-    "Piece": ["token", "text", "reasoning", "ending"],
+    "Sampling": [
+        *("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "seed"),
+        *("presence_penalty", "frequency_penalty", "logit_bias"),
+    ],
+    "Piece": ["token", "text", "reasoning", "ending", "logprobs"],
     "Answer": [
         "reasoning",
         *("text", "tokens", "ending", "backend", "prompt_tokens", "reused_tokens"),

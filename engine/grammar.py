@@ -1,0 +1,122 @@
+"""Grammars, which say what tokens an answer may go on with. llguidance is imported for the first one."""
+
+import threading
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.tokenizer import Tokenizer
+from strata_compile.formats.tokenizer.tokenizer import require_unicode
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_MOST_CAUSE_CHARACTERS = 400
+_REMEMBERED_TEXTS = 1024
+
+
+class GrammarError(InputError):
+    """A grammar does not compile, or is too complex to follow. Nothing is wrong with the model."""
+
+
+class Grammar:
+    """A compiled grammar, at one place in an answer. Each answer follows a copy of its own."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token that may come next, lowest first. Stop tokens may where the text is whole."""
+        bits = self._matcher.compute_bitmask()
+        self._check()
+        return np.frombuffer(bits, np.uint8)
+
+    def take(self, token: int) -> bool:
+        """Whether the answer is now complete, so that nothing may follow."""
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS]
+            raise GrammarError(f"The schema or grammar cannot be enforced: {cause}")
+
+
+class Grammars:
+    """Compiles them for one model. Any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._lock = threading.Lock()
+        self._view: LLTokenizer | None = None
+
+    def compile(self, text: str) -> Grammar:
+        """From llguidance's Lark or JSON. The first call also indexes the vocabulary, in about a second."""
+        from llguidance import LLMatcher
+
+        require_unicode(text)
+        with self._lock:
+            self._view = view = self._view or _view_of(self._tokenizer, self._vocabulary)
+        grammar = Grammar(LLMatcher(view, text, log_level=0))
+        grammar.allowed()  # which finds a grammar that no text can begin
+        return grammar
+
+
+def _view_of(tokenizer: Tokenizer, vocabulary: int) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    stops = sorted(token for token in tokenizer.stop_tokens if token < vocabulary)
+    definition = tokenizer.codec.as_json()
+    if not (stops and definition):
+        lacking = "a tokenizer.json" if stops else "a stop token"
+        raise GrammarError(f"A schema or grammar cannot be enforced, since the model lacks {lacking}.")
+    try:
+        spelling = _Spelling(tokenizer, LLTokenizer(definition, eos_token=stops[0], slices=[]), vocabulary)
+    except ValueError as error:
+        raise GrammarError(f"A schema or grammar cannot be enforced with this tokenizer: {error}") from error
+    return LLTokenizer(TokenizerWrapper(spelling), eos_token=stops)
+
+
+class _Spelling:
+    """The tokenizer as llguidance asks for it. A grammar's text is text, even where it spells a marker.
+
+    Markers and control tokens match no text, so a grammar names them by their ids.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, theirs: "LLTokenizer", vocabulary: int) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, theirs.eos_token
+        known = min(theirs.vocab_size, vocabulary)
+        self.tokens = [theirs.decode_bytes([token]) for token in range(known)] + [b""] * (vocabulary - known)
+        markers = {tokenizer.added_tokens[text] for text in tokenizer.markers}
+        special = markers | tokenizer.control_tokens | tokenizer.stop_tokens
+        self.special_token_ids = [token for token in special if token < vocabulary]
+        self._ids = {text: token for token, text in enumerate(self.tokens) if token not in special}
+        self._longest = max(map(len, self._ids))
+        self._remembered = lru_cache(_REMEMBERED_TEXTS)(self._spell)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """It is asked at each step where the grammar leaves no choice of text."""
+        return self._remembered(text)
+
+    def _spell(self, text: bytes) -> list[int]:
+        """As the model is used to, unless the tokenizer would change the text, as by a space before it."""
+        ids = self._tokenizer.encode_plain(text.decode(errors="replace"))
+        if max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in ids) == text:
+            return ids
+        ids = []
+        while text:
+            starts = (text[:size] for size in range(min(len(text), self._longest), 0, -1))
+            if (start := next((each for each in starts if each in self._ids), None)) is None:
+                break
+            ids.append(self._ids[start])
+            text = text[len(start) :]
+        return ids
