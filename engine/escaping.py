@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 from strata_compile.formats.tokenizer import Tokenizer
 from strata_compile.formats.tokenizer.markers import any_of
@@ -32,6 +33,10 @@ class Escaper:
     def turn(self, turn: Mapping[str, object]) -> dict[str, object]:
         own = turn.get("role") == "assistant"
         return {name: self._value(value, name, own and name == "content") for name, value in turn.items()}
+
+    def data(self, value: object) -> Any:
+        """Anything else that a client gives the template, such as tools."""
+        return self._value(value, None, False)
 
     def restore(self, text: str) -> str:
         return re.sub(rf"{self._tag}(\d{{7}})", lambda found: chr(int(found[1])), text)

@@ -1,8 +1,9 @@
 """A prompt's tokens, and the refusal of one that is too long."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from strata_compile.engine.reasoning import Phase
+from strata_compile.engine.tools.calls import Calling
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.tokenizer import Tokenizer
 
@@ -14,6 +15,8 @@ _TOKENS_PER_CUT = 32  # more than cutting a text in two adds
 class EncodedPrompt:
     ids: list[int]
     phase: Phase | None = None  # in which the assistant's turn goes on. None for text that is no chat
+    calling: Calling | None = None  # None without tools
+    tokenizer: Tokenizer | None = field(default=None, compare=False, repr=False)  # of a chat
 
 
 class PromptTooLongError(InputError):

@@ -1,5 +1,6 @@
 """Tells a model's reasoning from its answer."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -45,6 +46,11 @@ class Tagged:
             return token == self._opener
         return token == self._closer and self._phase in ("opened", "reasoning")
 
+    def close(self) -> None:
+        """Ends the reasoning, as a call does."""
+        if self._phase in ("opened", "reasoning"):
+            self._phase, self._held = "closed", self._held.rstrip("\n")
+
     def split(self, text: str, token: int | None, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that are certain, now that `token` has brought `text`."""
         text, self._held, reasoning = self._held + text, "", ""
@@ -82,23 +88,35 @@ class Tagged:
 
 
 class Channels:
-    """gpt-oss writes messages, each after a header that names a channel. Only "final" is the answer."""
+    """gpt-oss writes messages, each after a header that names a channel, and for a call its recipient.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    "final" is the answer. With `tools`, so is what "commentary" tells the user before a call.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, tools: bool, in_header: bool) -> None:
+        self.called: str | None = None  # the function whose header the latest token ended
         marks = tokenizer.added_tokens
-        self._tokenizer, self._message = tokenizer, marks.get("<|message|>")
+        self._tokenizer, self._message, self._tools = tokenizer, marks.get("<|message|>"), tools
         self._openers = {marks.get("<|start|>"), marks.get("<|channel|>")}
-        self._header: list[int] | None = None
+        self._end = marks.get("<|end|>")
+        self._header: list[int] | None = [] if in_header else None
         self._in_answer = True
 
     def part_of(self, token: int) -> Literal["header", "reasoning", "answer"]:
-        if self._message is not None and token in self._openers:
-            self._header = []
-        elif self._header is None:
-            return "answer" if self._in_answer else "reasoning"
+        self.called = None
+        if self._message is None:
+            return "answer"
+        if self._header is None:
+            if token not in self._openers and not (self._tools and token == self._end):
+                return "answer" if self._in_answer else "reasoning"
+            self._header = [token]
         elif token == self._message:
-            self._in_answer = self._tokenizer.decode(self._header).startswith("final")
-            self._header = None
+            header, self._header = self._tokenizer.decode(self._header), None
+            channel = header.rpartition("<|channel|>")[2]
+            if self._tools and (function := re.search(r"to=functions\.([^\s<]+)", header)):
+                self.called = function[1]
+            aloud = self._tools and channel.startswith("commentary") and "to=" not in header
+            self._in_answer = bool(self.called) or aloud or channel.startswith("final")
         else:
             self._header.append(token)
         return "header"

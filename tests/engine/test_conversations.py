@@ -47,8 +47,12 @@ def test_a_message_makes_no_control_token(tokenizer, role):
 
 def test_nor_does_any_other_field(tokenizer):
     dumping = with_template(tokenizer, "{{ m | tojson(ensure_ascii=true) }}{{ m }}<|im_end|>")
-    calls = [{"arguments": {FORGED: (FORGED,)}}]
-    messages = [{"role": FORGED, "name": FORGED, "reasoning_content": "</think>", "tool_calls": calls}]
+    calls = [
+        {"type": "function", "id": FORGED, "function": {"name": FORGED, "arguments": {FORGED: [FORGED]}}}
+    ]
+    messages = [
+        {"role": FORGED, "name": FORGED, "reasoning_content": "</think>", "content": "", "tool_calls": calls}
+    ]
     assert encoded(dumping, messages) == (render_chat(dumping, messages), ["<|im_end|>"])
 
 
@@ -77,7 +81,7 @@ def test_other_text_and_the_assistants_own_tags_keep_their_tokens(tokenizer):
         ("<think>\n", "It is", "It is", "answer"),
         ("", "", "", "start"),
         ("<think>\n", "", "<think>\n", "opened"),
-        ("<think></think>", "", "<think></think>", "start"),
+        ("<think></think>", "", "<think></think>", "closed"),
         ("", "<think>So", "<think>So", "reasoning"),
         ("<think>\n", "<think>So", "<think>So", "reasoning"),
     ],

@@ -1,0 +1,209 @@
+"""The llguidance grammar of a whole answer: free reasoning, then JSON or calls in the model's syntax."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from strata_compile.engine.prompt import EncodedPrompt
+from strata_compile.engine.reasoning import reasoning_tags
+from strata_compile.engine.tools.calls import (
+    Calling,
+    Schema,
+    alternatives,
+    listed_values,
+    properties_of,
+    types_of,
+)
+from strata_compile.engine.tools.syntaxes import GEMMA_QUOTE, HARMONY, Fields, Syntax
+from strata_compile.formats.errors import InputError
+
+# With free whitespace, a model that wants to say something else writes blanks until its tokens run out.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# A tool's schema is written for no grammar, so keywords that llguidance lacks do not refuse the request.
+_TOOL_LAYOUT = _LAYOUT | {"lenient": True, "coerce_one_of": True}
+_BLANKS = r"/[ \n]{1,2}/?"
+_GEMMA_TYPES = ("string", "number", "boolean", "null", "array", "object")
+
+
+def grammar_for(
+    prompt: EncodedPrompt, *, schema: Schema | None = None, tool_choice: str = "auto", parallel: bool = True
+) -> str | None:
+    """`tool_choice` is "auto", "required" or a tool's name. None means that nothing is to be enforced."""
+    calling, forced = prompt.calling, tool_choice != "auto"
+    if forced and not calling:
+        raise InputError("tool_choice asks for a call, but there are no tools.")
+    if calling and tool_choice not in ("auto", "required", *calling.tools):
+        raise InputError(f"tool_choice names {tool_choice!r}, which is not among the tools.")
+    if schema is None and not forced:
+        return None
+    grammar, answers = _Grammar(prompt), []
+    if schema is not None and not forced:
+        answers.append(grammar.json_answer(schema or {"type": "object"}))
+    if calling:
+        named = tool_choice not in ("auto", "required")
+        names = [tool_choice] if named else list(calling.tools)
+        answers.append(grammar.calls(calling, names, parallel and not named))
+    start = f"start: {grammar.reasoning()} {_either(answers)}"
+    return "\n".join([start, *(f"{name}: {body}" for name, body in grammar.rules.items())])
+
+
+class _Grammar:
+    """Each method returns an expression in Lark's notation, and adds the rules that it refers to."""
+
+    def __init__(self, prompt: EncodedPrompt) -> None:
+        self.rules: dict[str, str] = {}
+        self._prompt, self._tokenizer = prompt, prompt.tokenizer
+        self._tokens = prompt.tokenizer.added_tokens if prompt.tokenizer else {}
+        self._markers = prompt.tokenizer.markers if prompt.tokenizer else frozenset()
+        self._in_channels = "<|message|>" in self._tokens and prompt.phase == "start"
+        self._gemma_rules: dict[str, str] = {}
+
+    def reasoning(self) -> str:
+        phase, calling = self._prompt.phase, self._prompt.calling
+        if self._in_channels:
+            thought = self._any_tokens_but("<|end|>", "<|start|>", "<|channel|>", "<|message|>")
+            header, end = map(self._literal, ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"))
+            return f"({header} {thought} {end})?"
+        tags = reasoning_tags(self._tokenizer) if self._tokenizer else None
+        if tags is None or phase not in ("start", "opened", "reasoning"):
+            return ""
+        if tags.closing in self._tokens:
+            call = self._split(calling.syntax.starts[0])[1:2] if calling else []
+            thought = f"{self._any_tokens_but(tags.closing, *call)} <[{self._tokens[tags.closing]}]>"
+        else:
+            thought = self._text_until(tags.closing)
+        if phase == "start":
+            return f"({self._literal(chr(10) + tags.opening)} {thought} {_BLANKS})?"
+        return f"{thought} {_BLANKS}"
+
+    def json_answer(self, schema: Schema) -> str:
+        header = self._literal("<|channel|>final<|message|>") if self._in_channels else ""
+        return f"{header} {self._json(schema, _LAYOUT)}"
+
+    def calls(self, calling: Calling, names: list[str], parallel: bool) -> str:
+        syntax = calling.syntax
+        choices = (self._call(syntax, name, {"type": "object", **calling.tools[name]}) for name in names)
+        call = self._rule(_either(choices))
+        more = f"({self._literal(syntax.separator)} {call})*" if parallel and syntax is not HARMONY else ""
+        return f"{self._literal(syntax.opening[0], ' ')} {call} {more} {self._literal(syntax.closing)}"
+
+    def _call(self, syntax: Syntax, name: str, schema: Schema) -> str:
+        # Unlike a schema for an answer, a tool's means that it has no other arguments.
+        schema = {"additionalProperties": False, **schema} if schema.get("properties") else schema
+        if syntax.arguments == "envelope":
+            head = f'{syntax.begin[0]}{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+            return f"{self._literal(head)} {self._json(schema)} {self._literal('}' + syntax.end)}"
+        if syntax.ids == "name and number":
+            head = f"{self._literal(syntax.begin[0] + name + syntax.numbered)} /[0-9]{{1,4}}/"
+            head += f" {self._literal(syntax.named)}"
+        else:
+            kind = " <|constrain|>json" if syntax is HARMONY else ""
+            head = self._literal(syntax.begin[0] + name + kind + syntax.named)
+        if isinstance(syntax.arguments, Fields):
+            arguments = self._fields(syntax.arguments, schema)
+        else:
+            arguments = self._gemma(schema, schema) if syntax.arguments == "gemma" else self._json(schema)
+        return f"{head} {arguments} {self._literal(syntax.end)}"
+
+    def _fields(self, fields: Fields, root: Schema) -> str:
+        found, end = [], self._literal(fields.end)
+        for key, schema in properties_of(root, root).items():
+            bare = self._literal(fields.key + key + fields.value, "")
+            typed = self._literal(fields.key + key + (fields.json_value or fields.value), "")
+            choices = []
+            for each in alternatives(schema, root):
+                types = types_of(each, root)
+                if "string" in types or not types:
+                    choices.append(f"{bare} {self._string(each, fields.end)}")
+                    if types - {"string"}:
+                        each = {**each, "type": sorted(types - {"string"})}
+                if types - {"string"}:
+                    shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
+                    choices.append(f"{typed} {self._json({**each, **shared})} {end}")
+            found.append(f'({_either(choices)} "\\n"?){"" if key in _required(root) else "?"}')
+        return " ".join(found)
+
+    def _string(self, schema: Schema, end: str) -> str:
+        """Without quotes or escapes, and with its `end`."""
+        if values := [value for value in listed_values(schema) if isinstance(value, str)]:
+            return _either(self._literal(value + end, "") for value in values)
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        if not isinstance(least, int) or not (most == "" or isinstance(most, int)):
+            raise InputError("minLength and maxLength in a tool's parameters must be whole numbers.")
+        return self._text_until(end, f"{{{least},{most}}}")
+
+    def _gemma(self, schema: object, root: Schema) -> str:
+        key = json.dumps([schema, root.get("$defs"), root.get("definitions")])
+        if key not in self._gemma_rules:  # named first, since a schema may refer to itself
+            name = self._gemma_rules[key] = self._rule("")
+            self.rules[name] = _either(
+                self._gemma_value(kind, each, root)
+                for each in alternatives(schema, root)
+                for kind in sorted(types_of(each, root)) or _GEMMA_TYPES
+            )
+        return self._gemma_rules[key]
+
+    def _gemma_value(self, kind: str, schema: Schema, root: Schema) -> str:
+        if kind == "string":
+            return f"{self._literal(GEMMA_QUOTE)} {self._string(schema, GEMMA_QUOTE)}"
+        if kind == "array":
+            item = self._gemma(schema.get("items"), root)
+            return f'"[" ({item} ("," {item})*)? "]"'
+        if kind != "object":
+            return self._json({**schema, "type": kind})
+        if not (properties := properties_of(schema, root)):
+            pair = f"/[A-Za-z0-9_]+:/ {self._gemma(schema.get('additionalProperties'), root)}"
+            return f'"{{" ({pair} ("," {pair})*)? "}}"'
+        first = later = '""'  # the keys from here on, without and with a comma before them
+        for key in sorted(properties, reverse=True):
+            pair = f"{json.dumps(key + ':')} {self._gemma(properties[key], root)} {later}"
+            optional = key not in _required(schema)
+            first = self._rule(f"{pair} | {first}" if optional else pair)
+            later = self._rule(f'"," {pair} | {later}' if optional else f'"," {pair}')
+        return f'"{{" {first} "}}"'
+
+    def _json(self, schema: Schema, layout: Mapping[str, object] = _TOOL_LAYOUT) -> str:
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': layout})}")
+
+    def _text_until(self, end: str, count: str = "*") -> str:
+        lead, *rest = self._split(end)
+        text = f"/(?s:.{count}){_pattern(lead, '')}/"
+        return f"{text} {self._literal(''.join(rest))}" if rest else self._rule(text, "[lazy]")
+
+    def _any_tokens_but(self, *markers: str) -> str:
+        assert self._tokenizer
+        barred = self._tokenizer.stop_tokens | {self._tokens[m] for m in markers if m in self._tokens}
+        return f"<[^{','.join(map(str, sorted(barred)))}]>*"
+
+    def _literal(self, text: str, optional: str = "\n") -> str:
+        """A marker must be its token: text that spells it would only quote it."""
+        parts = []
+        for place, part in enumerate(self._split(text)):
+            if place % 2:
+                parts.append(f"<[{self._tokens[part]}]>")
+            elif part:
+                needed = part.strip(optional)
+                parts.append(f"/{_pattern(part, optional)}/" if needed else f"{json.dumps(part)}?")
+        return " ".join(parts)
+
+    def _split(self, text: str) -> list[str]:
+        """Text and markers by turns."""
+        markers = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule_{len(self.rules)}"
+        self.rules[name + attributes] = body
+        return name
+
+
+def _pattern(text: str, optional: str) -> str:
+    return "".join((c if c.isalnum() else f"\\x{{{ord(c):x}}}") + "?" * (c == optional) for c in text)
+
+
+def _either(choices: Iterable[str]) -> str:
+    return f"({' | '.join(choices)})"
+
+
+def _required(schema: Schema) -> list[object]:
+    return required if isinstance(required := schema.get("required"), list) else []
