@@ -8,13 +8,13 @@ PACKAGES := cli codegen engine families formats integrations planner runtime tem
 # Without bytecode, every process that a test starts compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-real test-exhaustive test-cu12 test-install bench clean
+.PHONY: demo test lint test-real test-exhaustive test-cu12 test-install test-browser bench clean
 
 demo: .venv/installed
 	$(BIN)/strata-compile demo
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --dist worksteal -m "not real_model and not exhaustive and not install and not torch"
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not real_model and not exhaustive and not install and not torch and not browser"
 
 lint: .venv/installed .venv/torch-installed
 	$(BIN)/ruff check .
@@ -29,6 +29,12 @@ test-real: granite
 # The wheel and a git URL in fresh environments, and every example of the README and the manual.
 test-install: granite
 	STRATA_GRANITE=$(WORK)/granite $(BIN)/pytest -q -m install tests/install
+
+# The page at /, in the system's Chromium. Where that is missing it is installed, which takes root and apt.
+test-browser: .venv/installed
+	command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; }
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest -q -m browser tests/page
 
 test-exhaustive: .venv/installed
 	$(BIN)/pytest -q -n auto --dist worksteal -m exhaustive

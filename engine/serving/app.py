@@ -14,7 +14,9 @@ from starlette.exceptions import HTTPException
 from strata_compile.engine.serving.access import Allowed, LocalOnly
 from strata_compile.engine.serving.completions import Completions
 from strata_compile.engine.serving.errors import ApiError, as_api_error
+from strata_compile.engine.serving.page.routes import page_routes
 from strata_compile.engine.serving.requests import ChatRequest, TextRequest
+from strata_compile.engine.serving.page.routes import page_routes
 from strata_compile.engine.serving.worker import Worker
 
 _ROUTES = "This server answers POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
@@ -74,6 +76,7 @@ def make_app(
         return {"status": "ok"}
 
     app.include_router(guarded)
+    app.include_router(page_routes(name, worker.metrics, authorise))
     if allowed.origins:
         app.add_middleware(
             CORSMiddleware,
