@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from strata_compile.engine.generator import Ending, Generator, Piece
 from strata_compile.engine.hits import HitCounter
+from strata_compile.engine.sampling import Logprobs
+from strata_compile.engine.tools.calls import CallPart, whole_calls
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Answer:
     decode_tokens_per_s: float | None  # this and the next are None where there is only one token
     miss_rate: float | None
     reasoning: str
+    calls: list[CallPart]  # each one whole
+    logprobs: list[Logprobs]  # for each token, if they were asked for
 
 
 def follow_answer(
@@ -55,4 +59,6 @@ def follow_answer(
         decode_tokens_per_s=len(steps) / sum(steps) if steps else None,
         miss_rate=misses / (hits + misses) if hits + misses else None,
         reasoning="".join(piece.reasoning for piece in taken),
+        calls=whole_calls(part for piece in taken for part in piece.calls),
+        logprobs=[piece.logprobs for piece in taken if piece.logprobs],
     )

@@ -1,5 +1,6 @@
 """What a Python program uses: `load`, and the `Engine` that it gives."""
 
+import json
 import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,12 +10,14 @@ from typing import Any, Self
 
 from strata_compile.engine.answer import Answer, follow_answer
 from strata_compile.engine.chat import Chat, encode_chat, encode_prompt
-from strata_compile.engine.decoder import check_prompt
+from strata_compile.engine.decoder import Request, check_request
 from strata_compile.engine.generator import Generator, Piece
+from strata_compile.engine.grammar import Grammar
 from strata_compile.engine.keeping import keeping_from, scheduler_for
 from strata_compile.engine.opening import Source, dense_source, open_model
 from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.sampling import GREEDY, Sampling
+from strata_compile.engine.tools.grammar import grammar_for
 from strata_compile.formats.artifact import read_artifact
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.kv_types import kv_type_named
@@ -24,6 +27,7 @@ from strata_compile.runtime.checks import is_integer
 from strata_compile.runtime.loading import cards_starting
 
 Prompt = str | Chat | Sequence[int]
+_Json = Mapping[str, Any]
 _MAX_TOKENS = 1024
 
 
@@ -88,9 +92,16 @@ class Engine:
         sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
         special: bool = False,
+        tools: Sequence[_Json] = (),
+        tool_choice: str = "auto",
+        schema: _Json | None = None,
+        template_kwargs: _Json | None = None,
+        logprobs: int | None = None,
     ) -> Answer:
         """`prompt` is a user's turn, a list of messages, or token ids, which are continued as they are."""
-        pieces = self._pieces(self._encoded(prompt), max_tokens, sampling, stop, special)
+        encoded = self._encoded(prompt, tools, template_kwargs)
+        grammar = self._grammar(encoded, schema, tool_choice)
+        pieces = self._pieces(encoded, max_tokens, sampling, stop, special, grammar, logprobs)
         with self._lock:
             self._answering = pieces
             return follow_answer(pieces, self._generator)
@@ -103,9 +114,16 @@ class Engine:
         sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
         special: bool = False,
+        tools: Sequence[_Json] = (),
+        tool_choice: str = "auto",
+        schema: _Json | None = None,
+        template_kwargs: _Json | None = None,
+        logprobs: int | None = None,
     ) -> Iterator[Piece]:
         """As `generate`, token by token. Each is computed when asked for, so a stream may be dropped."""
-        return self._in_turn(self._pieces(self._encoded(prompt), max_tokens, sampling, stop, special))
+        encoded = self._encoded(prompt, tools, template_kwargs)
+        grammar = self._grammar(encoded, schema, tool_choice)
+        return self._in_turn(self._pieces(encoded, max_tokens, sampling, stop, special, grammar, logprobs))
 
     def encode(self, text: str) -> list[int]:
         """Without the chat template, and with BOS if the model starts a text with it."""
@@ -129,13 +147,35 @@ class Engine:
     def __exit__(self, *_exception: object) -> None:
         self.close()
 
-    def _encoded(self, prompt: Any) -> EncodedPrompt:
+    def _encoded(self, prompt: Any, tools: Sequence[_Json], variables: _Json | None) -> EncodedPrompt:
+        if not isinstance(tools, list | tuple) or not all(isinstance(each, Mapping) for each in tools):
+            raise InputError("tools is a list of definitions, each as in OpenAI's chat API.")
+        if not isinstance(variables, Mapping | None):
+            raise InputError("template_kwargs is a mapping from the template's variables to their values.")
         if isinstance(prompt, str):
-            return encode_prompt(self._tokenizer, prompt, self.context)
+            if not (tools or variables):
+                return encode_prompt(self._tokenizer, prompt, self.context)
+            prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list | tuple) and prompt and all(isinstance(each, Mapping) for each in prompt):
-            return encode_chat(self._tokenizer, prompt, self.context)
+            return encode_chat(
+                self._tokenizer, prompt, self.context, tools=tools, template_kwargs=variables or {}
+            )
+        if tools or variables:
+            raise InputError(
+                "tools and template_kwargs need a prompt that is a string or a list of messages."
+            )
         wanted = "A prompt is a string, a list of messages, or a list of token ids"
         return EncodedPrompt(_integers(prompt, wanted))
+
+    def _grammar(self, prompt: EncodedPrompt, schema: _Json | None, tool_choice: str) -> Grammar | None:
+        if not isinstance(schema, Mapping | None):
+            raise InputError(f"schema is a {type(schema).__name__}. Give a JSON schema as a dict.")
+        try:
+            json.dumps(dict(schema or {}))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"schema is not JSON: {error}.") from error
+        text = grammar_for(prompt, schema=schema, tool_choice=tool_choice)
+        return None if text is None else self._generator.grammars.compile(text)
 
     def _pieces(
         self,
@@ -144,16 +184,27 @@ class Engine:
         sampling: Sampling | None,
         stop: str | Sequence[str],
         special: bool,
+        grammar: Grammar | None,
+        logprobs: int | None,
     ) -> Iterator[Piece]:
         """Refuses bad arguments now, and not at the first piece."""
-        check_prompt(prompt.ids, self._decoder)
+        sampling = sampling or GREEDY
+        check_request(Request(prompt.ids, max_tokens, sampling, logprobs=logprobs), self._decoder)
         if not is_integer(max_tokens) or max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number from 1 up.")
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, list | tuple) or not all(isinstance(each, str) for each in stops):
             raise InputError(f"stop is {stop!r}. Give a string, or a list of strings.")
         return self._generator.generate(
-            prompt.ids, max_tokens, sampling or GREEDY, stops, special=special, phase=prompt.phase
+            prompt.ids,
+            max_tokens,
+            sampling,
+            stops,
+            special=special,
+            phase=prompt.phase,
+            calling=prompt.calling,
+            grammar=grammar,
+            logprobs=logprobs,
         )
 
     def _in_turn(self, pieces: Iterator[Piece]) -> Iterator[Piece]:

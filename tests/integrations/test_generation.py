@@ -78,6 +78,17 @@ def test_a_filter_that_leaves_one_token_gives_the_greedy_answer(generator):
         assert tokens(generator, PROMPT, Sampling(**hot, **option)) == greedy
 
 
+def test_a_grammar_a_bias_and_logprobs_apply(built, generator, tokenizer):
+    sampling = Sampling(logit_bias={tokenizer.convert_tokens_to_ids("7"): 50})
+    grammar = generator.grammars.compile("start: /[0-9][a-c][0-9]/")
+    pieces = list(generator.generate(PROMPT, NEW, sampling, grammar=grammar, logprobs=1))
+    assert "".join(piece.text for piece in pieces) in ("7a7", "7b7", "7c7")
+    assert (pieces[-1].ending, generator.decoder.step()) == ("stop", [])
+    wanted = built("mixtral")[1](torch.tensor([PROMPT])).logits[0, -1].log_softmax(0).tolist()
+    assert pieces[0].logprobs.chosen == pytest.approx(wanted[pieces[0].token], abs=1e-4)
+    assert pieces[0].logprobs.likeliest[0][0] == wanted.index(max(wanted))
+
+
 def test_a_penalty_counts_the_prompt_and_the_answer(built, generator):
     answer = expected(built("mixtral")[1], PROMPT, repetition_penalty=0.5)
     assert tokens(generator, PROMPT, Sampling(repetition_penalty=0.5)) == answer != tokens(generator, PROMPT)

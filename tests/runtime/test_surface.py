@@ -25,9 +25,13 @@ SURFACE = {
     "InputError": [],
     "StrataError": [],
 }
-_ANSWERING = "(prompt, *, max_tokens=1024, sampling=None, stop=(), special=False)"
+_ANSWERING = (
+    "(prompt, *, max_tokens=1024, sampling=None, stop=(), special=False, "
+    "tools=(), tool_choice='auto', schema=None, template_kwargs=None, logprobs=None)"
+)
 ENGINE = {
-    "load": "(artifact, *, backend=None, model=None, dense=None, strict=False)",
+    "load": "(artifact, *, backend=None, model=None, dense=None, strict=False, "
+    "context=None, kv_type=None, conversations_ram=None, conversations_dir=None, conversations_disk=None)",
     "Engine": [
         *(f"generate{_ANSWERING}", f"stream{_ANSWERING}"),
         *("encode(text)", "decode(ids)", "context", "experts", "close()"),
@@ -36,9 +40,9 @@ ENGINE = {
         *("repetition_penalty", "temperature", "top_k", "top_p", "min_p", "seed"),
         *("presence_penalty", "frequency_penalty", "logit_bias"),
     ],
-    "Piece": ["token", "text", "reasoning", "ending", "logprobs"],
+    "Piece": ["token", "text", "reasoning", "ending", "logprobs", "calls"],
     "Answer": [
-        "reasoning",
+        *("reasoning", "calls", "logprobs"),
         *("text", "tokens", "ending", "backend", "prompt_tokens", "reused_tokens"),
         *("prompt_tokens_per_s", "decode_tokens_per_s", "miss_rate"),
     ],
