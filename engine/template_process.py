@@ -70,9 +70,7 @@ def _growing_by_at_most(memory_bytes: int) -> Iterator[None]:
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> Template:
     """A template comes with a downloaded file, so it runs in the sandbox."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     sandbox.filters |= {"tojson": _to_json, "from_json": json.loads}
     sandbox.globals |= {
         "raise_exception": _raise_exception,
@@ -82,6 +80,17 @@ def _compiled(source: str) -> Template:
         "namespace": _namespace,
     }
     return sandbox.from_string(source)
+
+
+class _OwnList(list[object]):
+    """A list in a namespace. It is a copy, so changing it changes nothing that the template was given."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        """Kimi's templates keep a queue of the calls that wait for their results."""
+        queueing = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return queueing or super().is_safe_attribute(obj, attr, value)
 
 
 class _Generation(Extension):
@@ -100,7 +109,7 @@ class _PublicNamespace(Namespace):
     def __setitem__(self, name: str, value: object) -> None:
         if name.startswith("_"):
             raise SecurityError(f"a namespace cannot hold {name!r}")
-        super().__setitem__(name, value)
+        super().__setitem__(name, _OwnList(value) if isinstance(value, list) else value)
 
 
 def _namespace(*pairs: Any, **named: object) -> Namespace:

@@ -27,6 +27,7 @@ class TextStream:
         calling: Calling | None = None,
     ) -> None:
         self.stopped = False
+        self.stop_string: str | None = None  # the one that was found
         self.calls: tuple[CallPart, ...] = ()  # the parts that the latest `add` made certain
         self._calls = _Calls(tokenizer, calling) if calling and not special else None
         self._stops, self._held = [stop for stop in stops if stop], ""
@@ -58,9 +59,9 @@ class TextStream:
         return aside + reasoning, self._before_a_stop(self._held + answer, last or self.stopped)
 
     def _before_a_stop(self, text: str, last: bool) -> str:
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            self.stopped, (at, self.stop_string) = True, min(found)
+            return text[:at]
         certain = len(text) if last else start_of_any(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
@@ -74,12 +75,13 @@ class _Calls:
         markers = tokenizer.markers
         self.parser = CallParser(calling, markers)
         self._starting = {added[m]: m for m in markers if any(m in start for start in syntax.starts)}
+        self._own = {added[m] for m in markers if any(m in tag for tag in syntax.tags)}
         first = {token for token, marker in self._starting.items() if syntax.starts[0].startswith(marker)}
         self.ending_reasoning = first if syntax.ends_reasoning else set()
 
     def awaits(self, token: int | None) -> bool:
         """Such a token must be spelled out, even if it is a special one."""
-        return self.parser.in_call or token in self._starting
+        return self.parser.in_call or token in self._own
 
     def split(
         self, text: str, token: int | None, called: str | None, last: bool, finished: bool

@@ -29,7 +29,7 @@ def parsed(text: str) -> object:
         raise ValueError(constant)
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text.encode(), parse_constant=refuse)
     except (ValueError, RecursionError):
         raise MismatchError from None
 
@@ -177,5 +177,5 @@ def _typed(text: str, types: set[str]) -> str:
             kind = type_of(value)
             allowed = kind in types or (kind == "integer" and "number" in types) or "string" not in types
             if allowed and kind != "string":
-                return as_json(value)
+                return as_json(value).encode().decode()  # which refuses half a surrogate pair
     return as_json(text)

@@ -61,6 +61,8 @@ class CallParser:
                         self._parts.append(CallPart(self._index, None, "", broken=True))
                         self._index, self._begun = self._index + 1, False
                 self.in_call = False
+            if at in self._marked and reader.ended and reader.text[at:].rstrip() in self._marker_of.values():
+                return  # a call of which there is nothing but the marker
             self._say(reader.text[self._settled : reader.at])
 
     def _say(self, text: str) -> None:

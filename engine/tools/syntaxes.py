@@ -5,7 +5,7 @@ then `closing`. Of several spellings the first is the model's own, and the other
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 Spellings = tuple[str, ...]
@@ -42,6 +42,12 @@ class Syntax:
     def starts(self) -> Spellings:
         """What the first call of an answer may start with."""
         return (*filter(None, self.opening), *(self.begin if "" in self.opening else ()))
+
+    @property
+    def tags(self) -> Spellings:
+        """All of its fixed text."""
+        fields = astuple(self.arguments) if isinstance(self.arguments, Fields) else ()
+        return (*self.opening, *self.begin, self.numbered, self.named, self.end, self.closing, *fields)
 
 
 GEMMA_QUOTE = '<|"|>'
@@ -137,7 +143,7 @@ SYNTAXES = (  # the first whose sign a template has is its syntax
     ),
     Syntax(
         "Qwen XML",
-        "<parameter=",
+        "(?s)^(?=.*<tool_call>).*<parameter=",
         Fields("<parameter=", ">\n", "\n</parameter>"),
         begin=("<tool_call>\n<function=", "<function="),
         named=">\n",
@@ -165,7 +171,7 @@ SYNTAXES = (  # the first whose sign a template has is its syntax
     ),
     Syntax(
         "Qwen JSON",
-        r"(?s)^(?=.*</tool_call>).*\"arguments\\?\"",
+        r"(?s)^(?!.*<tool_calls>)(?=.*</tool_call>).*\"arguments\\?\"",
         "envelope",
         begin=("<tool_call>\n",),
         end="\n</tool_call>",
