@@ -55,21 +55,25 @@ def only_model(folder: Folder) -> str:
     )
 
 
-def _models(folder: Folder) -> list[str]:
-    """One file for each model that the folder could mean. As in transformers, the usual names come first."""
-    if "config.json" in folder.names and (usual := [name for name in _USUAL if name in folder.names]):
-        return usual[:1]
-    ggufs = {
+def gguf_models(folder: Folder) -> set[str]:
+    """The first file of each, going by their names."""
+    return {
         first_shard(name)
         for name in folder.names
         if name.lower().endswith(".gguf") and not _COMPANION.search(name)
     }
+
+
+def _models(folder: Folder) -> list[str]:
+    """One file for each model that the folder could mean. As in transformers, the usual names come first."""
+    if "config.json" in folder.names and (usual := [name for name in _USUAL if name in folder.names]):
+        return usual[:1]
     others = {
         entry_file(folder, name) for name in folder.names if name.endswith(".safetensors") and "/" not in name
     }
     # Ollama names its blobs after their digests.
     bare = (name for name in sorted(folder.names) if "." not in name and "/" not in name)
-    return sorted(ggufs | others) or [name for name in bare if is_gguf(folder, name)]
+    return sorted(gguf_models(folder) | others) or [name for name in bare if is_gguf(folder, name)]
 
 
 def entry_file(folder: Folder, name: str) -> str:

@@ -1,4 +1,4 @@
-"""`hf:ORG/NAME[/FILE][@REV]` as a folder: parts of files by range requests, whole ones on demand."""
+"""`hf:ORG/NAME[:QUANT|/FILE][@REV]` as a folder: parts of files by range requests, whole ones on demand."""
 
 import difflib
 import re
@@ -21,9 +21,10 @@ from strata_compile.formats.limits import MOST_HUB_NAME_CHARACTERS
 from strata_compile.formats.models.bounds import printable
 from strata_compile.formats.models.folder import Folder, read_piece
 from strata_compile.formats.models.hub_cache import HubCache, is_commit
+from strata_compile.formats.models.hub_quants import quantised_file
 
 _STEP = r"[\w+-][\w.+-]*"  # of a revision, which becomes a path in the cache and must not leave it
-_SOURCE = re.compile(rf"hf:(?://)?([\w.-]+/[\w.-]+)(?:/([^@]*))?(?:@({_STEP}(?:/{_STEP})*))?")
+_SOURCE = re.compile(rf"hf:(?://)?([\w.-]+/[\w.-]+)(?:/([^@]*)|:([\w.-]+))?(?:@({_STEP}(?:/{_STEP})*))?")
 _TIMEOUT_S = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -80,9 +81,14 @@ def locate_on_hub(source: str) -> tuple[Folder, str | None]:
         raise InputError(f"{printable(source)}...: the limit is {MOST_HUB_NAME_CHARACTERS:,} characters.")
     match = _SOURCE.fullmatch(source)
     if match is None or not source.isprintable():
-        raise InputError(f"{printable(source)}: this is not of the form hf:ORG/NAME[/FILE][@REV].")
-    repo, path, revision = match[1], (match[2] or "").strip("/"), match[3] or "main"
+        raise InputError(
+            f"{printable(source)}: this is not of the form hf:ORG/NAME[/FILE][@REV].\n"
+            "A quantisation follows the name, as in hf:ORG/NAME:Q4_K_M."
+        )
+    repo, path, revision = match[1], (match[2] or "").strip("/"), match[4] or "main"
     commit, paths = _list(source, repo, revision)
+    if match[3]:
+        path = quantised_file(_HubFolder(repo, commit, "", frozenset(paths)), match[3], source)
 
     directory, name = path, None
     if path in paths:

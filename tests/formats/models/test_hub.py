@@ -193,3 +193,19 @@ def test_granite_weights() -> None:
         start, end = table["model.layers.10.block_sparse_moe.input_linear.weight"]["data_offsets"]
         fused = np.fromfile(file, np.uint8, count=end - start, offset=start)
     assert np.array_equal(weights.matrices(10, 31)[:2], fused.reshape(32, 2, -1)[31])
+
+
+def test_a_quantisation_names_its_gguf(hub: MockHub) -> None:
+    (hub.folder / "Q8_0").mkdir()
+    shards = write_split_gguf(hub.folder / "Q8_0", gguf_layer(0) | gguf_layer(1))
+    names = "t-Q4_K.gguf", "t-F16-Q4_K_M.gguf", "t-UD-Q4_K_XL.gguf", "t.iq2_xxs.gguf", "mmproj-Q4_K.gguf"
+    for name in names:
+        write_gguf(hub.folder / name)
+    for quant, name in zip(("Q4_K", "q4_k_m@v1", "Q4_K_XL", "IQ2_XXS"), names, strict=False):
+        assert read_model(f"hf:{REPO}:{quant}").source == f"hf:{REPO}/{name}@{COMMIT}"
+    assert_same_as_local(f"hf:{REPO}:Q8_0", shards[0])
+    with pytest.raises(InputError, match=r"in F16\.\nIt has IQ2_XXS, Q4_K, Q4_K_M, Q8_0, UD-Q4_K_XL\."):
+        read_model(f"hf:{REPO}:F16")
+    write_gguf(hub.folder / "other-Q4_K.gguf")
+    with pytest.raises(InputError, match=r"2 models are in Q4_K\. Name one:\n.*other-Q4_K.*\n.*t-Q4_K"):
+        read_model(f"hf:{REPO}:Q4_K")
