@@ -6,6 +6,7 @@ import typer
 
 from strata_compile.cli.bench import bench
 from strata_compile.cli.build import build
+from strata_compile.cli.chat import chat
 from strata_compile.cli.common.command import Command
 from strata_compile.cli.demo import demo
 from strata_compile.cli.explain import explain
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help and usage errors, in which brackets are only brackets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, probe, plan, explain, simulate, export, build, verify, bench, generate, serve):
+for command in (serve, chat, generate, demo, probe, plan, explain, simulate, export, build, verify, bench):
     app.command(cls=Command)(command)
 app.add_typer(profile)
 

@@ -3,22 +3,20 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from strata_compile.cli.cluster import ClusterOption, build_for_cluster
 from strata_compile.cli.common import inputs
-from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.kernels import compiled
+from strata_compile.cli.common.output import JsonOption, note, print_json
 from strata_compile.cli.reports.placement import placement_summary, show_placement
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.file_kinds import kind_of
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.manifest_file import MANIFEST_NAME, read_manifest
 from strata_compile.formats.model import Model
-
-if TYPE_CHECKING:
-    from strata_compile.formats.artifact import Artifact
 
 
 @inputs.with_inputs
@@ -39,16 +37,16 @@ def build(
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Plan, then generate and compile the kernels. Needs no GPU, and reads only the model's headers."""
+    """Plan, then generate and compile the kernels. Needs no GPU if a card is named."""
     from strata_compile.cli.reports.whole_model import whole_model_notes
     from strata_compile.families.whole_model import with_graph
     from strata_compile.formats.graph.memory import with_kv_type
 
     if not _is_manifest(Path(model), has_inputs=bool(given or cluster)):
         if cluster is not None:
-            build_for_cluster(model, cluster, given, output, partial(_compiled, tune=tune), as_json)
+            build_for_cluster(model, cluster, given, output, partial(compiled, tune=tune), as_json)
             return
-        manifest = inputs.plan_from_inputs(model, **given)
+        manifest = inputs.plan_for(model, given, inputs.measured_machine)
         found, at_hand = manifest.model, True
     elif given or cluster:
         raise InputError(f"{model} is a finished plan, so it takes no inputs. Drop them, or name the model.")
@@ -103,19 +101,5 @@ def compile_into(folder: Path, manifest: Manifest, *, tune: bool = False) -> lis
     """Builds the artifact, and gives its architectures."""
     from strata_compile.codegen.build import build_artifact
 
-    artifact = build_artifact(manifest, folder, partial(_compiled, tune=tune))
+    artifact = build_artifact(manifest, folder, partial(compiled, tune=tune))
     return [target.launches.arch for target in artifact.targets]
-
-
-def _compiled(manifest: Manifest, *, tune: bool) -> "Artifact":
-    from strata_compile.codegen.build import compile_artifact
-
-    def show(arch: str, done: int, count: int) -> None:
-        status.update(f"Compiling the kernels for {arch}: {done} of {count}")
-
-    with stderr.status("Tuning the kernels" if tune else "Compiling the kernels") as status:
-        if not tune:
-            return compile_artifact(manifest, progress=show)
-        from strata_compile.cli.measuring.tune import tuner
-
-        return compile_artifact(manifest, tuner(manifest), show)

@@ -42,8 +42,10 @@ def demo() -> None:
         print(
             f"Its weights are random, but for a head that is made to recite one sentence.\n{_PROMPT}", end=""
         )
-        generate(folder / "small", prompt=_PROMPT, raw=True, max_tokens=_MOST_TOKENS, backend=backend)
-    print("\nNext: strata-compile build YOUR_MODEL.gguf -o artifact")
+        generate(
+            source=str(folder / "small"), prompt=_PROMPT, raw=True, max_tokens=_MOST_TOKENS, backend=backend
+        )
+    print("\nNext: strata-compile serve YOUR_MODEL.gguf")
 
 
 def _plan_small_model(path: Path, card: Gpu) -> Manifest:

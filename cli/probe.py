@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from strata_compile.cli.common.output import JsonOption, note, print_json, stderr
+from strata_compile.cli.common.output import JsonOption, note, print_json
 from strata_compile.formats.machines.machine_file import dump_machine
 from strata_compile.formats.overwrite import check_output, write_output
 
@@ -18,13 +18,10 @@ def probe(
     as_json: JsonOption = False,
 ) -> None:
     """Measure this machine's cards. Describes them and its memory as a machine.toml."""
-    from strata_compile.cli.measuring.measure import measure
-    from strata_compile.runtime.probe import probe_machine
+    from strata_compile.cli.measuring.remembered import measured_machine
 
     check_output(output, "machine file")
-    machine = probe_machine()
-    with stderr.status("Measuring the cards"):
-        machine = measure(machine)
+    machine = measured_machine(afresh=True)
     text = dump_machine(machine)
     if output is not None:
         write_output(output, "machine file", text)

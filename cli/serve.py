@@ -8,17 +8,19 @@ import signal
 import socket
 import warnings
 from contextlib import ExitStack
-from typing import Annotated
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from strata_compile.cli.common.loaded import ArtifactArgument, BackendOption, ModelOption
+from strata_compile.cli.common import answers, inputs
+from strata_compile.cli.common.loaded import BackendOption, ModelOption
 from strata_compile.cli.common.output import announce, note, stderr
+from strata_compile.cli.common.source import SourceArgument, artifact_of, is_artifact
 from strata_compile.cli.common.whole_model import (
     CompileOption,
-    ContextOption,
     DenseOption,
-    KvTypeOption,
     Running,
     context_and_kv_type,
     decoder_of,
@@ -28,13 +30,18 @@ from strata_compile.cli.common.whole_model import (
 from strata_compile.formats.batch import MOST_SEQUENCES
 from strata_compile.formats.errors import InputError
 
+if TYPE_CHECKING:
+    from strata_compile.formats.tokenizer import Tokenizer
+
 _KEY_VARIABLE = "STRATA_API_KEY"
 _SILENT_SECONDS = 2
 _KEEPING_FLAGS = "--conversations-ram", "--conversations-dir", "--conversations-disk"
 
 
+@inputs.with_inputs
 def serve(
-    folder: ArtifactArgument,
+    source: SourceArgument,
+    given: inputs.Given,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_keys: Annotated[
@@ -57,8 +64,6 @@ def serve(
     parallel: Annotated[
         int, typer.Option(min=1, max=MOST_SEQUENCES, metavar="N", help="How many are answered at once.")
     ] = 4,
-    context: ContextOption = None,
-    kv_type: KvTypeOption = None,
     conversations_ram: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="For idle conversations. By default, part of what is free."),
@@ -69,26 +74,52 @@ def serve(
     conversations_disk: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most for that folder. By default 32GiB.")
     ] = None,
+    alias: Annotated[str | None, typer.Option(metavar="NAME", help="The model's name for clients.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="This and the next six are for requests that set none.")
+    ] = None,
+    top_k: answers.TopKOption = None,
+    top_p: answers.TopPOption = None,
+    min_p: answers.MinPOption = None,
+    repetition_penalty: answers.RepetitionOption = None,
+    presence_penalty: Annotated[
+        float | None,
+        typer.Option(metavar="F", help="Taken from the logit of each token already in the answer."),
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, typer.Option(metavar="F", help="The same, for each time that it is there.")
+    ] = None,
     compiled: CompileOption = True,
     backend: BackendOption = None,
     model: ModelOption = None,
     dense: DenseOption = None,
 ) -> None:
-    """Serve the whole model by OpenAI's API."""
+    """Serve the whole model by OpenAI's and Anthropic's APIs."""
+    from strata_compile.cli.common.needed_experts import remembering
     from strata_compile.engine.generator import Generator
     from strata_compile.engine.keeping import keeping_from
     from strata_compile.engine.opening import dense_source
+    from strata_compile.engine.sampling import sampling_with
     from strata_compile.engine.serving.access import Allowed
     from strata_compile.engine.serving.app import make_app
     from strata_compile.engine.serving.server import Server
     from strata_compile.engine.serving.worker import Worker
-    from strata_compile.formats.artifact import read_artifact
     from strata_compile.runtime.loading import cards_starting
 
-    running = Running(backend, model, dense, compiled, *context_and_kv_type(context, kv_type), parallel)
+    running = Running(backend, model, dense, compiled, *context_and_kv_type(given), parallel)
     keeping = keeping_from(conversations_ram, conversations_dir, conversations_disk, _KEEPING_FLAGS)
-    artifact = read_artifact(folder)
-    manifest, keys = artifact.manifest, _api_keys(api_keys)
+    keys, template = _api_keys(api_keys), chat_template and _read_template(chat_template)
+    flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    flags |= {
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+    }
+    sampling = {name: value for name, value in flags.items() if value is not None}
+    sampling_with({}, None, None, **sampling)  # a slip shows before the model loads
     with _listen(host, port) as listener, quiet_libraries(), ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         on_loopback = ipaddress.ip_address(address).is_loopback
@@ -98,21 +129,33 @@ def serve(
                 f"Anyone who can reach {address} can use the model. Set {_KEY_VARIABLE} or give --api-key.",
                 stacklevel=1,
             )
+        artifact = artifact_of(source, given, running)
+        manifest = artifact.manifest
         announce("Loading the model")
         stack.enter_context(cards_starting(backend, manifest))
         tokenizer = tokenizer_of(dense_source(manifest.model, model, dense))
+        if template:
+            tokenizer = _with_template(tokenizer, template)
         decoder = stack.enter_context(decoder_of(artifact, tokenizer, running, keeping))
-        name, backend = manifest.model.name, decoder.experts.backend
+        name, backend = alias or manifest.model.name, decoder.experts.backend
         if backend == "cuda" and manifest.settings.cpu_share:
-            note("The CPU shares the misses, so greedy answers may vary. Build with --cpu-share 0.")
+            note("The CPU shares the misses, so greedy answers may vary. Plan with --cpu-share 0.")
         with stderr.status("Warming up"):
             worker = stack.enter_context(Worker(Generator(decoder, tokenizer)))
+        if not is_artifact(source):
+            stack.enter_context(remembering(decoder.experts))
         if decoder.remark:
             note(decoder.remark)
         at_once = f"{decoder.parallel} at once" if decoder.parallel > 1 else "one at a time"
         note(f"Requests run {at_once}, and may reach {decoder.context:,} tokens ({decoder.context_limit}).")
         app = make_app(
-            worker, name=name, queue=queue, api_keys=keys, allowed=allowed, on_loopback=on_loopback
+            worker,
+            name=name,
+            queue=queue,
+            api_keys=keys,
+            allowed=allowed,
+            on_loopback=on_loopback,
+            sampling=sampling,
         )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         ready = f"Serving {name} on the {backend} back end at {url}. Ctrl-C stops it."
@@ -123,6 +166,22 @@ def serve(
         if keeping.folder:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             note(f"Saving the conversations in {keeping.folder}. Ctrl-C again quits at once.")
+
+
+def _read_template(path: Path) -> str:
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read --chat-template {path} as UTF-8 text: {error}") from error
+    if "messages" not in source:
+        raise InputError(f"--chat-template {path} is no chat template, since it never reads `messages`.")
+    return source
+
+
+def _with_template(tokenizer: "Tokenizer", source: str) -> "Tokenizer":
+    """The model's own stay under other names, since they tell which tokens no user may spell."""
+    own = {f"own {name}": each for name, each in tokenizer.chat_templates.items()}
+    return replace(tokenizer, chat_templates={"default": source, **own})
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:

@@ -35,7 +35,7 @@ from strata_compile.planner.options import (
     Reserve,
 )
 
-WEIGHTS_HELP = "A GGUF (any shard), a safetensors folder, or hf:ORG/NAME[/FILE][@REV]."
+WEIGHTS_HELP = "A GGUF (any shard), a safetensors folder, or hf:ORG/NAME[:QUANT|/FILE][@REV]."
 MODEL_HELP = f"{WEIGHTS_HELP} Or a Strata pack, or a built-in name such as qwen3.8-flash-next-q2_0."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
@@ -124,17 +124,34 @@ def plan_from_inputs(
         ),
     ] = None,
 ) -> Manifest:
+    return plan_for(model, dict(locals()), _known_machine)
+
+
+def plan_for(
+    model: str, given: Given, this_machine: Callable[[], Machine], *, running: bool = False
+) -> Manifest:
+    """A plan for `running` at once needs weights, and without a profile takes that of earlier work."""
+    from strata_compile.cli.common.needed_experts import remembered_profile
     from strata_compile.families.whole_model import read_whole_model
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.plan import plan
 
-    given = dict(locals())
     options = plan_options(given)
     # A mistake in what was typed shows before the model's headers are fetched or the driver is asked.
-    described = _described_machine(machine, gpus)
+    described = _described_machine(given.get("machine"), given.get("gpus"))
     geometry = read_whole_model(model)
-    read = [read_profile(path, geometry.experts) for path in profiles or ()]
-    return plan(geometry, adjusted(described or _this_machine(), geometry, given), read, options)
+    if running and geometry.dense is None:
+        raise InputError(f"{model} only describes a model, and has no weights. Name the model's own file.")
+    read = [read_profile(path, geometry.experts) for path in given.get("profiles") or ()]
+    if running and not read and (earlier := remembered_profile(geometry)):
+        read = [earlier]
+    return plan(geometry, adjusted(described or this_machine(), geometry, given), read, options)
+
+
+def flags_of(given: Given) -> list[str]:
+    """As a user types them."""
+    parameters = inspect.signature(plan_from_inputs).parameters
+    return [parameters[name].annotation.__metadata__[0].default for name in given]
 
 
 def plan_options(given: Given) -> PlanOptions:
@@ -157,7 +174,7 @@ def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        values = {option.name: arguments.pop(option.name) for option in options}
+        values = {option.name: arguments.pop(option.name, None) for option in options}
         command(given={name: value for name, value in values.items() if value is not None}, **arguments)
 
     own = [
@@ -233,7 +250,13 @@ def _expert_count(text: str, model: Model) -> int:
     )
 
 
-def _this_machine() -> Machine:
-    from strata_compile.runtime.probe import probe_machine
+def measured_machine() -> Machine:
+    from strata_compile.cli.measuring import remembered
 
-    return probe_machine()
+    return remembered.measured_machine()
+
+
+def _known_machine() -> Machine:
+    from strata_compile.cli.measuring import remembered
+
+    return remembered.known_machine()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from strata_compile.cli.common.collector import collector_paused
-from strata_compile.cli.common.inputs import parse_context
+from strata_compile.cli.common.inputs import Given, parse_context
 from strata_compile.cli.common.output import note
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.kv_types import KV_TYPES, kv_type_named
@@ -33,14 +33,6 @@ CompileOption = Annotated[
         "--compile/--no-compile",
         help="On a card, compile what runs in transformers: a slower start, and faster tokens.",
     ),
-]
-ContextOption = Annotated[
-    str | None,
-    typer.Option(metavar="TOKENS", help="Guarantee this context, as 32768 or 32k. By default as planned."),
-]
-KvTypeOption = Annotated[
-    str | None,
-    typer.Option(metavar="|".join(KV_TYPES), help="The type of the KV cache. By default as planned."),
 ]
 
 
@@ -73,7 +65,9 @@ class Running:
             )
 
 
-def context_and_kv_type(context: str | None, kv_type: str | None) -> tuple[int | None, str | None]:
+def context_and_kv_type(given: Given) -> tuple[int | None, str | None]:
+    """The INPUTS that also hold for an artifact."""
+    context, kv_type = given.get("context"), given.get("kv_type")
     if (tokens := None if context is None else parse_context(context)) == 0:
         raise InputError("--context is 0. Give 1 or more.")
     return tokens, None if kv_type is None else kv_type_named(kv_type)

@@ -118,3 +118,14 @@ def test_times_that_make_no_sense_are_not_written_down(stand_in, monkeypatch, ca
     monkeypatch.setattr(LayerGraph, "run", lambda *_arguments: 10.0)
     assert measure(machine_of(GPUS[0])).gpus == GPUS[:1]
     assert "something else may be using it" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.exhaustive
+def test_a_first_start_measures_builds_and_answers(talker, stand_in, monkeypatch, tmp_path):
+    monkeypatch.setattr("strata_compile.cli.common.cache.cache_folder", lambda: tmp_path)
+    install_nvml(monkeypatch, FakeCard(uuid=GPUS[0].uuid))
+    stand_in(devices_for(GPUS[0]))
+    flags = "--max-experts", "50%", "--raw", "--prompt", "Why?", "--max-tokens", 3
+    first, second = (run("generate", talker.path, *flags) for _ in range(2))
+    assert first.stdout == second.stdout == talker.text("Why?", 3) + "\n", first.stderr
+    assert "Measuring" in first.stderr and "Measuring" not in second.stderr

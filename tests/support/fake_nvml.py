@@ -26,7 +26,9 @@ class FakeCard:
     in_use_mib: int = 0
 
 
-def install_nvml(monkeypatch: pytest.MonkeyPatch, *cards: FakeCard, driver: bool = True) -> list[str]:
+def install_nvml(
+    monkeypatch: pytest.MonkeyPatch, *cards: FakeCard, driver: bool = True, version: str = "580.95"
+) -> list[str]:
     """Returns a list that records each init and shutdown."""
     calls: list[str] = []
 
@@ -45,6 +47,7 @@ def install_nvml(monkeypatch: pytest.MonkeyPatch, *cards: FakeCard, driver: bool
         NVML_CLOCK_MEM=2,
         nvmlInit=init,
         nvmlShutdown=lambda: calls.append("shutdown"),
+        nvmlSystemGetDriverVersion=lambda: version,
         nvmlDeviceGetCount=lambda: len(cards),
         nvmlDeviceGetHandleByIndex=cards.__getitem__,
         nvmlDeviceGetName=lambda card: card.name,
