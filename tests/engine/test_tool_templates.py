@@ -108,3 +108,10 @@ def test_a_template_that_does_not_show_tools_says_so():
 def test_reasoning_can_be_turned_off(name, setting):
     prompt = encode_chat(with_template(name, TEMPLATES[name]), CHAT[:2], 2**16, template_kwargs=setting)
     assert prompt.phase == "closed"
+
+
+def test_gpt_oss_keeps_both_the_reasoning_and_the_words_before_a_call():
+    tokenizer, chat = with_template("openai-gpt-oss-120b", "Harmony"), list(CHAT)
+    chat[2] = chat[2] | {"content": "PREAMBLE"}
+    prompt = encode_chat(tokenizer, chat, 2**16, tools=TOOLS, template_kwargs={"reasoning_effort": "low"})
+    assert all(words in tokenizer.decode(prompt.ids) for words in ("THOUGHT", "PREAMBLE", "Reasoning: low"))
