@@ -1,4 +1,4 @@
-"""OpenAI's completion API over one model."""
+"""OpenAI's and Anthropic's APIs over one model."""
 
 from strata_compile.engine.extras import require_extra
 

@@ -39,7 +39,7 @@ class LocalOnly:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")

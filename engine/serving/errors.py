@@ -1,10 +1,21 @@
-"""Refusals and failures, in the shape that OpenAI's clients read."""
+"""Refusals and failures, in the shapes that OpenAI's and Anthropic's clients read."""
 
 from collections.abc import Mapping
 
 from fastapi.responses import JSONResponse
+from starlette.types import Scope
 
 from strata_compile.formats.errors import InputError, StrataError
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
 
 
 class ApiError(Exception):
@@ -25,8 +36,18 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.document(), self.status, self.headers)
+    def anthropic_document(self) -> dict[str, object]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        lead = (
+            "prompt is too long. " if self.code == "context_length_exceeded" else ""
+        )  # as its clients expect
+        return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        """In the form of the API that was asked."""
+        is_anthropic = "/v1/messages" in scope["path"]
+        document = self.anthropic_document() if is_anthropic else self.document()
+        return JSONResponse(document, self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

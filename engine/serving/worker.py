@@ -1,19 +1,20 @@
 """The one thread that runs the model, and the way to it."""
 
-import asyncio
 import logging
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
-from strata_compile.engine.decoder import NoMemoryError, Request, Result, check_prompt
+from strata_compile.engine.decoder import NoMemoryError, Request, Result, check_request
 from strata_compile.engine.generator import Generator, Piece, Writer
 from strata_compile.engine.hits import HitCounter
-from strata_compile.engine.reasoning import Phase
+from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.serving.errors import ApiError, failure, out_of_memory, shutting_down
+from strata_compile.engine.serving.inbox import Inbox
 from strata_compile.engine.serving.metrics import Metrics
 from strata_compile.formats.errors import StrataError
 from strata_compile.runtime.experts import session_of
@@ -22,24 +23,15 @@ _log = logging.getLogger(__name__)
 
 
 class Job:
-    """A request on its way from the event loop to the worker, and its pieces on the way back."""
+    """One choice of a request, on its way from the event loop to the worker."""
 
-    def __init__(self, request: Request, stops: Sequence[str], phase: Phase | None) -> None:
-        self.request, self.stops, self.phase = request, stops, phase
+    def __init__(
+        self, request: Request, stops: Sequence[str], prompt: EncodedPrompt, inbox: Inbox, choice: int
+    ) -> None:
+        self.request, self.stops, self.prompt = request, stops, prompt
         self.wanted, self.has_begun = True, False
-        self._loop = asyncio.get_running_loop()
-        self._results: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
-
-    def deliver(self, result: Piece | ApiError) -> None:
-        """It never waits, so a slow reader does not hold the model."""
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._results.put_nowait, result)
-
-    async def next_piece(self) -> Piece:
-        result = await self._results.get()
-        if isinstance(result, ApiError):
-            raise result
-        return result
+        self.stop_string: str | None = None  # at which it has ended
+        self.deliver = partial(inbox.put, choice)
 
 
 class Worker:
@@ -50,6 +42,7 @@ class Worker:
         self._generator, self._decoder = generator, generator.decoder
         self.context, self.parallel = self._decoder.context, self._decoder.parallel
         self.tokenizer, self._experts = generator.tokenizer, self._decoder.experts
+        self.grammars, self.vocabulary = generator.grammars, self._decoder.vocabulary
         self.broken: str | None = None  # why the model has not run since a failure
         self._told_of_files = False
         self._jobs: list[Job] = []  # from `submit` until the model's thread is done with them
@@ -94,7 +87,7 @@ class Worker:
             return sum(job.wanted for job in self._jobs)
 
     def submit(self, job: Job) -> None:
-        check_prompt(job.request.prompt, self._decoder)
+        check_request(job.request, self._decoder)
         with self._changed:
             if self._stopping:
                 raise shutting_down()
@@ -157,7 +150,10 @@ class Worker:
             elif job.request not in self._taken:
                 try:
                     session_of(self._experts).watch.check()  # before a long prompt. Each step checks too
-                    self._taken[job.request] = job, self._generator.writer(job.request, job.stops, job.phase)
+                    writer = self._generator.writer(
+                        job.request, job.stops, job.prompt.phase, job.prompt.calling
+                    )
+                    self._taken[job.request] = job, writer
                     self._decoder.add(job.request)
                 except Exception as error:
                     self._finish(job, error)
@@ -177,6 +173,7 @@ class Worker:
             if isinstance(outcome, Piece) and not outcome.ending:
                 job.deliver(outcome)
             else:
+                job.stop_string = writer.stop_string
                 ended.append((job, outcome))
         for job, outcome in ended:
             self._finish(job, outcome)

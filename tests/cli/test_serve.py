@@ -67,6 +67,8 @@ def test_a_busy_port_is_refused(artifact):
         (["--conversations-disk", "1GiB"], "--conversations-dir"),
         (["--allow-host", "http://proxy.test"], "--allow-host is"),
         (["--allow-origin", "chat.test"], "--allow-origin is"),
+        (["--chat-template", "absent.jinja"], "Cannot read --chat-template"),
+        (["--presence-penalty", "3"], "presence-penalty is 3"),
         (["--host", "a" * 64], "Cannot listen on"),  # too long for a name, so nothing is looked up
     ],
 )
@@ -171,6 +173,29 @@ def test_it_answers_as_generate_does_until_ctrl_c(request, name):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_the_alias_the_template_and_the_sampling_reach_the_server(talker, tmp_path, monkeypatch):
+    from fastapi.testclient import TestClient
+
+    from strata_compile.engine.serving.server import Server
+
+    def ask(server, _sockets):
+        body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8}
+        answers.append(
+            TestClient(server.config.app, "http://localhost").post("/v1/chat/completions", json=body).json()
+        )
+        server._worker.stop()
+
+    answers, template = [], tmp_path / "template.jinja"
+    template.write_text("Q: {{ messages[0].content }}", encoding="utf-8-sig")
+    monkeypatch.setattr(Server, "run", ask)
+    monkeypatch.delenv("STRATA_API_KEY", raising=False)
+    flags = "--alias", "tide", "--chat-template", template, "--temperature", 0, "--repetition-penalty", 1.5
+    outcome = run("serve", talker.artifact(6), "--port", 0, "--backend", "cpu", *flags)
+    assert outcome.status == 0, outcome.stderr
+    said = answers[0]["choices"][0]["message"]["content"]
+    assert (answers[0]["model"], said) == ("tide", talker.text("Q: a", repetition_penalty=1.5))
+
+
 def test_ctrl_c_answers_a_client_that_is_midway_through_its_body(whole):
     command = [sys.executable, "-c", MAIN, "serve", whole, "--backend", "cpu", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -4,39 +4,33 @@ import asyncio
 import gc
 import json
 import random
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from http.client import HTTPConnection
 
-import httpx
+import numpy as np
 import openai
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from strata_compile.engine import Sampling
 from strata_compile.engine.generator import Generator
 from strata_compile.engine.opening import open_model
-from strata_compile.engine.serving.access import Allowed
-from strata_compile.engine.serving.app import make_app
-from strata_compile.engine.serving.server import Server
-from strata_compile.engine.serving.worker import Job, Worker
+from strata_compile.engine.serving.worker import Job
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.model.language_model import CacheFullError
 from support.answers import CHAT, CHAT_TEXT, QUESTION
 from support.family_models import LAYERS, TOP_K, VOCABULARY
 from support.sample_text import TEXT
 from support.scheduling import logged_steps, scheduler_of
+from support.serving import HEADERS, KEY, PATIENCE, serving, until
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
-KEY, CONTEXT, CHUNK, PATIENCE = "a-key", 128, 16, 120
-HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+CONTEXT, CHUNK = 128, 16
 
 
 class Model:
@@ -78,74 +72,6 @@ class Gate:
         self.passes += 1
         if self.passes == self.at:
             assert self.release.wait(PATIENCE)
-
-
-class Served:
-    def __init__(self, server, port):
-        self.server, self.port = server, port
-        url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=url, headers=HEADERS, timeout=PATIENCE, trust_env=False)
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE, http_client=direct
-        )
-
-    def chat(self, messages=CHAT, **options):
-        options = {"model": "any", "temperature": 0, "max_tokens": 8, **options}
-        return self.client.chat.completions.create(messages=messages, **options)
-
-    def text(self, prompt=QUESTION, **options):
-        options = {"model": "any", "temperature": 0, "max_tokens": 8, **options}
-        return self.client.completions.create(prompt=prompt, **options)
-
-    def asking(self, **body):
-        """A connection whose request is under way. Closing it is leaving."""
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        connection.request("POST", "/v1/completions", json.dumps({"temperature": 0, **body}), HEADERS)
-        return closing(connection)
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        return next(each.value for each in samples if (each.name, each.labels) == (f"strata_{name}", labels))
-
-    def count(self, outcome):
-        return self.metric("requests_total", outcome=outcome)
-
-    def wait_until_idle(self):
-        until(lambda: not self.metric("requests_waiting") and not self.metric("requests_running"))
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-@contextmanager
-def serving(model, queue=16, api_keys=(KEY, "other-key"), hosts=(), origins=(), parallel=3):
-    ready = threading.Event()
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        model.generator(parallel) as generator,
-        Worker(generator) as worker,
-    ):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        allowed = Allowed.from_flags(hosts, origins)
-        app = make_app(
-            worker, name="org/tiny", queue=queue, api_keys=api_keys, allowed=allowed, on_loopback=True
-        )
-        served = Served(Server(app, worker, ready.set), listener.getsockname()[1])
-        thread = threading.Thread(target=served.server.run, args=([listener],))
-        thread.start()
-        try:
-            assert ready.wait(PATIENCE)
-            with served.http, served.client:
-                yield served
-        finally:
-            served.server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -243,27 +169,73 @@ def test_the_options_of_sampling_reach_the_sampler(model, shared):
         assert shared.text(extra_body=options | narrow).choices[0].text == likeliest
 
 
+def test_each_of_several_choices_has_the_next_seed(shared):
+    alone = [shared.text(temperature=2, seed=seed).choices[0].text for seed in (5, 6, 7)]
+    several = shared.text(temperature=2, seed=5, n=3)
+    assert [choice.text for choice in several.choices] == alone and len(set(alone)) == 3
+    assert several.usage.completion_tokens == 24
+    streamed = [""] * 3
+    for chunk in shared.text(temperature=2, seed=5, n=3, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == alone
+
+
+def test_log_probabilities_are_the_graphs_in_each_api(talker, shared):
+    ids, answer = talker.tokenizer.encode(CHAT_TEXT), talker.tokens(CHAT_TEXT, 3)
+    logits = talker.exact.logits([*ids, *answer[:-1]])[-3:]
+    wanted = np.sort(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:, :-3:-1]
+    options = {"max_tokens": 3, "logprobs": True, "top_logprobs": 2}
+    chunks = [chunk.choices[0].logprobs for chunk in shared.chat(stream=True, **options)]
+    response = shared.client.responses.create(input=CHAT, temperature=0, max_output_tokens=3, top_logprobs=2)
+    for entries in (
+        shared.chat(**options).choices[0].logprobs.content,
+        [entry for each in chunks if each for entry in each.content],
+        response.output[0].content[0].logprobs,
+    ):
+        assert bytes(byte for entry in entries for byte in entry.bytes).decode() == talker.text(CHAT_TEXT, 3)
+        np.testing.assert_allclose(
+            [[top.logprob for top in each.top_logprobs] for each in entries], wanted, atol=0.02
+        )
+    legacy = shared.text(ids, max_tokens=3, logprobs=0).choices[0].logprobs
+    np.testing.assert_allclose(legacy.token_logprobs, wanted[:, 0], atol=0.02)
+    assert ("".join(legacy.tokens), legacy.text_offset) == (talker.text(CHAT_TEXT, 3), [0, 1, 2])
+
+
+def test_a_schema_is_enforced_and_a_bias_applied(model, shared):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["ebb", "flow"]}}}
+    choice = shared.chat(response_format=form, max_tokens=40).choices[0]
+    assert json.loads(choice.message.content) in ("ebb", "flow") and choice.finish_reason == "stop"
+    (token,) = model.tokenizer.encode("7")
+    assert shared.text(logit_bias={str(token): 100}).choices[0].text == "7" * 8
+
+
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"n": 2}, "n"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"logprobs": True}, "logprobs"),
+        ({"n": 20}, "n"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"logprobs": 0}, "logprobs"),
-        ({"logit_bias": {"5": 10}}, "logit_bias"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {"five": 10}}, "logit_bias"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"mirostat": 2}, "mirostat"),
         ({"temperature": -1}, "temperature"),
         ({"repetition_penalty": 1e-300}, "repetition_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"top_k": 1.5}, "top_k"),
-        ({"repeat_penalty": 1.1}, "repeat_penalty"),
+        ({"repeat_last_n": 64}, "repeat_last_n"),
         ({"stop": [5]}, "stop[0]"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "5"}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "function", "content": "5"}]}, "messages[0].role"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ],
 )
@@ -505,7 +477,10 @@ def test_health_fails_while_the_model_does_not_run(model, served):
 
 def test_stopping_tells_the_clients_without_finishing_their_answers(model, served):
     with model.held(1) as gate, served.asking(prompt="a") as running, served.asking(prompt="b") as waiting:
-        until(lambda: gate.passes and served.metric("requests_waiting"))
+        # Both may have been taken before the first step.
+        until(
+            lambda: gate.passes and served.metric("requests_waiting") + served.metric("requests_running") == 2
+        )
         served.server.should_exit = True
         assert (running.getresponse().status, waiting.getresponse().status) == (503, 503)
 
