@@ -86,7 +86,7 @@ def test_the_templates_that_llama_cpp_collects_render_as_in_transformers():
             try:
                 wanted = theirs.apply_chat_template(chat, offered, **options)
             except Exception:
-                if "from_json" not in template:  # which transformers lacks
+                if "from_json" not in template and "queue.ids" not in template:  # transformers lacks both
                     with pytest.raises(InputError):
                         render_chat(own, chat, tools=offered)
                 continue
