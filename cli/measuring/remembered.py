@@ -16,6 +16,7 @@ from strata_compile.cli.common.cache import (
     write_entry,
 )
 from strata_compile.cli.common.output import note, stderr
+from strata_compile.formats.errors import StrataError
 from strata_compile.formats.machine import Machine
 from strata_compile.runtime.cpu.host import chosen_path, default_threads
 from strata_compile.runtime.probe import probe_machine
@@ -38,8 +39,14 @@ def measured_machine(*, afresh: bool = False) -> Machine:
                     note(f"gpu{position} ({gpu.name}) has nominal figures. `probe` measures it again.")
             return known
         from strata_compile.cli.measuring.measure import measure
+        from strata_compile.runtime.cuda.cards import visible_cards
 
         if not afresh:
+            try:
+                visible_cards()
+            except StrataError as error:  # `build` needs no working CUDA
+                note(f"The cards keep their nominal figures. {str(error).splitlines()[0]}")
+                return probed
             note("Measuring this machine. That is done once.")
         with stderr.status("Measuring the cards"):
             machine = measure(probed)

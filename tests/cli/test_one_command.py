@@ -1,6 +1,7 @@
 """A model in place of an artifact: what is measured, built and remembered, and how often."""
 
 import builtins
+import io
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 
 from strata_compile.cli.common import answers, cache, kernels, needed_experts
 from strata_compile.cli.common.source import artifact_of
@@ -130,6 +132,12 @@ def test_build_measures_unless_a_card_is_named_and_plan_never_does(small, done, 
 
     assert (share("plan"), share("build", "--gpu", "RTX 3090"), done) == (0, 0, [])
     assert share("build") == share("plan") > 0 and done == ["measure"]
+
+
+def test_build_goes_on_where_cuda_does_not_start(small, done, tmp_path, monkeypatch):
+    monkeypatch.setattr(cu, "cuInit", lambda _flags: (cu.CUresult.CUDA_ERROR_UNKNOWN,))
+    outcome = run("build", small.path, "-o", tmp_path / "out")
+    assert (outcome.status, done) == (0, []) and "keep their nominal figures" in outcome.stderr
 
 
 def test_two_starts_at_once_do_the_work_once(small, done):
@@ -283,3 +291,16 @@ def test_ctrl_c_stops_only_the_answer(talker, talk, monkeypatch):
     monkeypatch.setattr(answers.Printer, "show", interrupting)
     begun = talker.text(CHAT_TEXT, 2)
     assert talk(QUESTION, "So?").stdout.splitlines() == [begun, talker.text(after(begun), 3)]
+
+
+@pytest.mark.exhaustive
+def test_a_chat_on_a_card_is_remembered(talker, done, stand_in, monkeypatch):
+    stand_in(devices_for(gpu(uuid=CARD.uuid)))
+    flags = "--max-experts", "50%", "--temperature", 0, "--max-tokens", 3
+    for _ in range(2):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(f"{QUESTION}\r\n"))
+        outcome = run("chat", talker.path, *flags)
+        assert outcome.stdout == talker.text(CHAT_TEXT, 3) + "\n", outcome.stderr
+    model, tokens = read_model(str(talker.path)), len(talker.tokenizer.encode(CHAT_TEXT)) + 2
+    assert needed_experts.remembered_profile(model).counts[0].sum() == 2 * tokens * model.top_k
+    assert done == ["measure", "build"]
