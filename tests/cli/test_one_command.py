@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+from strata_compile.cli import build
 from strata_compile.cli.common import answers, cache, kernels, needed_experts
 from strata_compile.cli.common.source import artifact_of
 from strata_compile.cli.common.whole_model import Running
@@ -56,7 +57,7 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def done(own_cache, monkeypatch):
     """Lists each measuring and building."""
-    steps, compiled = [], kernels.compiled
+    steps, compiled = [], build.compiled  # imported by now, so `build` itself is not counted
 
     def measured(machine):
         steps.append("measure")
@@ -71,7 +72,7 @@ def done(own_cache, monkeypatch):
 
 @pytest.fixture
 def no_gpu(own_cache, monkeypatch):
-    monkeypatch.setattr("strata_compile.runtime.cuda.cards.visible_cards", list)
+    monkeypatch.setattr(cu, "cuInit", lambda _flags: (cu.CUresult.CUDA_ERROR_NO_DEVICE,))
 
 
 def start(path, **given):
