@@ -25,13 +25,15 @@ from strata_compile.engine.tools.grammar import grammar_for
 
 _LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**20, 32
 _ENCODERS = 4  # so that a long text, or a template that runs away, holds up neither the loop nor the others
+_COUNTED_CONTEXTS = 4  # a tokenizer takes much memory, so even a text that is only counted has a limit
 _Parsed = TypeVar("_Parsed", bound=Object)
 
 
 class Completions:
     def __init__(self, worker: Worker, model: str, queue: int, sampling: Mapping[str, float]) -> None:
         self._worker, self._model, self._queue, self._sampling = worker, model, queue, sampling
-        self.tokens = Tokens(worker.tokenizer, worker.vocabulary)
+        self._most_counted = _COUNTED_CONTEXTS * worker.context
+        self.tokens = Tokens(worker.tokenizer, worker.vocabulary, self._most_counted)
         self._body_bytes = max(_LEAST_BODY_BYTES, _BODY_BYTES_PER_TOKEN * worker.context)
         self._encoding = 0
         self._encoder = ThreadPoolExecutor(_ENCODERS, "tokenizer")
@@ -47,12 +49,15 @@ class Completions:
 
         try:
             return await asyncio.wrap_future(self._encoder.submit(respond, await self._body(http)))
+        except PromptTooLongError:
+            message = f"The text is too long to count. The context has {self._worker.context:,} tokens."
+            return ApiError(400, "context_length_exceeded", message).response(http.scope)
         except Exception as error:
             return as_api_error(error).response(http.scope)
 
     def count_tokens(self, body: Body) -> Document:
         """Also beyond the context, since a client asks in order to learn how much to drop."""
-        return {"input_tokens": len(body.task().encode(self._worker.tokenizer, self._body_bytes).ids)}
+        return {"input_tokens": len(body.task().encode(self._worker.tokenizer, self._most_counted).ids)}
 
     async def _exchange(
         self, kind: type[Body], owner: str, scope: Scope, receive: Receive, send: Send

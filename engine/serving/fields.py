@@ -1,5 +1,6 @@
 """What the bodies of all APIs share. An option that would change the answer is either followed or refused."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -111,7 +112,7 @@ def joined(parts: list[TextPart]) -> str:
 
 
 def _token_biases(given: dict[str, float]) -> dict[str, float]:
-    if not all(token.isascii() and token.isdigit() for token in given):
+    if not all(re.fullmatch("[0-9]{1,9}", token) for token in given):
         raise ValueError("its keys must be token ids")
     return given
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from strata_compile.engine.generator import Piece
+from strata_compile.engine.prompt import refuse_far_too_long
 from strata_compile.engine.serving.errors import ApiError
 from strata_compile.engine.serving.fields import Document, Object
 from strata_compile.formats.tokenizer import Tokenizer
@@ -27,11 +28,12 @@ class DetokenizeBody(Object):
 
 
 class Tokens:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, most_tokens: int) -> None:
+        self._tokenizer, self._vocabulary, self._most_tokens = tokenizer, vocabulary, most_tokens
 
     def tokenize(self, body: TokenizeBody) -> Document:
         tokenizer = self._tokenizer
+        refuse_far_too_long(tokenizer, body.content, self._most_tokens)
         if body.parse_special:
             ids = tokenizer.encode(body.content, add_special_tokens=body.add_special)
         else:

@@ -5,7 +5,6 @@ import json
 from contextlib import contextmanager
 from dataclasses import replace
 
-import anthropic
 import openai
 import pytest
 from pydantic import TypeAdapter
@@ -15,6 +14,8 @@ from strata_compile.engine.opening import open_model
 from strata_compile.engine.serving.errors import ApiError
 from strata_compile.engine.serving.inbox import Inbox
 from support.serving import KEY, serving
+
+anthropic = pytest.importorskip("anthropic")
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
@@ -398,6 +399,7 @@ def test_tokenize_and_detokenize(model, served):
     assert tokens()[-1] not in tokens(parse_special=False)
     for ids in (tokens(), tokens(parse_special=False)):
         assert served.http.post("/detokenize", json={"tokens": ids}).json() == {"content": text}
+    assert "too long to count" in served.http.post("/tokenize", json={"content": "1" * 100_000}).text
     assert served.http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
 
 
