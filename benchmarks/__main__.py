@@ -21,7 +21,7 @@ from benchmarks import (
     trace_memory,
     traces,
 )
-from benchmarks.versus import conversations
+from benchmarks.versus import conversations, served_http
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report as versus
 from benchmarks.versus.setting import Options
@@ -67,6 +67,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "granite": (_versus("granite"), ("peer", "granite")),
     "flash-next": (_versus("flash-next"), ("peer",)),
     "conversations": (lambda peer: conversations.report(Options(peer)), ("peer",)),
+    "http": (lambda: served_http.report(Options()), ()),
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),

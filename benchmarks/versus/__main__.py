@@ -6,15 +6,17 @@ from itertools import chain
 from pathlib import Path
 
 from benchmarks.resident import TableError
-from benchmarks.versus import conversations
+from benchmarks.versus import conversations, served_http
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report
 from benchmarks.versus.setting import Options
 
+_OTHERS = {"conversations": conversations.report, "http": served_http.report}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.versus", description=__doc__)
-    known = [*CASES, "conversations"]
+    known = [*CASES, *_OTHERS]
     parser.add_argument("names", nargs="+", choices=known, metavar="CASE", help=", ".join(known))
     parser.add_argument("--peer", type=Path, metavar="DIR", help="what peer/build.sh made; else we run alone")
     parser.add_argument("--granite", type=Path, metavar="GGUF", help="what granite/prepare.sh made")
@@ -26,7 +28,7 @@ def main() -> None:
     names, options = given.pop("names"), Options(**given)
     duels = report(names, options) if CASES.keys() & names else ()
     try:
-        for line in chain(duels, conversations.report(options) if "conversations" in names else ()):
+        for line in chain(duels, *(other(options) for name, other in _OTHERS.items() if name in names)):
             print(line, flush=True)
     except TableError as error:
         sys.exit(f"\n{error}")

@@ -73,6 +73,11 @@ def qwen3(shape: Shape = QWEN3) -> Recipe:
     return Recipe(_title(shape, QWEN3, "Qwen3-30B-A3B in Q4_K_M"), "qwen3moe", keys, tensors)
 
 
+def qwen3_with_tokenizer(shape: Shape = QWEN3) -> Recipe:
+    recipe = qwen3(shape)
+    return replace(recipe, keys={**recipe.keys, **_tokenizer_keys(shape.vocabulary)})
+
+
 def qwen36(shape: Shape = QWEN36) -> Recipe:
     """With the types that llama-quantize gives for Q4_K_M."""
     hidden, key_heads, value_heads = shape.hidden, shape.heads, 2 * shape.heads

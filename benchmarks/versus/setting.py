@@ -26,6 +26,7 @@ from strata_compile.formats.tokenizer import open_tokenizer
 
 _RECIPES = {
     "qwen3": (models.qwen3, models.QWEN3),
+    "qwen3-text": (models.qwen3_with_tokenizer, models.QWEN3),
     "qwen36": (models.qwen36, models.QWEN36),
     "gpt-oss": (models.gpt_oss, models.GPT_OSS),
     "flash-next": (models.flash_next_mixed, models.FLASH_NEXT),
