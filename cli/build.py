@@ -40,7 +40,7 @@ def build(
     """Plan, then generate and compile the kernels. Needs no GPU if a card is named."""
     from strata_compile.cli.reports.whole_model import whole_model_notes
     from strata_compile.families.whole_model import with_graph
-    from strata_compile.formats.graph.memory import with_kv_type
+    from strata_compile.formats.graph.caches import with_kv_type
 
     if not _is_manifest(Path(model), has_inputs=bool(given or cluster)):
         if cluster is not None:

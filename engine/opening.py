@@ -8,8 +8,8 @@ from pathlib import Path
 from strata_compile.families import dense_weights, read_graph
 from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.caches import with_kv_type
 from strata_compile.formats.graph.checks import graph_misfit
-from strata_compile.formats.graph.memory import with_kv_type
 from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.weights import Weights

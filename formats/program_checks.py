@@ -6,6 +6,7 @@ from typing import get_args
 
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.operators import Graph, Index, Ngrams, Paged, Recurrent, weights_of
+from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.model import Model
 from strata_compile.formats.program import Argument, DenseKernel, ExpertsCall, Launch, Program, Regime
@@ -83,7 +84,7 @@ class _Bounds:
             for space, pool in (("values", pools.body), ("head", pools.head))
         }
         self._sizes = memory.fixed_bytes(graph, range(graph.layer_count), row_bytes)
-        numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
+        numbers = {weight: n for n, weight in enumerate(all_weights(graph.operators))}
         self._own: dict[int, set[Argument]] = defaultdict(set)
         for operator in graph.operators:
             own = self._own[operator.layer]

@@ -8,7 +8,7 @@ import numpy as np
 
 from strata_compile.formats import reserves
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import with_kv_type
+from strata_compile.formats.graph.caches import with_kv_type
 from strata_compile.formats.kv_types import KV_TYPES
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Card

@@ -16,7 +16,9 @@ from strata_compile.formats.dense_estimates import (
     kv_cache_bytes,
 )
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.caches import context_bytes, paged_of, sequence_bytes
 from strata_compile.formats.graph.operators import Attend, Graph
+from strata_compile.formats.graph.weights import host_bytes, stage_weights, weight_bytes
 from strata_compile.formats.model import Model
 from strata_compile.formats.units import format_size
 from strata_compile.planner.arrays import Ints
@@ -58,11 +60,9 @@ def _layer(model: Model, layer: range, context: int) -> tuple[int, frozenset[obj
     ends = {0, model.layer_count} & {layer.start, layer.stop}
     if (graph := model.graph) is None:
         return dense_bytes(model, layer) + kv_cache_bytes(model, layer, context), frozenset(ends)
-    partials = [
-        memory.partial_bytes(each) for each in memory.paged_of(graph, layer) if isinstance(each, Attend)
-    ]
-    kinds = [("partials", *partials), *memory.context_bytes(graph, layer, context).items(), *ends]
-    own_bytes = _card_bytes(graph, layer) + memory.sequence_bytes(graph, layer, context)
+    partials = [memory.partial_bytes(each) for each in paged_of(graph, layer) if isinstance(each, Attend)]
+    kinds = [("partials", *partials), *context_bytes(graph, layer, context).items(), *ends]
+    own_bytes = _card_bytes(graph, layer) + sequence_bytes(graph, layer, context)
     return own_bytes, frozenset(kinds)
 
 
@@ -75,12 +75,12 @@ def pinned_bytes(model: Model, layers: range) -> int:
     return _host_bytes(model.graph, layers) if model.graph else 0
 
 
-_host_bytes = lru_cache(maxsize=1 << 11)(memory.pinned_bytes)
+_host_bytes = lru_cache(maxsize=1 << 11)(host_bytes)
 
 
 @lru_cache(maxsize=1 << 11)
 def _card_bytes(graph: Graph, layers: range) -> int:
-    return sum(map(memory.weight_bytes, memory.stage_weights(graph, layers)[0]))
+    return sum(map(weight_bytes, stage_weights(graph, layers)[0]))
 
 
 def dense_assumptions(model: Model, context: int) -> tuple[str, ...]:

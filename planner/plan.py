@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from strata_compile.formats.graph.memory import with_kv_type
+from strata_compile.formats.graph.caches import with_kv_type
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Manifest, Settings
 from strata_compile.formats.model import Model

@@ -32,6 +32,7 @@ from strata_compile.formats.graph.operators import (
     Weight,
     weights_of,
 )
+from strata_compile.formats.graph.weights import all_weights, ngram_row_bytes, weight_bytes
 from strata_compile.formats.model import Model
 from strata_compile.formats.program import Argument, Launch, Program
 from strata_compile.formats.quant import TYPES_BY_NAME
@@ -154,7 +155,7 @@ def _places(graph: Graph, pools: memory.Pools, program: Program) -> Iterator[tup
     """Each launch of the body, with its step's place. Both are in running order, so a launch is of the latest
     step or of the next: the one that has more of its arguments."""
     steps, pool = pools.body_steps, pools.body
-    numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
+    numbers = {weight: n for n, weight in enumerate(all_weights(graph.operators))}
 
     def operands(place: int) -> set[Argument]:
         step = steps[place]
@@ -198,7 +199,7 @@ def _read_bytes(model: Model, graph: Graph, step: Step, position: int) -> int:
         case Lookup():
             return TYPES_BY_NAME[step.table.type].size_bytes(step.table.shape[1])
         case Ngrams():
-            return memory.ngram_row_bytes(step)
+            return ngram_row_bytes(step)
         case Mixture():
             return model.top_k * next(each.blob_bytes for each in model.layers if each.index == step.layer)
         case Attention(attend=attend):
@@ -215,4 +216,4 @@ def _read_bytes(model: Model, graph: Graph, step: Step, position: int) -> int:
             kept_bytes = 4 * (step.tap_count - 1) * step.channels
         case _:
             kept_bytes = 0
-    return kept_bytes + sum(map(memory.weight_bytes, _weights(step)))
+    return kept_bytes + sum(map(weight_bytes, _weights(step)))

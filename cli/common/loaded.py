@@ -80,7 +80,7 @@ def loaded(
     """The whole model where that can be compiled, and else its experts. The weights have been checked."""
     from strata_compile.engine.opening import fitting_graph, start_checked
     from strata_compile.families import NoFamilyError
-    from strata_compile.formats.graph.memory import with_kv_type
+    from strata_compile.formats.graph.caches import with_kv_type
     from strata_compile.runtime.loading import start
 
     plan, source = artifact.manifest, dense or weights.model.source

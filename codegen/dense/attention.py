@@ -15,9 +15,11 @@ from strata_compile.codegen.dense.kernel import (
 )
 from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
+from strata_compile.formats.graph.caches import cached_head_dim
 from strata_compile.formats.graph.fusion import Attention
-from strata_compile.formats.graph.memory import attention_slices, cached_head_dim, head_blocks, weight_bytes
+from strata_compile.formats.graph.memory import attention_slices, head_blocks
 from strata_compile.formats.graph.operators import Attend, Linear, Paged, Rotation, Weight
+from strata_compile.formats.graph.weights import weight_bytes
 from strata_compile.formats.kv_types import KV_BITS
 from strata_compile.formats.program import Extent, Regime
 

@@ -15,12 +15,8 @@ from strata_compile.codegen.dense.kernel import (
     constants,
 )
 from strata_compile.codegen.limits import WARP, most_registers
-from strata_compile.formats.graph.memory import (
-    DELTA_TILE_TOKENS,
-    prepared_row_bytes,
-    recent_row_floats,
-    recent_rows,
-)
+from strata_compile.formats.graph.caches import recent_row_floats, recent_rows
+from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS, prepared_row_bytes
 from strata_compile.formats.graph.operators import DELTA_EPSILON, Delta
 from strata_compile.formats.program import Extent, Regime
 

@@ -13,7 +13,7 @@ from strata_compile.codegen.dense.kernel import (
     constants,
 )
 from strata_compile.codegen.limits import WARP
-from strata_compile.formats.graph.memory import SCORE_RUN, SCORED_ROWS
+from strata_compile.formats.graph.caches import SCORE_RUN, SCORED_ROWS
 from strata_compile.formats.graph.operators import Index
 from strata_compile.formats.program import Extent, Regime
 

@@ -26,8 +26,9 @@ from strata_compile.formats.graph.fusion import (
     Unfused,
     beside_experts,
 )
-from strata_compile.formats.graph.memory import Pool, all_weights, crossing, pools
+from strata_compile.formats.graph.memory import Pool, crossing, pools
 from strata_compile.formats.graph.operators import Delta, Graph, Index, Map, Ngrams, Recall, Spread
+from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.program import DenseKernel, ExpertsCall, Launch, Program, Regime, Space
 from strata_compile.formats.scratch import workspace_row_bytes

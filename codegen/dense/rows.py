@@ -16,8 +16,9 @@ from strata_compile.codegen.dense.kernel import (
 )
 from strata_compile.codegen.limits import WARP
 from strata_compile.formats.graph.fusion import Lookup
-from strata_compile.formats.graph.memory import ngram_row_bytes, value_row_bytes
+from strata_compile.formats.graph.memory import value_row_bytes
 from strata_compile.formats.graph.operators import Map, Ngrams, Value
+from strata_compile.formats.graph.weights import ngram_row_bytes
 from strata_compile.formats.model import align
 from strata_compile.formats.program import LAY_OUT_FIELDS, Extent
 

@@ -20,8 +20,8 @@ from strata_compile.codegen.dense.kernel import (
 from strata_compile.codegen.dense.linear import FLOAT_TERMS, divide, prompt_product
 from strata_compile.codegen.kinds import MOST_THREADS, Strands, balanced
 from strata_compile.codegen.limits import WARP, Limits
+from strata_compile.formats.graph.caches import recent_rows
 from strata_compile.formats.graph.fusion import Connection
-from strata_compile.formats.graph.memory import recent_rows
 from strata_compile.formats.graph.operators import LEAST_AGREEMENT, Recall, Spread, Value
 from strata_compile.formats.model import align
 from strata_compile.formats.program import Extent, Regime

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
-from strata_compile.formats.graph.memory import cached_head_dim
+from strata_compile.formats.graph.caches import cached_head_dim
 from strata_compile.formats.graph.operators import Attend
 from strata_compile.runtime.cpu.attention_kernel import MOST_LANES, PEAK_AT, SUMS_AT, TOTALS_AT
 from strata_compile.runtime.cpu.halves import to_halves

@@ -4,7 +4,7 @@ import numpy as np
 
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph import operators as op
-from strata_compile.formats.graph.memory import (
+from strata_compile.formats.graph.caches import (
     cached_head_dim,
     kind_of,
     page_bytes,

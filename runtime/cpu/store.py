@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import MOST_SEQUENCES
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import BlockLayout, table_places
+from strata_compile.formats.graph.caches import BlockLayout, table_places
 from strata_compile.formats.graph.operators import Graph
 from strata_compile.formats.units import format_size
 from strata_compile.runtime.cpu.memory import HostMemory

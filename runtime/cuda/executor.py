@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import BATCH, MOST_ROWS, Mode, record_bytes
 from strata_compile.formats.graph import memory
-from strata_compile.formats.graph.memory import BlockLayout
+from strata_compile.formats.graph.caches import BlockLayout
 from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.graph.weights import ngram_row_bytes, ngrams_of
 from strata_compile.formats.program import Program, Regime
 from strata_compile.formats.scratch import WINDOW_TOKENS, workspace_row_bytes
 from strata_compile.runtime.backend import Call, Transfer, stage_cards
@@ -78,8 +79,8 @@ class CudaExecutor:
         self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
         shared = {"seen": self._seen, "allowed": self._allowed, "bias": self._bias, "chosen": self._chosen}
         spaces = {(name, 0): array.ctypes.data for name, array in shared.items()}
-        if ngrams := memory.ngrams_of(graph):
-            self._ngram_rows = on_host((MOST_ROWS, memory.ngram_row_bytes(ngrams)), np.dtype(np.uint8))
+        if ngrams := ngrams_of(graph):
+            self._ngram_rows = on_host((MOST_ROWS, ngram_row_bytes(ngrams)), np.dtype(np.uint8))
             spaces["ngrams", 0] = self._ngram_rows.ctypes.data
         ring = Ring(runners[0].lane.context, BlockLayout.of(graph, range(graph.layer_count)))
         self.stores = [CardStore(backend, stage, graph, bounds, ring) for stage in range(len(runners))]

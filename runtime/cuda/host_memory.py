@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.weights import host_bytes
 from strata_compile.formats.machine import Host
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
@@ -141,7 +141,7 @@ def _table_bytes(manifest: Manifest) -> int:
     if (graph := manifest.model.graph) is None:
         return 0
     stages = (range(card.first_layer, card.end_layer) for card in manifest.cards)
-    return sum(memory.pinned_bytes(graph, layers) for layers in stages)
+    return sum(host_bytes(graph, layers) for layers in stages)
 
 
 def _ram_bytes(pins: Pins) -> int:

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from cuda.bindings import driver as cu
 
-from strata_compile.formats.graph.memory import BlockLayout
+from strata_compile.formats.graph.caches import BlockLayout
 from strata_compile.formats.units import MIB, format_size
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.driver import OutOfMemoryError

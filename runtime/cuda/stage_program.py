@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.operators import Graph, Weight, WeightSource
+from strata_compile.formats.graph.weights import WARP_ROWS, all_weights, stage_weights, weight_bytes
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.program import Argument, ExpertsCall, Launch, Program, Regime
@@ -56,11 +57,9 @@ class StageProgram:
                 each.cubin, [Kernel(each.name, 1, each.threads, each.shared_bytes)]
             )
 
-        on_card, tables = memory.stage_weights(graph, layers)
-        self._numbers = {weight: n for n, weight in enumerate(memory.all_weights(graph.operators))}
-        sizes: dict[tuple[str, int], int] = {
-            ("weight", self._numbers[w]): memory.weight_bytes(w) for w in on_card
-        }
+        on_card, tables = stage_weights(graph, layers)
+        self._numbers = {weight: n for n, weight in enumerate(all_weights(graph.operators))}
+        sizes: dict[tuple[str, int], int] = {("weight", self._numbers[w]): weight_bytes(w) for w in on_card}
         fixed = memory.fixed_bytes(graph, layers, workspace_row_bytes(model))
         sizes |= {(name, 0): size for name, size in fixed.items()}
 
@@ -70,7 +69,7 @@ class StageProgram:
             self._addresses[key], address = address, address + size
         for table in tables:
             self._addresses["weight", self._numbers[table]] = self.lane.context.allocate_host(
-                memory.weight_bytes(table)
+                weight_bytes(table)
             )
         self.lane.upload(self._addresses["tickets", 0], np.zeros(memory.TICKET_BYTES, np.uint8))
         self._weights = on_card + tables
@@ -85,9 +84,7 @@ class StageProgram:
             allow_interrupt()
             target = self._addresses["weight", self._numbers[weight]]
             if len(weight.shape) == 1:
-                self.lane.upload(
-                    target, np.pad(source.vector(weight), (0, -weight.shape[0] % memory.WARP_ROWS))
-                )
+                self.lane.upload(target, np.pad(source.vector(weight), (0, -weight.shape[0] % WARP_ROWS)))
             else:
                 self._lay_out(weight, source.matrix(weight).reshape(weight.shape[0], -1), target)
 
@@ -98,7 +95,7 @@ class StageProgram:
         band_rows = room_bytes // row_bytes // TILE_ROWS * TILE_ROWS
         for first in range(0, len(rows), band_rows):
             band = rows[first : first + band_rows]
-            end = first + band_rows if first + band_rows < len(rows) else align(len(rows), memory.WARP_ROWS)
+            end = first + band_rows if first + band_rows < len(rows) else align(len(rows), WARP_ROWS)
             chunks = (end - first) * row_bytes // 16
             shape = len(band), row_bytes // coding.block_bytes, coding.block_bytes, coding.lead_bytes, chunks
             self.lane.upload(self.runner.pool, band)
@@ -189,9 +186,7 @@ class StageProgram:
 
     def _call(self, step: ExpertsCall, rows: Rows, *, is_prompt: bool) -> Call:
         def view(offset: int, width: int, dtype: str) -> View:
-            padded = self.runner.view(
-                rows.address(offset), (rows.count, align(width, memory.WARP_ROWS)), dtype
-            )
+            padded = self.runner.view(rows.address(offset), (rows.count, align(width, WARP_ROWS)), dtype)
             return replace(padded, shape=(rows.count, width))
 
         hidden, top_k = self._model.hidden, self._model.top_k

@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from strata_compile.formats import reserves
-from strata_compile.formats.graph.memory import FULL, BlockLayout, table_bytes, table_name
+from strata_compile.formats.graph.caches import FULL, BlockLayout, table_bytes, table_name
 from strata_compile.formats.graph.operators import Graph
 from strata_compile.runtime.backend import stage_cards
 from strata_compile.runtime.cuda.backend import CudaBackend

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import FULL
+from strata_compile.formats.graph.caches import FULL
 from strata_compile.runtime.model.copying import Move
 from strata_compile.runtime.model.heap import Counts, Heap
 from strata_compile.runtime.residency import NoRoomError

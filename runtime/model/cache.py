@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.batch import PAGE_TOKENS
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import FULL, STATE
+from strata_compile.formats.graph.caches import FULL, STATE
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.model.blocks import Blocks
 from strata_compile.runtime.model.pages import Pages, Span

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from strata_compile.formats.graph.memory import FULL, BlockLayout, sequence_blocks
+from strata_compile.formats.graph.caches import FULL, BlockLayout, sequence_blocks
 from strata_compile.formats.model import align
 from strata_compile.formats.units import MIB
 from strata_compile.runtime.model.store import Store

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from strata_compile.formats.abi import kernel_abi
 from strata_compile.formats.batch import MOST_ROWS, PAGE_TOKENS, Mode
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS, FULL
+from strata_compile.formats.graph.caches import FULL
+from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.formats.graph.operators import Graph, Recurrent
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.experts import Experts, session_of

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from strata_compile.formats.graph.memory import BlockLayout, with_kv_type
+from strata_compile.formats.graph.caches import BlockLayout, with_kv_type
 from strata_compile.formats.graph.operators import Attend, Graph
 from strata_compile.formats.kv_types import KV_TYPES, KvType
 from strata_compile.formats.manifest import Manifest

@@ -7,8 +7,9 @@ from strata_compile.formats import reserves
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.batch import MOST_SEQUENCES
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import ngrams_of, pools, stage_reserves
+from strata_compile.formats.graph.memory import pools, stage_reserves
 from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.graph.weights import ngrams_of
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import scratch_for, workspace_row_bytes

@@ -1,4 +1,4 @@
-"""What a back end gives for one stage's blocks. formats/graph/memory.py says what a block is."""
+"""What a back end gives for one stage's blocks. formats/graph/caches.py says what a block is."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_compile.formats.graph.memory import BlockLayout
+from strata_compile.formats.graph.caches import BlockLayout
 from strata_compile.runtime.model.copying import Move
 
 

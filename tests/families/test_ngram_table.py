@@ -16,7 +16,7 @@ from strata_compile.formats.batch import Mode
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.graph.fusion import fuse
-from strata_compile.formats.graph.memory import ngrams_of
+from strata_compile.formats.graph.weights import ngrams_of
 from strata_compile.formats.models.folder import LocalFolder
 from strata_compile.formats.models.safetensors_model import read_tensors
 from strata_compile.formats.models.scattered_rows import ScatteredRows

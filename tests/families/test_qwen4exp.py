@@ -11,8 +11,8 @@ from strata_compile.families.whole_model import read_whole_model
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.fusion import Attention, Connection, Lookup, Mixture, Projection, fuse
-from strata_compile.formats.graph.memory import ngrams_of
 from strata_compile.formats.graph.operators import Attend, Delta, Index, Mix, Ngrams, Recall, Spread
+from strata_compile.formats.graph.weights import ngrams_of
 from strata_compile.formats.manifest_file import read_manifest
 from support import family_models as tiny
 from support.answers import QUESTION, Talker

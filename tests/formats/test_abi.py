@@ -22,7 +22,7 @@ def tree(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        *("formats/batch.py", "formats/graph/memory.py", "formats/scratch.py", "formats/slot.py"),
+        *("formats/batch.py", "formats/graph/caches.py", "formats/scratch.py", "formats/slot.py"),
         *("templates/experts/call.cuh", "templates/kernel.cu.j2", "codegen/dense/linear.py"),
     ],
 )

@@ -4,8 +4,10 @@ import pytest
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.caches import cache_bytes, table_bytes
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse, reads, writes
 from strata_compile.formats.graph.operators import Embed, Graph, Rope, Rotation, Weight
+from strata_compile.formats.graph.weights import stage_weights
 from strata_compile.formats.scratch import scratch_for, workspace_row_bytes
 from support.graphs import RandomModel
 
@@ -52,14 +54,12 @@ def test_a_calls_workspace_fits_its_rows_of_the_pool(tokens):
 
 def test_an_untied_embedding_stays_on_the_host_and_a_tied_one_on_the_card():
     untied, tied = RandomModel().graph, RandomModel(types=(*["F16"] * 5, None)).graph
-    assert [weight.name for weight in memory.stage_weights(untied, range(2))[1]] == ["embedding"]
-    assert memory.stage_weights(tied, range(2))[1] == []
-    assert [weight.name for weight in memory.stage_weights(tied, range(1))[1]] == ["embedding"]
+    assert [weight.name for weight in stage_weights(untied, range(2))[1]] == ["embedding"]
+    assert stage_weights(tied, range(2))[1] == []
+    assert [weight.name for weight in stage_weights(tied, range(1))[1]] == ["embedding"]
 
 
 def test_a_sliding_window_costs_the_same_at_any_long_context():
     graph = RandomModel(windows=(128,)).graph
-    short, long = (
-        memory.cache_bytes(graph, range(1), n) - memory.table_bytes(128, n) for n in (4096, 131_072)
-    )
+    short, long = (cache_bytes(graph, range(1), n) - table_bytes(128, n) for n in (4096, 131_072))
     assert short == long == 8 * 64 * 2 * 2 * 64 * 2  # pages, tokens, heads, sides, numbers and bytes

@@ -9,7 +9,7 @@ import pytest
 from strata_compile.formats import reserves
 from strata_compile.formats.batch import PAGE_TOKENS, Mode
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.memory import FULL, BlockLayout
+from strata_compile.formats.graph.caches import FULL, BlockLayout
 from strata_compile.runtime.cpu import store as host_store
 from strata_compile.runtime.cuda import ring
 from strata_compile.runtime.experts import session_of

@@ -9,7 +9,17 @@ from strata_compile.codegen.dense.index import lower_index
 from strata_compile.codegen.dense.kernel import Places
 from strata_compile.formats.batch import MOST_SEQUENCES
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.caches import (
+    FULL,
+    SCORED_ROWS,
+    cached_head_dim,
+    page_bytes,
+    scores_bytes,
+    sequence_blocks,
+    table_bytes,
+)
 from strata_compile.formats.graph.operators import Index, weights_of
+from strata_compile.formats.graph.weights import weight_bytes
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.view import View
@@ -35,18 +45,18 @@ class IndexOnCard(BareKernels):
             n: context.allocate(_MOST_ROWS * memory.value_row_bytes(graph, n))
             for n in (o.query, o.key, o.out)
         }
-        weights = {each: context.allocate(memory.weight_bytes(each)) for each in weights_of(o)}
-        queries = context.allocate(_MOST_ROWS * o.heads * memory.cached_head_dim(o) * 2)
+        weights = {each: context.allocate(weight_bytes(each)) for each in weights_of(o)}
+        queries = context.allocate(_MOST_ROWS * o.heads * cached_head_dim(o) * 2)
         self._places = Places(graph, weights, "values", values, [queries])
-        pages = memory.sequence_blocks(memory.FULL, length)
+        pages = sequence_blocks(FULL, length)
         table = np.pad(random.permutation(2 * pages).reshape(-1, 2), ((0, 0), (0, MOST_SEQUENCES - 2)))
         self.spaces |= {
-            "pages": context.allocate(memory.table_bytes(memory.FULL, length)),
+            "pages": context.allocate(table_bytes(FULL, length)),
             "cache": 0,
-            "scores": memory.page_bytes(o),
+            "scores": page_bytes(o),
             "tickets": context.allocate(memory.TICKET_BYTES),
         }
-        size = memory.page_bytes(o) + memory.scores_bytes(o)
+        size = page_bytes(o) + scores_bytes(o)
         self.lane.upload(self.spaces["pages"], context.allocate(2 * pages * size) + table * size)
         self.lane.upload(self.spaces["tickets"], np.zeros(memory.TICKET_BYTES, np.uint8))
         for address, vector in zip(weights.values(), self.norms, strict=True):
@@ -121,8 +131,8 @@ def test_prompts_and_windows_get_the_best_blocks(on_card, name):
 
 @pytest.mark.stand_in_sweep(card=[])
 def test_a_prompt_may_have_more_rows_than_are_scored_at_once(on_card):
-    kernels = on_card((2, 16, 4, 130), memory.SCORED_ROWS + 30)
-    chosen = kernels.choose("prompt", (0, memory.SCORED_ROWS + 30))
+    kernels = on_card((2, 16, 4, 130), SCORED_ROWS + 30)
+    chosen = kernels.choose("prompt", (0, SCORED_ROWS + 30))
     require_the_best(kernels, {at: blocks for at, blocks in chosen.items() if len(blocks)})
 
 

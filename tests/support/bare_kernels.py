@@ -7,7 +7,7 @@ import numpy as np
 from strata_compile.codegen.dense.lowering import _compile
 from strata_compile.codegen.limits import Limits
 from strata_compile.formats.batch import BATCH
-from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.weights import WARP_ROWS
 from strata_compile.formats.launch import Kernel
 from strata_compile.runtime.cuda.lane import Lane
 
@@ -34,7 +34,7 @@ class BareKernels:
     def upload(self, address, rows):
         """Those of a value that the step's spans name."""
         taken = np.concatenate([rows[start:end] for start, end in self._spans])
-        self.lane.upload(address, np.pad(taken, ((0, 0), (0, -rows.shape[1] % memory.WARP_ROWS))))
+        self.lane.upload(address, np.pad(taken, ((0, 0), (0, -rows.shape[1] % WARP_ROWS))))
 
     def launch(self, kernels):
         sizes = [end - start for start, end in self._spans]

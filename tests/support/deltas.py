@@ -5,7 +5,9 @@ import numpy as np
 from strata_compile.codegen.dense.delta import lower_delta
 from strata_compile.codegen.dense.kernel import Places
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.caches import state_bytes
 from strata_compile.formats.graph.operators import Delta, inputs_of, weights_of
+from strata_compile.formats.graph.weights import weight_bytes
 from strata_compile.runtime.view import View
 from support.bare_kernels import BareKernels
 from support.graphs import DELTA, RandomModel, _recurred
@@ -36,12 +38,12 @@ class DeltaOnCard(BareKernels):
             each: context.allocate(rows * memory.value_row_bytes(case.graph, each))
             for each in (*inputs_of(delta), delta.out)
         }
-        weights = {each: context.allocate(memory.weight_bytes(each)) for each in weights_of(delta)}
+        weights = {each: context.allocate(weight_bytes(each)) for each in weights_of(delta)}
         for address, vector in zip(weights.values(), case.weights, strict=True):
             self.lane.upload(address, vector)
         prepared = context.allocate(rows * memory.prepared_row_bytes(delta))
         self.spaces |= {"cache": 0, "states": context.allocate(8 * sequences)}
-        states = [context.allocate(memory.state_bytes(delta)) for _ in range(sequences)]
+        states = [context.allocate(state_bytes(delta)) for _ in range(sequences)]
         self.lane.upload(self.spaces["states"], np.array(states, np.int64))
         self.kernels = lower_delta(
             delta, Places(case.graph, weights, "values", self._values, [prepared]), "prompt"

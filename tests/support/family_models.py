@@ -12,7 +12,7 @@ import numpy as np
 
 from strata_compile.families import dense_weights, read_graph
 from strata_compile.formats.dequantise import dequantise
-from strata_compile.formats.graph.memory import all_weights
+from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.models.random_blocks import random_blocks
 from support.checkpoints import finish
 

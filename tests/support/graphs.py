@@ -16,7 +16,8 @@ from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.graph import operators as op
-from strata_compile.formats.graph.memory import stage_reserves, with_kv_type
+from strata_compile.formats.graph.caches import with_kv_type
+from strata_compile.formats.graph.memory import stage_reserves
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
 from strata_compile.formats.quant import TYPES_BY_NAME
