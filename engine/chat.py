@@ -69,7 +69,7 @@ def encode_chat(
     turns = [escaper.turn(_with_reasoning_in(field, turn)) for turn in with_parsed_calls(chat, source)]
     turns = as_the_template_reads(turns, source)
     variables = _variables(tokenizer, source, template_kwargs) | {"tools": defined or None}
-    render = partial(render_chat, tokenizer, **escaper.data(variables))
+    render = partial(render_chat, tokenizer, **escaper.variables(variables))
     try:
         rendered, phase = _up_to_the_answer(tokenizer, render, _with_every_instruction(render, turns))
     except TemplateRefusalError as error:

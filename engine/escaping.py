@@ -16,6 +16,8 @@ from strata_compile.formats.tokenizer.markers import any_of
 # What a model writes within its own turn, and so finds there in a history.
 _OF_THE_ASSISTANT = re.compile(r"think|tool.?(call|sep)|arg_(key|value)|<\|channel>|<channel\|>", re.I)
 _PROSE = ("content", "text")
+# Templates look these up, so they stay as they are.
+_FIELDS = (*_PROSE, "type", "id", "function", "name", "description", "parameters", "arguments", "properties")
 
 
 def new_tag() -> str:
@@ -34,9 +36,9 @@ class Escaper:
         own = turn.get("role") == "assistant"
         return {name: self._value(value, name, own and name == "content") for name, value in turn.items()}
 
-    def data(self, value: object) -> Any:
+    def variables(self, given: Mapping[str, object]) -> dict[str, Any]:
         """Anything else that a client gives the template, such as tools."""
-        return self._value(value, None, False)
+        return {name: self._value(value, name, False) for name, value in given.items()}
 
     def restore(self, text: str) -> str:
         return re.sub(rf"{self._tag}(\d{{7}})", lambda found: chr(int(found[1])), text)
@@ -61,19 +63,33 @@ class Escaper:
             parts[::2] = [self._text(part, name in _PROSE) for part in parts[::2]]
             return "".join(parts)
         if isinstance(value, Mapping):
-            return {self._value(key, None, False): self._value(each, key, own) for key, each in value.items()}
+            return {self._key(key): self._value(each, key, own) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self._value(each, name, own) for each in value]
         return value if value is None or isinstance(value, int | float) else self._text(str(value), False)
 
+    def _key(self, key: object) -> object:
+        """Qwen's XML templates make a tag of any key in a tool's schema."""
+        is_tag = any(self._markers.whole.match(f"{bracket}{key}>") for bracket in ("<", "</"))
+        if is_tag and isinstance(key, str) and key and key not in _FIELDS:
+            return self._swapped(key[0]) + self._text(key[1:], False)
+        return self._value(key, None, False)
+
+    def _swapped(self, character: str) -> str:
+        return f"{self._tag}{ord(character):07}"
+
     def _text(self, text: str, prose: bool) -> str:
-        """A template may join prose to the next, so a marker that it only begins counts too."""
+        """A template may go on where it ends, so a marker that it only begins counts too.
+
+        Outside prose, letters alone do not count, since a template compares words such as a role.
+        """
         end = len(text.rstrip())
-        last = range(max(end - self._markers.longest, 0), end if prose else 0)
+        last = range(max(end - self._markers.longest, 0), end)
         begun = [at for at in last if text[at:end] in self._markers.beginnings]
+        begun = [at for at in begun if prose or not text[at:end].isalnum()]
         parts, done = list[str](), 0
         for at in sorted({*begun, *(found.start() for found in self._markers.start.finditer(text))}):
-            parts += text[done:at], f"{self._tag}{ord(text[at]):07}"
+            parts += text[done:at], self._swapped(text[at])
             done = at + 1
         return "".join(parts) + text[done:]
 
