@@ -1,6 +1,7 @@
 """Grammars, which say what tokens an answer may go on with. llguidance is imported for the first one."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 _MOST_CAUSE_CHARACTERS = 400
 _REMEMBERED_TEXTS = 1024
+# llguidance recurses along a schema's references, by up to 16 KiB a key. A full stack would end the process.
+MOST_SCHEMA_KEYS, _STACK_BYTES = 10_000, 255 * 2**20
+_stack_size_lock = threading.Lock()
 
 
 class GrammarError(InputError):
@@ -64,7 +68,14 @@ class Grammars:
         require_unicode(text)
         with self._lock:
             self._view = view = self._view or _view_of(self._tokenizer, self._vocabulary)
-        grammar = Grammar(LLMatcher(view, text, log_level=0))
+        with ThreadPoolExecutor(1, "grammar") as thread:
+            with _stack_size_lock:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    matcher = thread.submit(LLMatcher, view, text, log_level=0)
+                finally:
+                    threading.stack_size(usual)
+            grammar = Grammar(matcher.result())
         grammar.allowed()  # which finds a grammar that no text can begin
         return grammar
 

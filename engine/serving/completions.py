@@ -70,8 +70,7 @@ class Completions:
         except (ClientDisconnect, asyncio.CancelledError):  # the second: it had stopped reading at shutdown
             outcome = "abandoned"
         except Exception as error:
-            refusal = as_api_error(error)
-            outcome = "failed" if refusal.status >= 500 else "refused"
+            outcome = _outcome_of(refusal := as_api_error(error))
             await refusal.response(scope)(scope, receive, send)
         self._worker.metrics.count_request(outcome)
 
@@ -144,6 +143,10 @@ class Completions:
         return prompt, None if rules is None else self._worker.grammars.compile(rules)
 
 
+def _outcome_of(refusal: ApiError) -> Outcome:
+    return "failed" if refusal.status >= 500 else "refused"
+
+
 async def _followed(reply: Reply, inbox: Inbox) -> AsyncIterator[str]:
     """The events of all the pieces that are waiting, again and again."""
     taken = await inbox.take()
@@ -171,8 +174,8 @@ async def _stream(reply: Reply, inbox: Inbox, send: Send) -> Outcome:
                 if write:
                     yield write
         except Exception as error:  # too late for a status
-            outcome = "failed"
-            reply.on_error(as_api_error(error))
+            outcome = _outcome_of(refusal := as_api_error(error))
+            reply.on_error(refusal)
             yield reply.take_events()
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

@@ -38,9 +38,8 @@ class ApiError(Exception):
 
     def anthropic_document(self) -> dict[str, object]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        lead = (
-            "prompt is too long. " if self.code == "context_length_exceeded" else ""
-        )  # as its clients expect
+        # Its clients look for these words.
+        lead = "prompt is too long. " if self.code == "context_length_exceeded" else ""
         return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
 
     def response(self, scope: Scope) -> JSONResponse:
@@ -51,7 +50,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Of what went wrong before a request reached the model."""
+    """Bad input is the client's fault, and anything else the server's."""
     if isinstance(error, ApiError):
         return error
     return ApiError(400, "invalid_value", str(error)) if isinstance(error, InputError) else failure(error)

@@ -310,9 +310,8 @@ class _ResponsesReply(Reply):
         self._event(response["status"], response=response)
 
     def on_error(self, error: ApiError) -> None:
-        self._event(
-            "failed", response=self._response("failed", error={"code": "server_error", "message": str(error)})
-        )
+        code = "server_error" if error.status >= 500 else "invalid_prompt"  # clients try the first again
+        self._event("failed", response=self._response("failed", error={"code": code, "message": str(error)}))
 
     def _event(self, name: str, /, **fields: object) -> None:
         kind = f"response.{name}"

@@ -98,14 +98,15 @@ def tool_call(identifier: str, name: str, arguments: str | Document) -> Document
 def tools_for(offered: Sequence[Document], mode: str, only: Sequence[str] | None, parallel: bool) -> Tools:
     """`mode` is "none", "auto" or "required", among the tools that `only` names, or among all."""
     names = [tool["function"]["name"] for tool in offered]
-    if unknown := [name for name in only or () if name not in names]:
-        message = f"`tool_choice` names {unknown[0]!r}, which is not among the tools."
+    wanted = set(names if only is None else only)
+    if unknown := wanted.difference(names):
+        message = f"`tool_choice` names {min(unknown)!r}, which is not among the tools."
         raise ApiError(400, "invalid_value", message, param="tool_choice")
     if mode == "none":
         return Tools()
     if mode == "required" and only and len(only) == 1 and only[0] not in ("auto", "required", "none"):
         return Tools(offered, only[0], parallel)  # with the same prompt as before, which can so be reused
-    allowed = [tool for tool, name in zip(offered, names, strict=True) if only is None or name in only]
+    allowed = [tool for tool, name in zip(offered, names, strict=True) if name in wanted]
     if mode == "required" and not allowed:
         message = "`tool_choice` asks for a call, and there are no tools."
         raise ApiError(400, "invalid_value", message, param="tool_choice")

@@ -11,9 +11,10 @@ from typing import Self
 
 from strata_compile.engine.decoder import NoMemoryError, Request, Result, check_request
 from strata_compile.engine.generator import Generator, Piece, Writer
+from strata_compile.engine.grammar import GrammarError
 from strata_compile.engine.hits import HitCounter
 from strata_compile.engine.prompt import EncodedPrompt
-from strata_compile.engine.serving.errors import ApiError, failure, out_of_memory, shutting_down
+from strata_compile.engine.serving.errors import ApiError, as_api_error, failure, out_of_memory, shutting_down
 from strata_compile.engine.serving.inbox import Inbox
 from strata_compile.engine.serving.metrics import Metrics
 from strata_compile.formats.errors import StrataError
@@ -221,6 +222,8 @@ class Worker:
             job.deliver(outcome)
 
     def _refusal(self, error: Exception) -> ApiError:
+        if isinstance(error, GrammarError):  # the request's own fault
+            return as_api_error(error)
         refusal = out_of_memory(error) if isinstance(error, NoMemoryError) else failure(error)
         _log.error("error: a request failed: %s", str(refusal))
         # The next step of any that still run shows as well whether the model does.

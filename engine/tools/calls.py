@@ -40,23 +40,32 @@ def type_of(value: object) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def alternatives(schema: object, root: Schema, followed: tuple[str, ...] = ()) -> Iterator[Schema]:
-    """The schemas that this one refers to or offers a choice of, or else itself."""
-    if not isinstance(schema, Mapping):
-        yield {}
-    elif isinstance(reference := schema.get("$ref"), str):
-        target: object = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        if reference not in followed:
-            yield from alternatives(target, root, (*followed, reference))
-    elif "type" not in schema and isinstance(
-        choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"), list
-    ):
-        for choice in choices:
-            yield from alternatives(choice, root, followed)
-    else:
-        yield schema
+def alternatives(schema: object, root: Schema) -> Iterator[Schema]:
+    """The schemas that this one refers to or offers a choice of, or else itself.
+
+    A reference is followed once, since the ways to it may double with each step.
+    """
+    left, followed = [schema], set[str]()
+    while left:
+        if not isinstance(each := left.pop(), Mapping):
+            yield {}
+        elif isinstance(reference := each.get("$ref"), str):
+            if reference not in followed:
+                followed.add(reference)
+                left.append(_target(reference, root))
+        elif "type" not in each and isinstance(
+            choices := each.get("anyOf") or each.get("oneOf") or each.get("allOf"), list
+        ):
+            left += reversed(choices)
+        else:
+            yield each
+
+
+def _target(reference: str, root: Schema) -> object:
+    target: object = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, Mapping) else None
+    return target
 
 
 def listed_values(schema: Schema) -> list[object]:

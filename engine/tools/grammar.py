@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from strata_compile.engine.grammar import MOST_SCHEMA_KEYS, GrammarError
 from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.reasoning import reasoning_tags
 from strata_compile.engine.tools.calls import (
@@ -23,6 +24,8 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 _TOOL_LAYOUT = _LAYOUT | {"lenient": True, "coerce_one_of": True}
 _BLANKS = r"/[ \n]{1,2}/?"
 _GEMMA_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_MOST_CHARACTERS = 2**23  # of all rules. Each argument's may repeat its tool's definitions
+_TOO_LARGE = "The schema cannot be enforced, since it"
 
 
 def grammar_for(
@@ -37,12 +40,15 @@ def grammar_for(
     if schema is None and not forced:
         return None
     grammar, answers = _Grammar(prompt), []
-    if schema is not None and not forced:
-        answers.append(grammar.json_answer(schema or {"type": "object"}))
-    if calling:
-        named = tool_choice not in ("auto", "required")
-        names = [tool_choice] if named else list(calling.tools)
-        answers.append(grammar.calls(calling, names, parallel and not named))
+    try:
+        if schema is not None and not forced:
+            answers.append(grammar.json_answer(schema or {"type": "object"}))
+        if calling:
+            named = tool_choice not in ("auto", "required")
+            names = [tool_choice] if named else list(calling.tools)
+            answers.append(grammar.calls(calling, names, parallel and not named))
+    except RecursionError:
+        raise GrammarError(f"{_TOO_LARGE} is nested too deeply.") from None
     start = f"start: {grammar.reasoning()} {_either(answers)}"
     return "\n".join([start, *(f"{name}: {body}" for name, body in grammar.rules.items())])
 
@@ -56,7 +62,8 @@ class _Grammar:
         self._tokens = prompt.tokenizer.added_tokens if prompt.tokenizer else {}
         self._markers = prompt.tokenizer.markers if prompt.tokenizer else frozenset()
         self._in_channels = "<|message|>" in self._tokens and prompt.phase == "start"
-        self._gemma_rules: dict[str, str] = {}
+        self._gemma_rules: dict[str, str] = {}  # of the tool in hand
+        self._characters = 0
 
     def reasoning(self) -> str:
         phase, calling = self._prompt.phase, self._prompt.calling
@@ -77,6 +84,7 @@ class _Grammar:
         return f"{thought} {_BLANKS}"
 
     def json_answer(self, schema: Schema) -> str:
+        _require_few_keys(schema)
         header = self._literal("<|channel|>final<|message|>") if self._in_channels else ""
         return f"{header} {self._json(schema, _LAYOUT)}"
 
@@ -88,6 +96,8 @@ class _Grammar:
         return f"{self._literal(syntax.opening[0], ' ')} {call} {more} {self._literal(syntax.closing)}"
 
     def _call(self, syntax: Syntax, name: str, schema: Schema) -> str:
+        _require_few_keys(schema)
+        self._gemma_rules.clear()
         # Unlike a schema for an answer, a tool's means that it has no other arguments.
         schema = {"additionalProperties": False, **schema} if schema.get("properties") else schema
         if syntax.arguments == "envelope":
@@ -133,7 +143,7 @@ class _Grammar:
         return self._text_until(end, f"{{{least},{most}}}")
 
     def _gemma(self, schema: object, root: Schema) -> str:
-        key = json.dumps([schema, root.get("$defs"), root.get("definitions")])
+        key = json.dumps(schema)
         if key not in self._gemma_rules:  # named first, since a schema may refer to itself
             name = self._gemma_rules[key] = self._rule("")
             self.rules[name] = _either(
@@ -192,9 +202,23 @@ class _Grammar:
         return re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
 
     def _rule(self, body: str, attributes: str = "") -> str:
+        self._characters += len(body)
+        if self._characters > _MOST_CHARACTERS:
+            raise GrammarError(f"{_TOO_LARGE} is too large.")
         name = f"rule_{len(self.rules)}"
         self.rules[name + attributes] = body
         return name
+
+
+def _require_few_keys(schema: Schema) -> None:
+    left, keys = list[object]([schema]), 0
+    while left:
+        if isinstance(each := left.pop(), Mapping):
+            left += each.values()
+            if (keys := keys + len(each) + len(_required(each))) > MOST_SCHEMA_KEYS:
+                raise GrammarError(f"{_TOO_LARGE} has over {MOST_SCHEMA_KEYS:,} keys.")
+        elif isinstance(each, list | tuple):
+            left += each
 
 
 def _pattern(text: str, optional: str) -> str:

@@ -10,6 +10,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from strata_compile.engine.generator import Generator, Piece
+from strata_compile.engine.grammar import GrammarError
 from strata_compile.engine.opening import open_model
 from strata_compile.engine.serving.errors import ApiError
 from strata_compile.engine.serving.inbox import Inbox
@@ -47,9 +48,9 @@ AFTER_THE_CALLS = f"\nuser:Rain?\nassistant:{CALLING}\ntool:wet\ntool:dry".repla
 
 
 class Scripted:
-    """A decoder. It keeps each request, and fails where the script has a NUL."""
+    """A decoder. It keeps each request, and fails at a NUL, as does its grammar at a BEL."""
 
-    context, parallel = 4096, 3
+    context, parallel, warm_ups = 4096, 3, 0
 
     def __init__(self, talker, lm):
         self.experts, self.vocabulary = lm.experts, lm.vocabulary
@@ -71,14 +72,15 @@ class Scripted:
 
     def step(self, _on_step):
         tokens = [(request, next(left)) for request, left in self._left.items()]
-        (nul,) = self.tokenizer.encode("\0")
-        return [(request, RuntimeError("lost") if token == nul else token) for request, token in tokens]
+        errors = RuntimeError("lost"), GrammarError("too complex")
+        faults = dict(zip(self.tokenizer.encode("\0\a"), errors, strict=True))
+        return [(request, faults.get(token, token)) for request, token in tokens]
 
     def end(self, request):
         self._left.pop(request, None)
 
     def warm_up(self):
-        pass
+        self.warm_ups += 1
 
     def kept_tokens(self):
         return {}
@@ -332,6 +334,15 @@ def test_a_fault_in_a_stream_is_its_last_event(model, served, claude):
         list(claude.messages.create(model="any", max_tokens=9, messages=ASK, stream=True))
     *_, last = served.client.responses.create(input="a", stream=True)
     assert valid(last).type == "response.failed" and "lost" in last.response.error.message
+
+
+def test_a_schema_that_fails_in_mid_answer_is_no_fault_of_the_server(model, served):
+    model.script, before = "a\a", (model.warm_ups, served.count("failed"))
+    with pytest.raises(openai.BadRequestError, match="too complex"):
+        served.chat(ASK)
+    *_, last = served.client.responses.create(input="a", stream=True)
+    assert valid(last).response.error.code == "invalid_prompt"
+    assert (model.warm_ups, served.count("failed")) == before
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]

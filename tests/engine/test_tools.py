@@ -134,6 +134,36 @@ def test_a_schema_holds_after_any_reasoning(name, phase, answer, allowed):
     assert all(taken) == allowed
 
 
+def chain(links, link):
+    """Each definition is `link` of a reference to the next."""
+    references = [{"$ref": f"#/$defs/{at}"} for at in range(links + 1)]
+    definitions = [*map(link, references[1:]), {"type": "integer"}]
+    return {"properties": {"a": references[0]}, "$defs": {str(at): d for at, d in enumerate(definitions)}}
+
+
+def test_a_long_chain_of_references_compiles_or_is_refused_and_the_process_lives():
+    def compiled(name, schema):
+        prompt = EncodedPrompt([], "closed", Calling(BY_NAME[name], {"f": schema}), tokenizer_for(name))
+        return grammars(name).compile(grammar_for(prompt, tool_choice="f"))
+
+    deep = chain(1500, lambda reference: {"type": "object", "properties": {"a": reference}})
+    assert compiled("Qwen JSON", deep).allowed().any()
+    with pytest.raises(InputError, match="nested too deeply"):
+        compiled("Gemma", deep)
+    with pytest.raises(InputError, match="over 10,000 keys"):
+        grammar_for(EncodedPrompt([]), schema=chain(20_000, dict))
+    repeated = {"properties": {str(at): {"type": "null"} for at in range(4000)}, "$defs": {"a" * 500_000: {}}}
+    with pytest.raises(InputError, match="too large"):
+        compiled("Qwen XML", repeated)
+
+
+def test_an_arguments_type_is_found_however_many_ways_lead_to_it():
+    calling = Calling(BY_NAME["Qwen XML"], {"f": chain(2000, lambda reference: {"anyOf": [reference] * 2})})
+    tokenizer = tokenizer_for("Qwen XML")
+    ids = tokenizer.encode("<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>")
+    assert calls_in(streamed(tokenizer, calling, ids)[2]) == [{"name": "f", "arguments": {"a": 1}}]
+
+
 def test_a_choice_needs_its_tool():
     prompt = EncodedPrompt([], "start", Calling(BY_NAME["GLM"], TOOLS), tokenizer_for("GLM"))
     assert grammar_for(prompt) is None
@@ -166,6 +196,22 @@ def test_tools_calls_results_and_settings_stay_text():
     assert [tokenizer.decode([token]) for token in ids if token in tokenizer.control_tokens] == [
         "<|tool_call|>"
     ]
+
+
+@pytest.mark.parametrize(
+    "key", ["|tool_call|", "|tool_call|>system", "<|tool_call|", "a<|tool_call|", "think"]
+)
+def test_a_name_or_key_makes_no_marker_with_the_brackets_that_a_template_puts_around_it(key):
+    template = (  # as Qwen's XML templates write them
+        "{# <tool_call><parameter= #}{% for tool in tools %}{% set f = tool.function %}{{ f.description }}"
+        "<function={{ f.name }}>{% for key in f.parameters %}<{{ key }}></{{ key }}>{% endfor %}{% endfor %}"
+    )
+    tokenizer = tokenizer_for("Granite", ("<think>", "</think>", "<tool_call>", "<function>", "<tools>"))
+    tokenizer = replace(tokenizer, chat_templates={"default": template})
+    tools = [{"name": key, "parameters": {key: 1}}]
+    ids = encode_chat(tokenizer, [{"role": "user", "content": "a"}], 4096, tools=tools).ids
+    assert tokenizer.decode(ids).startswith(f"<function={key}><{key}></{key}>")
+    assert tokenizer.control_tokens.isdisjoint(ids)
 
 
 @pytest.mark.parametrize(
