@@ -64,7 +64,7 @@ def encode_chat(
     if len(chat) > context or size > max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * context):
         raise PromptTooLongError(context)
     source, defined = _template(tokenizer, bool(tools)), definitions(tools)
-    calling = calling_of(source, defined, parallel) if tools else None
+    calling = calling_of(source, tools, parallel) if tools else None
     escaper, field = Escaper(tokenizer), _reasoning_field(source)
     turns = [escaper.turn(_with_reasoning_in(field, turn)) for turn in with_parsed_calls(chat, source)]
     turns = as_the_template_reads(turns, source)

@@ -92,13 +92,14 @@ class _Message(Object):
 
 
 class _Tool(Object):
-    ignored = ("cache_control", "strict", "defer_loading", "eager_input_streaming")
+    ignored = ("cache_control", "defer_loading", "eager_input_streaming")
     neutral: ClassVar = {"allowed_callers": (["direct"],), "input_examples": ([],)}
 
     type: Literal["custom"] = "custom"
     name: Name
     description: str = ""
     input_schema: Document
+    strict: bool = False
 
 
 class _ToolChoice(Object):
@@ -136,7 +137,9 @@ class MessagesBody(Body):
     def task(self) -> Task:
         system, choice = _BILLING_LINE.sub("", joined(self.system)), self.tool_choice
         messages = [{"role": "system", "content": system}] if system else []
-        offered = [function_tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        offered = [
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools
+        ]
         only = [choice.name] if choice.type == "tool" else None
         form = self.output_config.format or self.output_format
         return Task(

@@ -86,11 +86,10 @@ class _Message(Object):
 
 
 class _Function(Object):
-    ignored = ("strict",)
-
     name: Name
     description: str = ""
     parameters: Document | None = None
+    strict: bool = False
 
 
 class _Tool(Object):
@@ -201,7 +200,9 @@ class ChatBody(_Completion):
 
     def task(self) -> Task:
         functions, choice = [tool.function for tool in self.tools], self.tool_choice
-        offered = [function_tool(each.name, each.description, each.parameters) for each in functions]
+        offered = [
+            function_tool(each.name, each.description, each.parameters, each.strict) for each in functions
+        ]
         return Task(
             "messages",
             [message.turn() for message in self.messages],

@@ -83,20 +83,21 @@ _ITEMS = by_type(
 class _Tool(Object):
     """A custom one takes free text, so the model sees a function of one string."""
 
-    ignored = ("strict", "defer_loading", "output_schema", "cache_control")
+    ignored = ("defer_loading", "output_schema", "cache_control")
 
     type: Literal["function", "custom"]
     name: Name
     description: str = ""
     parameters: Document | None = None
+    strict: bool = False
     format: Document = {}
 
     def function(self, name: str) -> Document:
         if self.type == "function":
-            return function_tool(name, self.description, self.parameters)
+            return function_tool(name, self.description, self.parameters, self.strict)
         grammar = self.format.get("definition")
         rule = f"\n\nThe input must follow this grammar:\n{grammar}" if grammar else ""
-        return function_tool(name, self.description + rule, _ONE_TEXT)
+        return function_tool(name, self.description + rule, _ONE_TEXT, strict=False)
 
 
 class _Namespace(Object):

@@ -86,9 +86,10 @@ def _nearest_first(effort: Effort | None) -> Sequence[Effort | None]:
     return [_EFFORTS[at] for at in sorted(range(len(_EFFORTS)), key=lambda at: (abs(at - wanted), -at))]
 
 
-def function_tool(name: str, description: str, parameters: Document | None) -> Document:
+def function_tool(name: str, description: str, parameters: Document | None, strict: bool) -> Document:
     schema = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
+    function = {"name": name, "description": description, "parameters": schema, "strict": strict}
+    return {"type": "function", "function": function}
 
 
 def tool_call(identifier: str, name: str, arguments: str | Document) -> Document:

@@ -16,6 +16,7 @@ class Calling:
     syntax: Syntax
     tools: Mapping[str, Schema]  # each one's parameters, by its name
     parallel: bool = True  # or else the answer ends with its first call
+    strict: bool = False  # a call follows its tool's schema even where the model chose to make it
 
 
 @dataclass(frozen=True)

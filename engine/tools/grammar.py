@@ -37,19 +37,22 @@ def grammar_for(
         raise InputError("tool_choice asks for a call, but there are no tools.")
     if calling and tool_choice not in ("auto", "required", *calling.tools):
         raise InputError(f"tool_choice names {tool_choice!r}, which is not among the tools.")
-    if schema is None and not forced:
+    is_free = schema is None and not forced
+    if is_free and not (calling and calling.strict):
         return None
     grammar, answers = _Grammar(prompt), []
     try:
         if schema is not None and not forced:
             answers.append(grammar.json_answer(schema or {"type": "object"}))
-        if calling:
+        if calling and is_free:
+            answers.append(grammar.text_then_calls(calling, parallel))
+        elif calling:
             named = tool_choice not in ("auto", "required")
             names = [tool_choice] if named else list(calling.tools)
             answers.append(grammar.calls(calling, names, parallel and not named))
     except RecursionError:
         raise GrammarError(f"{_TOO_LARGE} is nested too deeply.") from None
-    start = f"start: {grammar.reasoning()} {_either(answers)}"
+    start = f"start: {'' if is_free else grammar.reasoning()} {_either(answers)}"
     return "\n".join([start, *(f"{name}: {body}" for name, body in grammar.rules.items())])
 
 
@@ -87,6 +90,41 @@ class _Grammar:
         _require_few_keys(schema)
         header = self._literal("<|channel|>final<|message|>") if self._in_channels else ""
         return f"{header} {self._json(schema, _LAYOUT)}"
+
+    def text_then_calls(self, calling: Calling, parallel: bool) -> str:
+        """The whole answer. It is free until the model writes the token that starts a call, if it does.
+
+        No token may fit two branches, since llguidance would follow only one.
+        """
+        syntax = calling.syntax
+        lead, *rest = self._split(syntax.starts[0])
+        if not rest:
+            raise GrammarError(
+                "`strict` cannot be enforced, since this model has no token that starts a call."
+            )
+        if syntax is HARMONY:
+            return self._messages_then_call(calling)
+        calls = self.calls(calling, list(calling.tools), parallel)
+        calls = calls.replace(self._literal(lead, " "), "", 1)  # which is among the free tokens
+        tags = reasoning_tags(self._tokenizer) if self._tokenizer else None
+        if not tags or tags.closing not in self._tokens or syntax.ends_reasoning:
+            return f"{self._any_tokens_but(rest[0])} ({calls})?"
+        opener = self._split(tags.opening)[1:2]
+        text = self._any_tokens_but(rest[0], *opener)
+        thought = f"{self._any_tokens_but(tags.closing)} {self._literal(tags.closing)}"
+        if self._prompt.phase in ("opened", "reasoning"):
+            return f"{thought} {self._any_tokens_but(rest[0])} ({calls})?"
+        reasoned = f"({self._literal(opener[0])} {thought} {text})*" if opener else ""
+        return f"{text} {reasoned} ({calls})?"
+
+    def _messages_then_call(self, calling: Calling) -> str:
+        text = self._any_tokens_but("<|end|>", "<|start|>", "<|channel|>", "<|message|>")
+        if not self._in_channels:  # it continues a message
+            return text
+        aloud, final = (self._literal(f"<|channel|>{name}<|message|>") for name in ("commentary", "final"))
+        remark = f"({aloud} {text} {self._literal('<|end|><|start|>assistant')})?"
+        call = self.calls(calling, list(calling.tools), parallel=False)
+        return f"{self.reasoning()} {remark} ({final} {text} | {call})"
 
     def calls(self, calling: Calling, names: list[str], parallel: bool) -> str:
         syntax = calling.syntax

@@ -27,17 +27,19 @@ def definitions(tools: Sequence[Mapping[str, Any]]) -> list[_Object]:
         if not isinstance(parameters := function.get("parameters") or {"type": "object"}, Mapping):
             raise InputError(f"The parameters of the tool {name!r} must be a JSON schema.")
         function.setdefault("description", "")
+        function.pop("strict", None)  # it is for the grammar, and not for the model to read
         function["parameters"] = {**parameters, "properties": parameters.get("properties") or {}}
         complete[name] = {"type": "function", "function": function}
     return list(complete.values())
 
 
-def calling_of(template: str, tools: Sequence[_Object], parallel: bool) -> Calling:
+def calling_of(template: str, tools: Sequence[Mapping[str, Any]], parallel: bool) -> Calling:
     if not _habits(template).shows_tools:
         raise InputError(f"The model's chat template has no place for tools. {_REMEDY}")
     if (syntax := syntax_of(template)) is None:
         raise InputError(f"The model's chat template writes calls of tools in an unknown syntax. {_REMEDY}")
-    return Calling(syntax, {t["function"]["name"]: t["function"]["parameters"] for t in tools}, parallel)
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in definitions(tools)}
+    return Calling(syntax, schemas, parallel, any(_function(tool, "tool")[1].get("strict") for tool in tools))
 
 
 def with_parsed_calls(chat: Sequence[Mapping[str, Any]], template: str) -> list[_Object]:

@@ -49,7 +49,7 @@ def served(tmp_path_factory):
 
 
 def test_openais_chat_makes_a_round_trip(served):
-    options = {"tools": [{"type": "function", "function": FUNCTION}], "max_tokens": 60}
+    options = {"tools": [{"type": "function", "function": FUNCTION | {"strict": True}}], "max_tokens": 60}
     message = served.chat(ASK, **options).choices[0].message
     (call,) = message.tool_calls
     assert json.loads(call.function.arguments) == {"city": "Oslo"}

@@ -8,6 +8,7 @@ import pytest
 from strata_compile.engine.chat import encode_chat
 from strata_compile.engine.grammar import Grammars
 from strata_compile.engine.prompt import EncodedPrompt
+from strata_compile.engine.reasoning import reasoning_tags
 from strata_compile.engine.tools.calls import Calling
 from strata_compile.engine.tools.grammar import grammar_for
 from strata_compile.formats.errors import InputError
@@ -124,14 +125,39 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(name):
     ],
 )
 def test_a_schema_holds_after_any_reasoning(name, phase, answer, allowed):
-    tokenizer = tokenizer_for(name)
-    prompt = EncodedPrompt([], phase, Calling(BY_NAME[name], TOOLS), tokenizer)
-    grammar, taken = grammars(name).compile(grammar_for(prompt, schema={})), []
-    for token in [*tokenizer.encode(answer), min(tokenizer.stop_tokens)]:
-        taken.append(bool(np.unpackbits(grammar.allowed(), bitorder="little")[token]))
-        if not taken[-1] or grammar.take(token):
+    prompt = EncodedPrompt([], phase, Calling(BY_NAME[name], TOOLS), tokenizer_for(name))
+    assert allows(name, grammar_for(prompt, schema={}), tokenizer_for(name).encode(answer)) == allowed
+
+
+def allows(name, text, ids):
+    grammar = grammars(name).compile(text)
+    for token in [*ids, min(tokenizer_for(name).stop_tokens)]:
+        if not np.unpackbits(grammar.allowed(), bitorder="little")[token]:
+            return False
+        if grammar.take(token):
             break
-    assert all(taken) == allowed
+    return True
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_with_a_strict_tool_the_model_may_speak_or_call_but_not_break_the_schema(name):
+    tokenizer, syntax = tokenizer_for(name), BY_NAME[name]
+    tools = {"f": {"properties": {"a": {"enum": ["good"]}}, "required": ["a"]}}
+    calling, tags = Calling(syntax, tools, strict=True), reasoning_tags(tokenizer)
+    forced = grammar_for(EncodedPrompt([], "closed", calling, tokenizer), tool_choice="f")
+    call, words = tokenizer.decode(random_answer(name, forced, 0)), "So {a < b."
+    if name == "Harmony":
+        thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+        remark = "<|channel|>commentary<|message|>So<|end|><|start|>assistant"
+        starts = [("start", ""), ("start", thought), ("start", thought + remark)]
+        words = f"<|channel|>final<|message|>{words}"
+    else:
+        starts = [("start", ""), ("closed", words), ("opened", f"Hm{tags.closing}\n\n")]
+        starts.append(("start", f"\n{tags.opening}Hm{tags.closing}\n{words}"))
+    for phase, start in starts:
+        text = grammar_for(EncodedPrompt([], phase, calling, tokenizer))
+        answers = words, call, call.replace("good", "evil")
+        assert [allows(name, text, tokenizer.encode(start + each)) for each in answers] == [True, True, False]
 
 
 def chain(links, link):
