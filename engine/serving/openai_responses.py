@@ -296,13 +296,14 @@ class _ResponsesReply(Reply):
         elif block.kind == "reasoning":
             self._item_event("reasoning_text.done", block, text=block.text)
         elif self._is_custom(block):
+            self._input = "" if block.broken else self._input  # unlike half of a JSON text, half would run
             self._item_event("custom_tool_call_input.done", block, input=self._input)
         else:
             self._item_event("function_call_arguments.done", block, name=block.name, arguments=block.text)
         if block.kind != "call":
             self._item_event("content_part.done", block, part=self._part(block))
         item = self._item(block, "incomplete" if choice.was_cut or block.broken else "completed")
-        if self._body.stream or not block.broken:
+        if not block.broken:
             self._output.append(item)
         self._event("output_item.done", output_index=block.index, item=item)
 

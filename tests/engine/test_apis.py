@@ -122,7 +122,7 @@ def events_of(served, path, **body):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_chat_calls_tools_and_gets_their_results(model, served, stream):
     model.script, chats = CALLING, served.client.chat.completions
-    options = {"model": "any", "tools": [{"type": "function", "function": FUNCTION | {"strict": True}}]}
+    options = {"model": "any", "tools": [{"type": "function", "function": FUNCTION}]}
     if stream:
         with chats.stream(messages=ASK, stream_options={"include_usage": True}, **options) as events:
             assert [valid(event.chunk) for event in events if event.type == "chunk"]
@@ -314,6 +314,16 @@ def test_what_codex_sends_has_custom_hosted_and_grouped_tools(model, served):
     assert model.prompt.endswith(f"assistant:{model.script}\ntool:Done".replace("\\u00e9", "é"))
 
 
+def test_a_custom_tools_input_that_is_cut_off_cannot_be_run(model, served):
+    model.script = call("shell", {"input": "rm -r /tmp/old"})
+    limit = len(model.tokenizer.encode(model.script.partition("/old")[0]))
+    tools = [{"type": "custom", "name": "shell"}]
+    events = events_of(served, "/v1/responses", input="a", tools=tools, max_output_tokens=limit)
+    cut, said = (event["item"] for event in events if event["type"] == "response.output_item.done")
+    assert (cut["status"], cut["input"]) == ("incomplete", "")
+    assert events[-1]["response"]["output"] == [said] and said["content"][0]["text"].endswith("rm -r /tmp")
+
+
 def test_each_api_says_why_an_answer_ended(model, served, claude):
     def ending(**options):
         answer = claude.messages.create(**{"model": "any", "max_tokens": 99, "messages": ASK, **options})
@@ -345,6 +355,7 @@ def test_a_schema_that_fails_in_mid_answer_is_no_fault_of_the_server(model, serv
     assert (model.warm_ups, served.count("failed")) == before
 
 
+STRICT = FUNCTION | {"strict": True}
 IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
 
 
@@ -356,6 +367,18 @@ IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
             "messages",
             {"messages": ASK, "tools": [{"type": "web_search_20250305", "name": "a"}]},
             "web_search",
+        ),
+        # This model has no token that starts a call.
+        (
+            "messages",
+            {"messages": ASK, "tools": [{"name": "a", "input_schema": {}, "strict": True}]},
+            "`strict`",
+        ),
+        ("responses", {"input": "a", "tools": [{"type": "function", **STRICT}]}, "`strict`"),
+        (
+            "chat/completions",
+            {"messages": ASK, "tools": [{"type": "function", "function": STRICT}]},
+            "`strict`",
         ),
         ("messages", {"messages": ASK, "tool_choice": {"type": "any"}}, "`tool_choice`"),
         ("messages", {"messages": [{"role": "user", "content": "1" * 5000}]}, "prompt is too long"),
