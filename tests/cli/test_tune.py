@@ -30,6 +30,7 @@ def machine_file(folder, *archs):
     return folder / "machine.toml"
 
 
+@pytest.mark.stand_in_sweep(card=[])
 def test_a_tuned_artifact_gives_the_same_bits(model, card, tmp_path, request, monkeypatch):
     if request.node.callspec.params["card"] == "stand-in":  # whose times mean nothing
         monkeypatch.setattr(tune, "_REPLAYS", 1)

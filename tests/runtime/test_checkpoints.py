@@ -178,6 +178,7 @@ def test_a_layout_gives_the_weights_that_were_written(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss-bf16", "fp8"])
+@pytest.mark.stand_in_sweep(name=["gpt-oss"])
 def test_a_layout_runs(backend, tmp_path, name):
     _, weights = write(tmp_path / "model", name)
     for slots, share in ((None, 0), (0, 0), (2, 0.5), (2, 1)):

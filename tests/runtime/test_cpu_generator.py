@@ -24,7 +24,11 @@ PATHS = host_paths()
 # Paths differ in their width, dot product and primitives, and these types use all of them.
 ON_EVERY_PATH = ("F16", "BF16", "F8_BLOCK", "Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "IQ3_XXS")
 CASES = [(coding, PATHS[0]) for coding in CODINGS.values()]
-CASES += [(CODINGS[name], path) for name in ON_EVERY_PATH for path in PATHS[1:]]
+CASES += [
+    pytest.param(CODINGS[name], path, marks=[pytest.mark.exhaustive] * name.startswith("IQ"))
+    for name in ON_EVERY_PATH
+    for path in PATHS[1:]
+]
 every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
 
 

@@ -61,7 +61,7 @@ def assert_right(experts, weights):
 
 @pytest.mark.parametrize("slots", [None, 0])
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.stand_in_sweep(name=["gate-clamped", "gpt-oss-fused", "relu2"])
+@pytest.mark.stand_in_sweep(name=["gpt-oss-fused"])
 def test_each_form_that_a_gguf_can_state(backend, tmp_path, name, slots):
     generated = generate(tmp_path, name)
     asked = FORMS[name].get("form", Form())
@@ -77,6 +77,7 @@ def test_each_form_that_a_gguf_can_state(backend, tmp_path, name, slots):
 
 
 @pytest.mark.parametrize("gate", ["Q8_0", None])
+@pytest.mark.stand_in_sweep(gate=[None])
 def test_forms_that_no_file_states(backend, small, tmp_path, gate):
     gated = [
         Form("silu", 1.3, 1.2, 0.6, 1.1, -0.5, biased=True),

@@ -120,6 +120,7 @@ def test_a_bad_id_on_a_peers_layer_is_reported(generated, cards):
 
 
 @pytest.mark.parametrize("elements", [0, 7, 100_000, 5_000_001])
+@pytest.mark.stand_in_sweep(elements=[0, 7, 100_000])
 def test_back_to_back_handoffs_overwrite_nothing_unread(generated, cards, elements):
     values = [np.random.default_rng(seed).random(elements, np.float32) for seed in range(3)]
     with load(artifact_of(generated, "three stages"), backend=cards) as experts:

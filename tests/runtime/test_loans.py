@@ -93,6 +93,7 @@ def _totals(model):
     [(HALF, {}), (HALF, {"static": True}), (22, {}), (HALF, {"chunk_tokens": CONTEXT})],
     ids=["swapping", "static", "nearly all lent", "staged alone"],
 )
+@pytest.mark.stand_in_sweep(options=[{}])
 def test_a_borrowing_prompt_has_the_bits_of_one_that_fits(card, slots, options):
     expected = _expected()
     with _load(slots, **options) as model:

@@ -18,7 +18,9 @@ MIXED = ("RTX 3090", "RTX 4090", "RTX 5080")
 LAYOUTS = {"peer": {"layout": "peer"}, "split": {"layout": "split", "layer_split": tuple(range(1, 8))}}
 
 
-@pytest.mark.parametrize("slots", [8, 5], ids=["resident", "with misses"])
+@pytest.mark.parametrize(
+    "slots", [pytest.param(8, marks=pytest.mark.exhaustive), 5], ids=["resident", "with misses"]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_eight_mixed_cards_give_one_cards_bits(tiny, stand_in, layout, slots):
     """Even cards reach all the others directly, and odd ones only through the host."""
