@@ -128,7 +128,7 @@ class _Grammar:
 
     def calls(self, calling: Calling, names: list[str], parallel: bool) -> str:
         syntax = calling.syntax
-        choices = (self._call(syntax, name, {"type": "object", **calling.tools[name]}) for name in names)
+        choices = (self._call(syntax, name, {**calling.tools[name], "type": "object"}) for name in names)
         call = self._rule(_either(choices))
         more = f"({self._literal(syntax.separator)} {call})*" if parallel and syntax is not HARMONY else ""
         return f"{self._literal(syntax.opening[0], ' ')} {call} {more} {self._literal(syntax.closing)}"

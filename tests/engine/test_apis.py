@@ -14,7 +14,7 @@ from strata_compile.engine.grammar import GrammarError
 from strata_compile.engine.opening import open_model
 from strata_compile.engine.serving.errors import ApiError
 from strata_compile.engine.serving.inbox import Inbox
-from support.serving import KEY, serving
+from support.serving import KEY, serving, until
 
 anthropic = pytest.importorskip("anthropic")
 
@@ -347,12 +347,13 @@ def test_a_fault_in_a_stream_is_its_last_event(model, served, claude):
 
 
 def test_a_schema_that_fails_in_mid_answer_is_no_fault_of_the_server(model, served):
-    model.script, before = "a\a", (model.warm_ups, served.count("failed"))
+    model.script, warm_ups, refused = "a\a", model.warm_ups, served.count("refused")
     with pytest.raises(openai.BadRequestError, match="too complex"):
         served.chat(ASK)
     *_, last = served.client.responses.create(input="a", stream=True)
     assert valid(last).response.error.code == "invalid_prompt"
-    assert (model.warm_ups, served.count("failed")) == before
+    assert model.warm_ups == warm_ups
+    until(lambda: served.count("refused") >= refused + 2)  # a request counts after its last byte
 
 
 STRICT = FUNCTION | {"strict": True}

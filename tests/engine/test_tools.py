@@ -190,6 +190,13 @@ def test_an_arguments_type_is_found_however_many_ways_lead_to_it():
     assert calls_in(streamed(tokenizer, calling, ids)[2]) == [{"name": "f", "arguments": {"a": 1}}]
 
 
+def test_a_forced_call_has_an_object_of_arguments_whatever_type_its_tool_names():
+    tokenizer, calling = tokenizer_for("Granite"), Calling(BY_NAME["Granite"], {"f": {"type": "string"}})
+    text = grammar_for(EncodedPrompt([], "closed", calling, tokenizer), tool_choice="required")
+    calls = [f'<|tool_call|>[{{"name": "f", "arguments": {each}}}]' for each in ("{}", '"a"')]
+    assert [allows("Granite", text, tokenizer.encode(call)) for call in calls] == [True, False]
+
+
 def test_a_choice_needs_its_tool():
     prompt = EncodedPrompt([], "start", Calling(BY_NAME["GLM"], TOOLS), tokenizer_for("GLM"))
     assert grammar_for(prompt) is None
