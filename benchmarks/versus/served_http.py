@@ -46,7 +46,7 @@ class EngineSide(OurSide):
 
 
 def report(options: Options) -> Iterator[str]:
-    short, long, rounds = (4, 44, 1) if options.miniature else (32, 1056, 5)
+    short, long, rounds = (4, 44, 1) if options.miniature else (32, 1056, 3)
     with Setting(options) as setting, closing(Worker("served_http:EngineSide", {})) as bare:
         setting.prepare(_CASE)
         file, artifact = setting.file(_CASE.model), setting.new_path()
