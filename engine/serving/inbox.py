@@ -11,7 +11,7 @@ from contextlib import suppress
 from strata_compile.engine.generator import Piece
 from strata_compile.engine.serving.errors import ApiError
 
-_REST_SECONDS = 0.02
+_REST_SECONDS = 0.04
 
 
 class Inbox:
