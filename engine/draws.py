@@ -48,7 +48,7 @@ class Draws:
     def _next(self) -> Draw:
         uniform = self._random.random() if self._random else 0.0
         bias = self._amounts.bias() if self._amounts else None
-        allowed = self._grammar.allowed() if self._grammar else None
+        allowed = self._grammar.allowed if self._grammar else None
         return Draw(self._penalty, self._seen, *self._filters, uniform, bias, allowed, self._logits)
 
 

@@ -36,18 +36,20 @@ class Grammar:
         return Grammar(self._matcher.deep_copy())
 
     def allowed(self) -> NDArray[np.uint8]:
-        """A bit for each token that may come next, lowest first. Stop tokens may where the text is whole."""
-        bits = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(bits, np.uint8)
+        """A bit for each token that may come next, lowest first. Stop tokens may where the text is whole.
+
+        It is asked within a step that others share, so after a failure it allows all, and `take` raises.
+        """
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.full_like(bits, 0xFF) if self._matcher.is_error() else bits
 
     def take(self, token: int) -> bool:
         """Whether the answer is now complete, so that nothing may follow."""
         self._matcher.consume_token(token)
-        self._check()
+        self.check()
         return self._matcher.is_stopped()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS]
             raise GrammarError(f"The schema or grammar cannot be enforced: {cause}")
@@ -77,6 +79,7 @@ class Grammars:
                     threading.stack_size(usual)
             grammar = Grammar(matcher.result())
         grammar.allowed()  # which finds a grammar that no text can begin
+        grammar.check()
         return grammar
 
 

@@ -53,7 +53,7 @@ def _scores(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
         scores = scores.copy()
         scores[draw.bias.tokens] += draw.bias.amounts
     if draw.allowed is not None:
-        allowed = np.unpackbits(draw.allowed, count=len(scores), bitorder="little")
+        allowed = np.unpackbits(draw.allowed(), count=len(scores), bitorder="little")
         scores = np.where(allowed.view(np.bool_), scores, np.float32(-np.inf))
     return scores
 

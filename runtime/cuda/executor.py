@@ -135,7 +135,7 @@ class CudaExecutor:
         for n, draw in enumerate(() if greedy else draws):
             self._write_draw(n, draw)
         for draw in draws:
-            if draw.logits_out is not None:
+            if draw.logits_out is not None or draw.allowed:
                 self._sample_apart(batch, draws, greedy)
                 break
         else:
@@ -150,8 +150,6 @@ class CudaExecutor:
             _put_bits(
                 self._seen[n], np.packbits([False] if draw.seen is None else draw.seen, bitorder="little")
             )
-        if allowed is not None:
-            _put_bits(self._allowed[n], allowed)
         if bias is not None:
             row = self._bias[n]
             row[self._biased[n]] = 0
@@ -159,10 +157,15 @@ class CudaExecutor:
             row[bias.tokens] = bias.amounts
 
     def _sample_apart(self, batch: Batch, draws: Sequence[Draw], greedy: bool) -> None:
-        """The same kernels choose, but they overwrite the logits, so those are read first."""
+        """Masks are made while the cards work. Choosing overwrites the logits, so those are read first."""
         last = self._stages[-1]
-        rows = self._run(batch, batch.outputs, "logits") or self._shape_of(batch)[1]
         try:
+            rows = self._start(batch, batch.outputs, "logits") or self._shape_of(batch)[1]
+            for n, draw in enumerate(draws):
+                if draw.allowed:
+                    _put_bits(self._allowed[n], draw.allowed())
+            if len(self._stages) > 1:  # a replay is on the first stage's stream
+                self._wait()
             for n, draw in enumerate(draws):
                 if draw.logits_out is not None:
                     draw.logits_out[:] = last.read_logits(1, n)[0]
@@ -183,21 +186,31 @@ class CudaExecutor:
         ending: _Ending,
         run_experts: Callable[[Call], None] | None = None,
     ) -> list[Rows]:
-        """It waits even after an error, since the next step rewrites the record. A replay gives no rows."""
-        key = batch.rows, len(outputs), ending
-        self._write_record(batch, outputs)
+        """It waits even after an error, since the next step rewrites the record."""
         try:
-            if batch.mode == Mode.PROMPT or run_experts:
-                regime, rows = self._shape_of(batch)
-                self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
-                return rows
-            if key not in self._replays:
-                launch = partial(self._launch, *self._shape_of(batch), *key[1:], self._backend.launch)
-                self._replays[key] = self._backend.capture_launches(launch)
-            self._replays[key](None)
-            return []
+            return self._start(batch, outputs, ending, run_experts)
         finally:
             self._wait()
+
+    def _start(
+        self,
+        batch: Batch,
+        outputs: Sequence[int],
+        ending: _Ending,
+        run_experts: Callable[[Call], None] | None = None,
+    ) -> list[Rows]:
+        """A replay gives no rows."""
+        key = batch.rows, len(outputs), ending
+        self._write_record(batch, outputs)
+        if batch.mode == Mode.PROMPT or run_experts:
+            regime, rows = self._shape_of(batch)
+            self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
+            return rows
+        if key not in self._replays:
+            launch = partial(self._launch, *self._shape_of(batch), *key[1:], self._backend.launch)
+            self._replays[key] = self._backend.capture_launches(launch)
+        self._replays[key](None)
+        return []
 
     def _shape_of(self, batch: Batch) -> tuple[Regime, list[Rows]]:
         """It readies each stage's pool."""

@@ -130,7 +130,7 @@ class StageProgram:
         return self._program.greedy if greedy else self._program.sampled
 
     def choose(self, rows: Rows, outputs: int, *, greedy: bool) -> None:
-        """From the logits of a head that has finished."""
+        """From the logits of a head that has finished, or is ahead in the stream."""
         for n, launch in enumerate(self.choosers(greedy=greedy)):
             self._launch(launch, rows, outputs, early=n > 0)
 

@@ -47,7 +47,8 @@ class Draw:
     min_p: float = 0.0
     uniform: float = 0.0  # the random number, from 0 up to 1
     bias: Bias | None = None
-    allowed: NDArray[np.uint8] | None = None  # a bit for each token that may be drawn, the lowest first
+    # Gives a bit for each token that may be drawn, the lowest first. A card makes the logits meanwhile.
+    allowed: Callable[[], NDArray[np.uint8]] | None = None
     logits_out: NDArray[np.float32] | None = None  # [vocabulary]: gets the model's own logits
 
     @property

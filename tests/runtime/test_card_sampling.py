@@ -14,7 +14,7 @@ SEEN = np.random.default_rng(0).random(SHAPE.vocabulary) < 0.5
 
 
 def _mask(tokens):
-    return np.packbits(np.isin(np.arange(SHAPE.vocabulary), tokens), bitorder="little")
+    return lambda: np.packbits(np.isin(np.arange(SHAPE.vocabulary), tokens), bitorder="little")
 
 
 def _bias(seed, count):
@@ -52,7 +52,7 @@ def _shares(logits, draw):
         scores[draw.bias.tokens] += draw.bias.amounts
     if draw.allowed is not None:
         tokens = np.arange(len(scores))
-        scores[draw.allowed[tokens // 8] >> tokens % 8 & 1 == 0] = -np.inf
+        scores[draw.allowed()[tokens // 8] >> tokens % 8 & 1 == 0] = -np.inf
     order = np.argsort(-scores)[: draw.top_k or None]
     ratios = np.exp((scores[order] - scores.max()) / max(draw.temperature, 1e-12))
     kept = (ratios.cumsum() - ratios < draw.top_p * ratios.sum()) & (ratios >= draw.min_p)

@@ -46,7 +46,9 @@ def _answers(model):
     logits = []
     for count, mode in steps:
         logits += [*model.logits([Feed(sequence, tokens[model.length(sequence) :][:count])], mode)]
-    return np.array(logits), model.sample([Feed(sequence, tokens[-1:])], Mode.DECODE, [Draw()])
+    every_eighth = Draw(allowed=lambda: np.full(SHAPE.vocabulary // 8, 1, np.uint8))
+    feeds = [Feed(sequence, tokens[-1:])]
+    return np.array(logits), [model.sample(feeds, Mode.DECODE, [draw]) for draw in (Draw(), every_eighth)]
 
 
 @pytest.mark.usefixtures("_cards")
@@ -62,10 +64,10 @@ def _answers(model):
 def test_every_layout_gives_one_cards_bits(shape, layout):
     slot_limits, options = LAYOUTS[layout]
     with shape.load("cuda") as one:
-        logits, token = _answers(one)
+        logits, tokens = _answers(one)
     with shape.load("cuda", *slot_limits, **options) as several:
         assert len(several.experts.residency) == len(slot_limits)
         theirs = _answers(several)
     assert np.isfinite(logits).all()
     np.testing.assert_array_equal(theirs[0], logits)
-    assert theirs[1] == token
+    assert theirs[1] == tokens
