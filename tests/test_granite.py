@@ -67,8 +67,8 @@ def test_it_answers_a_conversation_and_reuse_changes_no_token(prepared, backend,
         first = model.generate(chat, max_tokens=12)
         chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "The smallest?"}]
         reusing = model.generate(chat, max_tokens=12)
-        model.generate([1], max_tokens=1)
+    with engine.load(artifact, backend=backend) as model:
         fresh = model.generate(chat, max_tokens=12)
     assert "Pacific" in first.text and "Arctic" in reusing.text
-    assert (reusing.reused_tokens, fresh.reused_tokens) == (first.prompt_tokens, 0)
+    assert reusing.reused_tokens >= first.prompt_tokens + len(first.tokens) - 1 and not fresh.reused_tokens
     assert reusing.tokens == fresh.tokens

@@ -90,7 +90,7 @@ def serving(artifact, *flags):
     variables = {name: value for name, value in os.environ.items() if name != "STRATA_API_KEY"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as server:
         try:
-            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
+            port = next(int(found[1]) for line in server.stderr if (found := re.search(r":(\d+)/v1", line)))
             yield ask
         finally:
             server.kill()
