@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from strata_compile.codegen.stalls import with_safe_stalls
 from strata_compile.formats.errors import InputError, StrataError
 
 
@@ -95,7 +96,8 @@ def compile_source(source: str, arch: str) -> Compiled:
             raise StrataError(
                 f"NVRTC could not compile the kernels for {arch} ({status.name}):\n{errors[:2000]}"
             )
-        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(with_safe_stalls(cubin, arch), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -33,6 +33,7 @@ from strata_compile.runtime.cuda.arguments import (
     fill_arguments,
 )
 from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.few_rows import FewRows
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.patience import Patience
 from strata_compile.runtime.cuda.prompts import Prompts
@@ -41,10 +42,6 @@ from strata_compile.runtime.cuda.tables import CardLayer, card_layers, enter_pin
 from strata_compile.runtime.view import View
 
 _FETCH_BLOCKS = 8  # that `route` adds to fetch x from host memory
-# The chance that another token has a pair's expert. On an H200, two tokens of Qwen3-30B take 15 µs apart and
-# 18 as a window, and four take the same either way.
-_MOST_SHARED = 0.1
-_DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes up for that, by up to 5%
 
 
 class CardRunner:
@@ -67,8 +64,9 @@ class CardRunner:
         mailbox = context.allocate_host(mailbox_bytes(self._model, cpu_tokens))
         self.mailbox = Mailbox(mailbox, self._model, cpu_tokens)
         self.patience = context.own(Patience(context, self.mailbox), Patience.close)
-        self._capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
-        self._prompts = Prompts(self._model, self.launches, self.lane, self._capacity)
+        capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
+        self._prompts = Prompts(self._model, self.launches, self.lane, capacity)
+        self._few_rows = FewRows(self._model, self.launches, capacity)
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self.spares = range(0)  # their addresses
@@ -119,11 +117,11 @@ class CardRunner:
             arguments.slots = Slots(arguments.ids, layer.first_slot, layer.slot_step, layer.residents)
         else:
             self._route(arguments, lane, early=early)
-        self._gate_up(arguments, lane)
-        if self._go_apart(call.tokens) and layer.kernels.down:
-            lane.launch(layer.kernels.down, arguments, grid_yz=(1, call.tokens), early=join())
+        self._few_rows.gate_up(layer.kernels, arguments, lane, early=early)
+        if down := self._few_rows.summing_down(layer.kernels, call.tokens):
+            lane.launch(down, arguments, grid_yz=(1, call.tokens), early=join())
         else:
-            self._launch_window(layer.kernels.window_down, arguments, lane, waves=_DOWN_WAVES)
+            self._few_rows.down_to_rows(layer.kernels, arguments, lane, early=early)
             self.combine(arguments, lane, early=join())
 
     def _start_addend(self, call: Call, lane: Lane) -> Callable[[], bool]:
@@ -159,9 +157,10 @@ class CardRunner:
         for round_ in range(self._rounds(layer, arguments.tokens)):
             arguments.round = round_
             self._route(arguments, lane, early=early)
-            self._gate_up(arguments, lane)
-            self._launch_window(layer.kernels.window_down, arguments, lane, waves=_DOWN_WAVES)
-            early, arguments.far_x = self.launches.dependent_launch, 0
+            early = self.launches.dependent_launch
+            self._few_rows.gate_up(layer.kernels, arguments, lane, early=early)
+            self._few_rows.down_to_rows(layer.kernels, arguments, lane, early=early)
+            arguments.far_x = 0
         if arguments.cpu.mailbox:
             self._launch_by_pair(self.launches.collect, arguments, lane)
 
@@ -199,10 +198,6 @@ class CardRunner:
             layer=call.layer.index,
         )
 
-    def _go_apart(self, tokens: int) -> bool:
-        """Where tokens seldom share an expert, each goes by itself, which takes two kernels fewer."""
-        return (tokens - 1) * self._model.top_k <= _MOST_SHARED * self._model.experts
-
     def _cpu(self, layer: CardLayer) -> Cpu:
         box, share = self.mailbox, round(self._settings.cpu_share * WHOLE_SHARE)
         addresses = box.address, box.ids_address, box.x_address, box.rows_address
@@ -223,14 +218,6 @@ class CardRunner:
             jobs = fill_arguments(self.scratch.jobs)
             lane.launch(layer.kernels.fill, *jobs, early=self.launches.dependent_launch)
 
-    def _gate_up(self, arguments: CallArguments, lane: Lane) -> None:
-        kernels, early = self.layers[arguments.layer].kernels, self.launches.dependent_launch
-        if self._go_apart(arguments.tokens) and kernels.gate_up:
-            self._launch_by_pair(kernels.gate_up, arguments, lane)
-        else:
-            lane.launch(kernels.prepare, arguments, grid_yz=(1, arguments.tokens), early=early)
-            self._launch_window(kernels.window_gate_up, arguments, lane, waves=1)
-
     def _ask_cpu(self, arguments: CallArguments, lane: Lane) -> None:
         """For a prompt's pairs whose experts are not pinned, a mailbox full of tokens at a time."""
         request, most = CallArguments.from_buffer_copy(arguments), self.mailbox.most_tokens
@@ -244,9 +231,3 @@ class CardRunner:
     def _launch_by_pair(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
         grid_yz = self._model.top_k, arguments.tokens
         lane.launch(kernel, arguments, grid_yz=grid_yz, early=self.launches.dependent_launch)
-
-    def _launch_window(self, kernel: Kernel, arguments: CallArguments, lane: Lane, waves: int) -> None:
-        blocks = min(
-            waves * self._capacity[kernel.name], kernel.blocks * arguments.tokens * self._model.top_k
-        )
-        lane.launch(replace(kernel, blocks=blocks), arguments, early=self.launches.dependent_launch)

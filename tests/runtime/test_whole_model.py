@@ -34,7 +34,7 @@ def window_kernels_as_for(size, monkeypatch):
     if size == "large":
         monkeypatch.setattr("strata_compile.codegen.dense.linear._MOST_REREAD_BYTES", 0)
     else:
-        monkeypatch.setattr("strata_compile.runtime.cuda.card._MOST_SHARED", 100)
+        monkeypatch.setattr("strata_compile.runtime.cuda.few_rows._MOST_SHARED", 100)
 
 
 @pytest.mark.parametrize("name", SHAPES)
