@@ -2,8 +2,9 @@
 templates/experts/route.cuh is held to it by a test. All of it is integers, so that they agree exactly.
 
 A *cache* is one layer's experts at home on one card, and a *step* is one call of that layer on a token or
-a window. An expert's score is its rate of use over about 8 steps, plus twice that over about 128, plus an
-eighth of its rate in the profile. Of two equal scores, the lower id counts as lower.
+a window. An expert's score is its rate of use over about 8 tokens, plus twice that over about 128, plus an
+eighth of its rate in the profile. Of two equal scores, the lower id counts as lower. A window's rows count
+one after the other. Those that are *taken back* before the next step then count as if they had not been.
 
 In a step, the misses are taken in rising score. The CPU takes its share from the start, and caches nothing.
 From the end, as many as possible evict the lowest-scored residents that the step does not use. Those between
@@ -13,7 +14,7 @@ A prompt is no step. Its misses are streamed, and it leaves scores and residents
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,20 +22,26 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.manifest import HEAT_TOKENS, Manifest
 
-ALWAYS = 1 << 19  # the rate of an expert that every step uses
+ALWAYS = 1 << 19  # the rate of an expert that every token uses
 WHOLE_SHARE = 1 << 16
 _FAST_SHIFT, _SLOW_SHIFT, _PRIOR_SHIFT = 3, 7, 3
 _SCORE_BITS = 21  # a score is at most 3.125 × ALWAYS
-_STATE = ("at_home", "resident", "pinned", "prior", "fast", "slow", "credit")  # the arrays of `Caches`
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 Rates = NDArray[np.int32]
 Keys = NDArray[np.signedinteger]
+Rows = NDArray[np.uint8]  # each is a set of a step's rows, as bits
 
 
 def score(fast: Rates, slow: Rates, prior: Rates) -> Rates:
     return fast + 2 * slow + (prior >> _PRIOR_SHIFT)
+
+
+def _train(fast: Rates, slow: Rates, used: Flags) -> None:
+    target = used * np.int32(ALWAYS)
+    fast += (target - fast) >> _FAST_SHIFT
+    slow += (target - slow) >> _SLOW_SHIFT
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,9 @@ class Caches:
     fast: Rates
     slow: Rates
     credit: Integers  # [caches]: the part of a miss that the CPU is owed
+    window: Rates  # [caches, 3, experts]: the rows that used each in the latest window, and the rates before
+    window_rows: Rows  # [caches]: all of that window's, or none if the latest step was one token
+    taken_back: Rows  # [caches]
     cpu_share: int  # of WHOLE_SHARE
     static: bool
 
@@ -79,19 +89,39 @@ class Caches:
     ) -> "Caches":
         """`heat` is each expert's uses in HEAT_TOKENS tokens of the profile."""
         prior = np.minimum(heat, HEAT_TOKENS).astype(np.int32) * (ALWAYS // HEAT_TOKENS)
-        state = np.zeros_like(prior), prior.copy(), np.zeros(len(prior), np.int64)
-        return cls(at_home, resident, at_home.copy(), prior, *state, round(cpu_share * WHOLE_SHARE), static)
+        count, experts = prior.shape
+        return cls(
+            at_home,
+            resident,
+            pinned=at_home.copy(),
+            prior=prior,
+            fast=np.zeros_like(prior),
+            slow=prior.copy(),
+            credit=np.zeros(count, np.int64),
+            window=np.zeros((count, 3, experts), np.int32),
+            window_rows=np.zeros(count, np.uint8),
+            taken_back=np.zeros(count, np.uint8),
+            cpu_share=round(cpu_share * WHOLE_SHARE),
+            static=static,
+        )
 
     def some(self, which: slice) -> "Caches":
         """They share their state with these."""
-        arrays = {name: each[which] for name, each in vars(self).items() if name in _STATE}
-        return replace(self, **arrays)
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: each[which] for name, each in values.items() if np.ndim(each)})
 
     def step(self, routed: Flags) -> Outcome:
-        used = routed & self.at_home
-        target = used * np.int32(ALWAYS)
-        self.fast += (target - self.fast) >> _FAST_SHIFT
-        self.slow += (target - self.slow) >> _SLOW_SHIFT
+        """`routed` is [rows, caches, experts]."""
+        if self.window_rows.any():
+            self._settle_window()
+        rows = routed & self.at_home
+        if len(rows) > 1:
+            self.window[:, 0] = np.packbits(rows, axis=0, bitorder="little")[0]
+            self.window[:, 1], self.window[:, 2] = self.fast, self.slow
+            self.window_rows[:], self.taken_back[:] = (1 << len(rows)) - 1, 0
+        for row in rows:
+            _train(self.fast, self.slow, row)
+        used = np.asarray(rows.any(axis=0)) if len(rows) > 1 else rows[0]
         missed = used & ~self.resident
         fetched = np.zeros(missed.shape, bool)
         # Misses are few, so from here on they are flat indices, by cache and then by rising score.
@@ -117,6 +147,15 @@ class Caches:
         missed = routed & self.at_home & ~self.resident
         fetched = missed & self.pinned & (self.cpu_share < WHOLE_SHARE)
         return Outcome(fetched, missed & ~fetched)
+
+    def _settle_window(self) -> None:
+        for cache in np.flatnonzero(self.window_rows & self.taken_back):
+            used_rows, self.fast[cache], self.slow[cache] = self.window[cache]
+            kept = int(self.window_rows[cache] & ~self.taken_back[cache])
+            for row in range(kept.bit_length()):
+                if kept >> row & 1:
+                    _train(self.fast[cache], self.slow[cache], used_rows >> row & 1 > 0)
+        self.window_rows[:] = 0
 
     @property
     def _id_bits(self) -> int:

@@ -33,7 +33,7 @@ class Scratch:
     tile_counts: int  # and how many of those each round has
     jobs: int  # the fills that route asks for
     experts: int  # per layer and expert: where it is, its scores and its counts
-    counters: int  # the requests made of the CPU, and per layer what it is owed
+    counters: int  # the requests made of the CPU, and per layer what one step leaves to the next
     x: int  # this and the next three carry NumPy arguments to the card and back
     ids: int
     weights: int
@@ -76,7 +76,7 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         tile_counts=align((2 + model.experts) * 4),
         jobs=align(8 + model.experts * _JOB_BYTES),
         experts=align(len(model.layers) * model.experts * _EXPERT_BYTES),
-        counters=align(4 + 4 * len(model.layers)),
+        counters=align(4 + 8 * len(model.layers)),
         x=align(chunk_tokens * hidden * 4),
         ids=align(pairs * 8),
         weights=align(pairs * 4),

@@ -69,7 +69,7 @@ def _fates(caches: Caches, cells: Ints, tokens: Ints) -> Ints:
     for token, used in enumerate(by_token):
         routed = np.zeros(size + 1, bool)  # the last is for −1
         routed.put(used, True)
-        outcome = caches.step(routed[:size].reshape(shape))
+        outcome = caches.step(routed[:size].reshape(1, *shape))
         fetched[token], on_cpu[token] = outcome.fetched.take(used), outcome.on_cpu.take(used)
     fates: Ints = np.where(by_token < 0, _HIT, _FETCHED * fetched + _ON_CPU * on_cpu)
     return fates.swapaxes(0, 1)

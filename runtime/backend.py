@@ -98,6 +98,12 @@ class Backend(Protocol):
     def run(self, call: Call, stream: int | None = None) -> None:
         """Starts a call. One on host tensors has finished when this returns."""
 
+    def take_back(self, rows: int, end_layer: int) -> None:
+        """Those rows, as bits, of the latest window of each layer below `end_layer` are to train no scores.
+
+        That window has finished, and the next call has not begun. A call of one token is no window.
+        """
+
     def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None: ...
 
     def capture(self, steps: Sequence[Call | Transfer]) -> Callable[[int | None], None]:

@@ -1,6 +1,8 @@
 """Runs any artifact on the CPU, from the model's file. Slots and owners are followed, but hold no copies."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,7 @@ from strata_compile.formats.eviction import Caches
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.backend import Call, Memory, Slot, Stage, Transfer, bad_id_error, stage_cards
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.pool import CpuPool
@@ -37,6 +40,9 @@ class CpuBackend:
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):
             allow_interrupt()
             self._run_chunk(chunk)
+
+    def take_back(self, rows: int, end_layer: int) -> None:
+        self._caches.taken_back[: bisect_left(self._places, end_layer, key=itemgetter(1))] |= rows
 
     def hand_off(self, transfer: Transfer, streams: tuple[int | None, int | None] = (None, None)) -> None:
         np.asarray(transfer.target)[...] = np.asarray(transfer.source)
@@ -67,10 +73,7 @@ class CpuBackend:
 
     def follow(self, ids: NDArray[np.int32], *, is_prompt: bool) -> None:
         """Counts what the cards would have done in a step of the whole model: [MoE layers, rows, top_k]."""
-        shape = len(ids), self._model.experts
-        keys = ids + np.arange(len(ids))[:, None, None] * self._model.experts
-        pairs = np.bincount(keys.ravel(), minlength=shape[0] * shape[1]).reshape(shape)
-        self._follow(slice(None), pairs[self._ranks], is_prompt=is_prompt)
+        self._follow(slice(None), ids[self._ranks], is_prompt=is_prompt)
 
     def release(self, layer: int) -> None:
         """For callers that go through a model larger than memory, a layer at a time."""
@@ -89,20 +92,30 @@ class CpuBackend:
         x, weights = (to_float32(np.asarray(view), view.dtype) for view in (call.x, call.weights))
         ids = np.asarray(call.ids)
         valid = (ids >= 0) & (ids < self._model.experts)
-        rows = self.pool.compute(call.layer.index, x, np.where(valid, ids, -1).astype(np.int32))
+        known = np.where(valid, ids, -1).astype(np.int32)
+        rows = self.pool.compute(call.layer.index, x, known)
         if not valid.all():
             self._refused, rows[~valid] = call.layer.index, np.nan
         y = np.zeros(x.shape, np.float32)
         with np.errstate(all="ignore"):
             for k in range(self._model.top_k):
                 y += weights[:, k, None] * rows[:, k]
-        rank, pairs = self._rank[call.layer.index], np.bincount(ids[valid], minlength=self._model.experts)
-        self._follow(slice(*np.searchsorted(self._ranks, [rank, rank + 1])), pairs, is_prompt=call.is_prompt)
+        rank = self._rank[call.layer.index]
+        which = slice(*np.searchsorted(self._ranks, [rank, rank + 1]))
+        self._follow(which, known[None], is_prompt=call.is_prompt)
         np.asarray(call.y)[...] = to_stored(y, call.y.dtype)
 
-    def _follow(self, which: slice, pairs: NDArray[np.int64], *, is_prompt: bool) -> None:
-        caches = self._caches.some(which)
-        outcome = (caches.stream if is_prompt else caches.step)(pairs > 0)
+    def _follow(self, which: slice, ids: NDArray[np.int32], *, is_prompt: bool) -> None:
+        """`ids` is [those caches or 1, rows, top_k], in which −1 is no expert."""
+        caches, columns = self._caches.some(which), 1 + self._model.experts
+        keys = 1 + ids + np.arange(len(ids))[:, None, None] * columns
+        pairs = np.bincount(keys.ravel(), minlength=len(ids) * columns).reshape(-1, columns)[:, 1:]
+        if is_prompt or ids.shape[1] > WINDOW_TOKENS:
+            outcome = caches.stream(pairs > 0)
+        else:
+            routed = np.zeros((ids.shape[1], len(ids) * columns), bool)
+            routed[np.arange(len(routed))[:, None], keys] = True
+            outcome = caches.step(routed.reshape(len(routed), -1, columns)[..., 1:])
         missed = outcome.fetched | outcome.on_cpu
         shares = np.stack([caches.at_home, missed, outcome.on_cpu])
         self._counts[:, which] += np.concatenate([pairs * shares, outcome.fetched[None]])

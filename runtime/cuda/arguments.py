@@ -35,7 +35,7 @@ class Slots(ctypes.Structure):
 
 class Cpu(ctypes.Structure):
     _fields_ = (
-        *((name, c_uint64) for name in ("mailbox", "ids", "x", "rows", "requests", "credit")),
+        *((name, c_uint64) for name in ("mailbox", "ids", "x", "rows", "requests")),
         ("share", c_int32),
     )
 
@@ -58,6 +58,7 @@ class CallArguments(ctypes.Structure):
         *((name, c_uint64) for name in ("inner", "experts", "biases", "inputs", "rows", "status")),
         *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
         *((name, c_uint64) for name in ("far_x", "far_rows", "is_far", "jobs", "first_spare", "spare_bytes")),
+        *((name, c_uint64) for name in ("cache", "taken_back")),
         ("cpu", Cpu),
         ("prompt", Prompt),
         ("addend", c_uint64),
@@ -75,7 +76,9 @@ EXPERT = np.dtype(
     [
         ("matrices", np.uint64, 3),
         ("slot", np.uint64),
-        *((name, np.int32) for name in ("fast", "slow", "prior", "turn")),
+        *((name, np.int32) for name in ("fast", "slow", "prior")),
+        ("turn", np.int16),
+        ("used_rows", np.uint16),
         *((name, np.uint32) for name in ("pairs", "missed_pairs", "cpu_pairs", "fetches")),
     ]
 )

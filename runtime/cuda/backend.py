@@ -207,6 +207,10 @@ class CudaBackend:
             self._cut_short = True
             raise
 
+    def take_back(self, rows: int, end_layer: int) -> None:
+        for runner in self.runners.values():
+            runner.taken_back[:end_layer] |= rows
+
     def _require_whole(self) -> None:
         """Only Ctrl-C is kept out of a layer's launches. Another signal's handler may raise among them."""
         if self._cut_short:

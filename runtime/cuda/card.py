@@ -59,6 +59,9 @@ class CardRunner:
         self._sizes_for = lru_cache(maxsize=16)(partial(scratch_for, self._model))
         self.message = context.allocate(handoff_bytes(self._model, chunk_tokens)) if manifest.cards[1:] else 0
         self.status = Status.from_address(context.allocate_host(ctypes.sizeof(Status)))
+        layers = self._model.layer_count
+        self._taken_back_at = context.allocate_host(layers)
+        self.taken_back = np.asarray(View.packed(self._taken_back_at, (layers,), "uint8", None, None))
         # Taken now, in case the experts leave nothing more to pin.
         cpu_tokens = request_tokens(self._model, chunk_tokens)
         mailbox = context.allocate_host(mailbox_bytes(self._model, cpu_tokens))
@@ -81,7 +84,7 @@ class CardRunner:
 
     def start(self, manifest: Manifest, arena: Arena, matrices: NDArray[np.uint64]) -> None:
         """A card that starts without the CPU's help never asks for it."""
-        self.lane.upload(self.scratch.counters, np.zeros(1 + len(arena.layers), np.int32))
+        self.lane.upload(self.scratch.counters, np.zeros(1 + 2 * len(arena.layers), np.int32))
         self.settle(arena, first_tables(manifest, arena), matrices, arena.spares)
         self._cpu_shares &= any(layer.uses_cpu for layer in self.layers.values())
 
@@ -190,6 +193,8 @@ class CardRunner:
             rows=scratch.rows,
             status=ctypes.addressof(self.status),
             experts=layer.table if layer else 0,
+            cache=layer.cache if layer else 0,
+            taken_back=self._taken_back_at + call.layer.index,
             jobs=scratch.jobs,
             first_spare=spares.start,
             spare_bytes=self._model.largest_slot_bytes,
@@ -201,7 +206,7 @@ class CardRunner:
     def _cpu(self, layer: CardLayer) -> Cpu:
         box, share = self.mailbox, round(self._settings.cpu_share * WHOLE_SHARE)
         addresses = box.address, box.ids_address, box.x_address, box.rows_address
-        return Cpu(*addresses, requests=self.scratch.counters, credit=layer.credit, share=share)
+        return Cpu(*addresses, requests=self.scratch.counters, share=share)
 
     def _rounds(self, layer: CardLayer, tokens: int) -> int:
         """More than one if the call could miss more experts than victims and spare slots can take."""

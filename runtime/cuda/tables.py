@@ -30,7 +30,7 @@ class CardLayer:
     first_slot: int  # with `slot_step`, where a wholly resident layer's experts lie
     slot_step: int
     table: int  # the address of its `Expert` records
-    credit: int  # and of what the CPU is owed
+    cache: int  # and of its `Cache`
     residents: int
     on_host: int
     evictable: int  # residents that are pinned too
@@ -98,7 +98,7 @@ def card_layers(
             first_slot=first,
             slot_step=second[0] - first if second else 1,
             table=scratch.experts + position * tables[0].nbytes,
-            credit=scratch.counters + 4 + 4 * position,
+            cache=scratch.counters + 4 + 8 * position,
             residents=residents,
             on_host=on_host,
             evictable=evictable,

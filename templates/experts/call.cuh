@@ -92,11 +92,18 @@ enum Turn { NO_TURN = -1, ON_CPU = -2, ELSEWHERE = -3 };  // the last for good: 
 // What a card knows about one expert of one layer.
 struct alignas(16) Expert {
     Job where;              // no matrices unless it is pinned, and no slot unless it is resident
-    int fast, slow, prior;  // rates of use, as in formats/eviction.py
-    int turn;               // in the call under way: its place in the queue for spare slots, or one of Turn
+    int fast, slow, prior;  // rates of use, as in formats/eviction.py, but before the latest step
+    short turn;             // in the call under way: its place in the queue for spare slots, or one of Turn
+    unsigned short used_rows;  // those of the latest step that used it, as bits
     unsigned pairs, missed_pairs, cpu_pairs, fetches;
 
     INLINE bool only_cpu() const { return turn != ELSEWHERE && !where.slot && !where.matrices[0]; }
+};
+
+// What one step of a layer leaves to the next.
+struct Cache {
+    int credit;  // the part of a miss that the CPU is owed
+    int rows;
 };
 
 // A request to the CPU, in mapped host memory, as runtime/cpu/mailbox.py lays it out.
@@ -113,7 +120,6 @@ struct Cpu {
     int* ids;
     float *x, *rows;
     unsigned* requests;  // how many this card has made. A replay freezes arguments, so the count lives here
-    int* credit;         // this layer's
     int share;
 };
 
@@ -156,6 +162,8 @@ struct Call {
     Jobs* jobs;
     char* first_spare;
     size_t spare_bytes;
+    Cache* cache;                        // this layer's
+    volatile unsigned char* taken_back;  // rows of its latest window, as bits, in mapped host memory
     Cpu cpu;
     Prompt prompt;
     const float* addend;  // [tokens, HIDDEN], which is added to y; or null

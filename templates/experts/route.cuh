@@ -12,9 +12,10 @@ constexpr int THREAD_EXPERTS = ceil_div(EXPERTS, HELPER_THREADS);
 struct Routing {
     enum Role : unsigned char { OTHER, IDLE, MISSED };  // an idle expert may be evicted, a missed one fetched
     char* slot[EXPERTS];
-    unsigned pairs[EXPERTS], key[EXPERTS];  // a key is the score above the id, so no two are equal
+    unsigned pairs[EXPERTS], used_rows[EXPERTS], key[EXPERTS];  // a key is the score above the id, so no two are equal
     short turn[EXPERTS], job[EXPERTS];
     Role role[EXPERTS];
+    unsigned taken_back;
 
     // A whole warp calls these three.
     INLINE int count(Role wanted) const {
@@ -38,7 +39,7 @@ struct Routing {
         credit += call.cpu.share * misses;
         const int for_cpu = credit / WHOLE_SHARE, swaps = min(misses - for_cpu, count(IDLE));
         const int queued = misses - for_cpu - swaps;
-        if (call.cpu.mailbox && threadIdx.x == 0) *call.cpu.credit = credit % WHOLE_SHARE;
+        if (call.cpu.mailbox && threadIdx.x == 0) call.cache->credit = credit % WHOLE_SHARE;
 
         unsigned miss_floor = 0, idle_floor = 0;
         for (int n = -for_cpu; n < queued + swaps; n++) {
@@ -64,6 +65,16 @@ template <int QUARTER> INLINE void store_quarter(Expert* to, const Expert& exper
     ((uint4*)to)[QUARTER] = ((const uint4*)&expert)[QUARTER];
 }
 
+// Moves the rates on by one token for each of these rows.
+INLINE void train(Expert& expert, unsigned rows) {
+#pragma unroll 1
+    for (; rows; rows &= rows - 1) {
+        const int target = expert.used_rows & rows & -rows ? ALWAYS : 0;
+        expert.fast += (target - expert.fast) >> 3;
+        expert.slow += (target - expert.slow) >> 7;
+    }
+}
+
 // Round 0. Each thread keeps some experts in `own`, and writes them back changed.
 INLINE void step(const Call& call, Routing& all, Expert (&own)[THREAD_EXPERTS], int credit) {
     bool any_missed = false;
@@ -73,11 +84,12 @@ INLINE void step(const Call& call, Routing& all, Expert (&own)[THREAD_EXPERTS], 
         Expert& expert = own[i];
         const bool at_home = expert.turn != ELSEWHERE, used = at_home && all.pairs[e];
         const bool pinned = expert.where.matrices[0], missed = used && !expert.where.slot;
-        expert.fast += (used * ALWAYS - expert.fast) >> 3;
-        expert.slow += (used * ALWAYS - expert.slow) >> 7;
+        expert.used_rows = all.used_rows[e];
+        Expert trained = expert;  // its own rates wait until it is known which rows are kept
+        train(trained, (1 << call.tokens) - 1);
         expert.pairs += used ? all.pairs[e] : 0;
         expert.missed_pairs += missed ? all.pairs[e] : 0;
-        all.key[e] = unsigned(expert.fast + 2 * expert.slow + (expert.prior >> 3)) << ID_BITS | e;
+        all.key[e] = unsigned(trained.fast + 2 * trained.slow + (expert.prior >> 3)) << ID_BITS | e;
         all.role[e] = !pinned ? all.OTHER : missed ? all.MISSED : expert.where.slot && !used ? all.IDLE : all.OTHER;
         all.turn[e] = !at_home ? ELSEWHERE : missed && !pinned ? ON_CPU : NO_TURN;
         any_missed |= missed && pinned;
@@ -87,7 +99,10 @@ INLINE void step(const Call& call, Routing& all, Expert (&own)[THREAD_EXPERTS], 
         if (threadIdx.x < WARP) jobs = all.deal(call, credit);
         __syncthreads();
     }
-    if (threadIdx.x == 0) call.jobs->count = jobs;
+    if (threadIdx.x == 0) {
+        call.jobs->count = jobs, call.cache->rows = call.tokens;
+        if (all.taken_back) *call.taken_back = 0;
+    }
 
 #pragma unroll
     for (int i = 0, e = threadIdx.x; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) {
@@ -135,16 +150,20 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
     Expert own[THREAD_EXPERTS];
 #pragma unroll
     for (int i = 0, e = t; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) own[i] = load_expert(call.experts + min(e, EXPERTS - 1));
-    const int credit = call.cpu.mailbox ? __ldcg(call.cpu.credit) : 0;
-    for (int e = t; e < EXPERTS; e += HELPER_THREADS) all.pairs[e] = 0, all.job[e] = -1;
+    const int credit = call.round ? 0 : __ldcg(&call.cache->credit), earlier_rows = call.round ? 0 : __ldcg(&call.cache->rows);
+    for (int e = t; e < EXPERTS; e += HELPER_THREADS) all.pairs[e] = all.used_rows[e] = 0, all.job[e] = -1;
+    // Single tokens are spared the trip to the host.
+    if (t == 0) all.taken_back = call.round == 0 && max(earlier_rows, call.tokens) > 1 ? *call.taken_back : 0;
     __syncthreads();
+#pragma unroll
+    for (int i = 0; i < THREAD_EXPERTS; i++) train(own[i], ((1 << earlier_rows) - 1) & ~(earlier_rows > 1 ? all.taken_back : 0));
     wait_for_previous_kernel();
 
     const int first_id = t < pairs ? call.expert(t / TOP_K, t % TOP_K) : -1;
     const auto id_of = [&](int pair) { return pair == t ? first_id : call.expert(pair / TOP_K, pair % TOP_K); };
 #pragma unroll 1
     for (int pair = t; pair < pairs; pair += HELPER_THREADS)
-        if (const int id = id_of(pair); id >= 0) atomicAdd(&all.pairs[id], 1);
+        if (const int id = id_of(pair); id >= 0) atomicAdd(&all.pairs[id], 1), atomicOr(&all.used_rows[id], 1 << pair / TOP_K);
 #pragma unroll
     for (int i = 0, e = t; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) {
         if (e < EXPERTS) all.slot[e] = call.round ? nullptr : own[i].where.slot, all.turn[e] = own[i].turn;

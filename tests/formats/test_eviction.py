@@ -1,16 +1,21 @@
 from copy import deepcopy
+from itertools import product
 
 import numpy as np
 import pytest
 
 from strata_compile.formats.eviction import ALWAYS, WHOLE_SHARE, Caches
+from strata_compile.formats.manifest import HEAT_TOKENS
 
 
 def one_cache(resident, pinned, prior, share, static):
     """The last expert is at home on another card."""
-    flags = [np.array([row]) for row in ([True] * (len(prior) - 1) + [False], resident, pinned)]
-    rates = np.array([prior]), np.zeros((1, len(prior)), np.int64), np.array([prior])
-    return Caches(*flags, *rates, np.zeros(1, np.int64), share, static)
+    at_home, heat = np.arange(len(prior)) < len(prior) - 1, prior * HEAT_TOKENS // ALWAYS
+    caches = Caches.start(
+        at_home[None], resident[None].copy(), heat[None], share / WHOLE_SHARE, static=static
+    )
+    caches.pinned[0] = pinned
+    return caches
 
 
 class Literal:
@@ -21,13 +26,17 @@ class Literal:
         self.prior, self.fast, self.slow = list(prior), [0] * len(prior), list(prior)
         self.share, self.static, self.credit = share, static, 0
 
-    def step(self, used):
-        for e in range(len(self.prior)):
-            self.fast[e] += ((e in used) * ALWAYS - self.fast[e]) // 8
-            self.slow[e] += ((e in used) * ALWAYS - self.slow[e]) // 128
-        rising = sorted(
-            range(len(self.prior)), key=lambda e: (self.fast[e] + 2 * self.slow[e] + self.prior[e] // 8, e)
-        )
+    def trained(self, rows):
+        fast, slow = list(self.fast), list(self.slow)
+        for used, e in product(rows, range(len(self.prior))):
+            fast[e] += ((e in used) * ALWAYS - fast[e]) // 8
+            slow[e] += ((e in used) * ALWAYS - slow[e]) // 128
+        return fast, slow
+
+    def step(self, rows, kept):
+        (fast, slow), used = self.trained(rows), set().union(*rows)
+        self.fast, self.slow = self.trained(kept)
+        rising = sorted(range(len(self.prior)), key=lambda e: (fast[e] + 2 * slow[e] + self.prior[e] // 8, e))
         missed = used - self.resident
         queue = [e for e in rising if e in missed & self.pinned]
         for_cpu, self.credit = divmod(self.credit + self.share * len(queue), WHOLE_SHARE)
@@ -46,20 +55,23 @@ def test_the_arrays_follow_the_stated_rule(slots, share, static):
     start = np.arange(13) < slots, rng.random(13) < 0.8, rng.integers(0, 3, 13) * (ALWAYS // 4), share, static
     caches, literal = one_cache(*start), Literal(*start)
     for _ in range(300):
-        routed = rng.random(13) < rng.choice([0.1, 0.3, 0.9])
-        outcome = caches.step(routed[None])
+        routed = rng.random((rng.choice([1, 1, 3, 8]), 13)) < rng.choice([0.1, 0.3, 0.9])
+        outcome, taken_back = caches.step(routed[:, None]), int(rng.choice([0, rng.integers(256)]))
+        caches.taken_back |= taken_back
+        rows = [set(np.flatnonzero(row[:-1]).tolist()) for row in routed]
+        kept = [row for n, row in enumerate(rows) if len(rows) == 1 or not taken_back >> n & 1]
         found = [
             set(np.flatnonzero(flags).tolist())
             for flags in (outcome.fetched, outcome.on_cpu, caches.resident)
         ]
-        assert found == [*literal.step(set(np.flatnonzero(routed[:-1]).tolist())), literal.resident]
+        assert found == [*literal.step(rows, kept), literal.resident]
         assert caches.resident.sum() == slots
 
 
 @pytest.mark.parametrize("share", [0, WHOLE_SHARE // 3, WHOLE_SHARE])
 def test_a_prompt_streams_its_pinned_misses_and_changes_nothing(share):
     caches = one_cache(np.arange(6) < 2, np.arange(6) != 3, np.arange(6) * (ALWAYS // 8), share, False)
-    caches.step(np.array([np.arange(6) == 0]))
+    caches.step(np.array([[np.arange(6) == 0]]))
     before = deepcopy(vars(caches))
     outcome = caches.stream(np.array([[True, False, True, True, False, True]]))
     found = [np.flatnonzero(flags).tolist() for flags in (outcome.fetched, outcome.on_cpu)]

@@ -5,6 +5,7 @@ import pytest
 
 from strata_compile.formats.profiles.profile import read_profile
 from strata_compile.runtime import InputError, load
+from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.reference import accuracy
 from support.artifacts import GeneratedModel
 from support.command import run
@@ -71,6 +72,27 @@ def test_misses_are_the_policys_and_answers_stay_right(wide, backend, slots, opt
         np.testing.assert_allclose(y, expected, atol=0.02 * np.abs(expected).max())
     else:
         np.testing.assert_array_equal(y, expected)
+
+
+def test_rows_that_are_taken_back_train_no_scores(wide, backend):
+    """Drafts here keep asking for the same experts, which would otherwise come to outrank the others."""
+
+    def usage(backend, end_layer):
+        rng, (x, _, routing) = np.random.default_rng(0), wide.tokens(4)
+        with load(wide.artifact(40, cpu_share=0), backend=backend) as experts:
+            for step, rows in enumerate([4, 4, 1, 4, 3, 1, 1, 2] * 3):
+                ids = skewed_ids(wide.model, 4, rng)
+                ids[2:] = 100 + 10 * (step // 4) + np.arange(10).reshape(2, 5)
+                for layer in experts.layers:
+                    experts.forward(layer, x[:rows], ids[:rows], routing[:rows])
+                for taken_back in (0b0100, 0b1001 if rows < 3 else 0b1000):
+                    session_of(experts).backend.take_back(taken_back, end_layer)
+            return experts.usage()
+
+    none, first, both = (usage("cpu", end_layer) for end_layer in range(3))
+    assert first == (both[0], none[1])
+    assert both[0].misses != none[0].misses
+    assert usage(backend, 1) == first
 
 
 @pytest.mark.parametrize(("static", "fetches"), [(False, 3), (True, 30)])
