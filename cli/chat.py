@@ -16,7 +16,6 @@ from strata_compile.cli.common.whole_model import (
     CompileOption,
     DenseOption,
     Running,
-    context_and_kv_type,
     decoder_of,
     quiet_libraries,
     tokenizer_of,
@@ -62,7 +61,7 @@ def chat(
     from strata_compile.engine.template import start_renderer
     from strata_compile.runtime.loading import cards_starting
 
-    running = Running(backend, model, dense, compiled, *context_and_kv_type(given))
+    running = Running.of(given, backend, model, dense, compiled)
     opening = [] if system is None else [_turn("system", answers.unicode_argument(system, "--system"))]
     sampling_over = partial(
         sampling_with,

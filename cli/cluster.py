@@ -33,6 +33,8 @@ def plan_for_cluster(model: str, file: Path, given: inputs.Given) -> "ClusterPla
 
     if given.get("machine") or given.get("gpus"):
         raise InputError("--cluster describes the machines, so it takes neither --machine nor --gpu.")
+    if given.get("draft_model") or inputs.drafts_of(given)[0] not in ("auto", "off"):
+        raise InputError("A cluster does not draft. Drop --draft and --draft-model.")
     options, cluster = inputs.plan_options(given), read_cluster(file)
     geometry = read_whole_model(model)
     hosts = {name: inputs.adjusted(host, geometry, given) for name, host in cluster.hosts.items()}

@@ -111,7 +111,7 @@ def export(
     plan = read_manifest(manifest)
     if plan.part is not None and len(plan.part.hosts) > 1:
         raise InputError(f"{manifest} is one host's part of a cluster's plan. Export a plan for one machine.")
-    result = _FORMATS[to](plan, output)
+    result = _FORMATS[to](plan.trunk, output)
     for file in result.files:  # all of them first, so that a refusal leaves nothing half done
         check_output(file.path, file.kind)
     for file in result.files:

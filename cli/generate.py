@@ -18,7 +18,6 @@ from strata_compile.cli.common.whole_model import (
     CompileOption,
     DenseOption,
     Running,
-    context_and_kv_type,
     decoder_of,
     quiet_libraries,
     tokenizer_of,
@@ -71,7 +70,7 @@ def generate(
 
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw leaves out. Give one of them.")
-    running = Running(backend, model, dense, compiled, *context_and_kv_type(given))
+    running = Running.of(given, backend, model, dense, compiled)
     system = system and answers.unicode_argument(system, "--system")
     if temperature is None and not (top_k or min_p or top_p not in (None, 1)):
         temperature = 0.0

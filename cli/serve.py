@@ -22,7 +22,6 @@ from strata_compile.cli.common.whole_model import (
     CompileOption,
     DenseOption,
     Running,
-    context_and_kv_type,
     decoder_of,
     quiet_libraries,
     tokenizer_of,
@@ -109,7 +108,7 @@ def serve(
     from strata_compile.engine.serving.worker import Worker
     from strata_compile.runtime.loading import cards_starting
 
-    running = Running(backend, model, dense, compiled, *context_and_kv_type(given), parallel)
+    running = Running.of(given, backend, model, dense, compiled, parallel)
     keeping = keeping_from(conversations_ram, conversations_dir, conversations_disk, _KEEPING_FLAGS)
     keys, template = _api_keys(api_keys), chat_template and _read_template(chat_template)
     flags = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}

@@ -24,6 +24,8 @@ class Answer:
     reasoning: str
     calls: list[CallPart]  # each one whole
     logprobs: list[Logprobs]  # for each token, if they were asked for
+    drafted_tokens: int
+    accepted_tokens: int  # of those
 
 
 def follow_answer(
@@ -61,4 +63,6 @@ def follow_answer(
         reasoning="".join(piece.reasoning for piece in taken),
         calls=whole_calls(part for piece in taken for part in piece.calls),
         logprobs=[piece.logprobs for piece in taken if piece.logprobs],
+        drafted_tokens=request.drafted_tokens,
+        accepted_tokens=request.accepted_tokens,
     )

@@ -19,6 +19,7 @@ from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.engine.tools.grammar import grammar_for
 from strata_compile.formats.artifact import read_artifact
+from strata_compile.formats.draft_sources import draft_source_named
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.kv_types import kv_type_named
 from strata_compile.formats.tokenizer import open_tokenizer
@@ -40,6 +41,8 @@ def load(
     strict: bool = False,
     context: int | None = None,
     kv_type: str | None = None,
+    draft: str = "auto",
+    draft_model: Source | None = None,
     conversations_ram: int | str | None = None,
     conversations_dir: Source | None = None,
     conversations_disk: int | str | None = None,
@@ -53,15 +56,25 @@ def load(
         raise InputError(f"context is {context!r}. Give a whole number from 1 up.")
     if kv_type is not None:
         kv_type = kv_type_named(str(kv_type))
+    drafts_from = draft_source_named(draft, "draft")
     names = "conversations_ram", "conversations_dir", "conversations_disk"
     keeping = keeping_from(conversations_ram, conversations_dir, conversations_disk, names)
     built = read_artifact(Path(artifact))
     with cards_starting(backend, built.manifest), ExitStack() as stack:
         tokenizer = open_tokenizer(dense_source(built.manifest.model, model, dense))
         lm = open_model(
-            built, backend=backend, model=model, dense=dense, strict=strict, context=context, kv_type=kv_type
+            built,
+            backend=backend,
+            model=model,
+            dense=dense,
+            strict=strict,
+            context=context,
+            kv_type=kv_type,
+            draft_model=draft_model,
         )
-        scheduler = stack.enter_context(scheduler_for(stack.enter_context(lm), tokenizer, keeping))
+        scheduler = stack.enter_context(
+            scheduler_for(stack.enter_context(lm), tokenizer, keeping, drafts_from)
+        )
         return Engine(Generator(scheduler, tokenizer), stack.pop_all())
 
 

@@ -13,7 +13,7 @@ from strata_compile.runtime.checks import is_integer
 
 @dataclass(eq=False)
 class Request:
-    """A prompt to continue. The decoder sets the last four fields."""
+    """A prompt to continue. The decoder sets the fields from `reused_tokens` on."""
 
     prompt: Sequence[int]
     max_tokens: int
@@ -22,6 +22,8 @@ class Request:
     grammar: Grammar | None = None  # from `Generator.grammars`. Requests may share one
     logprobs: int | None = None  # asks for each token's, and for so many of the likeliest
     reused_tokens: int = 0  # of the prompt
+    drafted_tokens: int = 0  # guesses that the model has checked,
+    accepted_tokens: int = 0  # and those of them that became tokens of the answer
     is_running: bool = False  # it has a sequence, and so no longer waits
     is_complete: bool = False  # its grammar allows nothing after the latest token
     latest_logprobs: Logprobs | None = None
@@ -63,7 +65,7 @@ class Decoder(Protocol):
         """It computes nothing yet."""
 
     def step(self, on_step: OnStep | None = None) -> list[Result]:
-        """Runs at most one chunk of a prompt, or one token of each answer.
+        """Runs at most one chunk of a prompt, or gives at most one token of each answer.
 
         A request has no more results after an error, after `max_tokens`, or once its grammar is complete or
         the context is full.

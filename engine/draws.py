@@ -1,19 +1,24 @@
 """What each token of one answer is drawn by: its sampling, its penalties so far, and its grammar."""
 
-from collections import Counter
+from collections import Counter, deque
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.engine.decoder import Request
 from strata_compile.engine.sampling import COLDEST, Logprobs, Sampling
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.model.steps import Bias, Draw
 
 _SINGLE = np.finfo(np.float32)
 
 
 class Draws:
-    """`draw` is for the next token. It stays the same however often that step is tried."""
+    """`draw` is for the next token. It stays the same however often that step is tried.
+
+    A token's random number depends only on its place in the answer, so drafts change no token.
+    """
 
     def __init__(self, request: Request, vocabulary: int) -> None:
         self._request, sampling = request, request.sampling
@@ -28,14 +33,26 @@ class Draws:
         is_biased = sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty
         self._amounts = _Amounts(sampling, vocabulary) if is_biased else None
         self._grammar = request.grammar.copy() if request.grammar else None
-        self._logits = None if request.logprobs is None else np.empty(vocabulary, np.float32)
-        self.draw = self._next()
+        self._uniforms = deque[float]()  # for the next tokens
+        self._logits = None if request.logprobs is None else np.empty((WINDOW_TOKENS, vocabulary), np.float32)
+        self._row = 0  # of the window, that the next token comes from
+        self.draw = self._after([])
+
+    def window(self, drafts: list[int]) -> tuple[list[int], list[Draw]]:
+        """The drafts that the grammar permits, and a draw before each of them and after the last."""
+        self._row = 0
+        if drafts and self._grammar:
+            drafts = self._grammar.permitted(drafts)
+        return drafts, [self.draw, *(self._after(drafts[: n + 1]) for n in range(len(drafts)))]
 
     def take(self, token: int) -> None:
         """It was drawn. This tells the request about it, and may raise `GrammarError`."""
         request = self._request
         if self._logits is not None:
-            request.latest_logprobs = _logprobs(self._logits, token, request.logprobs or 0)
+            request.latest_logprobs = _logprobs(self._logits[self._row], token, request.logprobs or 0)
+            self._row += 1
+        if self._random:
+            self._uniforms.popleft()
         if self._seen is not None:
             self._seen[token] = True
         if self._amounts:
@@ -43,13 +60,22 @@ class Draws:
         if self._grammar and self._grammar.take(token):
             request.is_complete = True
         elif self._random or self._amounts or self._grammar:
-            self.draw = self._next()
+            self.draw = self._after([])
 
-    def _next(self) -> Draw:
-        uniform = self._random.random() if self._random else 0.0
-        bias = self._amounts.bias() if self._amounts else None
-        allowed = self._grammar.allowed if self._grammar else None
-        return Draw(self._penalty, self._seen, *self._filters, uniform, bias, allowed, self._logits)
+    def _after(self, drafts: list[int]) -> Draw:
+        row, seen, uniform, allowed = len(drafts), self._seen, 0.0, None
+        if self._random:
+            while len(self._uniforms) <= row:
+                self._uniforms.append(self._random.random())
+            uniform = self._uniforms[row]
+        if seen is not None and drafts:
+            seen = seen.copy()
+            seen[drafts] = True
+        if self._grammar:
+            allowed = partial(self._grammar.allowed_after, drafts) if drafts else self._grammar.allowed
+        bias = self._amounts.bias(drafts) if self._amounts else None
+        logits = None if self._logits is None else self._logits[row]
+        return Draw(self._penalty, seen, *self._filters, uniform, bias, allowed, logits)
 
 
 class _Amounts:
@@ -62,13 +88,27 @@ class _Amounts:
             self._set(token, amount)
 
     def count(self, token: int) -> None:
-        sampling = self._sampling
         self._counts[token] += 1
-        penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
-        self._set(token, sampling.logit_bias.get(token, 0) - penalty)
+        self._set(token, self._amount(token, self._counts[token]))
 
-    def bias(self) -> Bias:
-        return Bias(self._tokens[: len(self._places)], self._amounts[: len(self._places)])
+    def bias(self, drafts: list[int]) -> Bias:
+        """As if those had been counted too."""
+        tokens, amounts = self._tokens[: len(self._places)], self._amounts[: len(self._places)]
+        if not drafts:
+            return Bias(tokens, amounts)
+        counts = Counter(drafts)
+        changed = [self._amount(token, self._counts[token] + more) for token, more in counts.items()]
+        places = [self._places[token] for token in counts if token in self._places]
+        return Bias(
+            np.append(np.delete(tokens, places), list(counts)),
+            np.append(np.delete(amounts, places), np.array(changed, np.float32)),
+        )
+
+    def _amount(self, token: int, count: int) -> float:
+        sampling = self._sampling
+        return sampling.logit_bias.get(token, 0) - (
+            sampling.presence_penalty + sampling.frequency_penalty * count
+        )
 
     def _set(self, token: int, amount: float) -> None:
         place = self._places.setdefault(token, len(self._places))

@@ -1,8 +1,10 @@
 """Grammars, which say what tokens an answer may go on with. llguidance is imported for the first one."""
 
 import threading
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,11 +31,11 @@ class GrammarError(InputError):
 class Grammar:
     """A compiled grammar, at one place in an answer. Each answer follows a copy of its own."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: "LLMatcher", stop_tokens: Collection[int]) -> None:
+        self._matcher, self._stop_tokens = matcher, stop_tokens
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self._stop_tokens)
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token that may come next, lowest first. Stop tokens may where the text is whole.
@@ -42,6 +44,18 @@ class Grammar:
         """
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.full_like(bits, 0xFF) if self._matcher.is_error() else bits
+
+    def permitted(self, drafts: list[int]) -> list[int]:
+        """As many of them as may come next and leave the answer unfinished."""
+        going_on = list(takewhile(lambda token: token not in self._stop_tokens, drafts))
+        return going_on[: self._matcher.validate_tokens(going_on)]
+
+    def allowed_after(self, drafts: list[int]) -> NDArray[np.uint8]:
+        """As `allowed`, after some that are `permitted`. The grammar stays where it is."""
+        self._matcher.consume_tokens(drafts)
+        bits = self.allowed()
+        self._matcher.rollback(len(drafts))
+        return bits
 
     def take(self, token: int) -> bool:
         """Whether the answer is now complete, so that nothing may follow."""
@@ -77,7 +91,7 @@ class Grammars:
                     matcher = thread.submit(LLMatcher, view, text, log_level=0)
                 finally:
                     threading.stack_size(usual)
-            grammar = Grammar(matcher.result())
+            grammar = Grammar(matcher.result(), self._tokenizer.stop_tokens)
         grammar.allowed()  # which finds a grammar that no text can begin
         grammar.check()
         return grammar

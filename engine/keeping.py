@@ -11,6 +11,7 @@ from strata_compile.engine.conversations import Conversations, model_digest
 from strata_compile.engine.conversations.files import make_private_folder
 from strata_compile.engine.cuts import message_closers
 from strata_compile.engine.scheduler import Scheduler
+from strata_compile.formats.draft_sources import DraftSource
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.tokenizer import Tokenizer
 from strata_compile.formats.units import GIB, MIB, parse_size
@@ -65,7 +66,9 @@ def _folder(given: object, name: str) -> Path:
     return folder
 
 
-def scheduler_for(lm: LanguageModel, tokenizer: Tokenizer, keeping: Keeping) -> "closing[Scheduler]":
+def scheduler_for(
+    lm: LanguageModel, tokenizer: Tokenizer, keeping: Keeping, draft: DraftSource = "auto"
+) -> "closing[Scheduler]":
     if (ram_bytes := keeping.ram_bytes) is None:
         files = session_of(lm.experts).watch.files
         ram_bytes = spare_ram_bytes(sum(each.file.opened_as.size_bytes for each in files))
@@ -76,7 +79,8 @@ def scheduler_for(lm: LanguageModel, tokenizer: Tokenizer, keeping: Keeping) -> 
         folder_bytes=keeping.disk_bytes,
         digest=model_digest(lm) if keeping.folder else "",
     )
-    return closing(Scheduler(lm, conversations, message_closers(tokenizer), snapshots=keeping.snapshots))
+    closers = message_closers(tokenizer)
+    return closing(Scheduler(lm, conversations, closers, snapshots=keeping.snapshots, draft=draft))
 
 
 def spare_ram_bytes(model_bytes: int) -> int:

@@ -34,9 +34,11 @@ def open_model(
     sequences: int = 1,
     context: int | None = None,
     kv_type: str | None = None,
+    draft_model: Source | None = None,
 ) -> LanguageModel:
     """`backend`, `model` and `strict` are as for `runtime.load`. `dense` names a checkpoint for all but the
     routed experts. `context` is both guaranteed and the limit; it and `kv_type` are by default the plan's.
+    `draft_model` says where the MTP layer is, if it has moved.
     It raises `NoFamilyError` before any weight is read."""
     built = artifact if isinstance(artifact, Artifact) else read_artifact(Path(artifact))
     plan, backend = built.manifest, choose_backend(backend)
@@ -48,8 +50,8 @@ def open_model(
             "Beyond that, its answers may be poor.",
             stacklevel=3,
         )
-    with closing(find_weights(plan.model, model, plan.part)) as weights:
-        graph = with_kv_type(fitting_graph(source, plan.model), kv_type or plan.settings.kv_type)
+    with closing(find_weights(plan.model, model, plan.part, draft_model)) as weights:
+        graph = with_kv_type(fitting_graph(source, weights.model), kv_type or plan.settings.kv_type)
         check_sources(built, weights, dense)
         return start_checked(
             backend, built, graph, weights, source, strict=strict, sequences=sequences, context=context
@@ -69,7 +71,7 @@ def start_checked(
     by_layer: bool = False,
 ) -> LanguageModel:
     """After `check_sources`. `source` has the dense weights."""
-    artifact, dense = runnable(artifact, backend, graph), dense_weights(source)
+    artifact, dense = runnable(artifact, backend, graph), dense_weights(source, weights.model.draft)
     with ExitStack() as stack:
         lm = stack.enter_context(
             start_model(
@@ -108,7 +110,7 @@ def check_sources(
     if dense is None:
         return [own]
     part = artifact.manifest.part if artifact else None
-    layers = part.layers if part else range(weights.model.layer_count)
+    layers = part.layers if part else range(weights.model.trunk.layer_count)
     try:
         require_same_routers(weights.model.source, os.fspath(dense), layers)
     except InputError:
@@ -129,7 +131,7 @@ def require_all_layers(artifact: Artifact) -> None:
 
 def fitting_graph(source: str, geometry: Model) -> Graph:
     """Of a source that may be another checkpoint than the experts'."""
-    graph = read_graph(source)
+    graph = read_graph(source, geometry.draft)
     if misfit := graph_misfit(graph, geometry):
         raise InputError(
             f"{source} does not fit the experts of {geometry.name}, since {misfit}.\n"

@@ -7,12 +7,15 @@
 
 All of a prompt but its last token is *read*, in chunks. That token and the answer's are *decoded*, together
 with those of other requests. So a prompt that is sent again gets the same bits from what was kept of it.
+
+With drafts a pass may decide several tokens. They are still given one at a time, so that a request which ends
+at one of them keeps none of the later ones.
 """
 
 import time
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from operator import attrgetter
@@ -29,15 +32,18 @@ from strata_compile.engine.decoder import (
     check_request,
     most_tokens,
 )
+from strata_compile.engine.drafts.drafter import Drafter
+from strata_compile.engine.drafts.guesses import Guesses
 from strata_compile.engine.draws import Draws
 from strata_compile.engine.grammar import GrammarError
 from strata_compile.engine.sampling import GREEDY, Sampling
 from strata_compile.formats.batch import NO_TOKEN, Mode
+from strata_compile.formats.draft_sources import DraftSource
 from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.interrupts import uninterrupted
 from strata_compile.runtime.model.language_model import CacheFullError, LanguageModel
-from strata_compile.runtime.model.steps import Feed
+from strata_compile.runtime.model.steps import Draw, Feed
 
 _T = TypeVar("_T")
 # Of a chunk that others wait for. One that streams the misses takes long however short it is.
@@ -67,6 +73,9 @@ class _Task:
         self.sequence, self.unread, self.was_opened = -1, deque[_Stretch](), False
         self.snapshot_at = 0  # the latest length that has one
         self.turn_s = 0.0  # its place in line for reading
+        self.guesses: Guesses | None = None
+        self.decided = deque[int]()  # tokens that are still to be given. All but the last were drafts
+        self.layer_drafts = list[int]()  # for what follows those
 
     @property
     def has_answered(self) -> bool:
@@ -88,6 +97,7 @@ class Scheduler:
         closers: Collection[int] = (),
         *,
         snapshots: bool = True,
+        draft: DraftSource = "off",
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`closers` are the tokens that end a message. Without `snapshots` no prompt is cut for them."""
@@ -95,6 +105,8 @@ class Scheduler:
         self.context, self.context_limit = lm.context, lm.context_limit
         self._lm, self._conversations, self._closers, self._clock = lm, conversations, closers, clock
         self._snapshots = snapshots and lm.needs_snapshots
+        self._drafter = Drafter(draft, has_layer=lm.has_draft_layer)
+        self._giving = list[_Task]()  # those that have decided tokens
         self._tasks, self._numbers = dict[Request, _Task](), count()
         # Each task is in one of these. The finished are ended later, so that their last token need not wait.
         self._waiting, self._reading = list[_Task](), list[_Task]()
@@ -115,6 +127,8 @@ class Scheduler:
         self._waiting.append(task)
 
     def step(self, on_step: OnStep | None = None) -> list[Result]:
+        if self._giving:
+            return self._give()
         while self._finished:
             self.end(self._finished[0].request)
         if self._may_admit and (failed := self._admit()):
@@ -199,6 +213,7 @@ class Scheduler:
         if not task.was_opened:
             request.reused_tokens, task.was_opened = reused, True
         task.unread, task.snapshot_at, task.turn_s = self._stretches(tokens, reused), reused, self._now_s
+        task.guesses = task.guesses or self._drafter.guesses(tokens)
         self._waiting.remove(task)
         (self._reading if task.unread else self._decoding).append(task)
 
@@ -243,12 +258,12 @@ class Scheduler:
         return min(end, start + size + -size % DELTA_TILE_TOKENS)
 
     def _decode(self, on_step: OnStep | None) -> list[Result]:
-        tasks, results = self._decoding.copy(), list[Result]()
+        tasks = self._decoding.copy()
         if on_step:
             on_step(any(task.has_answered for task in tasks))
-        return self._attempt(tasks, self._sample, tasks, results) + results
+        return self._attempt(tasks, self._pass, tasks) or self._give()
 
-    def _sample(self, tasks: list[_Task], results: list[Result]) -> None:
+    def _pass(self, tasks: list[_Task]) -> None:
         lm = self._lm
         self._decoded_steps += 1
         if not self._decoded_steps % _SETTLING_STEPS and lm.displaces_experts:
@@ -256,13 +271,47 @@ class Scheduler:
         for task in tasks if self._snapshots else ():
             if len(task.tokens) > task.snapshot_at + _ANSWER_SPACING:
                 self._keep(task, snapshot=True)
-        feeds = [Feed(task.sequence, task.tokens[-1:]) for task in tasks]
-        tokens = self._with_room(lm.sample, feeds, Mode.DECODE, [task.draws.draw for task in tasks])
-        for task, token in zip(tasks, tokens, strict=True):
-            if token == NO_TOKEN:
+        guesses = [task.guesses for task in tasks if task.guesses]
+        offers, ahead = [list[int]()] * len(tasks), 0
+        if guesses:
+            offers, ahead = self._drafter.choose(
+                guesses, [task.most_tokens - len(task.tokens) for task in tasks]
+            )
+        try:
+            self._verify(tasks, offers, ahead)
+        except CacheFullError:
+            if not (ahead or any(offers)):
+                raise
+            self._verify(tasks, [[]] * len(tasks), 0)  # nobody is to wait or fail for the sake of a guess
+
+    def _verify(self, tasks: list[_Task], offers: Sequence[list[int]], ahead: int) -> None:
+        feeds, draws = list[Feed](), list[Draw]()
+        for task, offered in zip(tasks, offers, strict=True):
+            drafts, own = task.draws.window(offered)
+            feeds.append(Feed(task.sequence, [task.tokens[-1], *drafts], len(own)))
+            draws += own
+            ahead = min(ahead, self.context - len(task.tokens) - len(drafts))
+        start = time.perf_counter()
+        verdicts = self._with_room(self._lm.verify, feeds, draws, ahead)
+        self._drafter.paces[len(tasks)].note(len(draws) - len(tasks), ahead, time.perf_counter() - start)
+        for task, feed, verdict in zip(tasks, feeds, verdicts, strict=True):
+            task.request.drafted_tokens += feed.outputs - 1
+            task.decided += verdict.tokens
+            task.layer_drafts = verdict.drafts
+        self._giving = tasks
+
+    def _give(self) -> list[Result]:
+        results, tasks, self._giving = list[Result](), self._giving, []
+        for task in tasks:
+            if (token := task.decided.popleft()) == NO_TOKEN:
                 results += self._fail([task], NotNumbersError())
                 continue
             task.tokens.append(token)
+            task.request.accepted_tokens += bool(task.decided)
+            if task.guesses:
+                task.guesses.advance()
+                if not task.decided:
+                    task.guesses.take_from_layer(task.layer_drafts)
             try:
                 task.draws.take(token)
             except GrammarError as error:
@@ -273,6 +322,9 @@ class Scheduler:
             if len(task.tokens) >= task.most_tokens or task.request.is_complete:
                 self._decoding.remove(task)
                 self._finished.append(task)
+            elif task.decided:
+                self._giving.append(task)
+        return results
 
     def _with_room(self, take: Callable[..., _T], *arguments: object) -> _T:
         """Each failure parks twice as much as the last, since a try may itself bring pages back."""
@@ -323,7 +375,7 @@ class Scheduler:
 
     @uninterrupted()
     def _release(self, task: _Task, *, keep: bool) -> None:
-        for tasks in (self._waiting, self._reading, self._decoding, self._finished):
+        for tasks in (self._waiting, self._reading, self._decoding, self._giving, self._finished):
             if task in tasks:
                 tasks.remove(task)
         self._may_admit, self._lacks_memory = True, False
@@ -331,6 +383,8 @@ class Scheduler:
             task.request.is_running = False
             try:
                 if keep:
+                    if self._lm.length(task.sequence) >= len(task.tokens):  # drafts that were never given
+                        self._lm.commit(task.sequence, len(task.tokens) - 1)
                     self._keep(task, snapshot=self._snapshots)
             finally:
                 self._lm.free(task.sequence)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
 from typing import Literal
@@ -12,6 +12,7 @@ from strata_compile.families.tensors import NGRAM_TABLE, Parts, Tensors
 from strata_compile.formats.graph import operators as op
 
 Gating = Literal["silu", "sigmoid"]
+_Part = Callable[["Layer", "Node"], "Node"]
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
 
@@ -63,8 +64,9 @@ class Chosen:
 
 
 class Builder:
-    def __init__(self, keys: Keys, tensors: Tensors) -> None:
-        self.keys, self.tensors = keys, tensors
+    def __init__(self, keys: Keys, tensors: Tensors, draft: tuple[Keys, Tensors] | None = None) -> None:
+        """`draft` is for the MTP layer, which may come from another file."""
+        self.keys, self.tensors, self._draft = keys, tensors, draft
         self._widths: list[int] = []
         self._rotations: dict[op.Rotation, int] = {}
         self._operators: list[op.Operator] = []
@@ -83,7 +85,9 @@ class Builder:
 
     def norm(self, x: Node, name: str, width: int | None = None) -> Node:
         """Over each run of `width` numbers, or else over all."""
-        weight = self.tensors.take(f"{name}.weight", width or x.width)
+        return self.norm_by(x, self.tensors.take(f"{name}.weight", width or x.width))
+
+    def norm_by(self, x: Node, weight: op.Weight) -> Node:
         return self.add(partial(op.Norm, x=x.value, weight=weight, epsilon=self.keys.epsilon), x.width)
 
     def linear(self, x: Node, name: str, rows: int, *, bias: bool = False) -> Node:
@@ -144,6 +148,32 @@ class Builder:
         tied = _HEAD not in self.tensors and self.keys.flag("tied", True)
         return self.linear(x, (_TABLE if tied else _HEAD).removesuffix(".weight"), self.tensors.rows(_TABLE))
 
+    def draft(self, hidden: Callable[[], Node], block: _Part, head: _Part) -> None:
+        """Adds the MTP layer, if there is one, once the model's own head is there.
+
+        Its input joins each token with the model's `hidden` row of the token before. `block` makes its own
+        hidden row from that, and `head` the input of the output matrix.
+        """
+        if not self._draft:
+            return
+        first, last, index = self._operators[0], self._operators[-1], self._layer
+        assert isinstance(first, op.Embed)
+        assert isinstance(last, op.Linear)
+        models_head = [replace(each, layer=index + 1) for each in self._operators if each.layer == index]
+        del self._operators[-len(models_head) :]
+        x, layer = hidden(), Layer(self, index)
+        place = len(self._operators)
+        previous, (self.keys, self.tensors) = self.new_value(x.width), self._draft
+        table = layer.weight_or("nextn.embed_tokens", first.table)
+        result = block(
+            layer, layer.paired(self.add(partial(op.Embed, table=table), self.keys.hidden), previous)
+        )
+        self._layer += 1
+        output = layer.weight_or("nextn.shared_head_head", last.weight)
+        logits = self.add(partial(op.Linear, x=head(layer, result).value, weight=output), output.shape[0])
+        self._operators.insert(place, op.Draft(index, previous.value, x.value, result.value, logits.value))
+        self._operators += models_head
+
     def add(self, operator: Callable[[int, op.Value], op.Operator], width: int) -> Node:
         """`operator` is given its layer and its result."""
         out = self.new_value(width)
@@ -203,7 +233,35 @@ class Layer:
             if not if_merged or tensors.is_merged(whole, named):
                 tensors.split(whole, named, *([columns] if suffix == ".weight" else []), groups=groups)
 
-    def mix(self, x: Node, name: str) -> Mixed:
+    def weight_or(self, name: str, usual: op.Weight) -> op.Weight:
+        """The layer's own, if it has one in place of the model's."""
+        tensors, name = self.builder.tensors, self._named(f"{name}.weight")
+        return tensors.take(name, *usual.shape) if name in tensors else usual
+
+    def paired(self, embedded: Node, hidden: Node) -> Node:
+        """An MTP layer's input. Each stream of `hidden` goes through one matrix, beside the embedding."""
+        builder, streams = self.builder, hidden.width // embedded.width
+        name = self._named("nextn.hnorm")
+        pair = partial(
+            op.Pair,
+            embedded=embedded.value,
+            hidden=hidden.value,
+            embedded_norm=builder.tensors.take(self._named("nextn.enorm.weight"), embedded.width),
+            hidden_norm=(
+                builder.streams_norm(name)
+                if streams > 1
+                else builder.tensors.take(f"{name}.weight", hidden.width)
+            ),
+            epsilon=builder.keys.epsilon,
+        )
+        pairs = (builder.add(partial(pair, stream=n), 2 * embedded.width) for n in range(streams))
+        first, *others = (self.linear(each, "nextn.eh_proj", embedded.width) for each in pairs)
+        parts = tuple(each.value for each in (first, *others))
+        return builder.add(partial(op.Join, parts=parts), hidden.width) if others else first
+
+    def mix(self, x: Node, name: str, *, shared_out: bool = True) -> Mixed:
+        if not shared_out:
+            return self.builder.mix(x, self._named(name))
         keys = self.builder.keys
         rows = {f"{name}_down": keys.count("hyper_connection.low_rank"), f"{name}_inject": keys.streams}
         self.split(f"{name}_down_inject", rows, x.width, if_merged=True)

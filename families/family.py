@@ -29,6 +29,7 @@ class Family:
     build: Callable[[Builder, Keys], Node]
     model_types: Mapping[str, ModelType]
     biased_experts: bool = False
+    drafts: bool = False  # whether `build` adds the MTP layer, if the builder has one
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,11 @@ _EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")
 _USUAL = {"attention.causal": (True,), "attention.rope_pattern": (True,), "expert_group_count": (0, 1)}
 
 
-def gguf_headers(folder: Folder, name: str, families: Iterable[Family], *, vocabulary: bool) -> Headers:
-    """With `vocabulary` that is read too, which takes a while, and the embedding must have its tokens."""
+def gguf_headers(
+    folder: Folder, name: str, families: Iterable[Family], *, vocabulary: bool = False, draft: bool = False
+) -> Headers:
+    """With `vocabulary` that is read too, which takes a while, and the embedding must have its tokens.
+    With `draft`, the tensors are those of the first draft layer."""
     shards = shards_of(name)
     source, header = folder.source(shards[0]), join_shards(folder, shards, vocabulary=vocabulary)
     settings = Settings(source, header.metadata)
@@ -39,7 +42,8 @@ def gguf_headers(folder: Folder, name: str, families: Iterable[Family], *, vocab
     keys = Keys(source, settings.under(f"{architecture}.").values, f"{architecture}.{{}}".format, True)
     check_counts(source, keys.layer_count, keys.count("expert_count"), keys.count("expert_used_count"))
 
-    dense = (each for each in dense_tensors(header, keys.layer_count) if not _NOT_NEEDED.fullmatch(each.name))
+    layers = range(keys.layer_count, keys.layer_count + 1) if draft else range(-1, keys.layer_count)
+    dense = (each for each in dense_tensors(header, layers) if not _NOT_NEEDED.fullmatch(each.name))
     stored = {tensor.name: Stored(tensor) for tensor in dense}
     tensors = Tensors(folder, source, stored)
     require_attention(source, stored)
@@ -50,7 +54,8 @@ def gguf_headers(folder: Folder, name: str, families: Iterable[Family], *, vocab
     for scale in (name for name in stored if name.endswith(".scale") and name != NGRAM_SCALE):
         if f"{scale.removesuffix('.scale')}.weight" in stored:
             raise NoFamilyError(source, f"no kernel takes a scale beside a dense matrix, as {scale} is")
-    _require_experts(header, keys, tensors)
+    if not draft:
+        _require_experts(header, keys, tensors)
     if family.biased_experts:
         require_expert_biases(source, header.tensors)
     tokens = header.metadata.get("tokenizer.ggml.tokens")

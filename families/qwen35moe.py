@@ -20,4 +20,4 @@ _NAMES = {
     "ssm_beta": ("linear_attn.in_proj_b",),
 }
 MODEL_TYPE = replace(HYBRID, names={**HYBRID.names, **_NAMES})
-FAMILY = Family("qwen35moe", build, {"qwen3_5_moe_text": MODEL_TYPE})
+FAMILY = Family("qwen35moe", build, {"qwen3_5_moe_text": MODEL_TYPE}, drafts=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from strata_compile.families.blocks import attention, gated_delta_net, shared_expert
-from strata_compile.families.builder import Builder, Node
+from strata_compile.families.builder import Builder, Layer, Node
 from strata_compile.families.family import Family, ModelType, require_experts_in_every_layer
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotation
@@ -18,17 +18,29 @@ def hybrid(g: Builder, keys: Keys, *, tiled: bool, merged: bool) -> Node:
     """Qwen3.5 is the same, but for how it stores its delta nets. `tiled` is for a file that does not say."""
     tiled, normalise = keys.flag("ssm.v_head_reordered", tiled), keys.flag("expert_weights_norm", True)
     x, rotation = g.embed(), partial_rotation(g, keys)
-    for layer in g.layers():
+
+    def block(layer: Layer, x: Node, *, recurrent: bool) -> Node:
         h = layer.norm(x, "attn_norm")
-        if keys.is_recurrent(layer.index):
+        if recurrent:
             x += gated_delta_net(layer, keys, h, tiled=tiled, merged=merged)
         else:
-            x += attention(layer, keys, h, rotation, head_norms=True, gated=True)
+            x += attention(layer, g.keys, h, rotation, head_norms=True, gated=True)
         h = layer.norm(x, "post_attention_norm")
         routing = layer.route(h, normalise=normalise)
         x += shared_expert(layer, h, keys.count("expert_shared_feed_forward_length"), gated=True)
-        x += layer.experts(h, routing)
-    return g.head(g.norm(x, "output_norm"))
+        return x + layer.experts(h, routing)
+
+    def draft_block(layer: Layer, x: Node) -> Node:
+        return g.norm_by(
+            block(layer, x, recurrent=False), layer.weight_or("nextn.shared_head_norm", last_norm)
+        )
+
+    for layer in g.layers():
+        x = block(layer, x, recurrent=keys.is_recurrent(layer.index))
+    last_norm = g.tensors.take("output_norm.weight", x.width)
+    logits = g.head(g.norm_by(x, last_norm))
+    g.draft(lambda: g.norm_by(x, last_norm), draft_block, lambda _, hidden: hidden)
+    return logits
 
 
 def partial_rotation(g: Builder, keys: Keys) -> Rotation:
@@ -109,4 +121,4 @@ _MODEL_TYPE = replace(
     keys={**HYBRID.keys, "expert_weights_norm": "norm_topk_prob"},
     derived=_with_experts_in_every_layer,
 )
-FAMILY = Family("qwen3next", build, {"qwen3_next": _MODEL_TYPE})
+FAMILY = Family("qwen3next", build, {"qwen3_next": _MODEL_TYPE}, drafts=True)

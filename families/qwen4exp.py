@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from strata_compile.families import qwen35moe
 from strata_compile.families.blocks import attention, gated_delta_net, shared_expert
-from strata_compile.families.builder import Builder, Chosen, Gating, Layer, Node
+from strata_compile.families.builder import Builder, Chosen, Gating, Layer, Mixed, Node
 from strata_compile.families.family import Family, ModelType
 from strata_compile.families.keys import Keys
 from strata_compile.families.qwen3next import hybrid_keys, partial_rotation, zero_centred
@@ -16,21 +16,31 @@ def build(g: Builder, keys: Keys) -> Node:
     """A block's result is spread just before the next mix, with which it fuses, even in the next layer."""
     gating: Gating = "silu" if keys.text("ssm.gating", "sigmoid") == "silu" else "sigmoid"
     y, h, rotation = g.embed(), None, partial_rotation(g, keys)
+
+    def block(layer: Layer, x: Node, *, recurrent: bool) -> tuple[Node, Mixed]:
+        h = layer.mix(x, "hc_attn")
+        if recurrent:
+            y = gated_delta_net(layer, keys, h.row, tiled=keys.from_gguf, gating=gating)
+        else:
+            chosen = _indexer(layer, g.keys, h.row, rotation)
+            y = attention(layer, g.keys, h.row, rotation, head_norms=True, gated=True, chosen=chosen)
+        h = layer.mix(g.spread(y, h), "hc_ffn")
+        routing = layer.route(h.row, normalise=keys.flag("expert_weights_norm", True))
+        y = shared_expert(layer, h.row, keys.count("expert_shared_feed_forward_length"), gated=True)
+        return y + layer.experts(h.row, routing), h
+
     for layer in g.layers():
         x = g.spread(y, h)
         if layer.index == keys.ngram_layer:
             x = _with_ngrams(layer, keys, x)
-        h = layer.mix(x, "hc_attn")
-        if keys.is_recurrent(layer.index):
-            y = gated_delta_net(layer, keys, h.row, tiled=keys.from_gguf, gating=gating)
-        else:
-            chosen = _indexer(layer, keys, h.row, rotation)
-            y = attention(layer, keys, h.row, rotation, head_norms=True, gated=True, chosen=chosen)
-        h = layer.mix(g.spread(y, h), "hc_ffn")
-        routing = layer.route(h.row, normalise=keys.flag("expert_weights_norm", True))
-        y = shared_expert(layer, h.row, keys.count("expert_shared_feed_forward_length"), gated=True)
-        y += layer.experts(h.row, routing)
-    return g.head(g.mix(g.spread(y, h), "output_hc").row)
+        y, h = block(layer, x, recurrent=keys.is_recurrent(layer.index))
+    logits = g.head(g.mix(g.spread(y, h), "output_hc").row)
+    g.draft(
+        lambda: g.spread(y, h),
+        lambda layer, x: g.spread(*block(layer, x, recurrent=False)),
+        lambda layer, x: layer.mix(x, "nextn.hc_head", shared_out=False).row,
+    )
+    return logits
 
 
 def _with_ngrams(layer: Layer, keys: Keys, x: Node) -> Node:
@@ -111,4 +121,4 @@ _MODEL_TYPE = ModelType(
         **zero_centred(*(f"ple_{norm}" for norm in _RECALL_NORMS)),
     },
 )
-FAMILY = Family("qwen4exp", build, {"qwen4_exp_text": _MODEL_TYPE})
+FAMILY = Family("qwen4exp", build, {"qwen4_exp_text": _MODEL_TYPE}, drafts=True)

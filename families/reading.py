@@ -6,7 +6,9 @@ from strata_compile.families.errors import NoFamilyError
 from strata_compile.families.family import Headers
 from strata_compile.families.from_checkpoint import checkpoint_headers
 from strata_compile.families.from_gguf import gguf_headers
+from strata_compile.families.tensors import Tensors
 from strata_compile.families.weights import MappedWeights
+from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.checks import graph_fault
 from strata_compile.formats.graph.operators import Graph, WeightSource
 from strata_compile.formats.models.builtin import find_builtin
@@ -25,23 +27,37 @@ FAMILIES = (
 )
 
 
-def read_graph(source: str, *, vocabulary: bool = False) -> Graph:
+def read_graph(source: str, draft: str | None = None, *, vocabulary: bool = False) -> Graph:
     """From the headers. A sound model that cannot be compiled whole raises `NoFamilyError`.
 
-    With `vocabulary`, a GGUF's is held against the embedding, for which a start need not wait.
+    `draft` is the GGUF with its MTP layer. With `vocabulary`, a GGUF's is held against the embedding, for
+    which a start need not wait.
     """
     headers = _headers(source, vocabulary=vocabulary)
     # The file agrees with itself once the graph is built, so what is left is beyond the kernels.
-    if fault := graph_fault(graph := _graph(headers)):
+    if fault := graph_fault(graph := _graph(headers, _draft_headers(draft, headers))):
         raise NoFamilyError(headers.tensors.source, fault)
     return graph
 
 
-def dense_weights(source: str) -> WeightSource:
-    """Those of `read_graph(source)`. Whoever reads them must check the files' `Watch` afterwards."""
+def dense_weights(source: str, draft: str | None = None) -> WeightSource:
+    """Those of `read_graph`. Whoever reads them must check the files' `Watch` afterwards."""
     headers = _headers(source)
-    _graph(headers)
-    return MappedWeights(headers.tensors.folder, headers.tensors.source, headers.tensors.taken)
+    _graph(headers, of_draft := _draft_headers(draft, headers))
+    return _mapped(headers.tensors, _mapped(of_draft.tensors) if of_draft else None)
+
+
+def _mapped(tensors: Tensors, others: MappedWeights | None = None) -> MappedWeights:
+    return MappedWeights(tensors.folder, tensors.source, tensors.taken, others)
+
+
+def _draft_headers(source: str | None, model: Headers) -> Headers | None:
+    if source is None:
+        return None
+    if not model.family.drafts:
+        raise InputError(f"{source}: no kernels serve the MTP layer of {model.family.architecture}.")
+    folder, name = locate(source)
+    return gguf_headers(folder, name or only_model(folder), [model.family], draft=True)
 
 
 def _headers(source: str, *, vocabulary: bool = False) -> Headers:
@@ -56,8 +72,9 @@ def _headers(source: str, *, vocabulary: bool = False) -> Headers:
     return gguf_headers(folder, name, FAMILIES, vocabulary=vocabulary)
 
 
-def _graph(headers: Headers) -> Graph:
-    builder = Builder(headers.keys, headers.tensors)
+def _graph(headers: Headers, draft: Headers | None) -> Graph:
+    builder = Builder(headers.keys, headers.tensors, (draft.keys, draft.tensors) if draft else None)
     headers.family.build(builder, headers.keys)
-    headers.tensors.require_all_taken(headers.family.architecture)
+    for each in filter(None, (headers, draft)):
+        each.tensors.require_all_taken(headers.family.architecture)
     return builder.graph()

@@ -20,12 +20,21 @@ from strata_compile.formats.models.tensor import Tensor
 class MappedWeights:
     """A `WeightSource`. A file is opened, and downloaded if need be, when its first weight is asked for."""
 
-    def __init__(self, folder: Folder, source: str, stored: Mapping[Weight, Stored]) -> None:
-        self._folder, self._source, self._stored = folder, source, stored
+    def __init__(
+        self,
+        folder: Folder,
+        source: str,
+        stored: Mapping[Weight, Stored],
+        others: "MappedWeights | None" = None,
+    ) -> None:
+        """`others` has the weights that these files do not."""
+        self._folder, self._source, self._stored, self._others = folder, source, stored, others
         self._files: dict[str, tuple[ModelFile, NDArray[np.uint8]]] = {}
 
     def matrix(self, weight: Weight) -> NDArray[np.uint8]:
         """A read-only view of the file. Rows that lie apart are copied, as is FP8, to join its scales."""
+        if self._others and weight not in self._stored:
+            return self._others.matrix(weight)
         stored = self._find(weight)
         if not (scales := stored.scales):
             return self._rows(stored).reshape(-1)
@@ -34,6 +43,8 @@ class MappedWeights:
         return fp8_blocks(self._rows(stored), picks, grid, scales.block)
 
     def vector(self, weight: Weight) -> NDArray[np.float32]:
+        if self._others and weight not in self._stored:
+            return self._others.vector(weight)
         numbers = (to_singles if weight.type in FLOATS else dequantise)(weight.type, self.matrix(weight))
         return rewrite(numbers) if (rewrite := self._find(weight).rewrite) else numbers
 

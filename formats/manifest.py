@@ -1,7 +1,7 @@
 """The manifest: where every expert lives, and on what budget."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from strata_compile.formats.cluster import Part
@@ -135,6 +135,23 @@ class Manifest:
     cards: tuple[Card, ...]  # those that the plan uses: the primary first, or the stages in running order
     heat: tuple[tuple[int, ...], ...]  # [MoE layers][experts], uses per HEAT_TOKENS; () without a profile
     part: Part | None = None  # where the machine is one host of a cluster
+
+    @property
+    def trunk(self) -> "Manifest":
+        """Without the draft layer, for other engines. A stage that has nothing else is left out."""
+        if self.model.draft is None:
+            return self
+        end = self.model.trunk.layer_count
+        cards = (
+            replace(
+                card,
+                end_layer=min(card.end_layer, end),
+                layers=tuple(n for n in card.layers if n.layer < end),
+            )
+            for card in self.cards
+            if card.first_layer < end
+        )
+        return replace(self, model=self.model.trunk, cards=tuple(cards), heat=self.heat[:-1])
 
     def places(self) -> Iterator[Place]:
         """Every expert's place, by layer and then by id."""

@@ -56,7 +56,8 @@ def check_model(model: Model) -> None:
         list(model.packed_types) == sorted(_QUANTISED.intersection(model.packed_types)),
         "packed_types must be quantised types that have kernels, in alphabetical order",
     )
-    _require(len(model.layers) > 0, "the model has no layers")
+    _require(len(model.trunk.layers) > 0, "the model has no layers")
+    _require(model.draft is None or model.graph is not None, "a draft layer needs a graph")
     _require(
         _rising([-1, *(layer.index for layer in model.layers), model.layer_count]),
         f"the model's layers must rise, from 0 to at most {model.layer_count - 1}",

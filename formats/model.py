@@ -1,9 +1,10 @@
 """A model's geometry: all that planning and code generation know about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from strata_compile.formats.form import Form
+from strata_compile.formats.graph.draft import without_draft
 from strata_compile.formats.graph.operators import Graph
 
 SLOT_ALIGNMENT = 256
@@ -82,7 +83,7 @@ class Model:
     hidden: int
     experts: int  # in each MoE layer
     top_k: int
-    layer_count: int  # dense layers included, draft layers not
+    layer_count: int  # dense layers included, and of draft layers only the one that `draft` names
     dense_bytes: int  # all other weights that go on a card, at their size in the file
     layers: tuple[MoeLayer, ...]  # by rising index
     dense: DenseParts | None = None  # None where only `dense_bytes` is known
@@ -92,6 +93,7 @@ class Model:
     samples: tuple[Sample, ...] = ()
     graph: Graph | None = None  # of the whole model; without one, only its experts are compiled
     no_graph_reason: str | None = None  # a clause; None also where nobody has looked for a graph
+    draft: str | None = None  # the source of the last layer, if that is one that drafts. It may be `source`
 
     def bias_count(self, layer: MoeLayer) -> int:
         """Of one expert: gate's if it has one, then up's, then down's."""
@@ -100,3 +102,18 @@ class Model:
     @property
     def largest_slot_bytes(self) -> int:
         return max(layer.slot_bytes for layer in self.layers)
+
+    @property
+    def trunk(self) -> "Model":
+        """Without the draft layer, which profiles, transformers and other engines do not know."""
+        if self.draft is None:
+            return self
+        return replace(
+            self,
+            layer_count=self.layer_count - 1,
+            layers=self.layers[:-1],
+            dense=self.dense and replace(self.dense, layers=self.dense.layers[:-1]),
+            attention=self.attention[:-1],
+            graph=self.graph and without_draft(self.graph),
+            draft=None,
+        )

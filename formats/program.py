@@ -76,6 +76,17 @@ class ExpertsCall:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """One draft for each sequence: an acceptance, the layer, its head, and the likeliest token."""
+
+    first_accept: Launch  # after a step
+    later_accept: Launch  # after a draft
+    layers: dict[Regime, tuple[Launch | ExpertsCall, ...]]  # never as a prompt
+    heads: dict[Regime, tuple[Launch, ...]]
+    greedy: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     kernels: tuple[DenseKernel, ...]
     bodies: dict[Regime, tuple[Launch | ExpertsCall, ...]]
@@ -83,3 +94,4 @@ class Program:
     greedy: tuple[Launch, ...]  # from logits to tokens, where each output's is that of its largest logit
     sampled: tuple[Launch, ...]
     lay_out: str  # the kernel that turns a matrix as the file has it into panels
+    drafting: Drafting | None = None  # with it, a body goes only as far as the draft layer's cache

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.operators import Graph, Index, Ngrams, Paged, Recurrent, weights_of
 from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.launch import Kernel
@@ -25,18 +26,31 @@ def _faults(program: Program, model: Model, graph: Graph) -> Iterator[str]:
         yield "it lists a kernel twice"
     regimes = set(get_args(Regime))
     endings = [*program.heads.values(), program.greedy, program.sampled]
-    if set(program.bodies) != regimes or set(program.heads) != regimes - {"prompt"} or not all(endings):
+    few_rows, drafts = [set(program.heads)], list[Sequence[Launch | ExpertsCall]]()
+    if drafting := program.drafting:
+        endings += [*drafting.heads.values(), drafting.greedy, (drafting.first_accept, drafting.later_accept)]
+        few_rows += [set(drafting.heads), set(drafting.layers)]
+        drafts += drafting.layers.values()
+    is_whole = all(endings) and (drafting is None) == (draft_of(graph) is None)
+    if (
+        set(program.bodies) != regimes
+        or any(each != regimes - {"prompt"} for each in few_rows)
+        or not is_whole
+    ):
         yield "it lacks some of its launches"
     if program.lay_out not in names:
         yield f"it lacks the kernel {program.lay_out[:80]!r}"
     if any(launch.layer != graph.layer_count for ending in endings for launch in ending):
         yield "a launch of its head is in another layer"
 
-    bounds = _Bounds(model, graph)
+    bounds, layers = _Bounds(model, graph), range(model.layer_count)
+    with_experts = [layer.index for layer in model.layers]
     for body in program.bodies.values():
-        yield from _body_faults(body, model, bounds)
+        yield from _body_faults(body, layers, with_experts[: -1 if drafting else None], bounds)
+    for draft in drafts:
+        yield from _body_faults(draft, layers[-1:], with_experts[-1:], bounds)
     counts: dict[str, int] = {}
-    for launch in (each for steps in (*program.bodies.values(), *endings) for each in steps):
+    for launch in (each for steps in (*program.bodies.values(), *drafts, *endings) for each in steps):
         if not isinstance(launch, Launch):
             continue
         if launch.kernel not in names:
@@ -56,11 +70,13 @@ def _launchable(kernel: DenseKernel) -> bool:
     )
 
 
-def _body_faults(body: Sequence[Launch | ExpertsCall], model: Model, bounds: "_Bounds") -> Iterator[str]:
+def _body_faults(
+    body: Sequence[Launch | ExpertsCall], wanted: range, with_experts: list[int], bounds: "_Bounds"
+) -> Iterator[str]:
     layers, calls = [step.layer for step in body], [step for step in body if isinstance(step, ExpertsCall)]
-    if layers != sorted(layers) or set(layers) != set(range(model.layer_count)):
+    if layers != sorted(layers) or set(layers) != set(wanted):
         yield "its layers are not the model's"
-    if [call.layer for call in calls] != [layer.index for layer in model.layers]:
+    if [call.layer for call in calls] != with_experts:
         yield "its calls of the experts are not the model's"
     for place, call in enumerate(body):
         if not isinstance(call, ExpertsCall):

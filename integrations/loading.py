@@ -67,12 +67,12 @@ def load_part(
             f"The plan has --kv-type {kv_type}, but here {plan.model.name} runs in transformers, which "
             "caches only f16.\nBuild it again without --kv-type."
         )
-    devices = _devices(plan, backend)
+    devices = _devices(plan, backend)[: plan.model.trunk.layer_count]
     source = open_dense(dense_source(plan.model, model, dense))
     with closing(find_weights(plan.model, model, plan.part)) as weights:
         built = runnable(built, backend)
         check_sources(built, weights, dense)  # wrong weights are refused before the long part
-        whole, layers = plan.model, None
+        whole, layers = plan.model.trunk, None
         if plan.part is not None:
             whole, layers = read_model(os.fspath(model or plan.model.source)), plan.part.layers
             devices = for_all_layers(devices, layers, whole.layer_count)

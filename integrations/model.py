@@ -30,7 +30,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def assemble(dense: DenseSource, experts: Experts, dtype: torch.dtype) -> PreTrainedModel:
     """For a caller that has loaded the experts already, and left room for the dense weights."""
-    geometry = session_of(experts).model
+    geometry = session_of(experts).model.trunk
     devices = [_device(experts, layer) for layer in range(geometry.layer_count)]
     lm = dense_model(dense, geometry, devices, dtype)
     attach(lm, experts)

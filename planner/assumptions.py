@@ -132,6 +132,7 @@ def _why_untried(problem: Problem, policy: str, gpu: int) -> str:
 
 
 def _profile_faults(profile: Profile, model: Model) -> Iterator[str]:
+    model = model.trunk
     yield from about_other_models(profile, model)
     ranks, total = ranks_of(profile, model), len(model.layers) * model.experts
     if dense := len(profile.pairs) - len(ranks):

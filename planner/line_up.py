@@ -16,9 +16,13 @@ from strata_compile.planner.arrays import Floats, Ints
 
 def ranks_of(profile: Profile, model: Model) -> Ints:
     """The profile's pairs [ranks, 2] by MoE layer. Those in dense layers go."""
-    rows = _rows(profile, model)
+    rows = _rows(profile, model.trunk)
     layer, expert = profile.pairs[np.isin(profile.pairs[:, 0], rows)].T
-    return np.stack([np.searchsorted(rows, layer), expert], axis=1)
+    pairs = np.stack([np.searchsorted(rows, layer), expert], axis=1)
+    if model.draft is None:
+        return pairs
+    last = np.flatnonzero(pairs[:, 0] == len(rows) - 1)
+    return np.insert(pairs, last + 1, pairs[last] + (1, 0), axis=0)
 
 
 def counts_of(profile: Profile, model: Model) -> Floats | None:
@@ -62,7 +66,10 @@ def warn_of_other_models(profile: Profile, model: Model) -> None:
 
 
 def _rows(profile: Profile, model: Model) -> Sequence[int]:
-    """The profile's number for each of the model's MoE layers."""
+    """The profile's number for each of the model's MoE layers. A draft layer is taken to be like the last."""
+    if model.draft is not None:
+        rows = _rows(profile, model.trunk)
+        return [*rows, rows[-1]]
     indices = [layer.index for layer in model.layers]
     covered = list(profile.named_layers or range(profile.layers))
     fits = profile.experts == model.experts if profile.states_experts else profile.experts <= model.experts

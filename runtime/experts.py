@@ -45,7 +45,7 @@ class Experts:
     @property
     def layers(self) -> tuple[int, ...]:
         """The layers that have experts, numbered as in the model file."""
-        return tuple(self._layers)
+        return tuple(layer.index for layer in self._model.trunk.layers)
 
     @property
     def hidden(self) -> int:

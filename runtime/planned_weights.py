@@ -7,21 +7,25 @@ from pathlib import Path
 from strata_compile.formats.cluster import Part
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
+from strata_compile.formats.models.contents import only_model
 from strata_compile.formats.models.identity import ZEROS
-from strata_compile.formats.models.source import open_weights
+from strata_compile.formats.models.source import locate, open_weights
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.slot import require_kernels
 from strata_compile.formats.units import format_size
 
+_Source = str | os.PathLike[str]
+
 
 def find_weights(
-    planned: Model, moved_to: str | os.PathLike[str] | None, part: Part | None = None
+    planned: Model, moved_to: _Source | None, part: Part | None = None, draft: _Source | None = None
 ) -> Weights:
-    """The weights that the artifact was built for, and no others."""
+    """The weights that the artifact was built for, and no others. `draft` is where its MTP layer now is."""
     require_kernels(planned)
     if moved_to is None:
         require_in_place(planned)
-    weights = open_weights(planned.source if moved_to is None else os.fspath(moved_to))
+    source = planned.source if moved_to is None else os.fspath(moved_to)
+    weights = open_weights(source, _draft_source(planned, source, draft))
     if part is not None and part.end_layer <= weights.model.layer_count:
         weights.narrow(part.layers)
     try:
@@ -41,6 +45,32 @@ def require_in_place(planned: Model) -> None:
             f"The artifact's weights are no longer at {planned.source}.\n"
             "Say where they are with --model, or with model= in Python."
         )
+
+
+def _draft_source(planned: Model, source: str, named: _Source | None) -> str | None:
+    """One that is no longer in its place may have moved with the model."""
+    if planned.draft is None:
+        if named is not None:
+            raise InputError("The artifact has no room for an MTP layer.\nBuild it again with --draft-model.")
+        return None
+    if named is not None:
+        return os.fspath(named)
+    if planned.draft == planned.source:
+        return _as_file(source)
+    if not (was := Path(planned.draft)).is_absolute() or was.exists():
+        return planned.draft
+    folder = locate(source)[0]
+    if was.name not in folder.names:
+        raise InputError(
+            f"The artifact's MTP layer is no longer at {was}.\n"
+            "Say where it is with --draft-model, or with draft_model= in Python, or put it beside the model."
+        )
+    return folder.source(was.name)
+
+
+def _as_file(source: str) -> str:
+    folder, name = locate(source)
+    return folder.source(name or only_model(folder))
 
 
 def _require_same(planned: Model, found: Model) -> None:

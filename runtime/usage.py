@@ -48,7 +48,8 @@ def summarise(model: Model, counts: Mapping[tuple[int, int], Counts]) -> tuple[U
 
 
 def uses_by_layer(model: Model, counts: Mapping[tuple[int, int], Counts]) -> dict[int, NDArray[np.int64]]:
+    """A profile is the same with a draft layer and without."""
     uses = {layer.index: np.zeros(model.experts, np.int64) for layer in model.layers}
     for (_, layer), seen in counts.items():
         uses[layer] += seen.pairs
-    return uses
+    return {layer.index: uses[layer.index] for layer in model.trunk.layers}

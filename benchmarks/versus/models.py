@@ -142,6 +142,30 @@ def flash_next_mixed(shape: Shape = FLASH_NEXT) -> Recipe:
     return replace(recipe, keys=keys, tensors=[retyped(tensor) for tensor in recipe.tensors])
 
 
+def flash_next_draft(shape: Shape = FLASH_NEXT) -> Recipe:
+    """Its MTP layer alone, all in Q8_0."""
+    model, hidden = _flash_next(shape, "", "Q8_0", "BF16", merged=False), shape.hidden
+    last, at = f"blk.{shape.layers - 1}.", f"blk.{shape.layers}."
+    tensors = [
+        replace(each, name=each.name.replace(last, at), type=each.type.replace("Q2_0", "Q8_0"))
+        for each in model.tensors
+        if each.name.startswith(last)
+    ]
+    tensors += [
+        _matrix(f"{at}nextn.eh_proj", "Q8_0", hidden, 2 * hidden),
+        _vector(f"{at}nextn.enorm.weight", hidden),
+        _vector(f"{at}nextn.hnorm.weight", _STREAMS * hidden),
+        *_mixer(shape, f"{at}nextn.hc_head", {"down": _LOW_RANK}, merged=False),
+    ]
+    ratios = [*model.keys[".attention.compress_ratios"], 4]
+    keys = {
+        ".block_count": shape.layers + 1,
+        ".nextn_predict_layers": 1,
+        ".attention.compress_ratios": ratios,
+    }
+    return Recipe("Its MTP layer", model.architecture, {**model.keys, **keys}, tensors)
+
+
 def _flash_next(shape: Shape, about: str, embedding: str, router: str, *, merged: bool) -> Recipe:
     rows, hidden, wide = shape.vocabulary, shape.hidden, _STREAMS * shape.hidden  # rows for each n-gram head
     value_heads = 2 * shape.heads

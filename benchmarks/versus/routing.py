@@ -57,6 +57,12 @@ def sequence(vocabulary: int, subject: int, tokens: int) -> list[int]:
     return ((subject * _TOPICS + topics) * words + rng.integers(words, size=tokens)).tolist()
 
 
+def of_the_same_topic(vocabulary: int, token: int, rng: np.random.Generator) -> int:
+    """Another token, as a wrong draft might be."""
+    words = _words(vocabulary)
+    return token - token % words + (token + int(rng.integers(1, words))) % words
+
+
 def miss_rates(ids: NDArray[np.integer], others: NDArray[np.integer], experts: int) -> tuple[float, float]:
     """With half of each layer resident: fixed as the hottest of `others`, and by LRU from there on.
 

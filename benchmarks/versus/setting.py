@@ -30,6 +30,7 @@ _RECIPES = {
     "qwen36": (models.qwen36, models.QWEN36),
     "gpt-oss": (models.gpt_oss, models.GPT_OSS),
     "flash-next": (models.flash_next_mixed, models.FLASH_NEXT),
+    "flash-next-mtp": (models.flash_next_draft, models.FLASH_NEXT),
     "flash-next-q8": (models.flash_next, models.FLASH_NEXT),
 }
 # With fewer layers, or fewer experts a token, one tie in a router shows in the logits.
@@ -85,8 +86,7 @@ class Setting(ExitStack):
 
         The first model that llama.cpp is to pin is loaded too, since that takes as long as all the rest.
         """
-        if case.model not in self._files:
-            self._files[case.model] = self._start_file(case.model)
+        self.start_file(case.model)
         inputs = {"machine": self._machine_file(self._machines["nominal"])}
         for side in case.ours:
             if (
@@ -101,6 +101,12 @@ class Setting(ExitStack):
             self._background["", "hosted"] = self._threads.submit(
                 self._load, case.model, self._host(case.model)
             )
+
+    def start_file(self, model: str) -> Path:
+        """Its headers can be read at once."""
+        if model not in self._files:
+            self._files[model] = self._start_file(model)
+        return self._files[model].path
 
     def file(self, model: str) -> ModelFile:
         """Once it is whole."""

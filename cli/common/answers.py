@@ -45,6 +45,8 @@ def closing_line(answer: "Answer", limit: str) -> str:
     line += f"; answer: {_tokens(len(answer.tokens))}"
     if answer.decode_tokens_per_s is not None and answer.miss_rate is not None:
         line += f", {answer.decode_tokens_per_s:,.1f} tokens/s, miss rate {answer.miss_rate:.1%}"
+    if answer.drafted_tokens:
+        line += f", {answer.accepted_tokens:,} of {answer.drafted_tokens:,} drafts accepted"
     return line + (f"; cut short by {limit}" if answer.ending == "length" else "")
 
 

@@ -15,6 +15,8 @@ from typing import Annotated, Any
 
 import typer
 
+from strata_compile.cli.common.output import note
+from strata_compile.formats.draft_sources import DRAFT_SOURCES, DraftSource, draft_source_named
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.kv_types import KV_TYPES
 from strata_compile.formats.limits import MOST_WHOLE_NUMBER
@@ -93,6 +95,14 @@ def plan_from_inputs(
         str | None,
         _input("--kv-type", "|".join(KV_TYPES), f"The type of the KV cache (default {KV_TYPES[0]})."),
     ] = None,
+    draft: Annotated[
+        str | None,
+        _input("--draft", "|".join(DRAFT_SOURCES), "Where drafts come from (default auto: all there is)."),
+    ] = None,
+    draft_model: Annotated[
+        str | None,
+        _input("--draft-model", "FILE", "The GGUF with the model's MTP layer, if it lies elsewhere."),
+    ] = None,
     cpu_share: Annotated[
         float | None,
         _input("--cpu-share", "F", "The share of misses that the CPU computes (default: the fastest)."),
@@ -132,11 +142,11 @@ def plan_for(
 ) -> Manifest:
     """A plan for `running` at once needs weights, and without a profile takes that of earlier work."""
     from strata_compile.cli.common.needed_experts import remembered_profile
-    from strata_compile.families.whole_model import read_whole_model
+    from strata_compile.families.whole_model import read_whole_model, with_draft
     from strata_compile.formats.profiles.profile import read_profile
     from strata_compile.planner.plan import plan
 
-    options = plan_options(given)
+    options, (draft, draft_model) = plan_options(given), drafts_of(given)
     # A mistake in what was typed shows before the model's headers are fetched or the driver is asked.
     described = _described_machine(given.get("machine"), given.get("gpus"))
     geometry = read_whole_model(model)
@@ -145,7 +155,27 @@ def plan_for(
     read = [read_profile(path, geometry.experts) for path in given.get("profiles") or ()]
     if running and not read and (earlier := remembered_profile(geometry)):
         read = [earlier]
-    return plan(geometry, adjusted(described or this_machine(), geometry, given), read, options)
+    required = draft == "mtp" or draft_model is not None
+    whole = with_draft(geometry, draft_model, required=required) if draft in ("auto", "mtp") else geometry
+    machine = described or this_machine()
+    try:
+        return plan(whole, adjusted(machine, whole, given), read, options)
+    except InputError:
+        if required or whole.draft is None:
+            raise
+    without = plan(geometry, adjusted(machine, geometry, given), read, options)
+    note("There is no room for the model's MTP layer, so it drafts by look-up alone.")
+    return without
+
+
+def drafts_of(given: Given) -> tuple[DraftSource, str | None]:
+    source, file = (
+        draft_source_named("auto" if (name := given.get("draft")) is None else name, "--draft"),
+        given.get("draft_model"),
+    )
+    if file is not None and source not in ("auto", "mtp"):
+        raise InputError(f"--draft {source} does without the MTP layer that --draft-model names. Drop one.")
+    return source, file
 
 
 def flags_of(given: Given) -> list[str]:

@@ -52,6 +52,7 @@ class Whole:
     graph: "Graph"
     experts_source: str
     dense_source: str
+    draft_source: str | None
 
     def against_the_cpu(self) -> "ModelReport | None":
         """None on the cpu back end, and where the context is too short."""
@@ -62,8 +63,9 @@ class Whole:
         if self.lm.experts.backend == "cpu":
             return None
         announce("Comparing the whole model with the CPU")
-        with closing(open_weights(self.experts_source)) as weights:
-            return verify_model(self.lm, self.graph, weights, dense_weights(self.dense_source))
+        with closing(open_weights(self.experts_source, self.draft_source)) as weights:
+            dense = dense_weights(self.dense_source, self.draft_source)
+            return verify_model(self.lm, self.graph, weights, dense)
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def loaded(
         reason = "the artifact is one host's part of it"
     else:
         try:
-            graph = with_kv_type(fitting_graph(source, plan.model), plan.settings.kv_type)
+            graph = with_kv_type(fitting_graph(source, weights.model), plan.settings.kv_type)
         except NoFamilyError as error:
             reason = error.reason
         except InputError as error:
@@ -98,7 +100,7 @@ def loaded(
             reason = str(error).splitlines()[0].removeprefix(f"{source}: ").removesuffix(".")
         else:
             with start_checked(backend, artifact, graph, weights, source) as lm:
-                yield Loaded(lm.experts, Whole(lm, graph, weights.model.source, source))
+                yield Loaded(lm.experts, Whole(lm, graph, weights.model.source, source, weights.model.draft))
             return
     with start(backend, artifact, weights) as experts:
         yield Loaded(experts, why_not_whole=reason)

@@ -72,7 +72,7 @@ def _add(model: Model, new: _Uses) -> None:
 
 
 def _read(model: Model) -> _Uses:
-    shape = len(model.layers), model.experts
+    shape = len(model.trunk.layers), model.experts
     with suppress(*NO_CACHE, ValueError):
         return np.frombuffer(read_entry(_entry(model)), "<f8").reshape(shape)
     return np.zeros(shape)

@@ -29,7 +29,7 @@ SourceArgument = Annotated[
         metavar="MODEL|DIR", help=f"{inputs.WEIGHTS_HELP} Or an artifact, from `build`.", show_default=False
     ),
 ]
-_AT_RUN_TIME = "context", "kv_type"
+_AT_RUN_TIME = "context", "kv_type", "draft", "draft_model"
 
 
 def is_artifact(source: str) -> bool:
@@ -63,7 +63,9 @@ def artifact_of(source: str, given: inputs.Given, running: Running) -> "Artifact
     on_cpu = choose_backend(running.backend) == "cpu"
     plan = inputs.plan_for(source, given, partial(_machine, on_cpu=on_cpu), running=True)
     # The weights are compared with those of the first load since this date, so a changed file starts afresh.
-    changed_ns = max(_changed_ns(each) for each in (source, running.dense) if each is not None)
+    changed_ns = max(
+        _changed_ns(each) for each in (source, running.dense, plan.model.draft) if each is not None
+    )
     if on_cpu:
         if running.backend is None:
             note("No NVIDIA GPU was found, so the model runs on the CPU.")
@@ -99,6 +101,6 @@ def _changed_ns(source: str) -> int:
 def _summary(plan: Manifest) -> str:
     cards = " and ".join(plan.machine.gpus[card.gpu].name for card in plan.cards)
     resident = sum(len(slots.residents) for card in plan.cards for slots in card.layers)
-    return (
-        f"Planned for {cards}: {resident:,} of {len(plan.model.layers) * plan.model.experts:,} experts fit."
-    )
+    total = len(plan.model.layers) * plan.model.experts
+    drafts = ", with the MTP layer's" if plan.model.draft else ""
+    return f"Planned for {cards}: {resident:,} of {total:,} experts fit{drafts}."

@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Self
 
 import typer
 
 from strata_compile.cli.common.collector import collector_paused
-from strata_compile.cli.common.inputs import Given, parse_context
+from strata_compile.cli.common.inputs import Given, drafts_of, parse_context
 from strata_compile.cli.common.output import note
+from strata_compile.formats.draft_sources import DraftSource
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.kv_types import KV_TYPES, kv_type_named
 
@@ -47,6 +48,25 @@ class Running:
     context: int | None
     kv_type: str | None
     parallel: int = 1
+    draft: DraftSource = "auto"
+    draft_model: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        given: Given,
+        backend: str | None,
+        model: str | None,
+        dense: str | None,
+        compiled: bool,
+        parallel: int = 1,
+    ) -> Self:
+        """With the INPUTS that also hold for an artifact."""
+        context, kv_type = given.get("context"), given.get("kv_type")
+        if (tokens := None if context is None else parse_context(context)) == 0:
+            raise InputError("--context is 0. Give 1 or more.")
+        kv_type = None if kv_type is None else kv_type_named(kv_type)
+        return cls(backend, model, dense, compiled, tokens, kv_type, parallel, *drafts_of(given))
 
     def longest_context(self, plan: "Manifest") -> int:
         """Known before the model is loaded, which may find that less fits."""
@@ -58,19 +78,13 @@ class Running:
         """Refuses what transformers cannot do. Its cache has only the memory that the plan reserves."""
         if self.kv_type not in (None, KV_TYPES[0]):
             raise InputError(f"--kv-type {self.kv_type} is not for a model that runs in transformers.")
+        if self.draft not in ("auto", "off"):
+            raise InputError(f"--draft {self.draft} is not for a model that runs in transformers.")
         if (self.context or 0) > plan.settings.context:
             raise InputError(
                 f"In transformers, the context is at most the plan's {plan.settings.context:,} tokens.\n"
                 f"Build again with --context {self.context}."
             )
-
-
-def context_and_kv_type(given: Given) -> tuple[int | None, str | None]:
-    """The INPUTS that also hold for an artifact."""
-    context, kv_type = given.get("context"), given.get("kv_type")
-    if (tokens := None if context is None else parse_context(context)) == 0:
-        raise InputError("--context is 0. Give 1 or more.")
-    return tokens, None if kv_type is None else kv_type_named(kv_type)
 
 
 @contextmanager
@@ -126,11 +140,12 @@ def decoder_of(
             sequences=running.parallel,
             context=running.context,
             kv_type=running.kv_type,
+            draft_model=running.draft_model,
         )
     except NoFamilyError as error:
         turn_to_transformers(error)
     else:
-        with lm, scheduler_for(lm, tokenizer, keeping) as scheduler:
+        with lm, scheduler_for(lm, tokenizer, keeping, running.draft) as scheduler:
             yield scheduler
         return
     running.require_fallback(artifact.manifest)

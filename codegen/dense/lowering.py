@@ -1,7 +1,7 @@
 """Lowers a graph's steps to launches, and compiles the kernels that those name."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
@@ -9,6 +9,7 @@ from typing import get_args
 from strata_compile.codegen.cache import compile_cached
 from strata_compile.codegen.dense.attention import lower_attention
 from strata_compile.codegen.dense.delta import lower_delta
+from strata_compile.codegen.dense.draft import lower_accept, lower_join, lower_pair, lower_previous
 from strata_compile.codegen.dense.index import lower_index
 from strata_compile.codegen.dense.kernel import Bound, KernelSpec, Places, render_kernel
 from strata_compile.codegen.dense.linear import lower_projection
@@ -16,24 +17,38 @@ from strata_compile.codegen.dense.rows import gather, lay_out, lower_lookup, low
 from strata_compile.codegen.dense.sample import lower_greedy, lower_sampled
 from strata_compile.codegen.dense.streams import lower_connection, lower_recall, lower_spread
 from strata_compile.codegen.limits import Limits, most_registers
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.fusion import (
     Attention,
     Connection,
     Lookup,
     Mixture,
     Projection,
-    Step,
     Unfused,
     beside_experts,
+    reads,
+    writes,
 )
 from strata_compile.formats.graph.memory import Pool, crossing, pools
-from strata_compile.formats.graph.operators import Delta, Graph, Index, Map, Ngrams, Recall, Spread
+from strata_compile.formats.graph.operators import (
+    Delta,
+    Draft,
+    Graph,
+    Index,
+    Join,
+    Map,
+    Ngrams,
+    Pair,
+    Recall,
+    Spread,
+)
 from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.model import Model, align
-from strata_compile.formats.program import DenseKernel, ExpertsCall, Launch, Program, Regime, Space
+from strata_compile.formats.program import DenseKernel, Drafting, ExpertsCall, Launch, Program, Regime, Space
 from strata_compile.formats.scratch import workspace_row_bytes
 
 Progress = Callable[[str, int, int], None]  # an architecture, its kernels that are done, and all of them
+_FEW_ROWS: tuple[Regime, ...] = "one", "window"
 
 
 def compile_program(
@@ -92,6 +107,12 @@ def _kernels_of(
             return lower_recall(step, at)
         case Map():
             return [lower_map(step, at)]
+        case Draft():
+            return [lower_previous(step, at)]
+        case Pair():
+            return [lower_pair(step, at)]
+        case Join():
+            return [lower_join(step, at)]
 
 
 class _Lowering:
@@ -103,33 +124,51 @@ class _Lowering:
 
     def program(self) -> Program:
         """Without its kernels, which are then in `names`."""
-        graph, body, head = self._graph, self._pools.body, self._pools.head
-        regimes: tuple[Regime, ...] = get_args(Regime)
-        in_body, in_head = self._places("values", body, 0), self._places("head", head, 0)
-        gathers = [gather(value, in_body, in_head) for value in crossing(graph, graph.layer_count)]
-        logits = in_head.value(graph.logits)
+        graph, body_steps, head_steps = self._graph, self._pools.body_steps, self._pools.head_steps
+        body, head, drafting = range(len(body_steps)), range(len(head_steps)), None
+        if draft := draft_of(graph):
+            own = next(n + 1 for n in head if draft.logits in writes(head_steps[n]))
+            drafting = self._drafting(draft, body[body_steps.index(draft) + 1 :], head[:own])
+            body, head = body[: max(n + 1 for n in body if isinstance(body_steps[n], Attention))], head[own:]
+        logits = self._places("head", self._pools.head, 0).value(graph.logits)
         return Program(
             kernels=(),
-            bodies={
-                each: tuple(self._steps(self._pools.body_steps, "values", body, each)) for each in regimes
-            },
-            heads={
-                each: self._launches(graph.layer_count, gathers) + self._head(each) for each in regimes[:2]
-            },
+            bodies={each: tuple(self._steps("values", body, each)) for each in get_args(Regime)},
+            heads=self._heads(head),
             greedy=self._launches(graph.layer_count, lower_greedy(graph.vocabulary, logits)),
             sampled=self._launches(graph.layer_count, lower_sampled(graph.vocabulary, logits)),
             lay_out=self._name(lay_out()),
+            drafting=drafting,
         )
 
-    def _head(self, regime: Regime) -> tuple[Launch, ...]:
-        steps = self._steps(self._pools.head_steps, "head", self._pools.head, regime)
-        return tuple(each for each in steps if isinstance(each, Launch))
+    def _drafting(self, draft: Draft, layer: range, head: range) -> Drafting:
+        graph, in_body = self._graph, self._places("values", self._pools.body, 0)
+        accepts = (lower_accept(draft, x, in_body) for x in (draft.x, draft.result))
+        first, later = self._launches(graph.layer_count, accepts)
+        layers = {each: tuple(self._steps("values", layer, each)) for each in _FEW_ROWS}
+        logits = self._places("head", self._pools.head, 0).value(draft.logits)
+        greedy = self._launches(graph.layer_count, lower_greedy(graph.vocabulary, logits))
+        return Drafting(first, later, layers, self._heads(head), greedy)
 
-    def _steps(
-        self, steps: Sequence[Step], space: Space, pool: Pool, regime: Regime
-    ) -> Iterator[Launch | ExpertsCall]:
+    def _heads(self, places: range) -> dict[Regime, tuple[Launch, ...]]:
+        """Those of the head's steps, after gathering what they read of the body."""
+        graph, pools = self._graph, self._pools
+        read = {value for n in places for value in reads(pools.head_steps[n])}
+        at = self._places("values", pools.body, 0), self._places("head", pools.head, 0)
+        gathers = [gather(value, *at) for value in crossing(graph, graph.layer_count) if value in read]
+        return {
+            regime: self._launches(graph.layer_count, gathers)
+            + tuple(each for each in self._steps("head", places, regime) if isinstance(each, Launch))
+            for regime in _FEW_ROWS
+        }
+
+    def _steps(self, space: Space, places: range, regime: Regime) -> Iterator[Launch | ExpertsCall]:
+        """Those of the head, or of the body."""
+        pools = self._pools
+        steps, pool = (pools.head_steps, pools.head) if space == "head" else (pools.body_steps, pools.body)
         beside, counts = beside_experts(steps), dict[int, int]()
-        for index, step in enumerate(steps):
+        for index in places:
+            step = steps[index]
             at = self._places(space, pool, index)
             if isinstance(step, Mixture):
                 x, ids, weights, y = (

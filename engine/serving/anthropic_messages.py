@@ -217,6 +217,7 @@ class _MessagesReply(Reply):
             "cache_read_input_tokens": self.reused_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.answer_tokens,
+            **self.draft_usage,
         }
 
 

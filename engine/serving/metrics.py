@@ -25,6 +25,8 @@ class Metrics:
         self.cached_tokens = self._counter("cached_tokens", "Those of them that were reused.")
         self.prompt_seconds = self._counter("prompt_seconds", "Time for prompts and first tokens.")
         self.completion_tokens = self._counter("completion_tokens", "Tokens generated.")
+        self.drafted_tokens = self._counter("drafted_tokens", "Drafts checked, in requests that have ended.")
+        self.accepted_tokens = self._counter("accepted_tokens", "Those of them that became tokens.")
         self.decode_seconds = self._counter("decode_seconds", "Time for the tokens after the first.")
         self._hits = self._counter("expert_hits", "Routed experts that were resident, in decoding.")
         self._misses = self._counter("expert_misses", "Routed experts that were not.")

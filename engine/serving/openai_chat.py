@@ -320,6 +320,7 @@ class _TextReply(Reply):
             "completion_tokens": self.answer_tokens,
             "total_tokens": self.prompt_tokens + self.answer_tokens,
             "prompt_tokens_details": {"cached_tokens": self.reused_tokens},
+            **self.draft_usage,
         }
         if reasoning := sum(choice.reasoning_tokens for choice in self.choices):
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}

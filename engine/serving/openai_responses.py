@@ -258,6 +258,7 @@ class _ResponsesReply(Reply):
             "output_tokens": self.answer_tokens,
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
             "total_tokens": self.prompt_tokens + self.answer_tokens,
+            **self.draft_usage,
         }
         if choice.was_cut:
             return self._response(

@@ -84,6 +84,13 @@ class Reply(ABC):
     def answer_tokens(self) -> int:
         return sum(len(choice.pieces) for choice in self.choices)
 
+    @property
+    def draft_usage(self) -> dict[str, int]:
+        """No API has a place for these, so they are there only where something was drafted."""
+        drafted = sum(job.request.drafted_tokens for job in self.run.jobs)
+        accepted = sum(job.request.accepted_tokens for job in self.run.jobs)
+        return {"drafted_tokens": drafted, "accepted_tokens": accepted} if drafted else {}
+
     def add(self, index: int, pieces: Sequence[Piece]) -> None:
         choice, new = self.choices[index], list[str]()
         for piece in pieces:

@@ -209,6 +209,8 @@ class Worker:
         try:
             if self._taken.pop(job.request, None):
                 self._decoder.end(job.request)
+                self.metrics.drafted_tokens.inc(job.request.drafted_tokens)
+                self.metrics.accepted_tokens.inc(job.request.accepted_tokens)
                 self._count_hits()
                 self._experts.check()  # also of an abandoned job, whose fault would otherwise fail the next
                 self.metrics.show_kept(self._decoder.kept_tokens())

@@ -11,6 +11,7 @@ from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.operators import (
     Attend,
     Delta,
+    Draft,
     Graph,
     Index,
     Paged,
@@ -94,6 +95,8 @@ def recurrent_of(graph: Graph, layers: range) -> list[Recurrent]:
 
 def recent_rows(recurrent: Recurrent) -> int:
     """Those whose inputs a sequence keeps: a window, for a Delta two, and what the convolution sees too."""
+    if isinstance(recurrent, Draft):
+        return WINDOW_TOKENS + 1
     if isinstance(recurrent, Recall):
         return WINDOW_TOKENS + (recurrent.tap_count - 1) * recurrent.dilation
     return 2 * WINDOW_TOKENS + recurrent.tap_count - 1
@@ -104,18 +107,18 @@ def recent_row_floats(delta: Delta) -> int:
     return align(delta.channels + 2 * delta.value_heads, WARP_ROWS)
 
 
-def state_bytes(recurrent: Recurrent) -> int:
+def state_bytes(graph: Graph, recurrent: Recurrent) -> int:
     """Of one sequence: the recent rows. A Delta has each head's state before them, and after them how many
     tokens each head has taken in."""
-    if isinstance(recurrent, Recall):
-        return align(4 * recent_rows(recurrent) * recurrent.channels)
+    if not isinstance(recurrent, Delta):
+        return align(4 * recent_rows(recurrent) * graph.widths[recurrent.out])
     states = recurrent.value_heads * (recurrent.head_dim**2 + 1)
     return align(4 * (states + recent_rows(recurrent) * recent_row_floats(recurrent)))
 
 
 def part_bytes(graph: Graph, layers: range) -> dict[Paged | Recurrent, int]:
     pages: dict[Paged | Recurrent, int] = {each: page_bytes(each) for each in paged_of(graph, layers)}
-    return pages | {each: state_bytes(each) for each in recurrent_of(graph, layers)}
+    return pages | {each: state_bytes(graph, each) for each in recurrent_of(graph, layers)}
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ from itertools import accumulate
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.draft import draft_of, without_draft
 from strata_compile.formats.graph.fusion import Lookup, Projection, Step, fuse, reads, writes
 from strata_compile.formats.graph.operator_checks import Faults, are_finite, operator_faults
 from strata_compile.formats.graph.operators import (
     Attend,
+    Draft,
     Embed,
     Experts,
     Graph,
@@ -20,6 +22,8 @@ from strata_compile.formats.graph.operators import (
     Ngrams,
     Norm,
     Operator,
+    Paged,
+    Recurrent,
     Rope,
     Route,
     Spread,
@@ -47,7 +51,7 @@ def check_graph(graph: Graph, source: str, model: Model | None = None) -> None:
 
 def graph_fault(graph: Graph) -> str | None:
     """The first, as a clause. Each check relies on those before it."""
-    checks = _sizes, _values, _layers, _weights, _rotations, _operators, _routings, _blocks, _steps
+    checks = _sizes, _values, _layers, _weights, _rotations, _operators, _routings, _blocks, _draft, _steps
     return next((fault for check in checks for fault in check(graph)), None)
 
 
@@ -79,8 +83,9 @@ def _values(graph: Graph) -> Faults:
             if value in written:
                 yield f"value {value} is written twice"
             written[value] = time
+    results = {graph.logits, *(each.logits for each in graph.operators if isinstance(each, Draft))}
     for value, width in enumerate(graph.widths):
-        if value not in last_read and value != graph.logits:
+        if value not in written or (value not in last_read and value not in results):
             yield f"nothing reads value {value}"
         in_head = graph.operators[written[value]].layer == graph.layer_count
         most = _MOST_VOCABULARY if in_head else MOST_WIDTH
@@ -95,11 +100,11 @@ def _values(graph: Graph) -> Faults:
 def _layers(graph: Graph) -> Faults:
     if not 0 < graph.layer_count <= MOST_LAYERS:
         yield f"it has {graph.layer_count:,} layers, and must have from 1 to {MOST_LAYERS:,}"
-    previous = -1
+    previous, draft = -1, draft_of(graph)
     for operator in graph.operators:
         if operator.layer not in (max(previous, 0), previous + 1):
             yield f"{_named(operator)} is out of order"
-        if isinstance(operator, Embed) and previous >= 0:
+        if isinstance(operator, Embed) and previous >= 0 and not (draft and operator.layer == draft.layer):
             yield "it has a second embedding"
         if operator.layer == graph.layer_count and not isinstance(
             operator, Norm | Linear | Map | Mix | Spread
@@ -178,6 +183,33 @@ def _blocks(graph: Graph) -> Faults:
             yield f"{_named(operator)} reads an index's blocks as numbers"
 
 
+def _draft(graph: Graph) -> Faults:
+    """Drafting starts just after the Draft, so from there on nothing may need the other layers' values."""
+    if not (draft := draft_of(graph)):
+        return
+    place = graph.operators.index(draft)
+    end = next((n + 1 for n, each in enumerate(graph.operators) if each.out == draft.logits), 0)
+    own, made = graph.operators[place + 1 : end], {draft.out}
+    for operator in own:
+        if not made.issuperset(inputs_of(operator)) or isinstance(operator, Recurrent | Ngrams):
+            yield f"{_named(operator)} cannot be part of a draft"
+        made.update(outputs_of(operator))
+    in_head = {value for each in own if each.layer > draft.layer for value in inputs_of(each)}
+    result = next((each for each in own if each.out == draft.result), None)
+    if not (result and result.layer == draft.layer == graph.layer_count - 1 > 0 and result.out in in_head):
+        yield "its draft layer is not the last, or does not lead to a head of its own"
+    if (graph.widths[draft.result], graph.widths[draft.logits]) != (graph.widths[draft.x], graph.vocabulary):
+        yield "its draft layer's results have other widths than the model's"
+    if not any(isinstance(each, Paged) for each in own) or sum(isinstance(each, Embed) for each in own) != 1:
+        yield "its draft layer lacks an embedding or attention"
+    trunk = without_draft(graph)
+    if len(trunk.operators) != sum(each.layer < draft.layer for each in graph.operators) + len(
+        graph.operators[end:]
+    ):
+        yield "its draft layer's values are mixed with the others"
+    yield from _values(trunk)
+
+
 def _steps(graph: Graph) -> Faults:
     try:
         steps = fuse(graph)
@@ -208,6 +240,8 @@ def _scales(step: Step) -> list[float]:
 def _against(graph: Graph, model: Model) -> Faults:
     if graph.layer_count != model.layer_count:
         yield f"it has {graph.layer_count} layers, and the model {model.layer_count}"
+    if (draft_of(graph) is None) != (model.draft is None):
+        yield "only one of it and the model has a draft layer"
     experts = [each for each in graph.operators if isinstance(each, Experts)]
     for layer in sorted({each.layer for each in experts} ^ {layer.index for layer in model.layers}):
         yield f"only one of it and the model has experts in layer {layer}"

@@ -17,16 +17,19 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import (
     Attend,
     Delta,
+    Draft,
     Embed,
     Experts,
     Graph,
     Index,
+    Join,
     Linear,
     Map,
     Mix,
     Ngrams,
     Norm,
     Operator,
+    Pair,
     Recall,
     Rope,
     Rotation,
@@ -125,7 +128,7 @@ class Connection:
     spread: Spread | None  # which makes its streams
 
 
-Unfused = Ngrams | Index | Delta | Spread | Recall | Map
+Unfused = Ngrams | Index | Delta | Spread | Recall | Map | Draft | Pair | Join
 Step = Lookup | Projection | Attention | Mixture | Connection | Unfused
 
 

@@ -12,6 +12,7 @@ from strata_compile.formats.graph.caches import (
     cached_head_dim,
     page_bytes,
 )
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.fusion import (
     Attention,
     Connection,
@@ -106,7 +107,10 @@ def pools(graph: Graph, experts_row_bytes: int) -> Pools:
     """The same on every card, so a value keeps its offset from stage to stage."""
     body = tuple(step for step in fuse(graph) if step.layer < graph.layer_count)
     head = tuple(step for step in fuse(graph) if step.layer == graph.layer_count)
-    body_pool = _pool(graph, body, crossing(graph, graph.layer_count), experts_row_bytes)
+    kept = crossing(graph, graph.layer_count)
+    if draft := draft_of(graph):  # between drafts, rows are copied from one to the other
+        kept += [draft.x, draft.out]
+    body_pool = _pool(graph, body, kept, experts_row_bytes)
     return Pools(body, head, body_pool, _pool(graph, head, [graph.logits], experts_row_bytes))
 
 

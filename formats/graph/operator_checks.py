@@ -9,16 +9,19 @@ from strata_compile.formats.form import LARGEST
 from strata_compile.formats.graph.operators import (
     Attend,
     Delta,
+    Draft,
     Embed,
     Experts,
     Graph,
     Index,
+    Join,
     Linear,
     Map,
     Mix,
     Ngrams,
     Norm,
     Operator,
+    Pair,
     Recall,
     Rope,
     Route,
@@ -61,6 +64,17 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
             yield from _wide(widths[2:], out // widths[0])
         case Recall():
             yield from _recall(operator, out, *widths)
+        case Draft():
+            yield from _wide(widths, out)
+            if out % PART_WEIGHTS:
+                yield f"has rows of {out:,}, and kernels take multiples of {PART_WEIGHTS}"
+        case Pair():
+            yield from _pair(operator, out, *widths)
+        case Join():
+            if not widths:
+                yield "has no parts"
+            yield from _streams(out, widths[0])
+            yield from _wide((width * len(widths) for width in widths), out)
         case Embed():
             yield from _shaped(operator.table, graph.vocabulary, out)
         case Norm():
@@ -168,6 +182,16 @@ def _mix(graph: Graph, mix: Mix, out: int, wide: int) -> Faults:
     yield from _shaped(mix.inject, wide // out * wide)
     yield from _wide([] if mix.shares is None else [graph.widths[mix.shares]], wide // out)
     yield from _epsilon(mix.epsilon)
+
+
+def _pair(pair: Pair, out: int, embedded: int, hidden: int) -> Faults:
+    yield from _streams(hidden, embedded)
+    yield from _wide([out], 2 * embedded)
+    yield from _shaped(pair.embedded_norm, embedded)
+    yield from _shaped(pair.hidden_norm, hidden)
+    if not 0 <= pair.stream < hidden // embedded:
+        yield f"takes stream {pair.stream:,} of {hidden // embedded}"
+    yield from _epsilon(pair.epsilon)
 
 
 def _recall(recall: Recall, out: int, x: int, key: int, value: int) -> Faults:

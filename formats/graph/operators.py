@@ -4,7 +4,6 @@ A *value* is [rows, width] in float32, with a row for each token of a step. It i
 operator writes it. Weights keep the names, types and shapes that a GGUF gives them.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -32,11 +31,11 @@ class Weight:
 class MappedTable(Protocol):
     """Rows that are read from the model's files one by one. Any thread may call it."""
 
-    def ask_for(self, rows: Sequence[int]) -> None:
-        """Has the system start reading all of these at once, where it can."""
-
     def gather(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         """From [n, m] numbers to [n, bytes]: the blocks of each m rows, side by side."""
+
+    def read(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """The same, and sooner for a few rows."""
 
 
 class WeightSource(Protocol):
@@ -305,6 +304,41 @@ class Experts(_Operator):
     kind: Literal["experts"] = "experts"
 
 
+@dataclass(frozen=True)
+class Draft(_Operator):
+    """Leads into a draft layer: `out` is the x of the position before, and zero at the first.
+
+    A drafted row has no x before it, and takes the `result` of the draft before it instead. That and the
+    draft's `logits` are written by later operators.
+    """
+
+    x: Value
+    result: Value
+    logits: Value
+    kind: Literal["draft"] = "draft"
+
+
+@dataclass(frozen=True)
+class Pair(_Operator):
+    """`embedded` and one stream of `hidden`, each as a Norm gives it, side by side."""
+
+    embedded: Value
+    hidden: Value
+    embedded_norm: Weight
+    hidden_norm: Weight  # with a part for each stream
+    epsilon: float
+    stream: int = 0
+    kind: Literal["pair"] = "pair"
+
+
+@dataclass(frozen=True)
+class Join(_Operator):
+    """Values of one width, side by side."""
+
+    parts: tuple[Value, ...]
+    kind: Literal["join"] = "join"
+
+
 Operator = (
     Embed
     | Ngrams
@@ -320,9 +354,12 @@ Operator = (
     | Map
     | Route
     | Experts
+    | Draft
+    | Pair
+    | Join
 )
 Paged = Attend | Index  # these keep something for each token of a sequence,
-Recurrent = Delta | Recall  # and these a state of one size
+Recurrent = Delta | Recall | Draft  # and these a state of one size
 
 
 @dataclass(frozen=True)
@@ -352,7 +389,7 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
     match operator:
         case Embed() | Ngrams():
             return ()
-        case Norm() | Linear() | Rope() | Mix():
+        case Norm() | Linear() | Rope() | Mix() | Draft():
             return (operator.x,)
         case Attend():
             return _given(operator.query, operator.key, operator.value, operator.gate, operator.blocks)
@@ -370,6 +407,10 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
             return (operator.logits,)
         case Experts():
             return operator.x, operator.ids, operator.weights
+        case Pair():
+            return operator.embedded, operator.hidden
+        case Join():
+            return operator.parts
 
 
 def outputs_of(operator: Operator) -> tuple[Value, ...]:

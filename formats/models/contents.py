@@ -13,6 +13,7 @@ from strata_compile.formats.models.tensor import Tensor
 
 _USUAL = ("model.safetensors", f"model{INDEX_SUFFIX}")
 _COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$")  # published beside a model
+DRAFT_FILE = re.compile(r"(?i)(^|/)mtp-[^/]*\.gguf$")  # and so is this
 _MOST_LISTED = 30
 
 
@@ -60,7 +61,7 @@ def gguf_models(folder: Folder) -> set[str]:
     return {
         first_shard(name)
         for name in folder.names
-        if name.lower().endswith(".gguf") and not _COMPANION.search(name)
+        if name.lower().endswith(".gguf") and not (_COMPANION.search(name) or DRAFT_FILE.search(name))
     }
 
 

@@ -45,8 +45,8 @@ _EXTRA = re.compile(
 _PACKAGING_KEYS = ("split.", "general.alignment")
 
 
-def read_gguf(folder: Folder, name: str) -> Checkpoint:
-    """`name` may be any shard."""
+def read_gguf(folder: Folder, name: str, *, draft: bool = False) -> Checkpoint:
+    """`name` may be any shard. With `draft`, it has the first draft layer and no other."""
     shards = shards_of(name)
     source = folder.source(shards[0])
     stored = _stored_header(folder, shards, vocabulary=False)
@@ -54,8 +54,9 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
     settings = Settings(source, header.metadata)
     architecture = _architecture(settings, header)
 
-    layer_count = _layer_count(settings, architecture, header)
-    tensors = [tensor for tensor in header.tensors if _block(tensor)[0] < layer_count]
+    layer_count = _layer_count(settings, architecture, header, draft=draft)
+    first = layer_count - 1 if draft else -1
+    tensors = [tensor for tensor in header.tensors if first <= _block(tensor)[0] < layer_count]
     experts = settings.count(f"{architecture}.expert_count")
     top_k = settings.count(f"{architecture}.expert_used_count")
     check_counts(source, layer_count, experts, top_k)
@@ -87,11 +88,18 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         dense_bytes=sum(tensor.size_bytes for tensor in dense),
         layers=formed,
         dense=dense_parts(dense, "blk.", layer_count, packed),
-        attention=gguf_attention(settings, architecture, layer_count),
+        attention=() if draft else gguf_attention(settings, architecture, layer_count),
         trained_context=settings.hint(f"{architecture}.context_length") or None,
         packed_types=tuple(sorted({tensor.type for tensor in packed})),
     )
     return Checkpoint(model, layers, tensors)
+
+
+def has_draft_layer(folder: Folder, name: str) -> bool:
+    """A file may count one that it has lost."""
+    return any(
+        _block(each)[1] == "nextn.eh_proj.weight" for each in join_shards(folder, shards_of(name)).tensors
+    )
 
 
 def join_shards(folder: Folder, shards: list[str], *, vocabulary: bool = False) -> GgufHeader:
@@ -123,12 +131,12 @@ def _stored_header(folder: Folder, shards: list[str], *, vocabulary: bool) -> Gg
     return GgufHeader(headers[0].metadata, tensors)
 
 
-def dense_tensors(header: GgufHeader, layer_count: int) -> list[Tensor]:
-    """All but the routed experts with their biases and scales, and the draft layers."""
+def dense_tensors(header: GgufHeader, layers: range) -> list[Tensor]:
+    """Of those layers, all but the routed experts with their biases and scales. Layer −1 is all others."""
     return [
         tensor
         for tensor in header.tensors
-        if _block(tensor)[0] < layer_count and f"{_block(tensor)[1].partition('.')[0]}.weight" not in _ROLES
+        if _block(tensor)[0] in layers and f"{_block(tensor)[1].partition('.')[0]}.weight" not in _ROLES
     ]
 
 
@@ -153,8 +161,8 @@ def _architecture(settings: Settings, header: GgufHeader) -> str:
     )
 
 
-def _layer_count(settings: Settings, architecture: str, header: GgufHeader) -> int:
-    """The number of layers without the draft layers, which block_count includes."""
+def _layer_count(settings: Settings, architecture: str, header: GgufHeader, *, draft: bool) -> int:
+    """The number of layers without the draft layers, which block_count includes, or with the first."""
     blocks = settings.count(f"{architecture}.block_count")
     layer_count = blocks - settings.optional_count(f"{architecture}.nextn_predict_layers")
     moe_layers = [index for index, rest in map(_block, header.tensors) if rest in _ROLES]
@@ -163,6 +171,10 @@ def _layer_count(settings: Settings, architecture: str, header: GgufHeader) -> i
             f"{settings.source}: the last experts are in layer {max(moe_layers)}, "
             f"but {architecture}.block_count is {blocks:,}.\nConvert the model again."
         )
+    if draft:
+        if layer_count not in moe_layers:
+            raise InputError(f"{settings.source} has no MTP layer with experts.\nName a GGUF that has one.")
+        return layer_count + 1
     if min(moe_layers) >= layer_count:
         raise InputError(f"{settings.source}: only draft layers have experts.\nName the main model's GGUF.")
     return layer_count

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,9 +79,18 @@ class ModelFile:
             raise self._unreadable(error) from error
 
     def read(self, start: int, end: int) -> bytes:
+        if sys.platform != "win32":
+            with suppress(OSError):  # the longer way names it
+                if len(data := os.pread(self._file.fileno(), end - start, start)) == end - start:
+                    return data
         target = np.empty(end - start, np.uint8)
         self.read_into(target, start)
         return target.tobytes()
+
+    def ask_for(self, start: int, size_bytes: int) -> None:
+        """Has the system start reading these, where it can, so that several reads overlap."""
+        if sys.platform == "linux":
+            os.posix_fadvise(self._file.fileno(), start, size_bytes, os.POSIX_FADV_WILLNEED)
 
     def map(self) -> NDArray[np.uint8]:
         return np.frombuffer(self._mapping(), np.uint8)

@@ -1,13 +1,9 @@
 """A table that is too large to load. Its rows are read one by one, wherever in the model's files they lie."""
 
-import mmap
-import sys
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -28,11 +24,12 @@ class ScatteredRows:
             shards[0].size_bytes // shards[0].shape[0],
         )
         ends = {each.file: each.offset + each.size_bytes for each in sorted(shards, key=lambda t: t.offset)}
-        files = {name: ModelFile(fetch(name)).map_table(0, end) for name, end in ends.items()}
+        opened = {name: ModelFile(fetch(name)) for name in ends}
+        self._mappings = files = {name: opened[name].map_table(0, end) for name, end in ends.items()}
         self._ends = list(accumulate(shard.shape[0] for shard in shards))
-        # By shard: its mapping, and where in that the table's row 0 would be.
+        # By shard: its file, and where in that the table's row 0 would be.
         self._homes = [
-            (cast(Any, files[shard.file].base).obj, shard.offset + shard.size_bytes - end * self._row_bytes)
+            (opened[shard.file], shard.offset + shard.size_bytes - end * self._row_bytes)
             for shard, end in zip(shards, self._ends, strict=True)
         ]
 
@@ -48,19 +45,25 @@ class ScatteredRows:
             [starts[t.file] - starts[lowest] + at for t, (_, at) in zip(shards, self._homes, strict=True)]
         )
 
-    def ask_for(self, rows: Sequence[int]) -> None:
-        if sys.platform == "win32":
-            return
-        with suppress(OSError):  # it is only advice
-            for row in rows:
-                mapping, origin = self._homes[bisect_right(self._ends, row)]
-                start = origin + row * self._row_bytes
-                early = start % mmap.PAGESIZE
-                mapping.madvise(mmap.MADV_WILLNEED, start - early, early + self._row_bytes)
+    def read(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """A call to the system costs a few times less than a page fault, which nearly every row would be."""
+        places = []
+        for row in rows.ravel().tolist():
+            file, origin = self._homes[bisect_right(self._ends, row) if row >= 0 else len(self._homes)]
+            places.append((file, origin + row * self._row_bytes))
+        for file, start in places:
+            file.ask_for(start, self._row_bytes)
+        return self._joined(
+            np.frombuffer(b"".join(file.read(at, at + self._row_bytes) for file, at in places), np.uint8),
+            rows,
+        )
 
     def gather(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         # Without its sign, any number that is no row lies past the last shard, which is an IndexError.
         shards = self._unsigned_ends.searchsorted(rows.view(np.uint64), "right")
         places = (self._origins[shards] + rows * self._row_bytes).ravel()
-        found = self._memory[places].view(np.uint8).reshape(len(rows), rows.shape[1] * self._row_bytes)
+        return self._joined(self._memory[places].view(np.uint8), rows)
+
+    def _joined(self, found: NDArray[np.uint8], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        found = found.reshape(len(rows), rows.shape[1] * self._row_bytes)
         return unscaled_fp8_blocks(found) if self._is_fp8 else found

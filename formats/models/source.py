@@ -8,6 +8,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.builtin import BUILTINS, find_builtin, near_builtins
 from strata_compile.formats.models.contents import read_checkpoint
+from strata_compile.formats.models.draft_file import Fetch, with_draft_layer
 from strata_compile.formats.models.experts import Checkpoint
 from strata_compile.formats.models.folder import Folder, LocalFolder
 from strata_compile.formats.models.identity import read_samples
@@ -15,16 +16,16 @@ from strata_compile.formats.models.pack import pack_layout, read_pack
 from strata_compile.formats.models.weights import Weights
 
 
-def read_model(source: str) -> Model:
-    """The model's geometry, from its headers and a few samples of its weights."""
+def read_model(source: str, draft: str | None = None) -> Model:
+    """The model's geometry, from its headers and a few samples of its weights. `draft` has its MTP layer."""
     if model := find_builtin(source):
         return model
     folder, name = locate(source)
     layout = pack_layout(folder, name)
-    return read_pack(folder, layout) if layout else _sampled(folder, name).model
+    return read_pack(folder, layout) if layout else _sampled(folder, name, draft)[0].model
 
 
-def open_weights(source: str) -> Weights:
+def open_weights(source: str, draft: str | None = None) -> Weights:
     """The model's experts. For an `hf:` source, this downloads the files that hold them."""
     if model := find_builtin(source):
         raise InputError(
@@ -37,13 +38,16 @@ def open_weights(source: str) -> Weights:
             f"{read_pack(folder, layout).source} describes a Strata pack, whose weights cannot be loaded.\n"
             "Pass the GGUF that it was made from with --model, or with model= in Python."
         )
-    return Weights(_sampled(folder, name), folder.fetch)
+    return Weights(*_sampled(folder, name, draft))
 
 
-def _sampled(folder: Folder, name: str | None) -> Checkpoint:
+def _sampled(folder: Folder, name: str | None, draft: str | None) -> tuple[Checkpoint, Fetch]:
     checkpoint = read_checkpoint(folder, name)
     samples = read_samples(folder, checkpoint.tensors)
-    return replace(checkpoint, model=replace(checkpoint.model, samples=samples))
+    checkpoint = replace(checkpoint, model=replace(checkpoint.model, samples=samples))
+    if draft is None:
+        return checkpoint, folder.fetch
+    return with_draft_layer(checkpoint, folder.fetch, *locate(draft))
 
 
 def locate(source: str) -> tuple[Folder, str | None]:

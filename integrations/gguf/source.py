@@ -45,7 +45,7 @@ def open_gguf(source: str) -> DenseSource:
             f"{', '.join(_ARCHITECTURES)}.\n{NAME_A_CHECKPOINT}"
         )
     header = join_shards(folder, shards_of(shard), vocabulary=True)
-    tensors = {tensor.name: tensor for tensor in dense_tensors(header, model.layer_count)}
+    tensors = {tensor.name: tensor for tensor in dense_tensors(header, range(-1, model.layer_count))}
     file = GgufFile(model, GgufKeys(model.source, header.metadata), tensors, folder.fetch)
     return _GgufSource(file, _ARCHITECTURES[model.architecture])
 

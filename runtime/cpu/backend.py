@@ -71,9 +71,10 @@ class CpuBackend:
     def counts(self) -> dict[tuple[int, int], Counts]:
         return {place: Counts(*self._counts[:, cache].copy()) for cache, place in enumerate(self._places)}
 
-    def follow(self, ids: NDArray[np.int32], *, is_prompt: bool) -> None:
-        """Counts what the cards would have done in a step of the whole model: [MoE layers, rows, top_k]."""
-        self._follow(slice(None), ids[self._ranks], is_prompt=is_prompt)
+    def follow(self, ids: NDArray[np.int32], first: int, *, is_prompt: bool) -> None:
+        """Counts what the cards would have done with [MoE layers from the `first` on, rows, top_k]."""
+        which = slice(*np.searchsorted(self._ranks, [first, first + len(ids)]))
+        self._follow(which, ids[self._ranks[which] - first], is_prompt=is_prompt)
 
     def release(self, layer: int) -> None:
         """For callers that go through a model larger than memory, a layer at a time."""

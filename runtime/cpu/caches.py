@@ -14,7 +14,7 @@ from strata_compile.formats.graph.caches import (
 from strata_compile.formats.kv_types import KV_BITS, kv_bytes
 from strata_compile.runtime.cpu.attention import choose_tile
 from strata_compile.runtime.cpu.compiler import load_attention, load_delta, load_sparse
-from strata_compile.runtime.cpu.instructions import CACHE, DELTA, INDEX, RECALL
+from strata_compile.runtime.cpu.instructions import CACHE, DELTA, INDEX, RECALL, RING
 from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.cpu.workspace import Workspace
 
@@ -73,6 +73,9 @@ class SequenceCaches:
         taps = space.taps(recall.taps, recall.channels), recall.tap_count, recall.dilation
         ring = *self._part(recall), recent_rows(recall)
         return space.record(RECALL, self._batch, inputs, *norms, *taps, *ring)
+
+    def of_draft(self, draft: op.Draft) -> int:
+        return self._space.record(RING, self._batch, *self._part(draft), recent_rows(draft))
 
     def _paged(self, paged: op.Paged) -> tuple[int, ...]:
         """The fields that a CACHE and an INDEX share."""

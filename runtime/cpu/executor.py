@@ -1,6 +1,8 @@
 """Runs a graph on the CPU. A step is one native call, which comes back early only to look for Ctrl-C."""
 
+import ctypes
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
@@ -31,7 +33,7 @@ from strata_compile.runtime.cpu.sampling import sample
 from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.cpu.tasks import NO_TASK
 from strata_compile.runtime.interrupts import allow_interrupt
-from strata_compile.runtime.model.steps import AtRouter, Batch, Draw
+from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Feed, accepted
 from strata_compile.runtime.model.store import Bounds
 from strata_compile.runtime.view import View
 
@@ -65,6 +67,7 @@ class CpuExecutor:
         self._lowered = Lowered(graph, dense, rows, store, threads)
         backend.at_close(partial(delattr, self, "_lowered"))
 
+        self._draft_logits = np.empty((0, graph.vocabulary), np.float32)
         first = self._lowered.instructions.ctypes.data
         first_call(run_task, first, NO_TASK, 0, 0)
         self._run_task = address_of(run_task)
@@ -76,24 +79,62 @@ class CpuExecutor:
         return min(max(rows, _LEAST_ROWS), _MOST_ROWS, self._backend.manifest.settings.chunk_tokens)
 
     def logits(self, batch: Batch, at_router: AtRouter | None = None) -> NDArray[np.float32]:
-        lowered, outputs = self._lowered, batch.outputs
-        logits, instructions = np.empty((len(outputs), self._vocabulary), np.float32), lowered.instructions
-        self._describe(batch)
-        lowered.outputs[: len(outputs)] = outputs
-        instructions["rows"][: lowered.head], instructions["rows"][lowered.head :] = batch.rows, len(outputs)
-        instructions["flag"][lowered.deltas] = batch.mode == Mode.PROMPT
-        instructions["out"][-1] = logits.ctypes.data
-        pauses = at_router or self._by_layer or not self._backend.pool.is_located
-        done = self._run_layers(batch.rows, at_router) if pauses else 0
-        self._run(done, len(instructions))
-        self._backend.follow(lowered.ids[:, : batch.rows], is_prompt=batch.mode == Mode.PROMPT)
-        return logits
+        return self._run_step(batch, self._lowered.body, self._lowered.ending, at_router)
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
-        return [sample(*each) for each in zip(self.logits(batch), draws, strict=True)]
+        tokens = [sample(*each) for each in zip(self.logits(batch), draws, strict=True)]
+        chosen = tokens
+        for n in range(batch.ahead):
+            batch = self._draft_after(batch, chosen, is_first=not n)
+            chosen = [sample(each, Draw()) for each in self._draft_logits]
+            tokens = tokens + chosen
+        return tokens
 
-    def _describe(self, batch: Batch) -> None:
-        first = 0
+    def draft_logits(self, feeds: int) -> NDArray[np.float32]:
+        return self._draft_logits[:feeds]
+
+    def take_back(self, rows: int) -> None:
+        self._backend.take_back(rows, self._backend.manifest.model.trunk.layer_count)
+
+    def _draft_after(self, batch: Batch, chosen: Sequence[int], *, is_first: bool) -> Batch:
+        """Runs the draft layer on the token after each feed's accepted rows, and gives that batch."""
+        draft, feeds, positions, first = self._lowered.draft, list[Feed](), list[int](), 0
+        assert draft
+        row_bytes = 4 * int(self._lowered.instructions["width"][draft.layer.start - 1])
+        for n, (feed, position) in enumerate(zip(batch.feeds, batch.positions, strict=True)):
+            count = accepted(feed.tokens, chosen[first:])
+            source = (draft.x if is_first else draft.result) + (first + count - 1) * row_bytes
+            ctypes.memmove(draft.out + n * row_bytes, source, row_bytes)
+            feeds.append(Feed(feed.sequence, [max(chosen[first + count - 1], 0)]))
+            positions.append(position + count)
+            first += len(feed.tokens)
+        following = Batch(Mode.DECODE, feeds, positions, len(feeds))
+        self._describe(following)
+        self._run(draft.angles.start, draft.angles.stop)
+        self._draft_logits = self._run_step(following, draft.layer, [draft.head])
+        return following
+
+    def _run_step(
+        self, batch: Batch, body: range, ending: Sequence[range], at_router: AtRouter | None = None
+    ) -> NDArray[np.float32]:
+        lowered = self._lowered
+        logits = np.empty((self._describe(batch), self._vocabulary), np.float32)
+        lowered.instructions["out"][ending[-1][-1]] = logits.ctypes.data
+        ranks = range(*(bisect_left(lowered.routers, each) for each in (body.start, body.stop)))
+        pauses = at_router or self._by_layer or not self._backend.pool.is_located
+        done = self._run_layers(body.start, ranks, batch.rows, at_router) if pauses else body.start
+        for span in (range(done, body.stop), *ending):
+            self._run(span.start, span.stop)
+        ids = lowered.ids[ranks.start : ranks.stop, : batch.rows]
+        self._backend.follow(ids, ranks.start, is_prompt=batch.mode == Mode.PROMPT)
+        return logits
+
+    def _describe(self, batch: Batch) -> int:
+        """It gives the number of outputs."""
+        lowered, outputs, first = self._lowered, batch.outputs, 0
+        lowered.outputs[: len(outputs)], instructions = outputs, lowered.instructions
+        instructions["rows"][: lowered.head], instructions["rows"][lowered.head :] = batch.rows, len(outputs)
+        instructions["flag"][lowered.deltas] = batch.mode == Mode.PROMPT
         for feed, position in zip(batch.feeds, batch.positions, strict=True):
             rows = self._lowered.batch[first : first + len(feed.tokens)]
             rows["token"], rows["sequence"] = feed.tokens, feed.sequence
@@ -101,11 +142,13 @@ class CpuExecutor:
             first += len(rows)
         if self._lowered.ngram_rows is not None and batch.ngram_rows is not None:
             self._lowered.ngram_rows[: batch.rows] = batch.ngram_rows
+        return len(outputs)
 
-    def _run_layers(self, rows: int, at_router: AtRouter | None) -> int:
-        """Up to the last experts, with a turn for Python before and after each layer's."""
-        lowered, pool, done = self._lowered, self._backend.pool, 0
-        for router, (experts, layer), ids in zip(lowered.routers, lowered.experts, lowered.ids, strict=True):
+    def _run_layers(self, done: int, ranks: range, rows: int, at_router: AtRouter | None) -> int:
+        """Up to the last of these MoE layers' experts, with a turn for Python before and after each."""
+        lowered, pool = self._lowered, self._backend.pool
+        for rank in ranks:
+            router, (experts, layer), ids = lowered.routers[rank], lowered.experts[rank], lowered.ids[rank]
             done = self._run(done, router + 1)
             if at_router:
                 self._require_numbers(router, layer, rows)

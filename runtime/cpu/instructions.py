@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from strata_compile.formats.batch import ROW
-from strata_compile.runtime.cpu.native import native, records_of
+from strata_compile.runtime.cpu.native import longs_at, native, records_of
 from strata_compile.runtime.cpu.strips import MATRIX
 
 # A task of each of these is one row. `x`, `y` and `z` are inputs, and `out` has `width` floats in a row.
@@ -22,7 +22,7 @@ ROUTE = 10  # from `size` logits x, with the ids going to `y`; `flag` to normali
 PREPARE = 11  # the `size` floats of x for the matrix, listing where they are in `y`
 COMBINE = 12  # `count` rows x of experts, by the weights y
 WEIGH = 13  # x times the one number in a row of y
-REMEMBER = 14  # a Delta's or a Recall's inputs, to the ring of the row's sequence
+REMEMBER = 14  # a Delta's, a Recall's or a Draft's inputs, to the ring of the row's sequence
 SPREAD = 15  # x of `size` to each of the `count` streams y, by the shares z
 # A Mix of `count` streams. The first two prepare their results too, in z, as PREPARE does.
 FEED_DOWN = 16  # as NORM, with each run's own part of `vector`
@@ -30,6 +30,8 @@ FEED_UP = 17  # the SiLU of x / count
 MERGE = 18  # x of `size` by the gates y, with the shares from `vector` going to z
 AGREE, CONVOLVE = 19, 20  # a Recall's two gains, for streams of `size`, with `constant` as epsilon
 CACHE_KEYS, CHOOSE = 21, 22  # an Index's keys y and queries x, with `constant` as epsilon
+PREVIOUS = 28  # a Draft's rows, from x and the ring
+PLACE = 29  # `size` floats of x, whose rows have `count`; through the norm `vector` if there is one
 # These have tasks of their own.
 LINEAR = 23  # of the prepared inputs that `x` lists
 APPEND = 24  # keys y and values z to the cache
@@ -42,7 +44,7 @@ INSTRUCTION = np.dtype(
         *((name, np.int64) for name in ("kind", "rows", "out", "width", "x", "y", "z", "size", "count")),
         *((name, np.int64) for name in ("vector", "flag", "matrix", "weights")),
         ("last_strip", np.int64),  # a padded copy, where the rows are not a whole number of strips
-        ("cache", np.int64),  # a CACHE, an INDEX, a DELTA or a RECALL
+        ("cache", np.int64),  # a CACHE, an INDEX, a DELTA, a RECALL or a RING
         ("function", np.int64),  # which runs its tasks, unless the interpreter's own does
         ("constant", np.float32),
     ],
@@ -104,9 +106,18 @@ RECALL = np.dtype(
     )
 )
 
+RING = np.dtype(_integers("batch", "states", "offset", "ring_rows"))
+
 instruction_at, matrix_at, row_at = map(records_of, (INSTRUCTION, MATRIX, ROW))
-cache_at, index_at, delta_at, recall_at = map(records_of, (CACHE, INDEX, DELTA, RECALL))
+cache_at, index_at, delta_at, recall_at, ring_at = map(records_of, (CACHE, INDEX, DELTA, RECALL, RING))
 ROW_BYTES, INSTRUCTION_BYTES = ROW.itemsize, INSTRUCTION.itemsize
+
+
+@native
+def in_ring(record: Any, sequence: int, position: int, width: int) -> int:
+    """The address of that row, by a RECALL or a RING."""
+    ring = longs_at(record["states"])[sequence] + record["offset"]
+    return int(ring + position % record["ring_rows"] * 4 * width)
 
 
 @native

@@ -3,7 +3,7 @@
 The tasks that only some models need are compiled apart from the interpreter, when an operator asks for them.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -14,8 +14,9 @@ from strata_compile.formats.batch import ROW
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.graph import operators as op
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.quant import TYPES_BY_NAME
-from strata_compile.runtime.cpu import delta, index, recall, sparse_attention, streams
+from strata_compile.runtime.cpu import delta, draft, index, recall, sparse_attention, streams
 from strata_compile.runtime.cpu import instructions as kinds
 from strata_compile.runtime.cpu.caches import SequenceCaches
 from strata_compile.runtime.cpu.entries import address_of, first_call
@@ -41,8 +42,23 @@ class _Emit(Protocol):
     def __call__(self, kind: int, **fields: float) -> None: ...
 
 
+@dataclass(frozen=True)
+class LoweredDraft:
+    """Spans of instructions, and the addresses of the rows that a Draft names."""
+
+    angles: range
+    layer: range  # from just after the Draft, with the gathering
+    head: range
+    x: int
+    out: int
+    result: int
+
+
 class Lowered:
-    """The instructions before `head` have a row for each token, and the others one for each output."""
+    """The instructions before `head` have a row for each token, and the others one for each output.
+
+    A step runs the spans `body` and `ending`. What lies between them is only for drafting.
+    """
 
     def __init__(
         self, graph: op.Graph, dense: op.WeightSource, rows: int, store: HostStore, threads: int
@@ -66,13 +82,28 @@ class Lowered:
         self._caches = SequenceCaches(graph, space, self.batch.ctypes.data, store)
 
         self._angles = [self._lower_angles(rotation) for rotation in graph.rotations]
-        self.head = self._lower_all()
+        self._ends: dict[op.Value, int] = {}  # of each operator's instructions
+        self._buffers: dict[op.Value, int] = {}
+        angles, (self.head, gathered) = range(len(self._records)), self._lower_all()
         self.instructions = np.concatenate(self._records)
+        self.body, self.ending, self.draft = range(self.head), [range(self.head, len(self._records))], None
+        if own := draft_of(graph):
+            cached = max(self._ends[each.out] for each in graph.operators if isinstance(each, op.Paged))
+            start, end = self._ends[own.out], self._ends[own.logits]
+            x, out, result = (self._buffers[each] for each in (own.x, own.out, own.result))
+            self.draft = LoweredDraft(angles, range(start, gathered), range(gathered, end), x, out, result)
+            self.body, self.ending = (
+                range(cached),
+                [range(self.head, gathered), range(end, len(self._records))],
+            )
 
-    def _lower_all(self) -> int:
+    def _lower_all(self) -> tuple[int, int]:
+        """It gives the start and the end of the gathering."""
         graph, space = self._graph, self._space
         last_reader = {value: each for each in graph.operators for value in op.inputs_of(each)}
-        head = 0
+        head = gathered = 0
+        own = draft_of(graph)
+        logits, kept = {graph.logits, own and own.logits}, (own.x, own.out) if own else ()
         for operator in graph.operators:
             allow_interrupt()  # a type may take seconds to compile
             if operator.layer == graph.layer_count and not head:
@@ -82,18 +113,21 @@ class Lowered:
                     self._emit(
                         kinds.GATHER, out=out, width=graph.widths[value], x=x, y=self.outputs.ctypes.data
                     )
+                gathered = len(self._records)
             width = graph.widths[operator.out]
-            out = 0 if operator.out == graph.logits else space.take(4 * width)  # a step says where those go
+            out = 0 if operator.out in logits else space.take(4 * width)  # a step says where those go
+            self._buffers[operator.out] = out
             inputs = [self._values[value] for value in op.inputs_of(operator)]
             emit = partial(self._emit, out=out, width=width, **dict(zip("xyz", inputs, strict=False)))
             self._lower(operator, emit, width, *inputs)
             self._values[operator.out] = out
+            self._ends[operator.out] = len(self._records)
             for value in dict.fromkeys(op.inputs_of(operator)):
                 if last_reader[value] is operator:
                     address = self._values.pop(value)
-                    if value not in self._routes:
+                    if value not in self._routes and value not in kept:
                         space.give_back(address)
-        return head
+        return head, gathered
 
     def _lower(self, o: op.Operator, emit: _Emit, width: int, *inputs: int) -> None:
         space, widths = self._space, self._graph.widths
@@ -139,6 +173,22 @@ class Lowered:
                 for kind in (kinds.AGREE, kinds.CONVOLVE, kinds.REMEMBER):
                     emit(kind, size=widths[o.value], constant=o.epsilon, **both)
                 space.give_back(kept)
+            case op.Draft():
+                for kind in (kinds.PREVIOUS, kinds.REMEMBER):
+                    emit(kind, cache=self._caches.of_draft(o), function=_load(draft.run_task))
+            case op.Pair():
+                size, skipped = width // 2, 2 * width * o.stream
+                place = partial(
+                    emit, kinds.PLACE, size=size, constant=o.epsilon, function=_load(draft.run_task)
+                )
+                place(count=size, vector=space.vector(o.embedded_norm))
+                hidden = {"x": inputs[1] + skipped, "vector": space.vector(o.hidden_norm) + skipped}
+                place(out=self._buffers[o.out] + 4 * size, count=widths[o.hidden], **hidden)
+            case op.Join():
+                size, function = width // len(inputs), _load(draft.run_task)
+                for n, x in enumerate(inputs):
+                    out = self._buffers[o.out] + 4 * n * size
+                    emit(kinds.PLACE, out=out, x=x, size=size, count=size, function=function)
             case op.Map(function="multiply") if widths[o.inputs[1]] == 1:
                 emit(kinds.WEIGH)
             case op.Map():

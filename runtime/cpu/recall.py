@@ -13,11 +13,12 @@ from strata_compile.runtime.cpu.instructions import (
     REMEMBER,
     ROW_BYTES,
     are_of_one_sequence,
+    in_ring,
     instruction_at,
     recall_at,
     row_at,
 )
-from strata_compile.runtime.cpu.native import clear_floats, copy_floats, dot, exp, floats_at, longs_at, native
+from strata_compile.runtime.cpu.native import clear_floats, copy_floats, dot, exp, floats_at, native
 from strata_compile.runtime.cpu.tasks import NO_TASK
 
 _ONE, _LEAST = np.float32(1), np.float32(LEAST_AGREEMENT)
@@ -32,7 +33,7 @@ def run_task(instruction: int, row: int, _following: int, own: int) -> None:
     if o["kind"] == REMEMBER:
         if not are_of_one_sequence(o, recall["batch"], row, row + recall["ring_rows"]):
             place = row_at(recall["batch"] + row * ROW_BYTES)
-            target = _in_ring(recall, place["sequence"], place["position"], width)
+            target = in_ring(recall, place["sequence"], place["position"], width)
             copy_floats(recall["inputs"] + 4 * row * width, target, width)
         return
     for column in range(0, width, o["size"]):
@@ -72,15 +73,9 @@ def _convolve(o: Any, recall: Any, row: int, column: int, own: int) -> None:
         if are_of_one_sequence(o, recall["batch"], row, row - back):
             source = recall["inputs"] + 4 * (row - back) * width
         else:
-            source = _in_ring(recall, place["sequence"], place["position"] - back, width)
+            source = in_ring(recall, place["sequence"], place["position"] - back, width)
         x, weights = floats_at(source + 4 * column), floats_at(recall["taps"] + 4 * (tap * width + column))
         for i in range(size):
             sums[i] += x[i] * weights[i]
     for i in range(size):
         out[i] += sums[i] / (_ONE + exp(-sums[i]))
-
-
-@native
-def _in_ring(recall: Any, sequence: int, position: int, width: int) -> int:
-    ring = longs_at(recall["states"])[sequence] + recall["offset"]
-    return int(ring + position % recall["ring_rows"] * 4 * width)

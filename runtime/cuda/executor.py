@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.batch import BATCH, MOST_ROWS, Mode, record_bytes
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.caches import BlockLayout
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.operators import Graph, WeightSource
 from strata_compile.formats.graph.weights import ngram_row_bytes, ngrams_of
 from strata_compile.formats.program import Program, Regime
@@ -76,7 +77,7 @@ class CudaExecutor:
         self._bias = on_host((WINDOW_TOKENS, padded), np.dtype(np.float32))
         self._bias[:] = 0
         self._biased = [np.empty(0, np.intp)] * WINDOW_TOKENS  # where each output's row may not be 0
-        self._chosen = on_host((WINDOW_TOKENS,), np.dtype(np.int32))
+        self._chosen = on_host((WINDOW_TOKENS, WINDOW_TOKENS), np.dtype(np.int32))  # then each draft's
         shared = {"seen": self._seen, "allowed": self._allowed, "bias": self._bias, "chosen": self._chosen}
         spaces = {(name, 0): array.ctypes.data for name, array in shared.items()}
         if ngrams := ngrams_of(graph):
@@ -100,6 +101,8 @@ class CudaExecutor:
             for stage in self._stages
         ]
         self._replays: dict[tuple[int, int, _Ending], Callable[[int | None], None]] = {}
+        self._drafts: dict[tuple[int, int], Callable[[int | None], None]] = {}  # by sequences and count
+        self._trunk_layers = plan.model.trunk.layer_count
         for stage in self._stages:
             stage.load_weights(source)
         self._wait()
@@ -127,20 +130,45 @@ class CudaExecutor:
                 self._record["outputs"][0, : len(some)] = some
                 last.fetch_record(self._record.ctypes.data, record_bytes(0))
                 last.run_head(rows[-1], len(some))
-            logits[first : first + len(some)] = last.read_logits(len(some))
+            logits[first : first + len(some)] = last.read_logits(self._graph.logits, len(some))
         return logits
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         greedy = all(draw.is_greedy for draw in draws)
         for n, draw in enumerate(() if greedy else draws):
             self._write_draw(n, draw)
-        for draw in draws:
-            if draw.logits_out is not None or draw.allowed:
-                self._sample_apart(batch, draws, greedy)
-                break
-        else:
-            self._run(batch, batch.outputs, "greedy" if greedy else "sampled")
-        return list(self._chosen[: len(draws)].tolist())
+        try:
+            for draw in draws:
+                if draw.logits_out is not None or draw.allowed:
+                    self._sample_apart(batch, draws, greedy)
+                    break
+            else:
+                self._start(batch, batch.outputs, "greedy" if greedy else "sampled")
+            if batch.ahead:
+                self._start_drafts(len(batch.feeds), batch.ahead)
+        finally:
+            self._wait()
+        chosen: list[int] = self._chosen[0, : len(draws)].tolist()
+        if batch.ahead:
+            chosen += self._chosen[1 : 1 + batch.ahead, : len(batch.feeds)].ravel().tolist()
+        return chosen
+
+    def draft_logits(self, feeds: int) -> NDArray[np.float32]:
+        draft = draft_of(self._graph)
+        assert draft
+        return self._stages[-1].read_logits(draft.logits, feeds)
+
+    def take_back(self, rows: int) -> None:
+        self._backend.take_back(rows, self._trunk_layers)
+
+    def _start_drafts(self, sequences: int, count: int) -> None:
+        """They follow the step on the card, which finds for itself what was accepted."""
+        if (sequences, count) not in self._drafts:
+            last = self._stages[-1]
+            rows = Rows(sequences, sequences, 1, last.runner.pool)
+            launch = partial(last.run_drafts, rows, count, self._backend.launch)
+            self._drafts[sequences, count] = self._backend.capture_launches(launch)
+        self._drafts[sequences, count](None)
 
     def _write_draw(self, n: int, draw: Draw) -> None:
         floats = draw.uniform, draw.top_p, draw.repetition_penalty, draw.temperature, draw.min_p
@@ -159,19 +187,16 @@ class CudaExecutor:
     def _sample_apart(self, batch: Batch, draws: Sequence[Draw], greedy: bool) -> None:
         """Masks are made while the cards work. Choosing overwrites the logits, so those are read first."""
         last = self._stages[-1]
-        try:
-            rows = self._start(batch, batch.outputs, "logits") or self._shape_of(batch)[1]
-            for n, draw in enumerate(draws):
-                if draw.allowed:
-                    _put_bits(self._allowed[n], draw.allowed())
-            if len(self._stages) > 1:  # a replay is on the first stage's stream
-                self._wait()
-            for n, draw in enumerate(draws):
-                if draw.logits_out is not None:
-                    draw.logits_out[:] = last.read_logits(1, n)[0]
-            last.choose(rows[-1], len(draws), greedy=greedy)
-        finally:
+        rows = self._start(batch, batch.outputs, "logits") or self._shape_of(batch)[1]
+        for n, draw in enumerate(draws):
+            if draw.allowed:
+                _put_bits(self._allowed[n], draw.allowed())
+        if len(self._stages) > 1:  # a replay is on the first stage's stream
             self._wait()
+        for n, draw in enumerate(draws):
+            if draw.logits_out is not None:
+                draw.logits_out[:] = last.read_logits(self._graph.logits, 1, n)[0]
+        last.choose(rows[-1], len(draws), greedy=greedy)
 
     def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
         lane = next(stage.lane for stage in self._stages if call.layer.index in stage.layers)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.graph import memory
-from strata_compile.formats.graph.operators import Graph, Weight, WeightSource
+from strata_compile.formats.graph.operators import Graph, Value, Weight, WeightSource
 from strata_compile.formats.graph.weights import WARP_ROWS, all_weights, stage_weights, weight_bytes
 from strata_compile.formats.launch import Kernel
 from strata_compile.formats.model import Model, align
@@ -23,6 +23,7 @@ from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.view import View
 
 _MOST_BAND_BYTES = 64 << 20
+_Steps = list[tuple[Launch | ExpertsCall, list[Launch]]]
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,29 @@ class StageProgram:
         self, regime: Regime, rows: Rows, run_experts: Callable[[Call], None], *, early: bool
     ) -> None:
         """`early` says that a kernel comes just before it."""
-        for step, beside in self._bodies[regime]:
+        self._run_steps(self._bodies[regime], regime, rows, run_experts, early=early)
+
+    def run_drafts(self, rows: Rows, count: int, run_experts: Callable[[Call], None]) -> None:
+        """After a step whose rows were all outputs, so many for each of its sequences, which are `rows`.
+
+        The n-th drafts are chosen n windows further on in host memory than the step's tokens.
+        """
+        drafting, chosen = self._program.drafting, self._addresses["chosen", 0]
+        regime: Regime = "one" if rows.count == 1 else "window"
+        assert drafting
+        try:
+            for n in range(count):
+                self._launch(drafting.later_accept if n else drafting.first_accept, rows, early=n > 0)
+                self._addresses["chosen", 0] += 4 * WINDOW_TOKENS
+                self._run_steps(_grouped(drafting.layers[regime]), regime, rows, run_experts, early=True)
+                self._launch_on((*drafting.heads[regime], *drafting.greedy), rows, self.lane.stream, True)
+        finally:
+            self._addresses["chosen", 0] = chosen
+
+    def _run_steps(
+        self, steps: _Steps, regime: Regime, rows: Rows, run_experts: Callable[[Call], None], *, early: bool
+    ) -> None:
+        for step, beside in steps:
             if isinstance(step, ExpertsCall):
                 call = self._call(step, rows, is_prompt=regime == "prompt")
                 run_experts(
@@ -134,10 +157,10 @@ class StageProgram:
         for n, launch in enumerate(self.choosers(greedy=greedy)):
             self._launch(launch, rows, outputs, early=n > 0)
 
-    def read_logits(self, outputs: int, first: int = 0) -> NDArray[np.float32]:
+    def read_logits(self, logits: Value, outputs: int, first: int = 0) -> NDArray[np.float32]:
         graph = self._graph
-        offset = memory.pools(graph, workspace_row_bytes(self._model)).head.values[graph.logits]
-        shape = outputs, memory.value_row_bytes(graph, graph.logits) // 4
+        offset = memory.pools(graph, workspace_row_bytes(self._model)).head.values[logits]
+        shape = outputs, memory.value_row_bytes(graph, logits) // 4
         view = View.packed(
             self._address(("head", offset)) + first * shape[1] * 4, shape, "float32", None, None
         )
@@ -202,9 +225,9 @@ class StageProgram:
         )
 
 
-def _grouped(body: Iterable[Launch | ExpertsCall]) -> list[tuple[Launch | ExpertsCall, list[Launch]]]:
+def _grouped(body: Iterable[Launch | ExpertsCall]) -> _Steps:
     """Each call of the experts takes the launches that may run beside it."""
-    groups: list[tuple[Launch | ExpertsCall, list[Launch]]] = []
+    groups: _Steps = []
     for step in body:
         first = len(groups) - (step.beside if isinstance(step, ExpertsCall) else 0)
         groups[first:] = [(step, [each for each, _ in groups[first:] if isinstance(each, Launch)])]

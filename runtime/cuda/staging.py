@@ -41,6 +41,9 @@ class Staging:
         self._kernels = [launches.of_layer(layer).fill for layer in layers]
         self.filled: list[Any] = [context.event() for _ in layers]
         self._heat = heat_of(manifest, card)
+        self._read = sum(
+            layer < manifest.model.trunk.layer_count for layer in layers
+        )  # the others only draft
         self._waiting: deque[_Fill] = deque()
         self.staged = self.fetched = np.zeros(self._heat.shape, bool)  # in the latest step
 
@@ -51,7 +54,9 @@ class Staging:
             return
         ring, ends = np.array(layout.ring, np.uint64), [0]
         jobs = np.zeros((len(tables), layout.jobs.step // 8), np.uint64)
-        for position, (table, expected) in enumerate(zip(tables, self._expected(tables, rows), strict=True)):
+        for position, (table, expected) in enumerate(
+            zip(tables[: self._read], self._expected(tables, rows), strict=False)
+        ):
             likely = np.flatnonzero((table["slot"] == 0) & (table["matrices"][:, 0] != 0) & (expected >= 1))
             chosen = np.sort(likely[np.argsort(-expected[likely], kind="stable")[:most]])
             ends.append(ends[-1] + len(chosen))

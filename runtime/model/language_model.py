@@ -12,6 +12,7 @@ from strata_compile.formats.abi import kernel_abi
 from strata_compile.formats.batch import MOST_ROWS, PAGE_TOKENS, Mode
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.caches import FULL
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.formats.graph.operators import Graph, Recurrent
 from strata_compile.formats.scratch import WINDOW_TOKENS
@@ -24,7 +25,7 @@ from strata_compile.runtime.model.heap import Heap
 from strata_compile.runtime.model.limit import Limit, kv_type_of, smaller_kv_types
 from strata_compile.runtime.model.ngrams import NgramReader
 from strata_compile.runtime.model.pages import Span
-from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, Feed
+from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, Feed, Verdict, accepted
 
 _SAVED_LAYOUT = 1  # of snapshots and of the CPU's blocks. The kernels' stamp covers the rest
 
@@ -61,7 +62,7 @@ class LanguageModel:
         self.cache_format = f"{executor.name}-{kv_type_of(graph)}-{_SAVED_LAYOUT}-{kernel_abi()}"
         self._is_recurrent = any(isinstance(each, Recurrent) for each in graph.operators)
         self._taken_in = [0] * sequences  # the tokens that a recurrent state may hold for good
-        self._ngrams = ngrams
+        self._ngrams, self.has_draft_layer = ngrams, draft_of(graph) is not None
 
     @property
     def most_rows(self) -> int:
@@ -209,9 +210,38 @@ class LanguageModel:
 
     def sample(self, feeds: Sequence[Feed], mode: Mode, draws: Sequence[Draw]) -> list[int]:
         """A token for each output, or NO_TOKEN where its logits are not numbers."""
-        if not 0 < len(draws) == sum(feed.outputs for feed in feeds) <= WINDOW_TOKENS:
-            raise InputError(f"Sampling needs from 1 to {WINDOW_TOKENS} outputs, and a draw for each.")
+        self._require_draws(feeds, draws)
         return self._step(feeds, mode, lambda batch: self._executor.sample(batch, draws))
+
+    def verify(self, feeds: Sequence[Feed], draws: Sequence[Draw], ahead: int = 0) -> list[Verdict]:
+        """Each feed is a token and drafts of those after it, and each row has a draw. A draft is accepted
+        if it is what the row before it draws, so the tokens are those that single steps would give. The
+        other rows are taken back. The draft layer then makes `ahead` more, which the context must hold."""
+        if any(feed.outputs != len(feed.tokens) for feed in feeds):
+            raise InputError("Verifying needs every row as an output.")
+        self._require_draws(feeds, draws)
+        if not 0 <= ahead < WINDOW_TOKENS or (ahead and not self.has_draft_layer):
+            raise InputError(f"This model cannot draft {ahead} tokens.")
+        mode = Mode.DECODE if len(draws) == len(feeds) else Mode.VERIFY
+        chosen = self._step(feeds, mode, lambda batch: self._executor.sample(batch, draws), ahead)
+        verdicts, first, rejected = list[Verdict](), 0, 0
+        for n, feed in enumerate(feeds):
+            rows = len(feed.tokens)
+            count = accepted(feed.tokens, chosen[first : first + rows])
+            drafts = chosen[len(draws) + n :: len(feeds)]
+            verdicts.append(Verdict(chosen[first : first + count], [max(each, 0) for each in drafts]))
+            if count < rows or ahead:
+                self.commit(feed.sequence, self.length(feed.sequence) - rows + count)
+                rejected |= (1 << rows) - (1 << count) << first
+            first += rows
+        if rejected:
+            self._executor.take_back(rejected)
+        return verdicts
+
+    def draft_logits(self, feeds: int) -> NDArray[np.float32]:
+        """Just after a `verify` of so many feeds, those that their last drafts were chosen from."""
+        with self._session.open():
+            return self._executor.draft_logits(feeds)
 
     def routes(
         self, feeds: Sequence[Feed], mode: Mode, advance: Callable[[int], object] = lambda _rows: None
@@ -243,17 +273,18 @@ class LanguageModel:
                 return sequence
         raise InputError(f"The model was loaded with room for {self.most_sequences} sequences. Free one.")
 
-    def _step(self, feeds: Sequence[Feed], mode: Mode, run: Callable[[Batch], _T]) -> _T:
+    def _step(self, feeds: Sequence[Feed], mode: Mode, run: Callable[[Batch], _T], ahead: int = 0) -> _T:
         with self._session.open() as backend:
-            cache, (batch, spans) = self._cache, self._checked(feeds, mode)
-            if lacks_pages := not cache.owns(spans):
-                cache.make_room(spans)
+            cache, (batch, spans) = self._cache, self._checked(feeds, mode, ahead)
+            reach = [(sequence, start, end + ahead) for sequence, start, end in spans] if ahead else spans
+            if lacks_pages := not cache.owns(reach):
+                cache.make_room(reach)
                 self._require_rows(batch)
             try:
                 for sequence, start, end in spans if self._is_recurrent else ():
                     self._taken_in[sequence] = end if mode == Mode.PROMPT else start
                 if lacks_pages:
-                    cache.extend(spans)
+                    cache.extend(reach)
                 cache.publish()
                 result = run(self._with_ngram_rows(batch))
                 self._session.watch.check()
@@ -273,7 +304,7 @@ class LanguageModel:
         rows = [ngrams.append(feed.sequence, position, feed.tokens) for feed, position in starts]
         return replace(batch, ngram_rows=np.concatenate(rows))
 
-    def _checked(self, feeds: Sequence[Feed], mode: Mode) -> tuple[Batch, list[Span]]:
+    def _checked(self, feeds: Sequence[Feed], mode: Mode, ahead: int) -> tuple[Batch, list[Span]]:
         positions, spans, rows = list[int](), list[Span](), 0
         for feed in feeds:
             start, count = self.length(feed.sequence), len(feed.tokens)
@@ -281,15 +312,19 @@ class LanguageModel:
                 raise InputError(f"A feed of {count} tokens cannot have {feed.outputs} outputs.")
             if not 0 <= min(feed.tokens) <= max(feed.tokens) < self.vocabulary:
                 raise InputError(f"There are tokens that are not among the model's {self.vocabulary:,}.")
-            self._require_in_context(start + count)
+            self._require_in_context(start + count + ahead)
             positions.append(start)
             spans.append((feed.sequence, start, start + count))
             rows += count
         if not feeds or (len(feeds) > 1 and len({feed.sequence for feed in feeds}) < len(feeds)):
             raise InputError("A step needs at least one feed, and at most one for each sequence.")
-        batch = Batch(mode, feeds, positions, rows)
+        batch = Batch(mode, feeds, positions, rows, None, ahead)
         self._require_rows(batch)
         return batch, spans
+
+    def _require_draws(self, feeds: Sequence[Feed], draws: Sequence[Draw]) -> None:
+        if not 0 < len(draws) == sum(feed.outputs for feed in feeds) <= WINDOW_TOKENS:
+            raise InputError(f"Sampling needs from 1 to {WINDOW_TOKENS} outputs, and a draw for each.")
 
     def _require_rows(self, batch: Batch) -> None:
         mode = batch.mode

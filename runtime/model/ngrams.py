@@ -30,9 +30,7 @@ class NgramReader:
         """The rows of tokens that follow the sequence's first `position`, as [tokens, bytes]."""
         self._tokens[sequence][self._reach + position :] = tokens
         numbers = self._numbers(self._tokens[sequence][position:])
-        if len(tokens) <= WINDOW_TOKENS:
-            self._table.ask_for(numbers.ravel().tolist())
-        return self._table.gather(numbers)
+        return self._table.read(numbers) if len(tokens) <= WINDOW_TOKENS else self._table.gather(numbers)
 
     def read_ahead(self, sequence: int, position: int, tokens: Sequence[int]) -> None:
         """Brings those rows' pages into memory in the background, in place of its earlier ones."""

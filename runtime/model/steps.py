@@ -57,6 +57,13 @@ class Draw:
         return self.temperature == 0 and is_plain
 
 
+class Verdict(NamedTuple):
+    """Of one feed of a token and its drafts."""
+
+    tokens: list[int]  # the drafts that were right, and the token that was drawn after them
+    drafts: list[int]  # the draft layer's for what follows those
+
+
 @dataclass(frozen=True)
 class Batch:
     """Feeds that have been checked, and given their pages. Their rows follow one another."""
@@ -66,6 +73,7 @@ class Batch:
     positions: Sequence[int]  # of each feed's first token
     rows: int
     ngram_rows: NDArray[np.uint8] | None = None  # [rows, bytes], for a graph with an n-gram table
+    ahead: int = 0  # the draft layer goes on for so many tokens, and the feeds have pages for those too
 
     @property
     def outputs(self) -> list[int]:
@@ -104,4 +112,19 @@ class Executor(Protocol):
         """[outputs, vocabulary], for any number of outputs."""
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
-        """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs."""
+        """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs. With `batch.ahead`, all rows are
+        outputs, and the drafts follow in the list: each feed's first, then each one's second, and so on."""
+
+    def draft_logits(self, feeds: int) -> NDArray[np.float32]:
+        """[feeds, vocabulary], of the latest drafts."""
+
+    def take_back(self, rows: int) -> None:
+        """A bit for each row of the latest window that was rejected, and so is not to train the experts."""
+
+
+def accepted(tokens: Sequence[int], chosen: Sequence[int]) -> int:
+    """How many of a feed's rows stand: the first, and each that has the token chosen for the row before."""
+    count = 1
+    while count < len(tokens) and tokens[count] == chosen[count - 1]:
+        count += 1
+    return count

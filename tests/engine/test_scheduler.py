@@ -175,10 +175,10 @@ def test_prompts_that_arrive_together_read_their_shared_start_once(lm):
 
 def test_logits_that_are_not_numbers_end_only_their_request(lm, monkeypatch):
     with closing(Run(lm)) as run:
-        spoilt, sound, sample = run.add(TEXT[:3], 20), run.add(TEXT[5:8], 20), lm.sample
+        spoilt, sound, sample = run.add(TEXT[:3], 20), run.add(TEXT[5:8], 20), lm._executor.sample
         run.until(lambda: len(run.results[sound]) == 3)
         with monkeypatch.context() as patch:
-            patch.setattr(lm, "sample", lambda *given: [NO_TOKEN, *sample(*given)[1:]])
+            patch.setattr(lm._executor, "sample", lambda *given: [NO_TOKEN, *sample(*given)[1:]])
             run.step()
         run.finish()
         assert isinstance(run.results[spoilt][-1], NotNumbersError)

@@ -52,7 +52,7 @@ def table_of(source):
 
 def test_a_ggufs_rows_are_gathered_as_they_are_stored(tmp_path):
     table = table_of(write_model(tmp_path, FLASH_NEXT, quantised=True))
-    table.ask_for([0, NGRAM_ROWS - 1])
+    np.testing.assert_array_equal(table.read(ROWS), table.gather(ROWS))
     stored, _ = model_tensors(FLASH_NEXT, quantised=True)[TABLE]
     np.testing.assert_array_equal(table.gather(ROWS), stored[ROWS].reshape(len(ROWS), -1))
 
@@ -60,7 +60,7 @@ def test_a_ggufs_rows_are_gathered_as_they_are_stored(tmp_path):
 def test_shards_follow_each_other_by_their_numbers_across_files(tmp_path):
     _, stored, others = restated(tmp_path, SHARDS, files=3)
     table, every = ScatteredRows(stored[TABLE].shards, tmp_path.joinpath), np.arange(NGRAM_ROWS)
-    table.ask_for(every.tolist())
+    np.testing.assert_array_equal(table.read(every[None]), table.gather(every[None]))
     assert (stored[TABLE].shape, others) == (NUMBERS.shape, [])
     np.testing.assert_array_equal(
         table.gather(every.reshape(-1, 4)).view(np.float16), NUMBERS.reshape(24, -1)

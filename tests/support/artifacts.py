@@ -11,6 +11,7 @@ from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.machines.catalogue import find_gpu
+from strata_compile.formats.machines.machine_file import dump_machine
 from strata_compile.formats.models.source import open_weights, read_model
 from strata_compile.formats.models.synthetic import RandomWeights, geometry, write_random_gguf
 from strata_compile.planner.options import PlanOptions
@@ -39,6 +40,11 @@ def machine_for(*slot_limits, host=None) -> Machine:
     for visible in visible_cards()[:1]:
         card = replace(card, arch=visible.arch)
     return Machine(host or Host(), tuple(replace(card, max_experts=limit) for limit in slot_limits or [None]))
+
+
+def machine_file_for(folder: Path) -> Path:
+    (path := folder / "machine.toml").write_bytes(dump_machine(machine_for()))
+    return path
 
 
 def build_for(source, folder: Path, *slot_limits, **options) -> Path:

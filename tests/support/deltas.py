@@ -43,7 +43,7 @@ class DeltaOnCard(BareKernels):
             self.lane.upload(address, vector)
         prepared = context.allocate(rows * memory.prepared_row_bytes(delta))
         self.spaces |= {"cache": 0, "states": context.allocate(8 * sequences)}
-        states = [context.allocate(state_bytes(delta)) for _ in range(sequences)]
+        states = [context.allocate(state_bytes(case.graph, delta)) for _ in range(sequences)]
         self.lane.upload(self.spaces["states"], np.array(states, np.int64))
         self.kernels = lower_delta(
             delta, Places(case.graph, weights, "values", self._values, [prepared]), "prompt"

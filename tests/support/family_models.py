@@ -183,6 +183,22 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     return {name: _drawn(name, shape, quantised, seed) for name, shape in shapes.items()}
 
 
+def draft_layer(architecture, *, alone=False):
+    """The `keys` and `tensors` that give a hybrid an MTP layer, or that make a file of that layer alone."""
+    wide = STREAMS * HIDDEN if architecture == FLASH_NEXT else HIDDEN
+    shapes = {"eh_proj": (HIDDEN, 2 * HIDDEN), "enorm": (HIDDEN,), "hnorm": (wide,)}
+    if architecture == FLASH_NEXT:
+        shapes |= {"hc_head_norm": (wide,), "hc_head_down": (RANK, wide), "hc_head_up": (wide, RANK)}
+    else:
+        shapes["shared_head_norm"] = (HIDDEN,)
+    own, others = f"blk.{LAYERS}.", model_tensors(architecture, seed=1)
+    tensors = {name.replace("blk.1.", own): each for name, each in others.items() if "blk.1." in name}
+    for name, shape in shapes.items():
+        tensors[f"{own}nextn.{name}.weight"] = _drawn(f"{name}.weight", shape, False, 1)
+    tensors |= dict.fromkeys(name for name in others if alone and name.startswith(("blk.", "per_layer")))
+    return {"keys": {".block_count": LAYERS + 1, ".nextn_predict_layers": 1}, "tensors": tensors}
+
+
 def values_of(source):
     """The numbers of its graph's weights, by name."""
     dense = dense_weights(str(source))

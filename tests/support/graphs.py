@@ -17,6 +17,7 @@ from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.graph import operators as op
 from strata_compile.formats.graph.caches import with_kv_type
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.memory import stage_reserves
 from strata_compile.formats.models.random_blocks import random_blocks
 from strata_compile.formats.models.synthetic import RandomWeights, geometry
@@ -62,6 +63,7 @@ class RandomModel:
     index: tuple | None = None  # heads, their size, the tokens of a block and the blocks that are chosen
     ngrams: tuple | None = None  # the type and width of a table with four heads, in the last layer
     kv_type: str = "f16"
+    draft: bool = False  # whether a draft layer follows the others
 
     @cached_property
     def graph(self):
@@ -69,8 +71,9 @@ class RandomModel:
 
     @cached_property
     def model(self):
-        layers = [self.expert_types] * len(self.windows)
-        return geometry(self.hidden, self.ffn, self.top_k, layers, self.experts)
+        layers = [self.expert_types] * (len(self.windows) + self.draft)
+        model = geometry(self.hidden, self.ffn, self.top_k, layers, self.experts)
+        return replace(model, draft=model.source) if self.draft else model
 
     @cached_property
     def weights(self):
@@ -88,7 +91,9 @@ class RandomModel:
 
     def table(self, weight):
         rows = self.matrix(weight).reshape(weight.shape[0], -1)
-        return SimpleNamespace(ask_for=len, gather=lambda numbers: rows[numbers].reshape(len(numbers), -1))
+        return SimpleNamespace(
+            **dict.fromkeys(("gather", "read"), lambda ids: rows[ids].reshape(len(ids), -1))
+        )
 
     def vector(self, weight):
         noise = _generator(weight).standard_normal(weight.shape, np.float32)
@@ -145,9 +150,22 @@ class RandomModel:
         values = self._values(tokens)
         return np.array([values[each.ids] for each in self.graph.operators if isinstance(each, op.Route)])
 
-    def _values(self, tokens):
+    def draft_logits(self, tokens, drafts):
+        """Those that follow the last of the drafts, or without any the last token."""
+        draft, results = draft_of(self.graph), []
+        for count in range(len(drafts) + 1):
+            values = self._values([*tokens, *drafts[:count]], results)
+            results.append(values[draft.result][-1])
+        return values[draft.logits][-1]
+
+    def _values(self, tokens, results=()):
+        """`results` are those of the drafts that the last tokens came from."""
         values = {}
         for operator in self.graph.operators:
+            if isinstance(operator, op.Draft):
+                x = values[operator.x]
+                values[operator.out] = np.vstack([0 * x[:1], x[: len(x) - 1 - len(results)], *results])
+                continue
             values[operator.out] = self._compute(operator, values, tokens)
         return values
 
@@ -178,6 +196,15 @@ class RandomModel:
                 return streams + (shares[:, :, None] * y[:, None]).reshape(rows, -1)
             case op.Recall():
                 return _recalled(o, *inputs, *map(self._floats, op.weights_of(o)))
+            case op.Pair():
+                embedded, hidden = (each.reshape(rows, -1, self.hidden) for each in inputs)
+                norms = (self._floats(each).reshape(-1, self.hidden) for each in op.weights_of(o))
+                embedded, hidden = (
+                    _unit(x, o.epsilon) * n for x, n in zip((embedded, hidden), norms, strict=True)
+                )
+                return np.hstack([embedded[:, 0], hidden[:, o.stream]])
+            case op.Join():
+                return np.hstack(inputs)
             case op.Norm():
                 x = inputs[0].reshape(rows, -1, o.weight.shape[0])
                 return (_unit(x, o.epsilon) * self._floats(o.weight)).reshape(rows, -1)
@@ -341,19 +368,59 @@ class _Builder:
         normed = self._connected(x) if shape.streams else self._summed(x)
         head = replace(table, name="head", type=shape.types[5]) if shape.types[5] else table
         self._scaled(self._add(op.Linear, shape.vocabulary, normed, head), 0.25)
+        if shape.draft:
+            self._draft(table, head)
         pairs = int(shape.head_dim * shape.turning) // 2
         frequencies = tuple(float(np.float32(1e4 ** (-n / pairs))) for n in range(pairs))
         rotation = op.Rotation(frequencies, shape.adjacent, 1.1 if shape.scaled else 1)
         rotations = (rotation,) * (set(shape.windows) != {DELTA})
         return op.Graph(tuple(self._widths), rotations, tuple(self._operators))
 
+    def _draft(self, table, head):
+        shape, layer = self._shape, self._layer
+        own_head = [replace(each, layer=layer + 1) for each in self._operators if each.layer == layer]
+        del self._operators[-len(own_head) :]
+        self._operators.append(replace(own_head[0], layer=layer, out=(x := len(self._widths))))
+        wide, place = self._widths[own_head[0].out], len(self._operators)
+        self._widths += [wide, wide]
+        embedded = self._add(op.Embed, shape.hidden, table)
+        norms = self._vector("embedded.norm", shape.hidden), self._vector("hidden.norm", wide)
+        parts = [
+            self._linear(
+                self._add(op.Pair, 2 * shape.hidden, embedded, x + 1, *norms, 1e-5, n),
+                "pair",
+                shape.hidden,
+                shape.types[0],
+            )
+            for n in range(wide // shape.hidden)
+        ]
+        if shape.streams:
+            y, rest = self._connected_layer(self._add(op.Join, wide, tuple(parts)), None)
+            result = self._add(op.Spread, wide, y, *rest)
+        else:
+            result = self._norm(self._summed_layer(*parts, None), "result")
+        self._layer += 1
+        row = self._mix(result, "head")[0] if shape.streams else result
+        logits = self._add(op.Linear, shape.vocabulary, row, head)
+        self._operators.insert(place, op.Draft(layer, x + 1, x, result, logits))
+        self._operators += own_head
+
     def _summed(self, x):
         windows = self._shape.windows
         for self._layer, window in enumerate(windows):
-            x = self._map("add", x, self._scaled(self._attention(self._norm(x, "attention"), window), 0.7))
-            x = self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
+            x = self._summed_layer(x, window)
         self._layer += 1
         return self._norm(x, "head")
+
+    def _summed_layer(self, x, window):
+        x = self._map("add", x, self._scaled(self._attention(self._norm(x, "attention"), window), 0.7))
+        return self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
+
+    def _connected_layer(self, x, window):
+        mixed, shares = self._mix(x, "attention")
+        x = self._add(op.Spread, self._widths[x], self._attention(mixed, window), x, shares)
+        mixed, shares = self._mix(x, "experts")
+        return self._mixture(mixed), (x, shares)
 
     def _connected(self, y):
         shape, rest = self._shape, ()
@@ -362,10 +429,7 @@ class _Builder:
             x = self._add(op.Spread, wide, y, *rest)
             if shape.ngrams and self._layer == len(shape.windows) - 1:
                 x = self._recall(x)
-            mixed, shares = self._mix(x, "attention")
-            x = self._add(op.Spread, wide, self._attention(mixed, window), x, shares)
-            mixed, shares = self._mix(x, "experts")
-            y, rest = self._mixture(mixed), (x, shares)
+            y, rest = self._connected_layer(x, window)
         self._layer += 1
         return self._mix(self._add(op.Spread, wide, y, *rest), "head")[0]
 

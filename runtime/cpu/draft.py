@@ -1,0 +1,49 @@
+"""The tasks that only a draft layer has. A sequence keeps a Draft's latest inputs in a ring, by position."""
+
+from typing import Any
+
+from strata_compile.runtime.cpu.entries import callback
+from strata_compile.runtime.cpu.heads import normalise
+from strata_compile.runtime.cpu.instructions import (
+    PLACE,
+    PREVIOUS,
+    ROW_BYTES,
+    are_of_one_sequence,
+    in_ring,
+    instruction_at,
+    ring_at,
+    row_at,
+)
+from strata_compile.runtime.cpu.native import clear_floats, copy_floats, native
+from strata_compile.runtime.cpu.tasks import NO_TASK
+
+
+@callback
+def run_task(instruction: int, row: int, _following: int, _own: int) -> None:
+    if row == NO_TASK:
+        return
+    o = instruction_at(instruction)
+    if o["kind"] == PLACE:
+        _place(o, row)
+        return
+    ring, width = ring_at(o["cache"]), o["width"]
+    place, x = row_at(ring["batch"] + row * ROW_BYTES), o["x"] + 4 * row * width
+    if o["kind"] == PREVIOUS:
+        out = o["out"] + 4 * row * width
+        if are_of_one_sequence(o, ring["batch"], row, row - 1):
+            copy_floats(x - 4 * width, out, width)
+        elif place["position"]:
+            copy_floats(in_ring(ring, place["sequence"], place["position"] - 1, width), out, width)
+        else:
+            clear_floats(out, width)
+    elif not are_of_one_sequence(o, ring["batch"], row, row + ring["ring_rows"]):
+        copy_floats(x, in_ring(ring, place["sequence"], place["position"], width), width)
+
+
+@native
+def _place(o: Any, row: int) -> None:
+    x, out = o["x"] + 4 * row * o["count"], o["out"] + 4 * row * o["width"]
+    if o["vector"]:
+        normalise(x, o["vector"], o["size"], o["constant"], out)
+    else:
+        copy_floats(x, out, o["size"])

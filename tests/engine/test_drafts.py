@@ -1,0 +1,210 @@
+"""Drafts change how many passes an answer takes, and nothing else."""
+
+import json
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from random import Random
+
+import numpy as np
+import pytest
+
+from strata_compile.engine import Sampling
+from strata_compile.engine.decoder import Request
+from strata_compile.engine.drafts.pace import Pace
+from strata_compile.engine.generator import Generator
+from strata_compile.engine.grammar import Grammars
+from strata_compile.engine.opening import open_model
+from strata_compile.formats.batch import Mode
+from strata_compile.formats.tokenizer import open_tokenizer
+from strata_compile.runtime.model.language_model import CacheFullError
+from strata_compile.runtime.model.steps import Feed
+from support.artifacts import machine_file_for
+from support.command import run
+from support.family_models import FLASH_NEXT, HIDDEN, HYBRIDS, VOCABULARY, draft_layer, write_model
+from support.scheduling import answer, logged_steps, scheduler_of
+
+A, B, C = LIKELY = [3 + ord(letter) for letter in "abc"]
+PROMPT = Random(0).choices(LIKELY, k=54)  # so that answers cross a page's end
+WITH_LAYER = (*HYBRIDS, FLASH_NEXT)
+
+
+@pytest.fixture(scope="module")
+def artifacts(tmp_path_factory):
+    """The models mostly say one of three letters, so that even a random layer's drafts are often right."""
+
+    @cache
+    def artifact(architecture):
+        folder = tmp_path_factory.mktemp(architecture)
+        embedding, head = np.random.default_rng(1).standard_normal((2, VOCABULARY, HIDDEN)) / 4
+        head *= np.where(np.isin(np.arange(VOCABULARY), LIKELY), 1, 0.01)[:, None]
+        head[C] = -head[A] - head[B]
+        own = draft_layer(architecture) if architecture in WITH_LAYER else {"tensors": {}}
+        own["tensors"] |= {"token_embd.weight": np.float16(embedding), "output.weight": np.float16(head)}
+        inputs = "--machine", machine_file_for(folder), "--context", 128, "--cpu-share", 0, "--max-experts", 9
+        outcome = run("build", write_model(folder, architecture, **own), *inputs, "-o", folder / "artifact")
+        assert outcome.status == 0, outcome.stderr
+        return folder / "artifact"
+
+    return artifact
+
+
+@pytest.fixture(autouse=True)
+def _any_window(monkeypatch):
+    """Whatever passes take here."""
+    random = Random(0)
+    monkeypatch.setattr(Pace, "window", lambda _, chances, ahead: random.randint(1, len(chances)))
+    monkeypatch.setattr(Pace, "ahead", lambda _, chances: random.randint(0, 3))
+
+
+@pytest.fixture(scope="module")
+def lm(artifacts):
+    with open_model(artifacts("qwen35moe"), backend="cpu", sequences=4) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def tokenizer(artifacts):
+    return open_tokenizer(str(artifacts("qwen35moe").parent / "qwen35moe.gguf"))
+
+
+def answered(lm, source, count=30, prompt=PROMPT, **options):
+    with closing(scheduler_of(lm, draft=source)) as scheduler:
+        return answer(scheduler, prompt, count, **options)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3moe", "gpt-oss", *WITH_LAYER])
+@pytest.mark.stand_in_sweep(architecture=["qwen3moe", FLASH_NEXT])
+def test_every_source_gives_the_same_greedy_tokens(artifacts, backend, architecture):
+    with open_model(artifacts(architecture), backend=backend) as lm:
+        plain, expected = answered(lm, "off")
+        assert plain.drafted_tokens == 0
+        for source in ["lookup", "mtp", "auto"] if architecture in WITH_LAYER else ["lookup"]:
+            steps = logged_steps(lm)
+            request, tokens = answered(lm, source)
+            assert tokens == expected
+            assert 0 < request.accepted_tokens < request.drafted_tokens
+            assert sum(mode != Mode.PROMPT for mode, _ in steps) <= len(tokens) - request.accepted_tokens + 2
+        assert lm.held_blocks == 0
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(temperature=0.3, top_k=3, seed=1),
+        Sampling(repetition_penalty=3, logit_bias=dict.fromkeys(range(40, 44), 0.01)),
+        Sampling(presence_penalty=0.2, frequency_penalty=0.05, logit_bias={A: 0.1}),
+    ],
+)
+def test_a_seed_penalties_and_log_probabilities_are_those_without_drafts(artifacts, backend, sampling):
+    results = []
+    with open_model(artifacts(FLASH_NEXT), backend=backend) as lm:
+        for source in ("off", "auto"):
+            with closing(scheduler_of(lm, draft=source)) as scheduler:
+                scheduler.add(request := Request(PROMPT[:9], 16, sampling, logprobs=2))
+                results.append([])
+                while scheduler.is_busy:
+                    results[-1] += [(token, request.latest_logprobs) for _, token in scheduler.step()]
+    assert results[0] == results[1]
+    assert request.accepted_tokens
+
+
+@pytest.mark.parametrize("source", ["lookup", "mtp"])
+def test_a_schema_holds_through_drafts(lm, tokenizer, source):
+    schema = {
+        "type": "array",
+        "items": {"type": "string", "pattern": "^[abc]{3,5}$"},
+        "minItems": 6,
+        "maxItems": 6,
+        "x-guidance": {"whitespace_flexible": False},
+    }
+    grammar = Grammars(tokenizer, VOCABULARY).compile(f"start: %json {json.dumps(schema)}")
+    prompt, answers = tokenizer.encode('["abc","aab"]<|im_end|>["'), []
+    for each in ("off", source):
+        with closing(scheduler_of(lm, draft=each)) as scheduler:
+            generator = Generator(scheduler, tokenizer)
+            answers.append("".join(piece.text for piece in generator.generate(prompt, 100, grammar=grammar)))
+    assert answers[0] == answers[1]
+    assert len(json.loads(answers[1])) == 6
+    assert generator.request.accepted_tokens
+
+
+def test_an_answer_that_stops_among_its_drafts_is_reused_up_to_there(lm):
+    _, whole = answered(lm, "off")
+    for count in range(2, 14):
+        with closing(scheduler_of(lm, draft="auto")) as scheduler:
+            scheduler.add(request := Request(PROMPT, 30))
+            tokens = []
+            while len(tokens) < count:
+                tokens += [token for _, token in scheduler.step()]
+            scheduler.end(request)
+            following, more = answer(scheduler, PROMPT + tokens, 4)
+        assert tokens + more == whole[: count + 4]
+        assert following.reused_tokens == len(PROMPT) + count - 1
+
+
+def test_answers_that_run_together_share_the_window(lm):
+    prompts = [PROMPT[n:] for n in range(3)]
+    with closing(scheduler_of(lm, draft="auto")) as scheduler:
+        answers = {Request(prompt, 12 + 5 * n, owner=str(n)): [] for n, prompt in enumerate(prompts)}
+        for request in answers:
+            scheduler.add(request)
+        while scheduler.is_busy:
+            for request, token in scheduler.step():
+                answers[request].append(token)
+    for request, tokens in answers.items():
+        assert tokens == answered(lm, "off", request.max_tokens, request.prompt)[1]
+        assert request.accepted_tokens
+
+
+def test_drafts_end_with_the_context(lm):
+    prompt = (PROMPT * 3)[: lm.context - 9]
+    assert answered(lm, "auto", 9, prompt)[1] == answered(lm, "off", 9, prompt)[1]
+
+
+def test_no_request_fails_for_the_memory_of_its_drafts(lm, monkeypatch):
+    expected, verify = answered(lm, "off")[1], lm.verify
+
+    def without_room(feeds, draws, ahead):
+        if ahead or len(draws) > len(feeds):
+            raise CacheFullError("no page")
+        return verify(feeds, draws, ahead)
+
+    monkeypatch.setattr(lm, "verify", without_room)
+    assert answered(lm, "auto")[1] == expected
+
+
+def _misfit(lm, source):
+    """Pearson's statistic for the answers of three tokens, against the model's own probabilities."""
+    prompt, answers = [A, B, C, A, B, A, A, C, B, B, C, C, A, B], 1500
+    sampling = Sampling(temperature=1.5, logit_bias=dict.fromkeys(LIKELY, 100))
+    with closing(scheduler_of(lm, draft=source, snapshots=False)) as scheduler:
+        results = [answer(scheduler, prompt, 3, sampling=replace(sampling, seed=n)) for n in range(answers)]
+    assert sum(request.accepted_tokens for request, _ in results) > answers / 10
+    counts, statistic = Counter(tuple(tokens) for _, tokens in results), 0.0
+    for tokens in product(LIKELY, repeat=3):
+        sequence = lm.new_sequence()
+        weights = np.exp(lm.logits([Feed(sequence, [*prompt, *tokens[:2]], 3)], Mode.PROMPT) / 1.5)
+        lm.free(sequence)
+        expected = answers * np.prod(weights[range(3), tokens] / weights[:, LIKELY].sum(axis=1))
+        statistic += (counts[tokens] - expected) ** 2 / expected
+    return statistic
+
+
+@pytest.mark.parametrize("source", ["lookup", pytest.param("mtp", marks=pytest.mark.exhaustive)])
+def test_sampled_answers_keep_their_distribution_and_a_biased_rule_would_not(lm, source, monkeypatch):
+    bound = 54.05  # with 26 degrees of freedom, exceeded once in a thousand
+    assert _misfit(lm, source) < bound
+    sample, random = lm._executor.sample, Random(0)
+
+    def with_a_second_chance(batch, draws):
+        """The usual slip: after a rejection, the token is drawn anew without leaving the draft out."""
+        chosen, (_, *drafts) = sample(batch, draws), batch.feeds[0].tokens
+        if chosen[: len(drafts)] == drafts:
+            return chosen
+        return sample(batch, [replace(draw, uniform=random.random()) for draw in draws])
+
+    monkeypatch.setattr(lm._executor, "sample", with_a_second_chance)
+    assert _misfit(lm, source) > bound
