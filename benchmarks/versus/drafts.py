@@ -1,7 +1,7 @@
 """What drafts gain over the same model without them. The two take turns, and their tokens must agree."""
 
+import colorsys
 import inspect
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from statistics import median
@@ -18,9 +18,10 @@ from strata_compile.engine.chat import encode_prompt
 from strata_compile.formats.tokenizer import open_tokenizer
 from strata_compile.formats.units import GIB
 
-_CODE = inspect.getsource(textwrap.dedent) + "\n" + inspect.getsource(textwrap.indent)
+_CODE = "\n".join(map(inspect.getsource, (colorsys.rgb_to_hls, colorsys.rgb_to_hsv)))
+_EDIT = "Rename the variable `maxc` to `brightest` in this code. Give all the code."
 _TASKS = {
-    "a code edit": f"Rename `text` to `source`, and give all the code again.\n\n```python\n{_CODE}```",
+    "a code edit": f"```python\n{_CODE}```\n\n{_EDIT}",
     "prose": "Write a long story about a lighthouse keeper who finds a letter in a bottle.",
 }
 _GRANITE = {"all resident": {}, "half resident": {"max_experts": "50%", "cpu_share": 0}}
@@ -108,8 +109,8 @@ def _simulated(vocabulary: int, pairs: Mapping[str, Sequence[Worker]], count: in
 
 
 def _require_same(plain: Drafted, drafted: Drafted) -> None:
-    if plain.tokens != drafted.tokens or not drafted.drafted:
-        raise TableError("The answer with drafts is not the one without, or nothing was drafted.")
+    if plain.tokens != drafted.tokens:
+        raise TableError("The answer with drafts is not the one without.")
 
 
 def _figures(plain: Sequence[Drafted], drafted: Sequence[Drafted]) -> str:

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from strata_compile.engine import Sampling
+from strata_compile.engine.drafts.drafter import Drafter
 from strata_compile.engine.generator import Generator
 from strata_compile.engine.opening import open_model
 from strata_compile.engine.serving.worker import Job
@@ -38,11 +39,12 @@ class Model:
 
     def __init__(self, talker, backend="cpu"):
         self.lm = open_model(talker.artifact(6, context=CONTEXT), backend=backend, sequences=3)
+        self.draft = "off"
         self.lm.most_rows, self.tokenizer, self.expected = CHUNK, talker.tokenizer, talker.text
 
     @contextmanager
     def generator(self, parallel=3):
-        with closing(scheduler_of(self.lm)) as scheduler:
+        with closing(scheduler_of(self.lm, draft=self.draft)) as scheduler:
             scheduler.parallel = parallel
             yield Generator(scheduler, self.tokenizer)
 
@@ -351,6 +353,24 @@ def test_the_metrics_count_tokens_and_the_hits_of_decoding(served):
     *tokens, hits, misses = (served.metric(f"{name}_total") for name in names)
     assert (tokens, hits + misses, served.count("finished")) == ([40, 19, 16], 2 * 7 * LAYERS * TOP_K, 2)
     assert 0 < served.metric("expert_hit_rate") == hits / (hits + misses) < 1
+
+
+def test_each_apis_usage_and_the_metrics_count_drafts(model, monkeypatch):
+    monkeypatch.setattr(model, "draft", "lookup")
+    right = model.tokenizer.encode(model.expected(CHAT_TEXT))
+    monkeypatch.setattr(
+        Drafter, "choose", lambda _, answers, left: ([[*right[-left[0] :][:1], 0][: left[0] - 1]], 0)
+    )
+    with serving(model) as served:
+        body = {"model": "any", "temperature": 0}
+        usages = [
+            served.chat().usage.to_dict(),
+            served.http.post("/v1/messages", json=body | {"messages": CHAT, "max_tokens": 8}).json()["usage"],
+            served.client.responses.create(input=QUESTION, max_output_tokens=8, **body).usage.to_dict(),
+        ]
+        served.wait_until_idle()
+        assert [(each["drafted_tokens"], each["accepted_tokens"]) for each in usages] == [(7, 4)] * 3
+        assert [served.metric(f"{name}_tokens_total") for name in ("drafted", "accepted")] == [21, 12]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -7,7 +7,8 @@ import pytest
 
 from strata_compile.formats.batch import Mode
 from strata_compile.runtime.model.steps import Draw, Feed
-from support.graphs import DELTA, RandomModel
+from support.feeding import EXACT, skip
+from support.graphs import DELTA, RandomModel, apart
 from support.stand_in.machines import devices_like_the_card_at_hand
 
 SHAPE = RandomModel(windows=(None,) * 3)
@@ -71,3 +72,17 @@ def test_every_layout_gives_one_cards_bits(shape, layout):
     assert np.isfinite(logits).all()
     np.testing.assert_array_equal(theirs[0], logits)
     assert theirs[1] == tokens
+
+
+@pytest.mark.usefixtures("_cards")
+@pytest.mark.parametrize("layout", ["peers with misses", "split", "three stages with misses"])
+def test_several_cards_draft_as_one_does(layout):
+    """In a split, the draft layer has a card to itself."""
+    shape, (slot_limits, options) = replace(HYBRID, windows=(DELTA, None), draft=True), LAYOUTS[layout]
+    tokens = shape.tokens(20)
+    with shape.load("cuda", *slot_limits, **options) as model:
+        skip(model, sequence := model.new_sequence(), tokens[:-1])
+        for draw in (Draw(), Draw(allowed=lambda: np.full(shape.vocabulary // 8, 1, np.uint8))):
+            (verdict,) = model.verify([Feed(sequence, [tokens[-1], 1], 2)], [draw] * 2, 2)
+            tokens += verdict.tokens
+            assert apart(model.draft_logits(1), shape.draft_logits(tokens, verdict.drafts[:1])[None]) < EXACT
