@@ -88,9 +88,13 @@ CASES = {
 
 
 def as_published(checkpoint):
-    """A hybrid gets a draft layer, and delta nets that remember, which transformers' new ones hardly do."""
+    """A hybrid gets a draft layer, and delta nets that remember, which transformers' new ones hardly do.
+
+    Their rates would differ between releases of torch, and with some a router's choice is too close to call.
+    """
     tensors = load_file(file := checkpoint / "model.safetensors")
-    tensors = {name: each - 4 * name.endswith("A_log") for name, each in tensors.items()}
+    for name in (name for name in tensors if name.endswith("A_log")):
+        tensors[name].copy_(torch.linspace(-4, -1.5, len(tensors[name])))
     full = next(name.partition("self_attn")[0] for name in tensors if "self_attn" in name)
     draft = {name.replace(full, "layers.0."): each.clone() for name, each in tensors.items() if full in name}
     norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
