@@ -1,8 +1,9 @@
 """Grammars, which say what tokens an answer may go on with. llguidance is imported for the first one."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -33,6 +34,7 @@ class Grammar:
 
     def __init__(self, matcher: "LLMatcher", stop_tokens: Collection[int]) -> None:
         self._matcher, self._stop_tokens = matcher, stop_tokens
+        self._start, self._taken = matcher.deep_copy(), list[int]()
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._stop_tokens)
@@ -48,18 +50,21 @@ class Grammar:
     def permitted(self, drafts: list[int]) -> list[int]:
         """As many of them as may come next and leave the answer unfinished."""
         going_on = list(takewhile(lambda token: token not in self._stop_tokens, drafts))
-        return going_on[: self._matcher.validate_tokens(going_on)]
+        with self._looking_ahead():
+            return going_on[: self._matcher.validate_tokens(going_on)]
 
     def allowed_after(self, drafts: list[int]) -> NDArray[np.uint8]:
         """As `allowed`, after some that are `permitted`. The grammar stays where it is."""
-        self._matcher.consume_tokens(drafts)
-        bits = self.allowed()
-        self._matcher.rollback(len(drafts))
+        with self._looking_ahead():
+            self._matcher.consume_tokens(drafts)
+            bits = self.allowed()
+            self._matcher.rollback(len(drafts))
         return bits
 
     def take(self, token: int) -> bool:
         """Whether the answer is now complete, so that nothing may follow."""
         self._matcher.consume_token(token)
+        self._taken.append(token)
         self.check()
         return self._matcher.is_stopped()
 
@@ -67,6 +72,15 @@ class Grammar:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().partition("\n")[0][:_MOST_CAUSE_CHARACTERS]
             raise GrammarError(f"The schema or grammar cannot be enforced: {cause}")
+
+    @contextmanager
+    def _looking_ahead(self) -> Iterator[None]:
+        """A draft may lead where the grammar is too complex, and the answer not. No failure rolls back."""
+        was_sound = not self._matcher.is_error()
+        yield
+        if was_sound and self._matcher.is_error():
+            self._matcher = self._start.deep_copy()
+            self._matcher.consume_tokens(self._taken)
 
 
 class Grammars:

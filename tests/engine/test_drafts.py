@@ -15,7 +15,7 @@ from strata_compile.engine import Sampling
 from strata_compile.engine.decoder import Request
 from strata_compile.engine.drafts.pace import Pace
 from strata_compile.engine.generator import Generator
-from strata_compile.engine.grammar import Grammars
+from strata_compile.engine.grammar import GrammarError, Grammars
 from strata_compile.engine.opening import open_model
 from strata_compile.formats.batch import Mode
 from strata_compile.formats.tokenizer import open_tokenizer
@@ -129,6 +129,18 @@ def test_a_schema_holds_through_drafts(lm, tokenizer, source):
     assert answers[0] == answers[1]
     assert len(json.loads(answers[1])) == 6
     assert generator.request.accepted_tokens
+
+
+def test_a_grammar_that_is_too_complex_after_a_draft_fails_only_an_answer_that_goes_there(lm, tokenizer):
+    rules = [f'r{n}: x x "{n}"' for n in range(2500)]
+    choices = " | ".join(rule.partition(":")[0] for rule in rules)
+    text = "\n".join([f'start: /[ac]/+ ("b" ({choices}))?', "x: /[0-9]/", *rules])
+    options = {"prompt": [A, A, B] * 9, "grammar": Grammars(tokenizer, VOCABULARY).compile(text)}
+    request, tokens = answered(lm, "lookup", 6, sampling=Sampling(logit_bias={A: 100}), **options)
+    assert tokens == [A] * 6
+    assert request.drafted_tokens > request.accepted_tokens
+    with pytest.raises(GrammarError, match="2501 items"):
+        answered(lm, "lookup", 6, sampling=Sampling(logit_bias={B: 100}), **options)
 
 
 def test_an_answer_that_stops_among_its_drafts_is_reused_up_to_there(lm):
