@@ -57,7 +57,13 @@ def _draft_headers(source: str | None, model: Headers) -> Headers | None:
     if not model.family.drafts:
         raise InputError(f"{source}: no kernels serve the MTP layer of {model.family.architecture}.")
     folder, name = locate(source)
-    return gguf_headers(folder, name or only_model(folder), [model.family], draft=True)
+    draft = gguf_headers(folder, name or only_model(folder), FAMILIES, draft=True)
+    if draft.family is not model.family:
+        raise InputError(
+            f"{source} is the MTP layer of another model: its architecture is {draft.family.architecture}, "
+            f"not {model.family.architecture}.\nName the one that was published with {model.tensors.source}."
+        )
+    return draft
 
 
 def _headers(source: str, *, vocabulary: bool = False) -> Headers:

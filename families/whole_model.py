@@ -12,7 +12,10 @@ from strata_compile.formats.models.draft_file import draft_files
 from strata_compile.formats.models.source import locate, read_model
 from strata_compile.formats.slot import require_kernels
 
-_NAME_ONE = ", and there is no mtp-*.gguf beside it.\nName one with --draft-model, or use --draft lookup."
+_NAME_ONE = (
+    " in llama.cpp's form, and there is no mtp-*.gguf beside it.\n"
+    "Name one with --draft-model, or use --draft lookup."
+)
 _NOT_SERVED = " that kernels serve.\nUse --draft lookup."
 
 
@@ -29,7 +32,9 @@ def with_draft(model: Model, named: str | None, *, required: bool) -> Model:
         return model
     if named is not None:
         return _with_draft(model, named)
-    drafts = any(each.drafts and each.architecture == model.architecture for each in FAMILIES)
+    drafts = any(
+        each.drafts and model.architecture in (each.architecture, *each.model_types) for each in FAMILIES
+    )
     faults = []
     for source in draft_files(*locate(model.source)) if drafts else ():
         try:

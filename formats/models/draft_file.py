@@ -18,9 +18,7 @@ Fetch = Callable[[str], Path]
 
 def draft_files(folder: Folder, name: str | None) -> list[str]:
     """Where a model's may be: in its GGUF, or else beside that, with the likest names first."""
-    if is_safetensors(folder, name := name or only_model(folder)):
-        return []
-    if has_draft_layer(folder, name):
+    if not is_safetensors(folder, name := name or only_model(folder)) and has_draft_layer(folder, name):
         return [folder.source(shards_of(name)[0])]
     own = PurePosixPath(name).name.lower()
 
@@ -62,8 +60,8 @@ def with_draft_layer(
 
 
 def _require_alike(model: Model, draft: Model) -> None:
+    """Architectures are compared as families, since a checkpoint and a GGUF name them differently."""
     facts = {
-        "architecture": (draft.architecture, model.architecture),
         "hidden size": (draft.hidden, model.hidden),
         "number of layers": (draft.layer_count - 1, model.layer_count),
         "number of experts": (draft.experts, model.experts),

@@ -8,7 +8,7 @@ from gguf import quant_shape_from_byte_shape
 
 from strata_compile import engine
 from strata_compile.families import NoFamilyError, read_graph
-from strata_compile.families.whole_model import read_whole_model
+from strata_compile.families.whole_model import read_whole_model, with_draft
 from strata_compile.formats.dequantise import dequantise
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse
@@ -185,6 +185,24 @@ def test_a_tower_is_passed_over_even_if_the_config_is_the_language_models_alone(
     inside = {name.replace("model.", "model.language_model."): each for name, each in as_checkpoint().items()}
     folder = write_safetensors(tmp_path / "tuned", inside | {"model.visual.norm.weight": floats(8)}, **CONFIG)
     assert read_graph(str(folder)) == read_graph(str(write_model(tmp_path, "qwen3next")))
+
+
+def test_a_checkpoint_and_an_ollama_file_take_an_mtp_layer_from_a_gguf(tmp_path):
+    experts = {
+        f"model.layers.{layer}.mlp.experts.{n}.{part}_proj.weight": matrix
+        for layer in range(tiny.LAYERS)
+        for part in ("gate", "up", "down")
+        for n, matrix in enumerate(NEXT[f"blk.{layer}.ffn_{part}_exps.weight"])
+    }
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", experts)
+    own = write_model(tmp_path / "own", "qwen3next", **tiny.draft_layer("qwen3next"))
+    for source in (checkpoint, as_ollama(tmp_path, "qwen3next", "qwen35moe")):
+        model = read_whole_model(str(source))
+        with pytest.raises(InputError, match="Name one with --draft-model"):
+            with_draft(model, None, required=True)
+        assert with_draft(model, str(own), required=True).graph == read_graph(str(own), str(own))
+    beside = own.rename(checkpoint / "mtp-x.gguf")
+    assert with_draft(read_whole_model(str(checkpoint)), None, required=True).draft == str(beside)
 
 
 def test_interleaved_fp8_rows_keep_their_own_scales(tmp_path):
