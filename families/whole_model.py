@@ -9,7 +9,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.checks import check_graph
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.draft_file import draft_files
-from strata_compile.formats.models.source import locate, read_model
+from strata_compile.formats.models.source import locate, read_model, surroundings
 from strata_compile.formats.slot import require_kernels
 
 _NAME_ONE = (
@@ -36,7 +36,7 @@ def with_draft(model: Model, named: str | None, *, required: bool) -> Model:
         each.drafts and model.architecture in (each.architecture, *each.model_types) for each in FAMILIES
     )
     faults = []
-    for source in draft_files(*locate(model.source)) if drafts else ():
+    for source in draft_files(*locate(model.source), surroundings(model.source)) if drafts else ():
         try:
             return _with_draft(model, source)
         except InputError as error:

@@ -57,12 +57,13 @@ def only_model(folder: Folder) -> str:
 
 
 def gguf_models(folder: Folder) -> set[str]:
-    """The first file of each, going by their names."""
-    return {
+    """The first file of each, going by their names. A model's own may begin as an MTP layer's does."""
+    files = {
         first_shard(name)
         for name in folder.names
-        if name.lower().endswith(".gguf") and not (_COMPANION.search(name) or DRAFT_FILE.search(name))
+        if name.lower().endswith(".gguf") and not _COMPANION.search(name)
     }
+    return {name for name in files if not DRAFT_FILE.search(name)} or files
 
 
 def _models(folder: Folder) -> list[str]:
@@ -74,7 +75,8 @@ def _models(folder: Folder) -> list[str]:
     }
     # Ollama names its blobs after their digests.
     bare = (name for name in sorted(folder.names) if "." not in name and "/" not in name)
-    return sorted(gguf_models(folder) | others) or [name for name in bare if is_gguf(folder, name)]
+    ggufs = {name for name in gguf_models(folder) if not (others and DRAFT_FILE.search(name))}
+    return sorted(ggufs | others) or [name for name in bare if is_gguf(folder, name)]
 
 
 def entry_file(folder: Folder, name: str) -> str:

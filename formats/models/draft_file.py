@@ -16,8 +16,8 @@ _APART = "draft:"  # before the names of files that are not the model's own
 Fetch = Callable[[str], Path]
 
 
-def draft_files(folder: Folder, name: str | None) -> list[str]:
-    """Where a model's may be: in its GGUF, or else beside that, with the likest names first."""
+def draft_files(folder: Folder, name: str | None, around: Folder) -> list[str]:
+    """Where a model's may be: in its GGUF, or else `around` that, with the likest names first."""
     if not is_safetensors(folder, name := name or only_model(folder)) and has_draft_layer(folder, name):
         return [folder.source(shards_of(name)[0])]
     own = PurePosixPath(name).name.lower()
@@ -26,8 +26,9 @@ def draft_files(folder: Folder, name: str | None) -> list[str]:
         stem = PurePosixPath(other).name.lower().removeprefix("mtp-")
         return -len(os.path.commonprefix([own, stem])), other  # noqa: RUF071 - of names, not of paths
 
-    others = {first_shard(each) for each in folder.names if DRAFT_FILE.search(each)}
-    return [folder.source(each) for each in sorted(others, key=unlikeness)]
+    named = {first_shard(each) for each in around.names if DRAFT_FILE.search(each)}
+    sources = map(around.source, sorted(named, key=unlikeness))
+    return [each for each in sources if each != folder.source(first_shard(name))]
 
 
 def with_draft_layer(

@@ -1,6 +1,7 @@
 """From what a user types as MODEL to the model's geometry or its weights."""
 
 import difflib
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,6 +55,11 @@ def locate(source: str) -> tuple[Folder, str | None]:
     """The folder, and the file within it if the source names one. A config.json stands for its folder."""
     folder, name = _locate(source)
     return folder, None if name == "config.json" else name
+
+
+def surroundings(source: str) -> Folder:
+    """Of a canonical source: its folder, or its whole repository, where each quantisation may have one."""
+    return locate(re.sub(r"^(hf:[^/]+/[^/@]+)[^@]*", r"\1", source))[0]
 
 
 def _locate(source: str) -> tuple[Folder, str | None]:

@@ -11,6 +11,7 @@ from strata_compile.formats.manifest_file import read_manifest
 from strata_compile.runtime import InputError
 from support.command import run
 from support.family_models import FLASH_NEXT, LAYERS, draft_layer, write_model
+from support.hub import REPO, serving
 
 CARD = "--gpu", "RTX 3090"
 ANSWER = "--prompt", "Tides?", "--max-tokens", 24, "--backend", "cpu", "--json"
@@ -57,6 +58,23 @@ def test_it_is_found_in_the_file_beside_it_or_where_it_is_named(model, tmp_path)
     assert [planned(model, "--draft", each)[0].model.draft for each in ("off", "lookup")] == [None, None]
     whole = write_model(tmp_path / "whole", FLASH_NEXT, **draft_layer(FLASH_NEXT))
     assert planned(whole)[0].model.draft == str(whole)
+
+
+def test_it_is_found_in_any_folder_of_a_repository(tmp_path, monkeypatch):
+    with serving(tmp_path / "served", tmp_path, monkeypatch) as hub:
+        write_model(hub.folder / "Q4_K_M", FLASH_NEXT)
+        (hub.folder / "MTP").mkdir()
+        write_draft(tmp_path / "l.gguf").rename(hub.folder / "MTP" / "mtp-x.gguf")
+        outcome = run("generate", f"hf:{REPO}:Q4_K_M", *ANSWER, "--draft", "mtp")
+    assert outcome.status == 0, outcome.stderr
+    assert json.loads(outcome.stdout)["drafted_tokens"]
+
+
+def test_a_model_whose_name_begins_with_mtp_is_still_a_model(model):
+    model = model.rename(model.with_name("MTP-tuned.gguf"))
+    plan, outcome = planned(model)
+    assert (plan.model.draft, "warning" in outcome.stderr) == (None, False)
+    assert run("plan", model.parent, *CARD).status == 0
 
 
 def test_all_places_give_the_answer_that_there_is_without_it(model, tmp_path):
