@@ -63,7 +63,8 @@ def _draft_source(planned: Model, source: str, named: _Source | None) -> str | N
     if was.name not in folder.names:
         raise InputError(
             f"The artifact's MTP layer is no longer at {was}.\n"
-            "Say where it is with --draft-model, or with draft_model= in Python, or put it beside the model."
+            "Put it beside the model, under that name. `serve`, `chat` and `generate` also take its place as "
+            "--draft-model, and `engine.load` as draft_model=."
         )
     return folder.source(was.name)
 
@@ -74,10 +75,15 @@ def _as_file(source: str) -> str:
 
 
 def _require_same(planned: Model, found: Model) -> None:
-    if difference := _difference(planned, found):
+    if difference := _difference(planned.trunk, found.trunk):
         raise InputError(
             f"{found.source} is not the model that the artifact was built for: {difference}.\n"
             f"Use the {planned.name} that it was built from, or build an artifact for this one."
+        )
+    if planned.layers != found.layers:
+        raise InputError(
+            f"{found.draft} is not the MTP layer that the artifact was built for: its experts have other "
+            "sizes or types.\nUse the one that it was built from, or build an artifact for this one."
         )
 
 

@@ -178,3 +178,11 @@ def test_profiles_exports_and_the_experts_api_know_only_the_models_own_layers(mo
     assert {row.split(",")[0] for row in rows} == set(map(str, range(LAYERS)))
     assert f"blk.{LAYERS}" not in run("export", artifact, "--to", "llama.cpp").stdout
     assert run("explain", artifact).status == 0
+
+
+def test_another_quantisation_of_it_is_not_blamed_on_the_model(model, tmp_path):
+    artifact = built(model, "--draft-model", write_draft(tmp_path / "l.gguf"))
+    name = f"blk.{LAYERS}.ffn_down_exps.weight"
+    wider = {name: np.float32(draft_layer(FLASH_NEXT)["tensors"][name])}
+    with pytest.raises(InputError, match=r"other\.gguf is not the MTP layer"):
+        engine.load(artifact, backend="cpu", draft_model=write_draft(tmp_path / "other.gguf", tensors=wider))
