@@ -74,7 +74,7 @@ def _is_at_hand(planned: Model) -> bool:
     from strata_compile.formats.models.source import read_model
 
     try:
-        found = read_model(planned.source)
+        found = read_model(planned.source, planned.draft)
     except StrataError:
         return False
     return (found.fingerprint, found.layers) == (planned.fingerprint, planned.layers)

@@ -66,6 +66,8 @@ def context_words(manifest: Manifest) -> str:
 def show_table(manifest: Manifest) -> None:
     model, settings = manifest.model, manifest.settings
     shape = f"{len(model.layers)} MoE layers × {model.experts} experts, top-{model.top_k}"
+    if model.draft:
+        shape += f". The last is the MTP layer, from {model.draft}"
     stdout.print(Text.assemble((model.name, "bold"), f": {shape}"))
     stdout.print(f"Policy {settings.policy}, layout {settings.layout}, context {context_words(manifest)}")
     stdout.print(_table(manifest))

@@ -186,3 +186,12 @@ def test_another_quantisation_of_it_is_not_blamed_on_the_model(model, tmp_path):
     wider = {name: np.float32(draft_layer(FLASH_NEXT)["tensors"][name])}
     with pytest.raises(InputError, match=r"other\.gguf is not the MTP layer"):
         engine.load(artifact, backend="cpu", draft_model=write_draft(tmp_path / "other.gguf", tensors=wider))
+
+
+def test_a_plan_names_it_and_is_built_as_its_model_is(tmp_path):
+    own = draft_layer(FLASH_NEXT)
+    own["keys"]["tokenizer.ggml.model"] = "unknown"
+    _, outcome = planned(write_model(tmp_path / "model", FLASH_NEXT, **own))
+    assert "The last is the MTP layer" in " ".join(outcome.stdout.split())
+    outcome = run("build", tmp_path / "plan.json", "-o", tmp_path / "artifact")
+    assert (outcome.status, "cannot read the tokenizer" in outcome.stderr) == (0, True)
