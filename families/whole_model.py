@@ -32,9 +32,8 @@ def with_draft(model: Model, named: str | None, *, required: bool) -> Model:
         return model
     if named is not None:
         return _with_draft(model, named)
-    drafts = any(
-        each.drafts and model.architecture in (each.architecture, *each.model_types) for each in FAMILIES
-    )
+    names = {model.architecture, f"{model.architecture}_text"}  # a multimodal checkpoint nests its model
+    drafts = any(each.drafts and names & {each.architecture, *each.model_types} for each in FAMILIES)
     faults = []
     for source in draft_files(*locate(model.source), surroundings(model.source)) if drafts else ():
         try:

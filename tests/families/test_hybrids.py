@@ -1,6 +1,7 @@
 """The Qwen hybrids' graphs, the layouts of their files, and those that have no graph."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -202,7 +203,9 @@ def test_a_checkpoint_and_an_ollama_file_take_an_mtp_layer_from_a_gguf(tmp_path)
             with_draft(model, None, required=True)
         assert with_draft(model, str(own), required=True).graph == read_graph(str(own), str(own))
     beside = own.rename(checkpoint / "mtp-x.gguf")
-    assert with_draft(read_whole_model(str(checkpoint)), None, required=True).draft == str(beside)
+    model = read_whole_model(str(checkpoint))
+    for each in (model, replace(model, architecture="qwen3_5_moe")):  # as a multimodal config names it
+        assert with_draft(each, None, required=True).draft == str(beside)
 
 
 def test_interleaved_fp8_rows_keep_their_own_scales(tmp_path):
