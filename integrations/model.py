@@ -103,9 +103,10 @@ def attach(lm: PreTrainedModel, experts: Experts, layers: range | None = None) -
     for module in lm.modules():
         if isinstance(module, PackedLinear):
             vars(module).update(routed_experts=experts, strata_key=key)
-    if experts.handoffs:
+    # A last stage may have nothing but the MTP layer, which transformers does not run.
+    if firsts := [layers.start + each.layer for each in experts.handoffs if each.layer < len(layers)]:
         devices = for_all_layers([_device(experts, layer) for layer in range(len(layers))], layers, count)
-        connect_stages(lm, devices, key, [layers.start + handoff.layer for handoff in experts.handoffs])
+        connect_stages(lm, devices, key, firsts)
     vars(lm).update(routed_experts=experts, generate=_checked(lm.generate, experts))
 
 

@@ -5,12 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from strata_compile import engine
 from strata_compile.formats.errors import InputError
 from strata_compile.integrations import load_model
 from strata_compile.integrations.dense.mapped_embedding import MappedEmbedding
 from strata_compile.integrations.generation.stepper import Stepper
 from strata_compile.integrations.gguf import qwen4exp
+from support import family_models
 from support.artifacts import build_for
+from support.command import run
 from support.tiny_models import plain, save_tiny
 from support.whole_models import BOUNDS, artifact_for, errors
 
@@ -70,3 +73,19 @@ def test_flash_next_stops_where_its_file_sets_a_limit(flash_next):
     stepper.step(IDS[11])
     with pytest.raises(InputError, match="only up to 12 tokens"):
         stepper.step(IDS[12])
+
+
+@pytest.mark.parametrize("split", [1, family_models.LAYERS])
+def test_an_mtp_layer_is_left_out_even_where_it_has_a_stage_to_itself(tmp_path, split):
+    own = family_models.draft_layer("qwen4exp")
+    own["keys"][".attention.compress_ratios"] = [0, 4, 4]
+    source, cards = family_models.write_model(tmp_path, "qwen4exp", **own), ["--gpu", "RTX 3090"] * 2
+    assert run("build", source, *cards, "--layer-split", split, "-o", tmp_path / "a").status == 0
+    with engine.load(tmp_path / "a", backend="cpu") as compiled:
+        expected = compiled.generate(IDS[:9], max_tokens=4).tokens
+    lm = load_model(tmp_path / "a", backend="cpu")
+    with lm.routed_experts:
+        assert (
+            lm.generate(torch.tensor([IDS[:9]]), max_new_tokens=4, do_sample=False)[0, 9:].tolist()
+            == expected
+        )
