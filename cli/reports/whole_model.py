@@ -30,7 +30,7 @@ def whole_model_notes(model: Model, *, at_hand: bool) -> Iterator[str]:
         if model.graph is None:
             yield f"{only_experts} The rest will run in transformers, which is slower and needs torch."
         yield from _tokenizer_notes(model)
-    if model.graph and model.architecture == "qwen4exp" and _sees_every_token(model.graph):
+    if (graph := model.trunk.graph) and model.architecture == "qwen4exp" and _sees_every_token(graph):
         yield (
             "The file gives no size for the indexer's blocks (qwen4exp.attention.compress_ratios), so "
             "attention sees every token, as in llama.cpp. Past the indexer's budget of tokens, that is not "

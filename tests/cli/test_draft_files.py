@@ -195,3 +195,9 @@ def test_a_plan_names_it_and_is_built_as_its_model_is(tmp_path):
     assert "The last is the MTP layer" in " ".join(outcome.stdout.split())
     outcome = run("build", tmp_path / "plan.json", "-o", tmp_path / "artifact")
     assert (outcome.status, "cannot read the tokenizer" in outcome.stderr) == (0, True)
+
+
+def test_its_lack_of_an_indexer_is_not_taken_for_the_models(model, tmp_path):
+    write_draft(model.with_name("mtp-x.gguf"), keys={".attention.compress_ratios": [0, 4, 0]})
+    outcome = run("build", model, *CARD, "--draft", "mtp", "-o", tmp_path / "artifact")
+    assert (outcome.status, "sees every token" in outcome.stderr) == (0, False)
