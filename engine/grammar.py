@@ -141,6 +141,9 @@ class _Spelling:
         markers = {tokenizer.added_tokens[text] for text in tokenizer.markers}
         special = markers | tokenizer.control_tokens | tokenizer.stop_tokens
         self.special_token_ids = [token for token in special if token < vocabulary]
+        for text, token in tokenizer.added_tokens.items():  # llguidance takes an added "ü" for a byte's name
+            if token < known and token not in special and tokenizer.decode([token]) == text:
+                self.tokens[token] = text.encode()
         self._ids = {text: token for token, text in enumerate(self.tokens) if token not in special}
         self._longest = max(map(len, self._ids))
         self._remembered = lru_cache(_REMEMBERED_TEXTS)(self._spell)

@@ -1,6 +1,11 @@
 """A model's tokenizer, with its chat template and the tokens that end an answer."""
 
 from strata_compile.formats.tokenizer.opening import open_tokenizer
-from strata_compile.formats.tokenizer.tokenizer import Codec, NoTokenizerJsonError, Tokenizer
+from strata_compile.formats.tokenizer.tokenizer import (
+    Codec,
+    NoTokenizerJsonError,
+    Tokenizer,
+    UnknownTokenizerError,
+)
 
-__all__ = ["Codec", "NoTokenizerJsonError", "Tokenizer", "open_tokenizer"]
+__all__ = ["Codec", "NoTokenizerJsonError", "Tokenizer", "UnknownTokenizerError", "open_tokenizer"]

@@ -20,6 +20,10 @@ class NoTokenizerJsonError(InputError):
     """A checkpoint without tokenizer.json. transformers may still read its other files."""
 
 
+class UnknownTokenizerError(InputError):
+    """A GGUF names a kind of tokenizer, or a pre-tokenizer, whose rules are not known."""
+
+
 class Codec(Protocol):
     """Between text and ids. Several threads may call it at once."""
 

@@ -181,7 +181,7 @@ FAULTS = [
     (".rope.scaling.type", "longrope", "only none, linear and yarn"),
     (".rope.scaling.type", "yarn", "rope.scaling.factor is missing"),
     ("prism.hadamard.version", 1, "prism.hadamard.version is 1"),
-    ("tokenizer.ggml.pre", "kimi-k2", "pre is 'kimi-k2', and the known pre-tokenizers are gpt-2"),
+    ("tokenizer.ggml.pre", "new", "pre is 'new', and the known pre-tokenizers are gpt-2"),
     ("blk.1.attn_gate.weight", FLOATS, "blk.1.attn_gate.weight is not known in a qwen3moe model"),
     ("blk.1.attn_q.bias", FLOATS[0], "blk.1.attn_q.bias has no place"),
     ("blk.1.attn_qkv.weight", FLOATS, "should have 256 rows"),

@@ -49,6 +49,21 @@ def sentencepiece_keys():
     }
 
 
+def gemma_keys():
+    """Its merges are listed. As in early files, <eos> is typed as ordinary, and no BOS is asked for."""
+    tokens = ["<bos>", "<eos>", "<turn|>", *(f"<0x{byte:02X}>" for byte in range(256)), *PIECES]
+    types = [_Type.CONTROL, _Type.NORMAL, _Type.CONTROL, *[_Type.BYTE] * 256, *[_Type.NORMAL] * len(PIECES)]
+    return {
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": list(map(int, types)),
+        "tokenizer.ggml.merges": ["t i", "▁ t", "▁ a", "d e"],
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.ggml.add_bos_token": False,
+    }
+
+
 def sample(name):
     """The path of one of llama.cpp's sample vocabularies, and its metadata."""
     path = prepared() / "llama.cpp" / "models" / f"ggml-vocab-{name}.gguf"

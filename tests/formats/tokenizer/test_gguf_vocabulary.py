@@ -1,10 +1,18 @@
 import pytest
 from gguf import TokenType
 
+from strata_compile.engine.grammar import Grammars
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.tokenizer import open_tokenizer
 from support.family_models import CHAT_TEMPLATE, VOCABULARY, write_model
-from support.vocabularies import AWKWARD, PIECES, byte_level_keys, sentencepiece_keys, tokenizer_of
+from support.vocabularies import (
+    AWKWARD,
+    PIECES,
+    byte_level_keys,
+    gemma_keys,
+    sentencepiece_keys,
+    tokenizer_of,
+)
 
 THE = 261  # "Ġthe"
 
@@ -65,8 +73,45 @@ def test_sentencepiece_puts_no_space_first_if_the_file_says_so():
     assert tokenizer.decode(pieces("▁a")) == " a"
 
 
+def test_gemma_merges_as_listed_and_always_begins_with_bos():
+    tokenizer = tokenizer_of(gemma_keys())
+    assert tokenizer.encode("a tide<eos>é") == [0, *pieces("a", "▁", "ti", "de"), 1, 3 + 0xC3, 3 + 0xA9]
+    assert tokenizer.decode(tokenizer.encode(" " + AWKWARD)) == "<bos> " + AWKWARD
+    assert tokenizer.stop_tokens == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("glm4 glm5 chatglm-bpe", "It|'S| |123|45|.\n\n| | camelCase你好|~x| \n"),
+        ("minimax-m2", "It'S| |123|45|.\n\n| | camel|Case你好|~x| \n"),
+        ("laguna", "It|'S| |1|2|3|4|5|.|\n\n| | camelCase你好|~x| |\n"),
+        ("deepseek-llm", "It|'|S| |12345|.|\n|\n| | camelCase|你好|~|x| |\n"),
+        ("deepseek-v3 joyai-llm hunyuan-dense hy_v4", "It|'S| |123|45|.\n\n| | camelCase|你好|~x| \n"),
+        ("kimi-k2", "It'S| |123|45|.\n\n| | camelCase|你好|~x| \n"),
+    ],
+)
+def test_each_pre_tokenizer_cuts_by_its_own_rule(names, words):
+    for name in names.split():
+        tokenizer = tokenizer_of(byte_level_keys() | {"tokenizer.ggml.pre": name})
+        text = words.replace("|", "")
+        cuts = tokenizer.codec.pipeline.pre_tokenizer.pre_tokenize_str(text)
+        assert "|".join(text[start:end] for _, (start, end) in cuts) == words
+        assert tokenizer.decode(tokenizer.encode(AWKWARD)) == AWKWARD  # so without BOS, and without NFC
+
+
+def test_an_added_token_that_looks_like_a_bytes_name_is_its_own_text():
+    keys = byte_level_keys()
+    keys["tokenizer.ggml.token_type"][3 + 0xFC] = int(TokenType.USER_DEFINED)
+    tokenizer = tokenizer_of(keys)
+    assert tokenizer.encode("üé") == [3 + 0xFC, 3 + 0xC3, 3 + 0xA9]
+    assert tokenizer.decode(tokenizer.encode("üé")) == "üé"
+    grammar = Grammars(tokenizer, VOCABULARY).compile('start: "üé"')
+    assert [grammar.take(token) for token in tokenizer.encode("üé")] == [False, False, True]
+
+
 FAULTS = [
-    (byte_level_keys, "pre", "kimi-k2", "is 'kimi-k2', and the known pre-tokenizers are gpt-2"),
+    (byte_level_keys, "pre", "new", "is 'new', and the known pre-tokenizers are gpt-2"),
     (byte_level_keys, "pre", "default", "is 'default'"),
     (byte_level_keys, "pre", None, "is missing"),
     (byte_level_keys, "model", "t5", "is 't5', and only gpt2"),
@@ -77,6 +122,8 @@ FAULTS = [
     (byte_level_keys, "eos_token_id", VOCABULARY, "outside the vocabulary"),
     (byte_level_keys, "normalizer.lowercase", True, "is True"),
     (byte_level_keys, "add_space_prefix", True, "is True"),
+    (gemma_keys, "merges", None, "is missing"),
+    (gemma_keys, "bos_token_id", None, "is missing"),
     (sentencepiece_keys, "scores", None, "is missing"),
     (sentencepiece_keys, "tokens", list(map(str, range(259 + len(PIECES)))), "lacks <0x00>"),
 ]
@@ -100,7 +147,22 @@ def test_a_built_in_description_has_no_tokenizer():
 
 def test_an_end_token_ends_an_answer_though_it_is_typed_user_defined():
     added = dict.fromkeys(["<|end_of_text|>", "</s>", "<eos>"], TokenType.USER_DEFINED)
-    assert tokenizer_of(byte_level_keys(added)).stop_tokens == {0, 2, VOCABULARY}
+    assert tokenizer_of(byte_level_keys(added)).stop_tokens == {0, 2, VOCABULARY, VOCABULARY + 2}
+
+
+@pytest.mark.parametrize("kind", [TokenType.NORMAL, TokenType.CONTROL])
+@pytest.mark.parametrize("end", ["[e~[", "<｜end▁of▁sentence｜>", "[EOS]", "[EOT]", "<|tool_response>"])
+def test_a_familys_end_token_is_known_by_its_text_and_no_user_can_write_it(end, kind):
+    tokenizer = tokenizer_of(byte_level_keys({end: kind, "</s>": TokenType.NORMAL}))
+    assert tokenizer.stop_tokens == {0, 2, VOCABULARY}
+    assert tokenizer.encode(end) == [VOCABULARY]
+    assert tokenizer.encode_plain(end) == [3 + byte for byte in end.encode()]
+
+
+def test_a_turns_end_and_a_calls_end_are_known_by_their_ids():
+    keys = byte_level_keys(dict.fromkeys(["<|user|>", "<|assistant|>", "<|observation|>"], TokenType.CONTROL))
+    keys |= {"tokenizer.ggml.eot_token_id": VOCABULARY, "tokenizer.ggml.eom_token_id": VOCABULARY + 2}
+    assert tokenizer_of(keys).stop_tokens == {0, 2, VOCABULARY, VOCABULARY + 2}
 
 
 def test_the_files_sampling_settings_are_read():
