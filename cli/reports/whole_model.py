@@ -8,11 +8,11 @@ from strata_compile.formats.model import Model
 from strata_compile.formats.models.contents import is_safetensors, only_model
 from strata_compile.formats.models.gguf_keys import TRANSFORMERS_ARCHITECTURES
 from strata_compile.formats.models.source import locate
-from strata_compile.formats.tokenizer import NoTokenizerJsonError, open_tokenizer
+from strata_compile.formats.tokenizer import NoTokenizerJsonError, UnknownTokenizerError, open_tokenizer
 
 
 def whole_model_notes(model: Model, *, at_hand: bool) -> Iterator[str]:
-    """None of these stops a build, since the experts alone serve `strata_compile.runtime`."""
+    """Only an unknown tokenizer stops a build, since the experts alone serve `strata_compile.runtime`."""
     only_experts = f"Only the experts are compiled, since {model.no_graph_reason}."
     if model.dense is None:
         yield "Only the experts are compiled. `generate` and `serve` need the model's own file, as --model."
@@ -52,6 +52,11 @@ def _transformers_reads(model: Model) -> bool:
 def _tokenizer_notes(model: Model) -> Iterator[str]:
     try:
         open_tokenizer(model.source)
+    except UnknownTokenizerError as error:
+        raise InputError(
+            f"{str(error).splitlines()[0]}\nThe file can still be planned and exported. "
+            "`generate` and `serve` run it if --dense names a safetensors checkpoint of the model."
+        ) from error
     except InputError as error:
         if model.graph or not isinstance(error, NoTokenizerJsonError):  # transformers reads other files too
             yield f"`generate` and `serve` cannot read the tokenizer. {error}"

@@ -71,10 +71,20 @@ def test_a_file_of_experts_alone_needs_dense_and_a_description_needs_the_file(tm
     assert "as --model" in build("qwen3.8-flash-next-q2_0", tmp_path, *CARD)[1]
 
 
-@pytest.mark.parametrize(("key", "value"), [("tokenizer.ggml.pre", "new"), ("tokenizer.ggml.merges", None)])
-def test_a_tokenizer_that_cannot_be_read_is_named_at_the_build(tmp_path, key, value):
-    artifact, said = build(write_model(tmp_path, keys={key: value}), tmp_path, *CARD)
-    assert "cannot read the tokenizer" in said and key in said and artifact.targets[0].program
+def test_a_tokenizer_that_cannot_be_read_is_named_at_the_build(tmp_path):
+    artifact, said = build(write_model(tmp_path, keys={"tokenizer.ggml.merges": None}), tmp_path, *CARD)
+    assert "cannot read the tokenizer" in said and "ggml.merges" in said and artifact.targets[0].program
+
+
+@pytest.mark.parametrize(
+    ("key", "known"), [("tokenizer.ggml.pre", "glm4"), ("tokenizer.ggml.model", "gemma4")]
+)
+def test_an_unknown_tokenizer_is_refused_at_the_build_and_can_be_planned(tmp_path, key, known):
+    model = write_model(tmp_path, keys={key: "new"})
+    outcome = run("build", model, "-o", tmp_path / "artifact", *CARD)
+    assert outcome.status == 2 and f"{key} is 'new'" in outcome.stderr and known in outcome.stderr
+    assert not (tmp_path / "artifact").exists()
+    assert run("plan", model, *CARD).status == 0
 
 
 @pytest.fixture
