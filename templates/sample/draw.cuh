@@ -147,15 +147,16 @@ INLINE void draw(const Arguments& a) {
     for (int run = t; run < RUNS; run += THREADS) shared.run_gaps[run] = sampler.gap_of(float_of(shared.run_gaps[run]));
     __syncthreads();
 
+    // The filters only lower it, so at a temperature of 0 they have nothing to do.
     unsigned limit = draw.temperature ? sampler.gap_at(WEIGHT_BITS) : 0;
-    if (draw.top_k) {
+    if (limit && draw.top_k) {
         // The k-th best token is no further off than the k-th best run.
         limit = sampler.search(limit, draw.top_k - 1, [&](unsigned, auto add) {
             for (int run = t; run < RUNS; run += THREADS) add(shared.run_gaps[run], 1);
         });
         limit = sampler.search_tokens(limit, draw.top_k - 1, [](unsigned) { return Sum(1); });
     }
-    if (draw.top_p < 1) {
+    if (limit && draw.top_p < 1) {
         sampler.find_run(limit, 0);
         const Sum target = Sum(draw.top_p * shared.total);
         // Lighter tokens than this could not make up what is left out, were they all the vocabulary.

@@ -2,15 +2,19 @@
 // of 128 tokens, and notes the key of its best score. The grid is (enough for the runs, outputs).
 
 INLINE void score(const Arguments& a) {
-    constexpr int QUADS = ceil_div(VOCABULARY, WARP) * WARP / 4, RUNS = ceil_div(QUADS, WARP);
+    constexpr int QUADS = ceil_div(VOCABULARY, WARP) * WARP / 4, RUNS = ceil_div(QUADS, WARP), WORDS = QUADS / 8, BLOCK_WORDS = THREADS / 8;
+    __shared__ uint2 bits[BLOCK_WORDS];
     const int quad = blockIdx.x * THREADS + threadIdx.x;
     const float penalty = __ldcg(&a.batch->draws[blockIdx.y].repetition_penalty);
     const bool has_bias = __ldcg(&a.batch->draws[blockIdx.y].has_bias), has_mask = __ldcg(&a.batch->draws[blockIdx.y].has_mask);
-    // These lie in host memory, so each is read only for an output that has it.
-    const int word = blockIdx.y * (QUADS / 8) + quad / 8, shift = quad % 8 * 4;
-    const unsigned seen = penalty != 1 && quad < QUADS ? __ldcv(a.seen + word) >> shift : 0;
-    const unsigned allowed = has_mask && quad < QUADS ? __ldcv(a.allowed + word) >> shift : ~0u;
+    // These lie in host memory, so each is read only for an output that has it, and a block's bits in one request.
     const float4 bias = has_bias && quad < QUADS ? __ldcv((const float4*)a.bias + blockIdx.y * QUADS + quad) : float4{};
+    if (threadIdx.x < BLOCK_WORDS) {
+        const int word = blockIdx.y * WORDS + min(int(blockIdx.x * BLOCK_WORDS + threadIdx.x), WORDS - 1);
+        bits[threadIdx.x] = {penalty != 1 ? __ldcv(a.seen + word) : 0, has_mask ? __ldcv(a.allowed + word) : ~0u};
+    }
+    __syncthreads();
+    const unsigned seen = bits[threadIdx.x / 8].x >> quad % 8 * 4, allowed = bits[threadIdx.x / 8].y >> quad % 8 * 4;
     wait_for_previous_kernel();
     let_next_kernel_start();
 
