@@ -1,8 +1,7 @@
-// For a window or a prompt: makes the queries, and appends keys and values to the cache. A row's heads are numbered
+// For a prompt, or for chosen blocks: makes the queries, and appends keys and values to the cache. A row's heads are numbered
 // through all three, and a warp has WARP_HEADS of them. The grid is (enough for those, rows).
 
 INLINE void append(const Arguments& a) {
-    constexpr int QUERY_STRIDE = ceil_div(HEADS * HEAD_DIM, WARP) * WARP, KEY_STRIDE = ceil_div(KV_HEADS * HEAD_DIM, WARP) * WARP;
     const size_t r = blockIdx.y;
     const int first = (blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP) * WARP_HEADS;
     const Row row = row_of(a, r);

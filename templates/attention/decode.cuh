@@ -1,11 +1,13 @@
-// Attention for a few rows. The grid is (SLICES, blocks of eight heads, rows). A warp takes a *tile* of 16 tokens at
+// Attention for a few rows. The grid is (rows, blocks of eight heads, SLICES), so slices that have no
+// tokens come last, and rows of one sequence read its cache at the same time. A warp takes a *tile* of 16 tokens at
 // a time, straight from the cache into the tensor cores' operands, and keeps a softmax of its own. A block merges
 // those, and leaves its slice for `merge`.
 //
-// With APPENDS there is one row, and the kernel does `append`'s work too.
+// It also makes the query, and appends the row's key and value. The step's rows of a sequence, at most MOST_FRESH, are
+// *fresh*: they are not in the cache yet, so each block that sees them makes them for itself.
 
 constexpr int WARPS = THREADS / WARP, BLOCK_HEADS = 8, HEAD_BLOCKS = ceil_div(GROUP, BLOCK_HEADS);
-static_assert(PASS_TOKENS == WARPS * TILE_TOKENS, "a pass is a tile for each warp");
+static_assert(PASS_TOKENS == WARPS * TILE_TOKENS && PASS_TOKENS % PAGE_TOKENS == 0, "a pass is a tile for each warp, and whole pages");
 
 // Head g's, for the lane's value tokens.
 INLINE void score(const Tile& tile, const uint4* query, float (&scores)[4]) {
@@ -43,79 +45,83 @@ INLINE void add_values(const Tile& tile, const float (&weights)[4], float (&sums
 
 struct Attending {
     uint4 queries[BLOCK_HEADS][HEAD_CHUNKS + Tile::QUERY_PADDING];  // padded, to spread the banks
-    uint4 newest[2][HEAD_CHUNKS];
+    FreshToken fresh[MOST_FRESH];
     Partial partials[WARPS][BLOCK_HEADS];
 };
 
-// Warp 0 makes the key and warp 1 the value, where the block has a use for them.
-INLINE void make_heads(const Arguments& a, const HeadMaker& maker, int kv_head, int first_head, int heads, uint4* in_cache, int position, Attending& shared) {
-    constexpr int WARP_HEADS = BLOCK_HEADS / WARPS;
-    const int warp = threadIdx.x / WARP;
+// How many rows of the sequence the step has up to this one.
+INLINE int fresh_rows(const Arguments& a, int sequence) {
+    if (MOST_FRESH == 1) return 1;
+    const int back = threadIdx.x % WARP, other = __ldcg(&a.batch->rows[max(int(blockIdx.x) - back, 0)].sequence);
+    return __ffs(~__ballot_sync(ALL_LANES, back <= blockIdx.x && other == sequence)) - 1;
+}
+
+// Warps take the last `fresh` rows' keys and values in turn, from the row's own backwards. Those go to `in_cache` too, if it is given.
+INLINE void make_heads(const Arguments& a, HeadMaker maker, int kv_head, int first_head, int heads, int fresh, uint4* in_cache, int position, Attending& shared) {
+    constexpr int WARP_HEADS = ceil_div(BLOCK_HEADS, WARPS);
+    const int warp = threadIdx.x / WARP, side = warp % 2;
+    const auto load = [&](Head& head, int back) { head.load(back < fresh ? (side ? a.v : a.k) + (blockIdx.x - back) * KEY_STRIDE + kv_head * HEAD_DIM : nullptr); };
     Head queries[WARP_HEADS], own;
 #pragma unroll
-    for (int i = 0, h = warp; i < WARP_HEADS; i++, h += WARPS) queries[i].load(h < heads ? a.q + (first_head + h) * HEAD_DIM : nullptr);
-    own.load(in_cache && warp < 2 ? (warp ? a.v : a.k) + kv_head * HEAD_DIM : nullptr);
+    for (int i = 0, h = warp; i < WARP_HEADS; i++, h += WARPS) queries[i].load(h < heads ? a.q + blockIdx.x * QUERY_STRIDE + (first_head + h) * HEAD_DIM : nullptr);
+    load(own, warp / 2);
 #pragma unroll
-    for (int i = 0; i < WARP_HEADS; i++) store_query(maker, queries[i], shared.queries[warp + i * WARPS]);
-    if (!in_cache || warp >= 2) return;
-    if (warp == 0) maker.make_key(own);
-    const CachedHead cached(own, warp == 0);
-    cached.store_alone(shared.newest[warp]);
-    if (first_head % GROUP == 0) cached.store_in_page(in_cache + warp * SIDE_CHUNKS, position);
+    for (int i = 0, h = warp; i < WARP_HEADS; i++, h += WARPS)
+        if (WARPS <= BLOCK_HEADS || h < BLOCK_HEADS) store_query(maker, queries[i], shared.queries[h]);
+#pragma unroll 1
+    for (int back = warp / 2; back < MOST_FRESH && back < fresh; back += WARPS / 2) {
+        if (MOST_FRESH > WARPS / 2 && back >= WARPS / 2) load(own, back);
+        if (MOST_FRESH > 1 && back && !side) maker.turns = Turns(position - back);
+        if (!side) maker.make_key(own);
+        const CachedHead cached(own, !side);
+        cached.store_alone(shared.fresh[back].sides[side]);
+        if (in_cache && !back) cached.store_in_page(in_cache + side * SIDE_CHUNKS, position);
+        if (MOST_FRESH <= WARPS / 2) break;
+    }
 }
 
 INLINE void attend(const Arguments& a) {
     __shared__ Attending shared;
-    const int t = threadIdx.x, warp = t / WARP, g = t % WARP / 4;
+    const int t = threadIdx.x, warp = t / WARP, g = t % WARP / 4, slice = blockIdx.z;
     const int kv_head = blockIdx.y / HEAD_BLOCKS, skipped = blockIdx.y % HEAD_BLOCKS * BLOCK_HEADS;
     const int first_head = kv_head * GROUP + skipped, heads = min(BLOCK_HEADS, GROUP - skipped);
 
     // The kernel before this one has waited for the batch record, and for all earlier steps' entries.
-    const Row row = row_of(a, blockIdx.z);
+    const Row row = row_of(a, blockIdx.x);
     const Span span(row.position);
-    const int end = span.end, cached_end = end - APPENDS, stride = span.slices * PASS_TOKENS;
-    if (blockIdx.x >= span.slices) return;
+    const int fresh = fresh_rows(a, row.sequence), end = span.end, cached_end = end - fresh, stride = span.slices * PASS_TOKENS;
+    if (slice >= span.slices) return;
 
-    int first = span.start + blockIdx.x * PASS_TOKENS + warp * TILE_TOKENS;
+    int first = span.start + slice * PASS_TOKENS + warp * TILE_TOKENS;
+    const int in_page = first % PAGE_TOKENS;  // of all the warp's tiles
     const auto page_at = [&](int position) { return position < end ? page_of(a, row.sequence, position) : 0; };
     const uint4* tokens[Tile::IN_FLIGHT];
 #pragma unroll
-    for (int i = 0, at = first; i < Tile::IN_FLIGHT; i++, at += stride) tokens[i] = key_in(a, page_at(at), kv_head, at);
+    for (int i = 0, at = first; i < Tile::IN_FLIGHT; i++, at += stride) tokens[i] = key_in(a, page_at(at), kv_head, in_page);
     const int ahead = Tile::IN_FLIGHT * stride;
     Page next_pages[Tile::IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < Tile::IN_FLIGHT; i++) next_pages[i] = page_at(first + i * stride + ahead);
     Tile tiles[Tile::IN_FLIGHT];
-    const auto load_tiles = [&] {
 #pragma unroll
-        for (int i = 0, at = first; i < Tile::IN_FLIGHT; i++, at += stride)
-            tiles[i].load_keys(tokens[i], at, cached_end - at), tiles[i].load_values(tokens[i], at, cached_end - at);
-    };
-    if constexpr (APPENDS) {
-        load_tiles();
-        const HeadMaker maker(a, row.position);
-        const bool has_newest = (span.passes - 1) % span.slices == blockIdx.x;
-        uint4* in_cache = has_newest ? key_in(a, page_at(row.position), kv_head, row.position) : nullptr;
-        wait_for_previous_kernel();
-        let_next_kernel_start();
-        make_heads(a, maker, kv_head, first_head, heads, in_cache, row.position, shared);
-    } else {
-        wait_for_previous_kernel();
-        let_next_kernel_start();
-        load_tiles();
-        const uint4* queries = a.queries + (blockIdx.z * HEADS + first_head) * HEAD_CHUNKS;
-        for (int i = t; i < BLOCK_HEADS * HEAD_CHUNKS; i += THREADS)
-            shared.queries[i / HEAD_CHUNKS][i % HEAD_CHUNKS] = i < heads * HEAD_CHUNKS ? __ldcg(queries + i) : uint4{};
-    }
+    for (int i = 0, at = first; i < Tile::IN_FLIGHT; i++, at += stride)
+        tiles[i].load_keys(tokens[i], in_page, cached_end - at), tiles[i].load_values(tokens[i], in_page, cached_end - at);
+    const HeadMaker maker(a, row.position);
+    const auto has = [&](int position) { return max(position - span.start, 0) / PASS_TOKENS % span.slices == slice; };
+    const bool has_own = has(row.position), has_fresh = has_own || (MOST_FRESH > 1 && has(cached_end));
+    uint4* in_cache = has_own && !skipped ? key_in(a, page_at(row.position), kv_head, row.position) : nullptr;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    make_heads(a, maker, kv_head, first_head, heads, has_fresh ? fresh : 0, in_cache, row.position, shared);
     __syncthreads();
 
     float sums[HEAD_CHUNKS / 8][4][4] = {}, peak = NO_PEAK, total = 0;
     const auto take = [&](Tile& tile, Page& next_page) {
-        if (APPENDS && first + TILE_TOKENS >= end) tile.put(row.position - first, shared.newest[0], shared.newest[1]);
+        if (first + TILE_TOKENS > cached_end) tile.put(shared.fresh, row.position - first, fresh);
         float scores[4];
         score(tile, shared.queries[g], scores);
-        const uint4* next_tokens = key_in(a, next_page, kv_head, first + ahead);
-        tile.load_keys(next_tokens, first + ahead, cached_end - first - ahead);
+        const uint4* next_tokens = key_in(a, next_page, kv_head, in_page);
+        tile.load_keys(next_tokens, in_page, cached_end - first - ahead);
         next_page = page_at(first + 2 * ahead);
 
 #pragma unroll
@@ -129,7 +135,7 @@ INLINE void attend(const Arguments& a) {
 #pragma unroll
         for (int i = 0; i < CACHED_DIM / 4; i++) sums[i / 16][i / 4 % 4][i % 4] *= fading;
         add_values(tile, scores, sums);
-        tile.load_values(next_tokens, first + ahead, cached_end - first - ahead);
+        tile.load_values(next_tokens, in_page, cached_end - first - ahead);
     };
 #pragma unroll 1
     for (; first < end; first += stride) {
@@ -151,6 +157,6 @@ INLINE void attend(const Arguments& a) {
 #pragma unroll
     for (int i = 0, item = t; i < ceil_div(BLOCK_HEADS * HEAD_QUADS, THREADS); i++, item += THREADS) {
         const int h = item / HEAD_QUADS, quad = item % HEAD_QUADS;
-        if (h < heads) Merged::of<WARPS>(shared.partials[0] + h, BLOCK_HEADS, WARPS, quad).store(slices_of(a, blockIdx.z, first_head + h)[blockIdx.x], quad);
+        if (h < heads) Merged::of<WARPS>(shared.partials[0] + h, BLOCK_HEADS, WARPS, quad).store(slices_of(a, blockIdx.x, first_head + h)[slice], quad);
     }
 }

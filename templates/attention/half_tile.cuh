@@ -26,16 +26,17 @@ struct Tile {
                 values[i][c] = value_token(i) < count ? __ldcg(first + SIDE_CHUNKS + value_token(i) * HEAD_CHUNKS + 8 * c + threadIdx.x % WARP / 4) : uint4{};
     }
 
-    INLINE void put(int token, const uint4* key, const uint4* value) {
+    // `fresh` has the token `last` and those before it, `count` in all.
+    INLINE void put(const FreshToken* fresh, int last, unsigned count) {
 #pragma unroll
         for (int c = 0; c < HEAD_CHUNKS / 4; c++)
 #pragma unroll
             for (int i = 0; i < 2; i++)
-                if (key_token(i) == token) keys[i][c] = key[key_chunk(c)];
+                if (const unsigned back = last - key_token(i); back < count) keys[i][c] = fresh[back].sides[0][key_chunk(c)];
 #pragma unroll
         for (int c = 0; c < HEAD_CHUNKS / 8; c++)
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                if (value_token(i) == token) values[i][c] = value[8 * c + threadIdx.x % WARP / 4];
+                if (const unsigned back = last - value_token(i); back < count) values[i][c] = fresh[back].sides[1][8 * c + threadIdx.x % WARP / 4];
     }
 };

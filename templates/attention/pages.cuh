@@ -3,6 +3,7 @@
 
 constexpr int STORED_CHUNKS = HEAD_CHUNKS * KV_BITS / 16, HEAD_SCALES = KV_BITS < 16 ? CACHED_DIM / 32 : 0;
 constexpr int GROUP = HEADS / KV_HEADS, SIDE_CHUNKS = PAGE_TOKENS * STORED_CHUNKS + PAGE_TOKENS * HEAD_SCALES / 8;
+constexpr int QUERY_STRIDE = ceil_div(HEADS * HEAD_DIM, WARP) * WARP, KEY_STRIDE = ceil_div(KV_HEADS * HEAD_DIM, WARP) * WARP;  // of projected rows
 constexpr float NO_PEAK = -1e30f;  // of no scores. It is finite, so that two can be subtracted
 
 // Its value lies SIDE_CHUNKS further on. Only a prompt with a sliding window has pages below zero.

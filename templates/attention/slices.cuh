@@ -6,6 +6,11 @@ constexpr int TILE_TOKENS = 16, HEAD_QUADS = CACHED_DIM / 4;
 INLINE int key_token(int i) { return 8 * i + threadIdx.x % WARP / 4; }
 INLINE int value_token(int i) { return 8 * (i / 2) + threadIdx.x % 4 * 2 + i % 2; }
 
+// A key and a value that are not in the cache yet, as `store_alone` leaves them.
+struct FreshToken {
+    uint4 sides[2][STORED_CHUNKS + ceil_div(HEAD_SCALES, 8)];
+};
+
 struct Span {
     int oldest, start, end, passes, slices;
 

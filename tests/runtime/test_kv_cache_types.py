@@ -71,6 +71,18 @@ def test_a_rows_bits_depend_on_neither_its_window_nor_the_prompts_chunks(backend
         np.testing.assert_array_equal(read(model, cut, tokens[60:], [8], Mode.VERIFY), alone)
 
 
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_a_windows_rows_see_each_other_across_slices(backend, kv_type):
+    """With heads this wide a slice starts every 64 tokens, and a warp makes several rows' keys."""
+    shape = replace(SHAPES["wide"], kv_type=kv_type)
+    tokens = shape.tokens(69)
+    with shape.load(backend, sequences=2) as model:
+        skip(model, alone := model.new_sequence(), tokens[:59])
+        together = read(model, model.fork(alone), tokens[59:], [7, 3], Mode.VERIFY)
+        np.testing.assert_array_equal(together, read(model, alone, tokens[59:], [1], Mode.DECODE))
+    require_close(together, shape.logits(tokens)[59:], EXACT)
+
+
 class _Keys(RandomModel):
     factors = 1
 
