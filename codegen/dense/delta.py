@@ -19,6 +19,7 @@ from strata_compile.formats.graph.caches import recent_row_floats, recent_rows
 from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS, prepared_row_bytes
 from strata_compile.formats.graph.operators import DELTA_EPSILON, Delta
 from strata_compile.formats.program import Extent, Regime
+from strata_compile.formats.scratch import WINDOW_TOKENS
 
 _PARTS = 4  # threads to a row of the state, as in templates/delta/state.cuh
 _WARPS = 4
@@ -41,7 +42,9 @@ def lower_delta(delta: Delta, at: Places, regime: Regime) -> list[Bound]:
 
 def _step(delta: Delta, sequences: Extent, *, new_rows: bool) -> KernelSpec:
     grid = Extent(delta.value_heads), sequences, ONE
-    return _spec(delta, ("delta/step",), grid, _PARTS * delta.head_dim, NEW_ROWS=new_rows)
+    return _spec(
+        delta, ("delta/step",), grid, _PARTS * delta.head_dim, NEW_ROWS=new_rows, WINDOW_TOKENS=WINDOW_TOKENS
+    )
 
 
 def _prepare(delta: Delta) -> KernelSpec:

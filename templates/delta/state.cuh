@@ -48,14 +48,18 @@ struct Convolution {
     }
 };
 
-// A thread's part of a vector of HEAD_DIM, or of a row of the state. The whole warp calls `dot`.
+// A thread's part of a vector of HEAD_DIM, or of a row of the state. The whole warp calls `dot`. Neighbouring lanes have
+// the same part of two rows, since shared memory serves twice as many lanes at once if they read in twos.
 struct Part {
     float4 quads[PART_QUADS];
 
-    static INLINE Part of(const float4* vector) {
+    static INLINE int index() { return threadIdx.x / 2 % PARTS; }
+    static INLINE int row() { return threadIdx.x / (2 * PARTS) * 2 + threadIdx.x % 2; }
+
+    static INLINE Part of(const float* vector) {
         Part part;
 #pragma unroll
-        for (int i = 0; i < PART_QUADS; i++) part.quads[i] = vector[i * PARTS + threadIdx.x % PARTS];
+        for (int i = 0; i < PART_QUADS; i++) part.quads[i] = ((const float4*)vector)[i * PARTS + index()];
         return part;
     }
 
@@ -66,7 +70,10 @@ struct Part {
             const float4 x = quads[i], y = other.quads[i];
             sums = {fmaf(x.x, y.x, sums.x), fmaf(x.y, y.y, sums.y), fmaf(x.z, y.z, sums.z), fmaf(x.w, y.w, sums.w)};
         }
-        return lanes_float_sum<PARTS>((sums.x + sums.y) + (sums.z + sums.w));
+        float sum = (sums.x + sums.y) + (sums.z + sums.w);
+#pragma unroll
+        for (int step = 2; step < 2 * PARTS; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
+        return sum;
     }
 
     // The delta rule. `factor` brings the key to its length of 1.
@@ -79,13 +86,13 @@ struct Part {
         }
     }
 
-    INLINE void load(const State& state, int head, int thread) {
+    INLINE void load(const State& state, int head) {
 #pragma unroll
-        for (int i = 0; i < PART_QUADS; i++) quads[i] = __ldcg(&state.heads[head][i][thread]);
+        for (int i = 0; i < PART_QUADS; i++) quads[i] = __ldcg(&state.heads[head][i][row() * PARTS + index()]);
     }
 
-    INLINE void store(State& state, int head, int thread) const {
+    INLINE void store(State& state, int head) const {
 #pragma unroll
-        for (int i = 0; i < PART_QUADS; i++) state.heads[head][i][thread] = quads[i];
+        for (int i = 0; i < PART_QUADS; i++) state.heads[head][i][row() * PARTS + index()] = quads[i];
     }
 };

@@ -4,10 +4,24 @@
 //
 // Without NEW_ROWS it readies the state for a prompt, and the grid is (VALUE_HEADS, segments).
 
-struct Stepping {
-    float4 vectors[3][HEAD_DIM / 4];  // the query, the key and the value
-    float gates[2];                   // the share that is kept, and beta
-    float squares[THREADS / WARP];
+constexpr int RUN = 16;  // numbers whose squares are summed at once
+
+// What a token gives to a head.
+struct alignas(16) Token {
+    float numbers[THREADS];           // the query, the key and the value, and then the share that is kept, and beta
+    float results[HEAD_DIM];
+    float squares[THREADS / RUN];     // of the numbers
+
+    INLINE const float* vector(int n) const { return numbers + n * HEAD_DIM; }
+
+    INLINE float unit_factor(int n) const {
+        float sum = DELTA_EPSILON;
+#pragma unroll
+        for (int i = 0; i < HEAD_DIM / RUN; i++) sum += squares[n * (HEAD_DIM / RUN) + i];
+        return rsqrtf(sum);
+    }
+
+    INLINE void enter(Part& own) const { own.take_in(Part::of(vector(1)), unit_factor(1), vector(2)[Part::row()], vector(3)[0], vector(3)[1]); }
 };
 
 // A thread brings one number of each row: one of a vector, or a gate. The rest bring none.
@@ -19,33 +33,45 @@ struct Source {
     float rate, bias;
 
     INLINE Source(const Arguments& a, int head) {
-        const int in_row = vector < 2 ? vector * KEY_HEADS + key_head_of(head) : 2 * KEY_HEADS + head;
-        place = vector < 3 ? in_row * HEAD_DIM + number : CHANNELS + 2 * head + number % 2;
+        const int which = vector < 2 ? vector * KEY_HEADS + key_head_of(head) : 2 * KEY_HEADS + head;
+        place = vector < 3 ? which * HEAD_DIM + number : CHANNELS + 2 * head + number % 2;
         convolution.load_taps(a, min(place, CHANNELS - 1));
         rate = __ldg(a.rate + head), bias = __ldg(a.alpha_bias + head);
     }
 
-    INLINE float of_row(const Arguments& a, int row, int head) const {
-        return __ldcg(vector < 3 ? a.mixed + size_t(row) * CHANNELS + place : (number % 2 ? a.beta : a.alpha) + row * GATE_STRIDE + head);
+    INLINE int row_stride() const { return vector < 3 ? CHANNELS : GATE_STRIDE; }
+    INLINE const float* in_row(const Arguments& a, int row, int head) const { return (vector < 3 ? a.mixed + place : (number % 2 ? a.beta : a.alpha) + head) + row * row_stride(); }
+
+    // Of the first `count` tokens, from input(n). All are asked for at once. The whole block calls it.
+    template <class Input> INLINE void bring(Token* tokens, int count, Input input) {
+        float inputs[WINDOW_TOKENS];
+#pragma unroll
+        for (int n = 0; n < WINDOW_TOKENS; n++) inputs[n] = n < count ? input(n) : 0;
+#pragma unroll
+        for (int n = 0; n < WINDOW_TOKENS; n++) tokens[n].numbers[threadIdx.x] = inputs[n];
     }
 
-    INLINE void bring(float input, Stepping& shared) {
+    // Turns what it has brought of a token into what the delta rule takes, and gives what was there.
+    INLINE float convert(Token& token) {
+        const float input = token.numbers[threadIdx.x];
         convolution.see(input);
-        if (vector < 3) ((float*)shared.vectors)[threadIdx.x] = convolution.result();
-        else if (exists) shared.gates[number] = number ? sigmoid(input) : __expf(log_of_kept_share(input + bias, rate));
+        const float value = vector < 3 ? convolution.result() : number ? sigmoid(input) : __expf(log_of_kept_share(input + bias, rate));
+        const float squares = lanes_float_sum<RUN>(value * value);
+        token.numbers[threadIdx.x] = value;
+        if (threadIdx.x % RUN == 0) token.squares[threadIdx.x / RUN] = squares;
+        return input;
     }
 };
 
-INLINE float unit_factor(const Part& vector) { return rsqrtf(vector.dot(vector) + DELTA_EPSILON); }
-
-INLINE void take_in(Part& own, const Stepping& shared) {
-    const Part key = Part::of(shared.vectors[1]);
-    own.take_in(key, unit_factor(key), ((const float*)shared.vectors[2])[threadIdx.x / PARTS], shared.gates[0], shared.gates[1]);
+// How many rows from this one on are of its sequence.
+INLINE int rows_from(const Arguments& a, int first_row, int sequence) {
+    const int row = first_row + threadIdx.x % WARP;
+    return __ffs(~__ballot_sync(ALL_LANES, row < int(a.rows) && a.batch->rows[row].sequence == sequence)) - 1;
 }
 
 INLINE void delta_step(const Arguments& a) {
-    static_assert(THREADS == HEAD_THREADS, "a block has one head");
-    __shared__ Stepping shared;
+    static_assert(THREADS == HEAD_THREADS && HEAD_DIM % RUN == 0, "a block has one head");
+    __shared__ Token tokens[WINDOW_TOKENS];
     const int t = threadIdx.x, head = blockIdx.x;
     if (!NEW_ROWS) wait_for_previous_kernel(), let_next_kernel_start();
 
@@ -55,44 +81,64 @@ INLINE void delta_step(const Arguments& a) {
     if (first_row && a.batch->rows[first_row - 1].sequence == first.sequence) return;
     State& state = state_of(a, first.sequence);
     Source source(a, head);
+    const int rows = NEW_ROWS ? rows_from(a, first_row, first.sequence) : 0;
     Part own = {};
-    const int taken_in = first.position ? __ldcg(state.taken_in + head) : 0;
-    if (taken_in) own.load(state, head, t);
+    const int taken_in = first.position ? __ldcg(state.taken_in + head) : 0, kept = first.position - taken_in;
+    if (taken_in) own.load(state, head);
 #pragma unroll
     for (int i = TAPS - 1; i > 0; i--) source.convolution.see(recent_input(state, taken_in - i, source.place));
+    source.bring(tokens, kept, [&](int n) { return recent_input(state, taken_in + n, source.place); });
 #pragma unroll 1
-    for (int position = taken_in; position < first.position; position++) {
-        source.bring(recent_input(state, position, source.place), shared);
-        __syncthreads();
-        take_in(own, shared);
-        __syncthreads();
-    }
-    if (taken_in < first.position || !first.position) {
-        own.store(state, head, t);
+    for (int n = 0; n < kept; n++) source.convert(tokens[n]);
+    __syncthreads();
+#pragma unroll 1
+    for (int n = 0; n < kept; n++) tokens[n].enter(own);
+    if (kept > 0 || !first.position) {
+        own.store(state, head);
         if (t == 0) state.taken_in[head] = first.position;
     }
     if (!NEW_ROWS) return;
 
-    const int column = head * HEAD_DIM + t / PARTS;
     const bool keeps_input = source.vector < 2 ? (TILED ? head < KEY_HEADS : head % (VALUE_HEADS / KEY_HEADS) == 0) : source.exists;
-    const float norm = __ldg(a.norm + t / PARTS);
+    const float* inputs = source.in_row(a, first_row, head);
+    __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
-#pragma unroll 1
-    for (int row = first_row; row == first_row || (row < int(a.rows) && a.batch->rows[row].sequence == first.sequence); row++) {
-        const float input = source.of_row(a, row, head), gate = __ldcg(a.gate + row * WIDTH + column);
-        if (keeps_input) state.recent[(first.position + row - first_row) % RECENT_ROWS][source.place] = input;
-        source.bring(input, shared);
-        __syncthreads();
-        take_in(own, shared);
-        const Part query = Part::of(shared.vectors[0]);
-        const float result = own.dot(query) * unit_factor(query) * QUERY_SCALE;
-        const float squares = lanes_float_sum<WARP>(result * result);
-        if (t % WARP == 0) shared.squares[t / WARP] = squares;
-        __syncthreads();
-        float sum = 0;
+
+    // At the end a warp has whole tokens, and a lane every 32nd number of them.
+    constexpr int WARPS = THREADS / WARP, TURNS = ceil_div(WINDOW_TOKENS, WARPS), OWN = ceil_div(HEAD_DIM, WARP);
+    const auto at = [&](int n, int i) { return (first_row + n) * WIDTH + head * HEAD_DIM + i; };
+    float gates[TURNS][OWN], norms[OWN];
 #pragma unroll
-        for (int i = 0; i < THREADS / WARP; i++) sum += shared.squares[i];
-        if (t % PARTS == 0) a.y[row * WIDTH + column] = result * rsqrtf(fmaf(sum, 1.0f / THREADS, EPSILON)) * norm * gate_share(gate);
+    for (int j = 0, i = t % WARP; j < OWN; j++, i += WARP) {
+        norms[j] = i < HEAD_DIM ? __ldg(a.norm + i) : 0;
+#pragma unroll
+        for (int turn = 0, n = t / WARP; turn < TURNS; turn++, n += WARPS) gates[turn][j] = n < rows && i < HEAD_DIM ? __ldcg(a.gate + at(n, i)) : 0;
+    }
+    source.bring(tokens, rows, [&](int n) { return __ldcg(inputs + n * source.row_stride()); });
+#pragma unroll 1
+    for (int n = 0; n < rows; n++) {
+        const float input = source.convert(tokens[n]);
+        if (keeps_input) state.recent[(first.position + n) % RECENT_ROWS][source.place] = input;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int n = 0; n < rows; n++) {
+        tokens[n].enter(own);
+        const float result = own.dot(Part::of(tokens[n].vector(0)));
+        if (Part::index() == 0) tokens[n].results[Part::row()] = result;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0, n = t / WARP; turn < TURNS; turn++, n += WARPS) {
+        if (n >= rows) break;
+        const float scale = tokens[n].unit_factor(0) * QUERY_SCALE;
+        float results[OWN], squares = 0;
+#pragma unroll
+        for (int j = 0, i = t % WARP; j < OWN; j++, i += WARP) results[j] = i < HEAD_DIM ? tokens[n].results[i] * scale : 0, squares = fmaf(results[j], results[j], squares);
+        const float factor = rsqrtf(fmaf(lanes_float_sum<WARP>(squares), 1.0f / HEAD_DIM, EPSILON));
+#pragma unroll
+        for (int j = 0, i = t % WARP; j < OWN; j++, i += WARP)
+            if (i < HEAD_DIM) a.y[at(n, i)] = results[j] * factor * norms[j] * gate_share(gates[turn][j]);
     }
 }
