@@ -18,7 +18,7 @@ from benchmarks.shapes import QWEN, SHAPES, Shape
 from strata_compile.formats.codings import CODINGS
 from strata_compile.runtime.probe import probe_machine
 
-TOKENS = (1, 4, 8, 32, 128, 512, 2048)
+TOKENS = (1, 2, 3, 4, 8, 32, 128, 512, 2048)
 _TYPE_EXPERTS = 32
 _machine = cache(probe_machine)
 

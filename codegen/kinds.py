@@ -19,6 +19,7 @@ _MOST_SETS = 4
 _LEAST_DOWN_ROWS = 8  # their chunks fill a 128-byte line
 MOST_ROUTED = MOST_THREADS // _LEAST_DOWN_ROWS  # experts of a token
 _LARGE_MATRIX_WEIGHTS = 4 << 20
+_COSTLY_BLOCK_BYTES = range(128, 192)  # with larger ones, a whole tile has no room beside `gate_up`
 _BATCH_BYTES = 160  # of weights that a thread has in flight
 _BATCH_WEIGHTS = 512  # so that a window's warps have room for a batch's input
 _INPUT_SHARED_BYTES = STATIC_SHARED_BYTES - 4096  # partial sums need some
@@ -59,6 +60,7 @@ class LayerSpec:
     down_rows: int  # outputs that one block of `down` makes
     down_sets: int  # rows that a thread has in a window's down, so that short rows still fill a batch
     stage_inner: bool  # whether `down` copies its input to shared memory
+    book_copies: int  # of the code books in `gate_up`, as decoding.cuh has them
     tilings: tuple[Tiling, ...]
 
     @property
@@ -69,6 +71,15 @@ class LayerSpec:
     def x_fits(self) -> bool:
         """In shared memory, as the kernels for one token need."""
         return _shared_bytes([each.matrix for each in self.strands[:-1]], 1) <= _INPUT_SHARED_BYTES
+
+    def few_sets(self, top_k: int) -> int:
+        """Rows that a thread of `few_down` has at a time, so that short rows still fill a batch."""
+        row_bytes = 4 * (top_k * (self.down.count + self.form.biased) + 7)  # of partial sums
+        room = STATIC_SHARED_BYTES - 512 - _shared_bytes([self.down.matrix], top_k * self.stage_inner)
+        most = min(
+            _BATCH_BYTES // (4 * self.down.batch_words), min(WARP, room // row_bytes) // self.down_rows
+        )
+        return next(sets for sets in (4, 2, 1) if sets <= max(most, 1))
 
     @property
     def codings(self) -> list[Coding]:
@@ -83,7 +94,7 @@ def layer_spec(
     up_strands = row_blocks if row_blocks <= _MOST_SINGLE_STRANDS else balanced(row_blocks, _MOST_STRANDS)
     # On an H200 whole tiles are 7% faster at 2880 × 2880 and 7168 × 2048, and 6% slower at 2048 × 768.
     large = down.rows * down.columns >= _LARGE_MATRIX_WEIGHTS and TILE_ROWS * top_k <= MOST_THREADS
-    down_rows = TILE_ROWS if large else _LEAST_DOWN_ROWS
+    down_rows = TILE_ROWS if large or _suits_whole_tiles(down, top_k) else _LEAST_DOWN_ROWS
     down_strands = balanced(down.row_blocks, min(MOST_THREADS // (down_rows * top_k), _MOST_STRANDS))
     return LayerSpec(
         name,
@@ -95,8 +106,27 @@ def layer_spec(
         down_sets=down_sets(Strands.of(down, down_strands)),
         down_rows=down_rows,
         stage_inner=_shared_bytes([down], top_k) <= _INPUT_SHARED_BYTES - 1024 * form.biased,
+        book_copies=_book_copies([*gate, up], limits),
         tilings=choose_tilings([matrix.coding for matrix in matrices], limits),
     )
+
+
+def _suits_whole_tiles(down: Matrix, top_k: int) -> bool:
+    """Small blocks of `down` crowd on the multiprocessors that `gate_up` leaves room on, which shows where a
+    type is costly. On an H200 at 2048 × 768, whole tiles gain 10% for Q5_K and IQ4_XS, and 30% for IQ1_S."""
+    costly = down.coding.block_bytes in _COSTLY_BLOCK_BYTES or trace_decoder(down.coding).book_bytes >= 4096
+    return (
+        costly
+        and down.coding.quantised
+        and down.rows >= 2048
+        and TILE_ROWS * top_k * down.row_blocks <= MOST_THREADS
+    )
+
+
+def _book_copies(matrices: Sequence[Matrix], limits: Limits) -> int:
+    """As many as leave room for a second block. Fewer than 16 would gain nothing."""
+    room = min(_INPUT_SHARED_BYTES, limits.shared_bytes(2) - 4096) - _shared_bytes(matrices, 1)
+    return next((copies for copies in (32, 16) if 0 < (copies - 1) * _shared_bytes(matrices, 0) <= room), 1)
 
 
 def down_sets(down: Strands, batch_bytes: int = _BATCH_BYTES) -> int:

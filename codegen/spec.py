@@ -11,6 +11,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import Form
 from strata_compile.formats.launch import (
     MOST_PACKED_COLUMNS,
+    MOST_TURN_THREADS,
     PACKED_BATCH_WEIGHTS,
     Kernel,
     LaunchTable,
@@ -19,13 +20,14 @@ from strata_compile.formats.launch import (
     PromptKernels,
 )
 from strata_compile.formats.model import Model, align
-from strata_compile.formats.slot import Matrix, require_kernels, slot_matrices
+from strata_compile.formats.slot import TILE_ROWS, Matrix, require_kernels, slot_matrices
 
 _HELPER_THREADS = 256  # in fill, route, combine and peer store
 _GROUP_THREADS = 1024
 _PACKED_THREADS = 256
 _PACKED_SHARED_BYTES = MOST_PACKED_COLUMNS // 32 * 48  # an `Input` for every 32 columns
 _QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
+_FEW_WORDS = 28  # of weights that a thread holds
 _MOST_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _MOST_SLOT_BYTES = 2**31 - 1
 
@@ -80,11 +82,17 @@ class ModuleSpec:
             blocks, shared_bytes = -(-rows // tiling.threads), tiling.shared_bytes(codings)
             return Kernel(f"prompt_{role}_{tiling.columns}_{name}", blocks, tiling.threads, shared_bytes)
 
+        def apart(role: str, rows: int, block_rows: int, threads: int) -> Kernel | None:
+            return Kernel(f"{role}_{name}", rows // block_rows, threads) if kind.x_fits else None
+
+        few_rows = kind.down_rows * kind.few_sets(self.model.top_k)
         return LayerKernels(
             kind.layers,
             fill=Kernel(f"fill_{name}", 64, self.helper_threads),
-            gate_up=Kernel(f"gate_up_{name}", ffn // WARP, gate_up_threads) if kind.x_fits else None,
-            down=Kernel(f"down_{name}", hidden // kind.down_rows, down_threads) if kind.x_fits else None,
+            gate_up=apart("gate_up", ffn, WARP, gate_up_threads),
+            down=apart("down", hidden, kind.down_rows, down_threads),
+            few_gate_up=apart("few_gate_up", ffn, WARP, gate_up_threads),
+            few_down=apart("few_down", hidden, few_rows, down_threads),
             prepare=self._by_quads(f"prepare_{name}", _QUAD_THREADS),
             window_gate_up=Kernel(f"window_gate_up_{name}", ffn // WARP, gate_up_threads),
             window_down=Kernel(
@@ -102,9 +110,10 @@ class ModuleSpec:
         )
 
     def register_caps(self) -> dict[str, int]:
-        """By kernel. A prompt's may use all that its blocks leave; for the rest the assembler chooses."""
-        caps = {}
+        """By kernel. A prompt's may use all that its blocks leave. For most others the assembler chooses."""
+        caps: dict[str, int] = {}
         for kind in self.kinds:
+            caps |= self._decoding_caps(kind)
             for tiling, kernels in zip(kind.tilings, self.layer_kernels(kind).prompts, strict=True):
                 for kernel, codings in (
                     (kernels.gate_up, kind.codings[:-1]),
@@ -112,6 +121,19 @@ class ModuleSpec:
                 ):
                     caps[kernel.name] = most_registers(tiling.blocks(codings, self.limits) * tiling.threads)
         return caps | dict(self.registers)
+
+    def _decoding_caps(self, kind: LayerSpec) -> dict[str, int]:
+        """They make room for more blocks where the weights take few registers. On an H200, a token of IQ3_S
+        at 2048 × 768 then takes 12 µs and not 15, as `down` can start beside `gate_up` everywhere."""
+        kernels, caps, has_sets = self.layer_kernels(kind), {}, kind.few_sets(self.model.top_k) > 1
+        if (few := kernels.few_down) and has_sets and few.threads > MOST_TURN_THREADS:
+            caps[few.name] = most_registers(2 * few.threads)
+        if kernels.gate_up and kernels.down and self.limits.dependent_launch and self.model.hidden <= 4096:
+            if max(each.batch_words for each in kind.strands[:-1]) <= _FEW_WORDS:
+                caps[kernels.gate_up.name] = 48
+            if kind.down.batch_words <= _FEW_WORDS and kind.down_rows < TILE_ROWS:
+                caps[kernels.down.name] = max(align(kind.down.batch_words + 18, 8), 40)
+        return caps
 
     def _by_quads(self, name: str, threads: int) -> Kernel:
         return Kernel(name, -(-self.model.hidden // 4 // threads), threads)

@@ -30,7 +30,7 @@ def word_cpp(value: Symbol | float) -> str:
         case Bits(terms):
             return " | ".join(f"({_term(term)})" for term in terms)
         case Lookup(book, index):
-            return f"word_at({book.name}, {_offset(index)})"
+            return f"word_at<COPIES>({book.name}<COPIES>(), {_place(index)})"
         case Picks():
             return _picks(value)
         case Negations(sizes, signs):
@@ -51,13 +51,13 @@ def _picks(picks: Picks) -> str:
     return f"{name}({', '.join(words)}, {word_cpp(picks.nibbles)}, {str(picks.second).lower()})"
 
 
-def _offset(index: Bits) -> str:
-    """In bytes."""
+def _place(index: Bits) -> str:
+    """As the last arguments of `word_at`."""
     low, *others = index.terms
     if low.mask != 255 or low.distance % 8:
-        return word_cpp(index << 2)
-    rest = word_cpp(Bits(tuple(others)) << 2) if others else "0"
-    return f"four_times_byte({_source(low.word)}, {low.distance // 8}, {rest})"
+        return word_cpp(index)
+    rest = word_cpp(Bits(tuple(others))) if others else "0"
+    return f"{rest}, {_source(low.word)}, {low.distance // 8}"
 
 
 def _source(word: int | Symbol) -> str:

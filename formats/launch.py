@@ -6,6 +6,8 @@ from strata_compile.formats.model import Model
 
 PACKED_BATCH_WEIGHTS = 128  # of a packed matrix that a thread has in flight, or else one block
 MOST_PACKED_COLUMNS = 16384  # their activations take half of a block's shared memory
+# Of a block of `few_down` that takes turns. Too few larger ones run at once to hide each other's loads.
+MOST_TURN_THREADS = 256
 
 _MOST_THREADS, _MOST_BLOCKS = 1024, 2**31 - 1  # as CUDA has them
 
@@ -36,6 +38,8 @@ class LayerKernels:
     fill: Kernel
     gate_up: Kernel | None  # with `down`, for one token; None where x is too large for shared memory
     down: Kernel | None
+    few_gate_up: Kernel | None  # the same two for a few tokens, each by itself
+    few_down: Kernel | None
     prepare: Kernel
     window_gate_up: Kernel
     window_down: Kernel
@@ -83,7 +87,8 @@ class LaunchTable:
             return "its packed types are not the model's"
         for kind in self.kinds:
             narrowest = min((prompt.columns for prompt in kind.prompts), default=0)
-            if narrowest <= 0 or (kind.gate_up is None) != (kind.down is None):
+            apart = kind.gate_up, kind.down, kind.few_gate_up, kind.few_down
+            if narrowest <= 0 or any(apart) != all(apart):
                 return "a layer lacks some of its kernels"
         wrong = (
             f"{kernel.name[:80]!r} cannot be launched" for kernel in self.kernels if not kernel.launchable

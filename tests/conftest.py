@@ -111,6 +111,12 @@ def _own_kernel_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def windows_from_five_tokens(monkeypatch):
+    """As for large experts, so that both kinds of kernel run. A test's small ones would always go apart."""
+    monkeypatch.setattr("strata_compile.runtime.cuda.few_rows._LARGE_EXPERT_BYTES", 0)
+
+
 @pytest.fixture(scope="module")
 def backend(request):
     if request.param != "stand-in":

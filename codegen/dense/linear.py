@@ -1,6 +1,7 @@
 """The kernels of a projection, in each regime."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.dense.kernel import (
@@ -26,15 +27,17 @@ from strata_compile.formats.graph.memory import input_types
 from strata_compile.formats.graph.operators import Weight
 from strata_compile.formats.model import align
 from strata_compile.formats.program import Argument, Extent, Regime
-from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes
+from strata_compile.formats.scratch import input_bytes
 from strata_compile.formats.slot import Matrix
 
 FLOAT_TERMS = 2  # 16 bits of each activation
+TOGETHER = 4  # rows of a window that share one decoding of the weights
 _MOST_FMA_COLUMNS = 32  # with more, a tile of floats spills on a card that has no tensor cores for them
 _ROUTE_THREADS = 128
-# Up to this size a window runs one row's kernel for each row, which saves launches and finds the weights in
+_MOST_WINDOW_THREADS = 256  # with more, registers leave room for one block, whose loads nothing then hides
+# Up to so many a window runs one row's kernel for each row, which saves launches and finds the weights in
 # L2. On an H200, four rows of Qwen3-30B's router then take 3.1 µs, and not 5.4.
-_MOST_REREAD_BYTES = 5 << 20
+_MOST_REREAD_WEIGHTS = 5 << 20
 _FEW_ROWS, _MANY_ROWS = 512, 16384  # of all a projection's matrices
 _PRODUCT_HEADERS = ("common/mma", "common/warpgroup", "common/staging", "common/product")
 
@@ -45,6 +48,11 @@ class Division:
 
     threads: int
     strands: tuple[int, ...]  # by matrix: the threads that share a row
+
+    @property
+    def most_rows(self) -> int:
+        """Of a block."""
+        return self.threads // min(self.strands)
 
 
 def divide(matrices: list[Matrix]) -> Division:
@@ -67,10 +75,15 @@ def divide(matrices: list[Matrix]) -> Division:
     return Division(block_rows * least, tuple(map(strands, matrices)))
 
 
+def shares_bytes(threads: int, block_rows: int) -> int:
+    """Of `Shares` in templates/linear/shares.cuh."""
+    return 4 * (threads + 8 * block_rows)
+
+
 def lower_projection(step: Projection, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
     if not step.products:
         return [_prepare(step, at, regime)]
-    is_small = sum(matrix_of(each.weight).size_bytes for each in step.products) <= _MOST_REREAD_BYTES
+    is_small = sum(prod(each.weight.shape) for each in step.products) <= _MOST_REREAD_WEIGHTS
     if (regime == "one" or (regime == "window" and is_small)) and _fits_one_kernel(step, at):
         return [_one(step, at)]
     if regime == "prompt":
@@ -98,15 +111,26 @@ def _one(step: Projection, at: Places) -> Bound:
 
 
 def _window(step: Projection, at: Places) -> Bound:
+    """Shared memory has room for the largest matrix's input, if that fits. A larger input is read from L1."""
     division, listed, blocks = _divided(step)
+    if division.most_rows == WARP and division.threads > _MOST_WINDOW_THREADS and division.threads % 64 == 0:
+        division, blocks = replace(division, threads=division.threads // 2), 2 * blocks
+    matrices = [matrix_of(product.weight) for product in step.products]
+    largest = max(matrices, key=lambda matrix: matrix.size_bytes)
+    staged_bytes = TOGETHER * input_bytes([largest.coding.name], largest.columns)
+    other_bytes = _book_bytes(step) + TOGETHER * shares_bytes(division.threads, division.most_rows)
+    settings = constants(
+        TOKENS=TOGETHER,
+        STAGED_CHUNKS=staged_bytes // 16 if staged_bytes + other_bytes <= STATIC_SHARED_BYTES else 1,
+    )
     return KernelSpec(
         "linear_window",
         f"A window of rows through {_described(step)}.",
-        ("linear/shares", "linear/strands", "linear/window"),
+        ("linear/shares", "linear/strands", "linear/together", "linear/window"),
         f"linear_window{listed}",
-        (Extent(blocks), ONE, ONE),
+        (Extent(1, "rows", TOGETHER), Extent(blocks), ONE),
         division.threads,
-        _strand_constants(step, division) + constants(WINDOW_TOKENS=WINDOW_TOKENS),
+        _strand_constants(step, division) + settings,
         _types(step),
     ).bind(
         {
@@ -167,14 +191,20 @@ def _prepare(step: Projection, at: Places, regime: Regime) -> Bound:
     columns, types = at.graph.widths[step.x], _types(step)
     listed = ",\n    ".join(matrix_type(Matrix(CODINGS[name], WARP, columns, 0)) for name in types)
     has_floats = not all(CODINGS[name].quantised for name in types)
+    # A few rows leave most of the card idle, so a thread has one quad if it can.
+    threads = min(columns // 16, MOST_THREADS) if regime == "prompt" else min(columns // 4, 2 * MOST_THREADS)
     return KernelSpec(
         "prepare",
         f"Rows of {columns} for {' and '.join(types) or 'no matrix'}.",
         ("linear/row", "linear/prepare"),
         f"prepare<{listed}>",
         (ROWS, ONE, ONE),
-        min(align(-(-columns // 16), WARP), MOST_THREADS),
-        _row_constants(step, at) + constants(FLOAT_TERMS=FLOAT_TERMS * (has_floats and regime == "prompt")),
+        align(threads, WARP),
+        _row_constants(step, at)
+        + constants(
+            FLOAT_TERMS=FLOAT_TERMS * (has_floats and regime == "prompt"),
+            BEFORE_WINDOW=bool(types) and regime != "prompt",
+        ),
         types,
     ).bind(
         {
@@ -204,8 +234,14 @@ def _route(step: Projection, choice: Choice, at: Places) -> Bound:
 
 
 def _fits_one_kernel(step: Projection, at: Places) -> bool:
-    books = sum(trace_decoder(CODINGS[name]).book_bytes for name in input_types(step))
-    return _input_bytes(step, at) + at.graph.widths[step.x] // 8 + books <= STATIC_SHARED_BYTES - 4096
+    return (
+        _input_bytes(step, at) + at.graph.widths[step.x] // 8 + _book_bytes(step)
+        <= STATIC_SHARED_BYTES - 4096
+    )
+
+
+def _book_bytes(step: Projection) -> int:
+    return sum(trace_decoder(CODINGS[name]).book_bytes for name in input_types(step))
 
 
 def _divided(step: Projection) -> tuple[Division, str, int]:
@@ -236,8 +272,7 @@ def _row_constants(step: Projection, at: Places) -> tuple[tuple[str, Constant], 
 
 
 def _strand_constants(step: Projection, division: Division) -> tuple[tuple[str, Constant], ...]:
-    most_rows = division.threads // min(division.strands)
-    return constants(MOST_BLOCK_ROWS=most_rows, SCALES=tuple(each.scale for each in step.products))
+    return constants(MOST_BLOCK_ROWS=division.most_rows, SCALES=tuple(each.scale for each in step.products))
 
 
 def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tuple[str, Constant], ...]:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from math import gcd
 
+from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.dense.kernel import (
     BATCH,
     NULL,
     ONE,
+    ROW_COUNT,
     ROWS,
     Arguments,
     Bound,
@@ -17,20 +19,26 @@ from strata_compile.codegen.dense.kernel import (
     matrix_of,
     matrix_type,
 )
-from strata_compile.codegen.dense.linear import FLOAT_TERMS, divide, prompt_product
+from strata_compile.codegen.dense.linear import FLOAT_TERMS, TOGETHER, divide, prompt_product, shares_bytes
 from strata_compile.codegen.kinds import MOST_THREADS, Strands, balanced
-from strata_compile.codegen.limits import WARP, Limits
+from strata_compile.codegen.limits import STATIC_SHARED_BYTES, WARP, Limits
 from strata_compile.formats.graph.caches import recent_rows
 from strata_compile.formats.graph.fusion import Connection
 from strata_compile.formats.graph.operators import LEAST_AGREEMENT, Recall, Spread, Value
 from strata_compile.formats.model import align
 from strata_compile.formats.program import Extent, Regime
+from strata_compile.formats.slot import Matrix
 
 _THREADS = 128
 _UP_COLUMNS = 8  # of each stream, in a block. Their chunks fill a 128-byte line
 _UP_STRAND_BLOCKS = 2
-_DOWN = ("linear/shares", "streams/stream", "streams/spread", "streams/sums", "streams/down")
-_UP = ("linear/shares", "streams/sums", "streams/up")
+# Rows of a matrix that a thread has in a window, so that half as many blocks fetch the tokens' inputs. On an
+# H200, four rows of Flash-Next's mix then take 7.8 µs, and not 9.5.
+_SETS = 2
+_MOST_SETS_THREADS = 384  # more would not have the registers
+_BOTH = ("linear/shares", "linear/together", "streams/sums")
+_DOWN = (*_BOTH, "streams/stream", "streams/spread", "streams/down")
+_UP = (*_BOTH, "streams/up")
 
 
 @dataclass(frozen=True)
@@ -52,11 +60,26 @@ class _Streams:
         return constants(STREAMS=self.count, HIDDEN=self.hidden, EPSILON=float(epsilon))
 
 
+@dataclass(frozen=True)
+class _Block:
+    """What one block of a mix multiplies."""
+
+    rows: int  # of the matrix, in each set
+    tokens: int
+
+    @property
+    def turns(self) -> Extent:
+        return Extent(1, "rows", self.tokens)
+
+
+_OF_A_PROMPT = _Block(0, 1)
+
+
 def lower_connection(step: Connection, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
-    """A window runs one row's kernels for each of its rows, so later rows find the matrices in L2."""
     mix, streams = step.mix, _Streams.of(at, step.mix.x, step.mix.out)
     sums, low, low_input, wide = map(at.temporary, range(4))
     both: Arguments = {
+        "size_t rows": ROW_COUNT,
         "const float* norm": at.weight(mix.norm),
         "float* streams": at.value(mix.x),
         "char* sums": sums,
@@ -76,7 +99,8 @@ def lower_connection(step: Connection, at: Places, regime: Regime, limits: Limit
         "float* shares": at.value(mix.shares),
     }
     if regime != "prompt":
-        return [_down(step, streams).bind(first), _up(step, streams).bind(second)]
+        most = TOGETHER if regime == "window" else 1
+        return [_down(step, streams, most).bind(first), _up(step, streams, most).bind(second)]
     low_threads, quads = (
         min(align(mix.rank // 4, WARP), MOST_THREADS),
         Extent(-(-streams.hidden // (4 * _THREADS))),
@@ -139,28 +163,38 @@ def lower_recall(step: Recall, at: Places) -> list[Bound]:
     ]
 
 
-def _down(step: Connection, streams: _Streams) -> KernelSpec:
+def _down(step: Connection, streams: _Streams, most_tokens: int) -> KernelSpec:
     """A type with large blocks gets more strands than it has work for, as they also bring the stream."""
     down = matrix_of(step.mix.down)
     part = replace(down, columns=streams.hidden)
     division = divide([part])
-    block_rows = division.threads // division.strands[0]
     threads = max(division.threads, streams.threads(4))
-    strands = threads // block_rows
-    grid = Extent(1 + down.rows // block_rows), Extent(streams.count), ROWS
-    listed = f"{matrix_type(down)},\n    {matrix_type(part, strands, Strands.of(part, strands).batch)}"
-    return replace(
-        _first_half("mix_down", step, streams, grid, threads, block_rows), call=f"mix_down<{listed}>"
-    )
+    strands = Strands.of(part, threads // division.most_rows)
+    block = _Block(division.most_rows, _fitting_tokens(part, most_tokens, 0))
+    sets = _SETS if block.tokens > 1 and threads <= _MOST_SETS_THREADS else 1
+    grid = Extent(block.tokens + down.rows // (sets * block.rows)), Extent(streams.count), block.turns
+    listed = f"{matrix_type(down)},\n    {matrix_type(part, strands.count, strands.batch)}, /* sets */ {sets}"
+    return replace(_first_half("mix_down", step, streams, grid, threads, block), call=f"mix_down<{listed}>")
 
 
-def _up(step: Connection, streams: _Streams) -> KernelSpec:
+def _up(step: Connection, streams: _Streams, most_tokens: int) -> KernelSpec:
     up, block_rows = matrix_of(step.mix.up), _UP_COLUMNS * streams.count
     most = min(-(-up.row_blocks // _UP_STRAND_BLOCKS), MOST_THREADS // 2 // block_rows)
-    strands = align(balanced(up.row_blocks, most), WARP // gcd(WARP, block_rows))
-    grid = Extent(streams.hidden // _UP_COLUMNS), ROWS, ONE
-    spec = _second_half("mix_up", step, streams, grid, block_rows * strands, block_rows)
-    return replace(spec, call=f"mix_up<{matrix_type(up, strands, Strands.of(up, strands).batch)}>")
+    strands = Strands.of(up, align(balanced(up.row_blocks, most), WARP // gcd(WARP, block_rows)))
+    threads = block_rows * strands.count
+    sums_bytes = _SETS * (shares_bytes(threads, block_rows) + 4 * block_rows)
+    block = _Block(block_rows, _fitting_tokens(up, most_tokens, sums_bytes))
+    sets = _SETS if block.tokens > 1 else 1
+    grid = Extent(block.tokens + streams.hidden // (sets * _UP_COLUMNS)), block.turns, ONE
+    listed = f"{matrix_type(up, strands.count, strands.batch)}, /* sets */ {sets}"
+    return replace(_second_half("mix_up", step, streams, grid, threads, block), call=f"mix_up<{listed}>")
+
+
+def _fitting_tokens(matrix: Matrix, most: int, other_bytes: int) -> int:
+    """How many tokens' inputs shared memory holds, with so many more bytes for each."""
+    token_bytes = matrix.columns // WARP * (48 if matrix.coding.quantised else 144) + other_bytes
+    fitting = (STATIC_SHARED_BYTES - 1024 - trace_decoder(matrix.coding).book_bytes) // token_bytes
+    return next((count for count in (most, most // 2) if 0 < count <= fitting), 1)
 
 
 def _first_half(
@@ -169,10 +203,10 @@ def _first_half(
     streams: _Streams,
     grid: tuple[Extent, Extent, Extent],
     threads: int,
-    block_rows: int = 0,
+    block: _Block = _OF_A_PROMPT,
 ) -> KernelSpec:
     down = step.mix.down
-    settings = _mix_constants(step, streams, block_rows) + _spread_constants(step.spread)
+    settings = _mix_constants(step, streams, block) + _spread_constants(step.spread)
     settings += constants(INJECTS=step.mix.inject is not None)
     title, call = (
         f"{streams} down to {step.mix.rank} in {down.type}.",
@@ -187,17 +221,17 @@ def _second_half(
     streams: _Streams,
     grid: tuple[Extent, Extent, Extent],
     threads: int,
-    block_rows: int = 0,
+    block: _Block = _OF_A_PROMPT,
 ) -> KernelSpec:
     up = step.mix.up
     title, call = f"{step.mix.rank} up to {streams} in {up.type}.", f"{name}<{matrix_type(matrix_of(up))}>"
-    return KernelSpec(
-        name, title, _UP, call, grid, threads, _mix_constants(step, streams, block_rows), (up.type,)
+    return KernelSpec(name, title, _UP, call, grid, threads, _mix_constants(step, streams, block), (up.type,))
+
+
+def _mix_constants(step: Connection, streams: _Streams, block: _Block) -> tuple[tuple[str, Constant], ...]:
+    own = constants(
+        RANK=step.mix.rank, MOST_BLOCK_ROWS=block.rows, TOKENS=block.tokens, FLOAT_TERMS=FLOAT_TERMS
     )
-
-
-def _mix_constants(step: Connection, streams: _Streams, block_rows: int) -> tuple[tuple[str, Constant], ...]:
-    own = constants(RANK=step.mix.rank, MOST_BLOCK_ROWS=block_rows, FLOAT_TERMS=FLOAT_TERMS)
     return streams.constants(step.mix.epsilon) + own
 
 

@@ -18,15 +18,22 @@ INLINE float e4m3_from_byte(unsigned word, int byte) {
 #endif
 }
 
-template <int WORDS> INLINE void copy_book(unsigned (&book)[WORDS], const unsigned (&stored)[WORDS], int thread, int threads) {
+// Shared memory has each word of a code book COPIES times over, and a lane reads its own copy. With 32, no two lanes
+// meet in a bank, where with one a look-up takes three turns.
+template <int COPIES, int WORDS> INLINE void copy_book(unsigned* book, const unsigned (&stored)[WORDS], int thread, int threads) {
 #pragma unroll 2
-    for (int i = thread; i < WORDS / 4; i += threads) ((uint4*)book)[i] = ((const uint4*)stored)[i];
+    for (int i = thread; i < WORDS * COPIES / 4; i += threads) {
+        const unsigned word = COPIES == 1 ? 0 : stored[4 * i / COPIES];
+        ((uint4*)book)[i] = COPIES == 1 ? ((const uint4*)stored)[i] : uint4{word, word, word, word};
+    }
 }
 
-INLINE unsigned word_at(const unsigned* book, unsigned offset) { return *(const unsigned*)((const char*)book + offset); }
+template <int COPIES> INLINE unsigned word_at(const unsigned* book, unsigned index) { return book[index * COPIES + threadIdx.x % COPIES]; }
 
-// One instruction, and not on the unit that shifts and masks keep busy.
-INLINE unsigned four_times_byte(unsigned word, int byte, unsigned plus) { return __dp4a(word, 4u << 8 * byte, plus); }
+// At `index` plus a byte of `word`. That takes one instruction, and not on the unit that shifts and masks keep busy.
+template <int COPIES> INLINE unsigned word_at(const unsigned* book, unsigned index, unsigned word, int byte) {
+    return *(const unsigned*)((const char*)book + __dp4a(word, 4u * COPIES << 8 * byte, 4 * (index * COPIES + threadIdx.x % COPIES)));
+}
 
 // The four nibbles of the first or second half. The compiler would move a shift up, and repeat the masks before it.
 INLINE unsigned four_of(unsigned nibbles, bool second) { return second ? __dp2a_lo(nibbles, 0x100u, 0u) : nibbles; }

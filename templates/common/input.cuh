@@ -45,22 +45,18 @@ template <class Type, int N> INLINE void write_input(Input<Type>* part, const fl
     }
 }
 
-// total + one block of weights times its activations.
-template <class Type> INLINE float add_block(float total, const unsigned* w, const Input<Type>* input) {
-    if constexpr (!Type::QUANTISED) {
+// Adds one block of weights times its activations to a total, a part at a time.
+template <class Type> struct BlockSum {
+    float products, minimums;
+
+    INLINE void begin(float total) { products = Type::QUANTISED ? 0 : total, minimums = 0; }
+
+    INLINE void add(const unsigned* w, int p, const Input<Type>& part) {
+        if constexpr (!Type::QUANTISED) {
 #pragma unroll
-        for (int p = 0; p < Type::WEIGHTS / PART; p++) {
-            const Input<Type> part = input[p];
-#pragma unroll
-            for (int i = 0; i < PART; i++) total = fmaf(Type::weight(w, p * PART + i), part.values[i], total);
-        }
-        return total;
-    } else {
-        constexpr int GROUPS = PART / Type::GROUP_WEIGHTS, GROUP_WORDS = Type::GROUP_WEIGHTS / 4;
-        float products = 0, minimums = 0;
-#pragma unroll
-        for (int p = 0; p < Type::WEIGHTS / PART; p++) {
-            const Input<Type> part = input[p];
+            for (int i = 0; i < PART; i++) products = fmaf(Type::weight(w, p * PART + i), part.values[i], products);
+        } else {
+            constexpr int GROUPS = PART / Type::GROUP_WEIGHTS, GROUP_WORDS = Type::GROUP_WEIGHTS / 4;
             int scaled = 0;
 #pragma unroll
             for (int g = 0; g < GROUPS; g++) {
@@ -75,7 +71,22 @@ template <class Type> INLINE float add_block(float total, const unsigned* w, con
             }
             products = fmaf(part.scale, scaled, products);
         }
-        if constexpr (Type::HAS_MINIMUM) total = fmaf(-Type::minimum(w), minimums, total);
-        return fmaf(Type::scale(w), products, total);
     }
+
+    INLINE float end(float total, const unsigned* w) const {
+        if constexpr (!Type::QUANTISED) {
+            return products;
+        } else {
+            if constexpr (Type::HAS_MINIMUM) total = fmaf(-Type::minimum(w), minimums, total);
+            return fmaf(Type::scale(w), products, total);
+        }
+    }
+};
+
+template <class Type> INLINE float add_block(float total, const unsigned* w, const Input<Type>* input) {
+    BlockSum<Type> sum;
+    sum.begin(total);
+#pragma unroll
+    for (int p = 0; p < Type::WEIGHTS / PART; p++) sum.add(w, p, Input<Type>(input[p]));
+    return sum.end(total, w);
 }

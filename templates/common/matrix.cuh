@@ -22,9 +22,10 @@ template <class Type, int OFFSET, int BYTE = 0> INLINE void load_block(unsigned*
 // STRANDS threads share a row. Strand s sums blocks s, s + STRANDS and so on, and loads BATCH at a time.
 template <class Type_, int ROWS_, int COLUMNS, size_t OFFSET_, int STRANDS_, int BATCH_> struct Matrix {
     using Type = Type_;
+    template <int COPIES> using WithBooks = Matrix<typename Type::template WithBooks<COPIES>, ROWS_, COLUMNS, OFFSET_, STRANDS_, BATCH_>;
     static constexpr size_t OFFSET = OFFSET_;
     static constexpr int ROWS = ROWS_, STRANDS = STRANDS_, BATCH = BATCH_, PARTS = COLUMNS / PART;
-    static constexpr int ROW_BLOCKS = COLUMNS / Type::WEIGHTS, PANEL_BYTES = TILE_ROWS * Type::BYTES;
+    static constexpr int ROW_BLOCKS = COLUMNS / Type::WEIGHTS, ROW_BYTES = ROW_BLOCKS * Type::BYTES, PANEL_BYTES = TILE_ROWS * Type::BYTES;
     static constexpr int BLOCK_WORDS = ceil_div(Type::BYTES, 4), BATCH_WORDS = BATCH * BLOCK_WORDS;
 
     static INLINE bool exists(int block) { return ROW_BLOCKS % (STRANDS * BATCH) == 0 || block < ROW_BLOCKS; }
@@ -43,22 +44,61 @@ template <class Type_, int ROWS_, int COLUMNS, size_t OFFSET_, int STRANDS_, int
             load<I + 1>(w, chunks, row, block + STRANDS);
         }
     }
+};
 
-    // One strand's share of a row, whose first batch `load` has put in `w`.
-    static INLINE float sum(unsigned* w, const char* chunks, unsigned row, int strand, const Input<Type>* input) {
-        float total = 0;
-#pragma unroll 1
-        for (int first = 0; first < ROW_BLOCKS; first += STRANDS * BATCH) {
-            if (first) load(w, chunks + first * PANEL_BYTES, row, first + strand);
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                const int block = first + strand + i * STRANDS;
-                if (exists(block)) total = add_block<Type>(total, w + i * BLOCK_WORDS, input + block * (Type::WEIGHTS / PART));
+// A strand's share of SETS rows of a matrix, for TOKENS inputs *together*. Each weight is decoded once and each
+// activation read once, and a sum's bits depend on neither number.
+template <class M, int SETS, int TOKENS> struct Together {
+    using Type = typename M::Type;
+    static constexpr int BLOCK_PARTS = Type::WEIGHTS / PART;
+    float totals[SETS][TOKENS] = {};
+
+    // `w` has each set's first batch, and load(block) puts there those that start so much further on. There is code for
+    // two tokens and for all, so the input may be read for one that does not exist.
+    template <class Part, class Load> INLINE Together(const unsigned* w, Load load, int strand, const Part* input, int tokens) {
+        if constexpr (TOKENS > 2)
+            if (tokens <= 2) {
+                sum<2>(w, load, strand, input);
+                return;
             }
+        sum<TOKENS>(w, load, strand, input);
+    }
+
+    template <int COUNT, class Part, class Load> INLINE void sum(const unsigned* w, Load load, int strand, const Part* input) {
+#pragma unroll 1
+        for (int first = 0; first < M::ROW_BLOCKS; first += M::STRANDS * M::BATCH) {
+            if (first) load(first);
+#pragma unroll
+            for (int i = 0, block = first + strand; i < M::BATCH; i++, block += M::STRANDS)
+                if (M::exists(block)) add<COUNT>(w + i * M::BLOCK_WORDS, input + block * BLOCK_PARTS);
         }
-        return total;
+    }
+
+    template <int COUNT, class Part> INLINE void add(const unsigned* w, const Part* input) {
+        BlockSum<Type> sums[SETS][COUNT];
+#pragma unroll
+        for (int i = 0; i < SETS * COUNT; i++) sums[i / COUNT][i % COUNT].begin(totals[i / COUNT][i % COUNT]);
+#pragma unroll
+        for (int p = 0; p < BLOCK_PARTS; p++)
+#pragma unroll
+            for (int n = 0; n < COUNT; n++) {
+                const Input<Type> part = input[n * M::PARTS + p];
+#pragma unroll
+                for (int set = 0; set < SETS; set++) sums[set][n].add(w + set * M::BATCH_WORDS, p, part);
+            }
+#pragma unroll
+        for (int i = 0; i < SETS * COUNT; i++) {
+            float& total = totals[i / COUNT][i % COUNT];
+            total = sums[i / COUNT][i % COUNT].end(total, w + i / COUNT * M::BATCH_WORDS);
+        }
     }
 };
+
+// Of one row for one input, where `load` has put the first batch in `w`.
+template <class M> INLINE float strand_sum(unsigned* w, const char* chunks, unsigned row, int strand, const Input<typename M::Type>* input) {
+    const auto load = [&](int block) { M::load(w, chunks + block * M::PANEL_BYTES, row, block + strand); };
+    return Together<M, 1, 1>(w, load, strand, input, 1).totals[0][0];
+}
 
 template <class M> constexpr int INPUT_ROW_BYTES = M::PARTS * sizeof(Input<typename M::Type>);
 

@@ -1,32 +1,44 @@
-// A token whose experts are all on this card: down, and the sum over experts. A block makes a few rows for all
-// of them. The grid is (HIDDEN / DOWN_ROWS, 1, tokens). The bits are those that window_down and `combine` give.
+// A token whose experts are all on this card: down, and the sum over experts. A block makes a few rows for all of
+// them. The bits are those that window_down and `combine` give.
 
-template <class Layer> INLINE void down(const Call& call) {
+// For one token, the grid has a block for every DOWN_ROWS. For a FEW it is (any, 1, tokens), a thread has FEW_SETS rows at
+// a time, and a token's blocks take those in turn.
+template <class Layer, bool FEW> INLINE void down(const Call& call) {
     using Down = typename Layer::Down;
     using Part = Input<typename Down::Type>;
     constexpr int ROWS = Layer::DOWN_ROWS, STRANDS = Down::STRANDS, THREADS = ceil_div(TOP_K * STRANDS * ROWS, WARP) * WARP;
+    constexpr int SETS = FEW ? Layer::FEW_SETS : 1, TURN_ROWS = SETS * ROWS;
     constexpr int SHARES = STRANDS + Layer::BIASED;  // of one expert's row
     __shared__ Part staged[Layer::STAGE_INNER ? TOP_K * Down::PARTS : 1];
-    __shared__ __align__(16) float partial[ROWS][(ceil_div(TOP_K * SHARES, 4) | 1) * 4];  // odd, to spread the banks
+    __shared__ __align__(16) float partial[TURN_ROWS][(ceil_div(TOP_K * SHARES, 4) | 1) * 4];  // odd, to spread the banks
     __shared__ __align__(16) float weights[TOP_K];
 
-    const int t = threadIdx.x, token = blockIdx.z, row = blockIdx.x * ROWS + t % ROWS, strand = t / ROWS % STRANDS, k = t / (ROWS * STRANDS);
+    const int t = threadIdx.x, token = FEW ? blockIdx.z : 0, strand = t / ROWS % STRANDS, k = t / (ROWS * STRANDS);
+    const int first_row = blockIdx.x * TURN_ROWS, step = gridDim.x * TURN_ROWS;
 
     // This kernel starts once gate_up has waited for all earlier work, so these loads can overlap gate_up.
     const size_t number = k < TOP_K ? call.slots.number(k, token) : NO_SLOT;
     const unsigned weight_bits = t < TOP_K ? call.weights.load_bits(call.weights.at(token, t)) : 0;
     const bool has_slot = number < call.slots.count;
-    const char* chunks = call.slots.address(number) + Down::start(row, strand);
-    unsigned w[Down::BATCH_WORDS];
-    if (has_slot) Down::load(w, chunks, row, strand);
+    unsigned w[SETS * Down::BATCH_WORDS];
+    const auto load = [&](int start, int block) {
+#pragma unroll
+        for (int set = 0, row = start + t % ROWS; set < SETS; set++, row += ROWS)
+            Down::load(w + set * Down::BATCH_WORDS, call.slots.address(number) + Down::start(row, block + strand), row, block + strand);
+    };
+    float biases[SETS] = {}, next_addend = 0;
+    const auto begin = [&](int start) {
+        if (has_slot) load(start, 0);
+#pragma unroll
+        for (int set = 0, row = start + t % ROWS; set < SETS; set++, row += ROWS)
+            if (Layer::BIASED && has_slot && strand == 0) biases[set] = Bias<Layer>(call, call.expert_in(number, token * TOP_K + k), DOWN, row).value;
+        if (call.addend && t < TURN_ROWS) next_addend = __ldcg(call.addend + token * HIDDEN + start + t);
+    };
+    begin(first_row);
     let_next_kernel_start();
     Down::Type::load_books(t, THREADS);
-    float* shares = partial[t % ROWS];
-    if (Layer::BIASED && k < TOP_K && strand == 0)
-        shares[k * SHARES + STRANDS] = has_slot ? Bias<Layer>(call, call.expert_in(number, token * TOP_K + k), DOWN, row).value : 0;
     if (t < TOP_K) weights[t] = call.weights.to_float(weight_bits);
-    const char* y_at = call.y.at(token, row);
-    const float addend = call.addend && t < ROWS ? __ldcg(call.addend + token * HIDDEN + row) : 0;
+    const char* y_at = call.y.at(token, first_row + t);
     const Part* inner = (const Part*)call.inner + token * (TOP_K * Down::PARTS);
     wait_for_previous_kernel();
 
@@ -39,18 +51,37 @@ template <class Layer> INLINE void down(const Call& call) {
     }
     if (Layer::STAGE_INNER || Down::Type::BOOK_BYTES) __syncthreads();
 
-    if (has_slot) shares[k * SHARES + strand] = Down::sum(w, chunks, row, strand, inner + k * Down::PARTS);
-    else if (k < TOP_K) shares[k * SHARES + strand] = call.refuse();
-    __syncthreads();
-    if (t >= ROWS) return;
+#pragma unroll 1
+    for (int start = first_row;; start += step) {
+        const bool more = FEW && start + step < HIDDEN;
+        const float addend = next_addend;
+        float sums[SETS] = {};
+        if (has_slot) {
+            const Together<Down, SETS, 1> own(w, [&](int block) { load(start, block); }, strand, inner + k * Down::PARTS, 1);
+#pragma unroll
+            for (int set = 0; set < SETS; set++) sums[set] = own.totals[set][0];
+        }
+        if (start != first_row) __syncthreads();
+#pragma unroll
+        for (int set = 0; set < SETS && k < TOP_K; set++) {
+            float* shares = partial[set * ROWS + t % ROWS] + k * SHARES;
+            shares[strand] = has_slot ? sums[set] : call.refuse();
+            if (Layer::BIASED && strand == 0) shares[STRANDS] = biases[set];
+        }
+        if (more) begin(start + step);
+        __syncthreads();
 
-    float total = 0;
+        if (t < TURN_ROWS) {
+            float total = 0;
 #pragma unroll
-    for (int k = 0; k < TOP_K; k++) {
-        float value = shares[k * SHARES];
+            for (int k = 0; k < TOP_K; k++) {
+                float value = partial[t][k * SHARES];
 #pragma unroll
-        for (int s = 1; s < SHARES; s++) value += shares[k * SHARES + s];
-        total = add_expert(total, weights[k], value);
+                for (int s = 1; s < SHARES; s++) value += partial[t][k * SHARES + s];
+                total = add_expert(total, weights[k], value);
+            }
+            call.y.store(FEW ? call.y.at(token, start + t) : y_at, total + addend);
+        }
+        if (!more) return;
     }
-    call.y.store(y_at, total + addend);
 }

@@ -1,6 +1,6 @@
-// A token by itself: gate, up, the activation, and its quantisation for `down`. The grid is (FFN / 32, TOP_K, tokens).
-// A block makes 32 rows of one pair, which is one part of down's input. A lane has a row, and a warp has one
-// strand of gate or of up, so a warp's lanes read the same activations and shared memory broadcasts them.
+// A token by itself: gate, up, the activation, and its quantisation for `down`. A block makes 32 rows of one pair at
+// a time, which is one part of down's input. A lane has a row, and a warp has one strand of gate or of up, so a warp's
+// lanes read the same activations and shared memory broadcasts them.
 
 // What a thread of gate_up does, here and in a window. Without a gate matrix, Layer::Gate is Layer::Up.
 template <class Layer> struct GateUpThread {
@@ -25,7 +25,15 @@ template <class Layer> INLINE void load_gate_up_books() {
     if (!Layer::ONE_TYPE) Layer::Gate::Type::load_books(threadIdx.x, GateUpThread<Layer>::THREADS);
 }
 
-template <class Layer> INLINE void gate_up(const Call& call) {
+template <class Layer> struct WithBookCopies : Layer {
+    using Gate = typename Layer::Gate::template WithBooks<Layer::BOOK_COPIES>;
+    using Up = typename Layer::Up::template WithBooks<Layer::BOOK_COPIES>;
+};
+
+// The grid is (FFN / 32, TOP_K, tokens). For a FEW tokens its first side may be shorter, and a pair's blocks take the parts
+// in turn. Pairs that share an expert then read it at about the same time, so L2 serves all but one.
+template <class Plain, bool FEW> INLINE void gate_up(const Call& call) {
+    using Layer = WithBookCopies<Plain>;
     using Gate = typename Layer::Gate;
     using Up = typename Layer::Up;
     using Thread = GateUpThread<Layer>;
@@ -35,7 +43,7 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     __shared__ float partial[Thread::WARPS][WARP];
 
     const Thread own;
-    const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k, row = blockIdx.x * WARP + own.lane, strand = own.strand;
+    const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k, strand = own.strand;
     load_gate_up_books<Layer>();
     if (call.is_empty()) return;
     wait_for_previous_kernel();
@@ -50,11 +58,11 @@ template <class Layer> INLINE void gate_up(const Call& call) {
         x_bits[i] = call.x.load_quad_bits(call.x.at(token, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
     if (number >= call.slots.count) return;
 
+    int row = blockIdx.x * WARP + own.lane;
     const char* chunks = call.slots.address(number) + (own.is_up ? Up::start(row, strand) : Gate::start(row, strand));
     unsigned w[larger(Gate::BATCH_WORDS, Up::BATCH_WORDS)];
-    if (own.as_gate) Gate::load(w, chunks, row, strand);
-    else Up::load(w, chunks, row, strand);
-    const Bias<Layer> biases[] = {{call, expert, GATE, row}, {call, expert, UP, row}};
+    const auto load = [&] { own.as_gate ? Gate::load(w, chunks, own.lane, strand) : Up::load(w, chunks, own.lane, strand); };
+    load();
     if (blockIdx.x + threadIdx.x == 0) call.count_resident(number);
 
     // Every block quantises the input for itself, while its weights are in flight.
@@ -68,7 +76,16 @@ template <class Layer> INLINE void gate_up(const Call& call) {
     }
     __syncthreads();
 
-    partial[own.warp][own.lane] = own.as_gate ? Gate::sum(w, chunks, row, strand, gate_input) : Up::sum(w, chunks, row, strand, up_input);
-    __syncthreads();
-    if (own.warp == 0) own.finish(call, pair, blockIdx.x, partial, biases);
+#pragma unroll 1
+    for (int part = blockIdx.x;; part += gridDim.x, row += gridDim.x * WARP) {
+        const bool more = FEW && part + gridDim.x < Layer::Down::PARTS;
+        const Bias<Layer> biases[] = {{call, expert, GATE, row}, {call, expert, UP, row}};
+        const float sum = own.as_gate ? strand_sum<Gate>(w, chunks, own.lane, strand, gate_input) : strand_sum<Up>(w, chunks, own.lane, strand, up_input);
+        if (more) chunks += gridDim.x * WARP * (own.is_up ? Up::ROW_BYTES : Gate::ROW_BYTES), load();
+        if (part != blockIdx.x) __syncthreads();
+        partial[own.warp][own.lane] = sum;
+        __syncthreads();
+        if (own.warp == 0) own.finish(call, pair, part, partial, biases);
+        if (!more) return;
+    }
 }

@@ -18,7 +18,7 @@ template <class M, int INDEX> INLINE void multiply_one(const Arguments& a, Stran
     __syncthreads();
     const float factor = WRITES_NORMED || threadIdx.x < WARP ? InputRow::factor(shared.squares) : 0;
     if (WRITES_NORMED && blockIdx.x == 0) x.store_normed(a.normed + blockIdx.y * COLUMNS, factor);
-    shared.shares.own<M>() = M::sum(own.w, own.chunks, own.row, own.strand, (const Input<typename M::Type>*)shared.input);
+    shared.shares.own<M>() = strand_sum<M>(own.w, own.chunks, own.row, own.strand, (const Input<typename M::Type>*)shared.input);
     __syncthreads();
     if (own.strand == 0) own.store(a, blockIdx.y, shared.shares.total<M>(), factor, addend);
 }

@@ -4,8 +4,10 @@ template <class... Matrices> INLINE void prepare(const Arguments& a) {
     __shared__ float squares[ROW_PARTS];
     const size_t row = blockIdx.x;
     InputRow x(a.norm);
+    // A window's product reads only weights before its own wait, so those can be on their way even sooner.
+    if (BEFORE_WINDOW) let_next_kernel_start();
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    if (!BEFORE_WINDOW) let_next_kernel_start();
 
     x.load(a, row, squares);
     if constexpr (sizeof...(Matrices) > 0) {

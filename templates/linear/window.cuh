@@ -1,30 +1,40 @@
-// A few rows that `prepare` has quantised. A thread's weights stay in registers while each row is multiplied.
+// A few rows that `prepare` has quantised. The grid is (enough for the rows, the matrices' blocks), so blocks that
+// read the same weights run at the same time, and L2 serves all but one of them.
 
-template <class M, int INDEX> INLINE void multiply_window(const Arguments& a, Strand<M, INDEX>& own, Shares* shares) {
-    using Type = typename M::Type;
+struct FewRows {
+    uint4 inputs[STAGED_CHUNKS];
+    Shares shares[TOKENS];
+};
+
+template <class M, int INDEX> INLINE void multiply_window(const Arguments& a, Strand<M, INDEX>& own, FewRows& shared) {
+    constexpr int ROW_CHUNKS = INPUT_ROW_BYTES<M> / 16, TURNS = ceil_div(TOKENS, M::STRANDS);
+    const int first = blockIdx.x * TOKENS, tokens = tokens_from(a, first);
+    const uint4* inputs = (const uint4*)a.inputs[INDEX] + first * ROW_CHUNKS;
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (Type::BOOK_BYTES) __syncthreads();
 
-#pragma unroll 1
-    for (int first = 0; first < M::ROW_BLOCKS; first += M::STRANDS * M::BATCH) {
-        if (first) M::load(own.w, own.chunks + first * M::PANEL_BYTES, own.row, first + own.strand);
-#pragma unroll 1
-        for (int token = 0; token < int(a.rows); token++) {
-            const Input<Type>* input = (const Input<Type>*)a.inputs[INDEX] + token * M::PARTS;
-            float total = first ? shares[token].own<M>() : 0;
-#pragma unroll
-            for (int i = 0, block = first + own.strand; i < M::BATCH; i++, block += M::STRANDS)
-                if (M::exists(block)) total = add_block<Type>(total, own.w + i * M::BLOCK_WORDS, input + block * (Type::WEIGHTS / PART));
-            shares[token].own<M>() = total;
-        }
+    if constexpr (TOKENS * ROW_CHUNKS <= STAGED_CHUNKS) {
+#pragma unroll 8
+        for (int chunk = threadIdx.x; chunk < tokens * ROW_CHUNKS; chunk += THREADS) copy_chunk(shared.inputs + chunk, inputs + chunk);
+        commit_copies();
+        inputs = shared.inputs;
     }
+    float factors[TURNS], addends[TURNS];
+#pragma unroll
+    for (int i = 0, n = own.strand; i < TURNS; i++, n += M::STRANDS)
+        if (n < tokens) factors[i] = __ldcg(a.factors + first + n), addends[i] = own.addend(a, first + n);
+    await_copies<0>();
     __syncthreads();
-    for (int token = own.strand; token < int(a.rows); token += M::STRANDS)
-        own.store(a, token, shares[token].total<M>(), __ldcg(a.factors + token), own.addend(a, token));
+
+    const auto load = [&](int block) { M::load(own.w, own.chunks + block * M::PANEL_BYTES, own.row, block + own.strand); };
+    share(Together<M, 1, TOKENS>(own.w, load, own.strand, (const Input<typename M::Type>*)inputs, tokens), shared.shares);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0, n = own.strand; i < TURNS; i++, n += M::STRANDS)
+        if (n < tokens) own.store(a, first + n, shared.shares[n].template total<M>(), factors[i], addends[i]);
 }
 
 template <class... Matrices> INLINE void linear_window(const Arguments& a) {
-    __shared__ Shares shares[WINDOW_TOKENS];
-    with_strand<0, Matrices...>(a, blockIdx.x, [&](auto& own) { multiply_window(a, own, shares); });
+    __shared__ FewRows shared;
+    with_strand<0, Matrices...>(a, blockIdx.y, [&](auto& own) { multiply_window(a, own, shared); });
 }

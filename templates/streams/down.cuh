@@ -30,43 +30,61 @@ struct Keeper {
     }
 };
 
-// `first` is the stream's first column.
-template <class Down> INLINE void write_stream(int float_terms, char* input, int first, const Quads& x) {
+// Calls write(column, values, wanted) with whole warps.
+template <class Write> INLINE void write_stream(const Quads& x, Write write) {
 #pragma unroll
     for (int i = 0; i < THREAD_QUADS; i++) {
         const float values[4] = {x.of[i].x, x.of[i].y, x.of[i].z, x.of[i].w};
-        write_quad<Down>(float_terms, input, first + 4 * Quads::quad(i), values, Quads::exists(i));
+        write(4 * Quads::quad(i), values, Quads::exists(i));
     }
 }
 
 // For a few rows. `down` has few rows and long ones, so a block takes just one stream's columns, which are `Part`. The
-// grid is (the keeper and the blocks of its rows, STREAMS, rows).
-template <class Down, class Part> INLINE void mix_down(const Arguments& a) {
-    __shared__ Input<typename Part::Type> input[Part::PARTS];
-    __shared__ Shares shares;
-    const int stream = blockIdx.y;
-    if (blockIdx.x == 0) {
+// grid is (TOKENS keepers and the blocks of its rows, STREAMS, enough for the rows).
+template <class Down, class Part, int SETS> INLINE void mix_down(const Arguments& a) {
+    __shared__ union {
+        SpreadInput<typename Part::Type> inputs[TOKENS * Part::PARTS];
+        Shares shares[TOKENS * SETS];
+    } shared;
+    const int stream = blockIdx.y, first = blockIdx.z * TOKENS, tokens = tokens_from(a, first);
+    if (blockIdx.x < TOKENS) {
         const Keeper keeper(a, stream);
         wait_for_previous_kernel();
         let_next_kernel_start();
-        keeper.keep(a, blockIdx.z);
+        if (blockIdx.x < tokens) keeper.keep(a, first + blockIdx.x);
         return;
     }
 
-    const int row = (blockIdx.x - 1) * BLOCK_ROWS<Part> + threadIdx.x % BLOCK_ROWS<Part>, strand = threadIdx.x / BLOCK_ROWS<Part>;
-    const char* chunks = a.down + Down::start(row, stream * Part::ROW_BLOCKS + strand);
-    unsigned w[Part::BATCH_WORDS];
-    Part::load(w, chunks, row, strand);
+    const int strand = threadIdx.x / BLOCK_ROWS<Part>;
+    const auto row_in = [](int set) { return ((blockIdx.x - TOKENS) * SETS + set) * BLOCK_ROWS<Part> + threadIdx.x % BLOCK_ROWS<Part>; };
+    unsigned w[SETS * Part::BATCH_WORDS];
+    const auto load = [&](int block) {
+#pragma unroll
+        for (int set = 0; set < SETS; set++)
+            Part::load(w + set * Part::BATCH_WORDS, a.down + Down::start(row_in(set), stream * Part::ROW_BLOCKS + block + strand), row_in(set), block + strand);
+    };
+    load(0);
     Part::Type::load_books(threadIdx.x, THREADS);
     const Quads norm = Quads::of_weights(a.norm, stream);
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    write_stream<Part>(0, (char*)input, 0, spread_stream(a, blockIdx.z, stream) * norm);
+    Quads x[TOKENS];
+#pragma unroll
+    for (int n = 0; n < TOKENS; n++) x[n] = spread_stream(a, first + min(n, tokens - 1), stream) * norm;
+#pragma unroll
+    for (int n = 0; n < TOKENS; n++)
+        write_stream(x[n], [&](int column, const float (&values)[4], bool wanted) {
+            write_input<typename Part::Type>(shared.inputs + n * Part::PARTS + column / PART, values, wanted);
+        });
     __syncthreads();
-    shares.own<Part>() = Part::sum(w, chunks, row, strand, input);
+    const Together<Part, SETS, TOKENS> sums(w, load, strand, shared.inputs, tokens);
     __syncthreads();
-    if (strand == 0) sums_of(a, blockIdx.z)[stream].down[row] = shares.total<Part>();
+    share(sums, shared.shares);
+    __syncthreads();
+#pragma unroll 1
+    for (int i = strand; i < tokens * SETS; i += Part::STRANDS)
+        sums_of(a, first + i / SETS)[stream].down[row_in(i % SETS)] = shared.shares[i].template total<Part>();
 }
 
 // For a prompt, whose products are `linear_prompt`'s. The grid is (rows, STREAMS), so that neighbours share weights.
@@ -74,5 +92,7 @@ template <class Down> INLINE void mix_prepare(const Arguments& a) {
     const Keeper keeper(a, blockIdx.y);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    write_stream<Down>(FLOAT_TERMS, a.input + size_t(blockIdx.x) * INPUT_ROW_BYTES<Down>, blockIdx.y * HIDDEN, keeper.keep(a, blockIdx.x));
+    write_stream(keeper.keep(a, blockIdx.x), [&](int column, const float (&values)[4], bool wanted) {
+        write_quad<Down>(FLOAT_TERMS, a.input + size_t(blockIdx.x) * INPUT_ROW_BYTES<Down>, blockIdx.y * HIDDEN + column, values, wanted);
+    });
 }

@@ -102,6 +102,18 @@ def test_a_row_has_the_same_bits_alone_in_a_window_and_after_rejected_rows(backe
     require_close(np.vstack([expected, both[:4]]), ALL.logits(tokens)[30:], EXACT)
 
 
+@pytest.mark.parametrize("name", ["odd", "quantised"])
+@pytest.mark.stand_in_sweep(name=["quantised"])
+def test_a_window_of_any_length_has_its_rows_bits(backend, monkeypatch, name):
+    monkeypatch.setattr("strata_compile.codegen.dense.linear._MOST_REREAD_WEIGHTS", 0)
+    shape = SHAPES[name]
+    tokens = tokens_of(shape, 16)
+    with shape.load(backend, sequences=2) as model:
+        alone = read(model, model.new_sequence(), tokens, [1], Mode.DECODE)
+        together = read(model, model.new_sequence(), tokens, [2, 3, 5, 6], Mode.VERIFY)
+    np.testing.assert_array_equal(together, alone)
+
+
 def test_rows_are_read_ahead_for_each_sequence_until_it_is_freed(monkeypatch):
     disk, rows_read, others = threading.Event(), [], set(threading.enumerate())
     slow = SimpleNamespace(gather=lambda numbers: disk.wait() and rows_read.append(len(numbers)))

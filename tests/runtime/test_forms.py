@@ -17,6 +17,8 @@ from strata_compile.runtime.reference import accuracy, reference, relative_error
 from strata_compile.runtime.verify import random_tokens
 from support.artifacts import GeneratedModel
 
+pytestmark = pytest.mark.usefixtures("windows_from_five_tokens")
+
 SHAPE = {"hidden": 256, "ffn": 96, "experts": 6, "top_k": 3}
 TYPES = [("Q4_K", "Q4_0", "Q8_0"), ("F16", "F16", "F16")]
 TOKENS = (1, 3, 8, 9, 37)

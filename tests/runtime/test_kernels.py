@@ -1,4 +1,4 @@
-"""Each variant of the kernels, for one token, a window, and a prompt's narrow and wide tiles.
+"""Each variant of the kernels, for one token, a few, a window, and a prompt's narrow and wide tiles.
 
 A test compiles as few kinds of layer as it can, so that xdist can spread the compiles.
 """
@@ -14,6 +14,7 @@ from strata_compile.codegen import build
 from strata_compile.codegen.candidates import candidates
 from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.codings import CODINGS
+from strata_compile.formats.form import Form
 from strata_compile.formats.models.synthetic import geometry
 from strata_compile.runtime.cuda.cards import visible_cards
 from strata_compile.runtime.cuda.context import Context
@@ -26,7 +27,9 @@ from support.calls import assert_right, in_calls_of
 from support.stand_in.machines import devices_for, gpu
 from support.uncompiled import uncompiled
 
-COUNTS = (1, 5, 20, 150)
+pytestmark = pytest.mark.usefixtures("windows_from_five_tokens")
+
+COUNTS = (1, 3, 5, 20, 150)
 _EVEN, _ODD = list(CODINGS)[::2], list(CODINGS)[1::2]
 # Each type once as up and once as down. Half of the layers have one type, which is a path of its own.
 EVERY_TYPE = [*((name,) * 3 for name in _EVEN), *zip(_EVEN, _ODD, [*_ODD[1:], _ODD[0]], strict=False)]
@@ -49,7 +52,8 @@ def right_answers(model, experts):
     ]
     for y in results:
         assert_right(y, first(len(y), expected))
-    np.testing.assert_array_equal(results[0], results[1])
+    for few in results[1:3]:
+        np.testing.assert_array_equal(few, results[0])
     if not expected.quantised:
         assert_floats_take_bfloat16_and_keep_tokens_apart(model, experts, *arrays)
     return np.concatenate(results)
@@ -60,7 +64,7 @@ def assert_floats_take_bfloat16_and_keep_tokens_apart(model, experts, x, ids, ro
     x = to_float32(to_stored(x, "bfloat16"), "bfloat16")
     expected = model.reference(0, x, ids, routing)
     x[0], x[1, 5] = 0, np.nan
-    for count in COUNTS[1:]:
+    for count in COUNTS[2:]:
         for dtype in ("bfloat16", "float16"):
             out, others = experts.buffer(x[:count]), (experts.buffer(each[:count]) for each in (ids, routing))
             y = experts.forward(0, experts.buffer(x[:count], dtype), *others, out=out).read()
@@ -100,6 +104,15 @@ def test_every_type(card, types):
 )
 def test_sizes_that_leave_a_tail(card, hidden, ffn, types):
     right_answers_hit_or_miss(one_layer(tuple(types.split()), hidden, ffn), card)
+
+
+@pytest.mark.parametrize("types", ["Q2_0 Q2_0 Q2_0", "IQ3_S IQ3_XXS Q6_K"])
+def test_a_few_tokens_blocks_take_several_turns_on_a_small_card(card, monkeypatch, types):
+    monkeypatch.setattr(Lane, "capacity", lambda *_: 10)
+    layers, form = [tuple(types.split())], Form(biased=True)
+    right_answers_hit_or_miss(
+        ModelInMemory(hidden=512, ffn=256, experts=8, top_k=2, layers=layers, form=form), card
+    )
 
 
 def test_a_token_too_large_for_shared_memory_takes_the_windows_kernels(card):

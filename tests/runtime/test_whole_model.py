@@ -30,9 +30,10 @@ QUANTISED = RandomModel(
 
 
 def window_kernels_as_for(size, monkeypatch):
-    """Only large matrices have a window's own kernel, and only with many experts do its tokens go apart."""
+    """Only large matrices have a window's own kernel, and only small experts' tokens always go apart."""
     if size == "large":
-        monkeypatch.setattr("strata_compile.codegen.dense.linear._MOST_REREAD_BYTES", 0)
+        monkeypatch.setattr("strata_compile.codegen.dense.linear._MOST_REREAD_WEIGHTS", 0)
+        monkeypatch.setattr("strata_compile.runtime.cuda.few_rows._LARGE_EXPERT_BYTES", 0)
     else:
         monkeypatch.setattr("strata_compile.runtime.cuda.few_rows._MOST_SHARED", 100)
 
