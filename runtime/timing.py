@@ -94,7 +94,7 @@ class LayerGraph:
 def time_decode(experts: Experts, weights: Weights) -> DecodeTiming:
     """The median over replays with uniform routing. An artifact that computes wrongly is not timed."""
     manifest = session_of(experts).backend.manifest
-    model, rng = manifest.model, np.random.default_rng(0)
+    model, rng = manifest.model.trunk, np.random.default_rng(0)
     x, _, routing = random_tokens(model, 1, np.arange(model.experts), rng)
     graph = LayerGraph(experts, experts.layers, x, routing)
 

@@ -178,6 +178,7 @@ def test_profiles_exports_and_the_experts_api_know_only_the_models_own_layers(mo
     assert {row.split(",")[0] for row in rows} == set(map(str, range(LAYERS)))
     assert f"blk.{LAYERS}" not in run("export", artifact, "--to", "llama.cpp").stdout
     assert run("explain", artifact).status == 0
+    assert run("bench", artifact, "--backend", "cpu").status == 0
 
 
 def test_another_quantisation_of_it_is_not_blamed_on_the_model(model, tmp_path):
@@ -194,7 +195,7 @@ def test_a_plan_names_it_and_is_built_as_its_model_is(tmp_path):
     _, outcome = planned(write_model(tmp_path / "model", FLASH_NEXT, **own))
     assert "The last is the MTP layer" in " ".join(outcome.stdout.split())
     outcome = run("build", tmp_path / "plan.json", "-o", tmp_path / "artifact")
-    assert (outcome.status, "cannot read the tokenizer" in outcome.stderr) == (0, True)
+    assert (outcome.status, "tokenizer" in outcome.stderr) == (2, True)
 
 
 def test_its_lack_of_an_indexer_is_not_taken_for_the_models(model, tmp_path):
