@@ -16,7 +16,6 @@ from strata_compile.engine.tools.history import (
     calling_of,
     definitions,
     with_parsed_calls,
-    with_tools_shown,
 )
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.tokenizer import Tokenizer
@@ -68,9 +67,9 @@ def encode_chat(
     calling = calling_of(source, tools, parallel) if tools else None
     escaper, field = Escaper(tokenizer), _reasoning_field(source)
     turns = [escaper.turn(_with_reasoning_in(field, turn)) for turn in with_parsed_calls(chat, source)]
-    variables = escaper.variables(_variables(tokenizer, source, template_kwargs) | {"tools": defined or None})
-    turns = with_tools_shown(as_the_template_reads(turns, source), variables["tools"], source)
-    render = partial(render_chat, tokenizer, **variables)
+    turns = as_the_template_reads(turns, source)
+    variables = _variables(tokenizer, source, template_kwargs) | {"tools": defined or None}
+    render = partial(render_chat, tokenizer, **escaper.variables(variables))
     try:
         rendered, phase = _up_to_the_answer(tokenizer, render, _with_every_instruction(render, turns))
     except TemplateRefusalError as error:
@@ -122,7 +121,7 @@ def _up_to_the_answer(tokenizer: Tokenizer, render: _Render, turns: list[_Turn])
             if end not in whole:
                 raise InputError("The model's chat template leaves out the assistant's last message.")
             return whole.partition(end)[0], "answer"
-    rendered = _with_an_open_turn(tokenizer, render, turns)
+    rendered = render(turns)
     if tags and rendered.rstrip().endswith(tags.opening):
         return (
             (rendered.rpartition(tags.opening)[0] + thought, "reasoning") if thought else (rendered, "opened")
@@ -130,17 +129,6 @@ def _up_to_the_answer(tokenizer: Tokenizer, render: _Render, turns: list[_Turn])
     if tags and not thought and rendered.rstrip().endswith(tags.closing):
         return rendered, "closed"
     return rendered + thought, "reasoning" if thought else "start"
-
-
-def _with_an_open_turn(tokenizer: Tokenizer, render: _Render, turns: list[_Turn]) -> str:
-    """After a result, Gemma's template ends a turn that had words beside its calls, and opens no other."""
-    rendered = render(turns)
-    ends = tuple(text for text, token in tokenizer.added_tokens.items() if token in tokenizer.stop_tokens)
-    if not (turns and turns[-1].get("role") == "tool" and rendered.rstrip().endswith(ends)):
-        return rendered
-    question = [{"role": "user", "content": "?"}]
-    asked, opened = render(question, add_generation_prompt=False), render(question)
-    return rendered + opened[len(asked) :] if opened.startswith(asked) else rendered
 
 
 def _with_every_instruction(render: _Render, turns: list[_Turn]) -> list[_Turn]:

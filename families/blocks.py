@@ -1,28 +1,37 @@
 """Runs of operators that several families share."""
 
-from strata_compile.families.builder import Chosen, Gating, Layer, Node
+from collections.abc import Callable
+
+from strata_compile.families.builder import AttentionGating, Builder, Chosen, Gating, Layer, Node
+from strata_compile.families.errors import NoFamilyError
 from strata_compile.families.keys import Keys
 from strata_compile.formats.graph.operators import Rotation
 
 _QKV_BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias")
+_LEAST_LIMIT = 0.28  # SiLU is never below minus this, so a clamp on both sides serves to cap it
 
 
 def attention(
     layer: Layer,
-    keys: Keys,
     x: Node,
     rotation: Rotation,
     *,
     scale: float | None = None,
     window: int | None = None,
     head_norms: bool = False,
+    whole_norms: bool = False,
     sinks: bool = False,
     biased: bool = False,
     gated: bool = False,
+    gating: AttentionGating | None = None,
     chosen: Chosen | None = None,
 ) -> Node:
-    """Grouped-query attention with its projections. Unless the model says, a bias in one layer is in all."""
-    builder, head_dim, kv_rows = layer.builder, keys.head_dim, keys.kv_heads * keys.head_dim
+    """Grouped-query attention with its projections. Unless the model says, a bias in one layer is in all.
+
+    `gated` is for a gate that lies in the queries' matrix, and `gating` for one with a matrix of its own.
+    """
+    builder, keys = layer.builder, layer.keys
+    head_dim, kv_rows = keys.head_dim, keys.kv_heads * keys.head_dim
     keys.require_usual("attention.value_length", head_dim)
 
     def has_bias(*names: str) -> bool:
@@ -37,12 +46,18 @@ def attention(
         )
         rows = {"attn_query": q_rows, "attn_k": kv_rows, "attn_v": kv_rows, "attn_query_gate": q_rows}
     q, k, v, *gate = (layer.linear(x, name, count, bias=bias) for name, count in rows.items())
-    if head_norms:
-        q, k = layer.norm(q, "attn_q_norm", head_dim), layer.norm(k, "attn_k_norm", head_dim)
+    if gating:
+        gate = [layer.linear(x, "attn_gate", q_rows if layer.rows("attn_gate") == q_rows else keys.heads)]
+    if head_norms or whole_norms:
+        width = None if whole_norms else head_dim
+        q, k = layer.norm(q, "attn_q_norm", width), layer.norm(k, "attn_k_norm", width)
     q, k = builder.rope(q, head_dim, rotation), builder.rope(k, head_dim, rotation)
     scale = scale or head_dim**-0.5
-    attended = layer.attend(q, k, v, *gate, scale=scale, window=window, sinks=sinks, chosen=chosen)
-    return layer.linear(attended, "attn_output", x.width, bias=has_bias("attn_output.bias"))
+    attended = layer.attend(
+        q, k, v, *gate, scale=scale, window=window, sinks=sinks, chosen=chosen, gating=gating or "sigmoid"
+    )
+    output_bias = keys.flag("attention.output_bias", has_bias("attn_output.bias"))
+    return layer.linear(attended, "attn_output", x.width, bias=output_bias)
 
 
 def gated_delta_net(
@@ -64,8 +79,44 @@ def gated_delta_net(
 
 
 def shared_expert(layer: Layer, x: Node, ffn: int, *, gated: bool = False) -> Node:
-    """SwiGLU. A gated one's share scales the last matrix's input and not its result, since that fuses."""
-    gate, up = layer.linears(x, {"ffn_gate_shexp": ffn, "ffn_up_shexp": ffn}, merged="ffn_gate_up_shexp")
+    return _swiglu(layer, x, ffn, "_shexp", gated=gated)
+
+
+def sigmoid_mixture(layer: Layer, x: Node, h: Node, *, shared_ffn: int = 0, normalise: bool = False) -> Node:
+    """x plus the experts' result for h, or a plain MLP's in a layer that has none.
+
+    The router's weights add up to one if the file says so, or with `normalise`.
+    """
+    keys = layer.keys
+    if layer.index < keys.count("leading_dense_block_count", 0) or layer.rows("ffn_down"):
+        return x + _swiglu(layer, h, keys.count("feed_forward_length"))
+    routing = layer.route(h, normalise=normalise or keys.flag("expert_weights_norm", False), sigmoid=True)
+    if shared_ffn:
+        x += shared_expert(layer, h, shared_ffn)
+    return x + layer.experts(h, routing) * (keys.optional_number("expert_weights_scale", layer.index) or 1)
+
+
+def head_with_draft(g: Builder, x: Node, block: Callable[[Layer, Node], Node]) -> Node:
+    """The logits. An MTP layer is one more `block`, which takes and gives rows after the last norm."""
+    last_norm = g.tensors.take("output_norm.weight", x.width)
+
+    def normed_block(layer: Layer, x: Node) -> Node:
+        return g.norm_by(block(layer, x), layer.weight_or("nextn.shared_head_norm", last_norm))
+
+    logits = g.head(g.norm_by(x, last_norm))
+    g.draft(lambda: g.norm_by(x, last_norm), normed_block, lambda _, hidden: hidden)
+    return logits
+
+
+def _swiglu(layer: Layer, x: Node, ffn: int, suffix: str = "", *, gated: bool = False) -> Node:
+    """A gated one's share scales the last matrix's input and not its result, since that fuses."""
+    rows = {f"ffn_gate{suffix}": ffn, f"ffn_up{suffix}": ffn}
+    gate, up = layer.linears(x, rows, merged=f"ffn_gate_up{suffix}")
     share = layer.linear(x, "ffn_gate_inp_shexp", 1) if gated else None
-    inner = gate.map("silu") * up
-    return layer.linear(inner * share.map("sigmoid") if share else inner, "ffn_down_shexp", x.width)
+    gate = gate.map("silu")
+    if limit := layer.keys.optional_number("swiglu_clamp_shexp", layer.index):
+        if limit < _LEAST_LIMIT:
+            raise NoFamilyError(layer.keys.source, f"it limits a SwiGLU to as little as {limit}")
+        gate, up = gate.map("clamp", constant=limit), up.map("clamp", constant=limit)
+    inner = gate * up
+    return layer.linear(inner * share.map("sigmoid") if share else inner, f"ffn_down{suffix}", x.width)

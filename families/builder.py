@@ -12,9 +12,11 @@ from strata_compile.families.tensors import NGRAM_TABLE, Parts, Tensors
 from strata_compile.formats.graph import operators as op
 
 Gating = Literal["silu", "sigmoid"]
+AttentionGating = Literal["sigmoid", "softplus"]
 _Part = Callable[["Layer", "Node"], "Node"]
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
+_SIGMOID = 2  # as a GGUF numbers the routers' functions
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,15 @@ class Layer:
     builder: Builder
     index: int
 
+    @property
+    def keys(self) -> Keys:
+        return self.builder.keys.of_layer(self.index)
+
+    def rows(self, name: str) -> int:
+        """Of one of its matrices, or zero if it lacks that."""
+        tensors, name = self.builder.tensors, self._named(f"{name}.weight")
+        return tensors.rows(name) if name in tensors else 0
+
     def norm(self, x: Node, name: str, width: int | None = None) -> Node:
         return self.builder.norm(x, self._named(name), width)
 
@@ -314,8 +325,9 @@ class Layer:
         window: int | None,
         sinks: bool,
         chosen: Chosen | None,
+        gating: AttentionGating,
     ) -> Node:
-        keys, tensors = self.builder.keys, self.builder.tensors
+        keys, tensors = self.keys, self.builder.tensors
         attend = partial(
             op.Attend,
             query=q.value,
@@ -330,6 +342,7 @@ class Layer:
             gate=gate.value if gate else None,
             blocks=chosen.blocks.value if chosen else None,
             block_tokens=chosen.block_tokens if chosen else 1,
+            gating=gating,
         )
         return self.builder.add(attend, q.width)
 
@@ -357,11 +370,18 @@ class Layer:
         )
         return self.builder.add(delta, gate.width)
 
-    def route(self, x: Node, *, normalise: bool, bias: bool = False) -> Routing:
-        keys = self.builder.keys
+    def route(self, x: Node, *, normalise: bool, bias: bool = False, sigmoid: bool = False) -> Routing:
+        keys, tensors = self.builder.keys, self.builder.tensors
         logits = self.linear(x, "ffn_gate_inp", keys.count("expert_count"), bias=bias)
         ids = self.builder.new_value(keys.count("expert_used_count"))
-        route = partial(op.Route, ids=ids.value, logits=logits.value, normalise=normalise)
+        route = partial(op.Route, ids=ids.value, logits=logits.value, normalise=normalise, sigmoid=sigmoid)
+        if sigmoid:
+            keys.require_usual("expert_gating_func", 0, _SIGMOID)
+            groups, kept = keys.expert_groups
+            added = tensors.take(self._named("exp_probs_b.bias"), logits.width)
+            route = partial(route, bias=added, groups=groups, kept_groups=kept)
+        else:
+            keys.require_usual("expert_group_count", 0, 1)
         return Routing(ids, self.builder.add(route, ids.width))
 
     def experts(self, x: Node, routing: Routing) -> Node:

@@ -18,6 +18,7 @@ class ModelType:
     # where they agree on it.
     names: Mapping[str, tuple[str, ...]]
     keys: Mapping[str, str] = field(default_factory=dict)  # from GGUF's to the config's
+    restated: Callable[[Keys], Mapping[str, object]] = lambda _: {}  # the config's, in their usual form
     derived: Callable[[Keys], Mapping[str, object]] = lambda _: {}  # more of GGUF's, from the config's
     rewrites: Mapping[str, Rewrite] = field(default_factory=dict)  # by GGUF name, without `blk.N.`
     outer_names: Mapping[str, str] = field(default_factory=dict)  # as `names`, for what follows the layers
@@ -29,6 +30,7 @@ class Family:
     build: Callable[[Builder, Keys], Node]
     model_types: Mapping[str, ModelType]
     biased_experts: bool = False
+    plain_layers: bool = False  # whether some may have a plain MLP in place of experts
     drafts: bool = False  # whether `build` adds the MTP layer, if the builder has one
 
 
@@ -45,6 +47,20 @@ def every_layer_slides(config: Keys) -> Mapping[str, object]:
     """For `derived`. The window is the config's `sliding_window`, if it has one."""
     slides = config.count("sliding_window", 0) > 0
     return {"attention.sliding_window_pattern": [slides] * config.count("num_hidden_layers")}
+
+
+def sliding_layers(config: Keys) -> Mapping[str, object]:
+    """For `derived`, from the config's `layer_types`."""
+    config.require_usual("layer_types", "sliding_attention", "full_attention")
+    if not isinstance(kinds := config.values.get("layer_types"), list):
+        return {}
+    return {"attention.sliding_window_pattern": [kind == "sliding_attention" for kind in kinds]}
+
+
+def mlp_names(suffix: str, *places: str) -> Mapping[str, tuple[str, ...]]:
+    """For `names`: the three matrices of a SwiGLU."""
+    roles = ("gate", "up", "down")
+    return {f"ffn_{role}{suffix}": tuple(f"{place}.{role}_proj" for place in places) for role in roles}
 
 
 def require_experts_in_every_layer(config: Keys) -> None:

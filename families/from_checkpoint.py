@@ -106,6 +106,7 @@ def checkpoint_headers(folder: Folder, entry: str, families: Iterable[Family]) -
 
 def _keys(settings: Settings, model_type: ModelType) -> Keys:
     config = Keys(settings.source, {**_DEFAULTS, **model_type.defaults, **settings.values}, str, False)
+    config = config.but(model_type.restated(config))
     experts = "num_local_experts" if "num_local_experts" in config else "num_experts"
     names = {**_KEYS, "expert_count": experts, **model_type.keys}
     rope = _rope_parameters(config, model_type)

@@ -24,7 +24,7 @@ _NOT_NEEDED = re.compile(r"(v|a|mm|mtp)\..*|.*\.input_scale")
 _TABLE = "token_embd.weight"
 _EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")
 # Settings that llama.cpp follows for any architecture, and their values in a model that does without.
-_USUAL = {"attention.causal": (True,), "attention.rope_pattern": (True,), "expert_group_count": (0, 1)}
+_USUAL = {"attention.causal": (True,), "attention.rope_pattern": (True,)}
 
 
 def gguf_headers(
@@ -55,7 +55,7 @@ def gguf_headers(
         if f"{scale.removesuffix('.scale')}.weight" in stored:
             raise NoFamilyError(source, f"no kernel takes a scale beside a dense matrix, as {scale} is")
     if not draft:
-        _require_experts(header, keys, tensors)
+        _require_experts(header, family, keys, tensors)
     if family.biased_experts:
         require_expert_biases(source, header.tensors)
     tokens = header.metadata.get("tokenizer.ggml.tokens")
@@ -64,11 +64,12 @@ def gguf_headers(
     return Headers(family, keys, tensors)
 
 
-def _require_experts(header: GgufHeader, keys: Keys, tensors: Tensors) -> None:
-    """In every layer, or else in none: a file may be there for its dense part alone."""
+def _require_experts(header: GgufHeader, family: Family, keys: Keys, tensors: Tensors) -> None:
+    """In every layer that should have them, or else in none: a file may be there for its dense part alone."""
     layers = {int(match[1]) for tensor in header.tensors if (match := _EXPERTS.fullmatch(tensor.name))}
-    for layer in range(keys.layer_count):
+    for layer in range(keys.count("leading_dense_block_count", 0) * family.plain_layers, keys.layer_count):
         if layers and layer not in layers:
-            if f"blk.{layer}.ffn_down.weight" in tensors:
+            if f"blk.{layer}.ffn_down.weight" not in tensors:
+                raise faulty(keys.source, f"tensor blk.{layer}.ffn_down_exps.weight is missing")
+            if not family.plain_layers:
                 raise NoFamilyError(keys.source, f"its layer {layer} has no experts")
-            raise faulty(keys.source, f"tensor blk.{layer}.ffn_down_exps.weight is missing")

@@ -1,10 +1,8 @@
 """gpt-oss: every other layer slides its window, attention has sinks, and every projection a bias."""
 
-from collections.abc import Mapping
-
 from strata_compile.families.blocks import attention
 from strata_compile.families.builder import Builder, Node
-from strata_compile.families.family import Family, ModelType
+from strata_compile.families.family import Family, ModelType, sliding_layers
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotation
 
@@ -15,17 +13,10 @@ def build(g: Builder, keys: Keys) -> Node:
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
         window = keys.window(layer.index, period=2)
-        x += attention(layer, keys, h, rotation, window=window, sinks=True, biased=biased)
+        x += attention(layer, h, rotation, window=window, sinks=True, biased=biased)
         h = layer.norm(x, "post_attention_norm")
         x += layer.experts(h, layer.route(h, normalise=True, bias=True))
     return g.head(g.norm(x, "output_norm"))
-
-
-def _derived(config: Keys) -> Mapping[str, object]:
-    config.require_usual("layer_types", "sliding_attention", "full_attention")
-    if not isinstance(kinds := config.values.get("layer_types"), list):
-        return {}
-    return {"attention.sliding_window_pattern": [kind == "sliding_attention" for kind in kinds]}
 
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -45,6 +36,6 @@ _MODEL_TYPE = ModelType(
         "ffn_gate_inp": ("mlp.router",),
     },
     keys={"attention.sliding_window_pattern": "layer_types"},
-    derived=_derived,
+    derived=sliding_layers,
 )
 FAMILY = Family("gpt-oss", build, {"gpt_oss": _MODEL_TYPE}, biased_experts=True)

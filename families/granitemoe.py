@@ -19,7 +19,7 @@ def build(g: Builder, keys: Keys) -> Node:
     shared_ffn = keys.count(_SHARED, None if g.tensors.in_some_layer("ffn_down_shexp.weight") else 0)
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
-        x += attention(layer, keys, h, rotation, scale=scale) * residual_scale
+        x += attention(layer, h, rotation, scale=scale) * residual_scale
         h = layer.norm(x, "ffn_norm")
         routing = layer.route(h, normalise=True)
         if shared_ffn:

@@ -1,7 +1,7 @@
 """A model's settings under GGUF's names, without the architecture's. An error uses the file's own name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ from strata_compile.families.errors import NoFamilyError, faulty
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.form import LARGEST
 from strata_compile.formats.models.settings import Settings
+
+_BY_LAYER = ("attention.head_count", "attention.head_count_kv")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class Keys:
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
+
+    def of_layer(self, layer: int) -> "Keys":
+        """With the layer's own counts of heads, where the file lists them."""
+        listed = [key for key in _BY_LAYER if isinstance(self.values.get(key), list)]
+        return self.but({key: self._entry(key, layer) for key in listed}) if listed else self
+
+    def but(self, changes: Mapping[str, object]) -> "Keys":
+        return replace(self, values={**self.values, **changes})
 
     def count(self, key: str, default: int | None = None) -> int:
         """Zero counts as absent. One given for each layer must be the same in all."""
@@ -95,6 +105,17 @@ class Keys:
         return self.count("attention.key_length", usual if implied else None)
 
     @cached_property
+    def expert_groups(self) -> tuple[int, int]:
+        """How many there are, and how many of them a token's experts come from."""
+        if (groups := self.count("expert_group_count", 1)) == 1:
+            return 1, 1
+        if self.count("expert_count") % groups:
+            raise self.wrong("expert_group_count", f"a divisor of the {self.count('expert_count'):,} experts")
+        if (kept := self.count("expert_group_used_count")) > groups:
+            raise self.wrong("expert_group_used_count", f"at most the {groups:,} groups")
+        return (groups, kept) if kept < groups else (1, 1)
+
+    @cached_property
     def delta_heads(self) -> tuple[int, int, int]:
         """A gated delta net's key heads, its value heads and their size. GGUF gives them Mamba's names."""
         key_heads, value_heads = self.count("ssm.group_count"), self.count("ssm.time_step_rank")
@@ -130,20 +151,25 @@ class Keys:
         """Of the blocks that the layer's indexer chooses among. Zero where it has none."""
         key = "attention.compress_ratios"
         size = self.count(key, 0 if self.from_gguf else None)
-        return 0 if size and isinstance(self.values[key], list) and not self._of_layer(key, layer) else size
+        return 0 if size and isinstance(self.values[key], list) and not self._entry(key, layer) else size
 
     def is_recurrent(self, layer: int) -> bool:
         """The last layer of each interval has full attention, unless the file lists the others."""
         if (key := "attention.recurrent_layers") in self:
-            return self._of_layer(key, layer)
+            return bool(self._entry(key, layer))
         return (layer + 1) % self.count("full_attention_interval", 4) != 0
 
-    def window(self, layer: int, period: int = 1) -> int | None:
+    def window(self, layer: int, period: int = 1, *, full_first: bool = False) -> int | None:
         """The last layer of each period sees everything, unless the file lists the layers that slide."""
         key = "attention.sliding_window_pattern"
         listed = isinstance(self.values.get(key), list)
-        slides = self._of_layer(key, layer) if listed else (layer + 1) % self.count(key, period)
+        slides = self._entry(key, layer) if listed else (layer + (not full_first)) % self.count(key, period)
         return self.count("attention.sliding_window") if slides else None
+
+    def optional_number(self, key: str, layer: int) -> float | None:
+        """Of all layers, or of each. Zero is none."""
+        value = self._entry(key, layer) if isinstance(self.values.get(key), list) else self.values.get(key)
+        return self.but({key: value}).number(key) if value else None
 
     def require_usual(self, key: str, *usual: object) -> None:
         """For a setting that changes the answer, and that no family follows. A list is of each layer's."""
@@ -156,10 +182,10 @@ class Keys:
             return faulty(self.source, f"{self.spelled(key)} is missing")
         return Settings(self.source, {}).wrong(self.spelled(key), self.values[key], wanted)
 
-    def _of_layer(self, key: str, layer: int) -> bool:
-        if not isinstance(flags := self.values[key], list) or layer >= len(flags):
+    def _entry(self, key: str, layer: int) -> object:
+        if not isinstance(entries := self.values[key], list) or layer >= len(entries):
             raise self.wrong(key, f"a list with an entry for each of the {self.layer_count} layers")
-        return bool(flags[layer])
+        return entries[layer]
 
     def _value(self, key: str, default: object) -> object:
         return self.values[key] if key in self else default

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from strata_compile.families.blocks import attention, gated_delta_net, shared_expert
+from strata_compile.families.blocks import attention, gated_delta_net, head_with_draft, shared_expert
 from strata_compile.families.builder import Builder, Layer, Node
-from strata_compile.families.family import Family, ModelType, require_experts_in_every_layer
+from strata_compile.families.family import Family, ModelType, mlp_names, require_experts_in_every_layer
 from strata_compile.families.keys import Keys
-from strata_compile.families.rope import read_rotation
+from strata_compile.families.rope import partial_rotation
 from strata_compile.families.tensors import Rewrite
-from strata_compile.formats.graph.operators import Rotation
 
 
 def hybrid(g: Builder, keys: Keys, *, tiled: bool, merged: bool) -> Node:
@@ -24,28 +24,15 @@ def hybrid(g: Builder, keys: Keys, *, tiled: bool, merged: bool) -> Node:
         if recurrent:
             x += gated_delta_net(layer, keys, h, tiled=tiled, merged=merged)
         else:
-            x += attention(layer, g.keys, h, rotation, head_norms=True, gated=True)
+            x += attention(layer, h, rotation, head_norms=True, gated=True)
         h = layer.norm(x, "post_attention_norm")
         routing = layer.route(h, normalise=normalise)
         x += shared_expert(layer, h, keys.count("expert_shared_feed_forward_length"), gated=True)
         return x + layer.experts(h, routing)
 
-    def draft_block(layer: Layer, x: Node) -> Node:
-        return g.norm_by(
-            block(layer, x, recurrent=False), layer.weight_or("nextn.shared_head_norm", last_norm)
-        )
-
     for layer in g.layers():
         x = block(layer, x, recurrent=keys.is_recurrent(layer.index))
-    last_norm = g.tensors.take("output_norm.weight", x.width)
-    logits = g.head(g.norm_by(x, last_norm))
-    g.draft(lambda: g.norm_by(x, last_norm), draft_block, lambda _, hidden: hidden)
-    return logits
-
-
-def partial_rotation(g: Builder, keys: Keys) -> Rotation:
-    keys.count("rope.dimension_count")  # without which the whole head would turn
-    return read_rotation(g, keys)
+    return head_with_draft(g, x, partial(block, recurrent=False))
 
 
 def build(g: Builder, keys: Keys) -> Node:
@@ -98,7 +85,7 @@ HYBRID = ModelType(
         "post_attention_norm": ("post_attention_layernorm",),
         "ffn_gate_inp": ("mlp.gate",),
         "ffn_gate_inp_shexp": ("mlp.shared_expert_gate",),
-        **{f"ffn_{role}_shexp": (f"mlp.shared_expert.{role}_proj",) for role in ("gate", "up", "down")},
+        **mlp_names("_shexp", "mlp.shared_expert"),
     },
     keys={
         "attention.recurrent_layers": "layer_types",

@@ -7,7 +7,8 @@ from strata_compile.families.blocks import attention, gated_delta_net, shared_ex
 from strata_compile.families.builder import Builder, Chosen, Gating, Layer, Mixed, Node
 from strata_compile.families.family import Family, ModelType
 from strata_compile.families.keys import Keys
-from strata_compile.families.qwen3next import hybrid_keys, partial_rotation, zero_centred
+from strata_compile.families.qwen3next import hybrid_keys, zero_centred
+from strata_compile.families.rope import partial_rotation
 from strata_compile.families.tensors import NGRAM_SCALE
 from strata_compile.formats.graph.operators import Rotation
 
@@ -23,7 +24,7 @@ def build(g: Builder, keys: Keys) -> Node:
             y = gated_delta_net(layer, keys, h.row, tiled=keys.from_gguf, gating=gating)
         else:
             chosen = _indexer(layer, g.keys, h.row, rotation)
-            y = attention(layer, g.keys, h.row, rotation, head_norms=True, gated=True, chosen=chosen)
+            y = attention(layer, h.row, rotation, head_norms=True, gated=True, chosen=chosen)
         h = layer.mix(g.spread(y, h), "hc_ffn")
         routing = layer.route(h.row, normalise=keys.flag("expert_weights_norm", True))
         y = shared_expert(layer, h.row, keys.count("expert_shared_feed_forward_length"), gated=True)

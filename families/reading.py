@@ -1,6 +1,18 @@
 """From what a user types as MODEL to its graph and its dense weights."""
 
-from strata_compile.families import gpt_oss, granitemoe, llama, qwen3moe, qwen3next, qwen4exp, qwen35moe
+from strata_compile.families import (
+    glm4moe,
+    gpt_oss,
+    granitemoe,
+    laguna,
+    llama,
+    minimax_m2,
+    qwen3moe,
+    qwen3next,
+    qwen4exp,
+    qwen35moe,
+    step35,
+)
 from strata_compile.families.builder import Builder
 from strata_compile.families.errors import NoFamilyError
 from strata_compile.families.family import Headers
@@ -17,13 +29,17 @@ from strata_compile.formats.models.pack import pack_layout
 from strata_compile.formats.models.source import locate
 
 FAMILIES = (
+    glm4moe.FAMILY,
     gpt_oss.FAMILY,
     granitemoe.FAMILY,
+    laguna.FAMILY,
     llama.FAMILY,
+    minimax_m2.FAMILY,
     qwen3moe.FAMILY,
     qwen3next.FAMILY,
     qwen35moe.FAMILY,
     qwen4exp.FAMILY,
+    step35.FAMILY,
 )
 
 

@@ -13,6 +13,7 @@ from strata_compile.formats.limits import MOST_WIDTH
 from strata_compile.formats.models.bounds import printable, require_within
 
 _DIVISORS = "rope_freqs.weight"  # how a GGUF holds Llama 3's scaling
+_BASE, _SLIDING_BASE, _TURNING = "rope.freq_base", "rope.freq_base_swa", "rope.dimension_count"
 _TYPE, _FACTOR, _ORIGINAL = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length"
 
 _Floats = NDArray[np.float64]
@@ -22,14 +23,42 @@ def read_rotation(
     g: Builder, keys: Keys, *, adjacent: bool = False, base: float | None = None, truncates: bool = True
 ) -> Rotation:
     """`base` and `truncates`, which rounds YaRN's range to whole pairs, are for a file that does not say."""
-    base = keys.number("rope.freq_base", base, above=1)
-    keys.require_usual("rope.freq_base_swa", keys.values.get("rope.freq_base"))
+    keys.require_usual(_SLIDING_BASE, keys.values.get(_BASE))
+    return _scaled(g, keys, keys.number(_BASE, base, above=1), adjacent=adjacent, truncates=truncates)
+
+
+def partial_rotation(g: Builder, keys: Keys) -> Rotation:
+    keys.count(_TURNING)  # without which the whole head would turn
+    return read_rotation(g, keys)
+
+
+def read_rotations(g: Builder, keys: Keys, *, halved: bool = False) -> tuple[Rotation, Rotation]:
+    """That of the layers that see everything, and the unscaled one of those that slide.
+
+    If `halved`, the first turns half as many numbers as the file says.
+    """
+    base, turning = (
+        own if own in keys else usual
+        for own, usual in ((_SLIDING_BASE, _BASE), (f"{_TURNING}_swa", _TURNING))
+    )
+    sliding = _rounded(_frequencies(keys, keys.number(base, above=1), turning), False, 1.0)
+    return _scaled(g, keys, keys.number(_BASE, above=1), share=2 if halved else 1), sliding
+
+
+def _frequencies(keys: Keys, base: float, key: str, share: int = 1) -> _Floats:
     require_within(keys.source, keys.head_dim, "numbers in a head", MOST_WIDTH)
-    turning = keys.count("rope.dimension_count", keys.head_dim)
-    if turning % 2 or turning > keys.head_dim:
-        key = "rope.dimension_count" if "rope.dimension_count" in keys else "attention.key_length"
-        raise keys.wrong(key, f"even, and at most a head's {keys.head_dim} numbers")
-    frequencies, scale = base ** (-np.arange(0, turning, 2) / turning), 1.0
+    turning = keys.count(key, keys.head_dim)
+    if turning % (2 * share) or turning > keys.head_dim:
+        rule = "even" if share == 1 else f"a multiple of {2 * share}"
+        key = key if key in keys else "attention.key_length"
+        raise keys.wrong(key, f"{rule}, and at most a head's {keys.head_dim} numbers")
+    return base ** (-np.arange(0, turning, 2 * share) / turning)
+
+
+def _scaled(
+    g: Builder, keys: Keys, base: float, *, adjacent: bool = False, truncates: bool = True, share: int = 1
+) -> Rotation:
+    frequencies, scale = _frequencies(keys, base, _TURNING, share), 1.0
 
     # Files from before the converter stated LongRoPE have just its factors.
     match "longrope" if "rope_factors_long.weight" in g.tensors else keys.text(_TYPE, "linear"):
@@ -48,11 +77,14 @@ def read_rotation(
             raise NoFamilyError(keys.source, f"no family has RoPE of the type {printable(kind[:60])}")
 
     if _DIVISORS in g.tensors:
-        divisors = g.tensors.numbers(_DIVISORS, len(frequencies))
+        divisors = g.tensors.numbers(_DIVISORS, share * len(frequencies))[: len(frequencies)]
         if not (np.isfinite(divisors) & (divisors > 0)).all():
             raise faulty(keys.source, f"tensor {_DIVISORS} must hold finite numbers above zero")
         frequencies /= divisors
-    scale *= keys.number("rope.scaling.attn_factor", 1.0)
+    return _rounded(frequencies, adjacent, scale * keys.number("rope.scaling.attn_factor", 1.0))
+
+
+def _rounded(frequencies: _Floats, adjacent: bool, scale: float) -> Rotation:
     with np.errstate(over="ignore"):  # the graph's checks refuse what is not finite
         return Rotation(tuple(float(str(each)) for each in frequencies.astype(np.float32)), adjacent, scale)
 

@@ -110,7 +110,7 @@ def _merge(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "merge",
         f"The slices of {_described(attend)}.",
-        _headers(attend, "slices", "merge"),
+        _headers(attend, "slices", "gate", "merge"),
         "merge",
         (Extent(attend.heads), ROWS, ONE),
         _MERGE_SHARES * cached_head_dim(attend) // 4,
@@ -136,7 +136,7 @@ def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "attend_prompt",
         f"Attention for a prompt, with {_described(attend)}.",
-        _headers(attend, "halves", "lines", "{}_copy", "prompt"),
+        _headers(attend, "halves", "gate", "lines", "{}_copy", "prompt"),
         "attend_prompt",
         (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
         tiling.warps * WARP,
@@ -151,7 +151,7 @@ def _sparse(step: Attention, at: Places, *, sliced: bool) -> Bound:
     return KernelSpec(
         "attend_sparse",
         f"Attention over chosen blocks of {attend.block_tokens}, with {_described(attend)}.",
-        _headers(attend, "halves", "slices", "lines", "{}_copy", "sparse"),
+        _headers(attend, "halves", "slices", "gate", "lines", "{}_copy", "sparse"),
         "attend_sparse",
         (
             Extent(attention_slices(attend) if sliced else 1),
@@ -191,7 +191,8 @@ def _cache_constants(attend: Attend, at: Places) -> tuple[tuple[str, Constant], 
         HEADS=attend.heads,
         KV_HEADS=attend.kv_heads,
         KV_BITS=KV_BITS[attend.kv_type],
-        GATED=attend.gate is not None,
+        GATES=0 if attend.gate is None else at.graph.widths[attend.gate],
+        SOFTPLUS_GATE=attend.gating == "softplus",
         WINDOW_LENGTH=attend.window or 0,
         CHOSEN=0 if attend.blocks is None else at.graph.widths[attend.blocks],
         BLOCK_TOKENS=attend.block_tokens,

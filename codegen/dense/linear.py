@@ -24,7 +24,7 @@ from strata_compile.codegen.tiling import choose_tilings
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.graph.fusion import Choice, Product, Projection
 from strata_compile.formats.graph.memory import input_types
-from strata_compile.formats.graph.operators import Weight
+from strata_compile.formats.graph.operators import ROUTE_EPSILON, Weight
 from strata_compile.formats.model import align
 from strata_compile.formats.program import Argument, Extent, Regime
 from strata_compile.formats.scratch import input_bytes
@@ -278,8 +278,12 @@ def _strand_constants(step: Projection, division: Division) -> tuple[tuple[str, 
 def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tuple[str, Constant], ...]:
     return constants(
         EXPERTS=at.graph.widths[step.products[0].out],
-        TOP_K=at.graph.widths[choice.ids],
-        NORMALISE=choice.normalise,
+        TOP_K=at.graph.widths[choice.route.ids],
+        NORMALISE=choice.route.normalise,
+        BY_SIGMOID=choice.route.sigmoid,
+        ROUTE_EPSILON=ROUTE_EPSILON,
+        GROUPS=choice.route.groups,
+        KEPT_GROUPS=choice.route.kept_groups,
         ROUTING_SCALE=float(choice.scale),
     )
 
@@ -304,7 +308,11 @@ def _product_arguments(step: Projection, at: Places) -> Arguments:
 
 
 def _choice_arguments(choice: Choice, at: Places) -> Arguments:
-    return {"int* ids": at.value(choice.ids), "float* routing": at.value(choice.weights)}
+    return {
+        "const float* choice_bias": at.weight(choice.route.bias),
+        "int* ids": at.value(choice.route.ids),
+        "float* routing": at.value(choice.route.out),
+    }
 
 
 def _shape(weight: Weight) -> str:

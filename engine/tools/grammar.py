@@ -22,8 +22,7 @@ from strata_compile.formats.errors import InputError
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # A tool's schema is written for no grammar, so keywords that llguidance lacks do not refuse the request.
 _TOOL_LAYOUT = _LAYOUT | {"lenient": True, "coerce_one_of": True}
-_BLANKS = r"/[ \n]{1,3}/?"
-_LINE_ENDS = r"/\n{1,2}/?"  # which follow a closing tag even where the prompt has written that
+_BLANKS = r"/[ \n]{1,2}/?"
 _GEMMA_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_CHARACTERS = 2**23  # of all rules. Each argument's may repeat its tool's definitions
 _TOO_LARGE = "The schema cannot be enforced, since it"
@@ -76,8 +75,6 @@ class _Grammar:
             header, end = map(self._literal, ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"))
             return f"({header} {thought} {end})?"
         tags = reasoning_tags(self._tokenizer) if self._tokenizer else None
-        if tags and phase == "closed":
-            return _LINE_ENDS
         if tags is None or phase not in ("start", "opened", "reasoning"):
             return ""
         if tags.closing in self._tokens:
@@ -134,9 +131,7 @@ class _Grammar:
         choices = (self._call(syntax, name, {**calling.tools[name], "type": "object"}) for name in names)
         call = self._rule(_either(choices))
         more = f"({self._literal(syntax.separator)} {call})*" if parallel and syntax is not HARMONY else ""
-        # Some models end their last call's line too, and must not then be held to another call.
-        end = syntax.closing or (syntax.separator if more else "")
-        return f"{self._literal(syntax.opening[0], ' ')} {call} {more} {self._literal(end)}"
+        return f"{self._literal(syntax.opening[0], ' ')} {call} {more} {self._literal(syntax.closing)}"
 
     def _call(self, syntax: Syntax, name: str, schema: Schema) -> str:
         _require_few_keys(schema)
@@ -160,10 +155,9 @@ class _Grammar:
 
     def _fields(self, fields: Fields, root: Schema) -> str:
         found, end = [], self._literal(fields.end)
-        optional = "" if fields.value.endswith("\n") else "\n"  # or the value's own could pass for it
         for key, schema in properties_of(root, root).items():
-            bare = self._literal(fields.key + key + fields.value, optional)
-            typed = self._literal(fields.key + key + (fields.json_value or fields.value), optional)
+            bare = self._literal(fields.key + key + fields.value, "")
+            typed = self._literal(fields.key + key + (fields.json_value or fields.value), "")
             choices = []
             for each in alternatives(schema, root):
                 types = types_of(each, root)

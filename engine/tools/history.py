@@ -34,7 +34,7 @@ def definitions(tools: Sequence[Mapping[str, Any]]) -> list[_Object]:
 
 
 def calling_of(template: str, tools: Sequence[Mapping[str, Any]], parallel: bool) -> Calling:
-    if not (_habits(template).shows_tools or _syntax_to_explain(template)):
+    if not _habits(template).shows_tools:
         raise InputError(f"The model's chat template has no place for tools. {_REMEDY}")
     if (syntax := syntax_of(template)) is None:
         raise InputError(f"The model's chat template writes calls of tools in an unknown syntax. {_REMEDY}")
@@ -86,34 +86,6 @@ def as_the_template_reads(turns: list[_Object], template: str) -> list[_Object]:
         if syntax is HARMONY and turn.get("thinking") and turn["content"]:  # it refuses a call with both
             turn |= {"thinking": f"{turn['thinking']}\n\n{turn['content']}", "content": ""}
     return turns if habits.shows_every_call or written else _one_call_a_turn(turns)
-
-
-def with_tools_shown(turns: list[_Object], tools: list[_Object] | None, template: str) -> list[_Object]:
-    """A template that leaves the list of tools to its caller gets it as a system message. All is escaped."""
-    if not tools or (syntax := _syntax_to_explain(template)) is None:
-        return turns
-    entries = (
-        f"### {each['name']}\nDescription: {each['description']}\n\n"
-        f"Parameters: {json.dumps(each['parameters'], ensure_ascii=False)}\n\n"
-        for each in (tool["function"] for tool in tools)
-    )
-    call = f"{syntax.begin[0]}NAME{syntax.named}ARGUMENTS{syntax.end}"
-    text = (
-        f"## Tools\nYou can call these tools:\n\n{''.join(entries)}"
-        f"Write calls in exactly this form:\n{syntax.opening[0]}{call}{syntax.closing}\n\n"
-        "NAME is a tool's name, and ARGUMENTS is a JSON object that follows its parameters. "
-        f"Further calls go before {syntax.closing}."
-    )
-    at = next(
-        (at for at, turn in enumerate(turns) if turn.get("role") not in ("system", "developer")), len(turns)
-    )
-    return [*turns[:at], {"role": "system", "content": text}, *turns[at:]]
-
-
-def _syntax_to_explain(template: str) -> Syntax | None:
-    habits, syntax = _habits(template), syntax_of(template)
-    takes_calls = habits.shows_calls and habits.shows_results and not habits.shows_tools
-    return syntax if syntax and syntax.caller_lists_tools and takes_calls else None
 
 
 def _part(text: str) -> _Object:

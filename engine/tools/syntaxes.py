@@ -37,7 +37,6 @@ class Syntax:
     closing: str = ""
     ids: Literal["any", "nine characters", "name and number"] = "any"
     ends_reasoning: bool = False  # these models may call without closing their reasoning
-    caller_lists_tools: bool = False  # these models read them in a system message that no template writes
 
     @property
     def starts(self) -> Spellings:
@@ -68,7 +67,6 @@ _DEEPSEEK = Syntax(
     named="<｜tool▁sep｜>",
     end="<｜tool▁call▁end｜>",
     closing="<｜tool▁calls▁end｜>",
-    caller_lists_tools=True,
 )
 _MISTRAL = Syntax(
     "Mistral",

@@ -67,9 +67,7 @@ class Product:
 class Choice:
     """A Route, whose weights are also scaled."""
 
-    ids: Value
-    weights: Value
-    normalise: bool
+    route: Route
     scale: float = 1.0
 
 
@@ -154,7 +152,7 @@ def reads(step: Step) -> set[Value]:
 def writes(step: Step) -> list[Value]:
     match step:
         case Projection():
-            chosen = [step.choice.ids, step.choice.weights] if step.choice else []
+            chosen = [step.choice.route.ids, step.choice.route.out] if step.choice else []
             normed = [] if step.normed is None else [step.normed]
             return [*normed, *(product.out for product in step.products), *chosen]
         case Attention():
@@ -278,7 +276,7 @@ class _Fusion:
         choice = None
         if routers:  # alone, so that the experts wait for nothing else
             router, route = routers[0]
-            linears, choice = [router], Choice(route.ids, route.out, route.normalise)
+            linears, choice = [router], Choice(route)
             self._joined.add(route.out)
         products = []
         for linear in linears:
@@ -294,7 +292,7 @@ class _Fusion:
         for place, step in enumerate(self._steps):
             if not isinstance(step, Projection) or not (choice := step.choice):
                 continue
-            if choice.weights == experts.weights and len(self._readers[choice.weights]) == 1:
+            if choice.route.out == experts.weights and len(self._readers[experts.weights]) == 1:
                 out, scale = self._scaled(out)  # it goes into the weights
                 self._steps[place] = replace(step, choice=replace(choice, scale=scale))
         out, addend = self._summed(out)

@@ -35,12 +35,12 @@ from strata_compile.formats.limits import MOST_TOP_K
 _MOST_HEADS = 256  # each has a ticket for each row of a window
 _HEAD_STEP, _MOST_HEAD_DIM = 8, 256
 _DELTA_HEAD_DIMS, _MOST_TAPS = (32, 64, 128), 8  # a block holds a head's state in its registers
-_MOST_ROUTED_EXPERTS = 1 << 12  # a warp holds their logits in its registers
+_MOST_ROUTED_EXPERTS, _MOST_GROUPS = 1 << 12, 16  # a warp holds their scores in its registers
 _MOST_WINDOW = 1 << 30  # kernels add it to a position in 32 bits
 _MOST_INDEX_HEADS, _MOST_CHOSEN_BLOCKS = 16, 4096  # a CPU thread keeps the best blocks in its scratch
 _MOST_STREAMS, _MOST_STREAM_WIDTH, _MOST_RANK = 8, 8192, 2048  # a block holds a stream in shared memory
 _MOST_NGRAM_TOKENS, _MOST_NGRAM_WIDTH = 8, 8192
-_INPUTS = {"add": 2, "multiply": 2, "scale": 1, "sigmoid": 1, "silu": 1}
+_INPUTS = {"add": 2, "multiply": 2, "scale": 1, "clamp": 1, "sigmoid": 1, "silu": 1}
 
 Faults = Iterator[str]
 
@@ -99,19 +99,31 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
                 yield f"has {len(widths)} inputs for {operator.function!r:.20}"
             spreads = operator.function == "multiply" and widths[1] == 1
             yield from _wide(widths[:1] if spreads else widths, out)
-            if not are_finite([operator.constant]) or (
-                operator.function != "scale" and operator.constant != 1
+            allowed = {"scale": True, "clamp": operator.constant > 0}
+            if not are_finite([operator.constant]) or not allowed.get(
+                operator.function, operator.constant == 1
             ):
                 yield f"has a constant of {operator.constant}"
         case Route():
             yield from _wide([graph.widths[operator.ids]], out)
-            if widths[0] > _MOST_ROUTED_EXPERTS:
-                yield f"chooses among {widths[0]:,} experts, and kernels take up to {_MOST_ROUTED_EXPERTS:,}"
-            if out > min(widths[0], MOST_TOP_K):
-                yield f"chooses {out:,} of {widths[0]:,} experts"
+            yield from _route(operator, out, *widths)
         case Experts():
             yield from _wide(widths[:1], out)
             yield from _wide(widths[1:2], widths[2])
+
+
+def _route(route: Route, top_k: int, experts: int) -> Faults:
+    if experts > _MOST_ROUTED_EXPERTS:
+        yield f"chooses among {experts:,} experts, and kernels take up to {_MOST_ROUTED_EXPERTS:,}"
+    if not 0 < route.kept_groups <= route.groups <= _MOST_GROUPS:
+        yield f"keeps {route.kept_groups:,} of {route.groups:,} groups, and kernels take up to {_MOST_GROUPS}"
+    if route.groups > 1 and (experts % route.groups or experts == route.groups):
+        yield f"has {experts:,} experts in {route.groups} groups"
+    if top_k > min(among := experts // route.groups * route.kept_groups, MOST_TOP_K):
+        yield f"chooses {top_k:,} of {among:,} experts"
+    if not route.sigmoid and (route.bias or route.groups > 1):
+        yield "has a bias or groups, and no sigmoid"
+    yield from _shaped(route.bias, experts)
 
 
 def _attend(attend: Attend, out: int, *widths: int) -> Faults:
@@ -121,7 +133,8 @@ def _attend(attend: Attend, out: int, *widths: int) -> Faults:
             f"and kernels take equal groups of up to {_MOST_HEADS} in all"
         )
     yield from _head_dim(attend.head_dim)
-    yield from _wide([out, widths[0], *widths[3:]], attend.heads * attend.head_dim)
+    gates = (width for width in widths[3:] if width != attend.heads)
+    yield from _wide([out, widths[0], *gates], attend.heads * attend.head_dim)
     yield from _wide(widths[1:3], attend.kv_heads * attend.head_dim)
     yield from _shaped(attend.sinks, attend.heads)
     if attend.scale <= 0 or not are_finite([2 * attend.scale]):  # kernels multiply it by log₂ e

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from strata_compile.formats.kv_types import KvType
 
 Value = int
-Function = Literal["add", "multiply", "scale", "sigmoid", "silu"]
+Function = Literal["add", "multiply", "scale", "clamp", "sigmoid", "silu"]
 
 DELTA_EPSILON = 1e-6
 LEAST_AGREEMENT = 1e-6
+ROUTE_EPSILON = 1e-20
 
 
 @dataclass(frozen=True)
@@ -159,10 +160,11 @@ class Attend(_Operator):
     scale: float  # of the scores
     window: int | None = None  # a row sees so many positions, its own included
     sinks: Weight | None = None  # for each head, one more score, which has no value and is not scaled
-    gate: Value | None = None  # its sigmoid multiplies the result
+    gate: Value | None = None  # its `gating` multiplies the result, number by number or head by head
     blocks: Value | None = None  # of an Index: a row sees just those, and what follows the last whole block
     block_tokens: int = 1
     kv_type: KvType = "f16"
+    gating: Literal["sigmoid", "softplus"] = "sigmoid"
     kind: Literal["attend"] = "attend"
 
 
@@ -270,9 +272,8 @@ class Recall(_Operator):
 
 @dataclass(frozen=True)
 class Map(_Operator):
-    """Number by number. "add" and "multiply" take two values, and "scale" multiplies one by `constant`.
-
-    The second value of "multiply" may have a width of 1.
+    """Number by number. "add" and "multiply" take two values, and the second of "multiply" may have a
+    width of 1. "scale" multiplies by `constant`, and "clamp" keeps within ±`constant`.
     """
 
     function: Function
@@ -286,11 +287,19 @@ class Route(_Operator):
     """`ids` gets the experts with the largest logits, as int32: the largest first, of equals the lower id.
 
     `out` gets their softmax, which is over those alone if `normalise` is set, and else over all.
+
+    With `sigmoid`, the choice goes by the logits' sigmoids plus `bias`, and `out` gets the sigmoids alone:
+    over their sum plus ROUTE_EPSILON if `normalise` is set. The experts lie in `groups` equal runs, and are
+    chosen from the `kept_groups` whose two best add up to the most.
     """
 
     ids: Value
     logits: Value
     normalise: bool
+    sigmoid: bool = False
+    bias: Weight | None = None
+    groups: int = 1
+    kept_groups: int = 1
     kind: Literal["route"] = "route"
 
 

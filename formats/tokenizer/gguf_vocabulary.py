@@ -41,9 +41,7 @@ def gguf_tokenizer(keys: GgufKeys) -> Tokenizer:
 
 
 def build_pipeline(keys: GgufKeys) -> tokenizers.Tokenizer:
-    if (model := keys.get(_MODEL, str)) in ("none", "no_vocab"):
-        raise keys.unusable(_MODEL, "so the file has no tokenizer")
-    if (build := _PIPELINES.get(model)) is None:
+    if (build := _PIPELINES.get(keys.get(_MODEL, str))) is None:
         raise _unknown(keys, _MODEL, "only gpt2 (byte-level BPE), llama (SentencePiece) and gemma4 are known")
     _refuse(keys, "normalizer.lowercase", "normalizer.strip_accents")
     tokens, types = _vocabulary(keys)

@@ -31,6 +31,7 @@ from strata_compile.runtime.cpu.native import (
     ints_at,
     longs_at,
     native,
+    softplus,
 )
 from strata_compile.runtime.cpu.tasks import NO_TASK
 
@@ -112,7 +113,7 @@ def _describe(delta: Any, head: int, first: int, position: int, record: int) -> 
     alphas = _input(delta, first, position, delta["alpha"], heads, delta["channels"])
     betas = _input(delta, first, position, delta["beta"], heads, delta["channels"] + heads)
     alpha = floats_at(alphas)[head] + floats_at(delta["alpha_bias"])[head]
-    log_decay = floats_at(delta["rate"])[head] * (max(alpha, 0) + math.log1p(exp(-abs(alpha))))
+    log_decay = floats_at(delta["rate"])[head] * softplus(alpha)
     floats_at(record + DECAY_AT)[0] = 0 if log_decay < _LEAST_LOG_DECAY else math.exp(log_decay)
     floats_at(record + BETA_AT)[0] = _ONE / (_ONE + exp(-floats_at(betas)[head]))
 

@@ -21,7 +21,7 @@ ADD, MULTIPLY, SCALE, SIGMOID, SILU = range(5, 10)
 ROUTE = 10  # from `size` logits x, with the ids going to `y`; `flag` to normalise
 PREPARE = 11  # the `size` floats of x for the matrix, listing where they are in `y`
 COMBINE = 12  # `count` rows x of experts, by the weights y
-WEIGH = 13  # x times the one number in a row of y
+WEIGH = 13  # each run of `size` in x, times its number in y
 REMEMBER = 14  # a Delta's, a Recall's or a Draft's inputs, to the ring of the row's sequence
 SPREAD = 15  # x of `size` to each of the `count` streams y, by the shares z
 # A Mix of `count` streams. The first two prepare their results too, in z, as PREPARE does.
@@ -32,6 +32,8 @@ AGREE, CONVOLVE = 19, 20  # a Recall's two gains, for streams of `size`, with `c
 CACHE_KEYS, CHOOSE = 21, 22  # an Index's keys y and queries x, with `constant` as epsilon
 PREVIOUS = 28  # a Draft's rows, from x and the ring
 PLACE = 29  # `size` floats of x, whose rows have `count`; through the norm `vector` if there is one
+CLAMP, SOFTPLUS = 30, 31
+ROUTE_BY_SIGMOID = 32  # as ROUTE, with the bias `vector`, among the best `z` of `count` groups
 # These have tasks of their own.
 LINEAR = 23  # of the prepared inputs that `x` lists
 APPEND = 24  # keys y and values z to the cache

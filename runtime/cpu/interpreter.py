@@ -16,7 +16,8 @@ from strata_compile.runtime.cpu.instructions import (
     matrix_at,
     row_at,
 )
-from strata_compile.runtime.cpu.native import copy_floats, exp, floats_at, ints_at, native, now_us
+from strata_compile.runtime.cpu.native import copy_floats, exp, floats_at, ints_at, native, now_us, softplus
+from strata_compile.runtime.cpu.routing import route
 from strata_compile.runtime.cpu.strips import (
     MOST_INPUTS,
     SUMS_BYTES,
@@ -132,35 +133,16 @@ def _run_row(o: Any, row: int, own: int) -> None:
         copy_floats(x, out, width)
         for at in range(0, 4 * width, 4 * size):
             turn(floats_at(out + at), floats_at(o["y"] + 8 * row * o["count"]), o["count"], o["flag"])
-    elif kind == kinds.ROUTE:
-        _route(o, floats_at(o["x"] + 4 * row * size), ints_at(o["y"] + 4 * row * width), floats_at(out))
+    elif kind in (kinds.ROUTE, kinds.ROUTE_BY_SIGMOID):
+        route(o, row, own)
     elif kind == kinds.PREPARE:
         prepare_row(matrix_at(o["matrix"]), o["x"] + 4 * row * size, row, o["out"], o["y"])
     elif kind == kinds.COMBINE:
         pair = row * o["count"]
         _combine(o, floats_at(o["x"] + 4 * pair * width), floats_at(o["y"] + 4 * pair), floats_at(out))
     else:
-        y = o["y"] + 4 * row * (1 if kind == kinds.WEIGH else width)
+        y = o["y"] + 4 * row * (width // size if kind == kinds.WEIGH else width)
         _map(o, floats_at(x), floats_at(y), floats_at(out))
-
-
-@native
-def _route(o: Any, logits: Any, ids: Any, weights: Any) -> None:
-    """An insertion sort that keeps its first few. Whatever the logits are, the ids are distinct experts."""
-    top_k, experts = o["width"], o["size"]
-    for expert in range(experts):
-        place = min(expert, top_k)
-        while place and logits[expert] > logits[ids[place - 1]]:
-            if place < top_k:
-                ids[place] = ids[place - 1]
-            place -= 1
-        if place < top_k:
-            ids[place] = expert
-    peak, total = logits[ids[0]], np.float32(0)
-    for n in range(top_k if o["flag"] else experts):
-        total += exp(logits[ids[n] if o["flag"] else n] - peak)
-    for k in range(top_k):
-        weights[k] = exp(logits[ids[k]] - peak) / total
 
 
 @native
@@ -184,9 +166,17 @@ def _map(o: Any, x: Any, y: Any, out: Any) -> None:
         for i in range(width):
             out[i] = x[i] * y[i]
     elif kind in (kinds.SCALE, kinds.WEIGH):
-        factor = constant if kind == kinds.SCALE else y[0]
+        size = width if kind == kinds.SCALE else o["size"]
+        for run in range(width // size):
+            factor = constant if kind == kinds.SCALE else y[run]
+            for i in range(run * size, (run + 1) * size):
+                out[i] = x[i] * factor
+    elif kind == kinds.CLAMP:
         for i in range(width):
-            out[i] = x[i] * factor
+            out[i] = constant if x[i] > constant else -constant if x[i] < -constant else x[i]
+    elif kind == kinds.SOFTPLUS:
+        for i in range(width):
+            out[i] = softplus(x[i])
     else:
         for i in range(width):
             out[i] = (x[i] if kind == kinds.SILU else _ONE) / (_ONE + exp(-x[i]))

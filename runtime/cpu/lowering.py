@@ -31,7 +31,9 @@ _MAPS = {
     "add": kinds.ADD,
     "multiply": kinds.MULTIPLY,
     "scale": kinds.SCALE,
+    "clamp": kinds.CLAMP,
     "sigmoid": kinds.SIGMOID,
+    "softplus": kinds.SOFTPLUS,
     "silu": kinds.SILU,
 }
 
@@ -190,13 +192,15 @@ class Lowered:
                     out = self._buffers[o.out] + 4 * n * size
                     emit(kinds.PLACE, out=out, x=x, size=size, count=size, function=function)
             case op.Map(function="multiply") if widths[o.inputs[1]] == 1:
-                emit(kinds.WEIGH)
+                emit(kinds.WEIGH, size=width)
             case op.Map():
                 emit(_MAPS[o.function], constant=o.constant)
             case op.Route():
                 self._values[o.ids] = ids = self.ids[self._routes[o.ids]].ctypes.data
                 self.routers.append(len(self._records))
-                emit(kinds.ROUTE, y=ids, size=widths[o.logits], flag=o.normalise)
+                kind = kinds.ROUTE_BY_SIGMOID if o.sigmoid else kinds.ROUTE
+                choice = {"vector": space.vector(o.bias), "count": o.groups, "z": o.kept_groups}
+                emit(kind, y=ids, size=widths[o.logits], flag=o.normalise, **choice)
             case op.Experts():
                 rows = space.take(4 * widths[o.ids] * width)
                 self.experts.append((len(self._records), o.layer))
@@ -234,10 +238,11 @@ class Lowered:
         if attend.gate is None:
             emit(kinds.ATTEND, **fields)
             return
-        attended, shares = space.take(4 * width), space.take(4 * width)
+        gates = self._graph.widths[attend.gate]
+        attended, shares = space.take(4 * width), space.take(4 * gates)
         emit(kinds.ATTEND, out=attended, **fields)
-        emit(kinds.SIGMOID, out=shares, x=gate_and_blocks[0])
-        emit(kinds.MULTIPLY, x=attended, y=shares)
+        emit(_MAPS[attend.gating], out=shares, width=gates, x=gate_and_blocks[0])
+        emit(kinds.MULTIPLY if gates == width else kinds.WEIGH, x=attended, y=shares, size=width // gates)
         space.give_back(attended, shares)
 
     def _lower_mix(self, mix: op.Mix, emit: _Emit, width: int) -> None:

@@ -1,6 +1,7 @@
 """What numba lacks for threads that run without the GIL: atomics, raw addresses and the system's calls."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -150,6 +151,11 @@ def dot(x: Any, y: Any, size: int) -> Any:
     for i in range(size):
         total += x[i] * y[i]
     return total
+
+
+@native
+def softplus(x: Any) -> Any:
+    return max(x, 0) + math.log1p(exp(-abs(x)))
 
 
 class Bell:

@@ -100,14 +100,14 @@ struct Lines {
     // The result of one of the lane's lines, through its gate. The whole warp must call it.
     INLINE void store(const Arguments& a, int tile, int half, size_t row, int head, bool wanted) const {
         const float sink = a.sinks ? fast_exp2(fmaf(__ldg(a.sinks + head), LOG2_E, -peaks[tile][half])) : 0;
-        const float factor = __fdividef(1, lanes_float_sum<4>(totals[tile][half]) + sink);
+        const float factor = __fdividef(HAS_HEAD_GATES ? share_of(head_gate(a, row, head)) : 1, lanes_float_sum<4>(totals[tile][half]) + sink);
         const size_t at = row * (ceil_div(HEADS * HEAD_DIM, WARP) * WARP) + head * HEAD_DIM + threadIdx.x % 4 * 2;
 #pragma unroll
         for (int n = 0; n < HEAD_DIM / 8; n++) {
             float2 factors = {factor, factor};
-            if constexpr (GATED) {
+            if constexpr (HAS_NUMBER_GATES) {
                 const float2 gate = __ldcg((const float2*)(a.gate + at + 8 * n));
-                factors = {factor * sigmoid(gate.x), factor * sigmoid(gate.y)};
+                factors = {factor * share_of(gate.x), factor * share_of(gate.y)};
             }
             if (wanted) *(float2*)(a.y + at + 8 * n) = {factors.x * sums[tile][n][2 * half], factors.y * sums[tile][n][2 * half + 1]};
         }

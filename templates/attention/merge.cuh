@@ -14,7 +14,8 @@ INLINE void merge(const Arguments& a) {
 
     const int at = (blockIdx.y * STRIDE + head * HEAD_DIM) / 4 + quad;
     const bool stores = share == 0 && 4 * quad < HEAD_DIM;
-    const float4 gate = GATED && stores ? __ldcg((const float4*)a.gate + at) : float4{};
+    float4 gate = HAS_NUMBER_GATES && stores ? __ldcg((const float4*)a.gate + at) : float4{};
+    if constexpr (HAS_HEAD_GATES) gate.x = gate.y = gate.z = gate.w = head_gate(a, blockIdx.y, head);
     const Partial* slices = slices_of(a, blockIdx.y, head) + share;
     Merged::of<ceil_div(SLICES, SHARES)>(slices, SHARES, ceil_div(span.slices - share, SHARES), quad).store(shares[share], quad);
     __syncthreads();
@@ -22,5 +23,5 @@ INLINE void merge(const Arguments& a) {
     const Merged all = Merged::of<SHARES>(shares, 1, SHARES, quad);
     const float total = all.total + fast_exp2(fmaf(sink, LOG2_E, -all.peak));
     const float4 result = all.sums * __fdividef(1, total);
-    ((float4*)a.y)[at] = GATED ? result * float4{sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)} : result;
+    ((float4*)a.y)[at] = GATES ? result * float4{share_of(gate.x), share_of(gate.y), share_of(gate.z), share_of(gate.w)} : result;
 }

@@ -21,7 +21,7 @@ INLINE float recent_input(const State& state, int position, int place) {
 }
 
 // The share of a head's state that outlasts a token.
-INLINE float log_of_kept_share(float biased_alpha, float rate) { return rate * (biased_alpha > 20 ? biased_alpha : log1pf(__expf(biased_alpha))); }
+INLINE float log_of_kept_share(float biased_alpha, float rate) { return rate * softplus(biased_alpha); }
 
 // What the output's gate lets through.
 INLINE float gate_share(float gate) { return SILU_GATE ? silu(gate) : sigmoid(gate); }

@@ -1,6 +1,7 @@
 // One row through the router. The block that ends last makes the choice, which saves a launch.
 
 template <class M> INLINE void route_one(const Arguments& a) {
+    if (BY_SIGMOID && a.choice_bias && blockIdx.x == 0 && threadIdx.x < LANE_LOGITS) prefetch_line(a.choice_bias + threadIdx.x * WARP);
     linear_one<M>(a);
     if (threadIdx.x >= WARP) return;
     __syncwarp();

@@ -1,13 +1,14 @@
 // A function of each number that no other kernel has taken in. The grid is (QUADS / threads, rows).
 // With SPREADS, `other` has one number for a whole row.
 
-enum Function { ADD, MULTIPLY, SCALE, SIGMOID, SILU };
+enum Function { ADD, MULTIPLY, SCALE, CLAMP, SIGMOID, SILU };
 
 template <Function FUNCTION> INLINE float apply(float x, float other) {
     switch (FUNCTION) {
         case ADD: return x + other;
         case MULTIPLY: return x * other;
         case SCALE: return x * CONSTANT;
+        case CLAMP: return x > CONSTANT ? CONSTANT : x < -CONSTANT ? -CONSTANT : x;
         case SIGMOID: return sigmoid(x);
         default: return silu(x);
     }

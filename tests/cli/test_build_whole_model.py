@@ -71,12 +71,9 @@ def test_a_file_of_experts_alone_needs_dense_and_a_description_needs_the_file(tm
     assert "as --model" in build("qwen3.8-flash-next-q2_0", tmp_path, *CARD)[1]
 
 
-@pytest.mark.parametrize(
-    ("key", "value"), [("tokenizer.ggml.model", "none"), ("tokenizer.ggml.merges", None)]
-)
-def test_a_tokenizer_that_cannot_be_read_is_named_at_the_build(tmp_path, key, value):
-    artifact, said = build(write_model(tmp_path, keys={key: value}), tmp_path, *CARD)
-    assert "cannot read the tokenizer" in said and key in said and artifact.targets[0].program
+def test_a_tokenizer_that_cannot_be_read_is_named_at_the_build(tmp_path):
+    artifact, said = build(write_model(tmp_path, keys={"tokenizer.ggml.merges": None}), tmp_path, *CARD)
+    assert "cannot read the tokenizer" in said and "ggml.merges" in said and artifact.targets[0].program
 
 
 @pytest.mark.parametrize(

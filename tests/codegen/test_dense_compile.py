@@ -32,6 +32,10 @@ OTHER_HEADS = [
         streams=4, mix=(320, "Q8_0", "BF16"), index=(4, 128, 4, 512), ngrams=("IQ4_NL", 160),
         types=("Q8_0",) * 6,
     ),
+    RandomModel(
+        heads=96, kv_heads=8, head_dim=128, windows=(None, 512), head_gates="softplus", router=(8, 4),
+        experts=256, top_k=8, plain_layers=1,
+    ),
 ]  # fmt: skip
 
 

@@ -12,7 +12,15 @@ from strata_compile import engine
 from strata_compile.runtime import InputError, StrataError
 from support.answers import CHAT, CHAT_TEXT, QUESTION, Talker
 from support.artifacts import build_for
-from support.family_models import ARCHITECTURES, EXPERTS, HIDDEN, LAYERS, model_tensors, write_model
+from support.family_models import (
+    ARCHITECTURES,
+    BY_SIGMOID,
+    EXPERTS,
+    HIDDEN,
+    LAYERS,
+    model_tensors,
+    write_model,
+)
 from support.stand_in.machines import devices_like_the_card_at_hand
 
 ALL = LAYERS * EXPERTS
@@ -24,7 +32,7 @@ def model(talker):
         yield loaded
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *BY_SIGMOID])
 def test_every_family_answers_as_its_graph_does(tmp_path, architecture):
     talker = Talker(tmp_path, architecture)
     with engine.load(talker.artifact(), backend="cpu") as model:

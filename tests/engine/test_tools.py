@@ -1,16 +1,18 @@
 import json
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 
 from strata_compile.engine.chat import encode_chat
+from strata_compile.engine.grammar import Grammars
 from strata_compile.engine.prompt import EncodedPrompt
 from strata_compile.engine.reasoning import reasoning_tags
 from strata_compile.engine.tools.calls import Calling
 from strata_compile.engine.tools.grammar import grammar_for
 from strata_compile.formats.errors import InputError
-from support.tool_calls import BY_NAME, allows, calls_in, grammars, streamed, tokenizer_for
+from support.tool_calls import BY_NAME, calls_in, streamed, tokenizer_for
 
 EDIT = {
     "properties": {
@@ -67,9 +69,15 @@ def test_what_only_looks_like_a_call_is_text(name, call):
     assert streamed(tokenizer, Calling(BY_NAME[name], TOOLS), tokenizer.encode_plain(call)) == ("", call, [])
 
 
+@cache
+def grammars(name):
+    tokenizer = tokenizer_for(name)
+    return Grammars(tokenizer, max(tokenizer.added_tokens.values()) + 1)
+
+
 def random_answer(name, text, seed):
     """Any that the grammar allows. Markers are likelier than others, so that it ends."""
-    tokenizer, grammar, ids = tokenizer_for(name), grammars(tokenizer_for(name)).compile(text), []
+    tokenizer, grammar, ids = tokenizer_for(name), grammars(name).compile(text), []
     rng, markers = np.random.default_rng(seed), list(tokenizer.added_tokens.values())
     while True:
         allowed = np.flatnonzero(np.unpackbits(grammar.allowed(), bitorder="little"))
@@ -118,10 +126,17 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(name):
 )
 def test_a_schema_holds_after_any_reasoning(name, phase, answer, allowed):
     prompt = EncodedPrompt([], phase, Calling(BY_NAME[name], TOOLS), tokenizer_for(name))
-    assert (
-        allows(tokenizer_for(name), grammar_for(prompt, schema={}), tokenizer_for(name).encode(answer))
-        == allowed
-    )
+    assert allows(name, grammar_for(prompt, schema={}), tokenizer_for(name).encode(answer)) == allowed
+
+
+def allows(name, text, ids):
+    grammar = grammars(name).compile(text)
+    for token in [*ids, min(tokenizer_for(name).stop_tokens)]:
+        if not np.unpackbits(grammar.allowed(), bitorder="little")[token]:
+            return False
+        if grammar.take(token):
+            break
+    return True
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -142,11 +157,7 @@ def test_with_a_strict_tool_the_model_may_speak_or_call_but_not_break_the_schema
     for phase, start in starts:
         text = grammar_for(EncodedPrompt([], phase, calling, tokenizer))
         answers = words, call, call.replace("good", "evil")
-        assert [allows(tokenizer, text, tokenizer.encode(start + each)) for each in answers] == [
-            True,
-            True,
-            False,
-        ]
+        assert [allows(name, text, tokenizer.encode(start + each)) for each in answers] == [True, True, False]
 
 
 def chain(links, link):
@@ -159,7 +170,7 @@ def chain(links, link):
 def test_a_long_chain_of_references_compiles_or_is_refused_and_the_process_lives():
     def compiled(name, schema):
         prompt = EncodedPrompt([], "closed", Calling(BY_NAME[name], {"f": schema}), tokenizer_for(name))
-        return grammars(tokenizer_for(name)).compile(grammar_for(prompt, tool_choice="f"))
+        return grammars(name).compile(grammar_for(prompt, tool_choice="f"))
 
     deep = chain(1500, lambda reference: {"type": "object", "properties": {"a": reference}})
     assert compiled("Qwen JSON", deep).allowed().any()
@@ -183,7 +194,7 @@ def test_a_forced_call_has_an_object_of_arguments_whatever_type_its_tool_names()
     tokenizer, calling = tokenizer_for("Granite"), Calling(BY_NAME["Granite"], {"f": {"type": "string"}})
     text = grammar_for(EncodedPrompt([], "closed", calling, tokenizer), tool_choice="required")
     calls = [f'<|tool_call|>[{{"name": "f", "arguments": {each}}}]' for each in ("{}", '"a"')]
-    assert [allows(tokenizer, text, tokenizer.encode(call)) for call in calls] == [True, False]
+    assert [allows("Granite", text, tokenizer.encode(call)) for call in calls] == [True, False]
 
 
 def test_a_choice_needs_its_tool():

@@ -1,8 +1,10 @@
 """Tiny random models of each family, token by token against transformers: as saved, and as converted."""
 
+import copy
 import functools
 import json
 
+import gguf
 import numpy as np
 import pytest
 
@@ -21,6 +23,7 @@ from strata_compile.runtime.model.starting import start_model  # noqa: E402
 from strata_compile.runtime.model.steps import Feed  # noqa: E402
 from strata_compile.runtime.recompile import runnable  # noqa: E402
 from support.artifacts import machine_for  # noqa: E402
+from support.feeding import ROUNDED  # noqa: E402
 from support.graphs import apart  # noqa: E402
 from support.llama_cpp import convert, prepared  # noqa: E402
 from support.tiny_models import HIDDEN, VOCABULARY, plain, randomise, save_tiny, tiny_config  # noqa: E402
@@ -40,6 +43,38 @@ M_ROPE = {
     "partial_rotary_factor": 0.5,
     "mrope_section": [3, 3, 2],
     "mrope_interleaved": True,
+}
+STEP = {
+    "hidden_size": HIDDEN,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 128,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 4,
+    "num_attention_groups": 2,
+    "attention_other_setting": {"num_attention_heads": 6, "num_attention_groups": 2},
+    "head_dim": 32,
+    "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+    "sliding_window": 8,
+    "partial_rotary_factors": [0.5, 1.0, 1.0],
+    "rope_theta": [500.0, 100.0, 100.0],
+    "rope_scaling": {key: value for key, value in LLAMA3.items() if key != "rope_theta"},
+    "moe_layers_enum": "1,2",
+    "moe_num_experts": 8,
+    "moe_top_k": 2,
+    "moe_intermediate_size": 128,
+    "share_expert_dim": 64,
+    "norm_expert_weight": True,
+    "moe_router_scaling_factor": 3.0,
+    "swiglu_limits": [0, 0, 1.0],
+    "swiglu_limits_shared": [0, 0.5, 0],
+}
+STEPS_NAMES = {
+    "mlp.gate.weight": "moe.gate.weight",
+    "mlp.gate.e_score_correction_bias": "moe.router_bias",
+    "mlp.experts.gate_up_proj": "moe.gate_up_proj.weight",
+    "mlp.experts.down_proj": "moe.down_proj.weight",
+    "mlp.shared_experts": "share_expert",
 }
 # The family, its settings, and the converter's options. These are None for what a GGUF cannot say.
 CASES = {
@@ -84,6 +119,35 @@ CASES = {
         {"layer_types": ["full_attention", "linear_attention"], "rope_parameters": M_ROPE},
         ("--fuse-qkv", "--fuse-gate-up-exps"),
     ),
+    "glm4moe": ("glm4_moe", {"attention_bias": True, "routed_scaling_factor": 2.5}, ("--no-mtp",)),
+    "glm4moe-normed": (
+        "glm4_moe",
+        {
+            "use_qk_norm": True,
+            "norm_topk_prob": False,
+            "n_group": 1,
+            "first_k_dense_replace": 0,
+            "n_shared_experts": 2,
+        },
+        ("--no-mtp",),
+    ),
+    "minimax-m2": ("minimax_m2", {}, ()),
+    "laguna": (
+        "laguna",
+        {
+            "layer_types": ["full_attention", "sliding_attention"],
+            "sliding_window": 8,
+            "num_attention_heads_per_layer": [4, 6],
+            "max_position_embeddings": 128,
+            "rope_parameters": {
+                "full_attention": YARN | {"partial_rotary_factor": 0.5, "attention_factor": 1.2},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            },
+        },
+        (),
+    ),
+    "laguna-without-a-window": ("laguna", {"gating": "per-element", "sliding_window": 0}, ()),
+    "step35": ("step3p5", STEP, ()),
 }
 
 
@@ -104,12 +168,50 @@ def as_published(checkpoint):
     save_file(tensors | {f"mtp.{name}": each for name, each in draft.items()}, file, {"format": "pt"})
 
 
-def saved(case, folder, **more):
+def round_to_q8_0(tensors):
+    """So that the converter's rounding leaves them as they are."""
+    for tensor in (each for each in tensors if each.ndim > 1):
+        blocks = gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType.Q8_0)
+        tensor.copy_(torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)))
+
+
+def saved_step(folder, settings, rounded):
+    """transformers has Step's text model alone, without a head and under other names than are published."""
+    from transformers.models.step3p7.modeling_step3p7 import Step3p7TextConfig, Step3p7TextModel
+
+    config = Step3p7TextConfig(**copy.deepcopy(settings), experts_implementation="eager")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = randomise(Step3p7TextModel(config)).eval()
+        head = torch.randn(config.vocab_size, HIDDEN) * HIDDEN**-0.5
+        round_to_q8_0([head, *model.state_dict().values()] * rounded)
+        expected = model(torch.tensor([TOKENS])).last_hidden_state[0] @ head.T
+    tensors = {"lm_head.weight": head}
+    for name, tensor in model.state_dict().items():
+        name = functools.reduce(lambda name, pair: name.replace(*pair), STEPS_NAMES.items(), f"model.{name}")
+        if "gate_up" in name:
+            tensors[name.replace("gate_up", "gate")], tensor = (half.clone() for half in tensor.chunk(2, 1))
+        tensors[name.replace("gate_up", "up")] = tensor
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    # The converter needs these keys as they are, and a transformers that knows the type would change them.
+    outer = {"architectures": ["Step3p7ForConditionalGeneration"], "model_type": "unknown"}
+    (folder / "config.json").write_text(json.dumps(outer | {"text_config": settings}))
+    return folder, expected.numpy()
+
+
+def saved(case, folder, rounded=False, **more):
     """The checkpoint, and transformers' logits."""
     family, settings, _ = CASES[case]
-    checkpoint = save_tiny(family, folder, num_hidden_layers=2, **settings, **more)
+    if family == "step3p5":
+        return saved_step(folder, settings | more, rounded)
+    checkpoint = save_tiny(family, folder, num_hidden_layers=2, **settings | more)
     if family in ("qwen3_next", "qwen3_5_moe_text"):
         as_published(checkpoint)
+    if rounded:
+        tensors = {name: each.float() for name, each in load_file(checkpoint / "model.safetensors").items()}
+        round_to_q8_0(tensors.values())
+        save_file(tensors, checkpoint / "model.safetensors", {"format": "pt"})
     with torch.no_grad():
         return checkpoint, plain(checkpoint)(torch.tensor([TOKENS])).logits[0].numpy()
 
@@ -133,7 +235,7 @@ def require_close(found, expected):
     assert (errors > BOUND).sum() <= 1, errors
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "step35"])
 def test_a_checkpoint_gives_transformers_logits(tmp_path, backend, case):
     checkpoint, expected = saved(case, tmp_path)
     require_close(logits_of(checkpoint, backend), expected)
@@ -166,10 +268,12 @@ def converted(tmp_path_factory):
     prepared()
 
     @functools.cache
-    def make(case):
+    def make(case, type_name="f32", **more):
         folder = tmp_path_factory.mktemp(case)
-        checkpoint, expected = saved(case, folder / "checkpoint", vocab_size=GRANITES_VOCABULARY)
-        return convert(checkpoint, folder / "gguf", "--outtype", "f32", *CASES[case][2]), expected
+        checkpoint, expected = saved(
+            case, folder / "checkpoint", type_name == "q8_0", vocab_size=GRANITES_VOCABULARY, **more
+        )
+        return convert(checkpoint, folder / "gguf", "--outtype", type_name, *CASES[case][2]), expected
 
     return make
 
@@ -177,8 +281,16 @@ def converted(tmp_path_factory):
 @pytest.mark.real_model
 @pytest.mark.parametrize("case", [case for case, (_, _, options) in CASES.items() if options is not None])
 def test_a_converted_gguf_gives_transformers_logits(converted, backend, case):
-    gguf, expected = converted(case)
-    require_close(logits_of(gguf, backend), expected)
+    file, expected = converted(case)
+    require_close(logits_of(file, backend), expected)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("case", ["glm4moe", "minimax-m2", "laguna", "step35"])
+def test_a_gguf_in_q8_0_stays_within_the_error_of_int8(converted, backend, case):
+    """Every token takes all experts, since int8 activations would tip the routers' choices."""
+    file, expected = converted(case, "q8_0", num_experts_per_tok=8, moe_top_k=8, topk_group=2)
+    assert apart(logits_of(file, backend), expected).max() < ROUNDED
 
 
 # As config.json has them, most in the form from before version 5 of transformers.

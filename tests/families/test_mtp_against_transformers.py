@@ -31,15 +31,20 @@ M_ROPE = {
     "mrope_interleaved": True,
 }
 SETTINGS = {
+    "glm4_moe": {"first_k_dense_replace": 0},
     "qwen3_next": {},
     "qwen3_5_moe_text": {"rope_parameters": M_ROPE},
     "qwen4_exp_text": {"hc_count": 4, "indexer_budget": 16, "indexer_n_heads": 16, "ple_layer_ids": []},
 }
 
 
-def unit(x, weight):
-    """A checkpoint has a norm's weights less one."""
-    return torch.nn.functional.rms_norm(x, (HIDDEN,), eps=1e-6) * (1 + weight.view(-1, HIDDEN))
+def as_in_glm(own, norms):
+    """It has the layer after the others, and its norms' weights as they are."""
+    names = {"norm": "shared_head.norm", "fc": "eh_proj"}
+    tensors = {f"{names[name[:-7]]}.weight": each for name, each in own.items() if name[:-7] in names}
+    tensors |= {name.removeprefix("layers.0."): each for name, each in own.items() if "layers.0." in name}
+    tensors |= {"enorm.weight": 1 + norms[0], "hnorm.weight": 1 + norms[1]}
+    return {f"model.layers.1.{name}": each for name, each in tensors.items()}
 
 
 class Reference:
@@ -68,12 +73,17 @@ class Reference:
         halves = dict(zip(("fc_embedding.weight", "fc_hidden.weight"), self.joining.chunk(2, 1), strict=True))
         own |= halves if self.streams else {"fc.weight": self.joining}
         tensors = load_file(file := self.checkpoint / "model.safetensors")
+        added = {f"mtp.{name}": each.contiguous() for name, each in own.items()}
         save_file(
-            tensors | {f"mtp.{name}": each.contiguous() for name, each in own.items()}, file, {"format": "pt"}
+            tensors | (as_in_glm(own, self.norms) if "glm" in family else added), file, {"format": "pt"}
         )
         config = self.checkpoint / "config.json"
         # The converter needs these names, and a transformers that knows the model would change them.
-        stated = {"mtp_num_hidden_layers": 1, "layer_types": shape["layer_types"]}
+        stated = {
+            "mtp_num_hidden_layers": 1,
+            "num_nextn_predict_layers": 1,
+            "layer_types": shape["layer_types"],
+        }
         stated |= {"model_type": "unknown"} if self.streams else {}
         config.write_text(json.dumps(json.loads(config.read_text()) | stated))
 
@@ -84,12 +94,17 @@ class Reference:
         hidden = torch.cat([0 * hidden[:1], hidden])
         for count in range(len(drafts) + 1):
             ids = [*tokens, *drafts[:count]]
-            embedded = unit(self.model.model.embed_tokens(torch.tensor(ids))[:, None], self.norms[0])
-            streams = unit(hidden.view(len(ids), -1, HIDDEN), self.norms[1])
+            embedded = self._unit(self.model.model.embed_tokens(torch.tensor(ids))[:, None], self.norms[0])
+            streams = self._unit(hidden.view(len(ids), -1, HIDDEN), self.norms[1])
             joined = torch.cat([embedded.expand_as(streams), streams], -1) @ self.joining.T
             results, last = self._run(self.layer, ids, joined.flatten(1))
             hidden = torch.cat([hidden, results[-1:]])
         return self.model.lm_head(last).numpy()
+
+    def _unit(self, x, weight):
+        """Qwen's checkpoints have a norm's weights less one."""
+        normed = torch.nn.functional.rms_norm(x, (HIDDEN,), eps=self.model.config.rms_norm_eps)
+        return normed * (1 + weight.view(-1, HIDDEN))
 
     def _run(self, model, ids, inputs=None):
         """The rows that an MTP layer takes, and the last input of the output matrix."""
@@ -110,7 +125,7 @@ class Reference:
 
 @pytest.mark.parametrize(
     ("family", "apart_from_it"),
-    [("qwen3_next", False), ("qwen3_5_moe_text", False), ("qwen4_exp_text", True)],
+    [("glm4_moe", False), ("qwen3_next", False), ("qwen3_5_moe_text", False), ("qwen4_exp_text", True)],
 )
 def test_a_converted_mtp_layer_gives_the_references_logits(tmp_path, backend, family, apart_from_it):
     prepared()

@@ -22,6 +22,13 @@ SHAPES = {
         experts=37, top_k=3,
     ),
     "wide": RandomModel(heads=3, kv_heads=1, head_dim=256, turning=0.25, windows=(None,), shared_expert=True),
+    "grouped": RandomModel(
+        router=(5, 2), experts=70, top_k=4, plain_layers=1, windows=(None, 21), more_sliding_heads=2,
+        head_gates="softplus", scaled=True,
+    ),
+    "ungrouped": RandomModel(
+        router=(1, 1), normalise=False, windows=(None,), whole_norms=True, head_gates="sigmoid", turning=0.5,
+    ),
 }  # fmt: skip
 QUANTISED = RandomModel(
     hidden=256, heads=2, kv_heads=1, head_dim=128, windows=(None,), top_k=6,
@@ -40,7 +47,7 @@ def window_kernels_as_for(size, monkeypatch):
 
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("length", [17, 300])
-@pytest.mark.stand_in_sweep(name=["plain", "sliding"])
+@pytest.mark.stand_in_sweep(name=["plain", "sliding", "grouped"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)

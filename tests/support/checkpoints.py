@@ -61,6 +61,19 @@ def gguf_writer(
     return writer
 
 
+def write_header_only(writer: gguf.GGUFWriter, tensors: list[tuple[str, list[int], int, int]]) -> None:
+    """Writes (name, shape, type id, bytes) entries, and leaves a hole for their data."""
+    for name, shape, type_id, size_bytes in tensors:
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, type_id)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    assert writer.fout is not None
+    sizes = [writer.fout[0].tell(), *(tensor[3] for tensor in tensors)]
+    writer.fout[0].truncate(sum(writer.ggml_pad(size, 32) for size in sizes))
+    writer.close()
+
+
 def finish(writer: gguf.GGUFWriter, tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

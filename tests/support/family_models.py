@@ -4,6 +4,7 @@ The shapes are few, and the same in all families, since each new one costs kerne
 """
 
 import math
+import re
 import zlib
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from support.checkpoints import finish
 ARCHITECTURES = ("qwen3moe", "granitemoe", "gpt-oss", "llama")
 HYBRIDS = ("qwen3next", "qwen35moe")  # whose even layers have a delta net
 FLASH_NEXT = "qwen4exp"  # likewise, and its first layer has the n-gram table
+BY_SIGMOID = ("glm4moe", "minimax-m2", "step35", "laguna")  # in all but MiniMax, the first layer is plain
 STREAMS, RANK, INDEX_HEADS, INDEX_DIM, BLOCK_TOKENS, BUDGET = 4, 32, 16, 32, 4, 12
 NGRAM_SIZES, NGRAM_ROWS, NGRAM_WIDTH = [17, 19, 23, 29], 96, 32
 MULTIPLIERS = [2**54 + 1, 3**33, 5**21]
@@ -42,7 +44,18 @@ _HYBRID_KEYS = {
     ".ssm.time_step_rank": VALUE_HEADS,
     ".ssm.inner_size": VALUE_HEADS * DELTA_DIM,
 }
+_SIGMOID_KEYS = {".expert_gating_func": 2, ".expert_weights_norm": True, ".expert_weights_scale": 2.5}
+_SLIDING_KEYS = _SIGMOID_KEYS | {
+    ".leading_dense_block_count": 1,
+    ".attention.sliding_window": WINDOW,
+    ".rope.freq_base_swa": 100.0,
+}
+_HALF_TURNS = {".rope.dimension_count": HEAD_DIM // 2}
 _OWN_KEYS = {
+    "glm4moe": _SIGMOID_KEYS | _HALF_TURNS | {".leading_dense_block_count": 1, ".expert_shared_count": 1},
+    "minimax-m2": {".expert_gating_func": 2} | _HALF_TURNS,
+    "step35": _SLIDING_KEYS | {".attention.sliding_window_pattern": 2},
+    "laguna": _SLIDING_KEYS | _HALF_TURNS | {".rope.dimension_count_swa": HEAD_DIM},
     "qwen3next": _HYBRID_KEYS,
     "qwen35moe": _HYBRID_KEYS | {".rope.dimension_sections": [3, 3, 2, 0]},
     FLASH_NEXT: {
@@ -115,6 +128,7 @@ def write_model(
 
 def model_keys(architecture, *, quantised=False, shared_expert=False, layers=LAYERS):
     hidden, ffn = _widths(quantised)
+    shared_expert |= architecture in ("step35", "laguna")
     return {
         "general.name": f"Tiny {architecture}",
         ".block_count": layers,
@@ -165,7 +179,7 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     for role, shape in {"gate": (ffn, hidden), "up": (ffn, hidden), "down": (hidden, ffn)}.items():
         matrices[f"ffn_{role}_exps"] = (EXPERTS, *shape)
         matrices |= {f"ffn_{role}_shexp": shape} if shared_expert or hybrid else {}
-    second_norm = "post_attention_norm" if architecture == "gpt-oss" or hybrid else "ffn_norm"
+    second_norm = "post_attention_norm" if architecture in ("gpt-oss", "glm4moe") or hybrid else "ffn_norm"
     weights = matrices | dict.fromkeys(("attn_norm", second_norm), (hidden,))
     weights |= {"ffn_gate_inp_shexp": (hidden,)} if hybrid else {}
     if architecture == "qwen3moe" or hybrid:
@@ -179,12 +193,15 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     for layer in range(layers):
         own = _with_delta_net(in_layer, architecture, hidden) if hybrid and layer % 2 == 0 else in_layer
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    shapes = (
+        _with_sigmoids(shapes, architecture, hidden, ffn, layers) if architecture in BY_SIGMOID else shapes
+    )
     shapes = _as_flash_next(shapes, hidden, layers) if architecture == FLASH_NEXT else shapes
     return {name: _drawn(name, shape, quantised, seed) for name, shape in shapes.items()}
 
 
 def draft_layer(architecture, *, alone=False):
-    """The `keys` and `tensors` that give a hybrid an MTP layer, or that make a file of that layer alone."""
+    """The `keys` and `tensors` that give a model an MTP layer, or that make a file of that layer alone."""
     wide = STREAMS * HIDDEN if architecture == FLASH_NEXT else HIDDEN
     shapes = {"eh_proj": (HIDDEN, 2 * HIDDEN), "enorm": (HIDDEN,), "hnorm": (wide,)}
     if architecture == FLASH_NEXT:
@@ -212,6 +229,26 @@ def values_of(source):
 
 def _is_hybrid(architecture):
     return architecture in (*HYBRIDS, FLASH_NEXT)
+
+
+def _with_sigmoids(shapes, architecture, hidden, ffn, layers):
+    """From those of a Mixtral."""
+    is_minimax, mlp = (
+        architecture == "minimax-m2",
+        {"gate": (ffn, hidden), "up": (ffn, hidden), "down": (hidden, ffn)},
+    )
+    shapes = {
+        name: each for name, each in shapes.items() if is_minimax or not re.match(r"blk.0.ffn_\w+_", name)
+    }
+    for layer in range(layers):
+        own = {"attn_q_norm": (HEADS * HEAD_DIM,), "attn_k_norm": (KV_HEADS * HEAD_DIM,)}
+        if not is_minimax:
+            own = dict.fromkeys(own, (HEAD_DIM,))
+            own |= {f"ffn_{role}{'_shexp' * bool(layer)}": shape for role, shape in mlp.items()}
+        own |= {"attn_gate": (HEADS, hidden)} if architecture in ("step35", "laguna") else {}
+        shapes |= {f"blk.{layer}.{name}.weight": shape for name, shape in own.items()}
+        shapes |= {f"blk.{layer}.exp_probs_b.bias": (EXPERTS,)} if layer or is_minimax else {}
+    return shapes
 
 
 def _as_flash_next(shapes, hidden, layers):

@@ -63,6 +63,11 @@ class RandomModel:
     index: tuple | None = None  # heads, their size, the tokens of a block and the blocks that are chosen
     ngrams: tuple | None = None  # the type and width of a table with four heads, in the last layer
     kv_type: str = "f16"
+    router: tuple | None = None  # by sigmoids and a bias: its groups, and how many of them it keeps
+    plain_layers: int = 0  # the first, which have a clamped SwiGLU in place of experts
+    head_gates: str | None = None  # the gating of attention that has one gate for each head
+    whole_norms: bool = False  # of queries and keys
+    more_sliding_heads: int = 0
     draft: bool = False  # whether a draft layer follows the others
 
     @cached_property
@@ -73,6 +78,7 @@ class RandomModel:
     def model(self):
         layers = [self.expert_types] * (len(self.windows) + self.draft)
         model = geometry(self.hidden, self.ffn, self.top_k, layers, self.experts)
+        model = replace(model, layers=model.layers[self.plain_layers :])
         return replace(model, draft=model.source) if self.draft else model
 
     @cached_property
@@ -217,18 +223,31 @@ class RandomModel:
                 heads = (each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs[:3])
                 sinks = self._floats(o.sinks) if o.sinks else -np.inf
                 attended = _attended(o, *heads, sinks, True if o.blocks is None else inputs[-1])
-                return attended if o.gate is None else attended * _FUNCTIONS["sigmoid"](inputs[3])
+                if o.gate is None:
+                    return attended
+                return attended * _FUNCTIONS[o.gating](inputs[3]).repeat(attended.size // inputs[3].size, 1)
             case op.Delta():
                 return _recurred(o, *inputs, *map(self._floats, op.weights_of(o)))
+            case op.Map(function="clamp"):
+                return inputs[0].clip(-o.constant, o.constant)
             case op.Map():
                 return _FUNCTIONS[o.function](*inputs) * o.constant
+            case op.Route(sigmoid=True):
+                scores = _FUNCTIONS["sigmoid"](inputs[0])
+                grouped = (scores + self._floats(o.bias)).reshape(rows, o.groups, -1)
+                ranks = np.argsort(np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable"))
+                allowed = np.where(ranks[..., None] < o.kept_groups, grouped, -np.inf).reshape(rows, -1)
+                values[o.ids] = ids = np.argsort(-allowed, kind="stable")[:, : self.top_k]
+                chosen = np.take_along_axis(scores, ids, axis=1)
+                return chosen / (chosen.sum(axis=1, keepdims=True) if o.normalise else 1)
             case op.Route():
                 values[o.ids] = ids = np.argsort(-inputs[0], axis=1, kind="stable")[:, : self.top_k]
                 terms = np.exp(inputs[0] - inputs[0].max(axis=1, keepdims=True))
                 chosen = np.take_along_axis(terms, ids, axis=1)
                 return chosen / (chosen if o.normalise else terms).sum(axis=1, keepdims=True)
             case op.Experts():
-                return reference(self.weights, self.model.layers[o.layer], *inputs).exact
+                (layer,) = (each for each in self.model.layers if each.index == o.layer)
+                return reference(self.weights, layer, *inputs).exact
 
 
 def apart(ours, exact):
@@ -241,6 +260,7 @@ _FUNCTIONS = {
     "multiply": np.multiply,
     "scale": np.positive,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(0, x),
     "silu": lambda x: x / (1 + np.exp(-x)),
 }
 
@@ -468,18 +488,23 @@ class _Builder:
         if window == DELTA:
             return self._delta(x)
         shape, size = self._shape, self._shape.head_dim
-        counts = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+        heads = shape.heads + shape.more_sliding_heads * bool(window)
+        counts = {"q": heads, "k": shape.kv_heads, "v": shape.kv_heads}
         q, k, v = (
             self._linear(x, name, counts[name] * size, shape.types[n]) for n, name in enumerate(counts)
         )
-        gate = self._linear(x, "attention gate", shape.heads * size, shape.types[0]) if shape.gated else None
+        gates = heads if shape.head_gates else heads * size * shape.gated
+        gate = self._linear(x, "attention gate", gates, shape.types[0]) if gates else None
         if shape.head_norms:
-            q, k = self._norm(q, "q", size), self._norm(k, "k", size)
+            width = None if shape.whole_norms else size
+            q, k = self._norm(q, "q", width), self._norm(k, "k", width)
         q, k = (self._add(op.Rope, self._widths[each], each, size, 0) for each in (q, k))
-        sinks = self._vector("sinks", shape.heads) if shape.biases else None
-        geometry = shape.heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks, gate
+        sinks = self._vector("sinks", heads) if shape.biases else None
+        geometry = heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks, gate
         geometry += self._index(x) if shape.index else ()
-        attended = self._add(op.Attend, shape.heads * size, q, k, v, *geometry)
+        attended = self._add(
+            op.Attend, heads * size, q, k, v, *geometry, gating=shape.head_gates or "sigmoid"
+        )
         return self._linear(attended, "output", shape.hidden, shape.types[3])
 
     def _delta(self, x):
@@ -499,10 +524,15 @@ class _Builder:
 
     def _mixture(self, x):
         shape = self._shape
+        if self._layer < shape.plain_layers:
+            gate, up = (self._linear(x, name, shape.ffn, shape.types[0]) for name in ("gate", "up"))
+            clamped = (self._map("clamp", each, constant=0.7) for each in (self._map("silu", gate), up))
+            return self._linear(self._map("multiply", *clamped), "down", shape.hidden, shape.types[0])
         logits = self._linear(x, "router", shape.experts, "F32")
         self._widths.append(shape.top_k)
         ids = len(self._widths) - 1
-        weights = self._add(op.Route, shape.top_k, ids, logits, shape.normalise)
+        by_sigmoid = (True, self._vector("choice", shape.experts), *shape.router) if shape.router else ()
+        weights = self._add(op.Route, shape.top_k, ids, logits, shape.normalise, *by_sigmoid)
         routed = self._add(op.Experts, shape.hidden, x, ids, weights)
         if not shape.shared_expert:
             return routed
@@ -535,7 +565,7 @@ class _Builder:
     def _map(self, function, *inputs, constant=1.0):
         return self._add(op.Map, self._widths[inputs[0]], function, inputs, constant)
 
-    def _add(self, kind, width, *fields):
-        self._operators.append(kind(self._layer, len(self._widths), *fields))
+    def _add(self, kind, width, *fields, **named):
+        self._operators.append(kind(self._layer, len(self._widths), *fields, **named))
         self._widths.append(width)
         return len(self._widths) - 1

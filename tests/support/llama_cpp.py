@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+_GLMS_MARKERS = ("[gMASK]", "<|user|>", "<|observation|>", "<|endoftext|>")
+
 
 def prepared() -> Path:
     if "STRATA_GRANITE" not in os.environ:
@@ -30,10 +32,21 @@ def token_ids(gguf: Path, text_file: Path) -> list[int]:
     return json.loads(program("llama-tokenize", "-m", gguf, "-f", text_file, "--ids", "--no-escape").stdout)
 
 
+def _give_glms_markers(checkpoint):
+    """The converter looks them up by name."""
+    for file in (checkpoint / each.name for each in (prepared() / "tokenizer").iterdir()):
+        text = file.read_text("utf-8")
+        for spare, marker in zip(("start", "text", "code", "output"), _GLMS_MARKERS, strict=True):
+            text = text.replace(f"<jupyter_{spare}>", marker)
+        file.write_text(text, "utf-8")
+
+
 def convert(checkpoint: Path, folder: Path, *options) -> Path:
     """The last shard. The checkpoint gets Granite's tokenizer, since the converter takes only known ones."""
     (checkpoint / "chat_template.jinja").unlink(missing_ok=True)
     shutil.copytree(prepared() / "tokenizer", checkpoint, dirs_exist_ok=True)
+    if "glm" in json.loads((checkpoint / "config.json").read_text())["model_type"]:
+        _give_glms_markers(checkpoint)
     folder.mkdir()
     converter = prepared() / "llama.cpp" / "convert_hf_to_gguf.py"
     _run(sys.executable, converter, checkpoint, "--outfile", folder / "model.gguf", *options)

@@ -73,6 +73,14 @@ FAMILIES = {
         "v_head_dim": 32,
     },
     "glm4_moe": {**_LIKE_DEEPSEEK, "head_dim": 32},
+    "minimax_m2": {"num_local_experts": EXPERTS, "head_dim": 32, "rotary_dim": 16},
+    "laguna": {
+        "num_experts": EXPERTS,
+        "moe_intermediate_size": FFN,
+        "shared_expert_intermediate_size": FFN,
+        "head_dim": 32,
+        "moe_routed_scaling_factor": 2.5,
+    },
     "gpt_oss": {
         "num_local_experts": EXPERTS,
         "head_dim": 32,

@@ -5,14 +5,11 @@ import re
 from dataclasses import astuple, replace
 from functools import cache
 
-import numpy as np
 from gguf import TokenType
 
-from strata_compile.engine.grammar import Grammars
 from strata_compile.engine.text import TextStream
 from strata_compile.engine.tools.calls import whole_calls
 from strata_compile.engine.tools.syntaxes import SYNTAXES
-from support.family_models import SPECIAL
 from support.vocabularies import byte_level_keys, tokenizer_of
 
 BY_NAME = {syntax.name: syntax for syntax in SYNTAXES}
@@ -29,37 +26,16 @@ _OTHERS = {
 
 
 @cache
-def tokenizer_for(name, reasoning=None, ends=(), plain=()):
-    """Its markers are control tokens, which a reader is not shown. Tags with a `plain` part are text."""
+def tokenizer_for(name, reasoning=None):
+    """Its markers are control tokens, which a reader is not otherwise shown."""
     markers = {
         *re.findall(_MARKER, repr(astuple(BY_NAME[name])[2:])),
-        *(end for end in ends if end not in SPECIAL),
         *(reasoning or _OTHERS.get(name, THINK)),
     }
-    markers = {marker for marker in markers if not any(part in marker for part in plain)}
     if name == "Granite":
         markers.remove("<tool_call>")
     tokenizer = tokenizer_of(byte_level_keys(dict.fromkeys(sorted(markers), TokenType.CONTROL)))
-    return replace(
-        tokenizer,
-        chat_templates={"default": "<|channel>thought" if name == "Gemma" else ""},
-        stop_tokens=tokenizer.stop_tokens | {tokenizer.added_tokens[end] for end in ends},
-    )
-
-
-def grammars(tokenizer):
-    return Grammars(tokenizer, tokenizer.codec.pipeline.get_vocab_size())
-
-
-def allows(tokenizer, text, ids):
-    """Whether the grammar `text` takes these as a whole answer."""
-    grammar = grammars(tokenizer).compile(text)
-    for at, token in enumerate([*ids, min(tokenizer.stop_tokens)], 1):
-        if not np.unpackbits(grammar.allowed(), bitorder="little")[token]:
-            return False
-        if grammar.take(token):
-            return at >= len(ids)
-    return True
+    return replace(tokenizer, chat_templates={"default": "<|channel>thought" if name == "Gemma" else ""})
 
 
 def streamed(tokenizer, calling, ids, phase="start", cut_off=False, stops=()):

@@ -21,6 +21,7 @@ from support.checkpoints import (
     gguf_layer,
     gguf_writer,
     write_gguf,
+    write_header_only,
     write_split_gguf,
 )
 from support.real_data import DATA
@@ -45,19 +46,6 @@ def assert_same_bytes(source: Path, files: list[Path]) -> None:
             ]
             assert [matrix.tobytes() for matrix in weights.matrices(layer.index, expert)] == slices
             assert layer.blob_bytes == sum(map(len, slices))
-
-
-def write_header_only(writer: gguf.GGUFWriter, tensors: list[tuple[str, list[int], int, int]]) -> None:
-    """Writes (name, shape, type id, bytes) entries, and leaves a hole for their data."""
-    for name, shape, type_id, size_bytes in tensors:
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, type_id)  # type: ignore[arg-type]
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    assert writer.fout is not None
-    sizes = [writer.fout[0].tell(), *(tensor[3] for tensor in tensors)]
-    writer.fout[0].truncate(sum(writer.ggml_pad(size, 32) for size in sizes))
-    writer.close()
 
 
 def patch(path: Path, offset: int, data: bytes) -> None:

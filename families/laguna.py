@@ -1,0 +1,87 @@
+"""Laguna: as Step 3.5, with a softplus as attention's gate. Some of its models have no window."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from strata_compile.families.blocks import attention, sigmoid_mixture
+from strata_compile.families.builder import Builder, Node
+from strata_compile.families.family import Family, ModelType, mlp_names, sliding_layers
+from strata_compile.families.keys import Keys
+from strata_compile.families.rope import read_rotations
+
+
+def build(g: Builder, keys: Keys) -> Node:
+    x, (full, sliding) = g.embed(), read_rotations(g, keys.of_layer(0))
+    period = 4 if keys.count("attention.sliding_window", 0) else 1
+    for layer in g.layers():
+        h, window = layer.norm(x, "attn_norm"), keys.window(layer.index, period, full_first=True)
+        x += attention(
+            layer, h, sliding if window else full, window=window, head_norms=True, gating="softplus"
+        )
+        h = layer.norm(x, "ffn_norm")
+        x = sigmoid_mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))
+    return g.head(g.norm(x, "output_norm"))
+
+
+def _rope_of(config: Keys, kind: str) -> Keys:
+    """The config has one section for each kind of layer. A kind that no layer is of may lack it."""
+    sections, name = config.values.get("rope_parameters") or _ROPES, f"rope_parameters.{kind}"
+    if not isinstance(sections, dict) or not isinstance(section := sections.get(kind, _ROPES[kind]), dict):
+        raise config.wrong("rope_parameters", "an object with one for each kind of layer")
+    return replace(config, values=section, spelled=f"{name}.{{}}".format)
+
+
+def _restated(config: Keys) -> Mapping[str, object]:
+    config.require_usual("hidden_act", "silu", "swish")
+    config.require_usual("moe_router_logit_softcapping", 0)
+    config.require_usual("moe_apply_router_weight_on_input", False)
+    sliding = _rope_of(config, "sliding_attention")
+    sliding.require_usual("rope_type", "default")
+    return {
+        "rope_parameters": _rope_of(config, "full_attention").values,
+        "partial_rotary_factor": 1.0,
+        "layer_types": config.values.get("layer_types")
+        or ["full_attention"] * config.count("num_hidden_layers"),
+        "sliding_base": sliding.number("rope_theta", above=1),
+        "sliding_turning": int(config.count("head_dim") * sliding.number("partial_rotary_factor", 1.0)),
+    }
+
+
+def _derived(config: Keys) -> Mapping[str, object]:
+    heads = config.values.get("num_attention_heads_per_layer") or config.count("num_attention_heads")
+    return {**sliding_layers(config), "attention.head_count": heads, "expert_weights_norm": True}
+
+
+_ROPES = {
+    "full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5},
+    "sliding_attention": {"rope_theta": 1e4},
+}
+_MODEL_TYPE = ModelType(
+    defaults={
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "sliding_window": 512,
+        "partial_rotary_factor": None,
+    },
+    names={
+        "attn_q_norm": ("self_attn.q_norm",),
+        "attn_k_norm": ("self_attn.k_norm",),
+        "attn_gate": ("self_attn.g_proj",),
+        "ffn_norm": ("post_attention_layernorm",),
+        "ffn_gate_inp": ("mlp.gate",),
+        "exp_probs_b.bias": ("mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"),
+        **mlp_names("", "mlp"),
+        **mlp_names("_shexp", "mlp.shared_expert", "mlp.shared_experts"),
+    },
+    keys={
+        "rope.freq_base_swa": "sliding_base",
+        "rope.dimension_count_swa": "sliding_turning",
+        "feed_forward_length": "intermediate_size",
+        "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+        "expert_weights_scale": "moe_routed_scaling_factor",
+    },
+    restated=_restated,
+    derived=_derived,
+)
+FAMILY = Family("laguna", build, {"laguna": _MODEL_TYPE}, plain_layers=True)

@@ -1,0 +1,71 @@
+"""The router's choice for one row."""
+
+from typing import Any
+
+import numpy as np
+
+from strata_compile.formats.graph.operators import ROUTE_EPSILON
+from strata_compile.runtime.cpu.instructions import ROUTE_BY_SIGMOID
+from strata_compile.runtime.cpu.native import exp, floats_at, ints_at, native
+
+_ONE, _EPSILON = np.float32(1), np.float32(ROUTE_EPSILON)
+
+
+@native
+def route(o: Any, row: int, scratch: int) -> None:
+    top_k, experts, total = o["width"], o["size"], np.float32(0)
+    logits, ids = floats_at(o["x"] + 4 * row * experts), ints_at(o["y"] + 4 * row * top_k)
+    weights = floats_at(o["out"] + 4 * row * top_k)
+    if o["kind"] == ROUTE_BY_SIGMOID:
+        _find_best(_scores(o, logits, scratch), experts, ids, top_k)
+        for k in range(top_k):
+            weights[k] = _sigmoid(logits[ids[k]])
+            total += weights[k]
+        total = total + _EPSILON if o["flag"] else _ONE
+    else:
+        _find_best(logits, experts, ids, top_k)
+        peak = logits[ids[0]]
+        for n in range(top_k if o["flag"] else experts):
+            total += exp(logits[ids[n] if o["flag"] else n] - peak)
+        for k in range(top_k):
+            weights[k] = exp(logits[ids[k]] - peak)
+    for k in range(top_k):
+        weights[k] /= total
+
+
+@native
+def _scores(o: Any, logits: Any, scratch: int) -> Any:
+    """What a choice by sigmoids goes by. Outside the groups that are kept, it is minus infinity."""
+    experts, groups, scores = o["size"], o["count"], floats_at(scratch)
+    for expert in range(experts):
+        scores[expert] = _sigmoid(logits[expert]) + (floats_at(o["vector"])[expert] if o["vector"] else 0)
+    if o["z"] < groups:
+        size, sums = experts // groups, floats_at(scratch + 4 * experts)
+        best = ints_at(scratch + 4 * (experts + groups))
+        for group in range(groups):
+            members = floats_at(scratch + 4 * group * size)
+            _find_best(members, size, best, 2)
+            sums[group] = members[best[0]] + members[best[1]]
+        _find_best(sums, groups, best, groups)
+        for place in range(o["z"], groups):
+            for expert in range(best[place] * size, (best[place] + 1) * size):
+                scores[expert] = -np.inf
+    return scores
+
+
+@native
+def _find_best(scores: Any, count: int, ids: Any, wanted: int) -> None:
+    """An insertion sort that keeps its first few. Whatever the scores are, the ids are distinct."""
+    for candidate in range(count):
+        place = min(candidate, wanted)
+        while place and scores[candidate] > scores[ids[place - 1]]:
+            if place < wanted:
+                ids[place] = ids[place - 1]
+            place -= 1
+        if place < wanted:
+            ids[place] = candidate
+
+
+@native
+def _sigmoid(x: Any) -> Any:
+    return _ONE / (_ONE + exp(-x))

@@ -1,0 +1,45 @@
+"""Only families/ and the readers of files know an architecture. All that runs a graph does not."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+from strata_compile.families.reading import FAMILIES
+
+ROOT = Path(__file__).parents[2]
+NAMES = {name for family in FAMILIES for name in (family.architecture, *family.model_types)}
+
+
+@pytest.mark.parametrize("package", ["codegen", "runtime", "engine"])
+def test_no_code_names_an_architecture_or_asks_for_one(package):
+    trees = {file: ast.parse(file.read_text("utf-8")) for file in (ROOT / package).rglob("*.py")}
+    assert len(trees) > 10
+    for file, tree in trees.items():
+        for node in ast.walk(tree):
+            assert not (isinstance(node, ast.Constant) and node.value in NAMES), (file, node.lineno)
+            if isinstance(node, ast.Compare):
+                assert not ast.unparse(node.left).endswith(".architecture"), (file, node.lineno)
+
+
+def test_no_template_names_one():
+    words = {
+        word
+        for file in (ROOT / "templates").rglob("*.cu*")
+        for word in re.findall(r"[\w-]+", file.read_text("utf-8"))
+    }
+    assert "INLINE" in words
+    assert not NAMES & {word.lower() for word in words}
+
+
+def test_the_manuals_table_is_of_the_families_that_there_are():
+    section = (
+        (ROOT / "docs" / "models.md").read_text("utf-8").partition("## Families")[2].partition("\n- ")[0]
+    )
+    rows = [line.split("|")[2:5] for line in section.splitlines() if line.startswith("|")][2:]
+    listed = {
+        re.findall(r"`(.+?)`", gguf)[0]: (set(re.findall(r"`(.+?)`", types)) & NAMES, "MTP" in drafts)
+        for gguf, types, drafts in rows
+    }
+    assert listed == {each.architecture: (set(each.model_types), each.drafts) for each in FAMILIES}

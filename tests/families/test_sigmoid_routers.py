@@ -1,0 +1,164 @@
+"""GLM, MiniMax, Step and Laguna from their GGUFs. test_against_transformers.py has their logits."""
+
+import csv
+import json
+import math
+
+import gguf
+import numpy as np
+import pytest
+
+from strata_compile.families import NoFamilyError, read_graph
+from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse
+from strata_compile.formats.graph.operators import Attend, Route
+from strata_compile.formats.graph.weights import all_weights
+from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.formats.reserves import DENSE_WEIGHTS
+from support.checkpoints import gguf_writer, write_header_only
+from support.command import run
+from support.family_models import BY_SIGMOID, WINDOW, draft_layer, write_model
+from support.real_data import DATA
+
+AIR = DATA / "models" / "glm-4.5-air.tsv"
+
+
+@pytest.fixture
+def graph_of(tmp_path):
+    return lambda *arguments, **options: read_graph(str(write_model(tmp_path, *arguments, **options)))
+
+
+@pytest.mark.parametrize("architecture", ["glm4moe", "step35", "laguna"])
+def test_gates_scales_and_sums_take_no_step(graph_of, architecture):
+    plain, routed = ([Projection, Attention, *[Projection] * count] for count in (3, 4))
+    steps = fuse(graph_of(architecture))
+    assert [type(step) for step in steps] == [Lookup, *plain, *routed, Mixture, Projection]
+    assert [step.choice.scale for step in steps if getattr(step, "choice", None)] == [2.5]
+
+
+@pytest.mark.parametrize(
+    ("window", "wanted"), [(WINDOW, [None, WINDOW, WINDOW, WINDOW, None]), (None, [None] * 5)]
+)
+def test_lagunas_first_layer_of_four_sees_everything(graph_of, window, wanted):
+    graph = graph_of("laguna", layers=5, keys={".attention.sliding_window": window})
+    assert [each.window for each in graph.operators if isinstance(each, Attend)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("groups", "kept", "wanted"), [(3, 2, (3, 2)), (3, 3, (1, 1)), (1, 1, (1, 1)), (0, 0, (1, 1))]
+)
+def test_groups_count_only_if_some_are_left_out(graph_of, groups, kept, wanted):
+    graph = graph_of("glm4moe", keys={".expert_group_count": groups, ".expert_group_used_count": kept})
+    assert [(each.groups, each.kept_groups) for each in graph.operators if isinstance(each, Route)] == [
+        wanted
+    ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "cause"),
+    [
+        ("glm4moe", {"tensors": {"blk.1.exp_probs_b.bias": None}}, "exp_probs_b.bias is missing"),
+        ("glm4moe", {"tensors": {"blk.0.ffn_down.weight": None}}, "blk.0.ffn_down.weight is missing"),
+        ("glm4moe", {"tensors": {"blk.1.attn_q_norm.weight": None}}, "blk.1.attn_q_norm.weight is missing"),
+        ("glm4moe", {"keys": {".rope.dimension_count": None}}, "dimension_count is missing"),
+        ("glm4moe", {"keys": {".expert_shared_count": None}}, "_shexp.weight has no place"),
+        ("glm4moe", {"keys": {".expert_group_count": 4}}, "a divisor of the 6 experts"),
+        ("glm4moe", {"keys": {".expert_group_count": 2}}, "expert_group_used_count is missing"),
+        ("glm4moe", {"keys": {".expert_weights_scale": -1.0}}, "expert_weights_scale is -1"),
+        ("minimax-m2", {"tensors": {"blk.0.attn_q_norm.weight": np.ones(64, "f")}}, "ask for .256."),
+        ("step35", {"keys": {".attention.sliding_window_pattern": None}}, "pattern is missing"),
+        ("step35", {"keys": {".attention.head_count": [4]}}, "an entry for each of the 2 layers"),
+        ("step35", {"keys": {".rope.dimension_count": 6}}, "a multiple of 4"),
+        (
+            "laguna",
+            {"tensors": {"blk.1.attn_gate.weight": np.ones((8, 64), "f")}},
+            "attn_gate.weight has shape",
+        ),
+    ],
+)
+def test_a_faulty_file_is_refused_by_name(graph_of, architecture, changes, cause):
+    with pytest.raises(InputError, match=cause) as caught:
+        graph_of(architecture, **changes)
+    assert not isinstance(caught.value, NoFamilyError)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({".expert_gating_func": 1}, "expert_gating_func = 1"),
+        ({".swiglu_clamp_shexp": [0.0, 0.1]}, "as little as 0.1"),
+        ({".expert_group_count": 6, ".expert_group_used_count": 3}, "6 experts in 6 groups"),
+    ],
+)
+def test_what_no_kernel_follows_is_not_passed_over(graph_of, keys, cause):
+    with pytest.raises(NoFamilyError, match=cause):
+        graph_of("step35", keys=keys)
+
+
+@pytest.mark.parametrize("architecture", BY_SIGMOID)
+def test_one_command_answers_alike_with_drafts_and_without(tmp_path, architecture):
+    model = write_model(
+        tmp_path, architecture, **draft_layer(architecture) if architecture == "glm4moe" else {}
+    )
+    asked = "generate", model, "--prompt", "so on and so on and so on", "--max-tokens", 30, "--backend", "cpu"
+    answers = [run(*asked, "--json", "--draft", draft) for draft in ("off", "auto")]
+    assert [each.status for each in answers] == [0, 0], answers[0].stderr + answers[1].stderr
+    without, drafted = (json.loads(each.stdout) for each in answers)
+    assert drafted["tokens"] == without["tokens"]
+    assert drafted["drafted_tokens"] or architecture != "glm4moe"
+
+
+def write_glm(path, entries, **keys):
+    keys |= {"nextn_predict_layers": 1, "expert_used_count": 8, "expert_shared_count": 1}
+    keys |= {"rope.dimension_count": 64, "rope.freq_base": 1e6, "context_length": 131_072}
+    attention = {"head_count": 96, "head_count_kv": 8, "key_length": 128, "layer_norm_rms_epsilon": 1e-5}
+    keys |= {f"attention.{key}": value for key, value in attention.items()}
+    write_header_only(gguf_writer(path, "glm4moe", keys), entries)
+    return path
+
+
+@pytest.mark.skipif(not AIR.exists(), reason="needs the tensor lists of real models")
+def test_the_tensors_of_glm_4_5_air_are_taken_whole(tmp_path):
+    entries = [
+        (
+            name,
+            [int(size) for size in shape.split("x")][::-1],
+            gguf.GGMLQuantizationType[kind.upper()],
+            int(size),
+        )
+        for name, shape, kind, size in csv.reader(AIR.read_text().splitlines()[1:], delimiter="\t")
+    ]
+    sizes = {"embedding_length": 4096, "feed_forward_length": 10_944, "expert_feed_forward_length": 1408}
+    path = write_glm(tmp_path / "air.gguf", entries, block_count=47, expert_count=128, **sizes)
+    taken = {each.name for each in all_weights(read_graph(str(path), str(path)).operators)}
+    path.unlink()
+    assert taken == {name for name, *_ in entries if "_exps" not in name}
+
+
+def test_glm_4_7_is_planned_and_exported_for_one_card_of_24_gib(tmp_path):
+    hidden, kind = 5120, gguf.GGMLQuantizationType
+    shapes = {"token_embd": [151_552, hidden], "output": [151_552, hidden], "output_norm": [hidden]}
+    for layer in range(92):
+        own = {"attn_q": [12_288, hidden], "attn_k": [1024, hidden], "attn_v": [1024, hidden]}
+        own |= {"attn_output": [hidden, 12_288], "attn_norm": [hidden], "post_attention_norm": [hidden]}
+        own |= {"ffn_gate_inp": [160, hidden], "exp_probs_b": [160]} if layer > 2 else {}
+        for suffix, (*stack, ffn) in (
+            {"_exps": (160, 1536), "_shexp": (1536,)} if layer > 2 else {"": (12_288,)}
+        ).items():
+            own |= {f"ffn_{role}{suffix}": [*stack, ffn, hidden] for role in ("gate", "up")}
+            own[f"ffn_down{suffix}"] = [*stack, hidden, ffn]
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    entries = [
+        (f"{name}.{'bias' if 'probs' in name else 'weight'}", shape, *stored)
+        for name, shape in shapes.items()
+        for stored in [(kind.Q4_K, math.prod(shape) * 9 // 16) if shape[1:] else (kind.F32, 4 * shape[0])]
+    ]
+    sizes = {"embedding_length": hidden, "feed_forward_length": 12_288, "expert_feed_forward_length": 1536}
+    path = write_glm(tmp_path / "glm.gguf", entries, block_count=93, expert_count=160, **sizes)
+    outcome = run("plan", path, "--gpu", "RTX 4090", "-o", plan := tmp_path / "plan.json")
+    path.unlink()
+    assert outcome.status == 0, outcome.stderr
+    (card,) = read_manifest(plan).cards
+    assert 8 << 30 < card.reserves[DENSE_WEIGHTS] < 10 << 30
+    assert card.arena_bytes > 8 << 30
+    assert "--n-cpu-moe" in run("export", plan, "--to", "llama.cpp").stdout
