@@ -21,7 +21,7 @@ from benchmarks import (
     trace_memory,
     traces,
 )
-from benchmarks.versus import conversations, served_http
+from benchmarks.versus import conversations, miss_floor, served_http
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report as versus
 from benchmarks.versus.setting import Options
@@ -71,6 +71,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),
     "misses": (misses.report, ("traces", "peer")),
+    "miss-floor": (lambda: miss_floor.report(Options()), ()),
     "streaming": (streaming.report, ()),
     "cpu": (lambda peer: cpu.report(peer, default_threads()), ("peer",)),
     "transports": (cards.transports, ()),

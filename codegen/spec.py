@@ -51,7 +51,6 @@ class ModuleSpec:
             combine=Kernel("combine", self.model.hidden // WARP, self.helper_threads),
             combine_prompt=self._by_quads("combine_prompt", _QUAD_THREADS),
             ask_cpu=Kernel("ask_cpu", 1, self.helper_threads),
-            collect=Kernel("collect", 1, self.helper_threads),
             peer_store=Kernel("peer_store", 128, self.helper_threads),
             send=self._by_quads("send", self.helper_threads),
             packed=self.packed_kernels,
@@ -89,6 +88,7 @@ class ModuleSpec:
         return LayerKernels(
             kind.layers,
             fill=Kernel(f"fill_{name}", 64, self.helper_threads),
+            collect=Kernel(f"collect_{name}", 1, self.helper_threads),
             gate_up=apart("gate_up", ffn, WARP, gate_up_threads),
             down=apart("down", hidden, kind.down_rows, down_threads),
             few_gate_up=apart("few_gate_up", ffn, WARP, gate_up_threads),

@@ -10,6 +10,11 @@ In a step, the misses are taken in rising score. The CPU takes its share from th
 From the end, as many as possible evict the lowest-scored residents that the step does not use. Those between
 go through spare slots. An expert that is not pinned is never evicted, and is the CPU's whenever it misses.
 
+Where the plan *balances*, a card divides the misses by what it measures, and here the CPU gets its share of
+each step's. Which become resident does not depend on that. Each miss earns the link's share as credit, up to
+8 in all. For a whole one, the next highest miss evicts the next lowest of those residents, if its score is
+higher by more than an eighth, which is about what the step itself has added.
+
 A prompt is no step. Its misses are streamed, and it leaves scores and residents as they were.
 """
 
@@ -24,6 +29,7 @@ from strata_compile.formats.manifest import HEAT_TOKENS, Manifest
 
 ALWAYS = 1 << 19  # the rate of an expert that every token uses
 WHOLE_SHARE = 1 << 16
+MOST_ADMITTED, _ADMISSION_MARGIN = 8, ALWAYS // 8
 _FAST_SHIFT, _SLOW_SHIFT, _PRIOR_SHIFT = 3, 7, 3
 _SCORE_BITS = 21  # a score is at most 3.125 × ALWAYS
 
@@ -62,12 +68,13 @@ class Caches:
     prior: Rates
     fast: Rates
     slow: Rates
-    credit: Integers  # [caches]: the part of a miss that the CPU is owed
+    credit: Integers  # [caches]: the part of a miss that the CPU is owed, or else the credit for evictions
     window: Rates  # [caches, 3, experts]: the rows that used each in the latest window, and the rates before
     window_rows: Rows  # [caches]: all of that window's, or none if the latest step was one token
     taken_back: Rows  # [caches]
     cpu_share: int  # of WHOLE_SHARE
     static: bool
+    balances: bool
 
     @classmethod
     def of(cls, manifest: Manifest, places: Sequence[tuple[int, int]]) -> "Caches":
@@ -81,11 +88,20 @@ class Caches:
             at_home[cache, [*held[place].residents, *held[place].on_host]] = True
             heat[cache] = np.minimum(rows.get(place[1], 0), HEAT_TOKENS)
         settings = manifest.settings
-        return cls.start(at_home, resident, heat, settings.cpu_share, static=settings.static)
+        return cls.start(
+            at_home, resident, heat, settings.cpu_share, static=settings.static, balances=settings.balances
+        )
 
     @classmethod
     def start(
-        cls, at_home: Flags, resident: Flags, heat: Integers, cpu_share: float, *, static: bool
+        cls,
+        at_home: Flags,
+        resident: Flags,
+        heat: Integers,
+        cpu_share: float,
+        *,
+        static: bool,
+        balances: bool = False,
     ) -> "Caches":
         """`heat` is each expert's uses in HEAT_TOKENS tokens of the profile."""
         prior = np.minimum(heat, HEAT_TOKENS).astype(np.int32) * (ALWAYS // HEAT_TOKENS)
@@ -103,6 +119,7 @@ class Caches:
             taken_back=np.zeros(count, np.uint8),
             cpu_share=round(cpu_share * WHOLE_SHARE),
             static=static,
+            balances=balances,
         )
 
     def some(self, which: slice) -> "Caches":
@@ -134,12 +151,18 @@ class Caches:
         misses = misses[np.lexsort((keys.take(misses), cache))]
         counts = np.bincount(cache, minlength=len(keys))
         from_end = counts.cumsum()[cache] - np.arange(len(misses))  # 1 for a cache's highest
-        shared, self.credit[:] = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
-        wanted = counts - shared
-        fetched.put(misses[from_end <= wanted[cache]], True)
+        if self.balances:
+            earned = (WHOLE_SHARE - self.cpu_share) * counts
+            self.credit[:] = np.minimum(self.credit + earned, MOST_ADMITTED * WHOLE_SHARE)
+            carried = (earned + WHOLE_SHARE // 2) // WHOLE_SHARE
+            wanted = np.minimum(counts, self.credit // WHOLE_SHARE)
+        else:
+            shared, self.credit[:] = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
+            carried = wanted = counts - shared
+        fetched.put(misses[from_end <= carried[cache]], True)
         if not self.static:
-            swaps = self._evict(keys, self.resident & self.pinned & ~used, wanted)
-            self.resident.put(misses[from_end <= swaps[cache]], True)
+            some = from_end <= wanted[cache]
+            self._swap(keys, self.resident & self.pinned & ~used, misses[some], from_end[some] - 1)
         return Outcome(fetched, missed & ~fetched)
 
     def stream(self, routed: Flags) -> Outcome:
@@ -175,10 +198,14 @@ class Caches:
         keys += self._unused_keys
         return keys
 
-    def _evict(self, keys: Keys, idle: Flags, wanted: Integers) -> Integers:
-        """Evicts each cache's `wanted` lowest idle residents, or all that it has. Returns how many."""
+    def _swap(self, keys: Keys, idle: Flags, misses: Integers, ranks: Integers) -> None:
+        """Each of these evicts its cache's idle resident of that rank from the lowest, if it may."""
         last = keys.dtype.type((1 << _SCORE_BITS + self._id_bits) - 1)
-        lowest = np.sort(keys | ~idle * last)[:, : wanted.max()]
-        cache, rank = np.nonzero((lowest < last) & (np.arange(lowest.shape[1]) < wanted[:, None]))
-        self.resident[cache, lowest[cache, rank] & (1 << self._id_bits) - 1] = False
-        return np.bincount(cache, minlength=len(keys))
+        cache = misses // keys.shape[1]
+        victims = np.sort(keys | ~idle * last)[cache, ranks]
+        swaps = victims < last
+        if self.balances:
+            swaps &= keys.take(misses) - (_ADMISSION_MARGIN << self._id_bits) > victims
+            self.credit -= np.bincount(cache[swaps], minlength=len(keys)) * WHOLE_SHARE
+        self.resident[cache[swaps], victims[swaps] & (1 << self._id_bits) - 1] = False
+        self.resident.put(misses[swaps], True)

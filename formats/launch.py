@@ -36,6 +36,7 @@ class PromptKernels:
 class LayerKernels:
     layers: tuple[int, ...]  # those that share these types and this shape
     fill: Kernel
+    collect: Kernel
     gate_up: Kernel | None  # with `down`, for one token; None where x is too large for shared memory
     down: Kernel | None
     few_gate_up: Kernel | None  # the same two for a few tokens, each by itself
@@ -68,7 +69,6 @@ class LaunchTable:
     combine: Kernel
     combine_prompt: Kernel
     ask_cpu: Kernel
-    collect: Kernel
     send: Kernel
     peer_store: Kernel
     packed: tuple[PackedKernels, ...]

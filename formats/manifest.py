@@ -51,6 +51,7 @@ class Settings:
     cpu_share: float  # the share of the misses that the CPU computes, 0 to 1
     kv_type: KvType = "f16"
     grows: bool = False  # whether a sequence may go beyond `context`, as far as there is memory
+    balances: bool = False  # whether the CPU's share is only a forecast, and follows what is measured
 
 
 @dataclass(frozen=True)

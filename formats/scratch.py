@@ -14,6 +14,7 @@ LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
 _SHARE_OF_LARGEST, _SHARE_OF_SMALLEST = 1 / 32, 1 / 8  # of the cards' memory, for scratch
 _REQUEST_PRODUCTS, _MOST_REQUEST_TOKENS = 1 << 33, 256
 _JOB_BYTES, _EXPERT_BYTES, _TILE_BYTES, _LEAST_TILE_PAIRS = 32, 64, 16, 8  # as in templates/experts/call.cuh
+_CACHE_BYTES = 296  # likewise
 # Of `Scratch`. A call's *workspace* is dead once it has ended, and so is the whole *pool* between calls.
 _WORKSPACE = ("inputs", "gates", "inner", "rows", "addresses", "order", "tiles")
 _POOL = (*_WORKSPACE, "x", "ids", "weights", "y")
@@ -33,6 +34,7 @@ class Scratch:
     tile_counts: int  # and how many of those each round has
     jobs: int  # the fills that route asks for
     experts: int  # per layer and expert: where it is, its scores and its counts
+    passes: int  # `addresses` three times over, for a window
     counters: int  # the requests made of the CPU, and per layer what one step leaves to the next
     x: int  # this and the next three carry NumPy arguments to the card and back
     ids: int
@@ -76,12 +78,17 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         tile_counts=align((2 + model.experts) * 4),
         jobs=align(8 + model.experts * _JOB_BYTES),
         experts=align(len(model.layers) * model.experts * _EXPERT_BYTES),
-        counters=align(4 + 8 * len(model.layers)),
+        passes=3 * pass_bytes(model),
+        counters=align(8 + len(model.layers) * _CACHE_BYTES),
         x=align(chunk_tokens * hidden * 4),
         ids=align(pairs * 8),
         weights=align(pairs * 4),
         y=align(chunk_tokens * hidden * 4),
     )
+
+
+def pass_bytes(model: Model) -> int:
+    return align(WINDOW_TOKENS * model.top_k * 12)
 
 
 def workspace_row_bytes(model: Model) -> int:

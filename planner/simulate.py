@@ -55,7 +55,9 @@ def simulate(manifest: Manifest, profile: Profile) -> Replay:
     settings, placement, heat = manifest.settings, placement_of(manifest), whole_heat_of(manifest)
     starts = range(0, profile.tokens, _CHUNK_TOKENS)
     chunks = (some_tokens(layers, model, slice(start, start + _CHUNK_TOKENS)) for start in starts)
-    traffic = chunked_traffic(placement, heat, chunks, settings.cpu_share, static=settings.static)
+    traffic = chunked_traffic(
+        placement, heat, chunks, settings.cpu_share, static=settings.static, balances=settings.balances
+    )
     return _replay_chunks(CostModel(model, manifest.machine, settings.cpu_share), placement, traffic)
 
 

@@ -47,17 +47,23 @@ def fixed_traffic(placement: Placement, tokens: Ints, cpu_share: float) -> Traff
 
 
 def cached_traffic(
-    placement: Placement, heat: Ints, tokens: Ints, cpu_share: float, *, static: bool
+    placement: Placement, heat: Ints, tokens: Ints, cpu_share: float, *, static: bool, balances: bool = False
 ) -> Traffic:
     """Steps every cache through `tokens` [layers, tokens, top_k]. `heat` is a manifest's."""
-    return next(chunked_traffic(placement, heat, [tokens], cpu_share, static=static))
+    return next(chunked_traffic(placement, heat, [tokens], cpu_share, static=static, balances=balances))
 
 
 def chunked_traffic(
-    placement: Placement, heat: Ints, chunks: Iterable[Ints], cpu_share: float, *, static: bool
+    placement: Placement,
+    heat: Ints,
+    chunks: Iterable[Ints],
+    cpu_share: float,
+    *,
+    static: bool,
+    balances: bool = False,
 ) -> Iterator[Traffic]:
     """As `cached_traffic` for each chunk of a long trace, with the caches as the one before left them."""
-    packed = _packed_caches(placement, heat, cpu_share, static) if placement.on_host.any() else None
+    packed = _packed_caches(placement, heat, cpu_share, static, balances) if placement.on_host.any() else None
     for tokens in chunks:
         yield _count(placement, tokens, _fates(*packed, tokens) if packed else np.full(tokens.shape, _HIT))
 
@@ -75,7 +81,9 @@ def _fates(caches: Caches, cells: Ints, tokens: Ints) -> Ints:
     return fates.swapaxes(0, 1)
 
 
-def _packed_caches(placement: Placement, heat: Ints, cpu_share: float, static: bool) -> tuple[Caches, Ints]:
+def _packed_caches(
+    placement: Placement, heat: Ints, cpu_share: float, static: bool, balances: bool
+) -> tuple[Caches, Ints]:
     """The caches that can miss, and each expert's flat index in their arrays, [layers, experts].
 
     A step costs by the cell, so a cache has columns only for its own experts, in the order of their ids.
@@ -91,7 +99,7 @@ def _packed_caches(placement: Placement, heat: Ints, cpu_share: float, static: b
     packed_heat[cache, column] = heat[rows[cache], expert]
     cells = np.full(placement.spots.shape, -1)
     cells[rows[cache], expert] = cache * shape[1] + column
-    return Caches.start(at_home, resident, packed_heat, cpu_share, static=static), cells
+    return Caches.start(at_home, resident, packed_heat, cpu_share, static=static, balances=balances), cells
 
 
 def _of_each(table: Ints, tokens: Ints, otherwise: int) -> Ints:

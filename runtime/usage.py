@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.model import Model
+from strata_compile.formats.slot import slot_matrices
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Usage:
     layer: int
     hits: int
     misses: int
-    cpu_misses: int  # those of them that the CPU computed
+    cpu_misses: int  # those of them that the CPU computed, wholly or in part
     fetched_bytes: int  # over the card's link
 
 
@@ -29,11 +30,13 @@ class Counts:
     missed_pairs: NDArray[np.int64]
     cpu_pairs: NDArray[np.int64]
     fetches: NDArray[np.int64]
+    downs: int = 0  # of all experts, that were fetched without their gate and up
 
 
 def summarise(model: Model, counts: Mapping[tuple[int, int], Counts]) -> tuple[Usage, ...]:
     """`counts` is by gpu and layer."""
     blob_bytes = {layer.index: layer.blob_bytes for layer in model.layers}
+    down_bytes = {layer.index: slot_matrices(model, layer)[-1].size_bytes for layer in model.layers}
     return tuple(
         Usage(
             gpu,
@@ -41,7 +44,7 @@ def summarise(model: Model, counts: Mapping[tuple[int, int], Counts]) -> tuple[U
             hits=int(seen.pairs.sum() - seen.missed_pairs.sum()),
             misses=int(seen.missed_pairs.sum()),
             cpu_misses=int(seen.cpu_pairs.sum()),
-            fetched_bytes=int(seen.fetches.sum()) * blob_bytes[layer],
+            fetched_bytes=int(seen.fetches.sum()) * blob_bytes[layer] + seen.downs * down_bytes[layer],
         )
         for (gpu, layer), seen in sorted(counts.items())
     )

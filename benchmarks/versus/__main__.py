@@ -6,12 +6,17 @@ from itertools import chain
 from pathlib import Path
 
 from benchmarks.resident import TableError
-from benchmarks.versus import conversations, drafts, served_http
+from benchmarks.versus import conversations, drafts, miss_floor, served_http
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report
 from benchmarks.versus.setting import Options
 
-_OTHERS = {"conversations": conversations.report, "drafts": drafts.report, "http": served_http.report}
+_OTHERS = {
+    "conversations": conversations.report,
+    "drafts": drafts.report,
+    "http": served_http.report,
+    "miss-floor": miss_floor.report,
+}
 
 
 def main() -> None:

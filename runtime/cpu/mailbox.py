@@ -4,9 +4,10 @@ from ctypes import c_int32
 from dataclasses import dataclass
 
 from strata_compile.formats.model import Model, align
+from strata_compile.formats.scratch import WINDOW_TOKENS
 
 REQUESTED_AT, LAYER_AT, TOKENS_AT = 0, 4, 8  # the GPU writes these
-SERVED_AT, _STOPPED_AT, _PATIENT_AT = 128, 132, 136  # the CPU writes these, on a cache line of their own
+SERVED_AT, _STOPPED_AT, _PATIENT_AT, SPENT_AT = 128, 132, 136, 140  # the CPU's, on a cache line of their own
 _IDS_AT = 256
 
 
@@ -31,6 +32,11 @@ class Mailbox:
         """float32 [most_tokens, top_k, hidden]"""
         return self.x_address + align(4 * self.most_tokens * self.model.hidden)
 
+    @property
+    def inner_address(self) -> int:
+        """float32 [up to a window's tokens, top_k, the layer's FFN size in whole strips]"""
+        return self.rows_address + align(4 * self.most_tokens * self.model.top_k * self.model.hidden)
+
     def mark_stopped(self) -> None:
         """Tells the card that no more rows will come."""
         c_int32.from_address(self.address + _STOPPED_AT).value = 1
@@ -41,4 +47,5 @@ class Mailbox:
 
 
 def mailbox_bytes(model: Model, most_tokens: int) -> int:
-    return Mailbox(0, model, most_tokens).rows_address + align(4 * most_tokens * model.top_k * model.hidden)
+    ffn = max(align(layer.ffn, 32) for layer in model.layers)
+    return Mailbox(0, model, most_tokens).inner_address + align(4 * WINDOW_TOKENS * model.top_k * ffn)

@@ -24,7 +24,9 @@ _FORM = np.dtype(
     [("function", np.int32), ("gated", np.int32)]
     + [(name, np.float32) for name in ("alpha", "gate_limit", "value_limit", "up_limit", "up_offset")]
 )
-_PASS = np.dtype([(name, np.int64) for name in ("layer", "x", "rows", "function", "argument")])
+_PASS = np.dtype(
+    [(name, np.int64) for name in ("layer", "x", "rows", "inner", "whole", "function", "argument")]
+)
 
 
 class Tables(NamedTuple):
@@ -38,10 +40,10 @@ class Tables(NamedTuple):
     # The pass under way. Its pairs are sorted by expert, and a pair's *place* is its index in that order.
     current: NDArray[Any]  # [1] of _PASS
     tokens: NDArray[np.int32]  # those that have a pair
-    experts: NDArray[np.int32]  # likewise
+    experts: NDArray[np.int32]  # likewise: the `whole` ones, and then those of which down is not wanted
     starts: NDArray[np.int32]  # the first place of each of these experts, and then the end
-    cursors: NDArray[np.int32]  # by expert id, for sorting
-    ids: NDArray[np.int32]  # a copy, which nobody can change between counting and placing
+    cursors: NDArray[np.int32]  # by *key*, which is twice the id, plus one without down. Zeros between passes
+    keys: NDArray[np.int32]  # by pair, which nobody can change between counting and placing
     pairs: NDArray[np.int32]  # by place
     inputs: NDArray[np.int64]  # [3, places]: addresses of prepared inputs
 
@@ -69,10 +71,10 @@ def build_tables(weights: Weights, addresses: Addresses, path: CpuPath) -> tuple
         prepared=np.array([each.ctypes.data for each in scratch], np.int64),
         current=np.zeros(1, _PASS),
         tokens=np.zeros(PASS_TOKENS, np.int32),
-        experts=np.zeros(model.experts, np.int32),
-        starts=np.zeros(model.experts + 1, np.int32),
-        cursors=np.zeros(model.experts, np.int32),
-        ids=np.zeros(places, np.int32),
+        experts=np.zeros(2 * model.experts, np.int32),
+        starts=np.zeros(2 * model.experts + 1, np.int32),
+        cursors=np.zeros(2 * model.experts, np.int32),
+        keys=np.zeros(places, np.int32),
         pairs=np.zeros(places, np.int32),
         inputs=np.zeros((3, places), np.int64),
     )

@@ -16,45 +16,54 @@ from strata_compile.runtime.cpu.tables import DOWN, GATE, UP, Tables
 PREPARE_PHASE, GATE_UP_PHASE, DOWN_PHASE, CALLERS_PHASE = range(4)
 NO_TASK = -1  # such a function is only to prefetch
 SKIPPED = -1  # the id of a pair that is not for the CPU
+GATE_UP_ONLY = 1 << 16  # added to the id of a pair whose down is not
 
 _UP_AT, _UNPACKED_AT = SUMS_BYTES, 2 * SUMS_BYTES
 OWN_BYTES = max(_UNPACKED_AT + UNPACKED_BYTES, 64 << 10)  # of scratch for each thread
 
 
 @native
-def begin_pass(tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: int) -> tuple[int, int]:
-    """Groups the pairs by expert, and returns how many tokens and experts have any."""
+def begin_pass(
+    tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: int, inner: int
+) -> tuple[int, int, int]:
+    """Groups the pairs by expert. It returns how many tokens and experts have any, and how many need down."""
     current = tables.current[0]
-    current["layer"], current["x"], current["rows"] = layer, x, rows
+    current["layer"], current["x"], current["rows"], current["inner"] = layer, x, rows, inner
     used_tokens = _count_pairs(tables, layer, tokens, ids, rows)
     used, place = 0, 0
-    for expert in range(len(tables.cursors)):
-        count = tables.cursors[expert]
-        if count:
-            tables.experts[used], tables.starts[used], tables.cursors[expert] = expert, place, place
-            used, place = used + 1, place + count
+    for without_down in range(2):
+        current["whole"] = used
+        for pair in range(tokens * tables.top_k):
+            key = tables.keys[pair]
+            if key != SKIPPED and key % 2 == without_down and tables.cursors[key] < 0:
+                count, tables.cursors[key] = -tables.cursors[key], place
+                tables.experts[used], tables.starts[used] = key // 2, place
+                used, place = used + 1, place + count
     tables.starts[used] = place
     _place_pairs(tables, layer, tokens)
-    return used_tokens, used
+    for n in range(used):
+        tables.cursors[2 * tables.experts[n] + (n >= current["whole"])] = 0
+    return used_tokens, used, current["whole"]
 
 
 @native
 def _count_pairs(tables: Tables, layer: int, tokens: int, ids: int, rows: int) -> int:
-    for expert in range(len(tables.cursors)):
-        tables.cursors[expert] = 0
+    """Counts down from zero, which tells a count from a place."""
     used_tokens = 0
     for token in range(tokens):
         used = False
         for pair in range(token * tables.top_k, (token + 1) * tables.top_k):
-            expert = ints_at(ids)[pair]
-            if 0 <= expert < len(tables.cursors) and tables.weights[layer, expert, DOWN]:
-                tables.cursors[expert] += 1
-                used = True
-            elif expert != SKIPPED:
-                expert = SKIPPED
-                for i in range(tables.hidden):
-                    floats_at(rows)[pair * tables.hidden + i] = np.nan
-            tables.ids[pair] = expert
+            asked, key = ints_at(ids)[pair], SKIPPED
+            without_down = asked >= GATE_UP_ONLY and tables.current[0]["inner"] != 0
+            expert = asked - GATE_UP_ONLY * without_down
+            if 0 <= expert < tables.weights.shape[1] and tables.weights[layer, expert, DOWN]:
+                key, used = 2 * expert + without_down, True
+                tables.cursors[key] -= 1
+            elif asked != SKIPPED:
+                _spoil(rows + 4 * pair * tables.hidden, tables.hidden)
+                if without_down:
+                    _spoil(_inner(tables, pair), STRIP_ROWS * tables.matrices[layer, GATE]["strips"])
+            tables.keys[pair] = key
         if used:
             tables.tokens[used_tokens] = token
             used_tokens += 1
@@ -62,14 +71,26 @@ def _count_pairs(tables: Tables, layer: int, tokens: int, ids: int, rows: int) -
 
 
 @native
+def _spoil(floats: int, count: int) -> None:
+    for i in range(count):
+        floats_at(floats)[i] = np.nan
+
+
+@native
+def _inner(tables: Tables, pair: int) -> int:
+    current = tables.current[0]
+    return int(current["inner"] + 4 * STRIP_ROWS * pair * tables.matrices[current["layer"], GATE]["strips"])
+
+
+@native
 def _place_pairs(tables: Tables, layer: int, tokens: int) -> None:
     gate, up, down = tables.matrices[layer, GATE], tables.matrices[layer, UP], tables.matrices[layer, DOWN]
     for_up = tables.prepared[GATE if up["prepare"] == gate["prepare"] else UP]
     for pair in range(tokens * tables.top_k):
-        expert, token = tables.ids[pair], pair // tables.top_k
-        if expert != SKIPPED:
-            place = tables.cursors[expert]
-            tables.cursors[expert] += 1
+        key, token = tables.keys[pair], pair // tables.top_k
+        if key != SKIPPED:
+            place = tables.cursors[key]
+            tables.cursors[key] += 1
             tables.pairs[place] = pair
             tables.inputs[GATE, place] = tables.prepared[GATE] + token * gate["input_bytes"]
             tables.inputs[UP, place] = for_up + token * up["input_bytes"]
@@ -126,8 +147,14 @@ def _gate_up(tables: Tables, task: int, following: int, own: int) -> None:
             multiply(matrices[UP], up, ahead, biases, inputs, count, own + _UP_AT, unpacked)
         activate(form, own, own + _UP_AT, count * STRIP_ROWS)
         for n in range(count):
-            part = tables.inputs[DOWN, first + n] + strip * matrices[DOWN]["part_bytes"]
-            call(matrices[DOWN]["prepare"], (own + 4 * STRIP_ROWS * n, 1, part))
+            values = own + 4 * STRIP_ROWS * n
+            if used < tables.current[0]["whole"]:
+                part = tables.inputs[DOWN, first + n] + strip * matrices[DOWN]["part_bytes"]
+                call(matrices[DOWN]["prepare"], (values, 1, part))
+            else:
+                copy_floats(
+                    values, _inner(tables, tables.pairs[first + n]) + 4 * STRIP_ROWS * strip, STRIP_ROWS
+                )
 
 
 @native

@@ -64,15 +64,23 @@ def make_team(shared: int, bells: list[int]) -> Team:
 @entry
 def lead(team: Team, tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: int) -> bool:
     """Computes a request, given as addresses. If the team was stopped, it gives up and returns False."""
+    return serve(team, tables, layer, tokens, x, ids, rows, 0)
+
+
+@native
+def serve(
+    team: Team, tables: Tables, layer: int, tokens: int, x: int, ids: int, rows: int, inner: int
+) -> bool:
+    """As `lead`. Unless `inner` is 0, a pair may want only down's input, which goes there."""
     if not _take_lead(team):
         return False
     for first in range(0, tokens, PASS_TOKENS):
         pair, row_bytes = first * tables.top_k, 4 * tables.hidden
         count = min(PASS_TOKENS, tokens - first)
-        used_tokens, experts = begin_pass(
-            tables, layer, count, x + first * row_bytes, ids + 4 * pair, rows + pair * row_bytes
+        used_tokens, experts, whole = begin_pass(
+            tables, layer, count, x + first * row_bytes, ids + 4 * pair, rows + pair * row_bytes, inner
         )
-        if not _lead_pass(team, tables, layer, used_tokens, experts):
+        if not _lead_pass(team, tables, layer, used_tokens, experts, whole):
             return False  # still leading, since workers may be at work on the tables
     atomic_swap(team.shared + _LED, 0)
     return True
@@ -140,12 +148,12 @@ def _take_lead(team: Team) -> bool:
 
 
 @native
-def _lead_pass(team: Team, tables: Tables, layer: int, tokens: int, experts: int) -> bool:
+def _lead_pass(team: Team, tables: Tables, layer: int, tokens: int, experts: int, whole: int) -> bool:
     gate, down = tables.matrices[layer, GATE], tables.matrices[layer, DOWN]
     for phase, tasks, task_bytes in (
         (PREPARE_PHASE, tokens, 4 * tables.hidden),
         (GATE_UP_PHASE, experts * gate["strips"], 2 * gate["strip_bytes"]),
-        (DOWN_PHASE, experts * down["strips"], down["strip_bytes"]),
+        (DOWN_PHASE, whole * down["strips"], down["strip_bytes"]),
     ):
         if not _lead_phase(team, tables, phase, tasks, task_bytes):
             return False

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.errors import StrataError
+from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.cpu.entries import entry, first_call
-from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT, TOKENS_AT, Mailbox
+from strata_compile.runtime.cpu.mailbox import LAYER_AT, REQUESTED_AT, SERVED_AT, SPENT_AT, TOKENS_AT, Mailbox
 from strata_compile.runtime.cpu.native import (
     atomic_load,
     atomic_swap,
@@ -16,17 +17,21 @@ from strata_compile.runtime.cpu.native import (
     now_us,
 )
 from strata_compile.runtime.cpu.tables import GATE, Tables
-from strata_compile.runtime.cpu.team import Team, lead, nap, relax, stopped
+from strata_compile.runtime.cpu.team import Team, nap, relax, serve, stopped
 
 _HOT_US = 50_000
 _NAP_US = 200
+_MOST_SPENT_US = 1_000_000  # a card counts nanoseconds in 32 bits
 _DORMANT_US, _DORMANT_NAP_US = 5_000_000, 2000  # short naps cost a tenth of a core in a virtual machine
-_BOX = np.dtype([(name, np.int64) for name in ("address", "most_tokens", "x", "ids", "rows")])
+_BOX = np.dtype([(name, np.int64) for name in ("address", "most_tokens", "x", "ids", "rows", "inner")])
 
 
 def watch(team: Team, tables: Tables, mailboxes: Sequence[Mailbox]) -> None:
     """Returns when the team is stopped."""
-    boxes = [(m.address, m.most_tokens, m.x_address, m.ids_address, m.rows_address) for m in mailboxes]
+    boxes = [
+        (m.address, m.most_tokens, m.x_address, m.ids_address, m.rows_address, m.inner_address)
+        for m in mailboxes
+    ]
     box, layer, tokens = first_call(_serve, team, tables, np.array(boxes, _BOX))
     if box >= 0:
         raise StrataError(f"mailbox {box} asked for {tokens} tokens of layer {layer}, which is out of range")
@@ -47,7 +52,9 @@ def _serve(team: Team, tables: Tables, boxes: NDArray[Any]) -> tuple[int, int, i
             known = 0 <= layer < len(tables.matrices) and tables.matrices[layer, GATE]["strips"] > 0
             if not known or not 0 <= tokens <= box["most_tokens"]:
                 return index, layer, tokens
-            if lead(team, tables, layer, tokens, box["x"], box["ids"], box["rows"]):
+            start_us, inner = now_us(), box["inner"] if tokens <= WINDOW_TOKENS else 0
+            if serve(team, tables, layer, tokens, box["x"], box["ids"], box["rows"], inner):
+                ints_at(box["address"] + SPENT_AT)[0] = min(abs(now_us() - start_us), _MOST_SPENT_US)
                 atomic_swap(box["address"] + SERVED_AT, requested)
             served_at_us, hot = now_us(), True
         if hot:

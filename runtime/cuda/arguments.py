@@ -1,11 +1,12 @@
 """The kernels' arguments, laid out as in templates/experts/call.cuh."""
 
 import ctypes
-from ctypes import c_int32, c_uint64
+from ctypes import c_float, c_int32, c_uint64
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.eviction import MOST_ADMITTED
 from strata_compile.runtime.view import DTYPES, View, storage_dtype
 
 NO_SLOT, CPU_SLOT = 2**64 - 1, 2**64 - 2
@@ -35,9 +36,14 @@ class Slots(ctypes.Structure):
 
 class Cpu(ctypes.Structure):
     _fields_ = (
-        *((name, c_uint64) for name in ("mailbox", "ids", "x", "rows", "requests")),
-        ("share", c_int32),
+        *((name, c_uint64) for name in ("mailbox", "ids", "x", "rows", "inner", "requests")),
+        *((name, c_int32) for name in ("share", "balances")),
+        ("down_part", c_float),
     )
+
+
+class Passes(ctypes.Structure):
+    _fields_ = (*((name, c_uint64) for name in ("hits", "gate_up", "down")), ("down_sums", c_int32))
 
 
 class Status(ctypes.Structure):
@@ -59,6 +65,8 @@ class CallArguments(ctypes.Structure):
         *((name, c_int32) for name in ("spares", "round", "tokens", "layer")),
         *((name, c_uint64) for name in ("far_x", "far_rows", "is_far", "jobs", "first_spare", "spare_bytes")),
         *((name, c_uint64) for name in ("cache", "taken_back")),
+        ("copies_later", c_int32),
+        ("passes", Passes),
         ("cpu", Cpu),
         ("prompt", Prompt),
         ("addend", c_uint64),
@@ -82,6 +90,15 @@ EXPERT = np.dtype(
         *((name, np.uint32) for name in ("pairs", "missed_pairs", "cpu_pairs", "fetches")),
     ]
 )
+CACHE = np.dtype(
+    [
+        *((name, np.int32) for name in ("credit", "rows")),
+        *((name, np.float32) for name in ("link_ns", "cpu_ns", "link_load", "cpu_load")),
+        *((name, np.uint32) for name in ("start_ns", "downs")),
+        ("later", np.uint64, 1 + 4 * MOST_ADMITTED),
+    ]
+)
+FIRST_CACHE_AT, LATER_AT = 8, 32  # within the scratch's counters, and within a `Cache`
 
 
 def fill_arguments(jobs: int, first: int = 0, most: int = 2**31 - 1) -> tuple[c_uint64, c_int32, c_int32]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import fields
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -47,7 +47,7 @@ from strata_compile.runtime.cuda.peers import Peer, Peers
 from strata_compile.runtime.cuda.pins import CopiedPins, PinError, Pins, choose_pins, copy_instead
 from strata_compile.runtime.cuda.replays import Graphs, Replay
 from strata_compile.runtime.cuda.slots import Arena
-from strata_compile.runtime.cuda.tables import fill_slots, read_tables
+from strata_compile.runtime.cuda.tables import fill_slots, read_cache, read_tables
 from strata_compile.runtime.interrupts import allow_interrupt, uninterrupted
 from strata_compile.runtime.residency import require_as_planned
 from strata_compile.runtime.usage import Counts
@@ -234,11 +234,19 @@ class CudaBackend:
             for step in steps:
                 self.run(step) if isinstance(step, Call) else self.hand_off(step)
 
-        return Replay(self._graphs, work, lambda: self._ready(self._changes))
+        return Replay(self._graphs, partial(self._copying_later, work), lambda: self._ready(self._changes))
 
     def capture_launches(self, work: Callable[[], None]) -> Replay:
         """As `capture`, for all that `work` puts on the stages' own streams. None of it may be a prompt."""
-        return Replay(self._graphs, work, lambda: self._ready(self.arena_version))
+        return Replay(
+            self._graphs, partial(self._copying_later, work), lambda: self._ready(self.arena_version)
+        )
+
+    def _copying_later(self, work: Callable[[], None]) -> None:
+        with ExitStack() as stack:
+            for runner in self.runners.values():
+                stack.enter_context(runner.misses.copying_later(self._stage_runners[0].lane))
+            work()
 
     def _ready(self, version: int) -> int:
         self._require_whole()
@@ -338,11 +346,16 @@ class CudaBackend:
         ]
 
     def counts(self) -> dict[tuple[int, int], Counts]:
-        tables = {
-            (gpu, n): self._table(gpu, n) for gpu, runner in self.runners.items() for n in runner.layers
-        }
-        names = [field.name for field in fields(Counts)]
-        return {place: Counts(*(table[n].astype(np.int64) for n in names)) for place, table in tables.items()}
+        return {(gpu, n): self._counts(gpu, n) for gpu, runner in self.runners.items() for n in runner.layers}
+
+    def _counts(self, gpu: int, layer: int) -> Counts:
+        table, runner = self._table(gpu, layer), self.runners[gpu]
+        pairs, missed, on_cpu, fetches = (
+            table[name].astype(np.int64) for name in ("pairs", "missed_pairs", "cpu_pairs", "fetches")
+        )
+        return Counts(
+            pairs, missed, on_cpu, fetches, int(read_cache(runner.lane, runner.layers[layer])["downs"])
+        )
 
     def _table(self, gpu: int, layer: int) -> NDArray[np.void]:
         self._come_to_rest()

@@ -1,8 +1,6 @@
 """One card at work: its scratch, and the kernels that a call launches there."""
 
 import ctypes
-from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -10,38 +8,46 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Target
 from strata_compile.formats.eviction import WHOLE_SHARE
-from strata_compile.formats.launch import Kernel
 from strata_compile.formats.manifest import Card, Manifest
+from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.scratch import (
     WINDOW_TOKENS,
     biased_layers,
     handoff_bytes,
+    pass_bytes,
     request_tokens,
     scratch_for,
 )
+from strata_compile.formats.slot import slot_matrices
 from strata_compile.runtime.backend import Call
 from strata_compile.runtime.cpu.mailbox import Mailbox, mailbox_bytes
 from strata_compile.runtime.cuda.arguments import (
     CPU_SLOT,
+    FIRST_CACHE_AT,
     CallArguments,
     Cpu,
+    Passes,
     Prompt,
     Slots,
     Status,
     Tensor,
-    fill_arguments,
 )
 from strata_compile.runtime.cuda.context import Context
 from strata_compile.runtime.cuda.few_rows import FewRows
 from strata_compile.runtime.cuda.lane import Lane
+from strata_compile.runtime.cuda.misses import Misses
 from strata_compile.runtime.cuda.patience import Patience
 from strata_compile.runtime.cuda.prompts import Prompts
 from strata_compile.runtime.cuda.slots import Arena
-from strata_compile.runtime.cuda.tables import CardLayer, card_layers, enter_pinned, first_tables
+from strata_compile.runtime.cuda.tables import (
+    CardLayer,
+    card_layers,
+    enter_pinned,
+    first_caches,
+    first_tables,
+)
 from strata_compile.runtime.view import View
-
-_FETCH_BLOCKS = 8  # that `route` adds to fetch x from host memory
 
 
 class CardRunner:
@@ -51,7 +57,6 @@ class CardRunner:
         chunk_tokens = self._settings.chunk_tokens
         self.launches = target.launches
         self.lane = Lane.open(context, target.cubin, target.launches.kernels)
-        self._side = replace(self.lane, stream=context.stream(), event=context.event())
         sizes = scratch_for(self._model, chunk_tokens)
         self.pool_bytes = max(pool_bytes, sizes.pool_bytes)
         self.pool = context.allocate(self.pool_bytes + sizes.total_bytes - sizes.pool_bytes)
@@ -70,6 +75,7 @@ class CardRunner:
         capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
         self._prompts = Prompts(self._model, self.launches, self.lane, capacity)
         self._few_rows = FewRows(self._model, self.launches, capacity)
+        self.misses = Misses(self._model, self.launches, self.lane, capacity)
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self.spares = range(0)  # their addresses
@@ -84,7 +90,8 @@ class CardRunner:
 
     def start(self, manifest: Manifest, arena: Arena, matrices: NDArray[np.uint64]) -> None:
         """A card that starts without the CPU's help never asks for it."""
-        self.lane.upload(self.scratch.counters, np.zeros(1 + 2 * len(arena.layers), np.int32))
+        self.lane.upload(self.scratch.counters, np.zeros(FIRST_CACHE_AT, np.uint8))
+        self.lane.upload(self.scratch.counters + FIRST_CACHE_AT, first_caches(manifest, arena).view(np.uint8))
         self.settle(arena, first_tables(manifest, arena), matrices, arena.spares)
         self._cpu_shares &= any(layer.uses_cpu for layer in self.layers.values())
 
@@ -94,14 +101,27 @@ class CardRunner:
         """`tables` say where the experts now lie, and `matrices` where they are pinned."""
         enter_pinned(tables, matrices, static=self._settings.static)
         self.lane.upload(self.scratch.experts, tables.view(np.uint8))
-        self.layers = card_layers(self.launches, self.scratch, arena, tables, cpu_shares=self._cpu_shares)
+        self.layers = card_layers(
+            self.launches,
+            self.scratch,
+            arena,
+            tables,
+            cpu_shares=self._cpu_shares,
+            balances=self._settings.balances,
+        )
         self.spares = spares
 
     def step_launches(self) -> list[object]:
         """While this stays the same, so do the launches of every call but a prompt's."""
-        windows = range(1, WINDOW_TOKENS + 1)
+        windows, spares = range(1, WINDOW_TOKENS + 1), len(self.spares)
         return [
-            (not each.on_host, not each.fetchable, each.uses_cpu, [self._rounds(each, n) for n in windows])
+            (
+                not each.on_host,
+                not each.fetchable,
+                not each.evictable,
+                each.uses_cpu,
+                [self.misses.rounds(each, n, spares) for n in windows],
+            )
             for each in self.layers.values()
         ]
 
@@ -111,61 +131,38 @@ class CardRunner:
     def run_alone(self, call: Call, lane: Lane) -> None:
         """A layer whose experts are all at home here."""
         layer, arguments = self.layers[call.layer.index], self.arguments(call)
-        early, join = self.launches.dependent_launch, self._start_addend(call, lane)
-        if call.is_prompt or self._rounds(layer, call.tokens) > 1 or layer.uses_cpu:
-            self.write_rows(arguments, lane, early=early)
-            self.combine(arguments, lane, early=join())
+        early = self.launches.dependent_launch
+        make_addend = partial(call.make_addend, lane.stream, True) if call.make_addend else None
+        if layer.uses_cpu:
+            self.patience.begin()
+        if not call.is_prompt and layer.residents < self._model.experts:
+            self.misses.run(layer, arguments, lane, make_addend)
             return
-        if layer.residents == self._model.experts:
-            arguments.slots = Slots(arguments.ids, layer.first_slot, layer.slot_step, layer.residents)
-        else:
-            self._route(arguments, lane, early=early)
+        if make_addend:
+            make_addend()
+        if call.is_prompt:
+            self.write_rows(arguments, lane, early=early)
+            self.combine(arguments, lane, early=early)
+            return
+        arguments.slots = Slots(arguments.ids, layer.first_slot, layer.slot_step, layer.residents)
         self._few_rows.gate_up(layer.kernels, arguments, lane, early=early)
         if down := self._few_rows.summing_down(layer.kernels, call.tokens):
-            lane.launch(down, arguments, grid_yz=(1, call.tokens), early=join())
+            lane.launch(down, arguments, grid_yz=(1, call.tokens), early=early)
         else:
             self._few_rows.down_to_rows(layer.kernels, arguments, lane, early=early)
-            self.combine(arguments, lane, early=join())
-
-    def _start_addend(self, call: Call, lane: Lane) -> Callable[[], bool]:
-        """Where a layer may wait for the link or the CPU, its shared expert runs on a second stream.
-
-        The result is to be called before the kernel that adds it, and says whether that one may start early.
-        """
-        aside = (
-            call.make_addend is not None and self.layers[call.layer.index].on_host > 0 and not call.is_prompt
-        )
-        if aside:
-            self._side.follow(lane)
-        if call.make_addend:
-            call.make_addend((self._side if aside else lane).stream, not aside)
-
-        def join() -> bool:
-            if aside:
-                lane.follow(self._side)
-            return self.launches.dependent_launch and not aside
-
-        return join
+            self.combine(arguments, lane, early=early)
 
     def write_rows(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
         """A row for each pair whose expert is at home here. `early` is for the first kernel."""
         layer = self.layers[arguments.layer]
         if layer.uses_cpu:
             self.patience.begin()
-        if arguments.is_prompt:
-            self._prompts.write_rows(layer, arguments, lane, early=early)
-            if layer.fetchable < layer.on_host:
-                self._ask_cpu(arguments, lane)
+        if not arguments.is_prompt:
+            self.misses.write_rows(layer, arguments, lane, None, early=early)
             return
-        for round_ in range(self._rounds(layer, arguments.tokens)):
-            arguments.round = round_
-            self._route(arguments, lane, early=early)
-            early = self.launches.dependent_launch
-            self._few_rows.gate_up(layer.kernels, arguments, lane, early=early)
-            self._few_rows.down_to_rows(layer.kernels, arguments, lane, early=early)
-            arguments.far_x = 0
-        if arguments.cpu.mailbox:
-            self._launch_by_pair(self.launches.collect, arguments, lane)
+        self._prompts.write_rows(layer, arguments, lane, early=early and not self.misses.await_copies(lane))
+        if layer.fetchable < layer.on_host:
+            self._ask_cpu(layer, arguments, lane)
 
     def combine(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
         kernel = self.launches.combine_prompt if arguments.is_prompt else self.launches.combine
@@ -182,7 +179,7 @@ class CardRunner:
         return CallArguments(
             *map(Tensor.of, (call.x, call.ids, call.weights, call.y)),
             Slots(addresses, 0, 1, CPU_SLOT),
-            cpu=self._cpu(layer) if layer and layer.uses_cpu else Cpu(),
+            cpu=self._cpu(layer, call.layer) if layer and layer.uses_cpu else Cpu(),
             prompt=Prompt(
                 *tiles, scratch.order, scratch.gates, tile_pairs=call.is_prompt
             ),  # until it is chosen
@@ -195,6 +192,7 @@ class CardRunner:
             experts=layer.table if layer else 0,
             cache=layer.cache if layer else 0,
             taken_back=self._taken_back_at + call.layer.index,
+            passes=Passes(*(scratch.passes + n * pass_bytes(self._model) for n in range(3))),
             jobs=scratch.jobs,
             first_spare=spares.start,
             spare_bytes=self._model.largest_slot_bytes,
@@ -203,36 +201,24 @@ class CardRunner:
             layer=call.layer.index,
         )
 
-    def _cpu(self, layer: CardLayer) -> Cpu:
-        box, share = self.mailbox, round(self._settings.cpu_share * WHOLE_SHARE)
-        addresses = box.address, box.ids_address, box.x_address, box.rows_address
-        return Cpu(*addresses, requests=self.scratch.counters, share=share)
-
-    def _rounds(self, layer: CardLayer, tokens: int) -> int:
-        """More than one if the call could miss more experts than victims and spare slots can take."""
-        most_used = min(layer.residents + layer.on_host, tokens * self._model.top_k)
-        most_queued = min(layer.on_host, most_used - layer.evictable) if layer.fetchable else 0
-        return int(-(-most_queued // len(self.spares))) if most_queued > 0 else 1
-
-    def _route(self, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
-        layer, route = self.layers[arguments.layer], self.launches.route
-        lane.launch(
-            replace(route, blocks=1 + _FETCH_BLOCKS) if arguments.far_x else route, arguments, early=early
+    def _cpu(self, layer: CardLayer, shape: MoeLayer) -> Cpu:
+        box = self.mailbox
+        return Cpu(
+            *(box.address, box.ids_address, box.x_address, box.rows_address, box.inner_address),
+            requests=self.scratch.counters,
+            share=round(self._settings.cpu_share * WHOLE_SHARE),
+            balances=layer.balances,
+            down_part=slot_matrices(self._model, shape)[-1].size_bytes / shape.slot_bytes,
         )
-        if layer.fetchable:
-            jobs = fill_arguments(self.scratch.jobs)
-            lane.launch(layer.kernels.fill, *jobs, early=self.launches.dependent_launch)
 
-    def _ask_cpu(self, arguments: CallArguments, lane: Lane) -> None:
+    def _ask_cpu(self, layer: CardLayer, arguments: CallArguments, lane: Lane) -> None:
         """For a prompt's pairs whose experts are not pinned, a mailbox full of tokens at a time."""
         request, most = CallArguments.from_buffer_copy(arguments), self.mailbox.most_tokens
+        request.passes.gate_up = request.passes.down = arguments.slots.numbers.data
         for first in range(0, arguments.tokens, most):
             request.tokens = min(most, arguments.tokens - first)
             request.x, request.ids = arguments.x.from_row(first), arguments.ids.from_row(first)
             request.rows = arguments.rows + first * self._model.top_k * self._model.hidden * 4
             lane.launch(self.launches.ask_cpu, request)
-            self._launch_by_pair(self.launches.collect, request, lane)
-
-    def _launch_by_pair(self, kernel: Kernel, arguments: CallArguments, lane: Lane) -> None:
-        grid_yz = self._model.top_k, arguments.tokens
-        lane.launch(kernel, arguments, grid_yz=grid_yz, early=self.launches.dependent_launch)
+            grid_yz = self._model.top_k, request.tokens
+            lane.launch(layer.kernels.collect, request, grid_yz=grid_yz, early=self.launches.dependent_launch)

@@ -12,7 +12,15 @@ from strata_compile.formats.launch import LaunchTable, LayerKernels
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.scratch import Scratch
-from strata_compile.runtime.cuda.arguments import ELSEWHERE, EXPERT, NO_TURN, fill_arguments, jobs_of
+from strata_compile.runtime.cuda.arguments import (
+    CACHE,
+    ELSEWHERE,
+    EXPERT,
+    FIRST_CACHE_AT,
+    NO_TURN,
+    fill_arguments,
+    jobs_of,
+)
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.pins import Pins, batches
 from strata_compile.runtime.cuda.slots import Arena
@@ -36,6 +44,7 @@ class CardLayer:
     evictable: int  # residents that are pinned too
     fetchable: int  # those on the host that are pinned
     uses_cpu: bool
+    balances: bool  # the link and the CPU divide the misses by what is measured
     filled: Any = None  # during a prompt that stages some misses: the event after which they are resident
 
 
@@ -76,6 +85,16 @@ def first_tables(manifest: Manifest, arena: Arena) -> NDArray[np.void]:
     return tables
 
 
+def first_caches(manifest: Manifest, arena: Arena) -> NDArray[np.void]:
+    """By layer. Until the card has timed any, an expert costs what the plan's machine says."""
+    link_bytes_per_s = manifest.machine.gpus[arena.card.gpu].link_bytes_per_s
+    cpu_bytes_per_s = manifest.machine.host.bandwidth_bytes_per_s or link_bytes_per_s
+    caches = np.zeros(len(arena.layers), CACHE)
+    caches["link_ns"] = arena.slot_bytes.ravel() * 1e9 / link_bytes_per_s
+    caches["cpu_ns"] = arena.slot_bytes.ravel() * 1e9 / cpu_bytes_per_s
+    return caches
+
+
 def enter_pinned(tables: NDArray[np.void], matrices: NDArray[np.uint64], *, static: bool) -> None:
     """`route` evicts any resident whose matrices it knows, so it is not told of those that must stay."""
     at_home = tables["turn"] != ELSEWHERE
@@ -85,7 +104,13 @@ def enter_pinned(tables: NDArray[np.void], matrices: NDArray[np.uint64], *, stat
 
 
 def card_layers(
-    launches: LaunchTable, scratch: Scratch, arena: Arena, tables: NDArray[np.void], *, cpu_shares: bool
+    launches: LaunchTable,
+    scratch: Scratch,
+    arena: Arena,
+    tables: NDArray[np.void],
+    *,
+    cpu_shares: bool,
+    balances: bool,
 ) -> dict[int, CardLayer]:
     resident, pinned = tables["slot"] > 0, tables["matrices"][..., 0] > 0
     absent = ~resident & (tables["turn"] != ELSEWHERE)
@@ -98,14 +123,22 @@ def card_layers(
             first_slot=first,
             slot_step=second[0] - first if second else 1,
             table=scratch.experts + position * tables[0].nbytes,
-            cache=scratch.counters + 4 + 8 * position,
+            cache=scratch.counters + FIRST_CACHE_AT + position * CACHE.itemsize,
             residents=residents,
             on_host=on_host,
             evictable=evictable,
             fetchable=fetchable,
             uses_cpu=fetchable < on_host or (fetchable > 0 and cpu_shares),
+            balances=fetchable > 0 and cpu_shares and balances,
         )
     return layers
+
+
+def read_cache(lane: Lane, layer: CardLayer) -> np.void:
+    cache: np.void = lane.download(View.packed(layer.cache, (CACHE.itemsize,), "uint8", None, None)).view(
+        CACHE
+    )[0]
+    return cache
 
 
 def read_tables(lane: Lane, first: int, layers: int, experts: int) -> NDArray[np.void]:

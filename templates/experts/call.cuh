@@ -75,6 +75,14 @@ struct Slots {
 };
 
 constexpr size_t NO_SLOT = ~size_t(0), CPU_SLOT = NO_SLOT - 1;
+constexpr int MOST_ROWS = 8, MOST_ADMITTED = 8;  // of one step
+
+// The tables of addresses that `route` writes, each of which some kernels then get as their `Slots`.
+struct Passes {
+    size_t* hits;
+    size_t *gate_up, *down;  // of the misses. The CPU's part of a pair is CPU_SLOT
+    int down_sums;           // and so needs the hits too
+};
 
 // Which matrices to copy into which slot.
 struct Job {
@@ -82,10 +90,18 @@ struct Job {
     char* slot;
 };
 
-struct Jobs {
-    int count;
-    Job list[EXPERTS];
+// So many jobs are for whole experts. Those after them are for down alone, or else for gate and up alone.
+struct alignas(8) JobCounts {
+    int whole;
+    short downs, gate_ups;
 };
+
+template <int MOST> struct JobList {
+    JobCounts counts;
+    Job list[MOST];
+};
+
+using Jobs = JobList<EXPERTS>;
 
 enum Turn { NO_TURN = -1, ON_CPU = -2, ELSEWHERE = -3 };  // the last for good: its home is another card
 
@@ -100,10 +116,25 @@ struct alignas(16) Expert {
     INLINE bool only_cpu() const { return turn != ELSEWHERE && !where.slot && !where.matrices[0]; }
 };
 
+// Of one whole expert, as measured lately.
+struct Costs {
+    float link_ns, cpu_ns;
+};
+
+// What the link and the CPU have been given in the step under way, in experts.
+struct Race {
+    float link_load, cpu_load;
+    unsigned start_ns;
+};
+
 // What one step of a layer leaves to the next.
 struct Cache {
-    int credit;  // the part of a miss that the CPU is owed
+    int credit;  // as in formats/eviction.py
     int rows;
+    Costs costs;
+    Race race;
+    unsigned downs;                // how many the link has carried without their gate and up
+    JobList<MOST_ADMITTED> later;  // what is missing of the experts that have just become resident
 };
 
 // A request to the CPU, in mapped host memory, as runtime/cpu/mailbox.py lays it out.
@@ -113,14 +144,17 @@ struct Mailbox {
     alignas(128) unsigned served;
     int stopped;  // the CPU will serve no more
     int patient;  // the card may wait for as long as the CPU takes
+    unsigned spent_us;  // on the request that it has served
 };
 
 struct Cpu {
     Mailbox* mailbox;  // null if the CPU takes no part in this layer
     int* ids;
-    float *x, *rows;
+    float *x, *rows, *inner;
     unsigned* requests;  // how many this card has made. A replay freezes arguments, so the count lives here
     int share;
+    int balances;     // if so, the share only limits how many misses become resident
+    float down_part;  // of an expert's bytes
 };
 
 // What went wrong, in mapped host memory. Each is set to a layer's number plus one.
@@ -164,6 +198,8 @@ struct Call {
     size_t spare_bytes;
     Cache* cache;                        // this layer's
     volatile unsigned char* taken_back;  // rows of its latest window, as bits, in mapped host memory
+    int copies_later;                    // whether anything will do the cache's later jobs
+    Passes passes;
     Cpu cpu;
     Prompt prompt;
     const float* addend;  // [tokens, HIDDEN], which is added to y; or null
@@ -185,6 +221,12 @@ struct Call {
     // A wholly resident layer has no `route` to count its pairs.
     INLINE void count_resident(int expert) const {
         if (slots.first) atomicAdd(&experts[expert].pairs, 1);
+    }
+
+    // One strand's share of a row of a pair that has no slot.
+    INLINE float without_slot(size_t number, int pair, int row, int strand) const {
+        if (slots.first || number != CPU_SLOT) return refuse();
+        return strand ? 0 : __ldcg(rows + pair * HIDDEN + row);
     }
 
     // Reports a bad id, and gives what stands for its row.

@@ -1,39 +1,71 @@
 // The CPU's share of the misses. The host cannot see a graph replay, so it polls a mailbox in mapped memory.
 
-// Sends x and the CPU's pairs, whose slots `route` has marked. One whole block calls it.
-INLINE void request_cpu(const Call& call, const size_t* addresses) {
-    const Cpu& cpu = call.cpu;
-#pragma unroll 1
-    for (int pair = threadIdx.x; pair < call.tokens * TOP_K; pair += HELPER_THREADS)
-        cpu.ids[pair] = addresses[pair] == CPU_SLOT ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
-    Tensor x = call.x;
-    if (call.far_x) x.data = (char*)call.far_x;  // other blocks are still fetching it
-#pragma unroll 2
-    for (int quad = threadIdx.x; quad < call.tokens * (HIDDEN / 4); quad += HELPER_THREADS) {
-        float values[4];
-        x.to_floats(x.load_quad_bits(x.at(quad / (HIDDEN / 4), quad % (HIDDEN / 4) * 4)), values);
-        ((float4*)cpu.x)[quad] = {values[0], values[1], values[2], values[3]};
+constexpr int GATE_UP_ONLY = 1 << 16;  // added to the id of a split expert
+constexpr unsigned TRIP_NS = 3000;     // about what the CPU's own clock does not see of a request
+
+// One whole block makes it, well before it sends it, so that the loads for one token are under way meanwhile.
+struct Request {
+    static constexpr int QUADS = HIDDEN / 4, LOADS = ceil_div(QUADS, HELPER_THREADS) < 4 ? ceil_div(QUADS, HELPER_THREADS) : 4;
+    Tensor x;
+    uint4 first_bits[LOADS];
+    unsigned number;
+
+    INLINE Request(const Call& call, bool wanted) : x(call.x), first_bits{}, number(0) {
+        if (!wanted) return;
+        if (call.far_x) x.data = (char*)call.far_x;  // other blocks are still fetching it
+        else load(first_bits, call, 0);
+        if (threadIdx.x == 0) number = __ldcg(call.cpu.requests) + 1;
     }
-    if (threadIdx.x == 0) cpu.mailbox->layer = call.layer, cpu.mailbox->tokens = call.tokens;
-    __syncthreads();
-    if (threadIdx.x) return;
-    const unsigned request = ++*cpu.requests;
-    __threadfence_system();
-    *(volatile unsigned*)&cpu.mailbox->requested = request;
-}
+
+    INLINE void load(uint4 (&bits)[LOADS], const Call& call, int first) const {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int quad = min(first + i * HELPER_THREADS + threadIdx.x, call.tokens * QUADS - 1);
+            bits[i] = x.load_quad_bits(x.at(quad / QUADS, quad % QUADS * 4));
+        }
+    }
+
+    INLINE void store(const uint4 (&bits)[LOADS], const Call& call, int first) const {
+#pragma unroll
+        for (int i = 0, quad = first + threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS) {
+            float values[4];
+            x.to_floats(bits[i], values);
+            if (quad < call.tokens * QUADS) ((float4*)call.cpu.x)[quad] = {values[0], values[1], values[2], values[3]};
+        }
+    }
+
+    // Once the block has written the ids.
+    INLINE void send(const Call& call) const {
+        const Cpu& cpu = call.cpu;
+        if (!call.far_x) store(first_bits, call, 0);
+#pragma unroll 1
+        for (int first = call.far_x ? 0 : LOADS * HELPER_THREADS; first < call.tokens * QUADS; first += LOADS * HELPER_THREADS) {
+            uint4 bits[LOADS];
+            load(bits, call, first), store(bits, call, first);
+        }
+        if (threadIdx.x == 0) cpu.mailbox->layer = call.layer, cpu.mailbox->tokens = call.tokens, *cpu.requests = number;
+        __syncthreads();
+        if (threadIdx.x) return;
+        __threadfence_system();
+        *(volatile unsigned*)&cpu.mailbox->requested = number;
+    }
+};
 
 // In a prompt the CPU takes only the experts that cannot be streamed, a few tokens at a time. One block.
 KERNEL(HELPER_THREADS) ask_cpu(Call call) {
-    size_t* addresses = (size_t*)call.slots.numbers.data;
     bool any = false;
 #pragma unroll 1
     for (int pair = threadIdx.x; pair < call.tokens * TOP_K; pair += HELPER_THREADS) {
         const int id = call.expert(pair / TOP_K, pair % TOP_K);
         const bool for_cpu = id >= 0 && call.experts[id].only_cpu();
-        addresses[pair] = for_cpu ? CPU_SLOT : NO_SLOT;
+        call.passes.down[pair] = for_cpu ? CPU_SLOT : NO_SLOT;
         any |= for_cpu;
     }
-    if (__syncthreads_or(any)) request_cpu(call, addresses);
+    if (!__syncthreads_or(any)) return;
+#pragma unroll 1
+    for (int pair = threadIdx.x; pair < call.tokens * TOP_K; pair += HELPER_THREADS)
+        call.cpu.ids[pair] = call.passes.down[pair] == CPU_SLOT ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
+    Request(call, true).send(call);
 }
 
 // Waits until the CPU has served a request. Unless it may be patient, it gives up well before a 2 s watchdog
@@ -49,20 +81,60 @@ INLINE bool await_served(const volatile Mailbox* mailbox, unsigned wanted, const
     return true;
 }
 
-// Waits for the CPU's rows, and puts them among the card's own. The grid is (1, TOP_K, tokens).
-KERNEL(HELPER_THREADS) collect(Call call) {
+// The card has done its own part just now. If the CPU was sooner, only its own clock can tell by how much.
+INLINE void end_race(const Call& call, const Race& race, Costs costs, unsigned request) {
+    const volatile Mailbox* mailbox = call.cpu.mailbox;
+    const unsigned link_ns = unsigned(now_ns()) - race.start_ns;
+    unsigned cpu_ns = 0;
+    if (race.cpu_load > 0) {
+        const bool was_sooner = int(mailbox->served - request) >= 0;
+        if (!was_sooner && !await_served(mailbox, request, &call.status->cpu_late)) return;
+        cpu_ns = was_sooner ? mailbox->spent_us * 1000 + TRIP_NS : unsigned(now_ns()) - race.start_ns;
+    }
+    call.cache->costs = {learnt(costs.link_ns, race.link_load, link_ns), learnt(costs.cpu_ns, race.cpu_load, cpu_ns)};
+}
+
+// Waits for the CPU, and puts what it has made among the card's own: a row, or down's input if the expert is split.
+// The grid is (1, TOP_K, tokens), with one more along y to time the step.
+template <class Layer> INLINE void collect(const Call& call) {
+    using Down = typename Layer::Down;
     const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k;
+    if (call.is_empty()) return;
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (((const size_t*)call.slots.numbers.data)[pair] != CPU_SLOT) return;
+    const unsigned request = __ldcg(call.cpu.requests);
+    if (k == TOP_K) {
+        if (token || threadIdx.x) return;
+        const Race race = call.cache->race;
+        const Costs costs = call.cache->costs;
+        if (race.link_load + race.cpu_load > 0) end_race(call, race, costs, request);
+        return;
+    }
+    const size_t for_gate_up = call.passes.gate_up[pair], for_down = call.passes.down[pair];
+    if (for_gate_up != CPU_SLOT) return;
 
-    const bool late = threadIdx.x == 0 && !await_served(call.cpu.mailbox, *call.cpu.requests, &call.status->cpu_late);
+    const bool late = threadIdx.x == 0 && !await_served(call.cpu.mailbox, request, &call.status->cpu_late);
     if (late) call.status->cpu_late = call.layer + 1;
     const bool spoilt = __syncthreads_or(late);
-#pragma unroll 4
-    for (int quad = threadIdx.x; quad < HIDDEN / 4; quad += HELPER_THREADS) {
+    const auto load = [&](const float* from, int quad) {
         const float nan = not_a_number();
-        const float4 values = __ldcv((const float4*)call.cpu.rows + pair * (HIDDEN / 4) + quad);
-        ((float4*)call.rows)[pair * (HIDDEN / 4) + quad] = spoilt ? float4{nan, nan, nan, nan} : values;
+        const float4 values = __ldcv((const float4*)from + quad);
+        return spoilt ? float4{nan, nan, nan, nan} : values;
+    };
+    if (for_down == CPU_SLOT) {
+#pragma unroll 4
+        for (int quad = threadIdx.x; quad < HIDDEN / 4; quad += HELPER_THREADS)
+            ((float4*)call.rows)[pair * (HIDDEN / 4) + quad] = load(call.cpu.rows + pair * HIDDEN, quad);
+        return;
+    }
+    constexpr int QUADS = Down::PARTS * PART / 4, LOADS = ceil_div(QUADS, HELPER_THREADS);
+    float4 quads[LOADS] = {};
+#pragma unroll
+    for (int i = 0, quad = threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS)
+        if (quad < QUADS) quads[i] = load(call.cpu.inner + pair * 4 * QUADS, quad);
+#pragma unroll
+    for (int i = 0, quad = threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS) {
+        const float values[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
+        write_input((Input<typename Down::Type>*)call.inner + pair * Down::PARTS + quad * 4 / PART, values, quad < QUADS);
     }
 }

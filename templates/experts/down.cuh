@@ -65,7 +65,7 @@ template <class Layer, bool FEW> INLINE void down(const Call& call) {
 #pragma unroll
         for (int set = 0; set < SETS && k < TOP_K; set++) {
             float* shares = partial[set * ROWS + t % ROWS] + k * SHARES;
-            shares[strand] = has_slot ? sums[set] : call.refuse();
+            shares[strand] = has_slot ? sums[set] : call.without_slot(number, token * TOP_K + k, start + set * ROWS + t % ROWS, strand);
             if (Layer::BIASED && strand == 0) shares[STRANDS] = biases[set];
         }
         if (more) begin(start + step);

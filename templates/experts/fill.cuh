@@ -80,7 +80,7 @@ template <class M> struct Piece {
     }
 };
 
-// Does the jobs from `first` on, and at most `most` of them. Any grid will do.
+// Does the jobs from `first` on, and at most `most` of the whole ones. Any grid will do.
 template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
     using Gate = Piece<typename Layer::Gate>;
     using Up = Piece<typename Layer::Up>;
@@ -92,10 +92,15 @@ template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
     wait_for_previous_kernel();
 
     // A job is read before the link's loads are sent, since a later load might wait behind them.
-    const int count = min(jobs->count - first, most) * PIECES;
-    const auto job_of = [&](int i) { return i < count ? jobs->list[first + i / PIECES] : Job{}; };
-    const auto with_piece = [](const Job& job, int i, auto use) {
-        const int piece = i % PIECES;
+    const JobCounts counts = jobs->counts;
+    const int whole = min(counts.whole - first, most), count = whole * PIECES + counts.downs * Down::COUNT + counts.gate_ups * DOWN_START;
+    const auto as_if_whole = [&](int i) {
+        const int beyond = i - whole * PIECES;
+        return beyond < 0 ? i : i + (counts.downs ? (beyond / Down::COUNT + 1) * DOWN_START : beyond / DOWN_START * Down::COUNT);
+    };
+    const auto job_of = [&](int i) { return i < count ? jobs->list[first + as_if_whole(i) / PIECES] : Job{}; };
+    const auto with_piece = [&](const Job& job, int i, auto use) {
+        const int piece = as_if_whole(i) % PIECES;
         if (piece < UP_START) use(Gate(piece, job.matrices[0], job.slot));
         else if (piece < DOWN_START) use(Up(piece - UP_START, job.matrices[1], job.slot));
         else use(Down(piece - DOWN_START, job.matrices[2], job.slot));

@@ -66,7 +66,7 @@ KERNEL(GROUP_THREADS) group(Call call) {
     __syncthreads();
 
     const int turns = stream >> TURN_SHIFT;
-    if (threadIdx.x == 0) prompt.tile_counts[0] = resident_tiles, prompt.tile_counts[1] = 0, call.jobs->count = turns;
+    if (threadIdx.x == 0) prompt.tile_counts[0] = resident_tiles, prompt.tile_counts[1] = 0, call.jobs->counts = {turns};
     for (int turn = turns + threadIdx.x; turn < EXPERTS; turn += GROUP_THREADS) prompt.tile_counts[2 + turn] = stream % (1 << TURN_SHIFT);
     for_each_pair(call, [&](int pair, int e) {
         if (const int place = atomicAdd(&places[e], 1); place < call.tokens * TOP_K) prompt.order[place] = pair;

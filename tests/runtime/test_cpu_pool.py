@@ -73,7 +73,9 @@ class Card:
         self.mailbox = Mailbox(self.memory.ctypes.data, model, CHUNK_TOKENS)
         self.words = self.memory.view(np.int32)
         self.ids = self.words[64 : 64 + CHUNK_TOKENS * TOP_K].reshape(-1, TOP_K)
-        floats = self.memory[512:].view(np.float32).reshape(-1, HIDDEN)
+        end = 512 + 4 * CHUNK_TOKENS * (1 + TOP_K) * HIDDEN
+        floats = self.memory[512:end].view(np.float32).reshape(-1, HIDDEN)
+        self.inner = self.memory[end:].view(np.float32).reshape(-1, TOP_K, FFN)
         self.x, self.rows = floats[:CHUNK_TOKENS], floats[CHUNK_TOKENS:].reshape(CHUNK_TOKENS, TOP_K, HIDDEN)
 
     def post(self, number, layer, tokens):

@@ -1,0 +1,42 @@
+// Divides a step's misses between the link and the CPU so that both end together, by what each has lately taken.
+// A lone miss can keep both busy: it is *split*, and the CPU computes its gate and up while the link carries its down.
+
+constexpr float COST_GAIN = 1.0f / 8, MOST_SURPRISE = 4, IDLE_DISCOUNT = 1.0f / 256;
+
+// How many misses the link carries whole, and how many more are split. The CPU computes all of the rest.
+struct Division {
+    int whole, split;
+
+    // In experts.
+    INLINE float link_load(float down_part) const { return whole + split * down_part; }
+    INLINE float cpu_load(float down_part, int misses) const { return misses - whole - split * down_part; }
+};
+
+// `most` is how many can have a slot.
+INLINE Division fastest_division(Costs costs, float down_part, int misses, int least_whole, int most) {
+    const float even_load = __fdividef(misses * costs.cpu_ns, costs.link_ns + costs.cpu_ns), splits_in_one = __fdividef(1, down_part);
+    Division best = {};
+    float best_ns = 0;
+#pragma unroll 1
+    for (int whole = least_whole; whole <= most; whole++) {
+        const int below = max(int((even_load - whole) * splits_in_one), 0);
+#pragma unroll
+        for (int more = 0; more < 2; more++) {
+            const Division tried = {whole, min(below + more, most - whole)};
+            const float ns = fmaxf(tried.link_load(down_part) * costs.link_ns, tried.cpu_load(down_part, misses) * costs.cpu_ns);
+            if ((whole == least_whole && !more) || ns < best_ns) best = tried, best_ns = ns;
+        }
+        if (whole >= even_load) break;
+    }
+    return best;
+}
+
+INLINE void start_race(Race& race, Division link, float down_part, int misses) {
+    race = {link.link_load(down_part), link.cpu_load(down_part, misses), misses ? unsigned(now_ns()) : 0};
+}
+
+// One stall moves a cost only so far. A side that is left idle looks a little cheaper each time, until it is tried again.
+INLINE float learnt(float cost_ns, float load, unsigned taken_ns) {
+    if (load == 0) return fmaxf(cost_ns - cost_ns * IDLE_DISCOUNT, 1);
+    return fmaxf(cost_ns + (fminf(taken_ns / load, MOST_SURPRISE * cost_ns) - cost_ns) * COST_GAIN, 1);
+}

@@ -1,0 +1,157 @@
+"""The link and the CPU divide a step's misses by their measured costs, and experts may arrive later."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from strata_compile.formats.artifact import Artifact
+from strata_compile.formats.machine import Host
+from strata_compile.formats.slot import slot_matrices, to_slot
+from strata_compile.planner.options import PlanOptions
+from strata_compile.planner.plan import plan
+from strata_compile.runtime.cuda.arguments import CACHE
+from strata_compile.runtime.cuda.tables import read_cache
+from strata_compile.runtime.experts import session_of
+from strata_compile.runtime.loading import start
+from strata_compile.runtime.reference import relative_errors
+from support.artifacts import ModelInMemory, machine_for
+
+EXPERTS, TOP_K, SLOTS = 40, 3, 12
+_LAYERS = [("Q4_0", "Q4_0", "Q4_0"), ("Q8_0", "Q4_0", "F16")]
+
+
+@pytest.fixture(scope="module")
+def generated():
+    return ModelInMemory(hidden=128, ffn=64, experts=EXPERTS, top_k=TOP_K, layers=_LAYERS)
+
+
+def load(generated, backend, *, share=0.5, balances=True, **options):
+    manifest = generated.plan(2 * SLOTS, cpu_share=share, policy="capacity-aware", **options)
+    manifest = replace(manifest, settings=replace(manifest.settings, balances=balances))
+    targets = () if backend == "cpu" else (generated.target(),)
+    return start(backend, Artifact(manifest, targets), generated.weights, strict=True)
+
+
+def set_costs(experts, link_ns, cpu_ns):
+    (runner,) = session_of(experts).backend.runners.values()
+    for layer in runner.layers.values():
+        runner.lane.upload(layer.cache + CACHE.fields["link_ns"][1], np.array([link_ns, cpu_ns], np.float32))
+    runner.lane.wait()
+
+
+class Steps:
+    """Calls of these layers in one graph, all on the same ids."""
+
+    def __init__(self, generated, experts, rows, layers=(0,)):
+        self._generated, self._layers = generated, layers
+        self._x, _, self._routing = generated.tokens(rows)
+        self._ids = experts.buffer(np.zeros((rows, TOP_K)), "int32")
+        x, routing, *self._results = (
+            experts.buffer(each, "float32") for each in (self._x, self._routing, *[self._x] * len(layers))
+        )
+        with experts.capture() as self._graph:
+            for layer, result in zip(layers, self._results, strict=True):
+                experts.forward(layer, x, self._ids, routing, out=result)
+
+    def run(self, ids):
+        ids = np.array(ids, np.int32).reshape(-1, TOP_K)
+        self._ids.write(ids)
+        self._graph.replay()
+        for layer, result in zip(self._layers, self._results, strict=True):
+            expected = self._generated.reference(layer, self._x, ids, self._routing).rounded
+            assert relative_errors(result.read(), expected).max() < 0.01
+
+
+def absent(experts):
+    return list(session_of(experts).backend.manifest.cards[0].layers[0].on_host)
+
+
+def test_only_a_share_that_the_planner_chose_is_balanced(generated):
+    card = replace(machine_for(SLOTS).gpus[0], link_bytes_per_s=10**8)
+    machine = replace(machine_for(host=Host(bandwidth_bytes_per_s=10**8)), gpus=(card,))
+    chosen, given = (plan(generated.model, machine, options=PlanOptions(cpu_share=s)) for s in (None, 0.5))
+    assert 0 < chosen.settings.cpu_share < 1
+    assert (chosen.settings.balances, given.settings.balances) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("link_ns", "cpu_ns", "misses", "whole", "split"),
+    [
+        (2000, 1000, 1, 0, 1),
+        (2000, 1000, 3, 0, 3),
+        (1000, 1000, 2, 1, 0),
+        (8000, 1000, 3, 0, 1),
+        (9000, 1000, 1, 0, 0),
+        (1000, 9000, 3, 3, 0),
+    ],
+)
+def test_misses_are_divided_so_that_the_layer_ends_soonest(
+    generated, card, link_ns, cpu_ns, misses, whole, split
+):
+    with load(generated, card, static=True) as experts:
+        resident = sorted(set(range(EXPERTS)) - set(absent(experts)))
+        set_costs(experts, link_ns, cpu_ns)
+        Steps(generated, experts, 1).run(absent(experts)[:misses] + resident[: TOP_K - misses])
+        use = experts.usage()[0]
+    assert (use.misses, use.cpu_misses) == (misses, misses - whole)
+    assert use.fetched_bytes * 3 == (3 * whole + split) * generated.model.layers[0].blob_bytes
+
+
+def test_a_side_that_is_slower_than_was_thought_loses_work_to_the_other(generated, card):
+    """Nothing is fetched in a nanosecond."""
+    with load(generated, card, static=True) as experts:
+        set_costs(experts, 1, 20)
+        steps, on_cpu = Steps(generated, experts, 1), []
+        for _ in range(10):
+            steps.run(absent(experts)[:TOP_K])
+            on_cpu.append(experts.usage()[0].cpu_misses)
+        (runner,) = session_of(experts).backend.runners.values()
+        assert read_cache(runner.lane, runner.layers[0])["cpu_ns"] > 20
+    assert on_cpu[0] == 0 < on_cpu[-1]
+
+
+def test_an_expert_that_the_cpu_keeps_computing_becomes_resident(generated, card):
+    with load(generated, card) as experts:
+        steps, ids = Steps(generated, experts, 1), absent(experts)[:TOP_K]
+        for _ in range(8):
+            set_costs(experts, 10**6, 1)
+            steps.run(ids)
+        use = experts.usage()[0]
+    assert use.cpu_misses == use.misses < 3 * TOP_K
+    assert use.fetched_bytes == TOP_K * generated.model.layers[0].blob_bytes
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8])
+def test_residents_are_the_policys_however_the_misses_are_divided(generated, card, rows):
+    """A layer that comes twice in the graph has to wait for what its first call admitted."""
+    rng, layers = np.random.default_rng(rows), (0, 1, 0)
+    with load(generated, card) as experts, load(generated, "cpu") as policy:
+        sides = [(each, Steps(generated, each, rows, layers)) for each in (experts, policy)]
+        x, _, routing = generated.tokens(rows)
+        for step in range(24 // rows + 4):
+            ids = np.argsort(rng.gumbel(size=(rows, EXPERTS)) + np.arange(EXPERTS) / 12)[:, -TOP_K:]
+            set_costs(experts, 1000 * 2.0 ** rng.integers(-2, 4), 1000)
+            for each, steps in sides:
+                steps.run(ids) if step % 3 else each.forward(1, x, ids, routing)
+        card_usage, policy_usage = ([(u.hits, u.misses) for u in each.usage()] for each in (experts, policy))
+        assert card_usage == policy_usage
+        for layer in generated.model.layers:
+            slots = session_of(experts).backend.slots(layer)
+            assert any(slot.expert >= SLOTS for slot in slots)
+            for slot in slots:
+                raw = generated.weights.matrices(layer.index, slot.expert)
+                expected = to_slot(slot_matrices(generated.model, layer), raw)
+                np.testing.assert_array_equal(slot.memory.read(), expected[: layer.blob_bytes])
+
+
+@pytest.mark.parametrize(("link_ns", "thirds"), [(1, 3), (2000, 1), (10**6, 0)])
+def test_rows_that_miss_the_same_expert_pay_for_it_once(generated, card, link_ns, thirds):
+    with load(generated, card, static=True) as experts:
+        set_costs(experts, link_ns, 1000)
+        Steps(generated, experts, 4).run([np.roll(absent(experts)[:TOP_K], row) for row in range(4)])
+        use, backend = experts.usage()[0], session_of(experts).backend
+        cache = read_cache(backend.runners[0].lane, backend.runners[0].layers[0])
+    assert use.misses == 4 * TOP_K
+    assert use.fetched_bytes == thirds * generated.model.layers[0].blob_bytes
+    assert (cache["link_load"], cache["cpu_load"]) == pytest.approx((thirds, TOP_K - thirds), abs=0.1)
