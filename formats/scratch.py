@@ -14,7 +14,7 @@ LEAST_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 4096
 _SHARE_OF_LARGEST, _SHARE_OF_SMALLEST = 1 / 32, 1 / 8  # of the cards' memory, for scratch
 _REQUEST_PRODUCTS, _MOST_REQUEST_TOKENS = 1 << 33, 256
 _JOB_BYTES, _EXPERT_BYTES, _TILE_BYTES, _LEAST_TILE_PAIRS = 32, 64, 16, 8  # as in templates/experts/call.cuh
-_CACHE_BYTES = 296  # likewise
+_CACHE_BYTES = 304  # likewise
 # Of `Scratch`. A call's *workspace* is dead once it has ended, and so is the whole *pool* between calls.
 _WORKSPACE = ("inputs", "gates", "inner", "rows", "addresses", "order", "tiles")
 _POOL = (*_WORKSPACE, "x", "ids", "weights", "y")
@@ -34,7 +34,7 @@ class Scratch:
     tile_counts: int  # and how many of those each round has
     jobs: int  # the fills that route asks for
     experts: int  # per layer and expert: where it is, its scores and its counts
-    passes: int  # `addresses` three times over, for a window
+    passes: int  # for a window's hits and misses, `addresses` three times over and then `inputs` once more
     counters: int  # the requests made of the CPU, and per layer what one step leaves to the next
     x: int  # this and the next three carry NumPy arguments to the card and back
     ids: int
@@ -67,8 +67,9 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
     """The buffers for running up to `chunk_tokens` tokens at once."""
     pairs, hidden = chunk_tokens * model.top_k, model.hidden
     kinds = {(layer.gate, layer.up, layer.down, layer.ffn) for layer in model.layers}
+    row_bytes = max(input_bytes({gate or up, up}, hidden) for gate, up, _, _ in kinds)
     return Scratch(
-        inputs=align(chunk_tokens * max(input_bytes({gate or up, up}, hidden) for gate, up, _, _ in kinds)),
+        inputs=align(chunk_tokens * row_bytes),
         gates=align(pairs * max(ffn * 4 * bool(gate) for gate, _, _, ffn in kinds)),
         inner=align(pairs * max(input_bytes({down}, ffn) for _, _, down, ffn in kinds)),
         rows=align(pairs * hidden * 4),
@@ -78,7 +79,7 @@ def scratch_for(model: Model, chunk_tokens: int) -> Scratch:
         tile_counts=align((2 + model.experts) * 4),
         jobs=align(8 + model.experts * _JOB_BYTES),
         experts=align(len(model.layers) * model.experts * _EXPERT_BYTES),
-        passes=3 * pass_bytes(model),
+        passes=3 * pass_bytes(model) + align(WINDOW_TOKENS * row_bytes),
         counters=align(8 + len(model.layers) * _CACHE_BYTES),
         x=align(chunk_tokens * hidden * 4),
         ids=align(pairs * 8),

@@ -33,12 +33,13 @@ _MOST_CREDIT_US = 20_000  # covers a rare interruption
 _REST_FACTOR, _LONGEST_REST_US = 16, 1_000_000  # a rest is so many times the debt
 _NAP_US = 20_000  # between a resting worker's looks at the stop
 _LEAST_CLAIM_BYTES = 16 << 10  # so that taking a claim costs little beside doing it
+_MOST_LATE_TOKENS = 4  # which the leader prepares while the first weights are on their way
 _CLAIMS_A_THREAD = 64  # claims shrink geometrically, so 2³¹ tasks make fewer
 
 # Offsets of int32 words in the shared block. Those that change at different times lie 128 bytes apart.
-_UNCLAIMED, _CLAIMS, _PHASE = 0, 4, 8
+_UNCLAIMED, _CLAIMS, _PHASE, _UNPREPARED = 0, 512, 516, 640
 _UNFINISHED, _WAITING_SINCE_US, _LED, _STOPPED = 128, 132, 256, 384  # the time is 0 unless the leader waits
-_ASLEEP = 512  # one for each thread. Whoever else lowers it rings that thread's bell
+_ASLEEP = 768  # one for each thread. Whoever else lowers it rings that thread's bell
 
 
 class Team(NamedTuple):
@@ -92,7 +93,7 @@ def share(team: Team, tables: Tables, function: int, argument: int, tasks: int, 
     if not _take_lead(team):
         return False
     tables.current[0]["function"], tables.current[0]["argument"] = function, argument
-    if not _lead_phase(team, tables, CALLERS_PHASE, tasks, task_bytes):
+    if not _lead_phase(team, tables, CALLERS_PHASE, tasks, task_bytes, 0):
         return False
     atomic_swap(team.shared + _LED, 0)
     return True
@@ -150,24 +151,33 @@ def _take_lead(team: Team) -> bool:
 @native
 def _lead_pass(team: Team, tables: Tables, layer: int, tokens: int, experts: int, whole: int) -> bool:
     gate, down = tables.matrices[layer, GATE], tables.matrices[layer, DOWN]
-    for phase, tasks, task_bytes in (
-        (PREPARE_PHASE, tokens, 4 * tables.hidden),
-        (GATE_UP_PHASE, experts * gate["strips"], 2 * gate["strip_bytes"]),
-        (DOWN_PHASE, whole * down["strips"], down["strip_bytes"]),
+    late = tokens if tokens <= _MOST_LATE_TOKENS else 0
+    for phase, tasks, task_bytes, unprepared in (
+        (PREPARE_PHASE, tokens - late, 4 * tables.hidden, 0),
+        (GATE_UP_PHASE, experts * gate["strips"], 2 * gate["strip_bytes"], late),
+        (DOWN_PHASE, whole * down["strips"], down["strip_bytes"], 0),
     ):
-        if not _lead_phase(team, tables, phase, tasks, task_bytes):
+        if not _lead_phase(team, tables, phase, tasks, task_bytes, unprepared):
             return False
     return True
 
 
 @native
-def _lead_phase(team: Team, tables: Tables, phase: int, tasks: int, task_bytes: int) -> bool:
+def _lead_phase(team: Team, tables: Tables, phase: int, tasks: int, task_bytes: int, unprepared: int) -> bool:
+    """The tasks need so many tokens that it has yet to prepare."""
     least = -(-_LEAST_CLAIM_BYTES // task_bytes)
-    if tasks <= least:  # one claim, which a worker would do no sooner
+    shared = tasks > least  # a worker would do one claim no sooner
+    if shared:
+        ints_at(team.shared + _UNPREPARED)[0] = unprepared
+        _offer(team, phase, tasks, least)
+    for task in range(unprepared):
+        run_task(tables, PREPARE_PHASE, task, task, team.own)
+    if not shared:
         for task in range(tasks):
             run_task(tables, phase, task, min(task + 1, tasks - 1), team.own)
         return not stopped(team)
-    _offer(team, phase, tasks, least)
+    if unprepared:
+        atomic_swap(team.shared + _UNPREPARED, 0)
     done = _take_claims(team, tables, 0)
     if atomic_add(team.shared + _UNFINISHED, -done) > done:
         _await_workers(team)
@@ -222,29 +232,31 @@ def _offer(team: Team, phase: int, tasks: int, least: int) -> None:
 @native
 def _take_claims(team: Team, tables: Tables, thread: int) -> int:
     """Returns how many. A phase lasts while any is out, so whoever holds one may read its description."""
-    claim, done, prefetched = _claim(team, 0), 0, False
+    claim, done, prefetched = _claim(team), 0, False
     bounds, own = ints_at(team.bounds), team.own + thread * OWN_BYTES
     while claim >= 0 and not stopped(team):
         phase, first, last = ints_at(team.shared + _PHASE)[0], bounds[claim], bounds[claim + 1] - 1
         if not prefetched:
             prefetch_task(tables, phase, first)
+            while atomic_load(team.shared + _UNPREPARED) and not stopped(team):
+                system.pause()
         for task in range(first, last):
             if not stopped(team):
                 run_task(tables, phase, task, task + 1, own)
-        claim = _claim(team, team.threads)  # early, to prefetch it, unless that could leave a thread idle
+        # Early, to prefetch it. A caller's tasks may be long, so not where that could leave a thread idle.
+        waits = phase == CALLERS_PHASE and atomic_load(team.shared + _UNCLAIMED) <= team.threads
+        claim = -1 if waits else _claim(team)
         prefetched = claim >= 0
         run_task(tables, phase, last, bounds[claim] if prefetched else last, own)
         done += 1
-        if not prefetched:
-            claim = _claim(team, 0)
+        if waits:
+            claim = _claim(team)
     return done
 
 
 @native
-def _claim(team: Team, spare: int) -> int:
-    """The index of the claim that it took, or −1 unless more than `spare` were left."""
-    if atomic_load(team.shared + _UNCLAIMED) <= spare:
-        return -1
+def _claim(team: Team) -> int:
+    """The index of the claim that it took, or −1 if none was left."""
     left: int = atomic_add(team.shared + _UNCLAIMED, -1)
     return ints_at(team.shared + _CLAIMS)[0] - left if left > 0 else -1
 

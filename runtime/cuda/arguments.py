@@ -94,15 +94,18 @@ CACHE = np.dtype(
     [
         *((name, np.int32) for name in ("credit", "rows")),
         *((name, np.float32) for name in ("link_ns", "cpu_ns", "link_load", "cpu_load")),
-        *((name, np.uint32) for name in ("start_ns", "downs")),
+        *((name, np.uint32) for name in ("start_ns", "link_end_ns", "cpu_end_ns", "downs")),
         ("later", np.uint64, 1 + 4 * MOST_ADMITTED),
     ]
 )
-FIRST_CACHE_AT, LATER_AT = 8, 32  # within the scratch's counters, and within a `Cache`
+FIRST_CACHE_AT = 8  # within the scratch's counters
+LINK_END_AT, LATER_AT = 28, 40  # within a `Cache`
 
 
-def fill_arguments(jobs: int, first: int = 0, most: int = 2**31 - 1) -> tuple[c_uint64, c_int32, c_int32]:
-    return c_uint64(jobs), c_int32(first), c_int32(most)
+def fill_arguments(
+    jobs: int, first: int = 0, most: int = 2**31 - 1, *, end_ns: int = 0
+) -> tuple[c_uint64, c_int32, c_int32, c_uint64]:
+    return c_uint64(jobs), c_int32(first), c_int32(most), c_uint64(end_ns)
 
 
 def jobs_of(matrices: NDArray[np.uint64], slots: NDArray[np.uint64]) -> NDArray[np.uint64]:

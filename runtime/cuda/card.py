@@ -75,7 +75,8 @@ class CardRunner:
         capacity = {each.name: self.lane.capacity(each) for each in self.launches.kernels}
         self._prompts = Prompts(self._model, self.launches, self.lane, capacity)
         self._few_rows = FewRows(self._model, self.launches, capacity)
-        self.misses = Misses(self._model, self.launches, self.lane, capacity)
+        *self._passes, inputs = (self.scratch.passes + n * pass_bytes(self._model) for n in range(4))
+        self.misses = Misses(self._model, self.launches, self.lane, capacity, inputs)
         self._biases: dict[int, int] = {}
         self.layers: dict[int, CardLayer] = {}
         self.spares = range(0)  # their addresses
@@ -192,7 +193,7 @@ class CardRunner:
             experts=layer.table if layer else 0,
             cache=layer.cache if layer else 0,
             taken_back=self._taken_back_at + call.layer.index,
-            passes=Passes(*(scratch.passes + n * pass_bytes(self._model) for n in range(3))),
+            passes=Passes(*self._passes),
             jobs=scratch.jobs,
             first_spare=spares.start,
             spare_bytes=self._model.largest_slot_bytes,

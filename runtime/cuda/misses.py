@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from strata_compile.formats.launch import LaunchTable
 from strata_compile.formats.model import Model
-from strata_compile.runtime.cuda.arguments import LATER_AT, CallArguments, fill_arguments
+from strata_compile.runtime.cuda.arguments import LATER_AT, LINK_END_AT, CallArguments, fill_arguments
 from strata_compile.runtime.cuda.few_rows import FewRows
 from strata_compile.runtime.cuda.lane import Lane
 from strata_compile.runtime.cuda.tables import CardLayer
@@ -18,7 +18,18 @@ _LATER_BLOCKS = 8
 
 
 class Misses:
-    def __init__(self, model: Model, launches: LaunchTable, lane: Lane, capacity: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        launches: LaunchTable,
+        lane: Lane,
+        capacity: Mapping[str, int],
+        fetched_inputs: int,
+    ) -> None:
+        """`fetched_inputs` is the address of a second buffer for a window's inputs."""
+        self._fetched_inputs = fetched_inputs
+        self._early_join = self._early_fork = True
+        self._blocks = 64
         self._model, self._launches, self._early = model, launches, launches.dependent_launch
         self._few_rows = FewRows(model, launches, capacity)
         self._filling, self._later = (
@@ -60,8 +71,10 @@ class Misses:
         if down and self._early and self.rounds(layer, arguments.tokens, arguments.spares) == 1:
             arguments.passes.down_sums = True
             self._start(layer, arguments, lane, beside, early=True)
-            self._finish_gate_up(layer, arguments, lane, collect=True)
-            lane.launch(down, _on(arguments, "down"), grid_yz=(1, arguments.tokens), early=True)
+            self._collect(layer, arguments, lane)
+            if layer.fetchable:
+                lane.follow(self._filling)
+            lane.launch(down, _on(arguments, "down"), grid_yz=(1, arguments.tokens), early=self._early_join)
         else:
             self.write_rows(layer, arguments, lane, beside, early=self._early)
             lane.launch(self._launches.combine, arguments, grid_yz=(1, arguments.tokens), early=self._early)
@@ -78,13 +91,18 @@ class Misses:
         """A row for each pair whose expert is at home here. `early` is for the first kernel."""
         self._start(layer, arguments, lane, beside, early=early)
         self._few_rows.down_to_rows(layer.kernels, _on(arguments, "hits"), lane, early=self._early)
-        rounds = self.rounds(layer, arguments.tokens, arguments.spares)
-        for arguments.round in range(rounds):
+        self._collect(layer, arguments, lane)
+        for arguments.round in range(self.rounds(layer, arguments.tokens, arguments.spares)):
             if arguments.round:
                 self._route(layer, arguments, lane, early=self._early)
-            self._finish_gate_up(layer, arguments, lane, collect=arguments.round == rounds - 1)
             if layer.fetchable:
-                self._few_rows.down_to_rows(layer.kernels, _on(arguments, "down"), lane, early=self._early)
+                lane.follow(self._filling)
+                self._few_rows.down_to_rows(
+                    layer.kernels,
+                    _on(arguments, "down"),
+                    lane,
+                    early=self._early_join and self._early,
+                )
 
     def _start(
         self,
@@ -100,38 +118,42 @@ class Misses:
             early = False
         arguments.copies_later = self._arriving is not None and layer.balances and layer.evictable > 0
         self._route(layer, arguments, lane, early=early)
-        arguments.far_x = 0
         if beside:
             beside()
         self._few_rows.gate_up(layer.kernels, _on(arguments, "hits"), lane, early=self._early)
 
     def _route(self, layer: CardLayer, arguments: CallArguments, lane: Lane, *, early: bool) -> None:
-        route, fill = self._launches.route, layer.kernels.fill
+        """A stream of their own takes the fetched experts as far as gate and up."""
+        route, fill, filling = self._launches.route, layer.kernels.fill, self._filling
         lane.launch(
             replace(route, blocks=1 + _FETCH_BLOCKS) if arguments.far_x else route, arguments, early=early
         )
-        if layer.fetchable:
-            self._filling.follow(lane)
-            self._filling.launch(fill, *fill_arguments(arguments.jobs))
+        arguments.far_x = 0
+        if not layer.fetchable:
+            return
+        filling.follow(lane)
+        fill = replace(fill, blocks=self._blocks)
+        filling.launch(
+            fill,
+            *fill_arguments(arguments.jobs, end_ns=layer.cache + LINK_END_AT),
+            early=self._early_fork and self._early,
+        )
         if self._arriving is not None and arguments.copies_later:
-            self._later.follow(self._filling)
-            jobs = fill_arguments(layer.cache + LATER_AT)
-            self._later.launch(replace(fill, blocks=_LATER_BLOCKS), *jobs)
+            self._later.follow(filling)
+            self._later.launch(replace(fill, blocks=_LATER_BLOCKS), *fill_arguments(layer.cache + LATER_AT))
             self._arriving.add(arguments.layer)
+        fetched = _on(arguments, "gate_up")
+        fetched.inputs = self._fetched_inputs
+        self._few_rows.gate_up(layer.kernels, fetched, filling, early=self._early)
 
-    def _finish_gate_up(
-        self, layer: CardLayer, arguments: CallArguments, lane: Lane, *, collect: bool
-    ) -> None:
-        """Of what the link has brought, and then of what the CPU has computed."""
-        if layer.fetchable:
-            lane.follow(self._filling)
-            self._few_rows.gate_up(layer.kernels, _on(arguments, "gate_up"), lane, early=False)
-        if collect and layer.uses_cpu:
+    def _collect(self, layer: CardLayer, arguments: CallArguments, lane: Lane) -> None:
+        if layer.uses_cpu:
             grid_yz = self._model.top_k + layer.balances, arguments.tokens
             lane.launch(layer.kernels.collect, arguments, grid_yz=grid_yz, early=self._early)
 
 
 def _on(arguments: CallArguments, name: str) -> CallArguments:
     """The same, for the pairs that have a slot in that one of its passes."""
-    arguments.slots.numbers.data = getattr(arguments.passes, name)
-    return arguments
+    copy = CallArguments.from_buffer_copy(arguments)
+    copy.slots.numbers.data = getattr(arguments.passes, name)
+    return copy

@@ -1,7 +1,7 @@
 // Divides a step's misses between the link and the CPU so that both end together, by what each has lately taken.
 // A lone miss can keep both busy: it is *split*, and the CPU computes its gate and up while the link carries its down.
 
-constexpr float COST_GAIN = 1.0f / 8, MOST_SURPRISE = 4, IDLE_DISCOUNT = 1.0f / 256;
+constexpr float COST_GAIN = 1.0f / 8, MOST_SURPRISE = 4, IDLE_DISCOUNT = 31.0f / 32;
 
 // How many misses the link carries whole, and how many more are split. The CPU computes all of the rest.
 struct Division {
@@ -32,11 +32,17 @@ INLINE Division fastest_division(Costs costs, float down_part, int misses, int l
 }
 
 INLINE void start_race(Race& race, Division link, float down_part, int misses) {
-    race = {link.link_load(down_part), link.cpu_load(down_part, misses), misses ? unsigned(now_ns()) : 0};
+    race.link_load = link.link_load(down_part), race.cpu_load = link.cpu_load(down_part, misses);
+    if (misses) race.start_ns = now_ns();
 }
 
 // One stall moves a cost only so far. A side that is left idle looks a little cheaper each time, until it is tried again.
 INLINE float learnt(float cost_ns, float load, unsigned taken_ns) {
-    if (load == 0) return fmaxf(cost_ns - cost_ns * IDLE_DISCOUNT, 1);
-    return fmaxf(cost_ns + (fminf(taken_ns / load, MOST_SURPRISE * cost_ns) - cost_ns) * COST_GAIN, 1);
+    const float seen_ns = load > 0 ? fminf(__fdividef(taken_ns, load), MOST_SURPRISE * cost_ns) : IDLE_DISCOUNT * cost_ns;
+    return fmaxf(cost_ns + (seen_ns - cost_ns) * COST_GAIN, 1);
+}
+
+INLINE Costs learnt(Costs costs, const Race& race) {
+    if (race.link_load + race.cpu_load == 0) return costs;
+    return {learnt(costs.link_ns, race.link_load, race.link_end_ns - race.start_ns), learnt(costs.cpu_ns, race.cpu_load, race.cpu_end_ns - race.start_ns)};
 }

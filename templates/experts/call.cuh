@@ -121,10 +121,10 @@ struct Costs {
     float link_ns, cpu_ns;
 };
 
-// What the link and the CPU have been given in the step under way, in experts.
+// What the link and the CPU were given in the latest step, in experts, and when they were done with it.
 struct Race {
     float link_load, cpu_load;
-    unsigned start_ns;
+    unsigned start_ns, link_end_ns, cpu_end_ns;
 };
 
 // What one step of a layer leaves to the next.

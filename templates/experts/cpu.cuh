@@ -81,21 +81,15 @@ INLINE bool await_served(const volatile Mailbox* mailbox, unsigned wanted, const
     return true;
 }
 
-// The card has done its own part just now. If the CPU was sooner, only its own clock can tell by how much.
-INLINE void end_race(const Call& call, const Race& race, Costs costs, unsigned request) {
+// If the CPU has ended before the card looks, only its own clock can tell when.
+INLINE void time_cpu(const Call& call, Race& race, unsigned request) {
     const volatile Mailbox* mailbox = call.cpu.mailbox;
-    const unsigned link_ns = unsigned(now_ns()) - race.start_ns;
-    unsigned cpu_ns = 0;
-    if (race.cpu_load > 0) {
-        const bool was_sooner = int(mailbox->served - request) >= 0;
-        if (!was_sooner && !await_served(mailbox, request, &call.status->cpu_late)) return;
-        cpu_ns = was_sooner ? mailbox->spent_us * 1000 + TRIP_NS : unsigned(now_ns()) - race.start_ns;
-    }
-    call.cache->costs = {learnt(costs.link_ns, race.link_load, link_ns), learnt(costs.cpu_ns, race.cpu_load, cpu_ns)};
+    if (int(mailbox->served - request) >= 0) race.cpu_end_ns = race.start_ns + mailbox->spent_us * 1000 + TRIP_NS;
+    else await_served(mailbox, request, &call.status->cpu_late), race.cpu_end_ns = now_ns();
 }
 
 // Waits for the CPU, and puts what it has made among the card's own: a row, or down's input if the expert is split.
-// The grid is (1, TOP_K, tokens), with one more along y to time the step.
+// The grid is (1, TOP_K, tokens), with one more along y to time the CPU.
 template <class Layer> INLINE void collect(const Call& call) {
     using Down = typename Layer::Down;
     const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k;
@@ -104,10 +98,7 @@ template <class Layer> INLINE void collect(const Call& call) {
     let_next_kernel_start();
     const unsigned request = __ldcg(call.cpu.requests);
     if (k == TOP_K) {
-        if (token || threadIdx.x) return;
-        const Race race = call.cache->race;
-        const Costs costs = call.cache->costs;
-        if (race.link_load + race.cpu_load > 0) end_race(call, race, costs, request);
+        if (token + threadIdx.x == 0 && call.cache->race.cpu_load > 0) time_cpu(call, call.cache->race, request);
         return;
     }
     const size_t for_gate_up = call.passes.gate_up[pair], for_down = call.passes.down[pair];

@@ -81,14 +81,14 @@ template <class M> struct Piece {
 };
 
 // Does the jobs from `first` on, and at most `most` of the whole ones. Any grid will do.
-template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
+// It notes when it ended, unless `end_ns` is null.
+template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most, unsigned* end_ns) {
     using Gate = Piece<typename Layer::Gate>;
     using Up = Piece<typename Layer::Up>;
     using Down = Piece<typename Layer::Down>;
     constexpr int UP_START = Layer::GATED ? Gate::COUNT : 0, DOWN_START = UP_START + Up::COUNT, PIECES = DOWN_START + Down::COUNT;
     constexpr int THREAD_CHUNKS = larger(Gate::THREAD_CHUNKS, larger(Up::THREAD_CHUNKS, Down::THREAD_CHUNKS));
     __shared__ uint4 shared[THREAD_CHUNKS * HELPER_THREADS];
-    let_next_kernel_start();
     wait_for_previous_kernel();
 
     // A job is read before the link's loads are sent, since a later load might wait behind them.
@@ -112,6 +112,7 @@ template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
     for (int i = blockIdx.x; i < count; i += gridDim.x) {
         const int next = i + gridDim.x;
         const Job next_job = job_of(next);
+        if (next >= count) let_next_kernel_start();  // any sooner, its blocks would keep the hits' off the card
 #pragma unroll
         for (int n = 0; n < THREAD_CHUNKS; n++) shared[n * HELPER_THREADS + threadIdx.x] = chunks[n];
         __syncthreads();
@@ -120,4 +121,5 @@ template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most) {
         __syncthreads();
         job = next_job;
     }
+    if (end_ns && threadIdx.x == 0 && int(blockIdx.x) < count) *end_ns = now_ns();
 }

@@ -115,7 +115,7 @@ INLINE Deal deal_out(const Call& call, Routing& all, Own (&own)[THREAD_EXPERTS],
     return deal;
 }
 
-INLINE void note_deal(const Call& call, const Routing& all, const Deal& deal) {
+INLINE void note_deal(const Call& call, const Routing& all, const Deal& deal, Costs costs) {
     Cache& cache = *call.cache;
     call.jobs->counts = {min(deal.link.whole, deal.swaps + call.spares), short(deal.link.split), 0};
     cache.rows = call.tokens;
@@ -123,6 +123,7 @@ INLINE void note_deal(const Call& call, const Routing& all, const Deal& deal) {
     if (!call.cpu.balances) return;
     cache.later.counts = {deal.later_whole(), 0, short(deal.later_split())};
     if (const int downs = deal.link.split - deal.later_split()) atomicAdd(&cache.downs, downs);
+    cache.costs = costs;
     start_race(cache.race, deal.link, call.cpu.down_part, all.misses + all.unpinned_misses);
 }
 
@@ -146,7 +147,7 @@ INLINE void step(const Call& call, Routing& all, Own (&own)[THREAD_EXPERTS], int
         any_missed |= missed && pinned;
     }
     const Deal deal = __syncthreads_or(any_missed) ? deal_out(call, all, own, credit, costs) : Deal{};
-    if (threadIdx.x == 0) note_deal(call, all, deal);
+    if (threadIdx.x == 0) note_deal(call, all, deal, costs);
 
 #pragma unroll
     for (int i = 0, e = threadIdx.x; i < THREAD_EXPERTS; i++, e += HELPER_THREADS) {
@@ -233,7 +234,8 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
     int ids[THREAD_PAIRS];
 #pragma unroll
     for (int i = 0, pair = t; i < THREAD_PAIRS; i++, pair += HELPER_THREADS) ids[i] = pair < pairs ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
-    const Costs costs = {__ldcg(&call.cache->costs.link_ns), __ldcg(&call.cache->costs.cpu_ns)};
+    const Costs costs = call.cache->costs;
+    const Race race = call.cache->race;
     const bool may_ask = call.cpu.mailbox && call.round == 0;
     const Request request(call, may_ask);
     if (call.round) {
@@ -243,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
         for (int i = 0, pair = t; i < THREAD_PAIRS; i++, pair += HELPER_THREADS)
             if (ids[i] >= 0) atomicAdd(&all.pairs[ids[i]], 1), atomicOr(&all.used_rows[ids[i]], 1 << pair / TOP_K);
         __syncthreads();
-        step(call, all, own, credit, costs);
+        step(call, all, own, credit, learnt(costs, race));
     }
     __syncthreads();
 

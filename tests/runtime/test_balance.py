@@ -34,9 +34,12 @@ def load(generated, backend, *, share=0.5, balances=True, **options):
 
 
 def set_costs(experts, link_ns, cpu_ns):
+    """As if nothing had been measured yet."""
     (runner,) = session_of(experts).backend.runners.values()
     for layer in runner.layers.values():
-        runner.lane.upload(layer.cache + CACHE.fields["link_ns"][1], np.array([link_ns, cpu_ns], np.float32))
+        runner.lane.upload(
+            layer.cache + CACHE.fields["link_ns"][1], np.array([link_ns, cpu_ns, 0, 0], np.float32)
+        )
     runner.lane.wait()
 
 
