@@ -3,17 +3,19 @@ the rates of the link and the CPU together. All of these are measured in one run
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
+from cuda.bindings import driver as cu
 
 from benchmarks.misses import link_ceiling
-from benchmarks.resident import TableError, table_row
+from benchmarks.resident import TableError
 from benchmarks.versus.cases import CASES, Case
 from benchmarks.versus.ours import OurSide
-from benchmarks.versus.rows import compare
+from benchmarks.versus.rows import compare, table_row
 from benchmarks.versus.setting import Options, Setting
 from benchmarks.versus.side import CHECKED_STEPS, Logits, Work
 from benchmarks.versus.worker import Worker
@@ -21,12 +23,16 @@ from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.cpu.host import default_threads, threads_beside_caller
 from strata_compile.runtime.cpu.pool import CpuPool
+from strata_compile.runtime.cuda.cards import visible_cards
+from strata_compile.runtime.cuda.context import Context
+from strata_compile.runtime.cuda.lane import Lane
 
 _CASES = ("qwen3-12gib", "flash-next-12gib")
 _DESKTOP_THREADS, _ROUNDS, _CPU_PASSES = 6, 3, 3
+_COPY_BYTES = 512 << 20  # more than a processor's caches hold
 _HEADER = (
-    "| model | CPU threads | hit rate | missed MB | link GB/s | CPU GB/s | all resident, ms | floor, ms "
-    "| ms | over the floor | tokens a second |\n|---|" + "--:|" * 10
+    "| model | CPU threads | hit rate | missed MB | link GB/s | CPU GB/s | both at once | all resident, ms "
+    "| floor, ms | ms | over the floor | tokens a second |\n|---|" + "--:|" * 11
 )
 
 
@@ -37,6 +43,15 @@ class Round:
     seconds: float
     missed_bytes: float
     hit_rate: float
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In bytes a second."""
+
+    link: float
+    cpu: float
+    at_once: float  # their sum while both read the host's memory
 
 
 class MissingSide(OurSide):
@@ -61,32 +76,49 @@ class MissingSide(OurSide):
         self._experts.check()
         return rounds, logits
 
-    def cpu_bytes_per_s(self) -> float:
-        """The best pass over all layers, with so many experts a request that its latency does not count."""
+    def rates(self) -> Rates:
+        """The CPU's is its best pass over all layers, in requests so large that latency does not count."""
         model, rng = self._plan.model, np.random.default_rng(0)
         rows = min(WINDOW_TOKENS, model.experts // model.top_k)
         x = rng.standard_normal((rows, model.hidden), np.float32)
         ids = [rng.permutation(model.experts)[: rows * model.top_k].astype(np.int32) for _ in model.layers]
-        seconds = []
+        pass_bytes = rows * model.top_k * sum(layer.blob_bytes for layer in model.layers)
+
+        def cpu_pass() -> float:
+            began = time.perf_counter()
+            for layer, some in zip(model.layers, ids, strict=True):
+                pool.compute(layer.index, x, some.reshape(rows, -1))
+            return pass_bytes / (time.perf_counter() - began)
+
         weights = open_weights(model.source)
         with closing(weights), closing(CpuPool(weights, threads_beside_caller())) as pool:
-            for _ in range(1 + _CPU_PASSES):  # the first maps the pages
-                began = time.perf_counter()
-                for layer, some in zip(model.layers, ids, strict=True):
-                    pool.compute(layer.index, x, some.reshape(rows, -1))
-                seconds.append(time.perf_counter() - began)
-        return rows * model.top_k * sum(layer.blob_bytes for layer in model.layers) / min(seconds)
-
-    def link_bytes_per_s(self) -> float:
-        return (
-            link_ceiling() if self._experts.backend == "cuda" else self._plan.machine.gpus[0].link_bytes_per_s
-        )
+            cpu = max(cpu_pass() for _ in range(1 + _CPU_PASSES))  # the first maps the pages
+            if self._experts.backend != "cuda":
+                return Rates(0, cpu, cpu)
+            return Rates(
+                link_ceiling(),
+                cpu,
+                _beside_copies(lambda: statistics.harmonic_mean([cpu_pass() for _ in range(_CPU_PASSES)])),
+            )
 
     def _feed(self, tokens: Sequence[int]) -> float:
         began = time.perf_counter()
         for token in tokens:
             self.choice_after(token)
         return time.perf_counter() - began
+
+
+def _beside_copies(cpu_pass: Callable[[], float]) -> float:
+    """Its rate plus that of copies from pinned memory which go on meanwhile."""
+    with closing(Context(visible_cards()[0])) as context, ThreadPoolExecutor(1) as thread:
+        lane, copies = Lane(context, context.stream(), None, {}), 0
+        target, source = context.allocate(_COPY_BYTES), context.allocate_host(_COPY_BYTES)
+        began, computing = time.perf_counter(), thread.submit(cpu_pass)
+        while not computing.done():
+            lane.do(cu.cuMemcpyHtoDAsync, target, source, _COPY_BYTES)
+            lane.wait()
+            copies += 1
+        return computing.result() + copies * _COPY_BYTES / (time.perf_counter() - began)
 
 
 def report(options: Options) -> Iterator[str]:
@@ -117,15 +149,14 @@ def _rows(setting: Setting, case: Case) -> Iterator[str]:
             worker.finish()
         setting.tell("loaded")
         resident, expected = workers[0].call("rounds", work, tokens)
-        link = workers[0].call("link_bytes_per_s")
         for worker, threads in zip(workers[1:], counts, strict=True):
             rounds, logits = worker.call("rounds", work, tokens)
             agrees, distance = compare(logits, expected)
             if not agrees:
                 raise TableError(f"{file.title}: the logits differ from those with all resident: {distance}.")
-            cpu = worker.call("cpu_bytes_per_s")
+            rates = worker.call("rates")
             setting.tell(f"{threads} threads: {distance}, {[round(1e3 * r.seconds, 2) for r in rounds]} ms")
-            yield _line(case.model, threads, _median(resident).seconds, _median(rounds), link, cpu)
+            yield _line(case.model, threads, _median(resident).seconds, _median(rounds), rates)
     finally:
         for worker in workers:
             worker.close()
@@ -136,14 +167,14 @@ def _median(rounds: Sequence[Round]) -> Round:
     return next(each for each in rounds if each.seconds == seconds)
 
 
-def _line(model: str, threads: int, resident_s: float, timed: Round, link: float, cpu: float) -> str:
-    floor_s = resident_s + timed.missed_bytes / (link + cpu)
+def _line(model: str, threads: int, resident_s: float, timed: Round, rates: Rates) -> str:
+    floor_s = resident_s + timed.missed_bytes / (rates.link + rates.cpu)
     return table_row(
         model,
         str(threads),
         f"{timed.hit_rate:.1%}",
         f"{timed.missed_bytes / 1e6:.0f}",
-        *(f"{rate / 1e9:.1f}" for rate in (link, cpu)),
+        *(f"{rate / 1e9:.1f}" for rate in astuple(rates)),
         *(f"{seconds * 1e3:.2f}" for seconds in (resident_s, floor_s, timed.seconds)),
         f"{timed.seconds / floor_s:.2f}×",
         f"{1 / timed.seconds:.0f}",

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import product
 from operator import itemgetter
 
 import numpy as np
@@ -15,6 +16,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS
 from strata_compile.runtime.backend import Call, Memory, Slot, Stage, Transfer, bad_id_error, stage_cards
 from strata_compile.runtime.cpu.memory import HostMemory
 from strata_compile.runtime.cpu.pool import CpuPool
+from strata_compile.runtime.cpu.read_ahead import beyond_ram
 from strata_compile.runtime.interrupts import allow_interrupt
 from strata_compile.runtime.usage import Counts
 from strata_compile.runtime.view import to_float32, to_stored
@@ -34,7 +36,8 @@ class CpuBackend:
         self._rank = {layer.index: rank for rank, layer in enumerate(self._model.layers)}
         self._ranks = np.array([self._rank[layer] for _, layer in self._places])  # by cache
         self._at_close: list[Callable[[], None]] = []
-        self.pool = CpuPool(weights)
+        keys = list(product(self._rank, range(self._model.experts)))
+        self.pool = CpuPool(weights, on_disk=beyond_ram(weights, keys))
 
     def run(self, call: Call, stream: int | None = None) -> None:
         for chunk in call.chunks(self.manifest.settings.chunk_tokens):

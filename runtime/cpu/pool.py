@@ -18,6 +18,7 @@ from strata_compile.runtime.cpu.entries import first_call
 from strata_compile.runtime.cpu.host import chosen_path, default_threads
 from strata_compile.runtime.cpu.mailbox import Mailbox
 from strata_compile.runtime.cpu.native import link_system_calls
+from strata_compile.runtime.cpu.read_ahead import advice_function
 from strata_compile.runtime.cpu.tables import Tables, build_tables
 
 _Open = tuple[Tables, Addresses, list[object]]
@@ -26,12 +27,17 @@ _CLOSED = "The CPU pool is closed."
 
 class CpuPool:
     def __init__(
-        self, weights: Weights, threads: int | None = None, watched: Collection[Key] | None = None
+        self,
+        weights: Weights,
+        threads: int | None = None,
+        watched: Collection[Key] | None = None,
+        on_disk: Collection[Key] = (),
     ) -> None:
         """`threads` includes the one that brings a request. The pool keeps the weights mapped by itself.
 
         `watched` are the experts that mailboxes may ask for, by default all; any other may give NaN. Where
         the weights are converted, `watch` converts those, and `compute` the ones that it is asked for.
+        Those `on_disk` are read ahead.
         """
         self.threads = default_threads() if threads is None else threads
         if self.threads < 1:
@@ -43,6 +49,9 @@ class CpuPool:
         if not weights.converted:
             addresses.locate(watched)
         tables, memory = build_tables(weights, addresses, chosen_path())
+        if on_disk:
+            tables.on_disk[tuple(np.array(list(on_disk)).T)] = True
+            tables.current["advise"] = advice_function()
         self._open: _Open | None = tables, addresses, memory
         _compile(tables, min(self._layers))
 

@@ -25,7 +25,7 @@ _FORM = np.dtype(
     + [(name, np.float32) for name in ("alpha", "gate_limit", "value_limit", "up_limit", "up_offset")]
 )
 _PASS = np.dtype(
-    [(name, np.int64) for name in ("layer", "x", "rows", "inner", "whole", "function", "argument")]
+    [(name, np.int64) for name in ("layer", "x", "rows", "inner", "whole", "function", "argument", "advise")]
 )
 
 
@@ -35,6 +35,7 @@ class Tables(NamedTuple):
     matrices: NDArray[Any]  # [layers, 3] of MATRIX, all zero in a dense layer
     forms: NDArray[Any]  # [layers] of _FORM
     weights: NDArray[np.int64]  # [layers, experts, 3]: addresses, or zeros
+    on_disk: NDArray[np.bool_]  # [layers, experts]: which to read ahead, with the pass's `advise`
     prepared: NDArray[np.int64]  # [3]: where the prepared inputs go, by token or for down by place
 
     # The pass under way. Its pairs are sorted by expert, and a pair's *place* is its index in that order.
@@ -68,6 +69,7 @@ def build_tables(weights: Weights, addresses: Addresses, path: CpuPath) -> tuple
         matrices,
         forms,
         addresses.table,
+        on_disk=np.zeros(addresses.table.shape[:2], bool),
         prepared=np.array([each.ctypes.data for each in scratch], np.int64),
         current=np.zeros(1, _PASS),
         tokens=np.zeros(PASS_TOKENS, np.int32),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from strata_compile.runtime.cpu import native as system
 from strata_compile.runtime.cpu.entries import entry
 from strata_compile.runtime.cpu.native import atomic_add, atomic_load, atomic_swap, ints_at, native
+from strata_compile.runtime.cpu.read_ahead import read_ahead
 from strata_compile.runtime.cpu.tables import DOWN, GATE, PASS_TOKENS, Tables
 from strata_compile.runtime.cpu.tasks import (
     CALLERS_PHASE,
@@ -172,12 +173,14 @@ def _lead_phase(team: Team, tables: Tables, phase: int, tasks: int, task_bytes: 
         _offer(team, phase, tasks, least)
     for task in range(unprepared):
         run_task(tables, PREPARE_PHASE, task, task, team.own)
+    if unprepared:
+        atomic_swap(team.shared + _UNPREPARED, 0)
+    if phase == GATE_UP_PHASE and tables.current[0]["advise"]:
+        read_ahead(tables, tasks // tables.matrices[tables.current[0]["layer"], GATE]["strips"])
     if not shared:
         for task in range(tasks):
             run_task(tables, phase, task, min(task + 1, tasks - 1), team.own)
         return not stopped(team)
-    if unprepared:
-        atomic_swap(team.shared + _UNPREPARED, 0)
     done = _take_claims(team, tables, 0)
     if atomic_add(team.shared + _UNFINISHED, -done) > done:
         _await_workers(team)

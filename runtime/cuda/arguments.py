@@ -94,7 +94,7 @@ CACHE = np.dtype(
     [
         *((name, np.int32) for name in ("credit", "rows")),
         *((name, np.float32) for name in ("link_ns", "cpu_ns", "link_load", "cpu_load")),
-        *((name, np.uint32) for name in ("start_ns", "link_end_ns", "cpu_end_ns", "downs")),
+        *((name, np.uint32) for name in ("start_ns", "link_end_ns", "cpu_us", "downs")),
         ("later", np.uint64, 1 + 4 * MOST_ADMITTED),
     ]
 )

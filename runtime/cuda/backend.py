@@ -153,10 +153,14 @@ class CudaBackend:
             return pinned, None
         from strata_compile.runtime.cpu.host import threads_beside_caller  # numba takes a while to import
         from strata_compile.runtime.cpu.pool import CpuPool
+        from strata_compile.runtime.cpu.read_ahead import beyond_ram
 
         source = PinnedWeights(weights, pinned) if isinstance(pins, CopiedPins) else weights
         absent = {(held.layer, e) for card in manifest.cards for held in card.layers for e in held.on_host}
-        pool = stack.enter_context(closing(CpuPool(source, threads_beside_caller(), absent | set(pinned))))
+        pool = CpuPool(
+            source, threads_beside_caller(), absent | set(pinned), beyond_ram(weights, absent - set(pinned))
+        )
+        stack.callback(pool.close)
         pool.watch(asking)
         return pinned, pool
 

@@ -28,8 +28,8 @@ class Misses:
     ) -> None:
         """`fetched_inputs` is the address of a second buffer for a window's inputs."""
         self._fetched_inputs = fetched_inputs
-        self._early_join = self._early_fork = True
-        self._blocks = 64
+        # Small pieces need many blocks to keep the link busy, and the hits need room beside them.
+        self._fill_blocks = lane.multiprocessors()
         self._model, self._launches, self._early = model, launches, launches.dependent_launch
         self._few_rows = FewRows(model, launches, capacity)
         self._filling, self._later = (
@@ -74,7 +74,7 @@ class Misses:
             self._collect(layer, arguments, lane)
             if layer.fetchable:
                 lane.follow(self._filling)
-            lane.launch(down, _on(arguments, "down"), grid_yz=(1, arguments.tokens), early=self._early_join)
+            lane.launch(down, _on(arguments, "down"), grid_yz=(1, arguments.tokens), early=True)
         else:
             self.write_rows(layer, arguments, lane, beside, early=self._early)
             lane.launch(self._launches.combine, arguments, grid_yz=(1, arguments.tokens), early=self._early)
@@ -92,17 +92,12 @@ class Misses:
         self._start(layer, arguments, lane, beside, early=early)
         self._few_rows.down_to_rows(layer.kernels, _on(arguments, "hits"), lane, early=self._early)
         self._collect(layer, arguments, lane)
-        for arguments.round in range(self.rounds(layer, arguments.tokens, arguments.spares)):
-            if arguments.round:
+        for round_ in range(self.rounds(layer, arguments.tokens, arguments.spares) if layer.fetchable else 0):
+            if round_:
+                arguments.round = round_
                 self._route(layer, arguments, lane, early=self._early)
-            if layer.fetchable:
-                lane.follow(self._filling)
-                self._few_rows.down_to_rows(
-                    layer.kernels,
-                    _on(arguments, "down"),
-                    lane,
-                    early=self._early_join and self._early,
-                )
+            lane.follow(self._filling)
+            self._few_rows.down_to_rows(layer.kernels, _on(arguments, "down"), lane, early=self._early)
 
     def _start(
         self,
@@ -132,12 +127,8 @@ class Misses:
         if not layer.fetchable:
             return
         filling.follow(lane)
-        fill = replace(fill, blocks=self._blocks)
-        filling.launch(
-            fill,
-            *fill_arguments(arguments.jobs, end_ns=layer.cache + LINK_END_AT),
-            early=self._early_fork and self._early,
-        )
+        jobs = fill_arguments(arguments.jobs, end_ns=layer.cache + LINK_END_AT)
+        filling.launch(replace(fill, blocks=self._fill_blocks), *jobs, early=self._early)
         if self._arriving is not None and arguments.copies_later:
             self._later.follow(filling)
             self._later.launch(replace(fill, blocks=_LATER_BLOCKS), *fill_arguments(layer.cache + LATER_AT))
@@ -148,7 +139,7 @@ class Misses:
 
     def _collect(self, layer: CardLayer, arguments: CallArguments, lane: Lane) -> None:
         if layer.uses_cpu:
-            grid_yz = self._model.top_k + layer.balances, arguments.tokens
+            grid_yz = self._model.top_k, arguments.tokens
             lane.launch(layer.kernels.collect, arguments, grid_yz=grid_yz, early=self._early)
 
 

@@ -2,6 +2,7 @@
 // A lone miss can keep both busy: it is *split*, and the CPU computes its gate and up while the link carries its down.
 
 constexpr float COST_GAIN = 1.0f / 8, MOST_SURPRISE = 4, IDLE_DISCOUNT = 31.0f / 32;
+constexpr unsigned TRIP_NS = 3000;  // about what the CPU's clock does not see of a request
 
 // How many misses the link carries whole, and how many more are split. The CPU computes all of the rest.
 struct Division {
@@ -44,5 +45,5 @@ INLINE float learnt(float cost_ns, float load, unsigned taken_ns) {
 
 INLINE Costs learnt(Costs costs, const Race& race) {
     if (race.link_load + race.cpu_load == 0) return costs;
-    return {learnt(costs.link_ns, race.link_load, race.link_end_ns - race.start_ns), learnt(costs.cpu_ns, race.cpu_load, race.cpu_end_ns - race.start_ns)};
+    return {learnt(costs.link_ns, race.link_load, race.link_end_ns - race.start_ns), learnt(costs.cpu_ns, race.cpu_load, race.cpu_us * 1000 + TRIP_NS)};
 }

@@ -121,10 +121,11 @@ struct Costs {
     float link_ns, cpu_ns;
 };
 
-// What the link and the CPU were given in the latest step, in experts, and when they were done with it.
+// What the link and the CPU were given in the latest step, in experts, and how long they took.
 struct Race {
     float link_load, cpu_load;
-    unsigned start_ns, link_end_ns, cpu_end_ns;
+    unsigned start_ns, link_end_ns;
+    unsigned cpu_us;  // by its own clock: the card hears of its end only behind the link's loads
 };
 
 // What one step of a layer leaves to the next.

@@ -1,7 +1,6 @@
 // The CPU's share of the misses. The host cannot see a graph replay, so it polls a mailbox in mapped memory.
 
 constexpr int GATE_UP_ONLY = 1 << 16;  // added to the id of a split expert
-constexpr unsigned TRIP_NS = 3000;     // about what the CPU's own clock does not see of a request
 
 // One whole block makes it, well before it sends it, so that the loads for one token are under way meanwhile.
 struct Request {
@@ -81,15 +80,8 @@ INLINE bool await_served(const volatile Mailbox* mailbox, unsigned wanted, const
     return true;
 }
 
-// If the CPU has ended before the card looks, only its own clock can tell when.
-INLINE void time_cpu(const Call& call, Race& race, unsigned request) {
-    const volatile Mailbox* mailbox = call.cpu.mailbox;
-    if (int(mailbox->served - request) >= 0) race.cpu_end_ns = race.start_ns + mailbox->spent_us * 1000 + TRIP_NS;
-    else await_served(mailbox, request, &call.status->cpu_late), race.cpu_end_ns = now_ns();
-}
-
 // Waits for the CPU, and puts what it has made among the card's own: a row, or down's input if the expert is split.
-// The grid is (1, TOP_K, tokens), with one more along y to time the CPU.
+// The grid is (1, TOP_K, tokens).
 template <class Layer> INLINE void collect(const Call& call) {
     using Down = typename Layer::Down;
     const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k;
@@ -97,16 +89,14 @@ template <class Layer> INLINE void collect(const Call& call) {
     wait_for_previous_kernel();
     let_next_kernel_start();
     const unsigned request = __ldcg(call.cpu.requests);
-    if (k == TOP_K) {
-        if (token + threadIdx.x == 0 && call.cache->race.cpu_load > 0) time_cpu(call, call.cache->race, request);
-        return;
-    }
     const size_t for_gate_up = call.passes.gate_up[pair], for_down = call.passes.down[pair];
     if (for_gate_up != CPU_SLOT) return;
 
     const bool late = threadIdx.x == 0 && !await_served(call.cpu.mailbox, request, &call.status->cpu_late);
     if (late) call.status->cpu_late = call.layer + 1;
     const bool spoilt = __syncthreads_or(late);
+    const bool times = call.cpu.balances && threadIdx.x == 0 && !call.prompt.tile_pairs;
+    const unsigned spent_us = times ? __ldcv(&call.cpu.mailbox->spent_us) : 0;
     const auto load = [&](const float* from, int quad) {
         const float nan = not_a_number();
         const float4 values = __ldcv((const float4*)from + quad);
@@ -116,16 +106,17 @@ template <class Layer> INLINE void collect(const Call& call) {
 #pragma unroll 4
         for (int quad = threadIdx.x; quad < HIDDEN / 4; quad += HELPER_THREADS)
             ((float4*)call.rows)[pair * (HIDDEN / 4) + quad] = load(call.cpu.rows + pair * HIDDEN, quad);
-        return;
-    }
-    constexpr int QUADS = Down::PARTS * PART / 4, LOADS = ceil_div(QUADS, HELPER_THREADS);
-    float4 quads[LOADS] = {};
+    } else {
+        constexpr int QUADS = Down::PARTS * PART / 4, LOADS = ceil_div(QUADS, HELPER_THREADS);
+        float4 quads[LOADS] = {};
 #pragma unroll
-    for (int i = 0, quad = threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS)
-        if (quad < QUADS) quads[i] = load(call.cpu.inner + pair * 4 * QUADS, quad);
+        for (int i = 0, quad = threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS)
+            if (quad < QUADS) quads[i] = load(call.cpu.inner + pair * 4 * QUADS, quad);
 #pragma unroll
-    for (int i = 0, quad = threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS) {
-        const float values[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
-        write_input((Input<typename Down::Type>*)call.inner + pair * Down::PARTS + quad * 4 / PART, values, quad < QUADS);
+        for (int i = 0, quad = threadIdx.x; i < LOADS; i++, quad += HELPER_THREADS) {
+            const float values[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
+            write_input((Input<typename Down::Type>*)call.inner + pair * Down::PARTS + quad * 4 / PART, values, quad < QUADS);
+        }
     }
+    if (times) call.cache->race.cpu_us = spent_us;
 }

@@ -8,11 +8,16 @@ from strata_compile.formats.eviction import ALWAYS, WHOLE_SHARE, Caches
 from strata_compile.formats.manifest import HEAT_TOKENS
 
 
-def one_cache(resident, pinned, prior, share, static):
+def one_cache(resident, pinned, prior, share, static, balances=False):
     """The last expert is at home on another card."""
     at_home, heat = np.arange(len(prior)) < len(prior) - 1, prior * HEAT_TOKENS // ALWAYS
     caches = Caches.start(
-        at_home[None], resident[None].copy(), heat[None], share / WHOLE_SHARE, static=static
+        at_home[None],
+        resident[None].copy(),
+        heat[None],
+        share / WHOLE_SHARE,
+        static=static,
+        balances=balances,
     )
     caches.pinned[0] = pinned
     return caches
@@ -21,10 +26,10 @@ def one_cache(resident, pinned, prior, share, static):
 class Literal:
     """The module's docstring, an expert at a time."""
 
-    def __init__(self, resident, pinned, prior, share, static):
+    def __init__(self, resident, pinned, prior, share, static, balances):
         self.resident, self.pinned = (set(np.flatnonzero(flags).tolist()) for flags in (resident, pinned))
         self.prior, self.fast, self.slow = list(prior), [0] * len(prior), list(prior)
-        self.share, self.static, self.credit = share, static, 0
+        self.share, self.static, self.balances, self.credit = share, static, balances, 0
 
     def trained(self, rows):
         fast, slow = list(self.fast), list(self.slow)
@@ -36,24 +41,35 @@ class Literal:
     def step(self, rows, kept):
         (fast, slow), used = self.trained(rows), set().union(*rows)
         self.fast, self.slow = self.trained(kept)
-        rising = sorted(range(len(self.prior)), key=lambda e: (fast[e] + 2 * slow[e] + self.prior[e] // 8, e))
+        keys = [(fast[e] + 2 * slow[e] + self.prior[e] // 8, e) for e in range(len(self.prior))]
+        rising = [e for _, e in sorted(keys)]
         missed = used - self.resident
         queue = [e for e in rising if e in missed & self.pinned]
-        for_cpu, self.credit = divmod(self.credit + self.share * len(queue), WHOLE_SHARE)
-        fetched = queue[for_cpu:]
         victims = [] if self.static else [e for e in rising if e in (self.resident & self.pinned) - used]
-        for newcomer, victim in zip(reversed(fetched), victims, strict=False):
-            self.resident ^= {newcomer, victim}
+        if self.balances:
+            earned = (WHOLE_SHARE - self.share) * len(queue)
+            self.credit = min(self.credit + earned, 8 * WHOLE_SHARE)
+            fetched = queue[len(queue) - round(earned / WHOLE_SHARE) :]
+            for newcomer, victim in zip(reversed(queue), victims, strict=False):
+                if self.credit >= WHOLE_SHARE and keys[newcomer] > (keys[victim][0] + ALWAYS // 8, victim):
+                    self.resident ^= {newcomer, victim}
+                    self.credit -= WHOLE_SHARE
+        else:
+            for_cpu, self.credit = divmod(self.credit + self.share * len(queue), WHOLE_SHARE)
+            fetched = queue[for_cpu:]
+            for newcomer, victim in zip(reversed(fetched), victims, strict=False):
+                self.resident ^= {newcomer, victim}
         return set(fetched), missed - set(fetched)
 
 
+@pytest.mark.parametrize("balances", [False, True])
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("share", [0, WHOLE_SHARE // 3, WHOLE_SHARE])
 @pytest.mark.parametrize("slots", [0, 2, 7])
-def test_the_arrays_follow_the_stated_rule(slots, share, static):
+def test_the_arrays_follow_the_stated_rule(slots, share, static, balances):
     rng = np.random.default_rng(slots)
     start = np.arange(13) < slots, rng.random(13) < 0.8, rng.integers(0, 3, 13) * (ALWAYS // 4), share, static
-    caches, literal = one_cache(*start), Literal(*start)
+    caches, literal = one_cache(*start, balances), Literal(*start, balances)
     for _ in range(300):
         routed = rng.random((rng.choice([1, 1, 3, 8]), 13)) < rng.choice([0.1, 0.3, 0.9])
         outcome, taken_back = caches.step(routed[:, None]), int(rng.choice([0, rng.integers(256)]))

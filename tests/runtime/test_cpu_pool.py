@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 from numba import njit
@@ -15,7 +17,7 @@ from numba import njit
 from strata_compile.formats.errors import InputError, StrataError
 from strata_compile.formats.models.source import open_weights
 from strata_compile.formats.models.synthetic import write_random_gguf
-from strata_compile.runtime.cpu import team, watcher
+from strata_compile.runtime.cpu import read_ahead, team, watcher
 from strata_compile.runtime.cpu.host import default_threads, host_paths
 from strata_compile.runtime.cpu.mailbox import Mailbox, mailbox_bytes
 from strata_compile.runtime.cpu.native import atomic_add
@@ -154,6 +156,66 @@ def test_mailboxes_and_callers_share_the_pool(weights, pool):
         list(executor.map(drive, range(3)))
     with pytest.raises(StrataError, match="already"):
         pool.watch([])
+
+
+def noting(calls, arguments, real=0):
+    """A native function that notes its arguments, and then passes them on to the one at `real`."""
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
+
+    @signature
+    def function(*given):
+        calls.append(given)
+        if real:
+            signature(real)(*given)
+
+    return function, ctypes.cast(function, ctypes.c_void_p).value
+
+
+def test_a_split_expert_gives_downs_input_and_leaves_its_row(weights, pool):
+    card, (x, ids) = Card(weights.model), request(2)
+    ids[:] = [[0, 1, 2], [3, 2, 1]]
+    pool.watch([card.mailbox])
+    expected, split = pool.compute(1, x, ids), ids < 2
+    expected[split] = 7
+    np.testing.assert_array_equal(card.ask(1, 1, x, ids + split * 2**16), expected)
+    for token, k in np.argwhere(split):
+        gate, up = (
+            gguf.dequantize(raw, gguf.GGMLQuantizationType.Q4_K).reshape(FFN, HIDDEN) @ x[token]
+            for raw in weights.matrices(1, ids[token, k])[:2]
+        )
+        assert relative_errors(card.inner[token, k][None], (gate / (1 + np.exp(-gate)) * up)[None]) < 0.03
+    assert not card.inner[:2][~split].any()
+
+
+def test_rows_that_share_an_expert_read_its_weights_once(pool):
+    gate, calls = pool._open[0].matrices[1, 0], []
+    _kept, gate["multiply"] = noting(calls, 6, int(gate["multiply"]))
+    pool.compute(1, request(4)[0], np.array([np.roll([0, 3, 5], row) for row in range(4)], np.int32))
+    assert len({strip for strip, *_ in calls}) == len(calls) == 3 * FFN // 32
+    assert {count for *_, count, _ in calls} == {4}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no madvise")
+def test_experts_on_disk_are_asked_for_ahead_and_no_others(weights, pool):
+    x, ids, calls = request(1)[0], np.array([[4, 1, 2]], np.int32), []
+    with closing(CpuPool(weights, 2, on_disk=[(1, 4), (1, 5), (2, 1)])) as reading:
+        np.testing.assert_array_equal(reading.compute(1, x, ids), pool.compute(1, x, ids))
+        _kept, reading._open[0].current["advise"] = noting(calls, 3)
+        reading.compute(1, x, ids)
+
+    def pages(start, size):
+        return set(range(start // mmap.PAGESIZE, -(-(start + size) // mmap.PAGESIZE)))
+
+    assert {(at % mmap.PAGESIZE, advice) for at, _, advice in calls} == {(0, mmap.MADV_WILLNEED)}
+    assert set().union(*(pages(at, size) for at, size, _ in calls)) == set().union(
+        *(pages(matrix.ctypes.data, len(matrix)) for matrix in weights.matrices(1, 4))
+    )
+
+
+def test_only_what_ram_cannot_hold_is_read_ahead(weights, monkeypatch):
+    monkeypatch.setattr(read_ahead, "available_ram_bytes", lambda: 2 * weights.model.layers[0].blob_bytes)
+    keys = [(1, 0), (1, 1), (1, 2)]
+    assert (read_ahead.beyond_ram(weights, keys), read_ahead.beyond_ram(weights, keys[:2])) == (keys, ())
 
 
 def test_a_pool_that_has_gone_to_sleep_still_serves(weights, pool):
