@@ -2,7 +2,8 @@
 // A lone miss can keep both busy: it is *split*, and the CPU computes its gate and up while the link carries its down.
 
 constexpr float COST_GAIN = 1.0f / 8, MOST_SURPRISE = 4, IDLE_DISCOUNT = 31.0f / 32;
-constexpr unsigned TRIP_NS = 3000;  // about what the CPU's clock does not see of a request
+constexpr unsigned TRIP_NS = 3000;     // about what the CPU's clock does not see of a request
+constexpr float DOWN_PHASE_NS = 5000;  // its threads meet once more if they compute any down
 
 // How many misses the link carries whole, and how many more are split. The CPU computes all of the rest.
 struct Division {
@@ -24,7 +25,8 @@ INLINE Division fastest_division(Costs costs, float down_part, int misses, int l
 #pragma unroll
         for (int more = 0; more < 2; more++) {
             const Division tried = {whole, min(below + more, most - whole)};
-            const float ns = fmaxf(tried.link_load(down_part) * costs.link_ns, tried.cpu_load(down_part, misses) * costs.cpu_ns);
+            const float cpu_ns = tried.cpu_load(down_part, misses) * costs.cpu_ns + (whole + tried.split < misses) * DOWN_PHASE_NS;
+            const float ns = fmaxf(tried.link_load(down_part) * costs.link_ns, cpu_ns);
             if ((whole == least_whole && !more) || ns < best_ns) best = tried, best_ns = ns;
         }
         if (whole >= even_load) break;

@@ -81,13 +81,8 @@ INLINE bool await_served(const volatile Mailbox* mailbox, unsigned wanted, const
 }
 
 // Waits for the CPU, and puts what it has made among the card's own: a row, or down's input if the expert is split.
-// The grid is (1, TOP_K, tokens).
-template <class Layer> INLINE void collect(const Call& call) {
+template <class Layer> INLINE void collect_pair(const Call& call, int pair) {
     using Down = typename Layer::Down;
-    const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k;
-    if (call.is_empty()) return;
-    wait_for_previous_kernel();
-    let_next_kernel_start();
     const unsigned request = __ldcg(call.cpu.requests);
     const size_t for_gate_up = call.passes.gate_up[pair], for_down = call.passes.down[pair];
     if (for_gate_up != CPU_SLOT) return;
@@ -119,4 +114,13 @@ template <class Layer> INLINE void collect(const Call& call) {
         }
     }
     if (times) call.cache->race.cpu_us = spent_us;
+}
+
+// The grid is (1, TOP_K, tokens). For a few rows it runs beside the hits' kernels, which have waited for `route`.
+// One block waits in turn, to end after them.
+template <class Layer> INLINE void collect(const Call& call) {
+    if (call.prompt.tile_pairs) wait_for_previous_kernel();
+    let_next_kernel_start();
+    collect_pair<Layer>(call, blockIdx.z * TOP_K + blockIdx.y);
+    if (blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
 }

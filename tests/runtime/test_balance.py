@@ -33,12 +33,12 @@ def load(generated, backend, *, share=0.5, balances=True, **options):
     return start(backend, Artifact(manifest, targets), generated.weights, strict=True)
 
 
-def set_costs(experts, link_ns, cpu_ns):
+def set_costs(experts, link_us, cpu_us):
     """As if nothing had been measured yet."""
     (runner,) = session_of(experts).backend.runners.values()
     for layer in runner.layers.values():
         runner.lane.upload(
-            layer.cache + CACHE.fields["link_ns"][1], np.array([link_ns, cpu_ns, 0, 0], np.float32)
+            layer.cache + CACHE.fields["link_ns"][1], np.array([link_us, cpu_us, 0, 0], np.float32) * 1000
         )
     runner.lane.wait()
 
@@ -79,22 +79,22 @@ def test_only_a_share_that_the_planner_chose_is_balanced(generated):
 
 
 @pytest.mark.parametrize(
-    ("link_ns", "cpu_ns", "misses", "whole", "split"),
+    ("link_us", "cpu_us", "misses", "whole", "split"),
     [
-        (2000, 1000, 1, 0, 1),
-        (2000, 1000, 3, 0, 3),
-        (1000, 1000, 2, 1, 0),
-        (8000, 1000, 3, 0, 1),
-        (9000, 1000, 1, 0, 0),
-        (1000, 9000, 3, 3, 0),
+        (60, 30, 1, 0, 1),
+        (60, 30, 3, 0, 3),
+        (30, 30, 2, 1, 0),
+        (240, 30, 3, 0, 1),
+        (270, 30, 1, 0, 0),
+        (30, 270, 3, 3, 0),
     ],
 )
 def test_misses_are_divided_so_that_the_layer_ends_soonest(
-    generated, card, link_ns, cpu_ns, misses, whole, split
+    generated, card, link_us, cpu_us, misses, whole, split
 ):
     with load(generated, card, static=True) as experts:
         resident = sorted(set(range(EXPERTS)) - set(absent(experts)))
-        set_costs(experts, link_ns, cpu_ns)
+        set_costs(experts, link_us, cpu_us)
         Steps(generated, experts, 1).run(absent(experts)[:misses] + resident[: TOP_K - misses])
         use = experts.usage()[0]
     assert (use.misses, use.cpu_misses) == (misses, misses - whole)
@@ -104,13 +104,13 @@ def test_misses_are_divided_so_that_the_layer_ends_soonest(
 def test_a_side_that_is_slower_than_was_thought_loses_work_to_the_other(generated, card):
     """Nothing is fetched in a nanosecond."""
     with load(generated, card, static=True) as experts:
-        set_costs(experts, 1, 20)
+        set_costs(experts, 0.001, 0.02)
         steps, on_cpu = Steps(generated, experts, 1), []
-        for _ in range(10):
+        for _ in range(16):
             steps.run(absent(experts)[:TOP_K])
             on_cpu.append(experts.usage()[0].cpu_misses)
         (runner,) = session_of(experts).backend.runners.values()
-        assert read_cache(runner.lane, runner.layers[0])["cpu_ns"] > 20
+        assert read_cache(runner.lane, runner.layers[0])["link_ns"] > 20
     assert on_cpu[0] == 0 < on_cpu[-1]
 
 
@@ -134,7 +134,7 @@ def test_residents_are_the_policys_however_the_misses_are_divided(generated, car
         x, _, routing = generated.tokens(rows)
         for step in range(24 // rows + 4):
             ids = np.argsort(rng.gumbel(size=(rows, EXPERTS)) + np.arange(EXPERTS) / 12)[:, -TOP_K:]
-            set_costs(experts, 1000 * 2.0 ** rng.integers(-2, 4), 1000)
+            set_costs(experts, 30 * 2.0 ** rng.integers(-2, 4), 30)
             for each, steps in sides:
                 steps.run(ids) if step % 3 else each.forward(1, x, ids, routing)
         card_usage, policy_usage = ([(u.hits, u.misses) for u in each.usage()] for each in (experts, policy))
@@ -148,10 +148,10 @@ def test_residents_are_the_policys_however_the_misses_are_divided(generated, car
                 np.testing.assert_array_equal(slot.memory.read(), expected[: layer.blob_bytes])
 
 
-@pytest.mark.parametrize(("link_ns", "thirds"), [(1, 3), (2000, 1), (10**6, 0)])
-def test_rows_that_miss_the_same_expert_pay_for_it_once(generated, card, link_ns, thirds):
+@pytest.mark.parametrize(("link_us", "thirds"), [(1, 3), (60, 1), (10**6, 0)])
+def test_rows_that_miss_the_same_expert_pay_for_it_once(generated, card, link_us, thirds):
     with load(generated, card, static=True) as experts:
-        set_costs(experts, link_ns, 1000)
+        set_costs(experts, link_us, 30)
         Steps(generated, experts, 4).run([np.roll(absent(experts)[:TOP_K], row) for row in range(4)])
         use, backend = experts.usage()[0], session_of(experts).backend
         cache = read_cache(backend.runners[0].lane, backend.runners[0].layers[0])
