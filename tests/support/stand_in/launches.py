@@ -20,10 +20,11 @@ class Launch:
         self.arguments = list(map(ctypes.string_at, pointers, kernel.parameter_bytes))
 
     def run(self, work):
-        """An early launch starts as soon as the kernel before it allows, so less is sure to have ended."""
+        """An early launch starts as soon as the kernels before it allow, so less is sure to have ended."""
         task = work.running
-        overlaps = self._early and task.previous and task.previous.ended_at_release is not None
-        ended_at_start = task.seen_done | task.previous.ended_at_release if overlaps else task.history
+        ended_at_start = task.seen_done if self._early else task.history
+        for each in task.previous:
+            ended_at_start |= each.history if each.ended_at_release is None else each.ended_at_release
         done = self.kernel.run(
             self.arguments,
             self.access.regions(),

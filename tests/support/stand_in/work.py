@@ -20,7 +20,7 @@ class Task:
         self.done = False
         self.number = self.history = 0  # a set of tasks is an integer, and its history holds the task itself
         self.seen_done = 0  # by the host, when it was queued
-        self.previous = None  # in its stream, if it awaits no other
+        self.previous = ()  # those that it directly follows. Only in a graph has a kernel several
         self.ended_at_release = None  # in a kernel that has run: what had ended when it let the next start
 
 
@@ -44,8 +44,7 @@ class Work:
     def add(self, task):
         task.number, self._added = self._added, self._added + 1
         task.seen_done, task.history = self._seen_done, 1 << task.number | self._seen_done
-        if [earlier.stream for earlier in task.after] == [task.stream]:
-            (task.previous,) = task.after
+        task.previous = tuple(task.after)
         for earlier in task.after:
             task.history |= earlier.history
             if not earlier.done:
@@ -98,4 +97,4 @@ class Work:
             follower.awaited -= 1
             if not follower.awaited:
                 self._ready.append(follower)
-        task.done, task.action, task.previous, task.followers = True, None, None, []
+        task.done, task.action, task.previous, task.followers = True, None, (), []
