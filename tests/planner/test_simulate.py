@@ -1,5 +1,7 @@
 """The replay against the cpu back end, which is itself held to the GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -17,13 +19,20 @@ from support.plans import machine_of, skewed_tokens, toy_gpu, toy_model, trace_o
 
 
 @pytest.mark.parametrize(
-    ("layout", "static", "cpu_share"),
-    [("single", False, 0), ("peer", False, 0.4), ("split", False, 0.7), ("peer", True, 0.4)],
+    ("layout", "static", "cpu_share", "balances"),
+    [
+        ("single", False, 0, False),
+        ("peer", False, 0.4, False),
+        ("split", False, 0.7, False),
+        ("peer", True, 0.4, False),
+        ("peer", False, 0.6, True),
+    ],
 )
-def test_it_misses_as_the_cpu_back_end_does(small, tmp_path, layout, static, cpu_share):
+def test_it_misses_as_the_cpu_back_end_does(small, tmp_path, layout, static, cpu_share, balances):
     model, machine = small.model, Machine(Host(), (toy_gpu(max_experts=8), toy_gpu(max_experts=5)))
     options = PlanOptions(layout=layout, static=static, cpu_share=cpu_share)
     manifest = plan(model, machine, [trace_of(model, skewed_tokens(model, 100))], options)
+    manifest = replace(manifest, settings=replace(manifest.settings, balances=balances))
     build_artifact(manifest, tmp_path / "artifact")
     ids, (x, _, routing) = skewed_tokens(model, 80, seed=1), small.tokens(1)
     with load(tmp_path / "artifact", backend="cpu") as experts:

@@ -182,7 +182,12 @@ def test_a_primary_takes_back_only_experts_that_are_at_home_there(stand_in, monk
 @pytest.mark.filterwarnings("ignore:Only .* could be pinned")
 @pytest.mark.parametrize(
     ("options", "pinnable"),
-    [({"cpu_share": 0.5}, 45), ({"cpu_share": 0.5, "static": True}, ALL), ({"cpu_share": 1}, 20)],
+    [
+        ({"cpu_share": 0.5}, 45),
+        ({"cpu_share": 0.5, "balances": True}, 45),
+        ({"cpu_share": 0.5, "static": True}, ALL),
+        ({"cpu_share": 1}, 20),
+    ],
 )
 def test_the_cpu_takes_its_share_of_ceded_experts(card, monkeypatch, options, pinnable):
     monkeypatch.setattr(host_memory, "pinnable_bytes", lambda *_: pinnable * SLOT_BYTES)

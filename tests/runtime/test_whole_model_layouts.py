@@ -88,3 +88,14 @@ def test_several_cards_draft_as_one_does(layout):
             (verdict,) = model.verify([Feed(sequence, [tokens[-1], 1], 2)], [draw] * 2, 2)
             tokens += verdict.tokens
             assert apart(model.draft_logits(1), shape.draft_logits(tokens, verdict.drafts[:1])[None]) < EXACT
+
+
+@pytest.mark.usefixtures("_cards")
+@pytest.mark.parametrize("layout", ["peers with misses", "three stages with misses"])
+def test_cards_that_balance_their_misses_give_one_cards_logits(layout):
+    slot_limits, options = LAYOUTS[layout]
+    with HYBRID.load("cuda") as one:
+        logits, _ = _answers(one)
+    with HYBRID.load("cuda", *slot_limits, cpu_share=0.5, balances=True, **options) as several:
+        assert apart(_answers(several)[0], logits).max() < 0.02
+        assert any(use.cpu_misses for use in several.experts.usage())

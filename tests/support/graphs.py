@@ -111,7 +111,7 @@ class RandomModel:
 
     def load(
         self, backend, *slot_limits, path=None, context=512, chunk_tokens=128, sequences=1, trained=None,
-        given=None, unused_bytes=None, **options,
+        given=None, unused_bytes=None, balances=False, **options,
     ):  # fmt: skip
         """`path` is an older architecture, whose code the card at hand is to run.
 
@@ -121,6 +121,7 @@ class RandomModel:
         machine = machine_for(*slot_limits)
         manifest = plan(self.model, machine, options=PlanOptions(**{"cpu_share": 0} | options))
         settings = replace(manifest.settings, chunk_tokens=chunk_tokens, context=context, grows=bool(trained))
+        settings = replace(settings, balances=balances)
         manifest = replace(manifest, model=replace(manifest.model, trained_context=trained))
         targets = () if backend == "cpu" else (self.target(machine.gpus[0].arch, path),)
         artifact = Artifact(replace(manifest, settings=settings), targets)
