@@ -17,7 +17,7 @@ from strata_compile.formats.models.synthetic import write_random_gguf
 from strata_compile.runtime.cpu.pool import CpuPool
 
 _HIDDEN, _FFN, _EXPERTS, _TOP_K, _LAYERS = 2048, 768, 128, 8, 4  # of Qwen3-30B, but for the layers
-_TOKENS, _TURNS = (1, 256), 5
+_TOKENS, _TURNS = (1, 256), 15
 
 
 def report() -> list[str]:
