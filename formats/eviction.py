@@ -10,10 +10,10 @@ In a step, the misses are taken in rising score. The CPU takes its share from th
 From the end, as many as possible evict the lowest-scored residents that the step does not use. Those between
 go through spare slots. An expert that is not pinned is never evicted, and is the CPU's whenever it misses.
 
-Where the plan *balances*, a card divides the misses by what it measures, and here the CPU gets its share of
-each step's. Which become resident does not depend on that. Each miss earns the link's share as credit, up to
-8 in all. For a whole one, the next highest miss evicts the next lowest of those residents, if its score is
-higher by more than an eighth, which is about what the step itself has added.
+Where the plan *balances*, a card divides the misses by what it measures, so that division is only a forecast.
+Which become resident does not depend on it. Each miss adds the link's share to an *allowance* of at most 8.
+For each whole one, the next highest miss evicts the next lowest of those residents, if its score is higher by
+more than an eighth, which is about what the step itself has added.
 
 A prompt is no step. Its misses are streamed, and it leaves scores and residents as they were.
 """
@@ -68,7 +68,8 @@ class Caches:
     prior: Rates
     fast: Rates
     slow: Rates
-    credit: Integers  # [caches]: the part of a miss that the CPU is owed, or else the credit for evictions
+    credit: Integers  # [caches]: the part of a miss that the CPU is owed
+    allowance: Integers  # [caches]
     window: Rates  # [caches, 3, experts]: the rows that used each in the latest window, and the rates before
     window_rows: Rows  # [caches]: all of that window's, or none if the latest step was one token
     taken_back: Rows  # [caches]
@@ -114,6 +115,7 @@ class Caches:
             fast=np.zeros_like(prior),
             slow=prior.copy(),
             credit=np.zeros(count, np.int64),
+            allowance=np.zeros(count, np.int64),
             window=np.zeros((count, 3, experts), np.int32),
             window_rows=np.zeros(count, np.uint8),
             taken_back=np.zeros(count, np.uint8),
@@ -151,15 +153,13 @@ class Caches:
         misses = misses[np.lexsort((keys.take(misses), cache))]
         counts = np.bincount(cache, minlength=len(keys))
         from_end = counts.cumsum()[cache] - np.arange(len(misses))  # 1 for a cache's highest
+        shared, self.credit[:] = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
+        wanted = counts - shared
+        fetched.put(misses[from_end <= wanted[cache]], True)
         if self.balances:
             earned = (WHOLE_SHARE - self.cpu_share) * counts
-            self.credit[:] = np.minimum(self.credit + earned, MOST_ADMITTED * WHOLE_SHARE)
-            carried = (earned + WHOLE_SHARE // 2) // WHOLE_SHARE
-            wanted = np.minimum(counts, self.credit // WHOLE_SHARE)
-        else:
-            shared, self.credit[:] = np.divmod(self.credit + self.cpu_share * counts, WHOLE_SHARE)
-            carried = wanted = counts - shared
-        fetched.put(misses[from_end <= carried[cache]], True)
+            self.allowance[:] = np.minimum(self.allowance + earned, MOST_ADMITTED * WHOLE_SHARE)
+            wanted = np.minimum(counts, self.allowance // WHOLE_SHARE)
         if not self.static:
             some = from_end <= wanted[cache]
             self._swap(keys, self.resident & self.pinned & ~used, misses[some], from_end[some] - 1)
@@ -206,6 +206,6 @@ class Caches:
         swaps = victims < last
         if self.balances:
             swaps &= keys.take(misses) - (_ADMISSION_MARGIN << self._id_bits) > victims
-            self.credit -= np.bincount(cache[swaps], minlength=len(keys)) * WHOLE_SHARE
+            self.allowance -= np.bincount(cache[swaps], minlength=len(keys)) * WHOLE_SHARE
         self.resident[cache[swaps], victims[swaps] & (1 << self._id_bits) - 1] = False
         self.resident.put(misses[swaps], True)

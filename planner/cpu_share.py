@@ -1,6 +1,7 @@
 """The share of the misses that the CPU computes, where the user has not fixed it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def seated(problem: Problem, seats: Seats) -> Problem:
 def with_best_share(problem: Problem, placement: Placement) -> Problem:
     """Without misses any share will do, and the first stands."""
     if problem.options.cpu_share is None and placement.on_host.any():
-        return problem.with_cpu_share(_best_share(problem, placement))
+        share = _best_share(problem, placement)
+        return replace(problem.with_cpu_share(share), balances=0 < share < 1)
     return seated(problem, placement.seats)
 
 

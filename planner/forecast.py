@@ -8,5 +8,7 @@ from strata_compile.planner.traffic import Traffic, cached_traffic, fixed_traffi
 def forecast(problem: Problem, placement: Placement) -> Traffic:
     workload, cpu_share = problem.workload, problem.costs.cpu_share
     if problem.replays_swaps:
-        return cached_traffic(placement, workload.whole_heat, workload.runs, cpu_share, static=False)
+        return cached_traffic(
+            placement, workload.whole_heat, workload.runs, cpu_share, static=False, balances=problem.balances
+        )
     return fixed_traffic(placement, workload.tokens, cpu_share)

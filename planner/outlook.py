@@ -57,7 +57,9 @@ def outlook(manifest: Manifest, trace: Profile | None = None) -> Outlook:
         traffic = fixed_traffic(placement, draw_tokens(heat_of(manifest), model.top_k), settings.cpu_share)
     else:
         heat = whole_heat_of(manifest)
-        traffic = cached_traffic(placement, heat, tokens, settings.cpu_share, static=settings.static)
+        traffic = cached_traffic(
+            placement, heat, tokens, settings.cpu_share, static=settings.static, balances=settings.balances
+        )
     layers_us = by_layer_us(CostModel(model, manifest.machine, settings.cpu_share), placement, traffic)
     return Outlook(tuple(curve), planned, layers_us, 0 if tokens is None else tokens.shape[1])
 
@@ -90,6 +92,9 @@ def _point(manifest: Manifest, placement: Placement, tokens: Ints | None) -> Poi
     adaptive = None
     if tokens is not None:
         heat, cpu_share = whole_heat_of(manifest), manifest.settings.cpu_share
-        adaptive = 1 - cached_traffic(placement, heat, tokens, cpu_share, static=False).miss_rate
+        balances = manifest.settings.balances
+        adaptive = (
+            1 - cached_traffic(placement, heat, tokens, cpu_share, static=False, balances=balances).miss_rate
+        )
     arena_bytes = int(resident.sum(axis=1) @ layer_slot_bytes(model))
     return Point(arena_bytes, float(uses[resident].sum() / uses.sum()), adaptive)

@@ -55,7 +55,7 @@ def plan_within(
         cpu_share=float(problem.costs.cpu_share) if has_share else 0.0,
         kv_type=options.chosen_kv_type,
         grows=options.context is None,
-        balances=bool(options.cpu_share is None and has_share and 0 < problem.costs.cpu_share < 1),
+        balances=problem.balances,
     )
     splits = choice.splits
     if problem.set_aside or whole.chooses_cpu_share:  # their bounds hold for those cards and that share only

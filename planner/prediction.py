@@ -112,7 +112,9 @@ def _miss_rate(problem: Problem, work: Workload, placement: Placement, planned_f
     if not problem.replays_swaps:
         return _fixed_miss_rate(work, placement)
     heat, cpu_share = planned_for.whole_heat, problem.costs.cpu_share
-    return cached_traffic(placement, heat, work.runs, cpu_share, static=False).miss_rate
+    return cached_traffic(
+        placement, heat, work.runs, cpu_share, static=False, balances=problem.balances
+    ).miss_rate
 
 
 def _place_again(problem: Problem, policy: str, chosen: Placement) -> Placement | None:

@@ -25,6 +25,7 @@ class Problem:
     workload: Workload
     chunk_tokens: int
     set_aside: frozenset[int] = frozenset()  # cards that are taken not to be there
+    balances: bool = False  # as in a manifest's settings
 
     @classmethod
     def of(cls, model: Model, machine: Machine, options: PlanOptions, workload: Workload) -> "Problem":
@@ -51,7 +52,7 @@ class Problem:
         return self.options.cpu_share is None and self.machine.host.bandwidth_bytes_per_s is not None
 
     def with_cpu_share(self, cpu_share: float) -> "Problem":
-        return replace(self, options=replace(self.options, cpu_share=cpu_share))
+        return replace(self, options=replace(self.options, cpu_share=cpu_share), balances=False)
 
     @cached_property
     def slot_bytes(self) -> Ints:

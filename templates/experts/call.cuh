@@ -130,7 +130,7 @@ struct Race {
 
 // What one step of a layer leaves to the next.
 struct Cache {
-    int credit;  // as in formats/eviction.py
+    int credit;  // as in formats/eviction.py, or its allowance if the plan balances
     int rows;
     Costs costs;
     Race race;

@@ -29,7 +29,8 @@ class Literal:
     def __init__(self, resident, pinned, prior, share, static, balances):
         self.resident, self.pinned = (set(np.flatnonzero(flags).tolist()) for flags in (resident, pinned))
         self.prior, self.fast, self.slow = list(prior), [0] * len(prior), list(prior)
-        self.share, self.static, self.balances, self.credit = share, static, balances, 0
+        self.share, self.static, self.balances = share, static, balances
+        self.credit = self.allowance = 0
 
     def trained(self, rows):
         fast, slow = list(self.fast), list(self.slow)
@@ -46,17 +47,15 @@ class Literal:
         missed = used - self.resident
         queue = [e for e in rising if e in missed & self.pinned]
         victims = [] if self.static else [e for e in rising if e in (self.resident & self.pinned) - used]
+        for_cpu, self.credit = divmod(self.credit + self.share * len(queue), WHOLE_SHARE)
+        fetched = queue[for_cpu:]
         if self.balances:
-            earned = (WHOLE_SHARE - self.share) * len(queue)
-            self.credit = min(self.credit + earned, 8 * WHOLE_SHARE)
-            fetched = queue[len(queue) - round(earned / WHOLE_SHARE) :]
+            self.allowance = min(self.allowance + (WHOLE_SHARE - self.share) * len(queue), 8 * WHOLE_SHARE)
             for newcomer, victim in zip(reversed(queue), victims, strict=False):
-                if self.credit >= WHOLE_SHARE and keys[newcomer] > (keys[victim][0] + ALWAYS // 8, victim):
+                if self.allowance >= WHOLE_SHARE and keys[newcomer] > (keys[victim][0] + ALWAYS // 8, victim):
                     self.resident ^= {newcomer, victim}
-                    self.credit -= WHOLE_SHARE
+                    self.allowance -= WHOLE_SHARE
         else:
-            for_cpu, self.credit = divmod(self.credit + self.share * len(queue), WHOLE_SHARE)
-            fetched = queue[for_cpu:]
             for newcomer, victim in zip(reversed(fetched), victims, strict=False):
                 self.resident ^= {newcomer, victim}
         return set(fetched), missed - set(fetched)
