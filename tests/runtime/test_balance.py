@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from strata_compile.codegen.spec import choose_spec
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.machine import Host
 from strata_compile.formats.slot import slot_matrices, to_slot
@@ -26,10 +27,12 @@ def generated():
     return ModelInMemory(hidden=128, ffn=64, experts=EXPERTS, top_k=TOP_K, layers=_LAYERS)
 
 
-def load(generated, backend, *, share=0.5, balances=True, **options):
-    manifest = generated.plan(2 * SLOTS, cpu_share=share, policy="capacity-aware", **options)
-    manifest = replace(manifest, settings=replace(manifest.settings, balances=balances))
-    targets = () if backend == "cpu" else (generated.target(),)
+def load(generated, backend, path=None, **options):
+    """`path` is an older architecture, whose code the card is to run."""
+    manifest = generated.plan(2 * SLOTS, cpu_share=0.5, policy="capacity-aware", **options)
+    manifest = replace(manifest, settings=replace(manifest.settings, balances=True))
+    spec = replace(choose_spec(generated.model, path or generated.arch), arch=generated.arch)
+    targets = () if backend == "cpu" else (generated.target(spec),)
     return start(backend, Artifact(manifest, targets), generated.weights, strict=True)
 
 
@@ -125,11 +128,11 @@ def test_an_expert_that_the_cpu_keeps_computing_becomes_resident(generated, card
     assert use.fetched_bytes == TOP_K * generated.model.layers[0].blob_bytes
 
 
-@pytest.mark.parametrize("rows", [1, 2, 8])
-def test_residents_are_the_policys_however_the_misses_are_divided(generated, card, rows):
+@pytest.mark.parametrize(("rows", "path"), [(1, None), (2, None), (8, None), (1, "sm_86"), (8, "sm_86")])
+def test_residents_are_the_policys_however_the_misses_are_divided(generated, card, rows, path):
     """A layer that comes twice in the graph has to wait for what its first call admitted."""
     rng, layers = np.random.default_rng(rows), (0, 1, 0)
-    with load(generated, card) as experts, load(generated, "cpu") as policy:
+    with load(generated, card, path) as experts, load(generated, "cpu") as policy:
         sides = [(each, Steps(generated, each, rows, layers)) for each in (experts, policy)]
         x, _, routing = generated.tokens(rows)
         for step in range(24 // rows + 4):
