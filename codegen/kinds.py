@@ -16,6 +16,7 @@ _MOST_STRANDS = MOST_THREADS // (2 * WARP)
 # Of one block each. On an H200, IQ3_XXS at 2560 × 640 takes 13 µs with ten, and 17 with five of two blocks.
 _MOST_SINGLE_STRANDS = 10
 _MOST_SETS = 4
+_FEW_WORDS = 28  # of weights in a thread's registers
 _LEAST_DOWN_ROWS = 8  # their chunks fill a 128-byte line
 MOST_ROUTED = MOST_THREADS // _LEAST_DOWN_ROWS  # experts of a token
 _LARGE_MATRIX_WEIGHTS = 4 << 20
@@ -39,6 +40,16 @@ class Strands:
     @property
     def batch_words(self) -> int:
         return self.batch * align(self.matrix.coding.block_bytes, 4) // 4
+
+    @property
+    def has_books(self) -> bool:
+        return bool(trace_decoder(self.matrix.coding).books)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether 48 registers do. Bit fields with two groups to a part need more."""
+        is_simple = self.matrix.coding.group_weights == PART_WEIGHTS or self.has_books
+        return is_simple and self.batch_words <= _FEW_WORDS
 
     @classmethod
     def of(cls, matrix: Matrix, count: int, batch_bytes: int = _BATCH_BYTES) -> "Strands":

@@ -11,6 +11,7 @@ from strata_compile.codegen.decoder import trace_decoder
 from strata_compile.codegen.spec import ModuleSpec
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.codings.coding import Coding
+from strata_compile.formats.launch import MOST_TURN_THREADS
 
 
 def render_module(spec: ModuleSpec) -> str:
@@ -18,7 +19,9 @@ def render_module(spec: ModuleSpec) -> str:
     codings = {strands.matrix.coding for kind in spec.kinds for strands in kind.strands}
     codings |= {CODINGS[name] for name in spec.model.packed_types}
     template = environment().get_template("experts/module.cu.j2")
-    source = template.render(spec=spec, model=spec.model, decoders=render_decoders(codings))
+    source = template.render(
+        spec=spec, model=spec.model, most_turn_threads=MOST_TURN_THREADS, decoders=render_decoders(codings)
+    )
     for name, registers in spec.register_caps().items():  # here, because many kernels stand in plain headers
         source = re.sub(rf"KERNEL\(\w+\) {name}\(", f"KERNEL_WITH_REGISTERS({registers}) {name}(", source)
     return source

@@ -27,7 +27,6 @@ _GROUP_THREADS = 1024
 _PACKED_THREADS = 256
 _PACKED_SHARED_BYTES = MOST_PACKED_COLUMNS // 32 * 48  # an `Input` for every 32 columns
 _QUAD_THREADS = 128  # in the kernels that give a thread four numbers of a token
-_FEW_WORDS = 28  # of weights that a thread holds
 _MOST_EXPERTS = 2048  # an id shares 32 bits with a score in route.cuh
 _MOST_SLOT_BYTES = 2**31 - 1
 
@@ -129,9 +128,9 @@ class ModuleSpec:
         if (few := kernels.few_down) and has_sets and few.threads > MOST_TURN_THREADS:
             caps[few.name] = most_registers(2 * few.threads)
         if kernels.gate_up and kernels.down and self.limits.dependent_launch and self.model.hidden <= 4096:
-            if max(each.batch_words for each in kind.strands[:-1]) <= _FEW_WORDS:
+            if all(each.is_light for each in kind.strands[:-1]):
                 caps[kernels.gate_up.name] = 48
-            if kind.down.batch_words <= _FEW_WORDS and kind.down_rows < TILE_ROWS:
+            if kind.down.is_light and kind.down.has_books and kind.down_rows < TILE_ROWS:
                 caps[kernels.down.name] = max(align(kind.down.batch_words + 18, 8), 40)
         return caps
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from strata_compile.formats.launch import MOST_TURN_THREADS, Kernel, LaunchTable, LayerKernels
 from strata_compile.formats.model import Model
@@ -15,6 +16,12 @@ _MOST_SHARED = 0.1
 _LARGE_L2_ARCH = 89
 _LARGE_EXPERT_BYTES, _MOST_LARGE_TOKENS = 8 << 20, 4  # with more tokens, such experts are faster in a window
 _DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes up for that, by up to 5%
+
+
+@cache
+def _quickest_blocks(most: int, copies: int, capacity: int) -> int:
+    """Fewer than the most take turns. A block's start costs about two, so mostly all are to run at once."""
+    return min(range(most, 0, -1), key=lambda n: -(-n * copies // capacity) * (-(-most // n) + 2))
 
 
 class FewRows:
@@ -46,10 +53,10 @@ class FewRows:
         return None if down and takes_turns and down.threads > MOST_TURN_THREADS else down
 
     def _apart(self, one: Kernel | None, few: Kernel | None, copies: int, tokens: int) -> Kernel | None:
-        """With so few blocks that `copies` of them for each token all run at once. They then take turns."""
+        """The grid has `copies` of its blocks for each token."""
         if tokens == 1 or not few:
             return one
-        blocks = min(max(self._capacity[few.name] // (copies * tokens), 1), few.blocks)
+        blocks = _quickest_blocks(few.blocks, copies * tokens, self._capacity[few.name])
         return replace(few, blocks=blocks) if self._go_apart(tokens) else None
 
     def _go_apart(self, tokens: int) -> bool:

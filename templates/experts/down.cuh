@@ -2,7 +2,7 @@
 // them. The bits are those that window_down and `combine` give.
 
 // For one token, the grid has a block for every DOWN_ROWS. For a FEW it is (any, 1, tokens), a thread has FEW_SETS rows at
-// a time, and a token's blocks take those in turn.
+// a time, and a token's blocks take those in turn. Larger ones than MOST_TURN_THREADS have one turn each.
 template <class Layer, bool FEW> INLINE void down(const Call& call) {
     using Down = typename Layer::Down;
     using Part = Input<typename Down::Type>;
@@ -53,7 +53,7 @@ template <class Layer, bool FEW> INLINE void down(const Call& call) {
 
 #pragma unroll 1
     for (int start = first_row;; start += step) {
-        const bool more = FEW && start + step < HIDDEN;
+        const bool more = FEW && THREADS <= MOST_TURN_THREADS && start + step < HIDDEN;
         const float addend = next_addend;
         float sums[SETS] = {};
         if (has_slot) {
