@@ -20,7 +20,7 @@ _FEW_WORDS = 28  # of weights in a thread's registers
 _LEAST_DOWN_ROWS = 8  # their chunks fill a 128-byte line
 MOST_ROUTED = MOST_THREADS // _LEAST_DOWN_ROWS  # experts of a token
 _LARGE_MATRIX_WEIGHTS = 4 << 20
-_COSTLY_BLOCK_BYTES = range(128, 192)  # with larger ones, a whole tile has no room beside `gate_up`
+_IN_WHOLE_TILES = "Q5_K", "IQ4_XS", "IQ1_S", "IQ1_M"
 _BATCH_BYTES = 160  # of weights that a thread has in flight
 _BATCH_WEIGHTS = 512  # so that a window's warps have room for a batch's input
 _INPUT_SHARED_BYTES = STATIC_SHARED_BYTES - 4096  # partial sums need some
@@ -125,13 +125,8 @@ def layer_spec(
 def _suits_whole_tiles(down: Matrix, top_k: int) -> bool:
     """Small blocks of `down` crowd on the multiprocessors that `gate_up` leaves room on, which shows where a
     type is costly. On an H200 at 2048 × 768, whole tiles gain 10% for Q5_K and IQ4_XS, and 30% for IQ1_S."""
-    costly = down.coding.block_bytes in _COSTLY_BLOCK_BYTES or trace_decoder(down.coding).book_bytes >= 4096
-    return (
-        costly
-        and down.coding.quantised
-        and down.rows >= 2048
-        and TILE_ROWS * top_k * down.row_blocks <= MOST_THREADS
-    )
+    fits = TILE_ROWS * top_k * down.row_blocks <= MOST_THREADS
+    return fits and down.coding.name in _IN_WHOLE_TILES and down.rows >= 2048
 
 
 def _book_copies(matrices: Sequence[Matrix], limits: Limits) -> int:
