@@ -5,7 +5,7 @@ from collections.abc import Callable
 from strata_compile.families.builder import AttentionGating, Builder, Chosen, Gating, Layer, Node
 from strata_compile.families.errors import NoFamilyError
 from strata_compile.families.keys import Keys
-from strata_compile.formats.graph.operators import Rotation
+from strata_compile.formats.graph.operators import Function, Rotation
 
 _QKV_BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias")
 _LEAST_LIMIT = 0.28  # SiLU is never below minus this, so a clamp on both sides serves to cap it
@@ -20,6 +20,8 @@ def attention(
     window: int | None = None,
     head_norms: bool = False,
     whole_norms: bool = False,
+    normed_values: bool = False,
+    keys_as_values: bool = False,
     sinks: bool = False,
     biased: bool = False,
     gated: bool = False,
@@ -29,6 +31,7 @@ def attention(
     """Grouped-query attention with its projections. Unless the model says, a bias in one layer is in all.
 
     `gated` is for a gate that lies in the queries' matrix, and `gating` for one with a matrix of its own.
+    With `keys_as_values`, a layer may lack the values' matrix, and they are then the keys as projected.
     """
     builder, keys = layer.builder, layer.keys
     head_dim, kv_rows = keys.head_dim, keys.kv_heads * keys.head_dim
@@ -45,7 +48,10 @@ def attention(
             "attn_q", {"attn_query": q_rows, "attn_query_gate": q_rows}, x.width, groups=keys.heads, bias=bias
         )
         rows = {"attn_query": q_rows, "attn_k": kv_rows, "attn_v": kv_rows, "attn_query_gate": q_rows}
-    q, k, v, *gate = (layer.linear(x, name, count, bias=bias) for name, count in rows.items())
+    if keys_as_values and not layer.rows("attn_v"):
+        del rows["attn_v"]
+    q, k, *others = (layer.linear(x, name, count, bias=bias) for name, count in rows.items())
+    v, *gate = others or [k]
     if gating:
         gate = [layer.linear(x, "attn_gate", q_rows if layer.rows("attn_gate") == q_rows else keys.heads)]
     if head_norms or whole_norms:
@@ -54,7 +60,16 @@ def attention(
     q, k = builder.rope(q, head_dim, rotation), builder.rope(k, head_dim, rotation)
     scale = scale or head_dim**-0.5
     attended = layer.attend(
-        q, k, v, *gate, scale=scale, window=window, sinks=sinks, chosen=chosen, gating=gating or "sigmoid"
+        q,
+        k,
+        v,
+        *gate,
+        scale=scale,
+        window=window,
+        sinks=sinks,
+        chosen=chosen,
+        gating=gating or "sigmoid",
+        normed_values=normed_values,
     )
     output_bias = keys.flag("attention.output_bias", has_bias("attn_output.bias"))
     return layer.linear(attended, "attn_output", x.width, bias=output_bias)
@@ -79,7 +94,7 @@ def gated_delta_net(
 
 
 def shared_expert(layer: Layer, x: Node, ffn: int, *, gated: bool = False) -> Node:
-    return _swiglu(layer, x, ffn, "_shexp", gated=gated)
+    return mlp(layer, x, ffn, "_shexp", gated=gated)
 
 
 def sigmoid_mixture(layer: Layer, x: Node, h: Node, *, shared_ffn: int = 0, normalise: bool = False) -> Node:
@@ -89,7 +104,7 @@ def sigmoid_mixture(layer: Layer, x: Node, h: Node, *, shared_ffn: int = 0, norm
     """
     keys = layer.keys
     if layer.index < keys.count("leading_dense_block_count", 0) or layer.rows("ffn_down"):
-        return x + _swiglu(layer, h, keys.count("feed_forward_length"))
+        return x + mlp(layer, h, keys.count("feed_forward_length"))
     routing = layer.route(h, normalise=normalise or keys.flag("expert_weights_norm", False), sigmoid=True)
     if shared_ffn:
         x += shared_expert(layer, h, shared_ffn)
@@ -108,12 +123,14 @@ def head_with_draft(g: Builder, x: Node, block: Callable[[Layer, Node], Node]) -
     return logits
 
 
-def _swiglu(layer: Layer, x: Node, ffn: int, suffix: str = "", *, gated: bool = False) -> Node:
+def mlp(
+    layer: Layer, x: Node, ffn: int, suffix: str = "", *, function: Function = "silu", gated: bool = False
+) -> Node:
     """A gated one's share scales the last matrix's input and not its result, since that fuses."""
     rows = {f"ffn_gate{suffix}": ffn, f"ffn_up{suffix}": ffn}
     gate, up = layer.linears(x, rows, merged=f"ffn_gate_up{suffix}")
     share = layer.linear(x, "ffn_gate_inp_shexp", 1) if gated else None
-    gate = gate.map("silu")
+    gate = gate.map(function)
     if limit := layer.keys.optional_number("swiglu_clamp_shexp", layer.index):
         if limit < _LEAST_LIMIT:
             raise NoFamilyError(layer.keys.source, f"it limits a SwiGLU to as little as {limit}")

@@ -218,6 +218,14 @@ class Layer:
     def norm(self, x: Node, name: str, width: int | None = None) -> Node:
         return self.builder.norm(x, self._named(name), width)
 
+    def vector(self, name: str, width: int) -> op.Weight:
+        return self.builder.tensors.take(self._named(name), width)
+
+    def scale(self, x: Node, name: str) -> Node:
+        """By a tensor of one number."""
+        scale = partial(op.Map, function="scale", inputs=(x.value,), factor=self.vector(f"{name}.weight", 1))
+        return self.builder.add(scale, x.width)
+
     def linear(self, x: Node, name: str, rows: int, *, bias: bool = False) -> Node:
         return self.builder.linear(x, self._named(name), rows, bias=bias)
 
@@ -326,6 +334,7 @@ class Layer:
         sinks: bool,
         chosen: Chosen | None,
         gating: AttentionGating,
+        normed_values: bool,
     ) -> Node:
         keys, tensors = self.keys, self.builder.tensors
         attend = partial(
@@ -343,6 +352,7 @@ class Layer:
             blocks=chosen.blocks.value if chosen else None,
             block_tokens=chosen.block_tokens if chosen else 1,
             gating=gating,
+            value_epsilon=keys.epsilon if normed_values else None,
         )
         return self.builder.add(attend, q.width)
 
@@ -370,15 +380,27 @@ class Layer:
         )
         return self.builder.add(delta, gate.width)
 
-    def route(self, x: Node, *, normalise: bool, bias: bool = False, sigmoid: bool = False) -> Routing:
-        keys, tensors = self.builder.keys, self.builder.tensors
-        logits = self.linear(x, "ffn_gate_inp", keys.count("expert_count"), bias=bias)
+    def route(
+        self,
+        x: Node,
+        *,
+        normalise: bool,
+        bias: bool = False,
+        sigmoid: bool = False,
+        scale: float = 1,
+        factors: str | None = None,
+    ) -> Routing:
+        """`scale` is of the logits, and the tensor `factors` has one for each expert's weight."""
+        keys = self.builder.keys
+        logits = self.linear(x, "ffn_gate_inp", keys.count("expert_count"), bias=bias) * scale
         ids = self.builder.new_value(keys.count("expert_used_count"))
         route = partial(op.Route, ids=ids.value, logits=logits.value, normalise=normalise, sigmoid=sigmoid)
+        if factors:
+            route = partial(route, factors=self.vector(factors, logits.width))
         if sigmoid:
             keys.require_usual("expert_gating_func", 0, _SIGMOID)
             groups, kept = keys.expert_groups
-            added = tensors.take(self._named("exp_probs_b.bias"), logits.width)
+            added = self.vector("exp_probs_b.bias", logits.width)
             route = partial(route, bias=added, groups=groups, kept_groups=kept)
         else:
             keys.require_usual("expert_group_count", 0, 1)

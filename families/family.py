@@ -1,11 +1,13 @@
 """What describes a family."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from strata_compile.families.builder import Builder, Node
 from strata_compile.families.keys import Keys
 from strata_compile.families.tensors import Rewrite, Tensors
+
+TWO_ROPES = {"rope.freq_base_swa": "sliding_base", "rope.dimension_count_swa": "sliding_turning"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,26 @@ def sliding_layers(config: Keys) -> Mapping[str, object]:
     if not isinstance(kinds := config.values.get("layer_types"), list):
         return {}
     return {"attention.sliding_window_pattern": [kind == "sliding_attention" for kind in kinds]}
+
+
+def _rope_of_kind(config: Keys, kind: str, usual: Mapping[str, Mapping[str, object]]) -> Keys:
+    """Of a config that has one section for each kind of layer. A kind that no layer is of may lack it."""
+    sections, name = config.values.get("rope_parameters") or usual, f"rope_parameters.{kind}"
+    if not isinstance(sections, dict) or not isinstance(section := sections.get(kind, usual[kind]), dict):
+        raise config.wrong("rope_parameters", "an object with one for each kind of layer")
+    return replace(config, values=section, spelled=f"{name}.{{}}".format)
+
+
+def two_ropes(config: Keys, usual: Mapping[str, Mapping[str, object]]) -> Mapping[str, object]:
+    """For `restated`, with TWO_ROPES among the `keys`."""
+    sliding = _rope_of_kind(config, "sliding_attention", usual)
+    sliding.require_usual("rope_type", "default")
+    return {
+        "rope_parameters": _rope_of_kind(config, "full_attention", usual).values,
+        "partial_rotary_factor": 1.0,
+        "sliding_base": sliding.number("rope_theta", above=1),
+        "sliding_turning": int(config.count("head_dim") * sliding.number("partial_rotary_factor", 1.0)),
+    }
 
 
 def mlp_names(suffix: str, *places: str) -> Mapping[str, tuple[str, ...]]:

@@ -22,6 +22,7 @@ from strata_compile.formats.models.settings import Settings
 # The towers and draft layers that Ollama keeps in the model's file, and scales for quantising an input.
 _NOT_NEEDED = re.compile(r"(v|a|mm|mtp)\..*|.*\.input_scale")
 _TABLE = "token_embd.weight"
+_OWN_SCALES = (NGRAM_SCALE, "ffn_gate_inp.scale")  # which families take
 _EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")
 # Settings that llama.cpp follows for any architecture, and their values in a model that does without.
 _USUAL = {"attention.causal": (True,), "attention.rope_pattern": (True,)}
@@ -51,7 +52,7 @@ def gguf_headers(
         keys.require_usual(key, *usual)
     if "prism.hadamard.version" in header.metadata:
         raise NoFamilyError(source, "its weights are Hadamard-rotated")
-    for scale in (name for name in stored if name.endswith(".scale") and name != NGRAM_SCALE):
+    for scale in (name for name in stored if name.endswith(".scale") and not name.endswith(_OWN_SCALES)):
         if f"{scale.removesuffix('.scale')}.weight" in stored:
             raise NoFamilyError(source, f"no kernel takes a scale beside a dense matrix, as {scale} is")
     if not draft:

@@ -13,6 +13,7 @@ from strata_compile.formats.form import LARGEST
 from strata_compile.formats.models.settings import Settings
 
 _BY_LAYER = ("attention.head_count", "attention.head_count_kv")
+_BY_KIND = ("attention.key_length", "attention.value_length")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,16 @@ class Keys:
         return self.values.get(key) is not None
 
     def of_layer(self, layer: int) -> "Keys":
-        """With the layer's own counts of heads, where the file lists them."""
+        """With the layer's own counts and size of heads, where those differ."""
         listed = [key for key in _BY_LAYER if isinstance(self.values.get(key), list)]
-        return self.but({key: self._entry(key, layer) for key in listed}) if listed else self
+        keys = self.sliding if self.sliding is not self and self.window(layer) else self
+        return keys.but({key: self._entry(key, layer) for key in listed}) if listed else keys
+
+    @cached_property
+    def sliding(self) -> "Keys":
+        """With the size of a head in the layers that slide."""
+        own = {key: self.values[f"{key}_swa"] for key in _BY_KIND if f"{key}_swa" in self}
+        return self.but(own) if own else self
 
     def but(self, changes: Mapping[str, object]) -> "Keys":
         return replace(self, values={**self.values, **changes})
@@ -170,6 +178,10 @@ class Keys:
         """Of all layers, or of each. Zero is none."""
         value = self._entry(key, layer) if isinstance(self.values.get(key), list) else self.values.get(key)
         return self.but({key: value}).number(key) if value else None
+
+    def require(self, key: str) -> None:
+        if key not in self:
+            raise faulty(self.source, f"{self.spelled(key)} is missing")
 
     def require_usual(self, key: str, *usual: object) -> None:
         """For a setting that changes the answer, and that no family follows. A list is of each layer's."""

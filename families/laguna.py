@@ -1,11 +1,10 @@
 """Laguna: as Step 3.5, with a softplus as attention's gate. Some of its models have no window."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from strata_compile.families.blocks import attention, sigmoid_mixture
 from strata_compile.families.builder import Builder, Node
-from strata_compile.families.family import Family, ModelType, mlp_names, sliding_layers
+from strata_compile.families.family import TWO_ROPES, Family, ModelType, mlp_names, sliding_layers, two_ropes
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotations
 
@@ -23,28 +22,12 @@ def build(g: Builder, keys: Keys) -> Node:
     return g.head(g.norm(x, "output_norm"))
 
 
-def _rope_of(config: Keys, kind: str) -> Keys:
-    """The config has one section for each kind of layer. A kind that no layer is of may lack it."""
-    sections, name = config.values.get("rope_parameters") or _ROPES, f"rope_parameters.{kind}"
-    if not isinstance(sections, dict) or not isinstance(section := sections.get(kind, _ROPES[kind]), dict):
-        raise config.wrong("rope_parameters", "an object with one for each kind of layer")
-    return replace(config, values=section, spelled=f"{name}.{{}}".format)
-
-
 def _restated(config: Keys) -> Mapping[str, object]:
     config.require_usual("hidden_act", "silu", "swish")
     config.require_usual("moe_router_logit_softcapping", 0)
     config.require_usual("moe_apply_router_weight_on_input", False)
-    sliding = _rope_of(config, "sliding_attention")
-    sliding.require_usual("rope_type", "default")
-    return {
-        "rope_parameters": _rope_of(config, "full_attention").values,
-        "partial_rotary_factor": 1.0,
-        "layer_types": config.values.get("layer_types")
-        or ["full_attention"] * config.count("num_hidden_layers"),
-        "sliding_base": sliding.number("rope_theta", above=1),
-        "sliding_turning": int(config.count("head_dim") * sliding.number("partial_rotary_factor", 1.0)),
-    }
+    kinds = config.values.get("layer_types") or ["full_attention"] * config.count("num_hidden_layers")
+    return {**two_ropes(config, _ROPES), "layer_types": kinds}
 
 
 def _derived(config: Keys) -> Mapping[str, object]:
@@ -75,8 +58,7 @@ _MODEL_TYPE = ModelType(
         **mlp_names("_shexp", "mlp.shared_expert", "mlp.shared_experts"),
     },
     keys={
-        "rope.freq_base_swa": "sliding_base",
-        "rope.dimension_count_swa": "sliding_turning",
+        **TWO_ROPES,
         "feed_forward_length": "intermediate_size",
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
         "expert_weights_scale": "moe_routed_scaling_factor",

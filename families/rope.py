@@ -41,7 +41,7 @@ def read_rotations(g: Builder, keys: Keys, *, halved: bool = False) -> tuple[Rot
         own if own in keys else usual
         for own, usual in ((_SLIDING_BASE, _BASE), (f"{_TURNING}_swa", _TURNING))
     )
-    sliding = _rounded(_frequencies(keys, keys.number(base, above=1), turning), False, 1.0)
+    sliding = _rounded(_frequencies(keys.sliding, keys.number(base, above=1), turning), False, 1.0)
     return _scaled(g, keys, keys.number(_BASE, above=1), share=2 if halved else 1), sliding
 
 
@@ -71,6 +71,9 @@ def _scaled(
             frequencies, scale = _yarn(keys, frequencies, base, truncates), _yarn_scale(keys)
         case "llama3":
             frequencies = _llama3(keys, frequencies)
+        case "proportional":  # as a checkpoint has it. A GGUF has huge divisors for the pairs that stay
+            frequencies[int(keys.number("rope.turning_share") * len(frequencies)) :] = 0
+            frequencies /= keys.number(_FACTOR, 1.0)
         case "dynamic" | "longrope" | "su" as kind:
             raise NoFamilyError(keys.source, f"its {kind} RoPE changes with the sequence's length")
         case kind:

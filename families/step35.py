@@ -9,8 +9,7 @@ from strata_compile.families.rope import read_rotations
 
 def build(g: Builder, keys: Keys) -> Node:
     x, (full, sliding) = g.embed(), read_rotations(g, keys.of_layer(0), halved=True)
-    if (pattern := "attention.sliding_window_pattern") not in keys:
-        raise keys.wrong(pattern, "a list")
+    keys.require("attention.sliding_window_pattern")
     for layer in g.layers():
         h, window = layer.norm(x, "attn_norm"), keys.window(layer.index)
         x += attention(

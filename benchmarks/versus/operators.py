@@ -13,6 +13,7 @@ from strata_compile.formats.artifact import Target
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.fusion import (
     Attention,
+    Chain,
     Connection,
     Lookup,
     Mixture,
@@ -187,6 +188,8 @@ def _weights(step: Step) -> list[Weight]:
             return [*weights_of(step.attend), *norms]
         case Connection():
             return [*weights_of(step.mix)]
+        case Chain():
+            return [weight for link in step.links for weight in weights_of(link)]
         case Mixture():
             return []
     return [*weights_of(step)]

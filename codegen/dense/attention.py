@@ -15,9 +15,9 @@ from strata_compile.codegen.dense.kernel import (
 )
 from strata_compile.codegen.limits import WARP, Limits, most_registers
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
-from strata_compile.formats.graph.caches import cached_head_dim
+from strata_compile.formats.graph.caches import cached_head_dim, head_parts
 from strata_compile.formats.graph.fusion import Attention
-from strata_compile.formats.graph.memory import attention_slices, head_blocks
+from strata_compile.formats.graph.memory import attention_slices, gathers, head_blocks
 from strata_compile.formats.graph.operators import Attend, Linear, Paged, Rotation, Weight
 from strata_compile.formats.graph.weights import weight_bytes
 from strata_compile.formats.kv_types import KV_BITS
@@ -35,7 +35,7 @@ _UNTURNED = Rotation((), adjacent=True)
 class PromptTiling:
     """As in templates/attention/prompt.cuh."""
 
-    warps: int
+    warps: int  # for each part of a head
     warp_tiles: int
     keys: int
 
@@ -46,21 +46,26 @@ class PromptTiling:
     def shared_bytes(self, attend: Attend) -> int:
         return (self.lines + 2 * self.keys) * cached_head_dim(attend) * 2
 
+    def constants(self, attend: Attend) -> tuple[tuple[str, Constant], ...]:
+        return constants(WARP_TILES=self.warp_tiles, KEYS=self.keys, PARTS=head_parts(attend))
+
 
 def tile_prompt(attend: Attend, limits: Limits) -> PromptTiling:
     """As many lines as a warp has registers for, and as many keys as leave room for a second block."""
-    if limits.number < 75:  # its products are long runs of code
-        return PromptTiling(4, 1, 16)
     tiling = PromptTiling(4, 2 if cached_head_dim(attend) <= 128 else 1, PAGE_TOKENS)
     if tiling.shared_bytes(attend) > limits.shared_bytes(2):
         tiling = replace(tiling, keys=32)
-    return tiling if tiling.shared_bytes(attend) <= limits.shared_bytes(1) else replace(tiling, keys=16)
+    if limits.number < 75:  # its products are long runs of code
+        tiling = PromptTiling(4, 1, 16)
+    while tiling.shared_bytes(attend) > limits.shared_bytes(1):
+        tiling = replace(tiling, keys=16) if tiling.keys > 16 else replace(tiling, warps=tiling.warps // 2)
+    return tiling
 
 
 def decode_threads(attend: Attend) -> int:
     """A wide head leaves shared memory for fewer warps' sums. A narrow one's codes are few bytes a
     tile, so it gets more warps. On an H200, Granite's layer at 32k then takes 14 µs in q8_0, and not 20."""
-    if attend.blocks is not None:
+    if gathers(attend):
         return WARP
     if cached_head_dim(attend) == 64 and attend.kv_type != "f16":
         return 512
@@ -68,11 +73,14 @@ def decode_threads(attend: Attend) -> int:
 
 
 def lower_attention(step: Attention, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
-    if step.attend.blocks is not None:
-        merged = [] if regime == "prompt" else [_merge(step, at, limits)]
-        return [_append(step, at), _sparse(step, at, sliced=bool(merged)), *merged]
     if regime == "prompt":
-        return [_append(step, at), _prompt(step, at, limits)]
+        is_sparse = step.attend.blocks is not None
+        return [
+            _append(step, at),
+            _gathering(step, at, sliced=False) if is_sparse else _prompt(step, at, limits),
+        ]
+    if gathers(step.attend):
+        return [_append(step, at), _gathering(step, at, sliced=True), _merge(step, at, limits)]
     return [_decode(step, at, regime), _merge(step, at, limits)]
 
 
@@ -139,28 +147,27 @@ def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
         _headers(attend, "halves", "gate", "lines", "{}_copy", "prompt"),
         "attend_prompt",
         (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
-        tiling.warps * WARP,
-        _cache_constants(attend, at) + constants(WARP_TILES=tiling.warp_tiles, KEYS=tiling.keys),
+        threads := tiling.warps * head_parts(attend) * WARP,
+        _cache_constants(attend, at) + tiling.constants(attend),
         shared_bytes=tiling.shared_bytes(attend),
-        registers=most_registers(tiling.warps * WARP),
+        registers=most_registers(threads),
     ).bind(_cache_arguments(step, at) | _output_arguments(step, at))
 
 
-def _sparse(step: Attention, at: Places, *, sliced: bool) -> Bound:
+def _gathering(step: Attention, at: Places, *, sliced: bool) -> Bound:
     attend, tiling = step.attend, PromptTiling(warps=1, warp_tiles=1, keys=16)
     return KernelSpec(
-        "attend_sparse",
-        f"Attention over chosen blocks of {attend.block_tokens}, with {_described(attend)}.",
-        _headers(attend, "halves", "slices", "gate", "lines", "{}_copy", "sparse"),
-        "attend_sparse",
+        "attend_gathering",
+        f"Attention that gathers each row's tokens, with {_described(attend)}.",
+        _headers(attend, "halves", "slices", "gate", "lines", "{}_copy", "gathering"),
+        "attend_gathering",
         (
             Extent(attention_slices(attend) if sliced else 1),
             Extent(attend.kv_heads * head_blocks(attend)),
             ROWS,
         ),
-        WARP,
-        _slice_constants(attend, at)
-        + constants(WARP_TILES=tiling.warp_tiles, KEYS=tiling.keys, SLICED=sliced),
+        head_parts(attend) * WARP,
+        _slice_constants(attend, at) + tiling.constants(attend) + constants(SLICED=sliced),
         shared_bytes=tiling.shared_bytes(attend),
         registers=most_registers(WARP),
     ).bind(
@@ -206,11 +213,16 @@ def _slice_constants(attend: Attend, at: Places) -> tuple[tuple[str, Constant], 
 
 def _head_constants(step: Attention) -> tuple[tuple[str, Constant], ...]:
     of_queries, of_keys = (each.norm.epsilon if each.norm else None for each in (step.queries, step.keys))
-    return head_constants(step.attend.scale, of_queries, of_keys, step.rotation or _UNTURNED)
+    rotation = step.rotation or _UNTURNED
+    return head_constants(step.attend.scale, of_queries, of_keys, rotation, step.attend.value_epsilon)
 
 
 def head_constants(
-    scale: float, query_epsilon: float | None, key_epsilon: float | None, rotation: Rotation
+    scale: float,
+    query_epsilon: float | None,
+    key_epsilon: float | None,
+    rotation: Rotation,
+    value_epsilon: float | None = None,
 ) -> tuple[tuple[str, Constant], ...]:
     """For templates/attention/heads.cuh. Heads without an epsilon have no norm."""
     return constants(
@@ -219,6 +231,8 @@ def head_constants(
         QUERY_EPSILON=float(query_epsilon or 0),
         KEY_NORMED=key_epsilon is not None,
         KEY_EPSILON=float(key_epsilon or 0),
+        VALUE_NORMED=value_epsilon is not None,
+        VALUE_EPSILON=float(value_epsilon or 0),
         TURNING_PAIRS=len(rotation.frequencies),
         ADJACENT=rotation.adjacent,
         ROTARY_SCALE=float(rotation.scale),

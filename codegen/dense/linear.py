@@ -81,8 +81,6 @@ def shares_bytes(threads: int, block_rows: int) -> int:
 
 
 def lower_projection(step: Projection, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
-    if not step.products:
-        return [_prepare(step, at, regime)]
     is_small = sum(prod(each.weight.shape) for each in step.products) <= _MOST_REREAD_WEIGHTS
     if (regime == "one" or (regime == "window" and is_small)) and _fits_one_kernel(step, at):
         return [_one(step, at)]
@@ -195,7 +193,7 @@ def _prepare(step: Projection, at: Places, regime: Regime) -> Bound:
     threads = min(columns // 16, MOST_THREADS) if regime == "prompt" else min(columns // 4, 2 * MOST_THREADS)
     return KernelSpec(
         "prepare",
-        f"Rows of {columns} for {' and '.join(types) or 'no matrix'}.",
+        f"Rows of {columns} for {' and '.join(types)}.",
         ("linear/row", "linear/prepare"),
         f"prepare<{listed}>",
         (ROWS, ONE, ONE),
@@ -268,7 +266,10 @@ def _input_of(step: Projection, product: Product, at: Places) -> Argument:
 def _row_constants(step: Projection, at: Places) -> tuple[tuple[str, Constant], ...]:
     epsilon = float(step.norm.epsilon) if step.norm else 0.0
     has_norm, gated = step.norm is not None, step.gating is not None
-    return constants(COLUMNS=at.graph.widths[step.x], HAS_NORM=has_norm, EPSILON=epsilon, GATED=gated)
+    by_gelu = step.gating is not None and step.gating.function == "gelu"
+    return constants(
+        COLUMNS=at.graph.widths[step.x], HAS_NORM=has_norm, EPSILON=epsilon, GATED=gated, BY_GELU=by_gelu
+    )
 
 
 def _strand_constants(step: Projection, division: Division) -> tuple[tuple[str, Constant], ...]:
@@ -282,6 +283,7 @@ def _choice_constants(step: Projection, choice: Choice, at: Places) -> tuple[tup
         NORMALISE=choice.route.normalise,
         BY_SIGMOID=choice.route.sigmoid,
         ROUTE_EPSILON=ROUTE_EPSILON,
+        HAS_FACTORS=choice.route.factors is not None,
         GROUPS=choice.route.groups,
         KEPT_GROUPS=choice.route.kept_groups,
         ROUTING_SCALE=float(choice.scale),
@@ -310,6 +312,7 @@ def _product_arguments(step: Projection, at: Places) -> Arguments:
 def _choice_arguments(choice: Choice, at: Places) -> Arguments:
     return {
         "const float* choice_bias": at.weight(choice.route.bias),
+        "const float* expert_factors": at.weight(choice.route.factors),
         "int* ids": at.value(choice.route.ids),
         "float* routing": at.value(choice.route.out),
     }

@@ -13,13 +13,14 @@ from strata_compile.codegen.dense.draft import lower_accept, lower_join, lower_p
 from strata_compile.codegen.dense.index import lower_index
 from strata_compile.codegen.dense.kernel import Bound, KernelSpec, Places, render_kernel
 from strata_compile.codegen.dense.linear import lower_projection
-from strata_compile.codegen.dense.rows import gather, lay_out, lower_lookup, lower_map, lower_ngrams
+from strata_compile.codegen.dense.rows import gather, lay_out, lower_chain, lower_lookup, lower_ngrams
 from strata_compile.codegen.dense.sample import lower_greedy, lower_sampled
 from strata_compile.codegen.dense.streams import lower_connection, lower_recall, lower_spread
 from strata_compile.codegen.limits import Limits, most_registers
 from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.fusion import (
     Attention,
+    Chain,
     Connection,
     Lookup,
     Mixture,
@@ -36,7 +37,6 @@ from strata_compile.formats.graph.operators import (
     Graph,
     Index,
     Join,
-    Map,
     Ngrams,
     Pair,
     Recall,
@@ -84,7 +84,10 @@ def _compile(spec: KernelSpec, arch: str, limits: Limits) -> DenseKernel:
 
 
 def _kernels_of(
-    step: Lookup | Projection | Attention | Connection | Unfused, at: Places, regime: Regime, limits: Limits
+    step: Lookup | Projection | Attention | Connection | Chain | Unfused,
+    at: Places,
+    regime: Regime,
+    limits: Limits,
 ) -> list[Bound]:
     match step:
         case Lookup():
@@ -105,8 +108,8 @@ def _kernels_of(
             return [lower_spread(step, at)]
         case Recall():
             return lower_recall(step, at)
-        case Map():
-            return [lower_map(step, at)]
+        case Chain():
+            return [lower_chain(step, at)]
         case Draft():
             return [lower_previous(step, at)]
         case Pair():

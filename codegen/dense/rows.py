@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from strata_compile.codegen.dense.kernel import (
     BATCH,
-    NULL,
     ONE,
     ROWS,
     Bound,
@@ -15,14 +14,14 @@ from strata_compile.codegen.dense.kernel import (
     matrix_type,
 )
 from strata_compile.codegen.limits import WARP
-from strata_compile.formats.graph.fusion import Lookup
+from strata_compile.formats.graph.fusion import Chain, Lookup
 from strata_compile.formats.graph.memory import value_row_bytes
-from strata_compile.formats.graph.operators import Map, Ngrams, Value
+from strata_compile.formats.graph.operators import Map, Ngrams, Value, inputs_of, weights_of
 from strata_compile.formats.graph.weights import ngram_row_bytes
 from strata_compile.formats.model import align
 from strata_compile.formats.program import LAY_OUT_FIELDS, Extent
 
-_THREADS = 128
+_THREADS, _MOST_CHAIN_THREADS = 128, 512
 
 
 def lower_lookup(step: Lookup, at: Places) -> Bound:
@@ -59,22 +58,37 @@ def lower_ngrams(step: Ngrams, at: Places) -> Bound:
     ).bind({"const uint4* gathered": ("ngrams", 0), "float* y": at.value(step.out)})
 
 
-def lower_map(step: Map, at: Places) -> Bound:
-    quads, (x, *others) = value_row_bytes(at.graph, step.out) // 16, step.inputs
-    spreads = any(at.graph.widths[each] < at.graph.widths[x] for each in others)
+def lower_chain(step: Chain, at: Places) -> Bound:
+    quads, inputs = value_row_bytes(at.graph, step.stored[0]) // 16, step.inputs
+    threads = min(align(quads, WARP), _MOST_CHAIN_THREADS) if step.has_norm else _THREADS
+    thread_quads = -(-quads // threads) if step.has_norm else 1
+    rows = [*inputs, *(link.out for link in step.links)]
+    names = [link.function if isinstance(link, Map) else link.kind for link in step.links]
+    links = (
+        f"Link<{name.upper()}, {rows.index(inputs_of(link)[0])}, {rows.index(inputs_of(link)[-1])}, "
+        f"/* stored */ {str(link.out in step.stored).lower()}>"
+        for name, link in zip(names, step.links, strict=True)
+    )
+    is_narrow = (at.graph.widths[each] < at.graph.widths[step.stored[0]] for each in inputs)
     return KernelSpec(
-        "map",
-        f"{step.function.capitalize()}, over rows of {4 * quads}.",
-        ("rows/map",),
-        f"map<{step.function.upper()}>",
-        (Extent(-(-quads // _THREADS)), ROWS, ONE),
-        _THREADS,
-        constants(QUADS=quads, CONSTANT=float(step.constant), SPREADS=spreads),
+        "chain",
+        f"Rows of {4 * quads} through {', '.join(names)}.",
+        ("rows/chain",),
+        "chain<{}>".format(",\n    ".join(links)),
+        (Extent(-(-quads // (threads * thread_quads))), ROWS, ONE),
+        threads,
+        constants(
+            QUADS=quads,
+            THREAD_QUADS=thread_quads,
+            INPUTS=len(inputs),
+            SPREAD_INPUTS=sum(narrow << n for n, narrow in enumerate(is_narrow)),
+            CONSTANTS=tuple(link.constant if isinstance(link, Map) else link.epsilon for link in step.links),
+        ),
     ).bind(
         {
-            "const float4* x": at.value(x),
-            "const float4* other": at.value(others[0]) if others else NULL,
-            "float4* y": at.value(step.out),
+            "const float* x": [at.value(each) for each in inputs],
+            "const float* weights": [at.weight(next(iter(weights_of(link)), None)) for link in step.links],
+            "float4* y": [at.value(link.out if link.out in step.stored else None) for link in step.links],
         }
     )
 

@@ -26,6 +26,7 @@ from strata_compile.formats.scratch import WINDOW_TOKENS
 
 HEAD_ALIGNMENT = 64  # and a cached head to what eight lanes load at once
 SCORED_ROWS, SCORE_RUN = 512, 16  # an Index scores so many rows at a time, and keeps the scores in such runs
+_MOST_PART_DIM = 256  # for more, a warp has too few registers
 FULL, STATE = 0, -1  # kinds of block
 
 
@@ -34,7 +35,12 @@ def paged_of(graph: Graph, layers: range) -> list[Paged]:
 
 
 def cached_head_dim(paged: Paged) -> int:
-    return align(paged.head_dim, HEAD_ALIGNMENT)
+    return align(paged.head_dim, HEAD_ALIGNMENT * head_parts(paged))
+
+
+def head_parts(paged: Paged) -> int:
+    """So many warps share the sums of a head's values."""
+    return -(-paged.head_dim // _MOST_PART_DIM)
 
 
 def with_kv_type(graph: Graph, name: str) -> Graph:

@@ -7,7 +7,7 @@ from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.draft import draft_of, without_draft
-from strata_compile.formats.graph.fusion import Lookup, Projection, Step, fuse, reads, writes
+from strata_compile.formats.graph.fusion import Chain, Lookup, Projection, Step, fuse, reads, writes
 from strata_compile.formats.graph.operator_checks import Faults, are_finite, operator_faults
 from strata_compile.formats.graph.operators import (
     Attend,
@@ -220,7 +220,9 @@ def _steps(graph: Graph) -> Faults:
     for step in steps:
         if not reads(step) <= ready:
             yield f"layer {step.layer} has its operators in an order that no kernels serve"
-        if isinstance(step, Projection) and graph.widths[step.x] % PART_WEIGHTS:
+        whole_rows = [step.links[0].out] if isinstance(step, Chain) and step.has_norm else []
+        whole_rows += [step.x] if isinstance(step, Projection) else []
+        if any(graph.widths[each] % PART_WEIGHTS for each in whole_rows):
             yield f"layer {step.layer} has a norm over rows that are no multiple of {PART_WEIGHTS}"
         if isinstance(step, Projection) and len(step.products) > _MOST_PRODUCTS:
             yield f"layer {step.layer} has more than {_MOST_PRODUCTS} matrices on one input"

@@ -2,15 +2,17 @@
 
 - Linears that share an input are one step, with the norm before them and the router's choice after them.
 - A scale, and then a sum with an earlier value, join the embedding, Linear or experts before them.
-- SwiGLU, and a sigmoid that weighs its whole row, join the Linears after them.
+- A gated SiLU or GELU, and a sigmoid that weighs its whole row, join the Linears after them.
 - The norms and rotations of queries and keys join attention.
 - A Spread joins the Mix after it.
+- Maps and whole rows' norms that are left over, and follow one another, are one step.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import prod
 from typing import TypeVar
 
 from strata_compile.formats.errors import InputError
@@ -20,6 +22,7 @@ from strata_compile.formats.graph.operators import (
     Draft,
     Embed,
     Experts,
+    Function,
     Graph,
     Index,
     Join,
@@ -42,6 +45,7 @@ from strata_compile.formats.graph.operators import (
 )
 
 _O = TypeVar("_O", bound=Operator)
+_MOST_LINKS = 8  # of a Chain, which keeps all their rows in registers
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,9 @@ class Choice:
 
 @dataclass(frozen=True)
 class Gating:
-    """A projection's input is silu(x) × up × sigmoid(share), where `share` has a width of 1."""
+    """A projection's input is function(x) × up × sigmoid(share), where `share` has a width of 1."""
 
+    function: Function
     up: Value
     share: Value | None
 
@@ -126,8 +131,26 @@ class Connection:
     spread: Spread | None  # which makes its streams
 
 
-Unfused = Ngrams | Index | Delta | Spread | Recall | Map | Draft | Pair | Join
-Step = Lookup | Projection | Attention | Mixture | Connection | Unfused
+@dataclass(frozen=True)
+class Chain:
+    """Operators on rows of one width."""
+
+    layer: int
+    links: tuple[Map | Norm, ...]
+    stored: tuple[Value, ...]  # those of their results that are needed after it
+
+    @property
+    def inputs(self) -> list[Value]:
+        made = {link.out for link in self.links}
+        return list(dict.fromkeys(x for link in self.links for x in inputs_of(link) if x not in made))
+
+    @property
+    def has_norm(self) -> bool:
+        return any(isinstance(link, Norm) for link in self.links)
+
+
+Unfused = Ngrams | Index | Delta | Spread | Recall | Draft | Pair | Join
+Step = Lookup | Projection | Attention | Mixture | Connection | Chain | Unfused
 
 
 def reads(step: Step) -> set[Value]:
@@ -144,6 +167,8 @@ def reads(step: Step) -> set[Value]:
             values = [step.x, step.ids, step.weights, step.addend]
         case Connection():
             values = [*inputs_of(step.spread or step.mix)]
+        case Chain():
+            values = [*step.inputs]
         case _:
             values = [*inputs_of(step)]
     return {value for value in values if value is not None}
@@ -159,6 +184,8 @@ def writes(step: Step) -> list[Value]:
             return [step.attend.out]
         case Connection():
             return [*([step.spread.out] if step.spread else []), *outputs_of(step.mix)]
+        case Chain():
+            return list(step.stored)
         case _:
             return [step.out]
 
@@ -201,9 +228,9 @@ class _Fusion:
         for operator in self._graph.operators:
             if isinstance(operator, Linear) and len(self._readers[operator.x]) == 1:
                 self._join_gating(operator)
-        for operator in self._graph.operators:
+        for place, operator in enumerate(self._graph.operators):
             if operator.out not in self._joined:
-                self._steps.append(attention.get(operator.out) or self._step(operator))
+                self._steps.append(attention.get(operator.out) or self._chain(place) or self._step(operator))
                 self._ready.update(writes(self._steps[-1]))
         return tuple(self._steps)
 
@@ -226,6 +253,27 @@ class _Fusion:
         if isinstance(operator, Unfused):
             return operator
         raise InputError(f"Layer {operator.layer} has a {operator.kind} in a place that no kernel serves.")
+
+    def _chain(self, place: int) -> Chain | None:
+        graph, links = self._graph, list[Map | Norm]()
+        layer, width = graph.operators[place].layer, graph.widths[graph.operators[place].out]
+        for each in graph.operators[place : place + _MOST_LINKS]:
+            if each.out in self._joined or (each.layer, graph.widths[each.out]) != (layer, width):
+                break
+            projected = any(isinstance(own, Linear) and own.layer == layer for own in self._readers[each.out])
+            if not (
+                isinstance(each, Map)
+                or (isinstance(each, Norm) and each.weight.shape[0] == width and not projected)
+            ):
+                break
+            links.append(each)
+        self._joined.update(link.out for link in links)
+        stored = (
+            link.out
+            for link in links
+            if link is links[-1] or any(each not in links for each in self._readers[link.out])
+        )
+        return Chain(layer, tuple(links), tuple(stored)) if links else None
 
     def _connection(self, mix: Mix) -> Connection:
         last = self._steps[-1]
@@ -264,15 +312,20 @@ class _Fusion:
         if (
             product
             and self._graph.widths[product.inputs[1]] > 1
-            and (silu := made_by("silu", product.inputs[0]))
+            and (active := made_by("silu", product.inputs[0]) or made_by("gelu", product.inputs[0]))
         ):
-            self._joined.update([*parts, silu.out])
-            self._gated[linear.x] = silu.inputs[0], Gating(product.inputs[1], share)
+            self._joined.update([*parts, active.out])
+            self._gated[linear.x] = active.inputs[0], Gating(active.function, product.inputs[1], share)
 
     def _projection(self, layer: int, x: Value, norm: Norm | None) -> Projection:
         waiting = (each for each in self._readers[x] if each.layer == layer and each.out not in self._joined)
         linears = [each for each in waiting if isinstance(each, Linear)]
-        routers = [(each, route) for each in linears if (route := self._only_reader(each.out, Route))]
+        results = ((each, self._scales(each.out)) for each in linears)
+        routers = [
+            (each, route)
+            for each, scales in results
+            if (route := self._only_reader([each, *scales][-1].out, Route))
+        ]
         choice = None
         if routers:  # alone, so that the experts wait for nothing else
             router, route = routers[0]
@@ -299,11 +352,17 @@ class _Fusion:
         return Mixture(experts.layer, out, experts.x, experts.ids, experts.weights, addend)
 
     def _scaled(self, value: Value) -> tuple[Value, float]:
-        scale = 1.0
-        while (following := self._only_reader(value, Map)) and following.function == "scale":
-            value, scale = following.out, scale * following.constant
-            self._joined.add(value)
-        return value, scale
+        scales = self._scales(value)
+        self._joined.update(each.out for each in scales)
+        return scales[-1].out if scales else value, prod((each.constant for each in scales), start=1.0)
+
+    def _scales(self, value: Value) -> list[Map]:
+        """By constants, one after the other."""
+        scales = []
+        while (each := self._only_reader(value, Map)) and each.function == "scale" and not each.factor:
+            scales.append(each)
+            value = each.out
+        return scales
 
     def _summed(self, value: Value) -> tuple[Value, Value | None]:
         following = self._only_reader(value, Map)

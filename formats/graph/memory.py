@@ -10,6 +10,7 @@ from strata_compile.formats.batch import BATCH, PAGE_TOKENS
 from strata_compile.formats.graph.caches import (
     cache_bytes,
     cached_head_dim,
+    head_parts,
     page_bytes,
 )
 from strata_compile.formats.graph.draft import draft_of
@@ -41,7 +42,7 @@ from strata_compile.formats.graph.weights import (
 from strata_compile.formats.model import Model, align
 from strata_compile.formats.scratch import WINDOW_TOKENS, input_bytes, scratch_for, workspace_row_bytes
 
-BLOCK_HEADS, SPARSE_HEADS = 8, 16  # query heads that share one pass over the cache, and over chosen blocks
+BLOCK_HEADS, GATHERING_HEADS = 8, 16  # query heads that share one pass over the cache, and one that gathers
 DELTA_TILE_TOKENS = 32  # of a prompt, which a recurrent state takes in together
 TICKET_BYTES = 256  # counters by which the last of some blocks knows that it is the last
 _ATTENTION_BLOCKS = 128
@@ -53,9 +54,14 @@ def prepared_row_bytes(delta: Delta) -> int:
     return 2 * delta.key_heads * delta.head_dim * 2 + delta.value_heads * (3 * DELTA_TILE_TOKENS * 2 + 16)
 
 
+def gathers(attend: Attend) -> bool:
+    """Whether a few rows take their tokens through shared memory, and not straight into registers."""
+    return attend.blocks is not None or head_parts(attend) > 1
+
+
 def head_blocks(attend: Attend) -> int:
     """For each KV head."""
-    return -(-attend.heads // attend.kv_heads // (BLOCK_HEADS if attend.blocks is None else SPARSE_HEADS))
+    return -(-attend.heads // attend.kv_heads // (GATHERING_HEADS if gathers(attend) else BLOCK_HEADS))
 
 
 def attention_slices(attend: Attend) -> int:

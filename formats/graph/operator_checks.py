@@ -1,6 +1,7 @@
 """What each operator asks of its values and weights, and what its kernels can take."""
 
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from strata_compile.formats.batch import PAGE_TOKENS
 from strata_compile.formats.codings import CODINGS
@@ -12,6 +13,7 @@ from strata_compile.formats.graph.operators import (
     Draft,
     Embed,
     Experts,
+    Function,
     Graph,
     Index,
     Join,
@@ -33,14 +35,14 @@ from strata_compile.formats.kv_types import KV_TYPES
 from strata_compile.formats.limits import MOST_TOP_K
 
 _MOST_HEADS = 256  # each has a ticket for each row of a window
-_HEAD_STEP, _MOST_HEAD_DIM = 8, 256
+_HEAD_STEP, _MOST_HEAD_DIM, _MOST_INDEX_DIM = 8, 512, 256
 _DELTA_HEAD_DIMS, _MOST_TAPS = (32, 64, 128), 8  # a block holds a head's state in its registers
 _MOST_ROUTED_EXPERTS, _MOST_GROUPS = 1 << 12, 16  # a warp holds their scores in its registers
 _MOST_WINDOW = 1 << 30  # kernels add it to a position in 32 bits
 _MOST_INDEX_HEADS, _MOST_CHOSEN_BLOCKS = 16, 4096  # a CPU thread keeps the best blocks in its scratch
 _MOST_STREAMS, _MOST_STREAM_WIDTH, _MOST_RANK = 8, 8192, 2048  # a block holds a stream in shared memory
 _MOST_NGRAM_TOKENS, _MOST_NGRAM_WIDTH = 8, 8192
-_INPUTS = {"add": 2, "multiply": 2, "scale": 1, "clamp": 1, "sigmoid": 1, "silu": 1}
+_INPUTS = dict.fromkeys(get_args(Function), 1) | {"add": 2, "multiply": 2}
 
 Faults = Iterator[str]
 
@@ -95,21 +97,25 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
         case Delta():
             yield from _delta(operator, out, *widths)
         case Map():
-            if len(widths) != _INPUTS.get(operator.function):
-                yield f"has {len(widths)} inputs for {operator.function!r:.20}"
-            spreads = operator.function == "multiply" and widths[1] == 1
-            yield from _wide(widths[:1] if spreads else widths, out)
-            allowed = {"scale": True, "clamp": operator.constant > 0}
-            if not are_finite([operator.constant]) or not allowed.get(
-                operator.function, operator.constant == 1
-            ):
-                yield f"has a constant of {operator.constant}"
+            yield from _map(operator, out, *widths)
         case Route():
             yield from _wide([graph.widths[operator.ids]], out)
             yield from _route(operator, out, *widths)
         case Experts():
             yield from _wide(widths[:1], out)
             yield from _wide(widths[1:2], widths[2])
+
+
+def _map(map_: Map, out: int, *widths: int) -> Faults:
+    if len(widths) != _INPUTS.get(map_.function):
+        yield f"has {len(widths)} inputs for {map_.function!r:.20}"
+    yield from _wide(widths[:1] if map_.function == "multiply" and widths[1] == 1 else widths, out)
+    allowed = {"scale": True} | dict.fromkeys(("clamp", "cap"), map_.constant > 0)
+    if not are_finite([map_.constant]) or not allowed.get(map_.function, map_.constant == 1):
+        yield f"has a constant of {map_.constant}"
+    if map_.factor and map_.function != "scale":
+        yield f"has a factor for {map_.function}"
+    yield from _shaped(map_.factor, 1)
 
 
 def _route(route: Route, top_k: int, experts: int) -> Faults:
@@ -124,6 +130,7 @@ def _route(route: Route, top_k: int, experts: int) -> Faults:
     if not route.sigmoid and (route.bias or route.groups > 1):
         yield "has a bias or groups, and no sigmoid"
     yield from _shaped(route.bias, experts)
+    yield from _shaped(route.factors, experts)
 
 
 def _attend(attend: Attend, out: int, *widths: int) -> Faults:
@@ -132,7 +139,8 @@ def _attend(attend: Attend, out: int, *widths: int) -> Faults:
             f"has {attend.heads:,} heads on {attend.kv_heads:,} KV heads, "
             f"and kernels take equal groups of up to {_MOST_HEADS} in all"
         )
-    yield from _head_dim(attend.head_dim)
+    yield from _head_dim(attend.head_dim, _MOST_HEAD_DIM)
+    yield from _epsilon(attend.value_epsilon or 0)
     gates = (width for width in widths[3:] if width != attend.heads)
     yield from _wide([out, widths[0], *gates], attend.heads * attend.head_dim)
     yield from _wide(widths[1:3], attend.kv_heads * attend.head_dim)
@@ -148,7 +156,7 @@ def _attend(attend: Attend, out: int, *widths: int) -> Faults:
 def _index(index: Index, out: int, query: int, key: int) -> Faults:
     if not 0 < index.heads <= _MOST_INDEX_HEADS:
         yield f"has {index.heads:,} heads, and kernels take from 1 to {_MOST_INDEX_HEADS}"
-    yield from _head_dim(index.head_dim)
+    yield from _head_dim(index.head_dim, _MOST_INDEX_DIM)
     if index.block_tokens < 1 or PAGE_TOKENS % index.block_tokens:
         yield f"has blocks of {index.block_tokens:,} tokens, and kernels take divisors of {PAGE_TOKENS}"
     if out > _MOST_CHOSEN_BLOCKS:
@@ -250,9 +258,9 @@ def _streams(wide: int, width: int) -> Faults:
         yield f"has streams of {width:,} in rows of {wide:,}, and kernels take 1 to {_MOST_STREAMS} of them"
 
 
-def _head_dim(head_dim: int) -> Faults:
-    if head_dim % _HEAD_STEP or not 0 < head_dim <= _MOST_HEAD_DIM:
-        yield f"has heads of {head_dim:,}, and kernels take multiples of {_HEAD_STEP} up to {_MOST_HEAD_DIM}"
+def _head_dim(head_dim: int, most: int) -> Faults:
+    if head_dim % _HEAD_STEP or not 0 < head_dim <= most:
+        yield f"has heads of {head_dim:,}, and kernels take multiples of {_HEAD_STEP} up to {most}"
 
 
 def _turning(graph: Graph, operator: Rope | Index) -> Faults:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.kv_types import KvType
 
 Value = int
-Function = Literal["add", "multiply", "scale", "clamp", "sigmoid", "silu"]
+Function = Literal["add", "multiply", "scale", "clamp", "cap", "sigmoid", "silu", "gelu"]
 
 DELTA_EPSILON = 1e-6
 LEAST_AGREEMENT = 1e-6
@@ -165,6 +165,7 @@ class Attend(_Operator):
     block_tokens: int = 1
     kv_type: KvType = "f16"
     gating: Literal["sigmoid", "softplus"] = "sigmoid"
+    value_epsilon: float | None = None  # with it, each value first goes through a Norm whose weights are 1
     kind: Literal["attend"] = "attend"
 
 
@@ -273,12 +274,14 @@ class Recall(_Operator):
 @dataclass(frozen=True)
 class Map(_Operator):
     """Number by number. "add" and "multiply" take two values, and the second of "multiply" may have a
-    width of 1. "scale" multiplies by `constant`, and "clamp" keeps within ±`constant`.
+    width of 1. "scale" multiplies by `constant`, and by the one number of `factor`. "clamp" keeps within
+    ±`constant`, and "cap" does so softly, as `constant` × tanh(x / `constant`). "gelu" is the form with tanh.
     """
 
     function: Function
     inputs: tuple[Value, ...]
     constant: float = 1.0
+    factor: Weight | None = None
     kind: Literal["map"] = "map"
 
 
@@ -291,6 +294,8 @@ class Route(_Operator):
     With `sigmoid`, the choice goes by the logits' sigmoids plus `bias`, and `out` gets the sigmoids alone:
     over their sum plus ROUTE_EPSILON if `normalise` is set. The experts lie in `groups` equal runs, and are
     chosen from the `kept_groups` whose two best add up to the most.
+
+    Last, each weight is multiplied by its expert's number in `factors`.
     """
 
     ids: Value
@@ -300,6 +305,7 @@ class Route(_Operator):
     bias: Weight | None = None
     groups: int = 1
     kept_groups: int = 1
+    factors: Weight | None = None
     kind: Literal["route"] = "route"
 
 

@@ -42,6 +42,8 @@ _BIASES = {name.replace(".weight", ".bias"): role for name, role in _ROLES.items
 _EXTRA = re.compile(
     r"blk\.\d+\.(ffn_(gate|up|down|gate_up)_exps\.(?!weight$|bias$|input_scale$)|ffn_post_exp_norm)"
 )
+# That scale is the router's in these, as it is in their checkpoints, and so goes into the routing weights.
+_ROUTERS_SCALE, _ROUTER_SCALES = "ffn_down_exps.scale", ("gemma4",)
 _PACKAGING_KEYS = ("split.", "general.alignment")
 
 
@@ -67,7 +69,9 @@ def read_gguf(folder: Folder, name: str, *, draft: bool = False) -> Checkpoint:
     layers = tuple(whole or layer for whole, layer in zip(biased, plain, strict=True))
 
     others = [tensor for tensor in tensors if _block(tensor)[1] not in _ROLES]
-    known = all(biased) and not any(_EXTRA.match(tensor.name) for tensor in others)
+    known = all(biased) and not any(
+        _EXTRA.match(each.name) and not _is_routers(header, each) for each in others
+    )
     forms = gguf_forms(settings, architecture) if known else unknown_forms
     activation, formed = formed_layers(source, architecture, layers, forms)
     if activation != "other":
@@ -136,8 +140,15 @@ def dense_tensors(header: GgufHeader, layers: range) -> list[Tensor]:
     return [
         tensor
         for tensor in header.tensors
-        if _block(tensor)[0] in layers and f"{_block(tensor)[1].partition('.')[0]}.weight" not in _ROLES
+        if _block(tensor)[0] in layers
+        and (f"{_block(tensor)[1].partition('.')[0]}.weight" not in _ROLES or _is_routers(header, tensor))
     ]
+
+
+def _is_routers(header: GgufHeader, tensor: Tensor) -> bool:
+    return (
+        _block(tensor)[1] == _ROUTERS_SCALE and header.metadata.get("general.architecture") in _ROUTER_SCALES
+    )
 
 
 def _architecture(settings: Settings, header: GgufHeader) -> str:

@@ -35,7 +35,7 @@ def _apply(function: int, alpha: Any, values: Any, count: int) -> None:
             values[i] /= _ONE + exp(-alpha * values[i])
     elif function == GELU_TANH:
         for i in range(count):
-            values[i] /= _ONE + exp(-values[i] * (_TANH_LINEAR + _TANH_CUBIC * values[i] * values[i]))
+            values[i] = gelu_tanh(values[i])
     elif function == GELU:
         for i in range(count):
             values[i] = _HALF * values[i] * np.float32(math.erfc(-_ROOT_HALF * values[i]))
@@ -43,6 +43,11 @@ def _apply(function: int, alpha: Any, values: Any, count: int) -> None:
         for i in range(count):
             positive = _ZERO if values[i] < _ZERO else values[i]
             values[i] = positive if function == RELU else positive * positive
+
+
+@native
+def gelu_tanh(x: Any) -> Any:
+    return x / (_ONE + exp(-x * (_TANH_LINEAR + _TANH_CUBIC * x * x)))
 
 
 @native

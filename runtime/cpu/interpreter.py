@@ -6,6 +6,7 @@ import numpy as np
 
 from strata_compile.runtime.cpu import attention
 from strata_compile.runtime.cpu import instructions as kinds
+from strata_compile.runtime.cpu.activation import gelu_tanh
 from strata_compile.runtime.cpu.entries import callback, entry
 from strata_compile.runtime.cpu.generator import STRIP_ROWS
 from strata_compile.runtime.cpu.heads import find_angles, normalise, turn
@@ -167,6 +168,7 @@ def _map(o: Any, x: Any, y: Any, out: Any) -> None:
             out[i] = x[i] * y[i]
     elif kind in (kinds.SCALE, kinds.WEIGH):
         size = width if kind == kinds.SCALE else o["size"]
+        constant *= floats_at(o["vector"])[0] if o["vector"] else _ONE
         for run in range(width // size):
             factor = constant if kind == kinds.SCALE else y[run]
             for i in range(run * size, (run + 1) * size):
@@ -174,6 +176,12 @@ def _map(o: Any, x: Any, y: Any, out: Any) -> None:
     elif kind == kinds.CLAMP:
         for i in range(width):
             out[i] = constant if x[i] > constant else -constant if x[i] < -constant else x[i]
+    elif kind == kinds.CAP:
+        for i in range(width):
+            out[i] = constant * np.tanh(x[i] / constant)
+    elif kind == kinds.GELU:
+        for i in range(width):
+            out[i] = gelu_tanh(x[i])
     elif kind == kinds.SOFTPLUS:
         for i in range(width):
             out[i] = softplus(x[i])

@@ -32,6 +32,8 @@ _MAPS = {
     "multiply": kinds.MULTIPLY,
     "scale": kinds.SCALE,
     "clamp": kinds.CLAMP,
+    "cap": kinds.CAP,
+    "gelu": kinds.GELU,
     "sigmoid": kinds.SIGMOID,
     "softplus": kinds.SOFTPLUS,
     "silu": kinds.SILU,
@@ -157,7 +159,7 @@ class Lowered:
                 emit(kinds.CACHE_KEYS, width=o.head_dim, constant=o.epsilon)
                 emit(kinds.CHOOSE, constant=o.epsilon)
             case op.Attend():
-                self._lower_attend(o, emit, width, *inputs[3:])
+                self._lower_attend(o, emit, width, *inputs[2:])
             case op.Delta():
                 emit = partial(emit, cache=self._caches.of_delta(o, *inputs), function=_load(delta.run_task))
                 norm = {"size": o.head_dim, "vector": space.vector(o.norm), "constant": o.epsilon}
@@ -194,13 +196,20 @@ class Lowered:
             case op.Map(function="multiply") if widths[o.inputs[1]] == 1:
                 emit(kinds.WEIGH, size=width)
             case op.Map():
-                emit(_MAPS[o.function], constant=o.constant)
+                emit(_MAPS[o.function], constant=o.constant, vector=space.vector(o.factor))
             case op.Route():
                 self._values[o.ids] = ids = self.ids[self._routes[o.ids]].ctypes.data
                 self.routers.append(len(self._records))
                 kind = kinds.ROUTE_BY_SIGMOID if o.sigmoid else kinds.ROUTE
                 choice = {"vector": space.vector(o.bias), "count": o.groups, "z": o.kept_groups}
-                emit(kind, y=ids, size=widths[o.logits], flag=o.normalise, **choice)
+                emit(
+                    kind,
+                    y=ids,
+                    size=widths[o.logits],
+                    flag=o.normalise,
+                    weights=space.vector(o.factors),
+                    **choice,
+                )
             case op.Experts():
                 rows = space.take(4 * widths[o.ids] * width)
                 self.experts.append((len(self._records), o.layer))
@@ -228,9 +237,18 @@ class Lowered:
             weights=self.ngram_rows.ctypes.data,
         )
 
-    def _lower_attend(self, attend: op.Attend, emit: _Emit, width: int, *gate_and_blocks: int) -> None:
+    def _lower_attend(
+        self, attend: op.Attend, emit: _Emit, width: int, value: int, *gate_and_blocks: int
+    ) -> None:
         space, record = self._space, self._caches.of_attention(attend, self._threads)
-        emit(kinds.APPEND, cache=record)
+        if attend.value_epsilon is None:
+            emit(kinds.APPEND, cache=record)
+        else:
+            ones, wide = space.keep(np.ones(attend.head_dim, np.float32)), self._graph.widths[attend.value]
+            norm = {"size": attend.head_dim, "vector": ones, "constant": attend.value_epsilon}
+            emit(kinds.NORM, out=(normed := space.take(4 * wide)), width=wide, x=value, **norm)
+            emit(kinds.APPEND, cache=record, z=normed)
+            space.give_back(normed)
         fields = {"cache": record, "vector": space.vector(attend.sinks), "constant": attend.scale}
         if attend.blocks is not None:
             fields |= {"y": gate_and_blocks[-1], "count": self._graph.widths[attend.blocks]}

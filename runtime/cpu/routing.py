@@ -31,6 +31,8 @@ def route(o: Any, row: int, scratch: int) -> None:
             weights[k] = exp(logits[ids[k]] - peak)
     for k in range(top_k):
         weights[k] /= total
+        if o["weights"]:
+            weights[k] *= floats_at(o["weights"])[ids[k]]
 
 
 @native

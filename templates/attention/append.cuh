@@ -20,6 +20,6 @@ INLINE void append(const Arguments& a) {
     for (int i = 0, h = first; i < WARP_HEADS; i++, h++) {
         if (h < HEADS) store_query(maker, heads[i], a.queries + (r * HEADS + h) * HEAD_CHUNKS);
         else if (h < HEADS + KV_HEADS) maker.make_key(heads[i]), CachedHead(heads[i], true).store_in_page(key_in(a, page, h - HEADS, row.position), row.position);
-        else if (h < HEADS + 2 * KV_HEADS) CachedHead(heads[i], false).store_in_page(key_in(a, page, h - HEADS - KV_HEADS, row.position) + SIDE_CHUNKS, row.position);
+        else if (h < HEADS + 2 * KV_HEADS) maker.make_value(heads[i]), CachedHead(heads[i], false).store_in_page(key_in(a, page, h - HEADS - KV_HEADS, row.position) + SIDE_CHUNKS, row.position);
     }
 }

@@ -73,6 +73,7 @@ INLINE void make_heads(const Arguments& a, HeadMaker maker, int kv_head, int fir
         if (MOST_FRESH > WARPS / 2 && back >= WARPS / 2) load(own, back);
         if (MOST_FRESH > 1 && back && !side) maker.turns = Turns(position - back);
         if (!side) maker.make_key(own);
+        else maker.make_value(own);
         const CachedHead cached(own, !side);
         cached.store_alone(shared.fresh[back].sides[side]);
         if (in_cache && !back) cached.store_in_page(in_cache + side * SIDE_CHUNKS, position);

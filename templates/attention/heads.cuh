@@ -34,11 +34,15 @@ struct Head {
         }
     }
 
-    INLINE void normalise(const Head& weights, float epsilon) {
+    INLINE float norm_factor(float epsilon) const {
         float squares = 0;
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++) squares = fmaf(numbers[i][0], numbers[i][0], fmaf(numbers[i][1], numbers[i][1], squares));
-        const float factor = rsqrtf(fmaf(lanes_float_sum<WARP>(squares), 1.0f / HEAD_DIM, epsilon));
+        return rsqrtf(fmaf(lanes_float_sum<WARP>(squares), 1.0f / HEAD_DIM, epsilon));
+    }
+
+    INLINE void normalise(const Head& weights, float epsilon) {
+        const float factor = norm_factor(epsilon);
 #pragma unroll
         for (int i = 0; i < 2 * LANE_PAIRS; i++) numbers[i / 2][i % 2] *= factor * weights.numbers[i / 2][i % 2];
     }
@@ -76,5 +80,13 @@ struct HeadMaker {
     INLINE void make_key(Head& head) const {
         if (KEY_NORMED) head.normalise(key_norm, KEY_EPSILON);
         head.turn(turns);
+    }
+
+    static INLINE void make_value(Head& head) {
+        if constexpr (VALUE_NORMED) {
+            const float factor = head.norm_factor(VALUE_EPSILON);
+#pragma unroll
+            for (int i = 0; i < 2 * LANE_PAIRS; i++) head.numbers[i / 2][i % 2] *= factor;
+        }
     }
 };

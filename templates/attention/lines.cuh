@@ -1,14 +1,15 @@
 // A running softmax over tiles of KEYS tokens in shared memory. A *line* is one token with one of a KV head's query
-// heads, so a group shares each tile. A warp has WARP_TILES × 16 lines.
+// heads, so a group shares each tile. A warp has WARP_TILES × 16 lines. Where a head is too wide for one, PARTS
+// warps have the same lines and scores, and each sums its own part of the values.
 
-constexpr int WARP_LINES = WARP_TILES * 16;
+constexpr int WARP_LINES = WARP_TILES * 16, PART_DIM = CACHED_DIM / PARTS;
 
 // Chunks change places within runs of eight, so that eight rows' lie in different banks.
 INLINE int spread(int row, int chunk) { return row * HEAD_CHUNKS + (chunk ^ row & 7); }
 
 // A lane has lines g and g + 8 of each of its warp's tiles.
 struct Lines {
-    float sums[WARP_TILES][CACHED_DIM / 8][4] = {}, scores[WARP_TILES][KEYS / 8][4];
+    float sums[WARP_TILES][PART_DIM / 8][4] = {}, scores[WARP_TILES][KEYS / 8][4];
     float peaks[WARP_TILES][2], totals[WARP_TILES][2] = {};
 
     INLINE Lines() {
@@ -16,7 +17,9 @@ struct Lines {
         for (int i = 0; i < 2 * WARP_TILES; i++) peaks[i / 2][i % 2] = NO_PEAK;
     }
 
-    static INLINE int line(int tile, int half) { return threadIdx.x / WARP * WARP_LINES + 16 * tile + 8 * half + threadIdx.x % WARP / 4; }
+    static INLINE int first_line() { return threadIdx.x / (WARP * PARTS) * WARP_LINES; }
+    static INLINE int first_number() { return threadIdx.x / WARP % PARTS * PART_DIM; }
+    static INLINE int line(int tile, int half) { return first_line() + 16 * tile + 8 * half + threadIdx.x % WARP / 4; }
 
     INLINE void score(const uint4* queries, const uint4* keys) {
         const int lane = threadIdx.x % WARP;
@@ -27,7 +30,7 @@ struct Lines {
             unsigned q[WARP_TILES][4];
 #pragma unroll
             for (int tile = 0; tile < WARP_TILES; tile++)
-                load_matrices<false>(q[tile], queries + (threadIdx.x / WARP * WARP_LINES + 16 * tile) * HEAD_CHUNKS, spread(lane % 16, chunk + lane / 16));
+                load_matrices<false>(q[tile], queries + (first_line() + 16 * tile) * HEAD_CHUNKS, spread(lane % 16, chunk + lane / 16));
 #pragma unroll
             for (int n = 0; n < KEYS / 8; n += 2) {
                 unsigned k[4];
@@ -73,7 +76,7 @@ struct Lines {
 #pragma unroll
         for (int tile = 0; tile < WARP_TILES; tile++)
 #pragma unroll
-            for (int i = 0; i < CACHED_DIM / 2; i++) sums[tile][i / 4][i % 4] *= fadings[2 * tile + i % 4 / 2];
+            for (int i = 0; i < PART_DIM / 2; i++) sums[tile][i / 4][i % 4] *= fadings[2 * tile + i % 4 / 2];
     }
 
     INLINE void add_values(const uint4* values) {
@@ -87,9 +90,9 @@ struct Lines {
                 weights[i / 4][i % 4] = pack_halves(pair[0], pair[1]);
             }
 #pragma unroll
-            for (int chunk = 0; chunk < HEAD_CHUNKS; chunk += 2) {
+            for (int chunk = 0; chunk < PART_DIM / 8; chunk += 2) {
                 unsigned v[4];
-                load_matrices<true>(v, values + 8 * n * HEAD_CHUNKS, spread(lane % 16, chunk + lane / 16));
+                load_matrices<true>(v, values + first_number() / 8 + 8 * n * HEAD_CHUNKS, spread(lane % 16, chunk + lane / 16));
 #pragma unroll
                 for (int tile = 0; tile < WARP_TILES; tile++)
                     add_products(sums[tile][chunk], weights[tile], v[0], v[1]), add_products(sums[tile][chunk + 1], weights[tile], v[2], v[3]);
@@ -101,9 +104,10 @@ struct Lines {
     INLINE void store(const Arguments& a, int tile, int half, size_t row, int head, bool wanted) const {
         const float sink = a.sinks ? fast_exp2(fmaf(__ldg(a.sinks + head), LOG2_E, -peaks[tile][half])) : 0;
         const float factor = __fdividef(HAS_HEAD_GATES ? share_of(head_gate(a, row, head)) : 1, lanes_float_sum<4>(totals[tile][half]) + sink);
-        const size_t at = row * (ceil_div(HEADS * HEAD_DIM, WARP) * WARP) + head * HEAD_DIM + threadIdx.x % 4 * 2;
+        const size_t at = row * (ceil_div(HEADS * HEAD_DIM, WARP) * WARP) + head * HEAD_DIM + first_number() + threadIdx.x % 4 * 2;
 #pragma unroll
-        for (int n = 0; n < HEAD_DIM / 8; n++) {
+        for (int n = 0; n < (PARTS > 1 ? PART_DIM : HEAD_DIM) / 8; n++) {
+            if (PARTS > 1 && HEAD_DIM < CACHED_DIM && first_number() + 8 * n >= HEAD_DIM) continue;
             float2 factors = {factor, factor};
             if constexpr (HAS_NUMBER_GATES) {
                 const float2 gate = __ldcg((const float2*)(a.gate + at + 8 * n));

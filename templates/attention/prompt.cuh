@@ -2,7 +2,7 @@
 // longest segment's lines, segments). Tiles start at multiples of KEYS, and one that a line cannot see adds exact
 // zeros, so its bits do not depend on how the prompt is cut.
 
-constexpr int BLOCK_LINES = THREADS / WARP * WARP_LINES;
+constexpr int BLOCK_LINES = THREADS / (WARP * PARTS) * WARP_LINES;
 
 INLINE void attend_prompt(const Arguments& a) {
     uint4 *queries = dynamic_shared(), *keys = queries + BLOCK_LINES * HEAD_CHUNKS, *values = keys + KEYS * HEAD_CHUNKS;

@@ -16,6 +16,7 @@ INLINE float minus_infinity() { return float_from_bits(0xff800000u); }
 INLINE float times_sigmoid(float value, float argument) { return __fdividef(value, 1 + __expf(-argument)); }
 INLINE float sigmoid(float x) { return times_sigmoid(1, x); }
 INLINE float silu(float x) { return times_sigmoid(x, x); }
+INLINE float gelu(float x) { return times_sigmoid(x, x * fmaf(0.07135481f, x * x, 1.59576912f)); }  // the form with tanh
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(__expf(x)); }
 
 // Keys are ordered as their floats, with NaN at the ends. None is 0.

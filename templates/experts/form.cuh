@@ -10,7 +10,7 @@ template <class Layer> INLINE float function_of(float v) {
     switch (Layer::FUNCTION) {
         case SILU: return times_sigmoid(v, Layer::ALPHA == 1 ? v : Layer::ALPHA * v);
         case GELU: return 0.5f * v * (1 + erff(0.70710678f * v));
-        case GELU_TANH: return times_sigmoid(v, v * fmaf(0.07135481f, v * v, 1.59576912f));
+        case GELU_TANH: return gelu(v);
         case RELU: return positive;
         default: return positive * positive;
     }

@@ -47,6 +47,7 @@ INLINE void choose(const Arguments& a, const float* all_logits, size_t row) {
     if constexpr (KEPT_GROUPS < GROUPS) keep_best_groups(keys);
 
     float peak = 0, total = 0, terms[LANE_CHOICES] = {};
+    unsigned own_ids[LANE_CHOICES] = {};
 #pragma unroll 2
     for (int k = 0; k < TOP_K; k++) {
         unsigned own = keys[0], own_id = lane;
@@ -61,7 +62,7 @@ INLINE void choose(const Arguments& a, const float* all_logits, size_t row) {
         const float term = BY_SIGMOID ? __shfl_sync(ALL_LANES, score, id % WARP) : fast_exp2((float_of(best) - peak) * LOG2_E);
         total += term;
 #pragma unroll
-        for (int i = 0; i < LANE_CHOICES; i++) terms[i] = i * WARP + lane == k ? term : terms[i];
+        for (int i = 0; i < LANE_CHOICES; i++) terms[i] = i * WARP + lane == k ? term : terms[i], own_ids[i] = i * WARP + lane == k ? id : own_ids[i];
         if (lane == 0) ids[k] = id;
     }
     if (BY_SIGMOID) total = NORMALISE ? total + ROUTE_EPSILON : 1;
@@ -73,5 +74,5 @@ INLINE void choose(const Arguments& a, const float* all_logits, size_t row) {
     }
 #pragma unroll
     for (int i = 0; i < LANE_CHOICES; i++)
-        if (i * WARP + lane < TOP_K) weights[i * WARP + lane] = terms[i] * __fdividef(ROUTING_SCALE, total);
+        if (i * WARP + lane < TOP_K) weights[i * WARP + lane] = terms[i] * __fdividef(ROUTING_SCALE, total) * (HAS_FACTORS ? __ldg(a.expert_factors + own_ids[i]) : 1);
 }

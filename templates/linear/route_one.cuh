@@ -1,7 +1,8 @@
 // One row through the router. The block that ends last makes the choice, which saves a launch.
 
 template <class M> INLINE void route_one(const Arguments& a) {
-    if (BY_SIGMOID && a.choice_bias && blockIdx.x == 0 && threadIdx.x < LANE_LOGITS) prefetch_line(a.choice_bias + threadIdx.x * WARP);
+    const float* later = HAS_FACTORS ? a.expert_factors : BY_SIGMOID ? a.choice_bias : nullptr;
+    if (later && blockIdx.x == 0 && threadIdx.x < LANE_LOGITS) prefetch_line(later + threadIdx.x * WARP);
     linear_one<M>(a);
     if (threadIdx.x >= WARP) return;
     __syncwarp();

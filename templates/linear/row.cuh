@@ -1,8 +1,10 @@
 // A row of x on its way into matrices. It is multiplied by the norm's weights, and the norm's *factor*, which needs
 // the whole row, is applied to the products. No sum's order depends on the number of threads.
-// With GATED it is silu(x) × up, and × sigmoid(share) if there is one.
+// With GATED it is silu(x) × up, or with BY_GELU gelu(x) × up, and × sigmoid(share) if there is one.
 
 constexpr int QUADS = COLUMNS / 4, THREAD_QUADS = ceil_div(QUADS, THREADS), ROW_PARTS = COLUMNS / 32;
+
+INLINE float activated(float x) { return BY_GELU ? gelu(x) : silu(x); }
 
 struct InputRow {
     float4 quads[THREAD_QUADS];
@@ -24,7 +26,7 @@ struct InputRow {
         for (int i = 0; i < THREAD_QUADS; i++) {
             const size_t at = row * QUADS + min(quad(i), QUADS - 1);
             const float4 x = __ldcg((const float4*)a.x + at);
-            loaded[i] = GATED ? float4{silu(x.x), silu(x.y), silu(x.z), silu(x.w)} * __ldcg((const float4*)a.up + at) * share : x;
+            loaded[i] = GATED ? float4{activated(x.x), activated(x.y), activated(x.z), activated(x.w)} * __ldcg((const float4*)a.up + at) * share : x;
         }
 #pragma unroll
         for (int i = 0; i < THREAD_QUADS; i++) {

@@ -36,6 +36,7 @@ OTHER_HEADS = [
         heads=96, kv_heads=8, head_dim=128, windows=(None, 512), head_gates="softplus", router=(8, 4),
         experts=256, top_k=8, plain_layers=1,
     ),
+    RandomModel(hidden=2816, heads=16, kv_heads=2, head_dim=512, windows=(None,), sandwiched=True),
 ]  # fmt: skip
 
 

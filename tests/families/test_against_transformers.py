@@ -147,6 +147,21 @@ CASES = {
         (),
     ),
     "laguna-without-a-window": ("laguna", {"gating": "per-element", "sliding_window": 0}, ()),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "global_head_dim": 64,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "final_logit_softcapping": 3.0,
+        },
+        (),
+    ),
+    "gemma4-with-values": (
+        "gemma4_text",
+        {"global_head_dim": 64},
+        ("--fuse-qkv",),
+    ),
     "step35": ("step3p5", STEP, ()),
 }
 
@@ -211,6 +226,8 @@ def saved(case, folder, rounded=False, **more):
     if rounded:
         tensors = {name: each.float() for name, each in load_file(checkpoint / "model.safetensors").items()}
         round_to_q8_0(tensors.values())
+        for name in (name for name in tensors if "k_norm" in name and "gemma" in family):
+            tensors[name] /= 8  # its scores have no scale but this, and sharp ones magnify all rounding
         save_file(tensors, checkpoint / "model.safetensors", {"format": "pt"})
     with torch.no_grad():
         return checkpoint, plain(checkpoint)(torch.tensor([TOKENS])).logits[0].numpy()
@@ -273,7 +290,9 @@ def converted(tmp_path_factory):
         checkpoint, expected = saved(
             case, folder / "checkpoint", type_name == "q8_0", vocab_size=GRANITES_VOCABULARY, **more
         )
-        return convert(checkpoint, folder / "gguf", "--outtype", type_name, *CASES[case][2]), expected
+        file = convert(checkpoint, folder / "gguf", "--outtype", type_name, *CASES[case][2])
+        # Gemma's converter cuts off the rows that no token has.
+        return file, expected[:, : read_graph(str(file)).vocabulary] if "gemma" in case else expected
 
     return make
 
@@ -286,10 +305,12 @@ def test_a_converted_gguf_gives_transformers_logits(converted, backend, case):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("case", ["glm4moe", "minimax-m2", "laguna", "step35"])
+@pytest.mark.parametrize("case", ["glm4moe", "minimax-m2", "laguna", "step35", "gemma4"])
 def test_a_gguf_in_q8_0_stays_within_the_error_of_int8(converted, backend, case):
     """Every token takes all experts, since int8 activations would tip the routers' choices."""
-    file, expected = converted(case, "q8_0", num_experts_per_tok=8, moe_top_k=8, topk_group=2)
+    file, expected = converted(
+        case, "q8_0", num_experts_per_tok=8, moe_top_k=8, top_k_experts=8, topk_group=2
+    )
     assert apart(logits_of(file, backend), expected).max() < ROUNDED
 
 

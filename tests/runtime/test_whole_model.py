@@ -29,6 +29,9 @@ SHAPES = {
     "ungrouped": RandomModel(
         router=(1, 1), normalise=False, windows=(None,), whole_norms=True, head_gates="sigmoid", turning=0.5,
     ),
+    "widest": RandomModel(heads=4, kv_heads=1, head_dim=512, turning=0.25, windows=(None,), sandwiched=True),
+    "sandwiched": RandomModel(hidden=2080, windows=(21, None), sandwiched=True),
+    "wide and odd": RandomModel(heads=20, kv_heads=1, head_dim=328, windows=(21,), gated=True, biases=True),
 }  # fmt: skip
 QUANTISED = RandomModel(
     hidden=256, heads=2, kv_heads=1, head_dim=128, windows=(None,), top_k=6,
@@ -47,7 +50,7 @@ def window_kernels_as_for(size, monkeypatch):
 
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("length", [17, 300])
-@pytest.mark.stand_in_sweep(name=["plain", "sliding", "grouped"])
+@pytest.mark.stand_in_sweep(name=["plain", "sliding", "grouped", "widest"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
@@ -182,7 +185,9 @@ def test_experts_on_the_host_change_no_bit(backend):
 
 
 @pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])
-@pytest.mark.parametrize("name", ["plain", pytest.param("wide", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "name", ["plain", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("wide", "widest"))]
+)
 @pytest.mark.stand_in_sweep(path=["sm_75", "sm_86"])
 def test_the_code_for_older_cards_gives_the_graphs_logits(backend, name, path):
     if backend == "cpu":

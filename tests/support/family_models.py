@@ -77,6 +77,12 @@ _OWN_KEYS = {
         ".ple.head_vocab_sizes": NGRAM_SIZES,
         ".ple.head_offsets": [0, 17, 36, 59],
     },
+    "gemma4": {
+        ".attention.sliding_window": WINDOW,
+        ".attention.sliding_window_pattern": 2,
+        ".rope.freq_base_swa": 100.0,
+        ".final_logit_softcapping": 30.0,
+    },
     "qwen3moe": {},
     "llama": {},
     "granitemoe": {
@@ -185,6 +191,7 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     if architecture == "qwen3moe" or hybrid:
         weights |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (HEAD_DIM,))
     in_layer = {f"{name}.weight": shape for name, shape in weights.items()}
+    in_layer |= _gemmas_own(hidden, ffn) if architecture == "gemma4" else {}
     if architecture == "gpt-oss":
         in_layer |= {f"{name}.bias": shape[:-1] for name, shape in matrices.items()}
         in_layer["attn_sinks.weight"] = (HEADS,)
@@ -229,6 +236,19 @@ def values_of(source):
 
 def _is_hybrid(architecture):
     return architecture in (*HYBRIDS, FLASH_NEXT)
+
+
+def _gemmas_own(hidden, ffn):
+    norms = ("post_attention_norm", "pre_ffw_norm_2", "post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2")
+    weights = dict.fromkeys(norms, (hidden,)) | dict.fromkeys(("attn_q_norm", "attn_k_norm"), (HEAD_DIM,))
+    weights |= {
+        "ffn_gate": (ffn, hidden),
+        "ffn_up": (ffn, hidden),
+        "ffn_down": (hidden, ffn),
+        "layer_output_scale": (1,),
+    }
+    scales = {"ffn_gate_inp.scale": (hidden,), "ffn_down_exps.scale": (EXPERTS,)}
+    return {f"{name}.weight": shape for name, shape in weights.items()} | scales
 
 
 def _with_sigmoids(shapes, architecture, hidden, ffn, layers):
@@ -299,7 +319,7 @@ def _drawn(name, shape, quantised, seed):
     if suffix == "ssm_a":
         return -random.random(shape, np.float32)
     if len(shape) == 1 or suffix == "bias":
-        return random.standard_normal(shape, np.float32) / 4 + ("norm" in name)
+        return random.standard_normal(shape, np.float32) / 4 + ("norm" in name or "scale" in name)
     size = shape[-1] ** -0.5  # the embedding's too, so that a tied head does not just repeat its token
     if (single := stem in ("ffn_gate_inp", "ssm_conv1d", "ple_conv1d")) or not quantised:
         return (random.standard_normal(shape) * size).astype(np.float32 if single else np.float16)

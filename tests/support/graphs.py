@@ -68,6 +68,7 @@ class RandomModel:
     head_gates: str | None = None  # the gating of attention that has one gate for each head
     whole_norms: bool = False  # of queries and keys
     more_sliding_heads: int = 0
+    sandwiched: bool = False  # as Gemma 4 is: norms after each block, normed values, factors and a cap
     draft: bool = False  # whether a draft layer follows the others
 
     @cached_property
@@ -221,7 +222,8 @@ class RandomModel:
                 heads = inputs[0].reshape(rows, -1, o.head_dim)
                 return _rotated(heads, self.graph.rotations[o.rotation]).reshape(rows, -1)
             case op.Attend():
-                heads = (each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs[:3])
+                heads = [each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs[:3]]
+                heads[2] = heads[2] if o.value_epsilon is None else _unit(heads[2], o.value_epsilon)
                 sinks = self._floats(o.sinks) if o.sinks else -np.inf
                 attended = _attended(o, *heads, sinks, True if o.blocks is None else inputs[-1])
                 if o.gate is None:
@@ -231,8 +233,12 @@ class RandomModel:
                 return _recurred(o, *inputs, *map(self._floats, op.weights_of(o)))
             case op.Map(function="clamp"):
                 return inputs[0].clip(-o.constant, o.constant)
+            case op.Map(function="cap"):
+                return o.constant * np.tanh(inputs[0] / o.constant)
             case op.Map():
-                return _FUNCTIONS[o.function](*inputs) * o.constant
+                return (
+                    _FUNCTIONS[o.function](*inputs) * o.constant * (self._floats(o.factor) if o.factor else 1)
+                )
             case op.Route(sigmoid=True):
                 scores = _FUNCTIONS["sigmoid"](inputs[0])
                 grouped = (scores + self._floats(o.bias)).reshape(rows, o.groups, -1)
@@ -245,7 +251,8 @@ class RandomModel:
                 values[o.ids] = ids = np.argsort(-inputs[0], axis=1, kind="stable")[:, : self.top_k]
                 terms = np.exp(inputs[0] - inputs[0].max(axis=1, keepdims=True))
                 chosen = np.take_along_axis(terms, ids, axis=1)
-                return chosen / (chosen if o.normalise else terms).sum(axis=1, keepdims=True)
+                factors = self._floats(o.factors)[ids] if o.factors else 1
+                return factors * chosen / (chosen if o.normalise else terms).sum(axis=1, keepdims=True)
             case op.Experts():
                 (layer,) = (each for each in self.model.layers if each.index == o.layer)
                 return reference(self.weights, layer, *inputs).exact
@@ -261,6 +268,7 @@ _FUNCTIONS = {
     "multiply": np.multiply,
     "scale": np.positive,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "softplus": lambda x: np.logaddexp(0, x),
     "silu": lambda x: x / (1 + np.exp(-x)),
 }
@@ -388,7 +396,9 @@ class _Builder:
         x = self._scaled(self._add(op.Embed, shape.hidden, table), 1.5)
         normed = self._connected(x) if shape.streams else self._summed(x)
         head = replace(table, name="head", type=shape.types[5]) if shape.types[5] else table
-        self._scaled(self._add(op.Linear, shape.vocabulary, normed, head), 0.25)
+        logits = self._scaled(self._add(op.Linear, shape.vocabulary, normed, head), 0.25)
+        if shape.sandwiched:
+            self._map("cap", logits, constant=2.0)
         if shape.draft:
             self._draft(table, head)
         pairs = int(shape.head_dim * shape.turning) // 2
@@ -433,7 +443,30 @@ class _Builder:
         self._layer += 1
         return self._norm(x, "head")
 
+    def _sandwiched_layer(self, x, window):
+        shape = self._shape
+        x = self._map("add", x, self._norm(self._attention(self._norm(x, "attention"), window), "attended"))
+        own, ids = self._norm(x, "experts"), len(self._widths)
+        self._widths.append(shape.top_k)
+        logits = self._map(
+            "scale", self._linear(self._norm(x, "router"), "router", shape.experts, "F32"), constant=0.8
+        )
+        weights = self._add(
+            op.Route, shape.top_k, ids, logits, True, factors=self._vector("norm of each", shape.experts)
+        )
+        h = self._norm(x, "mlp")
+        gate, up = (self._linear(h, name, shape.ffn, shape.types[0]) for name in ("gate", "up"))
+        plain = self._linear(
+            self._map("multiply", self._map("gelu", gate), up), "down", shape.hidden, shape.types[0]
+        )
+        routed = self._add(op.Experts, shape.hidden, own, ids, weights)
+        both = self._map("add", self._norm(plain, "plain"), self._norm(routed, "routed"))
+        x = self._map("add", x, self._norm(both, "both"))
+        return self._add(op.Map, shape.hidden, "scale", (x,), factor=self._vector("norm of all", 1))
+
     def _summed_layer(self, x, window):
+        if self._shape.sandwiched:
+            return self._sandwiched_layer(x, window)
         x = self._map("add", x, self._scaled(self._attention(self._norm(x, "attention"), window), 0.7))
         return self._map("add", x, self._scaled(self._mixture(self._norm(x, "experts")), 0.7))
 
@@ -491,9 +524,11 @@ class _Builder:
         shape, size = self._shape, self._shape.head_dim
         heads = shape.heads + shape.more_sliding_heads * bool(window)
         counts = {"q": heads, "k": shape.kv_heads, "v": shape.kv_heads}
-        q, k, v = (
-            self._linear(x, name, counts[name] * size, shape.types[n]) for n, name in enumerate(counts)
+        names = "qk" if shape.sandwiched else "qkv"
+        q, k, *v = (
+            self._linear(x, name, counts[name] * size, shape.types[n]) for n, name in enumerate(names)
         )
+        (v,) = v or [k]
         gates = heads if shape.head_gates else heads * size * shape.gated
         gate = self._linear(x, "attention gate", gates, shape.types[0]) if gates else None
         if shape.head_norms:
@@ -504,7 +539,14 @@ class _Builder:
         geometry = heads, shape.kv_heads, size, 1.5 * size**-0.5, window, sinks, gate
         geometry += self._index(x) if shape.index else ()
         attended = self._add(
-            op.Attend, heads * size, q, k, v, *geometry, gating=shape.head_gates or "sigmoid"
+            op.Attend,
+            heads * size,
+            q,
+            k,
+            v,
+            *geometry,
+            gating=shape.head_gates or "sigmoid",
+            value_epsilon=1e-5 if shape.sandwiched else None,
         )
         return self._linear(attended, "output", shape.hidden, shape.types[3])
 

@@ -45,8 +45,13 @@ def convert(checkpoint: Path, folder: Path, *options) -> Path:
     """The last shard. The checkpoint gets Granite's tokenizer, since the converter takes only known ones."""
     (checkpoint / "chat_template.jinja").unlink(missing_ok=True)
     shutil.copytree(prepared() / "tokenizer", checkpoint, dirs_exist_ok=True)
-    if "glm" in json.loads((checkpoint / "config.json").read_text())["model_type"]:
+    model_type = json.loads((checkpoint / "config.json").read_text())["model_type"]
+    if "glm" in model_type:
         _give_glms_markers(checkpoint)
+    if "gemma" in model_type:  # whose converter takes only one that looks like SentencePiece
+        tokenizer = json.loads((file := checkpoint / "tokenizer.json").read_text("utf-8"))
+        tokenizer["model"]["byte_fallback"] = True
+        file.write_text(json.dumps(tokenizer | {"decoder": {"type": "Sequence", "decoders": []}}))
     folder.mkdir()
     converter = prepared() / "llama.cpp" / "convert_hf_to_gguf.py"
     _run(sys.executable, converter, checkpoint, "--outfile", folder / "model.gguf", *options)

@@ -73,6 +73,15 @@ FAMILIES = {
         "v_head_dim": 32,
     },
     "glm4_moe": {**_LIKE_DEEPSEEK, "head_dim": 32},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": EXPERTS,
+        "top_k_experts": TOP_K,
+        "moe_intermediate_size": FFN,
+        "hidden_size_per_layer_input": 0,
+        "head_dim": 32,
+        "sliding_window": 8,
+    },
     "minimax_m2": {"num_local_experts": EXPERTS, "head_dim": 32, "rotary_dim": 16},
     "laguna": {
         "num_experts": EXPERTS,

@@ -1,11 +1,13 @@
-// Attention over the blocks that an index chose, after `append`. No two rows see the same tokens, so a block is one
-// warp, whose lines are one row's heads, and which gathers its own tiles. The grid is (slices, runs of 16 heads, rows).
-// With SLICED it leaves its slice for `merge`, and otherwise there is just one.
+// Attention after `append`, in which a block's lines are one row's heads, and it gathers its own tiles. That serves
+// for the blocks that an index chose, where no two rows see the same tokens, and for heads too wide for decode.cuh.
+// The grid is (slices, runs of 16 heads, rows). With SLICED it leaves its slice for `merge`, and otherwise there is just one.
 
 constexpr int HEAD_BLOCKS = ceil_div(GROUP, WARP_LINES);
-static_assert(THREADS == WARP && KEYS == TILE_TOKENS && PASS_TOKENS == TILE_TOKENS, "a pass is one warp's tile");
+static_assert(THREADS == WARP * PARTS && KEYS == TILE_TOKENS && PASS_TOKENS == TILE_TOKENS, "a pass is one tile");
 
-INLINE void attend_sparse(const Arguments& a) {
+INLINE void sync_parts() { PARTS > 1 ? __syncthreads() : __syncwarp(); }
+
+INLINE void attend_gathering(const Arguments& a) {
     uint4 *queries = dynamic_shared(), *keys = queries + WARP_LINES * HEAD_CHUNKS, *values = keys + KEYS * HEAD_CHUNKS;
     const int kv_head = blockIdx.y / HEAD_BLOCKS, skipped = blockIdx.y % HEAD_BLOCKS * WARP_LINES;
     const int first_head = kv_head * GROUP + skipped, heads = min(WARP_LINES, GROUP - skipped);
@@ -20,13 +22,14 @@ INLINE void attend_sparse(const Arguments& a) {
     const int stride = SLICED ? span.slices * KEYS : KEYS, in_blocks = span.end / BLOCK_TOKENS * BLOCK_TOKENS;
     const auto position_in = [&](int first) {
         const int n = min(first + int(threadIdx.x % KEYS), span.end - 1);
+        if (!CHOSEN) return n;
         const int* chosen = a.blocks + r * (ceil_div(CHOSEN, WARP) * WARP);
         return n < in_blocks ? __ldcg(chosen + n / BLOCK_TOKENS) * BLOCK_TOKENS + n % BLOCK_TOKENS : row.position + 1 - span.end + n;
     };
     const auto place_of = [&](int position) { return size_t(key_in(a, page_of(a, row.sequence, position), kv_head, position)); };
 
     // Lane n has the position and the address of token n's key.
-    int first = blockIdx.x * KEYS, next_position = position_in(first + stride), position = position_in(first);
+    int first = span.start + blockIdx.x * KEYS, next_position = position_in(first + stride), position = position_in(first);
     size_t place = place_of(position);
     TileCopy key_copy, value_copy;
     const auto gather_tile = [&](TileCopy& copy, uint4* target, int side) {
@@ -34,7 +37,7 @@ INLINE void attend_sparse(const Arguments& a) {
         copy.start<true>(target, KEYS, source, [&](int token) { return __shfl_sync(ALL_LANES, position, token); });
     };
 #pragma unroll 4
-    for (int at = threadIdx.x; at < WARP_LINES * HEAD_CHUNKS; at += WARP) {
+    for (int at = threadIdx.x; at < WARP_LINES * HEAD_CHUNKS; at += THREADS) {
         const int line = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
         copy_chunk(queries + spread(line, chunk), a.queries + (r * HEADS + first_head + min(line, heads - 1)) * HEAD_CHUNKS + chunk);
     }
@@ -46,14 +49,14 @@ INLINE void attend_sparse(const Arguments& a) {
     for (; first < span.end; first += stride) {
         const bool more = first + stride < span.end;
         position = next_position, place = place_of(position), next_position = position_in(first + 2 * stride);
-        await_copies<1>(), key_copy.finish(keys), __syncwarp();
-        lines.score(queries, keys), __syncwarp();
+        await_copies<1>(), key_copy.finish(keys), sync_parts();
+        lines.score(queries, keys), sync_parts();
         if (more) gather_tile(key_copy, keys, 0);
         commit_copies();
-        if (first + KEYS > span.end) lines.mask([&](int) { return span.end - 1 - first; });
+        if (first + KEYS > span.end || (WINDOW_LENGTH && first < span.oldest)) lines.mask([&](int) { return span.end - 1 - first; });
         lines.weigh();
-        await_copies<1>(), value_copy.finish(values), __syncwarp();
-        lines.add_values(values), __syncwarp();
+        await_copies<1>(), value_copy.finish(values), sync_parts();
+        lines.add_values(values), sync_parts();
         if (more) gather_tile(value_copy, values, 1);
         commit_copies();
     }
@@ -67,9 +70,9 @@ INLINE void attend_sparse(const Arguments& a) {
             Partial& own = slices_of(a, r, head)[blockIdx.x];
             const float total = lanes_float_sum<4>(lines.totals[0][half]);
             if (line >= heads) continue;
-            if (threadIdx.x % 4 == 0) own.peak_and_total = {lines.peaks[0][half], total, 0, 0};
+            if (threadIdx.x % 4 == 0 && !Lines::first_number()) own.peak_and_total = {lines.peaks[0][half], total, 0, 0};
 #pragma unroll
-            for (int n = 0; n < CACHED_DIM / 8; n++) ((float2*)own.sums)[4 * n + threadIdx.x % 4] = {lines.sums[0][n][2 * half], lines.sums[0][n][2 * half + 1]};
+            for (int n = 0; n < PART_DIM / 8; n++) ((float2*)own.sums)[Lines::first_number() / 2 + 4 * n + threadIdx.x % 4] = {lines.sums[0][n][2 * half], lines.sums[0][n][2 * half + 1]};
         }
     }
 }
