@@ -75,6 +75,46 @@ def attention(
     return layer.linear(attended, "attn_output", x.width, bias=output_bias)
 
 
+def latent_attention(layer: Layer, x: Node, rotation: Rotation, growth: float) -> Node:
+    """The keys' matrix goes onto the queries, and the values' onto the result, so only the latent is cached.
+
+    `growth` scales the scores. An older GGUF, or a checkpoint, has those two matrices in one.
+    """
+    g, keys = layer.builder, layer.keys
+    heads, turned, rank = keys.heads, keys.count("rope.dimension_count"), keys.count("attention.kv_lora_rank")
+    key_dim, value_dim = (
+        keys.count(f"{key}_mla" if f"{key}_mla" in keys else key)
+        for key in ("attention.key_length", "attention.value_length")
+    )
+    if (plain := key_dim - turned) < 1:
+        raise keys.wrong("rope.dimension_count", f"less than a key's {key_dim:,} numbers")
+    low = (
+        layer.linear(x, "attn_q_a", low_rank)
+        if (low_rank := keys.count("attention.q_lora_rank", 0))
+        else None
+    )
+    cached = {"attn_latent": rank, "attn_turned_k": turned}
+    layer.split("attn_kv_a_mqa", cached, x.width)
+    latent, turned_k = (layer.linear(x, name, rows) for name, rows in cached.items())
+
+    h = layer.norm(low, "attn_q_a_norm") if low else x
+    queries = {"attn_plain_q": heads * plain, "attn_turned_q": heads * turned}
+    layer.split("attn_q_b" if low else "attn_q", queries, h.width, groups=heads)
+    q, turned_q = (layer.linear(h, name, rows) for name, rows in queries.items())
+    if is_merged := bool(layer.rows("attn_kv_b")):
+        layer.split(
+            "attn_kv_b", {"attn_k_b": heads * plain, "attn_v_b": heads * value_dim}, rank, groups=heads
+        )
+    attended = layer.attend_latent(
+        layer.linear_runs(q, "attn_k_b", heads, rank, transposed=is_merged),
+        layer.norm(latent, "attn_kv_a_norm"),
+        g.rope(turned_q, turned, rotation),
+        g.rope(turned_k, turned, rotation),
+        scale=growth * key_dim**-0.5,
+    )
+    return layer.linear(layer.linear_runs(attended, "attn_v_b", heads, value_dim), "attn_output", x.width)
+
+
 def gated_delta_net(
     layer: Layer, keys: Keys, x: Node, *, tiled: bool = False, merged: bool = False, gating: Gating = "silu"
 ) -> Node:
@@ -97,7 +137,9 @@ def shared_expert(layer: Layer, x: Node, ffn: int, *, gated: bool = False) -> No
     return mlp(layer, x, ffn, "_shexp", gated=gated)
 
 
-def sigmoid_mixture(layer: Layer, x: Node, h: Node, *, shared_ffn: int = 0, normalise: bool = False) -> Node:
+def mixture(
+    layer: Layer, x: Node, h: Node, *, shared_ffn: int = 0, normalise: bool = False, sigmoid: bool = True
+) -> Node:
     """x plus the experts' result for h, or a plain MLP's in a layer that has none.
 
     The router's weights add up to one if the file says so, or with `normalise`.
@@ -105,7 +147,9 @@ def sigmoid_mixture(layer: Layer, x: Node, h: Node, *, shared_ffn: int = 0, norm
     keys = layer.keys
     if layer.index < keys.count("leading_dense_block_count", 0) or layer.rows("ffn_down"):
         return x + mlp(layer, h, keys.count("feed_forward_length"))
-    routing = layer.route(h, normalise=normalise or keys.flag("expert_weights_norm", False), sigmoid=True)
+    routing = layer.route(
+        h, normalise=normalise or keys.flag("expert_weights_norm", False), sigmoid=sigmoid, grouped=True
+    )
     if shared_ffn:
         x += shared_expert(layer, h, shared_ffn)
     return x + layer.experts(h, routing) * (keys.optional_number("expert_weights_scale", layer.index) or 1)

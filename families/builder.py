@@ -16,7 +16,7 @@ AttentionGating = Literal["sigmoid", "softplus"]
 _Part = Callable[["Layer", "Node"], "Node"]
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
-_SIGMOID = 2  # as a GGUF numbers the routers' functions
+SOFTMAX, SIGMOID = 1, 2  # as a GGUF numbers the routers' functions
 
 
 @dataclass(frozen=True)
@@ -229,6 +229,13 @@ class Layer:
     def linear(self, x: Node, name: str, rows: int, *, bias: bool = False) -> Node:
         return self.builder.linear(x, self._named(name), rows, bias=bias)
 
+    def linear_runs(self, x: Node, name: str, runs: int, rows: int, *, transposed: bool = False) -> Node:
+        """Each run of x goes through a matrix of its own, with so many rows."""
+        tensors = self.builder.tensors
+        take = tensors.take_transposed if transposed else tensors.take_runs
+        weight = take(self._named(f"{name}.weight"), runs, rows, x.width // runs)
+        return self.builder.add(partial(op.Linear, x=x.value, weight=weight, runs=runs), runs * rows)
+
     def linears(self, x: Node, rows: Mapping[str, int], *, merged: str, bias: bool = False) -> list[Node]:
         """A file may hold these in one tensor, `merged`."""
         self.split(merged, rows, x.width, bias=bias, if_merged=True)
@@ -356,6 +363,20 @@ class Layer:
         )
         return self.builder.add(attend, q.width)
 
+    def attend_latent(self, q: Node, latent: Node, turned_q: Node, turned_k: Node, *, scale: float) -> Node:
+        attend = partial(
+            op.Attend,
+            query=q.value,
+            key=latent.value,
+            value=None,
+            heads=q.width // latent.width,
+            kv_heads=1,
+            head_dim=latent.width,
+            scale=scale,
+            turned=(turned_q.value, turned_k.value),
+        )
+        return self.builder.add(attend, q.width)
+
     def delta(self, mixed: Node, gate: Node, alpha: Node, beta: Node, *, tiled: bool, gating: Gating) -> Node:
         keys, take = self.builder.keys, self.builder.tensors.take
         key_heads, value_heads, head_dim = keys.delta_heads
@@ -387,6 +408,7 @@ class Layer:
         normalise: bool,
         bias: bool = False,
         sigmoid: bool = False,
+        grouped: bool = False,
         scale: float = 1,
         factors: str | None = None,
     ) -> Routing:
@@ -398,10 +420,10 @@ class Layer:
         if factors:
             route = partial(route, factors=self.vector(factors, logits.width))
         if sigmoid:
-            keys.require_usual("expert_gating_func", 0, _SIGMOID)
-            groups, kept = keys.expert_groups
-            added = self.vector("exp_probs_b.bias", logits.width)
-            route = partial(route, bias=added, groups=groups, kept_groups=kept)
+            route = partial(route, bias=self.vector("exp_probs_b.bias", logits.width))
+        if grouped:
+            keys.require_usual("expert_gating_func", 0, SIGMOID if sigmoid else SOFTMAX)
+            route = partial(route, groups=keys.expert_groups[0], kept_groups=keys.expert_groups[1])
         else:
             keys.require_usual("expert_group_count", 0, 1)
         return Routing(ids, self.builder.add(route, ids.width))

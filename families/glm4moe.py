@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from strata_compile.families.blocks import attention, head_with_draft, sigmoid_mixture
+from strata_compile.families import deepseek2
+from strata_compile.families.blocks import attention, head_with_draft, mixture
 from strata_compile.families.builder import Builder, Layer, Node
-from strata_compile.families.family import Family, ModelType, mlp_names
+from strata_compile.families.family import Family, ModelType
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import partial_rotation
 
@@ -16,7 +17,7 @@ def build(g: Builder, keys: Keys) -> Node:
 
     def block(layer: Layer, x: Node) -> Node:
         x += attention(layer, layer.norm(x, "attn_norm"), rotation, head_norms=head_norms)
-        return sigmoid_mixture(layer, x, layer.norm(x, "post_attention_norm"), shared_ffn=shared_ffn)
+        return mixture(layer, x, layer.norm(x, "post_attention_norm"), shared_ffn=shared_ffn)
 
     for layer in g.layers():
         x = block(layer, x)
@@ -43,22 +44,11 @@ _MODEL_TYPE = ModelType(
         "attn_q_norm": ("self_attn.q_norm",),
         "attn_k_norm": ("self_attn.k_norm",),
         "post_attention_norm": ("post_attention_layernorm",),
-        "ffn_gate_inp": ("mlp.gate",),
-        "exp_probs_b.bias": ("mlp.gate.e_score_correction_bias",),
-        **mlp_names("", "mlp"),
-        **mlp_names("_shexp", "mlp.shared_experts"),
+        **deepseek2.MIXTURE_NAMES,
     },
     keys={
         "attention.head_norms": "use_qk_norm",
-        "feed_forward_length": "intermediate_size",
-        "leading_dense_block_count": "first_k_dense_replace",
-        "expert_count": "n_routed_experts",
-        "expert_feed_forward_length": "moe_intermediate_size",
-        "expert_shared_count": "n_shared_experts",
-        "expert_group_count": "n_group",
-        "expert_group_used_count": "topk_group",
-        "expert_weights_norm": "norm_topk_prob",
-        "expert_weights_scale": "routed_scaling_factor",
+        **deepseek2.MIXTURE_KEYS,
     },
     restated=_restated,
     derived=lambda _: {"attention.output_bias": False},

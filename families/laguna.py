@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from strata_compile.families.blocks import attention, sigmoid_mixture
+from strata_compile.families.blocks import attention, mixture
 from strata_compile.families.builder import Builder, Node
 from strata_compile.families.family import TWO_ROPES, Family, ModelType, mlp_names, sliding_layers, two_ropes
 from strata_compile.families.keys import Keys
@@ -18,7 +18,7 @@ def build(g: Builder, keys: Keys) -> Node:
             layer, h, sliding if window else full, window=window, head_norms=True, gating="softplus"
         )
         h = layer.norm(x, "ffn_norm")
-        x = sigmoid_mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))
+        x = mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))
     return g.head(g.norm(x, "output_norm"))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from strata_compile.families.blocks import attention, sigmoid_mixture
+from strata_compile.families.blocks import attention, mixture
 from strata_compile.families.builder import Builder, Node
 from strata_compile.families.family import Family, ModelType
 from strata_compile.families.keys import Keys
@@ -13,7 +13,7 @@ def build(g: Builder, keys: Keys) -> Node:
     x, rotation = g.embed(), partial_rotation(g, keys)
     for layer in g.layers():
         x += attention(layer, layer.norm(x, "attn_norm"), rotation, whole_norms=True)
-        x = sigmoid_mixture(layer, x, layer.norm(x, "ffn_norm"), normalise=True)
+        x = mixture(layer, x, layer.norm(x, "ffn_norm"), normalise=True)
     return g.head(g.norm(x, "output_norm"))
 
 

@@ -1,6 +1,7 @@
 """From what a user types as MODEL to its graph and its dense weights."""
 
 from strata_compile.families import (
+    deepseek2,
     gemma4,
     glm4moe,
     gpt_oss,
@@ -30,6 +31,7 @@ from strata_compile.formats.models.pack import pack_layout
 from strata_compile.formats.models.source import locate
 
 FAMILIES = (
+    deepseek2.FAMILY,
     gemma4.FAMILY,
     glm4moe.FAMILY,
     gpt_oss.FAMILY,

@@ -1,6 +1,6 @@
 """Step 3.5 and 3.7: layers that slide have more heads and their own rotation, and each head has a gate."""
 
-from strata_compile.families.blocks import attention, sigmoid_mixture
+from strata_compile.families.blocks import attention, mixture
 from strata_compile.families.builder import Builder, Node
 from strata_compile.families.family import Family
 from strata_compile.families.keys import Keys
@@ -16,7 +16,7 @@ def build(g: Builder, keys: Keys) -> Node:
             layer, h, sliding if window else full, window=window, head_norms=True, gating="sigmoid"
         )
         h = layer.norm(x, "ffn_norm")
-        x = sigmoid_mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))
+        x = mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))
     return g.head(g.norm(x, "output_norm"))
 
 

@@ -50,6 +50,7 @@ class Stored:
     scales: Scales | None = None
     rows: NDArray[np.intp] | None = None
     rewrite: Rewrite | None = None
+    transposed_runs: int = 0  # so many runs of its rows are each transposed, and F16 unless they are floats
     shards: tuple[Tensor, ...] = ()  # of a table. `tensor` is then the first, with the shape of them all
 
     @property
@@ -90,6 +91,21 @@ class Tensors:
         stored = self._shaped(name, shape)
         weight = Weight(name, stored.type, (math.prod(shape),) if flat else shape)
         self.taken[weight] = stored
+        return weight
+
+    def take_runs(self, name: str, runs: int, rows: int, columns: int) -> Weight:
+        """A matrix for each run, which the graph has as one. They may lie one after the other."""
+        is_flat = self._find(name).rows is not None
+        stored = self._shaped(name, (runs * rows, columns) if is_flat else (runs, rows, columns))
+        weight = Weight(name, stored.type, (runs * rows, columns))
+        self.taken[weight] = stored
+        return weight
+
+    def take_transposed(self, name: str, runs: int, rows: int, columns: int) -> Weight:
+        """As `take_runs`, from a matrix in which each run is [columns, rows]."""
+        stored = self._shaped(name, (runs * columns, rows))
+        weight = Weight(name, stored.type if stored.type in FLOATS else "F16", (runs * rows, columns))
+        self.taken[weight] = replace(stored, transposed_runs=runs)
         return weight
 
     def take_table(self, name: str, least_rows: int, columns: int) -> Weight:

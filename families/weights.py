@@ -35,12 +35,13 @@ class MappedWeights:
         """A read-only view of the file. Rows that lie apart are copied, as is FP8, to join its scales."""
         if self._others and weight not in self._stored:
             return self._others.matrix(weight)
-        stored = self._find(weight)
-        if not (scales := stored.scales):
-            return self._rows(stored).reshape(-1)
-        grid = to_singles(scales.tensor.type, self._bytes(scales.tensor)).reshape(scales.tensor.shape)
-        picks = range(stored.shape[0]) if stored.rows is None else stored.rows
-        return fp8_blocks(self._rows(stored), picks, grid, scales.block)
+        if not (stored := self._find(weight)).transposed_runs:
+            return self._blocks(stored)
+        blocks = self._blocks(stored)
+        if stored.type != weight.type:
+            blocks = dequantise(stored.type, blocks).astype(np.float16).view(np.uint8)
+        runs = blocks.reshape(stored.transposed_runs, weight.shape[1], stored.shape[1], -1)
+        return runs.swapaxes(1, 2).reshape(-1)
 
     def vector(self, weight: Weight) -> NDArray[np.float32]:
         if self._others and weight not in self._stored:
@@ -59,6 +60,13 @@ class MappedWeights:
                 "and this model does not.\nBuild the artifact again from this model."
             )
         return self._stored[weight]
+
+    def _blocks(self, stored: Stored) -> NDArray[np.uint8]:
+        if not (scales := stored.scales):
+            return self._rows(stored).reshape(-1)
+        grid = to_singles(scales.tensor.type, self._bytes(scales.tensor)).reshape(scales.tensor.shape)
+        picks = range(stored.shape[0]) if stored.rows is None else stored.rows
+        return fp8_blocks(self._rows(stored), picks, grid, scales.block)
 
     def _rows(self, stored: Stored) -> NDArray[np.uint8]:
         rows = self._bytes(stored.tensor).reshape(stored.tensor.shape[0], -1)

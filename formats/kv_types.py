@@ -4,7 +4,7 @@ A quantised type cuts a padded head into blocks. With n bits, a block's float16 
 largest size, sign and all, over −2ⁿ⁻¹. Each code is the nearest to a number over that scale, from −2ⁿ⁻¹ to
 2ⁿ⁻¹ − 1. Keys often have a few huge numbers, which would leave the rest of their block no precision. So keys
 and queries first go through the same orthonormal Hadamard matrix, which changes no score. Its size is the
-largest power of two that divides the padded head.
+largest power of two that divides the padded head. Keys that serve as values too are left as they are.
 """
 
 from typing import Literal, cast, get_args

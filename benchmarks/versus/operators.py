@@ -210,7 +210,9 @@ def _read_bytes(model: Model, graph: Graph, step: Step, position: int) -> int:
             if attend.blocks is not None:
                 chosen = graph.widths[attend.blocks] * attend.block_tokens
                 seen = min(seen, chosen + tokens % attend.block_tokens)
-            kept_bytes = seen * attend.kv_heads * 2 * attend.head_dim * 2
+            kept_bytes = (
+                seen * attend.kv_heads * (attend.head_dim + (attend.turned_dim or attend.head_dim)) * 2
+            )
         case Index():
             kept_bytes = tokens // step.block_tokens * step.head_dim * 2
         case Delta():

@@ -38,16 +38,19 @@ class PromptTiling:
     warps: int  # for each part of a head
     warp_tiles: int
     keys: int
+    stages: int = 2  # tiles in shared memory: of keys and values, or of latents
 
     @property
     def lines(self) -> int:
         return self.warps * self.warp_tiles * 16
 
     def shared_bytes(self, attend: Attend) -> int:
-        return (self.lines + 2 * self.keys) * cached_head_dim(attend) * 2
+        return (self.lines + self.stages * self.keys) * cached_head_dim(attend) * 2
 
     def constants(self, attend: Attend) -> tuple[tuple[str, Constant], ...]:
-        return constants(WARP_TILES=self.warp_tiles, KEYS=self.keys, PARTS=head_parts(attend))
+        return constants(
+            WARP_TILES=self.warp_tiles, KEYS=self.keys, PARTS=head_parts(attend), STAGES=self.stages
+        )
 
 
 def tile_prompt(attend: Attend, limits: Limits) -> PromptTiling:
@@ -57,8 +60,17 @@ def tile_prompt(attend: Attend, limits: Limits) -> PromptTiling:
         tiling = replace(tiling, keys=32)
     if limits.number < 75:  # its products are long runs of code
         tiling = PromptTiling(4, 1, 16)
+    return _fitted(tiling, attend, limits)
+
+
+def _fitted(tiling: PromptTiling, attend: Attend, limits: Limits) -> PromptTiling:
     while tiling.shared_bytes(attend) > limits.shared_bytes(1):
-        tiling = replace(tiling, keys=16) if tiling.keys > 16 else replace(tiling, warps=tiling.warps // 2)
+        if tiling.keys > 16:
+            tiling = replace(tiling, keys=16)
+        else:  # only the widest latents come to one stage
+            tiling = (
+                replace(tiling, warps=tiling.warps // 2) if tiling.warps > 1 else replace(tiling, stages=1)
+            )
     return tiling
 
 
@@ -77,15 +89,15 @@ def lower_attention(step: Attention, at: Places, regime: Regime, limits: Limits)
         is_sparse = step.attend.blocks is not None
         return [
             _append(step, at),
-            _gathering(step, at, sliced=False) if is_sparse else _prompt(step, at, limits),
+            _gathering(step, at, limits, sliced=False) if is_sparse else _prompt(step, at, limits),
         ]
     if gathers(step.attend):
-        return [_append(step, at), _gathering(step, at, sliced=True), _merge(step, at, limits)]
+        return [_append(step, at), _gathering(step, at, limits, sliced=True), _merge(step, at, limits)]
     return [_decode(step, at, regime), _merge(step, at, limits)]
 
 
 def _append(step: Attention, at: Places) -> Bound:
-    heads = step.attend.heads + 2 * step.attend.kv_heads
+    heads = step.attend.heads + (1 if step.turned else 2) * step.attend.kv_heads
     return KernelSpec(
         "append",
         f"Queries, keys and values for {_described(step.attend)}.",
@@ -121,7 +133,7 @@ def _merge(step: Attention, at: Places, limits: Limits) -> Bound:
         _headers(attend, "slices", "gate", "merge"),
         "merge",
         (Extent(attend.heads), ROWS, ONE),
-        _MERGE_SHARES * cached_head_dim(attend) // 4,
+        _MERGE_SHARES * (cached_head_dim(attend) - attend.turned_dim) // 4,
         _slice_constants(attend, at)
         + constants(NEXT_BYTES=min(weight_bytes(following), _MOST_PREFETCHED_BYTES) if following else 0),
     ).bind(
@@ -144,7 +156,7 @@ def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
     return KernelSpec(
         "attend_prompt",
         f"Attention for a prompt, with {_described(attend)}.",
-        _headers(attend, "halves", "gate", "lines", "{}_copy", "prompt"),
+        _headers(attend, "halves", "gate", "lines", "{}_copy", "latent", "prompt"),
         "attend_prompt",
         (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
         threads := tiling.warps * head_parts(attend) * WARP,
@@ -154,12 +166,12 @@ def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
     ).bind(_cache_arguments(step, at) | _output_arguments(step, at))
 
 
-def _gathering(step: Attention, at: Places, *, sliced: bool) -> Bound:
-    attend, tiling = step.attend, PromptTiling(warps=1, warp_tiles=1, keys=16)
+def _gathering(step: Attention, at: Places, limits: Limits, *, sliced: bool) -> Bound:
+    attend, tiling = step.attend, _fitted(PromptTiling(warps=1, warp_tiles=1, keys=16), step.attend, limits)
     return KernelSpec(
         "attend_gathering",
         f"Attention that gathers each row's tokens, with {_described(attend)}.",
-        _headers(attend, "halves", "slices", "gate", "lines", "{}_copy", "gathering"),
+        _headers(attend, "halves", "slices", "gate", "lines", "{}_copy", "latent", "gathering"),
         "attend_gathering",
         (
             Extent(attention_slices(attend) if sliced else 1),
@@ -187,6 +199,7 @@ def _headers(attend: Attend, *names: str) -> tuple[str, ...]:
 def table_constants(paged: Paged) -> tuple[tuple[str, Constant], ...]:
     return constants(
         HEAD_DIM=paged.head_dim,
+        TURNED_DIM=paged.turned_dim,
         CACHED_DIM=cached_head_dim(paged),
         PAGE_TOKENS=PAGE_TOKENS,
         MOST_SEQUENCES=MOST_SEQUENCES,
@@ -255,6 +268,8 @@ def _head_arguments(step: Attention, at: Places) -> Arguments:
         "const float* q": at.value(step.queries.x),
         "const float* k": at.value(step.keys.x),
         "const float* v": at.value(step.attend.value),
+        "const float* turned_q": at.value(step.turned[0] if step.turned else None),
+        "const float* turned_k": at.value(step.turned[1] if step.turned else None),
         "const float* query_norm": at.weight(step.queries.norm.weight if step.queries.norm else None),
         "const float* key_norm": at.weight(step.keys.norm.weight if step.keys.norm else None),
     }

@@ -81,7 +81,7 @@ def shares_bytes(threads: int, block_rows: int) -> int:
 
 
 def lower_projection(step: Projection, at: Places, regime: Regime, limits: Limits) -> list[Bound]:
-    is_small = sum(prod(each.weight.shape) for each in step.products) <= _MOST_REREAD_WEIGHTS
+    is_small = step.runs > 1 or sum(prod(each.weight.shape) for each in step.products) <= _MOST_REREAD_WEIGHTS
     if (regime == "one" or (regime == "window" and is_small)) and _fits_one_kernel(step, at):
         return [_one(step, at)]
     if regime == "prompt":
@@ -144,13 +144,14 @@ def _prompt(step: Projection, product: Product, at: Places, limits: Limits) -> B
     return prompt_product(
         product.weight, at, limits, _input_of(step, product, at), at.value(product.out),
         factors=at.temporary(0) if step.norm else NULL, scale=product.scale,
-        bias=at.weight(product.bias), addend=at.value(product.addend),
+        bias=at.weight(product.bias), addend=at.value(product.addend), runs=step.runs,
     )  # fmt: skip
 
 
 def prompt_product(
     weight: Weight, at: Places, limits: Limits, x: Argument, y: Argument,
     *, factors: Argument = NULL, scale: float = 1, bias: Argument = NULL, addend: Argument = NULL,
+    runs: int = 1,
 ) -> Bound:  # fmt: skip
     """y = addend + scale × (factors × weight · x + bias), with x in the form that the type takes."""
     matrix = matrix_of(weight)
@@ -168,7 +169,7 @@ def prompt_product(
         f"{tiling.columns}, /* stages */ {tiling.stages}, /* shared */ {shared_bytes}>>",
         (Extent(-(-matrix.rows // tiling.threads)), Extent(1, "rows", tile_tokens), ONE),
         tiling.threads,
-        constants(SCALE=float(scale), FLOAT_TERMS=FLOAT_TERMS),
+        constants(SCALE=float(scale), FLOAT_TERMS=FLOAT_TERMS, RUNS=runs),
         (matrix.coding.name,),
         shared_bytes,
         most_registers(tiling.blocks(codings, limits) * tiling.threads),
@@ -186,7 +187,7 @@ def prompt_product(
 
 
 def _prepare(step: Projection, at: Places, regime: Regime) -> Bound:
-    columns, types = at.graph.widths[step.x], _types(step)
+    columns, types = _columns(step), _types(step)
     listed = ",\n    ".join(matrix_type(Matrix(CODINGS[name], WARP, columns, 0)) for name in types)
     has_floats = not all(CODINGS[name].quantised for name in types)
     # A few rows leave most of the card idle, so a thread has one quad if it can.
@@ -196,12 +197,12 @@ def _prepare(step: Projection, at: Places, regime: Regime) -> Bound:
         f"Rows of {columns} for {' and '.join(types)}.",
         ("linear/row", "linear/prepare"),
         f"prepare<{listed}>",
-        (ROWS, ONE, ONE),
+        (Extent(step.runs, "rows"), ONE, ONE),
         align(threads, WARP),
         _row_constants(step, at)
         + constants(
             FLOAT_TERMS=FLOAT_TERMS * (has_floats and regime == "prompt"),
-            BEFORE_WINDOW=bool(types) and regime != "prompt",
+            BEFORE_WINDOW=regime != "prompt",
         ),
         types,
     ).bind(
@@ -232,10 +233,7 @@ def _route(step: Projection, choice: Choice, at: Places) -> Bound:
 
 
 def _fits_one_kernel(step: Projection, at: Places) -> bool:
-    return (
-        _input_bytes(step, at) + at.graph.widths[step.x] // 8 + _book_bytes(step)
-        <= STATIC_SHARED_BYTES - 4096
-    )
+    return _input_bytes(step, at) + _columns(step) // 8 + _book_bytes(step) <= STATIC_SHARED_BYTES - 4096
 
 
 def _book_bytes(step: Projection) -> int:
@@ -251,12 +249,16 @@ def _divided(step: Projection) -> tuple[Division, str, int]:
     return division, f"<{listed}>", sum(each.rows * count for each, count in pairs) // division.threads
 
 
+def _columns(step: Projection) -> int:
+    return step.products[0].weight.shape[1]
+
+
 def _types(step: Projection) -> tuple[str, ...]:
     return tuple(input_types(step))
 
 
 def _input_bytes(step: Projection, at: Places) -> int:
-    return max(input_bytes([name], at.graph.widths[step.x]) for name in input_types(step))
+    return max(input_bytes([name], _columns(step)) for name in input_types(step))
 
 
 def _input_of(step: Projection, product: Product, at: Places) -> Argument:
@@ -268,7 +270,12 @@ def _row_constants(step: Projection, at: Places) -> tuple[tuple[str, Constant], 
     has_norm, gated = step.norm is not None, step.gating is not None
     by_gelu = step.gating is not None and step.gating.function == "gelu"
     return constants(
-        COLUMNS=at.graph.widths[step.x], HAS_NORM=has_norm, EPSILON=epsilon, GATED=gated, BY_GELU=by_gelu
+        COLUMNS=_columns(step),
+        RUNS=step.runs,
+        HAS_NORM=has_norm,
+        EPSILON=epsilon,
+        GATED=gated,
+        BY_GELU=by_gelu,
     )
 
 

@@ -35,7 +35,7 @@ def paged_of(graph: Graph, layers: range) -> list[Paged]:
 
 
 def cached_head_dim(paged: Paged) -> int:
-    return align(paged.head_dim, HEAD_ALIGNMENT * head_parts(paged))
+    return align(paged.head_dim, HEAD_ALIGNMENT * head_parts(paged)) + paged.turned_dim
 
 
 def head_parts(paged: Paged) -> int:
@@ -53,11 +53,16 @@ def with_kv_type(graph: Graph, name: str) -> Graph:
 
 
 def page_bytes(paged: Paged) -> int:
-    """Attention's page is [kv_heads, keys and values, PAGE_TOKENS] heads in its KV type. An Index has the
-    tokens' keys and then the blocks', as float16."""
+    """Attention's page is [kv_heads, keys and values, PAGE_TOKENS] heads in its KV type, or if it is
+    latent, just the keys. An Index has the tokens' keys and then the blocks', as float16."""
     if isinstance(paged, Index):
         return (PAGE_TOKENS + PAGE_TOKENS // paged.block_tokens) * cached_head_dim(paged) * 2
-    return paged.kv_heads * 2 * PAGE_TOKENS * kv_bytes(paged.kv_type, cached_head_dim(paged))
+    return (
+        paged.kv_heads
+        * (1 if paged.turned else 2)
+        * PAGE_TOKENS
+        * kv_bytes(paged.kv_type, cached_head_dim(paged))
+    )
 
 
 def scores_bytes(paged: Paged) -> int:

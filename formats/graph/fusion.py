@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.operators import (
@@ -93,6 +93,7 @@ class Projection:
     products: tuple[Product, ...]
     choice: Choice | None  # from the logits that the one product makes
     gating: Gating | None = None  # never with a norm
+    runs: int = 1  # as a Linear has them. With more, it has one product, and nothing before it
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ class Attention:
     attend: Attend
     queries: Heads
     keys: Heads
-    rotation: Rotation | None  # of both, after their norms
+    rotation: Rotation | None  # of both, after their norms, or else of the turned heads
+    turned: tuple[Value, Value] | None = None  # as they are projected
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,7 @@ def reads(step: Step) -> set[Value]:
             values += [step.gating.up, step.gating.share] if step.gating else []
         case Attention():
             values = [step.queries.x, step.keys.x, step.attend.value, step.attend.gate, step.attend.blocks]
+            values += step.turned or ()
         case Mixture():
             values = [step.x, step.ids, step.weights, step.addend]
         case Connection():
@@ -208,6 +211,10 @@ def fuse(graph: Graph) -> tuple[Step, ...]:
     return _Fusion(graph).steps()
 
 
+def _takes_whole_rows(operator: Operator) -> TypeGuard[Linear]:
+    return isinstance(operator, Linear) and operator.runs == 1
+
+
 class _Fusion:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -226,7 +233,7 @@ class _Fusion:
             each.out: self._attention(each) for each in self._graph.operators if isinstance(each, Attend)
         }
         for operator in self._graph.operators:
-            if isinstance(operator, Linear) and len(self._readers[operator.x]) == 1:
+            if _takes_whole_rows(operator) and len(self._readers[operator.x]) == 1:
                 self._join_gating(operator)
         for place, operator in enumerate(self._graph.operators):
             if operator.out not in self._joined:
@@ -241,6 +248,11 @@ class _Fusion:
                 return Lookup(operator.layer, out, operator.table, scale)
             case Norm() if operator.weight.shape[0] == self._graph.widths[operator.x]:
                 return self._projection(operator.layer, operator.out, operator)
+            case Linear() if operator.runs > 1:
+                product = Product(operator.out, operator.weight, operator.bias, 1.0, None)
+                return Projection(
+                    operator.layer, operator.x, None, None, (product,), None, runs=operator.runs
+                )
             case Linear() if operator.x in self._gated:
                 x, gating = self._gated[operator.x]
                 return replace(self._projection(operator.layer, operator.x, None), x=x, gating=gating)
@@ -260,7 +272,7 @@ class _Fusion:
         for each in graph.operators[place : place + _MOST_LINKS]:
             if each.out in self._joined or (each.layer, graph.widths[each.out]) != (layer, width):
                 break
-            projected = any(isinstance(own, Linear) and own.layer == layer for own in self._readers[each.out])
+            projected = any(_takes_whole_rows(own) and own.layer == layer for own in self._readers[each.out])
             if not (
                 isinstance(each, Map)
                 or (isinstance(each, Norm) and each.weight.shape[0] == width and not projected)
@@ -283,12 +295,20 @@ class _Fusion:
         return Connection(mix.layer, mix, last)
 
     def _attention(self, attend: Attend) -> Attention:
-        query, key, rotation = attend.query, attend.key, None
+        (query, key), rotation = attend.turned or (attend.query, attend.key), None
         of_query, of_key = self._only_writer(query, Rope), self._only_writer(key, Rope)
         alike = of_query and of_key and of_query.rotation == of_key.rotation
-        if of_query and of_key and alike and of_query.head_dim == of_key.head_dim == attend.head_dim:
+        if (
+            of_query
+            and of_key
+            and alike
+            and of_query.head_dim == of_key.head_dim == (attend.turned_dim or attend.head_dim)
+        ):
             self._joined |= {query, key}
             query, key, rotation = of_query.x, of_key.x, self._graph.rotations[of_query.rotation]
+        if attend.turned:
+            queries, keys = Heads(attend.query, None), self._heads(attend, attend.key)
+            return Attention(attend.layer, attend, queries, keys, rotation, (query, key))
         return Attention(attend.layer, attend, self._heads(attend, query), self._heads(attend, key), rotation)
 
     def _heads(self, attend: Attend, x: Value) -> Heads:
@@ -319,7 +339,7 @@ class _Fusion:
 
     def _projection(self, layer: int, x: Value, norm: Norm | None) -> Projection:
         waiting = (each for each in self._readers[x] if each.layer == layer and each.out not in self._joined)
-        linears = [each for each in waiting if isinstance(each, Linear)]
+        linears = [each for each in waiting if _takes_whole_rows(each)]
         results = ((each, self._scales(each.out)) for each in linears)
         routers = [
             (each, route)

@@ -56,7 +56,7 @@ def prepared_row_bytes(delta: Delta) -> int:
 
 def gathers(attend: Attend) -> bool:
     """Whether a few rows take their tokens through shared memory, and not straight into registers."""
-    return attend.blocks is not None or head_parts(attend) > 1
+    return attend.blocks is not None or attend.turned is not None or head_parts(attend) > 1
 
 
 def head_blocks(attend: Attend) -> int:

@@ -1,6 +1,6 @@
 """What each operator asks of its values and weights, and what its kernels can take."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
 from strata_compile.formats.batch import PAGE_TOKENS
@@ -8,6 +8,7 @@ from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.form import LARGEST
 from strata_compile.formats.graph.operators import (
+    TURNED_DIM,
     Attend,
     Delta,
     Draft,
@@ -38,6 +39,7 @@ _MOST_HEADS = 256  # each has a ticket for each row of a window
 _HEAD_STEP, _MOST_HEAD_DIM, _MOST_INDEX_DIM = 8, 512, 256
 _DELTA_HEAD_DIMS, _MOST_TAPS = (32, 64, 128), 8  # a block holds a head's state in its registers
 _MOST_ROUTED_EXPERTS, _MOST_GROUPS = 1 << 12, 16  # a warp holds their scores in its registers
+_RUN_ROWS = 128  # a block of a prompt's kernel has so many, and one input
 _MOST_WINDOW = 1 << 30  # kernels add it to a position in 32 bits
 _MOST_INDEX_HEADS, _MOST_CHOSEN_BLOCKS = 16, 4096  # a CPU thread keeps the best blocks in its scratch
 _MOST_STREAMS, _MOST_STREAM_WIDTH, _MOST_RANK = 8, 8192, 2048  # a block holds a stream in shared memory
@@ -85,15 +87,14 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
                 yield f"has {operator.weight.name} of shape {list(operator.weight.shape)} for rows of {out}"
             yield from _epsilon(operator.epsilon)
         case Linear():
-            yield from _shaped(operator.weight, out, *widths)
-            yield from _shaped(operator.bias, out)
+            yield from _linear(operator, out, *widths)
         case Rope():
             yield from _wide(widths, out)
             yield from _turning(graph, operator)
             if out % operator.head_dim:
                 yield f"has heads of {operator.head_dim} in rows of {out}"
         case Attend():
-            yield from _attend(operator, out, *widths[: 3 if operator.gate is None else 4])
+            yield from _attend(operator, out, graph.widths)
         case Delta():
             yield from _delta(operator, out, *widths)
         case Map():
@@ -104,6 +105,16 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
         case Experts():
             yield from _wide(widths[:1], out)
             yield from _wide(widths[1:2], widths[2])
+
+
+def _linear(linear: Linear, out: int, x: int) -> Faults:
+    if linear.runs != 1 and (
+        linear.runs < 1 or out % (linear.runs * _RUN_ROWS) or x % (linear.runs * PART_WEIGHTS)
+    ):
+        taken = f"multiples of {_RUN_ROWS} by {PART_WEIGHTS}"
+        yield f"has {linear.runs:,} runs in {out:,} by {x:,}, and kernels take runs that are {taken}"
+    yield from _shaped(linear.weight, out, x // linear.runs)
+    yield from _shaped(linear.bias, out)
 
 
 def _map(map_: Map, out: int, *widths: int) -> Faults:
@@ -127,13 +138,13 @@ def _route(route: Route, top_k: int, experts: int) -> Faults:
         yield f"has {experts:,} experts in {route.groups} groups"
     if top_k > min(among := experts // route.groups * route.kept_groups, MOST_TOP_K):
         yield f"chooses {top_k:,} of {among:,} experts"
-    if not route.sigmoid and (route.bias or route.groups > 1):
-        yield "has a bias or groups, and no sigmoid"
+    if route.bias and not route.sigmoid:
+        yield "has a bias, and no sigmoid"
     yield from _shaped(route.bias, experts)
     yield from _shaped(route.factors, experts)
 
 
-def _attend(attend: Attend, out: int, *widths: int) -> Faults:
+def _attend(attend: Attend, out: int, widths: Sequence[int]) -> Faults:
     if not 0 < attend.kv_heads <= attend.heads <= _MOST_HEADS or attend.heads % attend.kv_heads:
         yield (
             f"has {attend.heads:,} heads on {attend.kv_heads:,} KV heads, "
@@ -141,9 +152,14 @@ def _attend(attend: Attend, out: int, *widths: int) -> Faults:
         )
     yield from _head_dim(attend.head_dim, _MOST_HEAD_DIM)
     yield from _epsilon(attend.value_epsilon or 0)
-    gates = (width for width in widths[3:] if width != attend.heads)
-    yield from _wide([out, widths[0], *gates], attend.heads * attend.head_dim)
-    yield from _wide(widths[1:3], attend.kv_heads * attend.head_dim)
+    gates = [] if attend.gate is None or widths[attend.gate] == attend.heads else [widths[attend.gate]]
+    yield from _wide([out, widths[attend.query], *gates], attend.heads * attend.head_dim)
+    cached = (widths[each] for each in (attend.key, attend.value) if each is not None)
+    yield from _wide(cached, attend.kv_heads * attend.head_dim)
+    if (attend.value is None) == (attend.turned is None):
+        yield "has both values and turned heads, or neither"
+    if attend.turned:
+        yield from _latent(attend, *(widths[each] for each in attend.turned))
     yield from _shaped(attend.sinks, attend.heads)
     if attend.scale <= 0 or not are_finite([2 * attend.scale]):  # kernels multiply it by log₂ e
         yield f"has a scale of {attend.scale}"
@@ -151,6 +167,15 @@ def _attend(attend: Attend, out: int, *widths: int) -> Faults:
         yield f"has the KV type {attend.kv_type!r:.20}, and kernels take {', '.join(KV_TYPES)}"
     if attend.window is not None and not 0 < attend.window <= _MOST_WINDOW:
         yield f"has a window of {attend.window:,}, and kernels take from 1 to {_MOST_WINDOW:,}"
+
+
+def _latent(attend: Attend, queries: int, keys: int) -> Faults:
+    if (queries, keys) != (attend.heads * TURNED_DIM, TURNED_DIM):
+        yield f"turns keys of {keys:,} and queries of {queries:,}, and kernels take heads of {TURNED_DIM}"
+    if attend.kv_heads > 1 or attend.head_dim % _RUN_ROWS:
+        yield f"has latents that are not one head, of a multiple of {_RUN_ROWS}"
+    if any(each is not None for each in (attend.window, attend.gate, attend.blocks, attend.value_epsilon)):
+        yield "is latent, and has a window, a gate, blocks or a norm of its values"
 
 
 def _index(index: Index, out: int, query: int, key: int) -> Faults:

@@ -18,6 +18,7 @@ Function = Literal["add", "multiply", "scale", "clamp", "cap", "sigmoid", "silu"
 DELTA_EPSILON = 1e-6
 LEAST_AGREEMENT = 1e-6
 ROUTE_EPSILON = 1e-20
+TURNED_DIM = 64
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,12 @@ class Norm(_Operator):
 
 @dataclass(frozen=True)
 class Linear(_Operator):
+    """x and the weight's rows lie in `runs` equal runs, and each run of x goes through its own rows."""
+
     x: Value
     weight: Weight
     bias: Weight | None = None
+    runs: int = 1
     kind: Literal["linear"] = "linear"
 
 
@@ -143,17 +147,24 @@ class Index(_Operator):
         """It has the pages of full attention."""
         return None
 
+    @property
+    def turned_dim(self) -> int:
+        return 0
+
 
 @dataclass(frozen=True)
 class Attend(_Operator):
     """Appends each row's key and value to its sequence's KV cache, in `kv_type`, and attends causally.
 
     A row sees its own key and value as they are cached. formats/kv_types.py says how a type rounds them.
+
+    *Latent* attention has no `value`: its one head's keys serve as values. Its `turned` queries and keys have
+    heads of TURNED_DIM, which are cached and scored as a further part of the others.
     """
 
     query: Value
     key: Value
-    value: Value
+    value: Value | None
     heads: int
     kv_heads: int  # each serves a run of heads // kv_heads query heads
     head_dim: int
@@ -166,7 +177,12 @@ class Attend(_Operator):
     kv_type: KvType = "f16"
     gating: Literal["sigmoid", "softplus"] = "sigmoid"
     value_epsilon: float | None = None  # with it, each value first goes through a Norm whose weights are 1
+    turned: tuple[Value, Value] | None = None
     kind: Literal["attend"] = "attend"
+
+    @property
+    def turned_dim(self) -> int:
+        return TURNED_DIM if self.turned else 0
 
 
 @dataclass(frozen=True)
@@ -292,8 +308,10 @@ class Route(_Operator):
     `out` gets their softmax, which is over those alone if `normalise` is set, and else over all.
 
     With `sigmoid`, the choice goes by the logits' sigmoids plus `bias`, and `out` gets the sigmoids alone:
-    over their sum plus ROUTE_EPSILON if `normalise` is set. The experts lie in `groups` equal runs, and are
-    chosen from the `kept_groups` whose two best add up to the most.
+    over their sum plus ROUTE_EPSILON if `normalise` is set.
+
+    The experts lie in `groups` equal runs, and are chosen from the `kept_groups` with the best expert, or
+    with `sigmoid` those whose two best add up to the most.
 
     Last, each weight is multiplied by its expert's number in `factors`.
     """
@@ -407,7 +425,8 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
         case Norm() | Linear() | Rope() | Mix() | Draft():
             return (operator.x,)
         case Attend():
-            return _given(operator.query, operator.key, operator.value, operator.gate, operator.blocks)
+            others = operator.value, *(operator.turned or ()), operator.gate, operator.blocks
+            return _given(operator.query, operator.key, *others)
         case Index():
             return operator.query, operator.key
         case Spread():

@@ -28,13 +28,18 @@ _MOST_QUERIES = 32  # of a task, so that they stay in L1 beside a page
 _APPENDED_ROWS = 32  # of a task: their keys share cache lines
 
 
+def is_listed(attend: Attend) -> bool:
+    """Whether sparse_attention.py serves it."""
+    return attend.blocks is not None or attend.turned is not None
+
+
 def choose_tile(attend: Attend, threads: int) -> tuple[int, int]:
     """A task's rows and heads. A group is split only as far as one token needs to keep all threads busy."""
     group = attend.heads // attend.kv_heads
     most = min(_MOST_QUERIES, (OWN_BYTES - LIST_BYTES) // (SUMS_AT + 8 * cached_head_dim(attend)))
     divisors = [n for n in range(1, min(group, most) + 1) if not group % n]
     heads = max((n for n in divisors if attend.heads // n >= threads), default=1)
-    return (most if attend.blocks is None else min(most, group)) // heads, heads
+    return (min(most, group) if is_listed(attend) else most) // heads, heads
 
 
 @native
@@ -54,6 +59,9 @@ def append(o: Any, task: int, own: int) -> None:
         place, offset = row_at(cache["batch"] + row * ROW_BYTES), 4 * size * (row * cache["kv_heads"] + head)
         index, within = divmod(place["position"], PAGE_TOKENS)
         page = head_page(cache, place["sequence"], index, head)
+        if cache["turned_dim"]:
+            _append_latent(cache, o["y"] + offset, o["z"] + 4 * row * cache["turned_dim"], page, within, own)
+            continue
         if cache["bits"] < 16:
             _append_codes(cache, o["y"] + offset, o["z"] + offset, page, within, own)
             continue
@@ -65,6 +73,16 @@ def append(o: Any, task: int, own: int) -> None:
             to_halves(o["y"] + offset, own, size)
             for i in range(size):
                 shorts_at(page)[i * PAGE_TOKENS + within] = shorts_at(own)[i]
+
+
+@native
+def _append_latent(cache: Any, latent: int, turned: int, page: int, within: int, own: int) -> None:
+    copy_floats(latent, own, cache["head_dim"])
+    copy_floats(turned, own + 4 * cache["head_dim"], cache["turned_dim"])
+    if cache["bits"] < 16:
+        quantise(own, cache["padded_dim"], cache["bits"], page + cache["row_bytes"] * within)
+    else:
+        to_halves(own, page + cache["row_bytes"] * within, cache["padded_dim"])
 
 
 @native
@@ -140,7 +158,7 @@ def begin_query(o: Any, cache: Any, query: int, head: int, record: int) -> None:
     clear_floats(record, SUMS_AT // 4 + 2 * padded)
     for i in range(cache["head_dim"]):
         floats_at(record + SUMS_AT)[padded + i] = floats_at(query)[i] * scale
-    if cache["bits"] < 16:
+    if cache["bits"] < 16 and not cache["turned_dim"]:
         hadamard(record + SUMS_AT + 4 * padded, padded)
     floats_at(record + PEAK_AT)[0] = floats_at(o["vector"])[head] if o["vector"] else -np.inf
     floats_at(record + TOTALS_AT)[0] = 1 if o["vector"] else 0

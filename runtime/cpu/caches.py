@@ -12,7 +12,7 @@ from strata_compile.formats.graph.caches import (
     recent_rows,
 )
 from strata_compile.formats.kv_types import KV_BITS, kv_bytes
-from strata_compile.runtime.cpu.attention import choose_tile
+from strata_compile.runtime.cpu.attention import choose_tile, is_listed
 from strata_compile.runtime.cpu.compiler import load_attention, load_delta, load_sparse
 from strata_compile.runtime.cpu.instructions import CACHE, DELTA, INDEX, RECALL, RING
 from strata_compile.runtime.cpu.store import HostStore
@@ -31,9 +31,13 @@ class SequenceCaches:
         self._passing = space.array(passing, np.uint8).ctypes.data
 
     def of_attention(self, attend: op.Attend, threads: int) -> int:
-        path, is_sparse = self._space.path, attend.blocks is not None
+        path, is_sparse = self._space.path, is_listed(attend)
         kv_type, padded_dim = attend.kv_type, cached_head_dim(attend)
-        kernel = load_sparse(path, kv_type).attend if is_sparse else load_attention(path, kv_type)[0]
+        kernel = (
+            load_sparse(path, kv_type, latent=bool(attend.turned)).attend
+            if is_sparse
+            else load_attention(path, kv_type)[0]
+        )
         form = (
             KV_BITS[kv_type],
             kv_bytes(kv_type, padded_dim),
@@ -43,7 +47,15 @@ class SequenceCaches:
         sight = attend.window or self._store.bounds.longest, is_sparse, attend.block_tokens.bit_length() - 1
         tile = choose_tile(attend, threads)
         return self._space.record(
-            CACHE, kernel, *self._paged(attend), self._passing, *heads, *sight, *tile, *form
+            CACHE,
+            kernel,
+            *self._paged(attend),
+            self._passing,
+            *heads,
+            *sight,
+            attend.turned_dim,
+            *tile,
+            *form,
         )
 
     def of_index(self, index: op.Index) -> int:

@@ -76,8 +76,8 @@ def load_delta(path: CpuPath) -> tuple[int, Any]:
 
 
 @cache
-def load_sparse(path: CpuPath, kv_type: KvType = "f16") -> SparseKernels:
-    engine = _load(path, ("sparse", kv_type), lambda: generate_sparse(path, kv_type))
+def load_sparse(path: CpuPath, kv_type: KvType = "f16", *, latent: bool = False) -> SparseKernels:
+    engine = _load(path, ("sparse", kv_type, latent), lambda: generate_sparse(path, kv_type, latent=latent))
     return SparseKernels(engine.get_function_address("score"), engine.get_function_address("attend"), engine)
 
 

@@ -18,8 +18,8 @@ NORM = 2  # in runs of `size`, by `vector`, with `constant` as epsilon
 ANGLES = 3  # the cosines and sines of the batch's rows `x`, from the float64 `vector`, times `constant`
 ROPE = 4  # x in heads of `size`, by the `count` pairs of angles y; `flag` if pairs are adjacent
 ADD, MULTIPLY, SCALE, SIGMOID, SILU = range(5, 10)
-ROUTE = 10  # from `size` logits x, with the ids going to `y`; `flag` to normalise, and `weights` as factors
-PREPARE = 11  # the `size` floats of x for the matrix, listing where they are in `y`
+ROUTE = 10  # from `size` logits x in the best `z` of `count` groups, to the ids y; `flag` to normalise
+PREPARE = 11  # the `size` floats of x for the matrix, in each of `count` runs, listing where they are in `y`
 COMBINE = 12  # `count` rows x of experts, by the weights y
 WEIGH = 13  # each run of `size` in x, times its number in y
 REMEMBER = 14  # a Delta's, a Recall's or a Draft's inputs, to the ring of the row's sequence
@@ -33,11 +33,13 @@ CACHE_KEYS, CHOOSE = 21, 22  # an Index's keys y and queries x, with `constant` 
 PREVIOUS = 28  # a Draft's rows, from x and the ring
 PLACE = 29  # `size` floats of x, whose rows have `count`; through the norm `vector` if there is one
 CLAMP, CAP, SOFTPLUS, GELU = range(30, 34)
-ROUTE_BY_SIGMOID = 34  # as ROUTE, with the bias `vector`, among the best `z` of `count` groups
+ROUTE_BY_SIGMOID = 34  # as ROUTE, with the bias `vector`. Both take `weights` as factors
 # These have tasks of their own.
-LINEAR = 23  # of the prepared inputs that `x` lists
-APPEND = 24  # keys y and values z to the cache
-ATTEND = 25  # queries x, with `vector` as sinks and `constant` as scale; if sparse, to up to `count` blocks y
+LINEAR = 23  # of the prepared inputs that `x` lists, in `count` runs
+APPEND = 24  # keys y and values z to the cache, or if it is latent, turned keys z
+ATTEND = (
+    25  # queries x and turned ones z, to up to `count` blocks y; `vector` has sinks, `constant` the scale
+)
 EXPERTS = 26  # of layer `count`, from x and the ids y
 RECUR = 27  # a Delta's `count` heads of `size`, and its norm as NORM has it; `flag` for a prompt
 
@@ -71,8 +73,9 @@ CACHE = np.dtype(
         *("passing", "kv_heads"),
         "group",  # query heads for each KV head
         "window",
-        "is_sparse",  # an Index chooses its blocks,
+        "is_sparse",  # its keys are rows, since it is latent or an Index chooses its blocks,
         "block_shift",  # whose tokens are this power of two
+        "turned_dim",  # those numbers come last in a latent key
         "tile_rows",  # a task has so many rows,
         "tile_heads",  # and so many heads of one group
         "bits",  # of a cached number, or of its code

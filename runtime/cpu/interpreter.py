@@ -102,9 +102,8 @@ def _linear(o: Any, task: int, following: int, own: int) -> None:
         min(MOST_INPUTS, o["rows"] - first),
         matrix["biases"] + 4 * column if matrix["biases"] else 0,
     )
-    multiply(
-        matrix, _strip(o, matrix, strip), ahead, biases, o["x"] + 8 * first, count, own, own + SUMS_BYTES
-    )
+    inputs = o["x"] + 8 * (strip * o["count"] // matrix["strips"] * o["rows"] + first)
+    multiply(matrix, _strip(o, matrix, strip), ahead, biases, inputs, count, own, own + SUMS_BYTES)
     for n in range(count):
         out = o["out"] + 4 * ((first + n) * o["width"] + column)
         copy_floats(own + 4 * STRIP_ROWS * n, out, min(STRIP_ROWS, o["width"] - column))
@@ -137,7 +136,9 @@ def _run_row(o: Any, row: int, own: int) -> None:
     elif kind in (kinds.ROUTE, kinds.ROUTE_BY_SIGMOID):
         route(o, row, own)
     elif kind == kinds.PREPARE:
-        prepare_row(matrix_at(o["matrix"]), o["x"] + 4 * row * size, row, o["out"], o["y"])
+        for run in range(o["count"]):
+            x = o["x"] + 4 * (row * size + run * size // o["count"])
+            prepare_row(matrix_at(o["matrix"]), x, run * o["rows"] + row, o["out"], o["y"])
     elif kind == kinds.COMBINE:
         pair = row * o["count"]
         _combine(o, floats_at(o["x"] + 4 * pair * width), floats_at(o["y"] + 4 * pair), floats_at(out))

@@ -18,6 +18,7 @@ from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.quant import TYPES_BY_NAME
 from strata_compile.runtime.cpu import delta, draft, index, recall, sparse_attention, streams
 from strata_compile.runtime.cpu import instructions as kinds
+from strata_compile.runtime.cpu.attention import is_listed
 from strata_compile.runtime.cpu.caches import SequenceCaches
 from strata_compile.runtime.cpu.entries import address_of, first_call
 from strata_compile.runtime.cpu.generator import part_bytes
@@ -71,8 +72,11 @@ class Lowered:
         self._space = space = Workspace(dense, rows)
         self._records: list[NDArray[Any]] = []
         self._values: dict[op.Value, int] = {}  # the addresses of those that are still to be read
-        self._prepared: tuple[op.Value, str] | None = None  # the value and type that `_inputs` lists
-        self._inputs, self._prepared_buffer = space.array((rows,), np.int64).ctypes.data, space.take(0)
+        self._prepared: tuple[op.Value, str, int] | None = (
+            None  # the value, type and runs that `_inputs` lists
+        )
+        runs = max(each.runs for each in graph.operators if isinstance(each, op.Linear))
+        self._inputs, self._prepared_buffer = space.array((runs, rows), np.int64).ctypes.data, space.take(0)
 
         routes = [each for each in graph.operators if isinstance(each, op.Route)]
         self._routes = {route.ids: rank for rank, route in enumerate(routes)}
@@ -145,11 +149,22 @@ class Lowered:
                 emit(kinds.NORM, size=o.weight.shape[0], vector=space.vector(o.weight), constant=o.epsilon)
             case op.Linear():
                 matrix = space.matrix(o.weight, o.bias)
-                if self._prepared != (o.x, o.weight.type):  # or the Linear before it has done just that
-                    prepared = self._prepare_anew(o.weight)
-                    emit(kinds.PREPARE, out=prepared, y=self._inputs, size=widths[o.x], matrix=matrix)
-                    self._prepared = o.x, o.weight.type
-                emit(kinds.LINEAR, matrix=matrix, **self._product(o.weight))
+                if self._prepared != (
+                    o.x,
+                    o.weight.type,
+                    o.runs,
+                ):  # or the Linear before it has done just that
+                    prepared = self._prepare_anew(o.weight, o.runs)
+                    emit(
+                        kinds.PREPARE,
+                        out=prepared,
+                        y=self._inputs,
+                        size=widths[o.x],
+                        count=o.runs,
+                        matrix=matrix,
+                    )
+                    self._prepared = o.x, o.weight.type, o.runs
+                emit(kinds.LINEAR, matrix=matrix, **self._product(o.weight, o.runs))
             case op.Rope():
                 rotation, angles = self._graph.rotations[o.rotation], self._angles[o.rotation]
                 pairs = len(rotation.frequencies)
@@ -237,21 +252,21 @@ class Lowered:
             weights=self.ngram_rows.ctypes.data,
         )
 
-    def _lower_attend(
-        self, attend: op.Attend, emit: _Emit, width: int, value: int, *gate_and_blocks: int
-    ) -> None:
+    def _lower_attend(self, attend: op.Attend, emit: _Emit, width: int, third: int, *later: int) -> None:
+        """The last of its inputs: the values, or the turned queries, and whatever follows them."""
         space, record = self._space, self._caches.of_attention(attend, self._threads)
         if attend.value_epsilon is None:
-            emit(kinds.APPEND, cache=record)
+            emit(kinds.APPEND, cache=record, z=later[0] if attend.turned else third)
         else:
-            ones, wide = space.keep(np.ones(attend.head_dim, np.float32)), self._graph.widths[attend.value]
+            ones, wide = space.keep(np.ones(attend.head_dim, np.float32)), self._graph.widths[attend.key]
             norm = {"size": attend.head_dim, "vector": ones, "constant": attend.value_epsilon}
-            emit(kinds.NORM, out=(normed := space.take(4 * wide)), width=wide, x=value, **norm)
+            emit(kinds.NORM, out=(normed := space.take(4 * wide)), width=wide, x=third, **norm)
             emit(kinds.APPEND, cache=record, z=normed)
             space.give_back(normed)
         fields = {"cache": record, "vector": space.vector(attend.sinks), "constant": attend.scale}
         if attend.blocks is not None:
-            fields |= {"y": gate_and_blocks[-1], "count": self._graph.widths[attend.blocks]}
+            fields |= {"y": later[-1], "count": self._graph.widths[attend.blocks]}
+        if is_listed(attend):
             fields["function"] = _load(sparse_attention.run_task)
         if attend.gate is None:
             emit(kinds.ATTEND, **fields)
@@ -259,7 +274,7 @@ class Lowered:
         gates = self._graph.widths[attend.gate]
         attended, shares = space.take(4 * width), space.take(4 * gates)
         emit(kinds.ATTEND, out=attended, **fields)
-        emit(_MAPS[attend.gating], out=shares, width=gates, x=gate_and_blocks[0])
+        emit(_MAPS[attend.gating], out=shares, width=gates, x=later[0])
         emit(kinds.MULTIPLY if gates == width else kinds.WEIGH, x=attended, y=shares, size=width // gates)
         space.give_back(attended, shares)
 
@@ -279,16 +294,21 @@ class Lowered:
         task(kinds.MERGE, x=normed, y=gates, z=shares, size=wide, vector=space.vector(mix.inject))
         space.give_back(normed, low, active, gates)
 
-    def _prepare_anew(self, weight: op.Weight) -> int:
+    def _prepare_anew(self, weight: op.Weight, runs: int = 1) -> int:
         """A buffer for that matrix's prepared inputs, in place of the last."""
         self._space.give_back(self._prepared_buffer)
-        row_bytes = weight.shape[1] // PART_WEIGHTS * part_bytes(CODINGS[weight.type])
+        row_bytes = runs * weight.shape[1] // PART_WEIGHTS * part_bytes(CODINGS[weight.type])
         self._prepared, self._prepared_buffer = None, self._space.take(row_bytes)
         return self._prepared_buffer
 
-    def _product(self, weight: op.Weight) -> dict[str, int]:
+    def _product(self, weight: op.Weight, runs: int = 1) -> dict[str, int]:
         space = self._space
-        return {"x": self._inputs, "weights": space.blocks(weight), "last_strip": space.last_strip(weight)}
+        return {
+            "x": self._inputs,
+            "count": runs,
+            "weights": space.blocks(weight),
+            "last_strip": space.last_strip(weight),
+        }
 
     def _emit(self, kind: int, **fields: float) -> None:
         record = np.zeros(1, INSTRUCTION)

@@ -16,14 +16,13 @@ def route(o: Any, row: int, scratch: int) -> None:
     top_k, experts, total = o["width"], o["size"], np.float32(0)
     logits, ids = floats_at(o["x"] + 4 * row * experts), ints_at(o["y"] + 4 * row * top_k)
     weights = floats_at(o["out"] + 4 * row * top_k)
+    _find_best(_scores(o, logits, scratch), experts, ids, top_k)
     if o["kind"] == ROUTE_BY_SIGMOID:
-        _find_best(_scores(o, logits, scratch), experts, ids, top_k)
         for k in range(top_k):
             weights[k] = _sigmoid(logits[ids[k]])
             total += weights[k]
         total = total + _EPSILON if o["flag"] else _ONE
     else:
-        _find_best(logits, experts, ids, top_k)
         peak = logits[ids[0]]
         for n in range(top_k if o["flag"] else experts):
             total += exp(logits[ids[n] if o["flag"] else n] - peak)
@@ -37,17 +36,19 @@ def route(o: Any, row: int, scratch: int) -> None:
 
 @native
 def _scores(o: Any, logits: Any, scratch: int) -> Any:
-    """What a choice by sigmoids goes by. Outside the groups that are kept, it is minus infinity."""
+    """What the choice goes by. Outside the groups that are kept, it is minus infinity."""
     experts, groups, scores = o["size"], o["count"], floats_at(scratch)
+    by_sigmoid = o["kind"] == ROUTE_BY_SIGMOID
     for expert in range(experts):
-        scores[expert] = _sigmoid(logits[expert]) + (floats_at(o["vector"])[expert] if o["vector"] else 0)
+        score = _sigmoid(logits[expert]) if by_sigmoid else logits[expert]
+        scores[expert] = score + (floats_at(o["vector"])[expert] if o["vector"] else 0)
     if o["z"] < groups:
         size, sums = experts // groups, floats_at(scratch + 4 * experts)
         best = ints_at(scratch + 4 * (experts + groups))
         for group in range(groups):
             members = floats_at(scratch + 4 * group * size)
             _find_best(members, size, best, 2)
-            sums[group] = members[best[0]] + members[best[1]]
+            sums[group] = members[best[0]] + (members[best[1]] if by_sigmoid else 0)
         _find_best(sums, groups, best, groups)
         for place in range(o["z"], groups):
             for expert in range(best[place] * size, (best[place] + 1) * size):

@@ -1,4 +1,4 @@
-"""Attention's task where an Index has chosen the blocks. The kernel reads their rows where they lie."""
+"""Attention's task for latents, or for chosen blocks. The kernel reads their rows where they lie."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from strata_compile.runtime.cpu.attention import begin_query, finish_query, head
 from strata_compile.runtime.cpu.attention_kernel import SUMS_AT
 from strata_compile.runtime.cpu.entries import callback
 from strata_compile.runtime.cpu.instructions import ROW_BYTES, cache_at, instruction_at, row_at
-from strata_compile.runtime.cpu.native import call, ints_at, longs_at, native
+from strata_compile.runtime.cpu.native import call, floats_at, ints_at, longs_at, native
 from strata_compile.runtime.cpu.sparse_kernels import LIST_BYTES
 from strata_compile.runtime.cpu.tasks import NO_TASK
 
@@ -41,16 +41,19 @@ def _attend(o: Any, cache: Any, row: int, head: int, heads: int, own: int) -> No
     )
     for n in range(heads):
         begin_query(o, cache, o["x"] + offset + 4 * n * size, head + n, records + n * record_bytes)
+        turned = floats_at(o["z"] + 4 * (row * cache["group"] + head + n) * cache["turned_dim"])
+        for i in range(cache["turned_dim"]):
+            floats_at(records + n * record_bytes + SUMS_AT)[padded + size + i] = turned[i] * o["constant"]
 
     place, blocks = row_at(cache["batch"] + row * ROW_BYTES), ints_at(o["y"] + 4 * row * o["count"])
     whole, kv_head, listed = place["position"] + 1 >> shift, head // cache["group"], longs_at(own)
-    chosen = min(whole, o["count"])
+    chosen = min(whole, o["count"]) if o["count"] else whole
     seen = place["position"] + 1 - (whole - chosen << shift)
     for start in range(-PAGE_TOKENS, seen, PAGE_TOKENS):  # the list runs ahead, for the prefetches
         for n in range(PAGE_TOKENS):
             at = min(start + PAGE_TOKENS + n, seen - 1)
             slot = at >> shift
-            position = at + ((blocks[slot] if slot < chosen else whole) - slot << shift)
+            position = at + ((blocks[slot] if slot < chosen else whole) - slot << shift) if o["count"] else at
             page = head_page(cache, place["sequence"], position // PAGE_TOKENS, kv_head)
             listed[n] = listed[PAGE_TOKENS + n]
             listed[PAGE_TOKENS + n] = page + cache["row_bytes"] * (position % PAGE_TOKENS)

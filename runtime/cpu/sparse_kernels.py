@@ -5,7 +5,8 @@ score(queries, tiles, keys, ahead, count, padded_dim, scores)
     for up to three more keys. Meanwhile it prefetches as many from `ahead`.
 attend(queries, count, listed, head_dim, padded_dim, 0, end)
     As in attention_kernel.py, over the first `end` of PAGE_TOKENS keys whose addresses are listed. As many
-    more follow in the list, to be prefetched. A key's value lies PAGE_TOKENS rows after it.
+    more follow in the list, to be prefetched. A key's value lies PAGE_TOKENS rows after it, or is the key
+    itself if that is latent.
 
 A key is a row, as in cached_heads.py, so that a block takes few cache lines. An Index's are float16. Its
 product with a query is thus summed across lanes, in an order that does not depend on the tile.
@@ -28,14 +29,14 @@ SCORED_HEADS = 4
 LIST_BYTES = 2 * PAGE_TOKENS * 8
 
 
-def generate_sparse(path: CpuPath, kv_type: KvType) -> str:
+def generate_sparse(path: CpuPath, kv_type: KvType, *, latent: bool = False) -> str:
     module = ir.Module("sparse")
     with Vectors.function(
         module, "score", (ADDRESS, I64, ADDRESS, ADDRESS, I64, I64, ADDRESS), path
     ) as vectors:
         _Score(vectors, *vectors.ir.function.args).emit()
     with Vectors.function(module, "attend", _AttendListed.arguments, path) as vectors:
-        _AttendListed(vectors, kv_type, *vectors.ir.function.args).emit()
+        (_AttendLatents if latent else _AttendListed)(vectors, kv_type, *vectors.ir.function.args).emit()
     return str(module)
 
 
@@ -96,6 +97,11 @@ class _AttendListed(AttendKernel):
 
     def _value_of(self, key: Value) -> Value:
         return self._v.at(key, self._heads.row_bytes, PAGE_TOKENS)
+
+
+class _AttendLatents(_AttendListed):
+    def _value_of(self, key: Value) -> Value:
+        return key
 
 
 def _keys_at_once(v: Vectors) -> int:

@@ -15,6 +15,7 @@ INLINE void put_in_order(Head& head) {
 }
 
 INLINE void hadamard(Head& head) {
+    if constexpr (LATENT) return;
     constexpr int SIZE = CACHED_DIM & -CACHED_DIM;
     constexpr float FACTOR = SIZE == 64 ? 0.125f : SIZE == 128 ? 0.088388348f : SIZE == 256 ? 0.0625f : 0.044194174f;  // 1 / √SIZE
     const auto number = [&](int i) -> float& { return head.numbers[i / 2][i % 2]; };

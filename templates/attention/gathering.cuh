@@ -1,5 +1,5 @@
 // Attention after `append`, in which a block's lines are one row's heads, and it gathers its own tiles. That serves
-// for the blocks that an index chose, where no two rows see the same tokens, and for heads too wide for decode.cuh.
+// for the blocks that an index chose, where no two rows see the same tokens, and for heads that are latent or too wide for decode.cuh.
 // The grid is (slices, runs of 16 heads, rows). With SLICED it leaves its slice for `merge`, and otherwise there is just one.
 
 constexpr int HEAD_BLOCKS = ceil_div(GROUP, WARP_LINES);
@@ -31,7 +31,6 @@ INLINE void attend_gathering(const Arguments& a) {
     // Lane n has the position and the address of token n's key.
     int first = span.start + blockIdx.x * KEYS, next_position = position_in(first + stride), position = position_in(first);
     size_t place = place_of(position);
-    TileCopy key_copy, value_copy;
     const auto gather_tile = [&](TileCopy& copy, uint4* target, int side) {
         const auto source = [&](int at) { return (const uint4*)__shfl_sync(ALL_LANES, place, at / STORED_CHUNKS) + (side * SIDE_CHUNKS + at % STORED_CHUNKS); };
         copy.start<true>(target, KEYS, source, [&](int token) { return __shfl_sync(ALL_LANES, position, token); });
@@ -41,24 +40,32 @@ INLINE void attend_gathering(const Arguments& a) {
         const int line = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
         copy_chunk(queries + spread(line, chunk), a.queries + (r * HEADS + first_head + min(line, heads - 1)) * HEAD_CHUNKS + chunk);
     }
-    gather_tile(key_copy, keys, 0), commit_copies();
-    gather_tile(value_copy, values, 1), commit_copies();
 
     Lines lines;
+    const auto mask = [&](int start) {
+        if (start + KEYS > span.end || (WINDOW_LENGTH && start < span.oldest)) lines.mask([&](int) { return span.end - 1 - start; });
+    };
+    const auto advance = [&](int start) { position = next_position, place = place_of(position), next_position = position_in(start + 2 * stride); };
+    if constexpr (LATENT) {
+        take_latents(lines, queries, keys, first, stride, span.end, [&](TileCopy& copy, uint4* target, int at) { gather_tile(copy, target, 0), advance(at); }, mask);
+    } else {
+        TileCopy key_copy, value_copy;
+        gather_tile(key_copy, keys, 0), commit_copies();
+        gather_tile(value_copy, values, 1), commit_copies();
 #pragma unroll 1
-    for (; first < span.end; first += stride) {
-        const bool more = first + stride < span.end;
-        position = next_position, place = place_of(position), next_position = position_in(first + 2 * stride);
-        await_copies<1>(), key_copy.finish(keys), sync_parts();
-        lines.score(queries, keys), sync_parts();
-        if (more) gather_tile(key_copy, keys, 0);
-        commit_copies();
-        if (first + KEYS > span.end || (WINDOW_LENGTH && first < span.oldest)) lines.mask([&](int) { return span.end - 1 - first; });
-        lines.weigh();
-        await_copies<1>(), value_copy.finish(values), sync_parts();
-        lines.add_values(values), sync_parts();
-        if (more) gather_tile(value_copy, values, 1);
-        commit_copies();
+        for (; first < span.end; first += stride) {
+            const bool more = first + stride < span.end;
+            advance(first);
+            await_copies<1>(), key_copy.finish(keys), sync_parts();
+            lines.score(queries, keys), sync_parts();
+            if (more) gather_tile(key_copy, keys, 0);
+            commit_copies();
+            mask(first), lines.weigh();
+            await_copies<1>(), value_copy.finish(values), sync_parts();
+            lines.add_values(values), sync_parts();
+            if (more) gather_tile(value_copy, values, 1);
+            commit_copies();
+        }
     }
 
 #pragma unroll

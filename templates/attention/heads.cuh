@@ -1,6 +1,6 @@
 // Makes a projected head a query, a key or a value: normalised, rotated and in float16. A warp has one head.
 
-constexpr int LANE_PAIRS = CACHED_DIM / 2 / WARP;
+constexpr int LANE_PAIRS = CACHED_DIM / 2 / WARP, TURNED_LANE_PAIRS = TURNED_DIM / 2 / WARP;
 
 // The cosine and sine for each of a lane's pairs.
 struct Turns {
@@ -26,25 +26,26 @@ struct Head {
     }
 
     // Zeros from null.
-    INLINE void load(const float* head) {
+    INLINE void load(const float* head, const float* turned = nullptr) {
 #pragma unroll
         for (int i = 0; i < 2 * LANE_PAIRS; i++) {
             const int at = place(i / 2, i % 2);
-            numbers[i / 2][i % 2] = head && (HEAD_DIM == CACHED_DIM || at < HEAD_DIM) ? __ldcg(head + at) : 0;
+            if (i / 2 < TURNED_LANE_PAIRS) numbers[i / 2][i % 2] = turned ? __ldcg(turned + at) : 0;
+            else numbers[i / 2][i % 2] = head && (HEAD_DIM == VALUE_DIM || at < HEAD_DIM) ? __ldcg(head + at - TURNED_DIM) : 0;
         }
     }
 
     INLINE float norm_factor(float epsilon) const {
         float squares = 0;
 #pragma unroll
-        for (int i = 0; i < LANE_PAIRS; i++) squares = fmaf(numbers[i][0], numbers[i][0], fmaf(numbers[i][1], numbers[i][1], squares));
+        for (int i = TURNED_LANE_PAIRS; i < LANE_PAIRS; i++) squares = fmaf(numbers[i][0], numbers[i][0], fmaf(numbers[i][1], numbers[i][1], squares));
         return rsqrtf(fmaf(lanes_float_sum<WARP>(squares), 1.0f / HEAD_DIM, epsilon));
     }
 
     INLINE void normalise(const Head& weights, float epsilon) {
         const float factor = norm_factor(epsilon);
 #pragma unroll
-        for (int i = 0; i < 2 * LANE_PAIRS; i++) numbers[i / 2][i % 2] *= factor * weights.numbers[i / 2][i % 2];
+        for (int i = 2 * TURNED_LANE_PAIRS; i < 2 * LANE_PAIRS; i++) numbers[i / 2][i % 2] *= factor * weights.numbers[i / 2][i % 2];
     }
 
     INLINE void turn(const Turns& turns) {

@@ -2,7 +2,7 @@
 // heads, so a group shares each tile. A warp has WARP_TILES × 16 lines. Where a head is too wide for one, PARTS
 // warps have the same lines and scores, and each sums its own part of the values.
 
-constexpr int WARP_LINES = WARP_TILES * 16, PART_DIM = CACHED_DIM / PARTS;
+constexpr int WARP_LINES = WARP_TILES * 16, PART_DIM = VALUE_DIM / PARTS;
 
 // Chunks change places within runs of eight, so that eight rows' lie in different banks.
 INLINE int spread(int row, int chunk) { return row * HEAD_CHUNKS + (chunk ^ row & 7); }
@@ -92,7 +92,7 @@ struct Lines {
 #pragma unroll
             for (int chunk = 0; chunk < PART_DIM / 8; chunk += 2) {
                 unsigned v[4];
-                load_matrices<true>(v, values + first_number() / 8 + 8 * n * HEAD_CHUNKS, spread(lane % 16, chunk + lane / 16));
+                load_matrices<true>(v, values + (TURNED_DIM + first_number()) / 8 + 8 * n * HEAD_CHUNKS, spread(lane % 16, chunk + lane / 16));
 #pragma unroll
                 for (int tile = 0; tile < WARP_TILES; tile++)
                     add_products(sums[tile][chunk], weights[tile], v[0], v[1]), add_products(sums[tile][chunk + 1], weights[tile], v[2], v[3]);
@@ -107,7 +107,7 @@ struct Lines {
         const size_t at = row * (ceil_div(HEADS * HEAD_DIM, WARP) * WARP) + head * HEAD_DIM + first_number() + threadIdx.x % 4 * 2;
 #pragma unroll
         for (int n = 0; n < (PARTS > 1 ? PART_DIM : HEAD_DIM) / 8; n++) {
-            if (PARTS > 1 && HEAD_DIM < CACHED_DIM && first_number() + 8 * n >= HEAD_DIM) continue;
+            if (PARTS > 1 && HEAD_DIM < VALUE_DIM && first_number() + 8 * n >= HEAD_DIM) continue;
             float2 factors = {factor, factor};
             if constexpr (HAS_NUMBER_GATES) {
                 const float2 gate = __ldcg((const float2*)(a.gate + at + 8 * n));

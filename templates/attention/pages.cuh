@@ -1,5 +1,5 @@
 // The KV cache. A layer's part of a page is [KV_HEADS, keys and values, PAGE_TOKENS] heads. In a quantised type a head
-// there is only its codes, and the scales of all PAGE_TOKENS follow them.
+// there is only its codes, and the scales of all PAGE_TOKENS follow them. Latent attention has no values there.
 
 constexpr int STORED_CHUNKS = HEAD_CHUNKS * KV_BITS / 16, HEAD_SCALES = KV_BITS < 16 ? CACHED_DIM / 32 : 0;
 constexpr int GROUP = HEADS / KV_HEADS, SIDE_CHUNKS = PAGE_TOKENS * STORED_CHUNKS + PAGE_TOKENS * HEAD_SCALES / 8;

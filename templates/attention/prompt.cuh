@@ -22,30 +22,39 @@ INLINE void attend_prompt(const Arguments& a) {
         const int line = at / HEAD_CHUNKS, chunk = at % HEAD_CHUNKS;
         copy_chunk(queries + spread(line, chunk), a.queries + (size_t(segment.first_row + token_of(line)) * HEADS + head_of(line)) * HEAD_CHUNKS + chunk);
     }
-    int first = oldest_seen_from(earliest) / KEYS * KEYS;
-    const uint4* tile = key_in(a, page_of(a, segment.sequence, first), kv_head, first);
-    TileCopy copy;
-    const auto copy_tile = [&](uint4* target, const uint4* source, int start) {
-        copy.start<false>(target, end - start, [&](int at) { return source + at; }, [&](int token) { return start + token; });
-        commit_copies();
-    };
-    copy_tile(keys, tile, first);
-
     Lines lines;
+    int first = oldest_seen_from(earliest) / KEYS * KEYS;
+    const auto mask = [&](int start) {
+        if (start + KEYS > earliest + 1 || start < oldest_seen_from(end - 1)) lines.mask([&](int line) { return segment.position + token_of(line) - start; });
+    };
+    const auto start_copy = [&](TileCopy& copy, uint4* target, const uint4* source, int start) {
+        copy.start<false>(target, end - start, [&](int at) { return source + at; }, [&](int token) { return start + token; });
+    };
+    Page next_page = page_of(a, segment.sequence, first);
+    if constexpr (LATENT) {
+        const auto start = [&](TileCopy& copy, uint4* target, int at) {
+            start_copy(copy, target, key_in(a, next_page, 0, at), at);
+            next_page = page_of(a, segment.sequence, min(at + KEYS, end - 1));
+        };
+        take_latents(lines, queries, keys, first, KEYS, end, start, mask);
+    } else {
+        const uint4* tile = key_in(a, next_page, kv_head, first);
+        TileCopy copy;
+        start_copy(copy, keys, tile, first), commit_copies();
 #pragma unroll 1
-    for (; first < end; first += KEYS) {
-        const Page next_page = page_of(a, segment.sequence, min(first + KEYS, end - 1));
-        await_copies<0>(), copy.finish(keys);
-        __syncthreads();
-        copy_tile(values, tile + SIDE_CHUNKS, first);
-        lines.score(queries, keys);
-        if (first + KEYS > earliest + 1 || first < oldest_seen_from(end - 1)) lines.mask([&](int line) { return segment.position + token_of(line) - first; });
-        await_copies<0>(), copy.finish(values);
-        __syncthreads();
-        tile = key_in(a, next_page, kv_head, first + KEYS);
-        if (first + KEYS < end) copy_tile(keys, tile, first + KEYS);
-        lines.weigh();
-        lines.add_values(values);
+        for (; first < end; first += KEYS) {
+            next_page = page_of(a, segment.sequence, min(first + KEYS, end - 1));
+            await_copies<0>(), copy.finish(keys);
+            __syncthreads();
+            start_copy(copy, values, tile + SIDE_CHUNKS, first), commit_copies();
+            lines.score(queries, keys), mask(first);
+            await_copies<0>(), copy.finish(values);
+            __syncthreads();
+            tile = key_in(a, next_page, kv_head, first + KEYS);
+            if (first + KEYS < end) start_copy(copy, keys, tile, first + KEYS), commit_copies();
+            lines.weigh();
+            lines.add_values(values);
+        }
     }
 
 #pragma unroll

@@ -1,6 +1,6 @@
 // For a few rows, the tokens that a row sees are dealt out to *slices*, a pass at a time. Its position alone decides how.
 
-constexpr int TILE_TOKENS = 16, HEAD_QUADS = CACHED_DIM / 4;
+constexpr int TILE_TOKENS = 16, HEAD_QUADS = VALUE_DIM / 4;
 
 // Of a tile, lane 4g + t has the keys of two tokens, and the values of the four whose scores it gets.
 INLINE int key_token(int i) { return 8 * i + threadIdx.x % WARP / 4; }

@@ -15,8 +15,11 @@ INLINE void keep_best_groups(unsigned (&keys)[LANE_LOGITS]) {
             const unsigned key = group_of(i) == group ? keys[i] : 0;
             second = max(second, min(first, key)), first = max(first, key);
         }
-        const unsigned best = lanes_max<WARP>(first), owner = lanes_max<WARP>(unsigned(first == best ? lane : 0));
-        sums[group] = key_of(float_of(best) + float_of(lanes_max<WARP>(lane == owner ? second : first)));
+        const unsigned best = sums[group] = lanes_max<WARP>(first);
+        if constexpr (BY_SIGMOID) {
+            const unsigned owner = lanes_max<WARP>(unsigned(first == best ? lane : 0));
+            sums[group] = key_of(float_of(best) + float_of(lanes_max<WARP>(lane == owner ? second : first)));
+        }
     }
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
@@ -67,10 +70,10 @@ INLINE void choose(const Arguments& a, const float* all_logits, size_t row) {
     }
     if (BY_SIGMOID) total = NORMALISE ? total + ROUTE_EPSILON : 1;
     else if (!NORMALISE) {
-        float rest = 0;
+        float own = 0;
 #pragma unroll
-        for (int i = 0; i < LANE_LOGITS; i++) rest += keys[i] ? fast_exp2((float_of(keys[i]) - peak) * LOG2_E) : 0;
-        total += lanes_float_sum<WARP>(rest);
+        for (int i = 0; i < LANE_LOGITS; i++) own += i * WARP + lane < EXPERTS ? fast_exp2((scores[i] - peak) * LOG2_E) : 0;
+        total = lanes_float_sum<WARP>(own);
     }
 #pragma unroll
     for (int i = 0; i < LANE_CHOICES; i++)

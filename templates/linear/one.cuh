@@ -13,7 +13,7 @@ template <class M, int INDEX> INLINE void multiply_one(const Arguments& a, Stran
     let_next_kernel_start();
 
     const float addend = own.strand == 0 ? own.addend(a, blockIdx.y) : 0;
-    x.load(a, blockIdx.y, shared.squares);
+    x.load(a, RUNS > 1 ? blockIdx.y * RUNS + own.row / (M::ROWS / RUNS) : blockIdx.y, shared.squares);
     x.write<M>(0, (char*)shared.input);
     __syncthreads();
     const float factor = WRITES_NORMED || threadIdx.x < WARP ? InputRow::factor(shared.squares) : 0;

@@ -10,10 +10,9 @@ template <class... Matrices> INLINE void prepare(const Arguments& a) {
     if (!BEFORE_WINDOW) let_next_kernel_start();
 
     x.load(a, row, squares);
-    if constexpr (sizeof...(Matrices) > 0) {
-        int i = 0;
-        (x.write<Matrices>(FLOAT_TERMS, a.inputs[i++] + row * INPUT_ROW_BYTES<Matrices>), ...);
-    }
+    int i = 0;
+    (x.write<Matrices>(FLOAT_TERMS, a.inputs[i++] + row * INPUT_ROW_BYTES<Matrices>), ...);
+    if constexpr (RUNS > 1) return;
     __syncthreads();
     const float factor = InputRow::factor(squares);
     if (threadIdx.x == 0) a.factors[row] = factor;

@@ -1,6 +1,7 @@
 // A row of x on its way into matrices. It is multiplied by the norm's weights, and the norm's *factor*, which needs
 // the whole row, is applied to the products. No sum's order depends on the number of threads.
 // With GATED it is silu(x) × up, or with BY_GELU gelu(x) × up, and × sigmoid(share) if there is one.
+// Where x has several RUNS, each counts as a row.
 
 constexpr int QUADS = COLUMNS / 4, THREAD_QUADS = ceil_div(QUADS, THREADS), ROW_PARTS = COLUMNS / 32;
 

@@ -152,7 +152,7 @@ def test_a_checkpoint_answers_as_transformers_does_and_says_if_it_runs_there(fam
     (checkpoint / "generation_config.json").write_text(json.dumps(settings))
     outcome = generate([build_for(checkpoint, tmp_path / "artifact", 16)], "--prompt", QUESTION)
     assert (outcome.status, outcome.stdout) == (0, tokenizer.decode(new, skip_special_tokens=True) + "\n")
-    said = "The dense part runs in transformers, which is slower, since .*deepseek_v3.*\n" * slower
+    said = "The dense part runs in transformers, which is slower, since .*kernels take.*\n" * slower
     assert re.fullmatch(said + CLOSING, outcome.stderr)
 
 

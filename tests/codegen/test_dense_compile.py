@@ -37,6 +37,7 @@ OTHER_HEADS = [
         experts=256, top_k=8, plain_layers=1,
     ),
     RandomModel(hidden=2816, heads=16, kv_heads=2, head_dim=512, windows=(None,), sandwiched=True),
+    RandomModel(heads=20, head_dim=512, windows=(None,), latent=True, adjacent=True, types=("Q8_0",) * 6),
 ]  # fmt: skip
 
 

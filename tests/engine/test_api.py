@@ -32,7 +32,7 @@ def model(talker):
         yield loaded
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *BY_SIGMOID, "gemma4"])
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *BY_SIGMOID, "gemma4", "deepseek2"])
 def test_every_family_answers_as_its_graph_does(tmp_path, architecture):
     talker = Talker(tmp_path, architecture)
     with engine.load(talker.artifact(), backend="cpu") as model:

@@ -44,6 +44,7 @@ M_ROPE = {
     "mrope_section": [3, 3, 2],
     "mrope_interleaved": True,
 }
+LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 STEP = {
     "hidden_size": HIDDEN,
     "intermediate_size": 96,
@@ -162,6 +163,23 @@ CASES = {
         {"global_head_dim": 64},
         ("--fuse-qkv",),
     ),
+    "deepseek2": (
+        "deepseek_v3",
+        LATENT
+        | {
+            "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+            "max_position_embeddings": 128,
+            "scoring_func": "sigmoid",
+        },
+        (),
+    ),
+    "deepseek2-softmax": (
+        "deepseek_v2",
+        LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0},
+        (),
+    ),
+    "deepseek2-flash": ("glm4_moe_lite", LATENT | {"n_group": 1, "first_k_dense_replace": 1}, ("--no-mtp",)),
+    "deepseek2-halves": ("deepseek_v3", LATENT | {"rope_interleave": False}, None),
     "step35": ("step3p5", STEP, ()),
 }
 
@@ -305,7 +323,7 @@ def test_a_converted_gguf_gives_transformers_logits(converted, backend, case):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("case", ["glm4moe", "minimax-m2", "laguna", "step35", "gemma4"])
+@pytest.mark.parametrize("case", ["glm4moe", "minimax-m2", "laguna", "step35", "gemma4", "deepseek2"])
 def test_a_gguf_in_q8_0_stays_within_the_error_of_int8(converted, backend, case):
     """Every token takes all experts, since int8 activations would tip the routers' choices."""
     file, expected = converted(

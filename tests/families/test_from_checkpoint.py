@@ -200,7 +200,7 @@ def test_a_fault_is_named_as_the_checkpoint_spells_it(write, changes, cause):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "deepseek_v3"}, "no family for deepseek_v3"),
+        ({"model_type": "olmoe"}, "no family for olmoe"),
         ({"mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

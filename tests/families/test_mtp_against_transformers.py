@@ -32,6 +32,13 @@ M_ROPE = {
 }
 SETTINGS = {
     "glm4_moe": {"first_k_dense_replace": 0},
+    "glm4_moe_lite": {
+        "mlp_layer_types": ["sparse"],
+        "first_k_dense_replace": 0,
+        "kv_lora_rank": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
     "qwen3_next": {},
     "qwen3_5_moe_text": {"rope_parameters": M_ROPE},
     "qwen4_exp_text": {"hc_count": 4, "indexer_budget": 16, "indexer_n_heads": 16, "ple_layer_ids": []},
@@ -125,7 +132,13 @@ class Reference:
 
 @pytest.mark.parametrize(
     ("family", "apart_from_it"),
-    [("glm4_moe", False), ("qwen3_next", False), ("qwen3_5_moe_text", False), ("qwen4_exp_text", True)],
+    [
+        ("glm4_moe", False),
+        ("glm4_moe_lite", False),
+        ("qwen3_next", False),
+        ("qwen3_5_moe_text", False),
+        ("qwen4_exp_text", True),
+    ],
 )
 def test_a_converted_mtp_layer_gives_the_references_logits(tmp_path, backend, family, apart_from_it):
     prepared()

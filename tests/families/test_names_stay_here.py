@@ -9,7 +9,8 @@ import pytest
 from strata_compile.families.reading import FAMILIES
 
 ROOT = Path(__file__).parents[2]
-NAMES = {name for family in FAMILIES for name in (family.architecture, *family.model_types)}
+MODEL_TYPES = {name for family in FAMILIES for name in family.model_types}
+NAMES = MODEL_TYPES | {family.architecture for family in FAMILIES}
 
 
 @pytest.mark.parametrize("package", ["codegen", "runtime", "engine"])
@@ -39,7 +40,7 @@ def test_the_manuals_table_is_of_the_families_that_there_are():
     )
     rows = [line.split("|")[2:5] for line in section.splitlines() if line.startswith("|")][2:]
     listed = {
-        re.findall(r"`(.+?)`", gguf)[0]: (set(re.findall(r"`(.+?)`", types)) & NAMES, "MTP" in drafts)
+        re.findall(r"`(.+?)`", gguf)[0]: (set(re.findall(r"`(.+?)`", types)) & MODEL_TYPES, "MTP" in drafts)
         for gguf, types, drafts in rows
     }
     assert listed == {each.architecture: (set(each.model_types), each.drafts) for each in FAMILIES}

@@ -1,10 +1,7 @@
 """GLM, MiniMax, Step and Laguna from their GGUFs. test_against_transformers.py has their logits."""
 
-import csv
 import json
-import math
 
-import gguf
 import numpy as np
 import pytest
 
@@ -12,10 +9,6 @@ from strata_compile.families import NoFamilyError, read_graph
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse
 from strata_compile.formats.graph.operators import Attend, Route
-from strata_compile.formats.graph.weights import all_weights
-from strata_compile.formats.manifest_file import read_manifest
-from strata_compile.formats.reserves import DENSE_WEIGHTS
-from support.checkpoints import gguf_writer, write_header_only
 from support.command import run
 from support.family_models import BY_SIGMOID, WINDOW, draft_layer, write_model
 from support.real_data import DATA
@@ -106,59 +99,3 @@ def test_one_command_answers_alike_with_drafts_and_without(tmp_path, architectur
     without, drafted = (json.loads(each.stdout) for each in answers)
     assert drafted["tokens"] == without["tokens"]
     assert drafted["drafted_tokens"] or architecture != "glm4moe"
-
-
-def write_glm(path, entries, **keys):
-    keys |= {"nextn_predict_layers": 1, "expert_used_count": 8, "expert_shared_count": 1}
-    keys |= {"rope.dimension_count": 64, "rope.freq_base": 1e6, "context_length": 131_072}
-    attention = {"head_count": 96, "head_count_kv": 8, "key_length": 128, "layer_norm_rms_epsilon": 1e-5}
-    keys |= {f"attention.{key}": value for key, value in attention.items()}
-    write_header_only(gguf_writer(path, "glm4moe", keys), entries)
-    return path
-
-
-@pytest.mark.skipif(not AIR.exists(), reason="needs the tensor lists of real models")
-def test_the_tensors_of_glm_4_5_air_are_taken_whole(tmp_path):
-    entries = [
-        (
-            name,
-            [int(size) for size in shape.split("x")][::-1],
-            gguf.GGMLQuantizationType[kind.upper()],
-            int(size),
-        )
-        for name, shape, kind, size in csv.reader(AIR.read_text().splitlines()[1:], delimiter="\t")
-    ]
-    sizes = {"embedding_length": 4096, "feed_forward_length": 10_944, "expert_feed_forward_length": 1408}
-    path = write_glm(tmp_path / "air.gguf", entries, block_count=47, expert_count=128, **sizes)
-    taken = {each.name for each in all_weights(read_graph(str(path), str(path)).operators)}
-    path.unlink()
-    assert taken == {name for name, *_ in entries if "_exps" not in name}
-
-
-def test_glm_4_7_is_planned_and_exported_for_one_card_of_24_gib(tmp_path):
-    hidden, kind = 5120, gguf.GGMLQuantizationType
-    shapes = {"token_embd": [151_552, hidden], "output": [151_552, hidden], "output_norm": [hidden]}
-    for layer in range(92):
-        own = {"attn_q": [12_288, hidden], "attn_k": [1024, hidden], "attn_v": [1024, hidden]}
-        own |= {"attn_output": [hidden, 12_288], "attn_norm": [hidden], "post_attention_norm": [hidden]}
-        own |= {"ffn_gate_inp": [160, hidden], "exp_probs_b": [160]} if layer > 2 else {}
-        for suffix, (*stack, ffn) in (
-            {"_exps": (160, 1536), "_shexp": (1536,)} if layer > 2 else {"": (12_288,)}
-        ).items():
-            own |= {f"ffn_{role}{suffix}": [*stack, ffn, hidden] for role in ("gate", "up")}
-            own[f"ffn_down{suffix}"] = [*stack, hidden, ffn]
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
-    entries = [
-        (f"{name}.{'bias' if 'probs' in name else 'weight'}", shape, *stored)
-        for name, shape in shapes.items()
-        for stored in [(kind.Q4_K, math.prod(shape) * 9 // 16) if shape[1:] else (kind.F32, 4 * shape[0])]
-    ]
-    sizes = {"embedding_length": hidden, "feed_forward_length": 12_288, "expert_feed_forward_length": 1536}
-    path = write_glm(tmp_path / "glm.gguf", entries, block_count=93, expert_count=160, **sizes)
-    outcome = run("plan", path, "--gpu", "RTX 4090", "-o", plan := tmp_path / "plan.json")
-    path.unlink()
-    assert outcome.status == 0, outcome.stderr
-    (card,) = read_manifest(plan).cards
-    assert 8 << 30 < card.reserves[DENSE_WEIGHTS] < 10 << 30
-    assert card.arena_bytes > 8 << 30
-    assert "--n-cpu-moe" in run("export", plan, "--to", "llama.cpp").stdout

@@ -21,6 +21,7 @@ SHAPES = {
     "three runs": replace(PLAIN, heads=2, kv_heads=1, head_dim=192, turning=0.5),
     "wide": replace(PLAIN, heads=3, kv_heads=1, head_dim=256, turning=0.25, gated=True),
     "widest": replace(PLAIN, heads=2, kv_heads=1, head_dim=512, turning=0.25),
+    "latent": replace(PLAIN, latent=True, heads=2, head_dim=512),
     "chosen": replace(PLAIN, head_dim=128, turning=0.25, index=(4, 32, 4, 6)),
 }
 EXHAUSTIVE = pytest.mark.exhaustive

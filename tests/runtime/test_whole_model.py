@@ -32,6 +32,10 @@ SHAPES = {
     "widest": RandomModel(heads=4, kv_heads=1, head_dim=512, turning=0.25, windows=(None,), sandwiched=True),
     "sandwiched": RandomModel(hidden=2080, windows=(21, None), sandwiched=True),
     "wide and odd": RandomModel(heads=20, kv_heads=1, head_dim=328, windows=(21,), gated=True, biases=True),
+    "latent": RandomModel(
+        latent=True, heads=3, head_dim=128, windows=(None,), router=(3, 2), sigmoid=False, normalise=False,
+    ),
+    "wide latent": RandomModel(latent=True, heads=20, head_dim=512, adjacent=True, windows=(None,)),
 }  # fmt: skip
 QUANTISED = RandomModel(
     hidden=256, heads=2, kv_heads=1, head_dim=128, windows=(None,), top_k=6,
@@ -50,7 +54,7 @@ def window_kernels_as_for(size, monkeypatch):
 
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("length", [17, 300])
-@pytest.mark.stand_in_sweep(name=["plain", "sliding", "grouped", "widest"])
+@pytest.mark.stand_in_sweep(name=["plain", "sliding", "grouped", "widest", "latent"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
@@ -64,6 +68,15 @@ def test_matrices_of_mixed_types_stay_within_the_error_of_int8(backend):
         require_close(every_regime(model, tokens), QUANTISED.logits(tokens)[-16:], ROUNDED)
 
 
+def test_a_latents_quantised_matrices_stay_within_the_error_of_int8(backend):
+    shape = replace(
+        SHAPES["latent"], head_dim=256, types=("F16", "Q5_0", "Q4_K", "F16", "F16", "F16"), top_k=4
+    )
+    tokens = shape.tokens(90)
+    with shape.load(backend) as model:
+        require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], ROUNDED)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("type_name", CODINGS)
 def test_any_type_serves_for_any_dense_matrix(backend, monkeypatch, type_name):
@@ -75,7 +88,7 @@ def test_any_type_serves_for_any_dense_matrix(backend, monkeypatch, type_name):
         require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
 
 
-@pytest.mark.parametrize("name", ["plain", "sliding"])
+@pytest.mark.parametrize("name", ["plain", "sliding", "latent"])
 def test_a_prompts_bits_do_not_depend_on_its_chunks(backend, name):
     shape = SHAPES[name]
     tokens = shape.tokens(150)
@@ -186,7 +199,11 @@ def test_experts_on_the_host_change_no_bit(backend):
 
 @pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])
 @pytest.mark.parametrize(
-    "name", ["plain", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("wide", "widest"))]
+    "name",
+    [
+        "plain",
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("wide", "widest", "wide latent")),
+    ],
 )
 @pytest.mark.stand_in_sweep(path=["sm_75", "sm_86"])
 def test_the_code_for_older_cards_gives_the_graphs_logits(backend, name, path):

@@ -25,7 +25,7 @@ STREAMS, RANK, INDEX_HEADS, INDEX_DIM, BLOCK_TOKENS, BUDGET = 4, 32, 16, 32, 4, 
 NGRAM_SIZES, NGRAM_ROWS, NGRAM_WIDTH = [17, 19, 23, 29], 96, 32
 MULTIPLIERS = [2**54 + 1, 3**33, 5**21]
 KEY_HEADS, VALUE_HEADS, DELTA_DIM, TAPS = 2, 4, 32, 4
-HIDDEN, QUANTISED_HIDDEN = 64, 256
+HIDDEN, QUANTISED_HIDDEN, LATENT = 64, 256, 128
 LAYERS, HEADS, KV_HEADS, HEAD_DIM, EXPERTS, TOP_K, WINDOW, CONTEXT = 2, 4, 2, 64, 6, 2, 21, 4096
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("Ġ", "a")]
@@ -76,6 +76,18 @@ _OWN_KEYS = {
         ".ple.layer_multipliers": MULTIPLIERS,
         ".ple.head_vocab_sizes": NGRAM_SIZES,
         ".ple.head_offsets": [0, 17, 36, 59],
+    },
+    "deepseek2": {
+        **_SIGMOID_KEYS,
+        ".leading_dense_block_count": 1,
+        ".expert_shared_count": 1,
+        ".attention.head_count_kv": 1,
+        ".attention.kv_lora_rank": LATENT,
+        ".attention.key_length": LATENT + HEAD_DIM,
+        ".attention.value_length": LATENT,
+        ".attention.key_length_mla": 32 + HEAD_DIM,
+        ".attention.value_length_mla": LATENT,
+        ".rope.dimension_count": HEAD_DIM,
     },
     "gemma4": {
         ".attention.sliding_window": WINDOW,
@@ -203,6 +215,7 @@ def model_tensors(architecture, *, quantised=False, shared_expert=False, layers=
     shapes = (
         _with_sigmoids(shapes, architecture, hidden, ffn, layers) if architecture in BY_SIGMOID else shapes
     )
+    shapes = _with_latents(shapes, hidden, ffn, layers) if architecture == "deepseek2" else shapes
     shapes = _as_flash_next(shapes, hidden, layers) if architecture == FLASH_NEXT else shapes
     return {name: _drawn(name, shape, quantised, seed) for name, shape in shapes.items()}
 
@@ -269,6 +282,21 @@ def _with_sigmoids(shapes, architecture, hidden, ffn, layers):
         shapes |= {f"blk.{layer}.{name}.weight": shape for name, shape in own.items()}
         shapes |= {f"blk.{layer}.exp_probs_b.bias": (EXPERTS,)} if layer or is_minimax else {}
     return shapes
+
+
+def _with_latents(shapes, hidden, ffn, layers):
+    """From those of a Mixtral."""
+    shapes = _with_sigmoids(shapes, "deepseek2", hidden, ffn, layers)
+    own = {
+        "attn_q": (HEADS * (32 + HEAD_DIM), hidden),
+        "attn_kv_a_mqa": (LATENT + HEAD_DIM, hidden),
+        "attn_kv_a_norm": (LATENT,),
+        "attn_k_b": (HEADS, LATENT, 32),
+        "attn_v_b": (HEADS, LATENT, LATENT),
+        "attn_output": (hidden, HEADS * LATENT),
+    }
+    kept = {name: shape for name, shape in shapes.items() if not re.search(r"attn_([kv]|._norm)\.", name)}
+    return kept | {f"blk.{n}.{name}.weight": shape for n in range(layers) for name, shape in own.items()}
 
 
 def _as_flash_next(shapes, hidden, layers):

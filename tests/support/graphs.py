@@ -63,12 +63,14 @@ class RandomModel:
     index: tuple | None = None  # heads, their size, the tokens of a block and the blocks that are chosen
     ngrams: tuple | None = None  # the type and width of a table with four heads, in the last layer
     kv_type: str = "f16"
-    router: tuple | None = None  # by sigmoids and a bias: its groups, and how many of them it keeps
+    router: tuple | None = None  # its groups, and how many of them it keeps
+    sigmoid: bool = True  # such a router's scores, to which it adds a bias
     plain_layers: int = 0  # the first, which have a clamped SwiGLU in place of experts
     head_gates: str | None = None  # the gating of attention that has one gate for each head
     whole_norms: bool = False  # of queries and keys
     more_sliding_heads: int = 0
     sandwiched: bool = False  # as Gemma 4 is: norms after each block, normed values, factors and a cap
+    latent: bool = False  # attention, whose heads are then the latent's size
     draft: bool = False  # whether a draft layer follows the others
 
     @cached_property
@@ -217,10 +219,19 @@ class RandomModel:
                 x = inputs[0].reshape(rows, -1, o.weight.shape[0])
                 return (_unit(x, o.epsilon) * self._floats(o.weight)).reshape(rows, -1)
             case op.Linear():
-                return inputs[0] @ self._floats(o.weight).T + (self._floats(o.bias) if o.bias else 0)
+                x, weight = inputs[0].reshape(rows, o.runs, -1), self._floats(o.weight)
+                products = x.swapaxes(0, 1) @ weight.reshape(o.runs, -1, x.shape[-1]).swapaxes(1, 2)
+                return np.hstack(products) + (self._floats(o.bias) if o.bias else 0)
             case op.Rope():
                 heads = inputs[0].reshape(rows, -1, o.head_dim)
                 return _rotated(heads, self.graph.rotations[o.rotation]).reshape(rows, -1)
+            case op.Attend(value=None):
+                q, k, turned_q, turned_k = inputs
+                q = np.concatenate([each.reshape(rows, o.heads, -1) for each in (q, turned_q)], -1).swapaxes(
+                    0, 1
+                )
+                k = np.hstack([k, turned_k])[None]
+                return _attended(o, q, k, k[..., : o.head_dim], -np.inf, True)
             case op.Attend():
                 heads = [each.reshape(rows, -1, o.head_dim).swapaxes(0, 1) for each in inputs[:3]]
                 heads[2] = heads[2] if o.value_epsilon is None else _unit(heads[2], o.value_epsilon)
@@ -241,14 +252,11 @@ class RandomModel:
                 )
             case op.Route(sigmoid=True):
                 scores = _FUNCTIONS["sigmoid"](inputs[0])
-                grouped = (scores + self._floats(o.bias)).reshape(rows, o.groups, -1)
-                ranks = np.argsort(np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable"))
-                allowed = np.where(ranks[..., None] < o.kept_groups, grouped, -np.inf).reshape(rows, -1)
-                values[o.ids] = ids = np.argsort(-allowed, kind="stable")[:, : self.top_k]
+                values[o.ids] = ids = _ranked(o, scores + self._floats(o.bias))[:, : self.top_k]
                 chosen = np.take_along_axis(scores, ids, axis=1)
                 return chosen / (chosen.sum(axis=1, keepdims=True) if o.normalise else 1)
             case op.Route():
-                values[o.ids] = ids = np.argsort(-inputs[0], axis=1, kind="stable")[:, : self.top_k]
+                values[o.ids] = ids = _ranked(o, inputs[0])[:, : self.top_k]
                 terms = np.exp(inputs[0] - inputs[0].max(axis=1, keepdims=True))
                 chosen = np.take_along_axis(terms, ids, axis=1)
                 factors = self._floats(o.factors)[ids] if o.factors else 1
@@ -286,6 +294,13 @@ def _rotated(heads, rotation, step=1):
     turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles) * rotation.scale
     result[..., first], result[..., second] = turned.real, turned.imag
     return result
+
+
+def _ranked(route, scores):
+    grouped = scores.reshape(len(scores), route.groups, -1)
+    ranks = np.argsort(np.argsort(-np.sort(grouped)[..., -1 - route.sigmoid :].sum(-1), kind="stable"))
+    allowed = np.where(ranks[..., None] < route.kept_groups, grouped, -np.inf)
+    return np.argsort(-allowed.reshape(scores.shape), kind="stable")
 
 
 def _unit(x, epsilon):
@@ -358,7 +373,7 @@ def _cached(heads, bits, is_key):
 
 def _attended(attend, q, k, v, sinks, seen):
     if bits := {"q8_0": 8, "q4_0": 4}.get(attend.kv_type):
-        k, v = _cached(k, bits, True), _cached(v, bits, False)
+        k, v = _cached(k, bits, not attend.turned), _cached(v, bits, False)
     k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
     ages = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
     scores = np.where(seen & (ages >= 0) & (ages < (attend.window or np.inf)), q @ k.swapaxes(1, 2), -np.inf)
@@ -401,7 +416,7 @@ class _Builder:
             self._map("cap", logits, constant=2.0)
         if shape.draft:
             self._draft(table, head)
-        pairs = int(shape.head_dim * shape.turning) // 2
+        pairs = int((op.TURNED_DIM if shape.latent else shape.head_dim) * shape.turning) // 2
         frequencies = tuple(float(np.float32(1e4 ** (-n / pairs))) for n in range(pairs))
         rotation = op.Rotation(frequencies, shape.adjacent, 1.1 if shape.scaled else 1)
         rotations = (rotation,) * (set(shape.windows) != {DELTA})
@@ -521,6 +536,8 @@ class _Builder:
     def _attention(self, x, window):
         if window == DELTA:
             return self._delta(x)
+        if self._shape.latent:
+            return self._latent(x)
         shape, size = self._shape, self._shape.head_dim
         heads = shape.heads + shape.more_sliding_heads * bool(window)
         counts = {"q": heads, "k": shape.kv_heads, "v": shape.kv_heads}
@@ -550,6 +567,18 @@ class _Builder:
         )
         return self._linear(attended, "output", shape.hidden, shape.types[3])
 
+    def _latent(self, x):
+        shape, heads, size = self._shape, self._shape.heads, self._shape.head_dim
+        counts = {"q": heads * 64, "k": size, "turned q": heads * op.TURNED_DIM, "turned k": op.TURNED_DIM}
+        q, k, *turned = (self._linear(x, name, count, shape.types[0]) for name, count in counts.items())
+        q, k = self._linear(q, "absorb", heads * size, shape.types[1], heads), self._norm(k, "k")
+        turned = tuple(self._add(op.Rope, self._widths[each], each, op.TURNED_DIM, 0) for each in turned)
+        attended = self._add(
+            op.Attend, heads * size, q, k, None, heads, 1, size, 1.5 * size**-0.5, turned=turned
+        )
+        values = self._linear(attended, "v", heads * 128, shape.types[2], heads)
+        return self._linear(values, "output", shape.hidden, shape.types[3])
+
     def _delta(self, x):
         shape, (key_heads, value_heads, size) = self._shape, self._shape.delta_heads
         channels, width = (2 * key_heads + value_heads) * size, value_heads * size
@@ -574,8 +603,9 @@ class _Builder:
         logits = self._linear(x, "router", shape.experts, "F32")
         self._widths.append(shape.top_k)
         ids = len(self._widths) - 1
-        by_sigmoid = (True, self._vector("choice", shape.experts), *shape.router) if shape.router else ()
-        weights = self._add(op.Route, shape.top_k, ids, logits, shape.normalise, *by_sigmoid)
+        bias = self._vector("choice", shape.experts) if shape.sigmoid else None
+        grouping = (shape.sigmoid, bias, *shape.router) if shape.router else ()
+        weights = self._add(op.Route, shape.top_k, ids, logits, shape.normalise, *grouping)
         routed = self._add(op.Experts, shape.hidden, x, ids, weights)
         if not shape.shared_expert:
             return routed
@@ -588,10 +618,15 @@ class _Builder:
             inner = self._map("multiply", self._map("silu", gate), self._map("sigmoid", up))
         return self._map("add", routed, self._linear(inner, "down", shape.hidden, shape.types[0]))
 
-    def _linear(self, x, name, rows, type_name):
-        weight = op.Weight(f"{self._layer}.{name}", type_name, (rows, self._widths[x]))
+    def _linear(self, x, name, rows, type_name, runs=1):
+        weight = op.Weight(f"{self._layer}.{name}", type_name, (rows, self._widths[x] // runs))
         return self._add(
-            op.Linear, rows, x, weight, self._vector(f"{name}.bias", rows) if self._shape.biases else None
+            op.Linear,
+            rows,
+            x,
+            weight,
+            self._vector(f"{name}.bias", rows) if self._shape.biases else None,
+            runs,
         )
 
     def _norm(self, x, name, width=None):

@@ -35,6 +35,15 @@ _LIKE_DEEPSEEK = {
     "n_group": 2,
     "topk_group": 1,
 }
+_NARROW_LATENT = {  # for which there are no kernels, so it runs in transformers
+    **_LIKE_DEEPSEEK,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
 _QWEN_HYBRID = {
     "num_experts": EXPERTS,
     "moe_intermediate_size": FFN,
@@ -63,15 +72,7 @@ FAMILIES = {
         "residual_multiplier": 0.5,
         "logits_scaling": 2.0,
     },
-    "deepseek_v3": {
-        **_LIKE_DEEPSEEK,
-        "num_key_value_heads": 4,
-        "q_lora_rank": 64,
-        "kv_lora_rank": 32,
-        "qk_rope_head_dim": 16,
-        "qk_nope_head_dim": 32,
-        "v_head_dim": 32,
-    },
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), _NARROW_LATENT),
     "glm4_moe": {**_LIKE_DEEPSEEK, "head_dim": 32},
     "gemma4_text": {
         "enable_moe_block": True,
