@@ -12,7 +12,7 @@ from pathlib import Path
 _ROOT = Path(__file__).parents[1]
 _PATTERNS = (
     *("templates/**/*.cuh", "templates/**/*.j2", "codegen/**/*.py", "formats/codings/*.py"),
-    *(f"formats/graph/{name}.py" for name in ("operators", "fusion", "weights", "caches", "memory")),
+    *(f"formats/graph/{name}.py" for name in ("operators", "fusion", "weights", "caches", "memory", "draft")),
     *(f"formats/{name}.py" for name in ("batch", "eviction", "form", "launch", "model", "program")),
     *(f"formats/{name}.py" for name in ("kv_types", "quant", "scratch", "slot")),
 )
