@@ -1,19 +1,21 @@
 """What test_soak.py runs under compute-sanitizer: python sanitized.py RESIDENT_ARTIFACT OTHER_ARTIFACT..."""
 
 import sys
+from unittest.mock import patch
 
 import numpy as np
 
 from strata_compile.runtime import StrataError, load
-from strata_compile.runtime.cuda import connect
+from strata_compile.runtime.cuda import connect, few_rows
 from strata_compile.runtime.experts import session_of
 from strata_compile.runtime.reference import relative_errors
 from strata_compile.runtime.verify import random_tokens
 from support.layouts import Chain
 
-TOKENS = (1, 5, 20)  # for the kernels of decoding, of a window and of a prompt
+TOKENS = (1, 3, 6, 20)  # for the kernels of decoding, of tokens apart, of a window and of a prompt
 
 
+@patch.object(few_rows, "_LARGE_EXPERT_BYTES", 0)  # or a card with a large L2 would take no window
 def answers(artifact):
     """Of direct calls and of graphs, in which a split hands off; and whether the CPU had a part in them."""
     with load(artifact, backend="cuda", strict=True) as experts:
