@@ -67,6 +67,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "gpt-oss": (_versus("gpt-oss"), ("peer",)),
     "granite": (_versus("granite"), ("peer", "granite")),
     "flash-next": (_versus("flash-next"), ("peer",)),
+    **{name: (_versus(name), ("peer",)) for name in ("gemma4", "glm", "minimax", "step", "laguna")},
     "conversations": (lambda peer: conversations.report(Options(peer)), ("peer",)),
     "http": (lambda: served_http.report(Options()), ()),
     "real-weights": (_real_weights, ("granite", "activations")),

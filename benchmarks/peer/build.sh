@@ -11,7 +11,7 @@
 set -euo pipefail
 
 release=0.3.38
-head_dims='64|128|256'
+head_dims='64|128|256|512|576'
 # For batches; one token runs in every type.
 types='q2_0|q4_0|q5_0|q8_0|q3_k|q4_k|q5_k|q6_k|iq3_xxs|iq3_s|iq4_nl|iq4_xs|mxfp4'
 

@@ -125,4 +125,8 @@ CASES = {
     # With so few misses, a CPU share costs llama.cpp a quarter of its speed.
     "flash-next-24gib": _smaller_card("flash-next", 24, Work((16_384,)), 0.0),
     "flash-next-q8": Case("flash-next-q8", "all resident", Work(), (Ours(),), _FLASH_NEXT),
+    **{
+        model: Case(model, "all resident", Work(), (Ours(),), _resident(2048, 4096))
+        for model in ("gemma4", "glm-flash", "glm-air", "minimax", "step", "laguna")
+    },
 }

@@ -1,29 +1,21 @@
-"""The tensors and metadata of Qwen3-30B-A3B, Qwen3.6-35B-A3B, gpt-oss-20b and Qwen3.8-Flash-Next.
-
-Embeddings have a size of 1. All layers' attention together adds about `_DRIFT` to that, and so do their
-experts: enough for a fault in either to show in the logits, while the token still decides the routing.
-"""
+"""The tensors and metadata of Qwen3-30B-A3B, Qwen3.6-35B-A3B, gpt-oss-20b and Qwen3.8-Flash-Next."""
 
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
-from benchmarks.versus import routing
+from benchmarks.versus import parts
 from benchmarks.versus.file import Recipe, Tensor
+from benchmarks.versus.parts import Shape
 
-_DRIFT = 0.4
-# Of a block's result, were its last matrix to keep sizes.
-_ATTENDED_SIZE, _EXPERTS_SIZE, _CLAMPED_EXPERTS_SIZE = 0.6, 0.3, 0.6
-_BIAS_SIZE = 0.02
-_SHARPNESS = 1.5  # of queries and of keys, so that attention is no mere mean
+_CLAMPED_EXPERTS_SIZE = 0.6
 _FULL_INTERVAL, _NGRAM_LAYER, _NGRAM_HEADS, _KERNEL, _STREAMS, _LOW_RANK = 4, 1, 16, 4, 4, 320
 _STATE, _INDEX_HEADS = 128, 4
 _MIXED_TYPES = (  # by kind of tensor
@@ -38,23 +30,6 @@ _MIXED_TYPES = (  # by kind of tensor
 )
 
 
-@dataclass(frozen=True)
-class Shape:
-    vocabulary: int
-    hidden: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    experts: int
-    top_k: int
-    ffn: int
-
-    def last(self, size: float) -> float:
-        """The gain of a block's last matrix, given the size of its input."""
-        return float(_DRIFT / size / self.layers**0.5)
-
-
 QWEN3 = Shape(151_936, 2048, 48, 32, 4, 128, 128, 8, 768)
 QWEN36 = Shape(248_320, 2048, 40, 16, 2, 256, 256, 8, 512)
 GPT_OSS = Shape(201_088, 2880, 24, 64, 8, 64, 32, 4, 2880)
@@ -64,13 +39,16 @@ TINY = Shape(8192, 1024, 4, 4, 2, 64, 32, 4, 256)
 
 def qwen3(shape: Shape = QWEN3) -> Recipe:
     """With the types that llama-quantize gives for Q4_K_M."""
-    tensors = [*_ends(shape, "Q4_K", "Q6_K"), _vector("output_norm.weight", shape.hidden)]
+    tensors = [*parts.ends(shape, "Q4_K", "Q6_K"), parts.vector("output_norm.weight", shape.hidden)]
     for layer in range(shape.layers):
-        at, mixed = f"blk.{layer}.", _mixed_type(shape, layer)
-        tensors += [_signs(f"{at}{name}_norm.weight", shape.hidden) for name in ("attn", "ffn")]
-        tensors += [*_attention(shape, at, "Q4_K", mixed, gated=False), *_experts(shape, at, "Q4_K", mixed)]
-    keys = _keys(shape) | {".rope.freq_base": 1e6, ".feed_forward_length": 3 * shape.hidden}
-    return Recipe(_title(shape, QWEN3, "Qwen3-30B-A3B in Q4_K_M"), "qwen3moe", keys, tensors)
+        at, mixed = f"blk.{layer}.", parts.mixed_type(shape, layer)
+        tensors += [parts.signs(f"{at}{name}_norm.weight", shape.hidden) for name in ("attn", "ffn")]
+        tensors += [
+            *parts.attention(shape, at, "Q4_K", mixed, gated=False),
+            *parts.experts(shape, at, "Q4_K", mixed),
+        ]
+    keys = parts.keys(shape) | {".rope.freq_base": 1e6, ".feed_forward_length": 3 * shape.hidden}
+    return Recipe(parts.title(shape, QWEN3, "Qwen3-30B-A3B in Q4_K_M"), "qwen3moe", keys, tensors)
 
 
 def qwen3_with_tokenizer(shape: Shape = QWEN3) -> Recipe:
@@ -81,34 +59,38 @@ def qwen3_with_tokenizer(shape: Shape = QWEN3) -> Recipe:
 def qwen36(shape: Shape = QWEN36) -> Recipe:
     """With the types that llama-quantize gives for Q4_K_M."""
     hidden, key_heads, value_heads = shape.hidden, shape.heads, 2 * shape.heads
-    tensors = [*_ends(shape, "Q4_K", "Q6_K"), _vector("output_norm.weight", hidden)]
+    tensors = [*parts.ends(shape, "Q4_K", "Q6_K"), parts.vector("output_norm.weight", hidden)]
     for layer in range(shape.layers):
-        at, mixed = f"blk.{layer}.", _mixed_type(shape, layer)
-        tensors += [_signs(f"{at}{name}_norm.weight", hidden) for name in ("attn", "post_attention")]
+        at, mixed = f"blk.{layer}.", parts.mixed_type(shape, layer)
+        tensors += [parts.signs(f"{at}{name}_norm.weight", hidden) for name in ("attn", "post_attention")]
         if (layer + 1) % _FULL_INTERVAL == 0:
-            tensors += _attention(shape, at, "Q4_K", mixed, gated=True)
+            tensors += parts.attention(shape, at, "Q4_K", mixed, gated=True)
         else:
             tensors += _linear_attention(shape, at, "Q4_K", mixed, key_heads, value_heads, merged=False)
-        tensors += [*_experts(shape, at, "Q4_K", mixed), *_shared_expert(shape, at, "Q4_K", mixed)]
+        tensors += [*parts.experts(shape, at, "Q4_K", mixed), *_shared_expert(shape, at, "Q4_K", mixed)]
     keys = _hybrid_keys(shape, key_heads, value_heads)
-    return Recipe(_title(shape, QWEN36, "Qwen3.6-35B-A3B in Q4_K_M"), "qwen35moe", keys, tensors)
+    return Recipe(parts.title(shape, QWEN36, "Qwen3.6-35B-A3B in Q4_K_M"), "qwen35moe", keys, tensors)
 
 
 def gpt_oss(shape: Shape = GPT_OSS) -> Recipe:
     """With the types of the published GGUF. YaRN already makes its attention sharp."""
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    tensors = [*_ends(shape, "Q8_0", "Q8_0"), _vector("output_norm.weight", hidden)]
+    tensors = [*parts.ends(shape, "Q8_0", "Q8_0"), parts.vector("output_norm.weight", hidden)]
     for layer in range(shape.layers):
         at = f"blk.{layer}."
         matrices = [
-            _matrix(f"{at}attn_q", "Q8_0", queries, hidden),
-            *(_matrix(f"{at}attn_{part}", "Q8_0", keys, hidden) for part in "kv"),
-            _matrix(f"{at}attn_output", "Q8_0", hidden, queries, gain=shape.last(_ATTENDED_SIZE)),
-            *_experts(shape, at, "MXFP4", "MXFP4", _CLAMPED_EXPERTS_SIZE),
+            parts.matrix(f"{at}attn_q", "Q8_0", queries, hidden),
+            *(parts.matrix(f"{at}attn_{part}", "Q8_0", keys, hidden) for part in "kv"),
+            parts.matrix(f"{at}attn_output", "Q8_0", hidden, queries, gain=shape.last(parts.ATTENDED_SIZE)),
+            *parts.experts(shape, at, "MXFP4", "MXFP4", _CLAMPED_EXPERTS_SIZE),
         ]
-        tensors += [_signs(f"{at}{name}_norm.weight", hidden) for name in ("attn", "post_attention")]
-        tensors += [*matrices, *map(_bias, matrices), _vector(f"{at}attn_sinks.weight", shape.heads)]
-    settings = _keys(shape) | {
+        tensors += [parts.signs(f"{at}{name}_norm.weight", hidden) for name in ("attn", "post_attention")]
+        tensors += [
+            *matrices,
+            *map(parts.bias, matrices),
+            parts.vector(f"{at}attn_sinks.weight", shape.heads),
+        ]
+    settings = parts.keys(shape) | {
         ".context_length": 131_072,
         ".feed_forward_length": shape.ffn,
         ".attention.sliding_window": 128,
@@ -117,7 +99,7 @@ def gpt_oss(shape: Shape = GPT_OSS) -> Recipe:
         ".rope.scaling.factor": 32.0,
         ".rope.scaling.original_context_length": 4096,
     }
-    return Recipe(_title(shape, GPT_OSS, "gpt-oss-20b in MXFP4"), "gpt-oss", settings, tensors)
+    return Recipe(parts.title(shape, GPT_OSS, "gpt-oss-20b in MXFP4"), "gpt-oss", settings, tensors)
 
 
 def flash_next(shape: Shape = FLASH_NEXT) -> Recipe:
@@ -152,9 +134,9 @@ def flash_next_draft(shape: Shape = FLASH_NEXT) -> Recipe:
         if each.name.startswith(last)
     ]
     tensors += [
-        _matrix(f"{at}nextn.eh_proj", "Q8_0", hidden, 2 * hidden),
-        _vector(f"{at}nextn.enorm.weight", hidden),
-        _vector(f"{at}nextn.hnorm.weight", _STREAMS * hidden),
+        parts.matrix(f"{at}nextn.eh_proj", "Q8_0", hidden, 2 * hidden),
+        parts.vector(f"{at}nextn.enorm.weight", hidden),
+        parts.vector(f"{at}nextn.hnorm.weight", _STREAMS * hidden),
         *_mixer(shape, f"{at}nextn.hc_head", {"down": _LOW_RANK}, merged=False),
     ]
     ratios = [*model.keys[".attention.compress_ratios"], 4]
@@ -171,7 +153,7 @@ def _flash_next(shape: Shape, about: str, embedding: str, router: str, *, merged
     value_heads = 2 * shape.heads
     key_heads = value_heads // 3 if value_heads % 3 == 0 else value_heads // 2
     down = {"down": _LOW_RANK}
-    tensors = [*_ends(shape, embedding, "Q8_0"), *_mixer(shape, "output_hc", down, merged=merged)]
+    tensors = [*parts.ends(shape, embedding, "Q8_0"), *_mixer(shape, "output_hc", down, merged=merged)]
     tensors += [
         Tensor("per_layer_token_embd.weight", "IQ4_NL", (_NGRAM_HEADS * rows, hidden // _NGRAM_HEADS), 1.0)
     ]
@@ -181,22 +163,22 @@ def _flash_next(shape: Shape, about: str, embedding: str, router: str, *, merged
         for block in ("attn", "ffn"):
             tensors += _mixer(shape, f"{at}hc_{block}", down | {"inject": _STREAMS}, merged=merged)
         if full[layer]:
-            tensors += _attention(shape, at, "Q8_0", "Q8_0", gated=True)
+            tensors += parts.attention(shape, at, "Q8_0", "Q8_0", gated=True)
             for part, heads in (("q", _INDEX_HEADS), ("k", 1)):
                 tensors += [
-                    _matrix(f"{at}indexer.{part}_proj", "BF16", heads * _STATE, hidden),
-                    _vector(f"{at}indexer.{part}_norm.weight", _STATE),
+                    parts.matrix(f"{at}indexer.{part}_proj", "BF16", heads * _STATE, hidden),
+                    parts.vector(f"{at}indexer.{part}_norm.weight", _STATE),
                 ]
         else:
             tensors += _linear_attention(shape, at, "Q8_0", "Q8_0", key_heads, value_heads, merged=merged)
         if layer == _NGRAM_LAYER:
             tensors += [
-                _matrix(f"{at}ple_key", "Q8_0", wide, hidden),
-                _matrix(f"{at}ple_value", "Q8_0", hidden, hidden, gain=_DRIFT),
-                _matrix(f"{at}ple_conv1d", "F32", wide, _KERNEL, gain=_DRIFT / 2),
-                *(_vector(f"{at}ple_norm_{part}.weight", wide) for part in ("key", "query", "conv")),
+                parts.matrix(f"{at}ple_key", "Q8_0", wide, hidden),
+                parts.matrix(f"{at}ple_value", "Q8_0", hidden, hidden, gain=parts.DRIFT),
+                parts.matrix(f"{at}ple_conv1d", "F32", wide, _KERNEL, gain=parts.DRIFT / 2),
+                *(parts.vector(f"{at}ple_norm_{part}.weight", wide) for part in ("key", "query", "conv")),
             ]
-        tensors += _experts(shape, at, "Q2_0", "Q2_0", router=router)
+        tensors += parts.experts(shape, at, "Q2_0", "Q2_0", router=router)
         tensors += _shared_expert(shape, at, "Q8_0", "Q8_0")
     keys = _hybrid_keys(shape, key_heads, value_heads) | {
         ".hyper_connection.count": _STREAMS,
@@ -216,35 +198,10 @@ def _flash_next(shape: Shape, about: str, embedding: str, router: str, *, merged
         ".ple.head_vocab_sizes": rows - np.arange(_NGRAM_HEADS),
     }
     title = (
-        f"{_title(shape, FLASH_NEXT, 'Qwen3.8-Flash-Next')} with Q2_0 experts, {about}, and an "
+        f"{parts.title(shape, FLASH_NEXT, 'Qwen3.8-Flash-Next')} with Q2_0 experts, {about}, and an "
         f"n-gram table cut from 320 million rows to {_NGRAM_HEADS * rows:,}"
     )
     return Recipe(title, "qwen4exp", keys, tensors)
-
-
-def _title(shape: Shape, real: Shape, name: str) -> str:
-    return name if shape == real else f"A miniature of {name}"
-
-
-def _keys(shape: Shape) -> dict[str, Any]:
-    return {
-        ".block_count": shape.layers,
-        ".context_length": 262_144,
-        ".vocab_size": shape.vocabulary,
-        ".embedding_length": shape.hidden,
-        ".expert_count": shape.experts,
-        ".expert_used_count": shape.top_k,
-        ".expert_feed_forward_length": shape.ffn,
-        ".attention.head_count": shape.heads,
-        ".attention.head_count_kv": shape.kv_heads,
-        ".attention.key_length": shape.head_dim,
-        ".attention.value_length": shape.head_dim,
-        ".attention.layer_norm_rms_epsilon": 1e-6,
-        "tokenizer.ggml.model": "none",
-        "tokenizer.ggml.tokens": ["<end>"],
-        "tokenizer.ggml.token_type": [3],
-        "tokenizer.ggml.eos_token_id": 0,
-    }
 
 
 def _tokenizer_keys(vocabulary: int) -> dict[str, Any]:
@@ -266,7 +223,7 @@ def _tokenizer_keys(vocabulary: int) -> dict[str, Any]:
 
 def _hybrid_keys(shape: Shape, key_heads: int, value_heads: int) -> dict[str, Any]:
     pairs = shape.head_dim // 8
-    return _keys(shape) | {
+    return parts.keys(shape) | {
         ".rope.freq_base": 1e7,
         ".rope.dimension_count": 2 * pairs,
         ".rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
@@ -280,54 +237,14 @@ def _hybrid_keys(shape: Shape, key_heads: int, value_heads: int) -> dict[str, An
     }
 
 
-def _mixed_type(shape: Shape, layer: int) -> str:
-    """Of the matrices to which Q4_K_M gives more bits in half of the layers."""
-    eighth = shape.layers // 8
-    wide = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
-    return "Q6_K" if wide else "Q4_K"
-
-
-def _matrix(name: str, type_name: str, *shape: int, gain: float = 1.0) -> Tensor:
-    return Tensor(f"{name}.weight", type_name, shape, gain * shape[-1] ** -0.5)
-
-
-def _vector(name: str, length: int, size: float = 1.0) -> Tensor:
-    return Tensor(name, "F32", (length,), lambda rng: (size * rng.uniform(0.8, 1.2, length)).astype("f4"))
-
-
-def _bias(matrix: Tensor) -> Tensor:
-    return Tensor(matrix.name.replace(".weight", ".bias"), "F32", matrix.shape[:-1], _BIAS_SIZE)
-
-
-def _signs(name: str, length: int) -> Tensor:
-    """Random Q4_K weights share an offset in groups of 32. Unless the norm breaks up the embedding's, a
-    product with it is three times as large as it should be."""
-    return Tensor(name, "F32", (length,), lambda rng: rng.choice(np.float32([-1.1, -0.9, 0.9, 1.1]), length))
-
-
-def _ends(shape: Shape, embedding: str, head: str) -> Iterator[Tensor]:
-    sizes = shape.vocabulary, shape.hidden
-    yield Tensor("token_embd.weight", embedding, sizes, partial(routing.embeddings, embedding, *sizes))
-    yield _matrix("output", head, *sizes)
-
-
-def _attention(shape: Shape, at: str, usual: str, of_values: str, *, gated: bool) -> Iterator[Tensor]:
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    yield _matrix(f"{at}attn_q", usual, queries * (1 + gated), shape.hidden)
-    yield _matrix(f"{at}attn_k", usual, keys, shape.hidden)
-    yield _matrix(f"{at}attn_v", of_values, keys, shape.hidden)
-    yield _matrix(f"{at}attn_output", usual, shape.hidden, queries, gain=shape.last(_ATTENDED_SIZE))
-    yield from (_vector(f"{at}attn_{part}_norm.weight", shape.head_dim, _SHARPNESS) for part in "qk")
-
-
 def _side_by_side(
     stem: str, types: Sequence[str], rows: Mapping[str, int], columns: int, *, merged: bool
 ) -> list[Tensor]:
     """Matrices with one input. Merged, they have the first one's type."""
     if merged:
-        return [_matrix(f"{stem}_{'_'.join(rows)}", types[0], sum(rows.values()), columns)]
+        return [parts.matrix(f"{stem}_{'_'.join(rows)}", types[0], sum(rows.values()), columns)]
     return [
-        _matrix(f"{stem}_{part}", kind, rows[part], columns)
+        parts.matrix(f"{stem}_{part}", kind, rows[part], columns)
         for part, kind in zip(rows, itertools.cycle(types))
     ]
 
@@ -339,34 +256,25 @@ def _linear_attention(
     narrow = {"beta": value_heads, "alpha": value_heads}
     yield from _side_by_side(f"{at}attn", [of_qkv, usual], wide, shape.hidden, merged=merged)
     yield from _side_by_side(f"{at}ssm", [usual], narrow, shape.hidden, merged=merged)
-    yield _matrix(f"{at}ssm_conv1d", "F32", wide["qkv"], _KERNEL)
-    yield _vector(f"{at}ssm_dt.bias", value_heads, -2.0)
-    yield _vector(f"{at}ssm_a", value_heads, -1.0)
-    yield _vector(f"{at}ssm_norm.weight", _STATE)
-    yield _matrix(f"{at}ssm_out", usual, shape.hidden, wide["gate"], gain=shape.last(_ATTENDED_SIZE))
+    yield parts.matrix(f"{at}ssm_conv1d", "F32", wide["qkv"], _KERNEL)
+    yield parts.vector(f"{at}ssm_dt.bias", value_heads, -2.0)
+    yield parts.vector(f"{at}ssm_a", value_heads, -1.0)
+    yield parts.vector(f"{at}ssm_norm.weight", _STATE)
+    yield parts.matrix(
+        f"{at}ssm_out", usual, shape.hidden, wide["gate"], gain=shape.last(parts.ATTENDED_SIZE)
+    )
 
 
 def _shared_expert(shape: Shape, at: str, gate_up: str, down: str) -> Iterator[Tensor]:
     hidden = shape.hidden
     yield Tensor(f"{at}ffn_gate_inp_shexp.weight", "F32", (hidden,), hidden**-0.5)
-    yield from (_matrix(f"{at}ffn_{part}_shexp", gate_up, shape.ffn, hidden) for part in ("gate", "up"))
-    yield _matrix(f"{at}ffn_down_shexp", down, hidden, shape.ffn, gain=shape.last(1))
+    yield from (parts.matrix(f"{at}ffn_{part}_shexp", gate_up, shape.ffn, hidden) for part in ("gate", "up"))
+    yield parts.matrix(f"{at}ffn_down_shexp", down, hidden, shape.ffn, gain=shape.last(1))
 
 
 def _mixer(shape: Shape, stem: str, rows: Mapping[str, int], *, merged: bool) -> Iterator[Tensor]:
     """Its gates let half through, which the norm makes up for."""
     wide = _STREAMS * shape.hidden
-    yield _vector(f"{stem}_norm.weight", wide, 2.0)
+    yield parts.vector(f"{stem}_norm.weight", wide, 2.0)
     yield from _side_by_side(stem, ["Q8_0"], rows, wide, merged=merged)
-    yield _matrix(f"{stem}_up", "Q8_0", wide, _LOW_RANK)
-
-
-def _experts(
-    shape: Shape, at: str, gate_up: str, down: str, size: float = _EXPERTS_SIZE, router: str = "F32"
-) -> Iterator[Tensor]:
-    count, hidden = shape.experts, shape.hidden
-    yield Tensor(
-        f"{at}ffn_gate_inp.weight", router, (count, hidden), partial(routing.router, router, count, hidden)
-    )
-    yield from (_matrix(f"{at}ffn_{part}_exps", gate_up, count, shape.ffn, hidden) for part in ("gate", "up"))
-    yield _matrix(f"{at}ffn_down_exps", down, count, hidden, shape.ffn, gain=shape.last(size))
+    yield parts.matrix(f"{stem}_up", "Q8_0", wide, _LOW_RANK)

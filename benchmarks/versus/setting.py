@@ -13,7 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from benchmarks.versus import models
+from benchmarks.versus import models, other_models
 from benchmarks.versus.card import ANY_MACHINE, CardMemory, Prober
 from benchmarks.versus.cases import SHARES, Case
 from benchmarks.versus.file import RandomFile
@@ -32,6 +32,12 @@ _RECIPES = {
     "flash-next": (models.flash_next_mixed, models.FLASH_NEXT),
     "flash-next-mtp": (models.flash_next_draft, models.FLASH_NEXT),
     "flash-next-q8": (models.flash_next, models.FLASH_NEXT),
+    "gemma4": (other_models.gemma4, other_models.GEMMA4),
+    "glm-flash": (other_models.glm_flash, other_models.GLM_FLASH),
+    "glm-air": (other_models.glm_air, other_models.GLM_AIR),
+    "minimax": (other_models.minimax, other_models.MINIMAX),
+    "step": (other_models.step, other_models.STEP),
+    "laguna": (other_models.laguna, other_models.LAGUNA),
 }
 # With fewer layers, or fewer experts a token, one tie in a router shows in the logits.
 _MINIATURE = replace(models.TINY, layers=12, top_k=8)
