@@ -258,7 +258,7 @@ def _with_heads_of(size):
             "attn_output.weight is TQ1_0",
         ),
         ({"tensors": {"blk.0.ffn_down_exps.weight": None, "blk.0.ffn_down.weight": floats(4, 4)}}, "layer 0"),
-        (_with_heads_of(264), "heads of 264"),
+        (_with_heads_of(520), "heads of 520"),
         (_with_heads_of(12), "attn_output.weight has rows of 48"),
     ],
 )

@@ -31,7 +31,8 @@ _ANSWERING = (
 )
 ENGINE = {
     "load": "(artifact, *, backend=None, model=None, dense=None, strict=False, "
-    "context=None, kv_type=None, conversations_ram=None, conversations_dir=None, conversations_disk=None)",
+    "context=None, kv_type=None, draft='auto', draft_model=None, "
+    "conversations_ram=None, conversations_dir=None, conversations_disk=None)",
     "Engine": [
         *(f"generate{_ANSWERING}", f"stream{_ANSWERING}"),
         *("encode(text)", "decode(ids)", "context", "experts", "close()"),
@@ -42,7 +43,7 @@ ENGINE = {
     ],
     "Piece": ["token", "text", "reasoning", "ending", "logprobs", "calls"],
     "Answer": [
-        *("reasoning", "calls", "logprobs"),
+        *("reasoning", "calls", "logprobs", "drafted_tokens", "accepted_tokens"),
         *("text", "tokens", "ending", "backend", "prompt_tokens", "reused_tokens"),
         *("prompt_tokens_per_s", "decode_tokens_per_s", "miss_rate"),
     ],

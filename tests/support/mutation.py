@@ -84,10 +84,11 @@ def outcome(function, *arguments, naming=""):
 @contextmanager
 def refused(message, most_mib):
     """Expects the refusal, after no more than so much was allocated at once."""
-    tracemalloc.start()
-    try:
-        with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message):
+        tracemalloc.start()
+        try:
             yield
-        assert tracemalloc.get_traced_memory()[1] <= most_mib << 20
-    finally:
-        tracemalloc.stop()
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+    assert peak <= most_mib << 20
