@@ -6,6 +6,7 @@ import tracemalloc
 import warnings
 from contextlib import contextmanager
 
+import numpy.ma  # noqa: F401 - or its import at first use would count as what a refusal allocates
 import pytest
 
 from strata_compile.formats.errors import InputError
