@@ -153,12 +153,13 @@ def prefetched(step: Attention, at: Places, limits: Limits) -> Weight | None:
 def _prompt(step: Attention, at: Places, limits: Limits) -> Bound:
     attend, tiling = step.attend, tile_prompt(step.attend, limits)
     tiles = Extent(attend.heads // attend.kv_heads, "longest segment", tiling.lines)
+    sides = (Extent(attend.kv_heads), tiles) if attend.kv_heads > 1 else (tiles, ONE)
     return KernelSpec(
         "attend_prompt",
         f"Attention for a prompt, with {_described(attend)}.",
         _headers(attend, "halves", "gate", "lines", "{}_copy", "latent", "prompt"),
         "attend_prompt",
-        (Extent(attend.kv_heads), tiles, Extent(quantity="segments")),
+        (*sides, Extent(quantity="segments")),
         threads := tiling.warps * head_parts(attend) * WARP,
         _cache_constants(attend, at) + tiling.constants(attend),
         shared_bytes=tiling.shared_bytes(attend),

@@ -1,6 +1,7 @@
 // Flash attention for a prompt, whose keys and values `append` has cached. The grid is (KV_HEADS, enough for the
 // longest segment's lines, segments). Tiles start at multiples of KEYS, and one that a line cannot see adds exact
-// zeros, so its bits do not depend on how the prompt is cut.
+// zeros, so its bits do not depend on how the prompt is cut. With one KV head the first two sides change places, since
+// all heads' lines can need more blocks than the second may have.
 
 constexpr int BLOCK_LINES = THREADS / (WARP * PARTS) * WARP_LINES;
 
@@ -11,7 +12,8 @@ INLINE void attend_prompt(const Arguments& a) {
 
     // The last lines have the most to do, so they start first.
     const Segment segment = a.batch->segments[blockIdx.z];
-    const int kv_head = blockIdx.x, first_line = (gridDim.y - 1 - blockIdx.y) * BLOCK_LINES, count = min(segment.rows * GROUP - first_line, BLOCK_LINES);
+    const int kv_head = KV_HEADS > 1 ? blockIdx.x : 0, block = KV_HEADS > 1 ? gridDim.y - 1 - blockIdx.y : gridDim.x - 1 - blockIdx.x;
+    const int first_line = block * BLOCK_LINES, count = min(segment.rows * GROUP - first_line, BLOCK_LINES);
     if (count <= 0) return;
     const auto token_of = [&](int line) { return (first_line + min(line, count - 1)) / GROUP; };
     const auto head_of = [&](int line) { return kv_head * GROUP + (first_line + min(line, count - 1)) % GROUP; };

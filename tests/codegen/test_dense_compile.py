@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from strata_compile.codegen.cache import compile_cached
+from strata_compile.codegen.dense import lowering
 from strata_compile.codegen.dense.lowering import compile_program
 from strata_compile.codegen.limits import Limits
 from strata_compile.codegen.nvrtc import compiler_version
+from strata_compile.formats.batch import MOST_ROWS
 from support.graphs import DELTA, RandomModel
 
 ARCHS = ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
@@ -61,6 +63,18 @@ def test_a_quantised_cache_compiles_with_few_spills(arch, kv_type):
     for kernel in compile_program(shape.model, shape.graph, arch).kernels:
         allowed = 0 if kernel.name.startswith("attend_one") else 256
         assert compile_cached(kernel.source, arch).usage[kernel.name].local_bytes <= allowed, kernel.name
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_longest_step_fits_every_grid(arch, monkeypatch):
+    """Only a grid's first side may pass 65,535."""
+    monkeypatch.setattr(lowering, "_compile", lambda spec, *_: spec)
+    deepseek = replace(OTHER_HEADS[-1], heads=128, hidden=7168, vocabulary=262_144)
+    for shape in (QWEN3, deepseek, *OTHER_HEADS):
+        for spec in compile_program(shape.model, shape.graph, arch).kernels:
+            for side in spec.grid[1:]:
+                count = 1 if side.quantity == "one" else MOST_ROWS
+                assert -(-side.times * count // side.per) < 1 << 16, spec.name
 
 
 def test_layers_that_are_alike_share_their_kernels():
