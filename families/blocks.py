@@ -8,6 +8,7 @@ from strata_compile.families.keys import Keys
 from strata_compile.formats.graph.operators import Function, Rotation
 
 _QKV_BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias")
+_LIMITS = ("swiglu_clamp_shexp", "swiglu_limits_shared")  # Step's first files have the second
 _LEAST_LIMIT = 0.28  # SiLU is never below minus this, so a clamp on both sides serves to cap it
 
 
@@ -78,7 +79,8 @@ def attention(
 def latent_attention(layer: Layer, x: Node, rotation: Rotation, growth: float) -> Node:
     """The keys' matrix goes onto the queries, and the values' onto the result, so only the latent is cached.
 
-    `growth` scales the scores. An older GGUF, or a checkpoint, has those two matrices in one.
+    `growth` scales the scores. An older GGUF, or a checkpoint, has those two matrices in one, and a GGUF
+    from ik_llama.cpp has them both ways.
     """
     g, keys = layer.builder, layer.keys
     heads, turned, rank = keys.heads, keys.count("rope.dimension_count"), keys.count("attention.kv_lora_rank")
@@ -101,10 +103,11 @@ def latent_attention(layer: Layer, x: Node, rotation: Rotation, growth: float) -
     queries = {"attn_plain_q": heads * plain, "attn_turned_q": heads * turned}
     layer.split("attn_q_b" if low else "attn_q", queries, h.width, groups=heads)
     q, turned_q = (layer.linear(h, name, rows) for name, rows in queries.items())
-    if is_merged := bool(layer.rows("attn_kv_b")):
+    if is_merged := layer.has("attn_kv_b") and not layer.has("attn_k_b"):
         layer.split(
             "attn_kv_b", {"attn_k_b": heads * plain, "attn_v_b": heads * value_dim}, rank, groups=heads
         )
+    layer.pass_over("attn_kv_b.weight")
     attended = layer.attend_latent(
         layer.linear_runs(q, "attn_k_b", heads, rank, transposed=is_merged),
         layer.norm(latent, "attn_kv_a_norm"),
@@ -175,7 +178,8 @@ def mlp(
     gate, up = layer.linears(x, rows, merged=f"ffn_gate_up{suffix}")
     share = layer.linear(x, "ffn_gate_inp_shexp", 1) if gated else None
     gate = gate.map(function)
-    if limit := layer.keys.optional_number("swiglu_clamp_shexp", layer.index):
+    limits = (layer.keys.optional_number(key, layer.index) for key in _LIMITS)
+    if limit := next(filter(None, limits), None):
         if limit < _LEAST_LIMIT:
             raise NoFamilyError(layer.keys.source, f"it limits a SwiGLU to as little as {limit}")
         gate, up = gate.map("clamp", constant=limit), up.map("clamp", constant=limit)

@@ -210,10 +210,12 @@ class Layer:
     def keys(self) -> Keys:
         return self.builder.keys.of_layer(self.index)
 
+    def has(self, name: str) -> bool:
+        return self._named(f"{name}.weight") in self.builder.tensors
+
     def rows(self, name: str) -> int:
         """Of one of its matrices, or zero if it lacks that."""
-        tensors, name = self.builder.tensors, self._named(f"{name}.weight")
-        return tensors.rows(name) if name in tensors else 0
+        return self.builder.tensors.rows(self._named(f"{name}.weight")) if self.has(name) else 0
 
     def norm(self, x: Node, name: str, width: int | None = None) -> Node:
         return self.builder.norm(x, self._named(name), width)

@@ -20,7 +20,7 @@ from strata_compile.formats.models.gguf_model import dense_tensors, join_shards
 from strata_compile.formats.models.settings import Settings
 
 # The towers and draft layers that Ollama keeps in the model's file, and scales for quantising an input.
-_NOT_NEEDED = re.compile(r"(v|a|mm|mtp)\..*|.*\.input_scale")
+_NOT_NEEDED = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..*|.*\.input_scale")
 _TABLE = "token_embd.weight"
 _OWN_SCALES = (NGRAM_SCALE, "ffn_gate_inp.scale")  # which families take
 _EXPERTS = re.compile(r"blk\.(\d{1,9})\.ffn_down_exps\.weight")

@@ -15,6 +15,7 @@ from strata_compile.formats.models.settings import Settings
 
 def build(g: Builder, keys: Keys) -> Node:
     keys.require("attention.sliding_window_pattern")
+    keys.require("rope.freq_base_swa")
     keys.require_usual("attention.shared_kv_layers", 0)
     keys.require_usual("embedding_length_per_layer_input", 0)
     x, (full, sliding) = g.embed() * keys.hidden**0.5, read_rotations(g, keys)

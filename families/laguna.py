@@ -8,9 +8,11 @@ from strata_compile.families.family import TWO_ROPES, Family, ModelType, mlp_nam
 from strata_compile.families.keys import Keys
 from strata_compile.families.rope import read_rotations
 
+_FACTOR = "rope.scaling.factor"
+
 
 def build(g: Builder, keys: Keys) -> Node:
-    x, (full, sliding) = g.embed(), read_rotations(g, keys.of_layer(0))
+    x, (full, sliding) = g.embed(), read_rotations(g, _as_run(keys).of_layer(0))
     period = 4 if keys.count("attention.sliding_window", 0) else 1
     for layer in g.layers():
         h, window = layer.norm(x, "attn_norm"), keys.window(layer.index, period, full_first=True)
@@ -20,6 +22,14 @@ def build(g: Builder, keys: Keys) -> Node:
         h = layer.norm(x, "ffn_norm")
         x = mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))
     return g.head(g.norm(x, "output_norm"))
+
+
+def _as_run(keys: Keys) -> Keys:
+    """Published GGUFs state a YaRN scale of 1, where the models expect the usual one, and some have the
+    factor as `yarn_ext_factor` too. llama.cpp reads neither key."""
+    idle = {"rope.scaling.yarn_attn_factor": 1, "rope.scaling.yarn_ext_factor": keys.values.get(_FACTOR)}
+    unread = (key for key, value in idle.items() if keys.from_gguf and keys.values.get(key) == value)
+    return keys.but(dict.fromkeys(unread))
 
 
 def _restated(config: Keys) -> Mapping[str, object]:

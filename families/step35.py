@@ -8,6 +8,8 @@ from strata_compile.families.rope import read_rotations
 
 
 def build(g: Builder, keys: Keys) -> Node:
+    for key in ("rope.freq_base_per_layer", "rope.dimension_count_per_layer", "rope.scaling.apply_mask"):
+        keys.require_usual(key)  # of files from before llama.cpp had the model
     x, (full, sliding) = g.embed(), read_rotations(g, keys.of_layer(0), halved=True)
     keys.require("attention.sliding_window_pattern")
     for layer in g.layers():

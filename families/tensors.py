@@ -95,7 +95,7 @@ class Tensors:
 
     def take_runs(self, name: str, runs: int, rows: int, columns: int) -> Weight:
         """A matrix for each run, which the graph has as one. They may lie one after the other."""
-        is_flat = self._find(name).rows is not None
+        is_flat = len(self.shape(name)) == 2
         stored = self._shaped(name, (runs * rows, columns) if is_flat else (runs, rows, columns))
         weight = Weight(name, stored.type, (runs * rows, columns))
         self.taken[weight] = stored

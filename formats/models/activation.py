@@ -96,7 +96,8 @@ def gguf_forms(settings: Settings, architecture: str) -> _FormOf:
         return unknown_forms
 
     def form_of(layer: int) -> Form | None:
-        if (limit := _number(own, "swiglu_clamp_exp", layer)) is None:
+        limit = _number(own, "swiglu_clamp_exp", layer) or _number(own, "swiglu_limits", layer)
+        if limit is None:
             return form
         if architecture in _GGUF_LIMITS_GATE:
             return replace(form, gate_limit=limit, up_limit=limit)

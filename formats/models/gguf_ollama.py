@@ -1,4 +1,4 @@
-"""gpt-oss and the Qwen hybrids as Ollama stores them, restated in llama.cpp's names and keys."""
+"""Models as Ollama stores them, restated in llama.cpp's names and keys."""
 
 import math
 import re
@@ -16,6 +16,14 @@ _NAMES = {
     "attn_out.bias": "attn_output.bias",
     "attn_sinks": "attn_sinks.weight",
     "ffn_norm.weight": "post_attention_norm.weight",
+}
+_LAGUNAS_KEYS = {
+    "attention.layer_types": "attention.sliding_window_pattern",
+    "rope.swa.freq_base": "rope.freq_base_swa",
+    "rope.swa.dimension_count": "rope.dimension_count_swa",
+    "rope.scaling.attn_factor": "rope.scaling.yarn_attn_factor",  # it is the config's, and no further factor
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
 }
 _IN_LAYER = re.compile(r"(blk\.\d+\.)(.*)")
 # Ollama keeps its template in another blob, and in Go's language. This is the harmony format, without tools.
@@ -46,7 +54,27 @@ def normalised(source: str, header: GgufHeader) -> GgufHeader:
     architecture = header.metadata.get("general.architecture")
     if architecture in ("qwen3next", "qwen35moe") and _has(header, "ssm_dt"):
         return _hybrid(header, str(architecture))
+    if architecture == "gemma4":
+        return _gemma(header)
+    if architecture == "laguna" and _has(header, "attn_g.weight"):
+        return _laguna(header)
     return _gpt_oss(source, header) if architecture == _THEIRS else header
+
+
+def _gemma(header: GgufHeader) -> GgufHeader:
+    """Its vocabulary is labelled as SentencePiece, which would cut text in another way."""
+    names = {"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
+    metadata = dict(header.metadata)
+    if metadata.get("tokenizer.ggml.model") == "llama":
+        metadata["tokenizer.ggml.model"] = "gemma4"
+    return GgufHeader(metadata, tuple(_renamed(tensor, names) for tensor in header.tensors))
+
+
+def _laguna(header: GgufHeader) -> GgufHeader:
+    names = {f"laguna.{theirs}": f"laguna.{ours}" for theirs, ours in _LAGUNAS_KEYS.items()}
+    metadata = {names.get(key, key): value for key, value in header.metadata.items()}
+    tensors = tuple(_renamed(tensor, {"attn_g.weight": "attn_gate.weight"}) for tensor in header.tensors)
+    return GgufHeader(metadata, tensors)
 
 
 def _hybrid(header: GgufHeader, stated: str) -> GgufHeader:

@@ -8,7 +8,7 @@ from strata_compile.families import NoFamilyError, read_graph
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.fusion import Attention, fuse
 from strata_compile.formats.graph.operators import Route
-from support.family_models import HEAD_DIM, HEADS, LATENT, LAYERS, values_of, write_model
+from support.family_models import HEAD_DIM, HEADS, LATENT, LAYERS, model_tensors, values_of, write_model
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
@@ -31,6 +31,20 @@ def test_an_older_files_one_matrix_gives_the_two_of_a_newer_one(tmp_path, quanti
     wanted = of_keys.swapaxes(1, 2).reshape(-1, 32).astype(np.float16 if quantised else np.float32)
     np.testing.assert_array_equal(found["blk.1.attn_k_b.weight"], wanted)
     np.testing.assert_array_equal(found["blk.1.attn_v_b.weight"], of_values.reshape(-1, LATENT))
+
+
+def test_a_file_from_ik_llama_has_all_three_matrices_and_each_is_flat(tmp_path):
+    usual = write_model(tmp_path / "usual", "deepseek2")
+    tensors = {
+        name: each.reshape(-1, each.shape[-1])
+        for name, each in model_tensors("deepseek2").items()
+        if name.endswith("_b.weight")
+    }
+    both = np.zeros((HEADS * (32 + LATENT), LATENT), np.float32)
+    tensors |= {f"blk.{n}.attn_kv_b.weight": both for n in range(LAYERS)}
+    theirs = write_model(tmp_path, "deepseek2", tensors=tensors)
+    assert read_graph(str(theirs)) == read_graph(str(usual))
+    np.testing.assert_equal(values_of(theirs), values_of(usual))
 
 
 def test_the_latents_norm_and_both_rotations_take_no_step(tmp_path):

@@ -16,7 +16,8 @@ from strata_compile.formats.graph.fusion import (
 )
 from strata_compile.formats.graph.operators import Attend
 from strata_compile.formats.models.source import read_model
-from support.family_models import EXPERTS, LAYERS, write_model
+from strata_compile.formats.tokenizer import open_tokenizer
+from support.family_models import EXPERTS, LAYERS, model_tensors, values_of, write_model
 
 
 def test_a_layers_norms_and_sums_take_two_steps_and_its_mlp_runs_beside_the_misses(tmp_path):
@@ -33,6 +34,40 @@ def test_only_a_layer_that_sees_everything_may_take_its_keys_as_values(tmp_path)
     assert names == ["blk.0.attn_v.weight", "blk.1.attn_k.weight"]
     with pytest.raises(InputError, match=r"blk\.0\.attn_v\.weight is missing"):
         read_graph(str(write_model(tmp_path, "gemma4", tensors={"blk.0.attn_v.weight": None})))
+
+
+def test_ollamas_file_is_read_as_llama_cpps(tmp_path):
+    """As SentencePiece, its scores would merge "ab" first."""
+    tokens = [
+        "<unk>",
+        "<bos>",
+        "<eos>",
+        "▁",
+        "a",
+        "b",
+        "c",
+        "ab",
+        "bc",
+        *(f"<0x{n:02X}>" for n in range(256)),
+    ]
+    vocabulary = {"tokens": tokens, "token_type": [2, 3, 3, *[1] * 6, *[6] * 256], "merges": ["b c", "a b"]}
+    vocabulary |= {"scores": [0.0] * 8 + [-1.0] * 257, "bos_token_id": 1, "model": "llama", "pre": "gemma4"}
+    scales = dict.fromkeys(f"blk.{n}.ffn_down_exps.scale" for n in range(LAYERS))
+    tensors = {
+        name.replace("down_exps.", "gate_inp.per_expert_"): model_tensors("gemma4")[name] for name in scales
+    }
+    tensors |= scales | {"model.vision_tower.std_bias": np.ones(8, np.float32)}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    theirs = write_model(tmp_path, "gemma4", keys=keys, tensors=tensors)
+    usual = write_model(tmp_path / "usual", "gemma4")
+    assert read_graph(str(theirs)) == read_graph(str(usual))
+    np.testing.assert_equal(values_of(theirs), values_of(usual))
+    assert list(open_tokenizer(str(theirs)).encode("abc")) == [1, 4, 8]
+
+
+def test_the_base_of_the_layers_that_slide_is_not_guessed(tmp_path):
+    with pytest.raises(InputError, match="freq_base_swa is missing"):
+        read_graph(str(write_model(tmp_path, "gemma4", keys={".rope.freq_base_swa": None})))
 
 
 @pytest.mark.parametrize("key", ["attention.shared_kv_layers", "embedding_length_per_layer_input"])

@@ -1,6 +1,7 @@
 """GLM, MiniMax, Step and Laguna from their GGUFs. test_against_transformers.py has their logits."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ from strata_compile.families import NoFamilyError, read_graph
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.fusion import Attention, Lookup, Mixture, Projection, fuse
 from strata_compile.formats.graph.operators import Attend, Route
+from strata_compile.formats.models.source import read_model
 from support.command import run
-from support.family_models import BY_SIGMOID, WINDOW, draft_layer, write_model
-from support.real_data import DATA
+from support.family_models import BY_SIGMOID, LAYERS, WINDOW, draft_layer, model_tensors, write_model
 
-AIR = DATA / "models" / "glm-4.5-air.tsv"
+YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 32.0}
+YARN |= {".rope.scaling.original_context_length": 8192}
 
 
 @pytest.fixture
@@ -35,6 +37,32 @@ def test_gates_scales_and_sums_take_no_step(graph_of, architecture):
 def test_lagunas_first_layer_of_four_sees_everything(graph_of, window, wanted):
     graph = graph_of("laguna", layers=5, keys={".attention.sliding_window": window})
     assert [each.window for each in graph.operators if isinstance(each, Attend)] == wanted
+
+
+def test_a_published_lagunas_yarn_has_llama_cpps_scale_though_it_states_1(graph_of):
+    stated = {".rope.scaling.yarn_attn_factor": 1.0, ".rope.scaling.yarn_ext_factor": 32.0}
+    full, sliding = graph_of("laguna", keys=YARN | stated).rotations
+    assert (full.scale, sliding.scale) == pytest.approx((1 + 0.1 * math.log(32), 1))
+
+
+def test_ollamas_laguna_is_read_as_llama_cpps(graph_of):
+    usual = {".rope.scaling.yarn_beta_fast": 64.0, ".rope.scaling.yarn_beta_slow": 2.0}
+    usual |= {".rope.scaling.yarn_attn_factor": 1.25, ".attention.sliding_window_pattern": [True, False]}
+    theirs = {".rope.scaling.beta_fast": 64.0, ".rope.scaling.beta_slow": 2.0}
+    theirs |= {".rope.scaling.attn_factor": 1.25, ".attention.layer_types": [1, 0]}
+    theirs |= {".rope.swa.freq_base": 100.0, ".rope.swa.dimension_count": 64}
+    theirs |= dict.fromkeys((".rope.freq_base_swa", ".rope.dimension_count_swa"))
+    gates = {f"blk.{n}.attn_gate.weight": None for n in range(LAYERS)}
+    tensors = gates | {name.replace("_gate", "_g"): model_tensors("laguna")[name] for name in gates}
+    assert graph_of("laguna", keys=YARN | theirs, tensors=tensors) == graph_of("laguna", keys=YARN | usual)
+
+
+def test_the_limits_of_steps_first_files_are_followed(tmp_path):
+    def read(of_experts, of_shared):
+        path = str(write_model(tmp_path, "step35", keys={of_experts: [0.0, 7.0], of_shared: [0.0, 16.0]}))
+        return read_graph(path), [layer.form for layer in read_model(path).layers]
+
+    assert read(".swiglu_limits", ".swiglu_limits_shared") == read(".swiglu_clamp_exp", ".swiglu_clamp_shexp")
 
 
 @pytest.mark.parametrize(
@@ -79,6 +107,9 @@ def test_a_faulty_file_is_refused_by_name(graph_of, architecture, changes, cause
     ("keys", "cause"),
     [
         ({".expert_gating_func": 1}, "expert_gating_func = 1"),
+        ({".rope.freq_base_per_layer": [5e6, 1e4]}, "freq_base_per_layer"),
+        ({".rope.dimension_count_per_layer": [32, 64]}, "dimension_count_per_layer"),
+        ({".rope.scaling.apply_mask": 1}, "apply_mask"),
         ({".swiglu_clamp_shexp": [0.0, 0.1]}, "as little as 0.1"),
         ({".expert_group_count": 6, ".expert_group_used_count": 3}, "6 experts in 6 groups"),
     ],
