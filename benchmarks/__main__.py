@@ -22,7 +22,7 @@ from benchmarks import (
     trace_memory,
     traces,
 )
-from benchmarks.versus import conversations, miss_floor, served_http
+from benchmarks.versus import conversations, drafts, miss_floor, served_http
 from benchmarks.versus.cases import CASES
 from benchmarks.versus.report import report as versus
 from benchmarks.versus.setting import Options
@@ -35,13 +35,16 @@ def _real_weights(granite: list[str], activations: Path) -> list[str]:
     return [line for source in granite for line in real_weights.report(source, activations)]
 
 
+def _gguf_among(sources: Sequence[str]) -> Path | None:
+    return next((Path(source) for source in sources if source.endswith(".gguf")), None)
+
+
 def _versus(model: str) -> Callable[..., Iterable[str]]:
     """`python -m benchmarks.versus` runs single cases and sides."""
 
     def report(peer: Path, granite: Sequence[str] = ()) -> Iterable[str]:
-        files = (Path(source) for source in granite if source.endswith(".gguf"))
         names = [name for name, case in CASES.items() if f"{case.model}-".startswith(f"{model}-")]
-        return versus(names, Options(peer, next(files, None)))
+        return versus(names, Options(peer, _gguf_among(granite)))
 
     return report
 
@@ -69,6 +72,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "flash-next": (_versus("flash-next"), ("peer",)),
     **{name: (_versus(name), ("peer",)) for name in ("gemma4", "glm", "minimax", "step", "laguna")},
     "conversations": (lambda peer: conversations.report(Options(peer)), ("peer",)),
+    "drafts": (lambda granite: drafts.report(Options(granite=_gguf_among(granite))), ("granite",)),
     "http": (lambda: served_http.report(Options()), ()),
     "real-weights": (_real_weights, ("granite", "activations")),
     "empty-fill": (misses.empty_fill, ()),

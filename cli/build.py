@@ -34,6 +34,10 @@ def build(
             "--tune", help="Time several configurations on this machine's cards, and keep the best."
         ),
     ] = False,
+    incomplete: Annotated[
+        bool,
+        typer.Option("--incomplete", help="Also build a GGUF whose architecture or tokenizer is unknown."),
+    ] = False,
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -58,7 +62,7 @@ def build(
             graph = with_kv_type(found.graph, manifest.settings.kv_type)
             manifest = replace(manifest, model=replace(found, graph=graph))
 
-    notes = [] if manifest.part else list(whole_model_notes(found, at_hand=at_hand))
+    notes = [] if manifest.part else list(whole_model_notes(found, at_hand=at_hand, incomplete=incomplete))
     archs = compile_into(output, manifest, tune=tune)
     if as_json:
         print_json({"artifact": str(output), "architectures": archs, **placement_summary(manifest)})

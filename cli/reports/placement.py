@@ -73,7 +73,8 @@ def show_table(manifest: Manifest) -> None:
     stdout.print(_table(manifest))
     if _host_share(manifest).experts:
         residents = "are fixed" if settings.static else "follow the workload"
-        stdout.print(f"Residents {residents}, and the CPU computes {settings.cpu_share:.0%} of the misses.")
+        share = f"{'about ' * settings.balances}{settings.cpu_share:.0%}"
+        stdout.print(f"Residents {residents}, and the CPU computes {share} of the misses.")
 
 
 def show_notes(manifest: Manifest) -> None:

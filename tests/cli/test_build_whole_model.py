@@ -85,6 +85,18 @@ def test_an_unknown_tokenizer_is_refused_at_the_build_and_can_be_planned(tmp_pat
     assert outcome.status == 2 and f"{key} is 'new'" in outcome.stderr and known in outcome.stderr
     assert not (tmp_path / "artifact").exists()
     assert run("plan", model, *CARD).status == 0
+    assert "cannot read the tokenizer" in build(model, tmp_path, *CARD, "--incomplete")[1]
+
+
+def test_an_unknown_architecture_is_refused_at_the_build_and_can_be_planned_and_exported(tmp_path):
+    model = write_model(tmp_path, "olmoe")
+    outcome = run("build", model, "-o", tmp_path / "artifact", *CARD)
+    assert outcome.status == 2 and "olmoe is not supported" in outcome.stderr and "glm4moe" in outcome.stderr
+    assert not (tmp_path / "artifact").exists()
+    assert run("plan", model, *CARD, "-o", plan := tmp_path / "plan.json").status == 0
+    assert run("export", plan, "--to", "llama.cpp").status == 0
+    artifact, said = build(model, tmp_path, *CARD, "--incomplete")
+    assert "as --dense" in said and not artifact.targets[0].program
 
 
 @pytest.fixture
