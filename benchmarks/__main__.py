@@ -70,7 +70,10 @@ BENCHMARKS: dict[str, tuple[Callable[..., Iterable[str]], tuple[str, ...]]] = {
     "gpt-oss": (_versus("gpt-oss"), ("peer",)),
     "granite": (_versus("granite"), ("peer", "granite")),
     "flash-next": (_versus("flash-next"), ("peer",)),
-    **{name: (_versus(name), ("peer",)) for name in ("gemma4", "glm", "minimax", "step", "laguna")},
+    **{
+        name: (_versus(name), ("peer",))
+        for name in ("gemma4", "glm", "minimax", "step", "laguna", "nemotron")
+    },
     "conversations": (lambda peer: conversations.report(Options(peer)), ("peer",)),
     "drafts": (lambda granite: drafts.report(Options(granite=_gguf_among(granite))), ("granite",)),
     "http": (lambda: served_http.report(Options()), ()),

@@ -15,7 +15,7 @@ _LEAST_LIMIT = 0.28  # SiLU is never below minus this, so a clamp on both sides 
 def attention(
     layer: Layer,
     x: Node,
-    rotation: Rotation,
+    rotation: Rotation | None,
     *,
     scale: float | None = None,
     window: int | None = None,
@@ -58,7 +58,8 @@ def attention(
     if head_norms or whole_norms:
         width = None if whole_norms else head_dim
         q, k = layer.norm(q, "attn_q_norm", width), layer.norm(k, "attn_k_norm", width)
-    q, k = builder.rope(q, head_dim, rotation), builder.rope(k, head_dim, rotation)
+    if rotation:
+        q, k = builder.rope(q, head_dim, rotation), builder.rope(k, head_dim, rotation)
     scale = scale or head_dim**-0.5
     attended = layer.attend(
         q,
@@ -134,6 +135,18 @@ def gated_delta_net(
     layer.split("ssm_beta_alpha", per_head, x.width, if_merged=True)
     alpha, beta = (layer.linear(x, name, value_heads) for name in ("ssm_alpha", "ssm_beta"))
     return layer.linear(layer.delta(mixed, gate, alpha, beta, tiled=tiled, gating=gating), "ssm_out", x.width)
+
+
+def mamba(layer: Layer, x: Node) -> Node:
+    """Mamba2, with its projections."""
+    heads, width = layer.keys.count("ssm.time_step_rank"), layer.keys.count("ssm.inner_size")
+    groups, state_dim = layer.keys.count("ssm.group_count"), layer.keys.count("ssm.state_size")
+    if width % heads or heads % groups:
+        raise layer.keys.wrong("ssm.time_step_rank", f"a divisor of {width:,} and a multiple of {groups:,}")
+    rows = {"ssm_gate": width, "ssm_mixed": width + 2 * groups * state_dim, "ssm_step": heads}
+    layer.split("ssm_in", rows, x.width)
+    gate, mixed, step = (layer.linear(x, name, count) for name, count in rows.items())
+    return layer.linear(layer.scan(mixed, gate, step, groups, state_dim), "ssm_out", x.width)
 
 
 def shared_expert(layer: Layer, x: Node, ffn: int, *, gated: bool = False) -> Node:

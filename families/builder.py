@@ -403,6 +403,31 @@ class Layer:
         )
         return self.builder.add(delta, gate.width)
 
+    def scan(self, mixed: Node, gate: Node, step: Node, groups: int, state_dim: int) -> Node:
+        keys, take = self.builder.keys, self.builder.tensors.take
+        norm = self._named("ssm_norm.weight")
+        by_group = (groups, gate.width // groups) if keys.from_gguf else (gate.width,)
+        scan = partial(
+            op.Scan,
+            mixed=mixed.value,
+            gate=gate.value,
+            step=step.value,
+            taps=take(
+                self._named("ssm_conv1d.weight"), mixed.width, keys.count("ssm.conv_kernel"), flat=True
+            ),
+            tap_bias=self.vector("ssm_conv1d.bias", mixed.width),
+            rate=self.vector("ssm_a", step.width),
+            step_bias=self.vector("ssm_dt.bias", step.width),
+            skip=self.vector("ssm_d", step.width),
+            norm=take(norm, *by_group, flat=True),
+            epsilon=keys.epsilon,
+            groups=groups,
+            heads=step.width,
+            head_dim=gate.width // step.width,
+            state_dim=state_dim,
+        )
+        return self.builder.add(scan, gate.width)
+
     def route(
         self,
         x: Node,

@@ -69,7 +69,8 @@ def _require_experts(header: GgufHeader, family: Family, keys: Keys, tensors: Te
     """In every layer that should have them, or else in none: a file may be there for its dense part alone."""
     layers = {int(match[1]) for tensor in header.tensors if (match := _EXPERTS.fullmatch(tensor.name))}
     for layer in range(keys.count("leading_dense_block_count", 0) * family.plain_layers, keys.layer_count):
-        if layers and layer not in layers:
+        widths = keys.values.get("feed_forward_length")  # a list has zero for a layer without an MLP
+        if layers and layer not in layers and not (isinstance(widths, list) and widths[layer:][:1] == [0]):
             if f"blk.{layer}.ffn_down.weight" not in tensors:
                 raise faulty(keys.source, f"tensor blk.{layer}.ffn_down_exps.weight is missing")
             if not family.plain_layers:

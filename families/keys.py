@@ -84,7 +84,8 @@ class Keys:
 
     @cached_property
     def epsilon(self) -> float:
-        return self.number("attention.layer_norm_rms_epsilon")
+        usual, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+        return self.number(other if other in self and usual not in self else usual)
 
     @cached_property
     def streams(self) -> int:

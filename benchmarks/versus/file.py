@@ -19,6 +19,7 @@ from strata_compile.formats.quant import TYPES_BY_NAME
 
 _DENSE_SHARDS, _EXPERT_SHARDS = 4, 16
 _WINDOW_WEIGHTS = 1 << 23
+_READ_BY_A_PLAN = "rope_freqs.weight"
 
 
 @dataclass(frozen=True)
@@ -79,16 +80,20 @@ class RandomFile:
                 self._shards[path][end] = tensor
                 end += align(tensor.size_bytes, writer.data_alignment)
             os.truncate(path, end)
+            if any(tensor.name == _READ_BY_A_PLAN for tensor in tensors):
+                self._fill_shard(0, path, only=_READ_BY_A_PLAN)
 
     def fill(self) -> None:
         with ThreadPoolExecutor(len(self._shards)) as threads:
             list(threads.map(self._fill_shard, range(len(self._shards)), self._shards))
         _pool.cache_clear()
 
-    def _fill_shard(self, number: int, path: Path) -> None:
+    def _fill_shard(self, number: int, path: Path, only: str | None = None) -> None:
         rng = np.random.default_rng(number)
         with path.open("r+b") as stream:
             for offset, tensor in self._shards[path].items():
+                if only not in (None, tensor.name):
+                    continue
                 stream.seek(offset)
                 if callable(tensor.content):
                     stream.write(tensor.content(rng).tobytes())

@@ -48,6 +48,7 @@ _KINDS = {
     Spread: "hyper-connections",
     Projection: "projections",
     Delta: "delta rule",
+    Chain: "norms and sums",
     Index: "indexer",
     Attention: "attention",
     Mixture: _ROUTED,

@@ -1,10 +1,11 @@
-"""Gemma 4, GLM, MiniMax, Step and Laguna at their real widths, in the types of Q4_K_M.
+"""Gemma 4, GLM, MiniMax, Step, Laguna and Nemotron at their real widths, in the types of Q4_K_M.
 
 The largest have fewer layers than the real ones, so that both sides fit one card.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ GLM_AIR = Shape(151_552, 4096, 16, 96, 8, 128, 128, 8, 1408)
 MINIMAX = Shape(200_064, 3072, 12, 48, 8, 128, 256, 8, 1536)
 STEP = Shape(128_896, 4096, 12, 64, 8, 128, 288, 8, 1280)
 LAGUNA = Shape(100_352, 2048, 40, 48, 8, 128, 256, 8, 512)
+NEMOTRON = Shape(131_072, 2688, 52, 32, 2, 128, 128, 6, 1856)
+_NEMOTRONS_LAYERS = "MEMEM*" + "EMEMEM*" * 4 + "EMEMEMEM*EMEMEMEME"  # Mamba2, experts and attention
 _LATENT, _TURNED, _LOW_RANK = 512, 64, 768
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are not whole blocks
 # Under a sigmoid the last expert chosen weighs as much as the first. So that a tie shows less, they add less.
@@ -120,6 +123,49 @@ def laguna(shape: Shape = LAGUNA) -> Recipe:
     title = parts.title(shape, LAGUNA, "Laguna XS.2 in Q4_K_M")
     keys, attention = _sliding(shape, shape.heads * 4 // 3 // shape.kv_heads * shape.kv_heads)
     return _by_sigmoids(title, "laguna", shape, keys, attention, plain=(1, 4 * shape.hidden))
+
+
+def nemotron(shape: Shape = NEMOTRON) -> Recipe:
+    """Its hidden size is not in whole blocks of Q4_K."""
+    hidden, heads, kinds = shape.hidden, 2 * shape.heads, _NEMOTRONS_LAYERS[: shape.layers]
+    width, groups, state = 64 * heads, heads // 8, 128
+    channels = width + 2 * groups * state
+    tensors = [*parts.ends(shape, "Q5_0", "Q8_0"), vector("output_norm.weight", hidden)]
+    for layer, kind in enumerate(kinds):
+        tensors += [signs(f"{(at := f'blk.{layer}.')}attn_norm.weight", hidden)]
+        if kind == "*":
+            tensors += list(parts.attention(shape, at, "Q4_K", "Q6_K", gated=False))[:4]
+        elif kind == "E":
+            own = parts.experts(shape, at, "Q4_K", parts.mixed_type(shape, layer), 4 * _SIGMOID_EXPERTS_SIZE)
+            both = (*own, *_mlp(shape, at, "_shexp", 2 * shape.ffn, "Q6_K"))
+            tensors += [
+                each for each in both if "gate_exps" not in each.name and "gate_shexp" not in each.name
+            ]
+            tensors += [Tensor(f"{at}exp_probs_b.bias", "F32", (shape.experts,), 1e-3)]
+        else:
+            vectors = {"ssm_a": (-1.0, heads, 1), "ssm_d": (1.0, heads, 1), "ssm_dt.bias": (-2.0, heads)}
+            vectors |= {"ssm_conv1d.bias": (0.1, channels), "ssm_norm.weight": (1.0, groups, width // groups)}
+            for name, (size, *sides) in vectors.items():
+                tensors += [
+                    replace(vector(at + name, prod(map(int, sides)), size), shape=tuple(map(int, sides)))
+                ]
+            tensors += [
+                matrix(f"{at}ssm_in", "Q4_K", width + channels + heads, hidden),
+                matrix(f"{at}ssm_conv1d", "F32", channels, 4),
+                matrix(f"{at}ssm_out", "Q4_K", hidden, width, gain=shape.last(1)),
+            ]
+    sizes = {"conv_kernel": 4, "inner_size": width, "state_size": state, "time_step_rank": heads}
+    keys = parts.keys(shape) | {f".ssm.{name}": size for name, size in sizes.items()}
+    keys |= {
+        ".ssm.group_count": groups,
+        ".attention.head_count_kv": [shape.kv_heads * (kind == "*") for kind in kinds],
+        ".attention.layer_norm_epsilon": 1e-6,
+        ".feed_forward_length": [shape.ffn * (kind == "E") for kind in kinds],
+        ".expert_shared_feed_forward_length": 2 * shape.ffn,
+        ".expert_weights_norm": True,
+    }
+    title = parts.title(shape, NEMOTRON, "Nemotron 3 Nano in Q4_K_M")
+    return Recipe(title, "nemotron_h_moe", keys, _in_whole_blocks(tensors))
 
 
 _Attention = Callable[[int, str, str], Iterable[Tensor]]  # given a layer, its prefix and its finer type

@@ -37,6 +37,7 @@ _RECIPES = {
     "glm-air": (other_models.glm_air, other_models.GLM_AIR),
     "minimax": (other_models.minimax, other_models.MINIMAX),
     "step": (other_models.step, other_models.STEP),
+    "nemotron": (other_models.nemotron, other_models.NEMOTRON),
     "laguna": (other_models.laguna, other_models.LAGUNA),
 }
 # With fewer layers, or fewer experts a token, one tie in a router shows in the logits.

@@ -15,6 +15,7 @@ from strata_compile.codegen.dense.kernel import Bound, KernelSpec, Places, rende
 from strata_compile.codegen.dense.linear import lower_projection
 from strata_compile.codegen.dense.rows import gather, lay_out, lower_chain, lower_lookup, lower_ngrams
 from strata_compile.codegen.dense.sample import lower_greedy, lower_sampled
+from strata_compile.codegen.dense.scan import lower_scan
 from strata_compile.codegen.dense.streams import lower_connection, lower_recall, lower_spread
 from strata_compile.codegen.limits import Limits, most_registers
 from strata_compile.formats.graph.draft import draft_of
@@ -40,6 +41,7 @@ from strata_compile.formats.graph.operators import (
     Ngrams,
     Pair,
     Recall,
+    Scan,
     Spread,
 )
 from strata_compile.formats.graph.weights import all_weights
@@ -102,6 +104,8 @@ def _kernels_of(
             return lower_attention(step, at, regime, limits)
         case Delta():
             return lower_delta(step, at, regime)
+        case Scan():
+            return lower_scan(step, at, regime)
         case Connection():
             return lower_connection(step, at, regime, limits)
         case Spread():

@@ -6,6 +6,7 @@ attention, pages of a sliding window, whose kind is the window's length, and one
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
 from strata_compile.formats.graph.operators import (
@@ -17,6 +18,7 @@ from strata_compile.formats.graph.operators import (
     Paged,
     Recall,
     Recurrent,
+    Scan,
     Value,
 )
 from strata_compile.formats.graph.weights import WARP_ROWS, operators_of
@@ -105,7 +107,7 @@ def recurrent_of(graph: Graph, layers: range) -> list[Recurrent]:
 
 
 def recent_rows(recurrent: Recurrent) -> int:
-    """Those whose inputs a sequence keeps: a window, for a Delta two, and what the convolution sees too."""
+    """Those whose inputs a sequence keeps: a window, beside a state two, and what the convolution sees."""
     if isinstance(recurrent, Draft):
         return WINDOW_TOKENS + 1
     if isinstance(recurrent, Recall):
@@ -113,17 +115,17 @@ def recent_rows(recurrent: Recurrent) -> int:
     return 2 * WINDOW_TOKENS + recurrent.tap_count - 1
 
 
-def recent_row_floats(delta: Delta) -> int:
-    """`mixed`, `alpha` and `beta`."""
-    return align(delta.channels + 2 * delta.value_heads, WARP_ROWS)
+def recent_row_floats(operator: Delta | Scan) -> int:
+    """`mixed`, and room for two numbers for each head."""
+    return align(operator.channels + 2 * operator.state_shape[0], WARP_ROWS)
 
 
 def state_bytes(graph: Graph, recurrent: Recurrent) -> int:
-    """Of one sequence: the recent rows. A Delta has each head's state before them, and after them how many
-    tokens each head has taken in."""
-    if not isinstance(recurrent, Delta):
+    """Of one sequence: the recent rows. A Delta or a Scan has each head's state before them, and after them
+    how many tokens each head has taken in."""
+    if not isinstance(recurrent, Delta | Scan):
         return align(4 * recent_rows(recurrent) * graph.widths[recurrent.out])
-    states = recurrent.value_heads * (recurrent.head_dim**2 + 1)
+    states = prod(recurrent.state_shape) + recurrent.state_shape[0]
     return align(4 * (states + recent_rows(recurrent) * recent_row_floats(recurrent)))
 
 

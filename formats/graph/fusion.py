@@ -37,6 +37,7 @@ from strata_compile.formats.graph.operators import (
     Rope,
     Rotation,
     Route,
+    Scan,
     Spread,
     Value,
     Weight,
@@ -151,7 +152,7 @@ class Chain:
         return any(isinstance(link, Norm) for link in self.links)
 
 
-Unfused = Ngrams | Index | Delta | Spread | Recall | Draft | Pair | Join
+Unfused = Ngrams | Index | Delta | Scan | Spread | Recall | Draft | Pair | Join
 Step = Lookup | Projection | Attention | Mixture | Connection | Chain | Unfused
 
 

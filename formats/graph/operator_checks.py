@@ -28,6 +28,7 @@ from strata_compile.formats.graph.operators import (
     Recall,
     Rope,
     Route,
+    Scan,
     Spread,
     Weight,
     inputs_of,
@@ -97,6 +98,8 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
             yield from _attend(operator, out, graph.widths)
         case Delta():
             yield from _delta(operator, out, *widths)
+        case Scan():
+            yield from _scan(operator, out, *widths)
         case Map():
             yield from _map(operator, out, *widths)
         case Route():
@@ -269,7 +272,24 @@ def _delta(delta: Delta, out: int, mixed: int, gate: int, *per_head: int) -> Fau
     yield from _epsilon(delta.epsilon)
 
 
-def _taps(operator: Delta | Recall) -> Faults:
+def _scan(scan: Scan, out: int, mixed: int, gate: int, step: int) -> Faults:
+    if not 0 < scan.groups <= scan.heads or scan.heads % scan.groups:
+        yield f"has {scan.heads:,} heads in {scan.groups:,} groups"
+    if not {scan.head_dim, scan.state_dim}.issubset(_DELTA_HEAD_DIMS):
+        sizes = ", ".join(map(str, _DELTA_HEAD_DIMS))
+        yield f"has states of {scan.head_dim:,} by {scan.state_dim:,}, and kernels take sides of {sizes}"
+    yield from _wide([out, gate], scan.heads * scan.head_dim)
+    yield from _wide([mixed], scan.channels)
+    yield from _wide([step], scan.heads)
+    yield from _taps(scan)
+    yield from _shaped(scan.tap_bias, mixed)
+    for each in (scan.rate, scan.step_bias, scan.skip):
+        yield from _shaped(each, scan.heads)
+    yield from _shaped(scan.norm, out)
+    yield from _epsilon(scan.epsilon)
+
+
+def _taps(operator: Delta | Scan | Recall) -> Faults:
     if not 0 < operator.tap_count <= _MOST_TAPS:
         yield f"has a convolution of {operator.tap_count:,} taps, and kernels take from 1 to {_MOST_TAPS}"
     yield from _shaped(operator.taps, operator.channels * operator.tap_count)

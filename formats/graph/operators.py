@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from strata_compile.formats.kv_types import KvType
 
 Value = int
-Function = Literal["add", "multiply", "scale", "clamp", "cap", "sigmoid", "silu", "gelu"]
+Function = Literal["add", "multiply", "scale", "clamp", "cap", "sigmoid", "silu", "gelu", "relu2"]
 
 DELTA_EPSILON = 1e-6
 LEAST_AGREEMENT = 1e-6
@@ -215,8 +215,54 @@ class Delta(_Operator):
     kind: Literal["delta"] = "delta"
 
     @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.head_dim, self.head_dim
+
+    @property
     def channels(self) -> int:
         return (2 * self.key_heads + self.value_heads) * self.head_dim
+
+    @property
+    def tap_count(self) -> int:
+        return self.taps.shape[0] // self.channels
+
+
+@dataclass(frozen=True)
+class Scan(_Operator):
+    """Mamba2. `mixed` goes through a causal convolution with a bias and SiLU, and is then the heads' values,
+    the groups' keys and the groups' queries, side by side. Each group serves a run of heads.
+
+    Each head has a state S, of [head_dim, state_dim] and at first zero. With d = softplus(step + step_bias),
+
+        S ← S × exp(rate × d) + d v kᵀ
+
+    for each token. The result is (S q + skip × v) × silu(gate), through a Norm of each group's heads
+    together, by their own part of `norm`.
+    """
+
+    mixed: Value
+    gate: Value
+    step: Value
+    taps: Weight  # as in a Delta
+    tap_bias: Weight
+    rate: Weight
+    step_bias: Weight
+    skip: Weight
+    norm: Weight
+    epsilon: float
+    groups: int
+    heads: int
+    head_dim: int
+    state_dim: int
+    kind: Literal["scan"] = "scan"
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.head_dim, self.state_dim
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim + 2 * self.groups * self.state_dim
 
     @property
     def tap_count(self) -> int:
@@ -381,6 +427,7 @@ Operator = (
     | Index
     | Attend
     | Delta
+    | Scan
     | Mix
     | Spread
     | Recall
@@ -392,7 +439,7 @@ Operator = (
     | Join
 )
 Paged = Attend | Index  # these keep something for each token of a sequence,
-Recurrent = Delta | Recall | Draft  # and these a state of one size
+Recurrent = Delta | Scan | Recall | Draft  # and these a state of one size
 
 
 @dataclass(frozen=True)
@@ -435,6 +482,8 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
             return operator.x, operator.key, operator.value
         case Delta():
             return operator.mixed, operator.gate, operator.alpha, operator.beta
+        case Scan():
+            return operator.mixed, operator.gate, operator.step
         case Map():
             return operator.inputs
         case Route():

@@ -83,6 +83,8 @@ def read_config(folder: Folder) -> Settings:
     inner = outer.pop("text_config", None)
     values = outer | inner if isinstance(inner, dict) else outer
     kept = {key: outer[key] for key in ("model_type", "_name_or_path") if outer.get(key)}
+    if isinstance(kinds := values.get("layers_block_type"), list):  # which newer configs state alone
+        values.setdefault("num_hidden_layers", len(kinds))
     return Settings(folder.source(_CONFIG), values | kept)
 
 

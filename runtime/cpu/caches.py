@@ -1,5 +1,7 @@
 """Describes what sequences keep from step to step, in a record for each operator."""
 
+from math import prod
+
 import numpy as np
 
 from strata_compile.formats.batch import MOST_SEQUENCES, PAGE_TOKENS
@@ -71,12 +73,23 @@ class SequenceCaches:
         weights = space.vector(delta.rate), space.vector(delta.alpha_bias)
         taps = space.taps(delta.taps, delta.channels), delta.tap_count, delta.channels
         form = delta.key_heads, delta.value_heads, delta.head_dim, delta.tiled, delta.gating == "silu"
-        ring_at = 4 * delta.value_heads * delta.head_dim**2
-        rows, row_bytes = recent_rows(delta), 4 * recent_row_floats(delta)
-        layout = *self._part(delta), ring_at, rows, row_bytes, ring_at + rows * row_bytes
+        layout = *self._states(delta), 0, 0, 0
         return space.record(
             DELTA, load_delta(space.path)[0], self._batch, *inputs, *weights, *taps, *form, *layout
         )
+
+    def of_scan(self, scan: op.Scan, mixed: int, gate: int, step: int) -> int:
+        space = self._space
+        weights = space.vector(scan.rate), space.vector(scan.step_bias)
+        taps = space.taps(scan.taps, scan.channels), scan.tap_count, scan.channels
+        form = scan.groups, scan.heads, scan.head_dim, False, True
+        own = *self._states(scan), scan.state_dim, space.vector(scan.tap_bias), space.vector(scan.skip)
+        return space.record(DELTA, 0, self._batch, mixed, gate, step, step, *weights, *taps, *form, *own)
+
+    def _states(self, operator: op.Delta | op.Scan) -> tuple[int, ...]:
+        ring_at, rows = 4 * prod(operator.state_shape), recent_rows(operator)
+        row_bytes = 4 * recent_row_floats(operator)
+        return *self._part(operator), ring_at, rows, row_bytes, ring_at + rows * row_bytes
 
     def of_recall(self, recall: op.Recall, inputs: int) -> int:
         """`inputs` is a buffer for those of the convolution."""

@@ -61,7 +61,7 @@ def run_task(instruction: int, task: int, _following: int, own: int) -> None:
 def _remember(o: Any, delta: Any, row: int) -> None:
     """Unless a later row takes the same place in the ring."""
     if not are_of_one_sequence(o, delta["batch"], row, row + delta["ring_rows"]):
-        place, channels, heads = _row(delta, row), delta["channels"], delta["value_heads"]
+        place, channels, heads = batch_row(delta, row), delta["channels"], delta["value_heads"]
         target = _in_ring(delta, place["sequence"], place["position"])
         copy_floats(delta["mixed"] + 4 * row * channels, target, channels)
         copy_floats(delta["alpha"] + 4 * row * heads, target + 4 * channels, heads)
@@ -71,7 +71,7 @@ def _remember(o: Any, delta: Any, row: int) -> None:
 @native
 def _recur(o: Any, delta: Any, head: int, first: int, rows: int, own: int) -> None:
     """One head through the rows of one sequence, and those that wait in its ring."""
-    place, size = _row(delta, first), delta["head_dim"]
+    place, size = batch_row(delta, first), delta["head_dim"]
     start, memory = place["position"], longs_at(delta["states"])[place["sequence"]] + delta["offset"]
     state, counts = memory + 4 * head * size * size, ints_at(memory + delta["counts_at"])
     if not start:
@@ -110,8 +110,8 @@ def _describe(delta: Any, head: int, first: int, position: int, record: int) -> 
     query = record + QUERY_AT
     floats_at(record + OVERLAP_AT)[0] = dot(floats_at(query), floats_at(query + 4 * size), size)
 
-    alphas = _input(delta, first, position, delta["alpha"], heads, delta["channels"])
-    betas = _input(delta, first, position, delta["beta"], heads, delta["channels"] + heads)
+    alphas = input_row(delta, first, position, delta["alpha"], heads, delta["channels"])
+    betas = input_row(delta, first, position, delta["beta"], heads, delta["channels"] + heads)
     alpha = floats_at(alphas)[head] + floats_at(delta["alpha_bias"])[head]
     log_decay = floats_at(delta["rate"])[head] * softplus(alpha)
     floats_at(record + DECAY_AT)[0] = 0 if log_decay < _LEAST_LOG_DECAY else math.exp(log_decay)
@@ -125,7 +125,7 @@ def _convolve(delta: Any, first: int, position: int, column: int, target: int) -
     out = floats_at(target)
     clear_floats(target, size)
     for tap in range(max(last - position, 0), last + 1):
-        row = _input(delta, first, position - last + tap, delta["mixed"], channels, _ZERO)
+        row = input_row(delta, first, position - last + tap, delta["mixed"], channels, _ZERO)
         x, weights = floats_at(row + 4 * column), floats_at(delta["taps"] + 4 * (tap * channels + column))
         for i in range(size):
             out[i] += x[i] * weights[i]
@@ -143,9 +143,9 @@ def _finish(o: Any, delta: Any, result: Any, offset: int) -> None:
 
 
 @native
-def _input(delta: Any, first: int, position: int, value: int, width: int, ring_column: int) -> int:
+def input_row(delta: Any, first: int, position: int, value: int, width: int, ring_column: int) -> int:
     """The address of a position's row of a value, which is in the ring if it came before this step."""
-    place = _row(delta, first)
+    place = batch_row(delta, first)
     if position < place["position"]:
         return _in_ring(delta, place["sequence"], position) + 4 * ring_column
     return int(value + 4 * width * (first + position - place["position"]))
@@ -158,5 +158,5 @@ def _in_ring(delta: Any, sequence: int, position: int) -> int:
 
 
 @native
-def _row(delta: Any, row: int) -> Any:
+def batch_row(delta: Any, row: int) -> Any:
     return row_at(delta["batch"] + row * ROW_BYTES)

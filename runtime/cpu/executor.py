@@ -18,6 +18,7 @@ from strata_compile.formats.graph.operators import (
     Mix,
     Operator,
     Paged,
+    Scan,
     WeightSource,
 )
 from strata_compile.formats.scratch import WINDOW_TOKENS
@@ -40,7 +41,7 @@ from strata_compile.runtime.view import View
 # Other requests and a cancellation wait for a prompt's step, so it has about a second of int8 products.
 _STEP_PRODUCTS_A_THREAD = 100 * 10**9
 _ATTENTION_COST = 3  # of one of its products, in those
-_STATE_COST = 16  # of taking one number of a Delta's state through a token
+_STATE_COST = 16  # of taking one number of a recurrent state through a token
 _EXPERT_COST = 8  # of reading and decoding a weight. A step is long enough to pay for that in every expert
 _LEAST_ROWS, _MOST_ROWS = 16, 512
 
@@ -181,8 +182,8 @@ def _row_products(operator: Operator) -> int:
             return math.prod(operator.weight.shape)
         case Mix():
             return math.prod(operator.down.shape) + math.prod(operator.up.shape)
-        case Delta():
-            return _STATE_COST * operator.value_heads * operator.head_dim**2
+        case Delta() | Scan():
+            return _STATE_COST * math.prod(operator.state_shape)
         case _:
             return 0
 

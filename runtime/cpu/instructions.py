@@ -32,8 +32,9 @@ AGREE, CONVOLVE = 19, 20  # a Recall's two gains, for streams of `size`, with `c
 CACHE_KEYS, CHOOSE = 21, 22  # an Index's keys y and queries x, with `constant` as epsilon
 PREVIOUS = 28  # a Draft's rows, from x and the ring
 PLACE = 29  # `size` floats of x, whose rows have `count`; through the norm `vector` if there is one
-CLAMP, CAP, SOFTPLUS, GELU = range(30, 34)
-ROUTE_BY_SIGMOID = 34  # as ROUTE, with the bias `vector`. Both take `weights` as factors
+CLAMP, CAP, SOFTPLUS, GELU, RELU2 = range(30, 35)
+GROUP_NORM = 36  # as FEED_DOWN, in place, and with no preparing
+ROUTE_BY_SIGMOID = 35  # as ROUTE, with the bias `vector`. Both take `weights` as factors
 # These have tasks of their own.
 LINEAR = 23  # of the prepared inputs that `x` lists, in `count` runs
 APPEND = 24  # keys y and values z to the cache, or if it is latent, turned keys z
@@ -41,7 +42,7 @@ ATTEND = (
     25  # queries x and turned ones z, to up to `count` blocks y; `vector` has sinks, `constant` the scale
 )
 EXPERTS = 26  # of layer `count`, from x and the ids y
-RECUR = 27  # a Delta's `count` heads of `size`, and its norm as NORM has it; `flag` for a prompt
+RECUR = 27  # a Delta's or a Scan's `count` heads of `size`, and its norm as NORM has it; `flag` for a prompt
 
 INSTRUCTION = np.dtype(
     [
@@ -100,6 +101,7 @@ DELTA = np.dtype(
         "is_silu",  # its gating, which is otherwise a sigmoid
         "states",  # each sequence's address. `offset` after it lie the heads' states, the ring and the counts
         *("offset", "ring_at", "ring_rows", "ring_row_bytes", "counts_at"),
+        *("state_dim", "tap_bias", "skip"),  # of a Scan, whose groups count as key heads, and step as alpha
     )
 )
 RECALL = np.dtype(

@@ -183,6 +183,9 @@ def _map(o: Any, x: Any, y: Any, out: Any) -> None:
     elif kind == kinds.GELU:
         for i in range(width):
             out[i] = gelu_tanh(x[i])
+    elif kind == kinds.RELU2:
+        for i in range(width):
+            out[i] = 0 if x[i] < 0 else x[i] * x[i]
     elif kind == kinds.SOFTPLUS:
         for i in range(width):
             out[i] = softplus(x[i])

@@ -16,7 +16,7 @@ from strata_compile.formats.codings.coding import PART_WEIGHTS
 from strata_compile.formats.graph import operators as op
 from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.quant import TYPES_BY_NAME
-from strata_compile.runtime.cpu import delta, draft, index, recall, sparse_attention, streams
+from strata_compile.runtime.cpu import delta, draft, index, recall, scan, sparse_attention, streams
 from strata_compile.runtime.cpu import instructions as kinds
 from strata_compile.runtime.cpu.attention import is_listed
 from strata_compile.runtime.cpu.caches import SequenceCaches
@@ -35,6 +35,7 @@ _MAPS = {
     "clamp": kinds.CLAMP,
     "cap": kinds.CAP,
     "gelu": kinds.GELU,
+    "relu2": kinds.RELU2,
     "sigmoid": kinds.SIGMOID,
     "softplus": kinds.SOFTPLUS,
     "silu": kinds.SILU,
@@ -84,7 +85,7 @@ class Lowered:
         self.outputs = space.array((rows,), np.int32)
         self.ngram_rows: NDArray[np.uint8] | None = None  # as a batch has them
         self.ids = space.array((len(routes), rows, graph.widths[routes[0].ids]), np.int32)
-        self.deltas: list[int] = []  # each one's RECUR instruction
+        self.deltas: list[int] = []  # the RECUR instructions
         self.routers: list[int] = []  # each one's instruction, in the order of `ids`
         self.experts: list[tuple[int, int]] = []  # each one's instruction and layer, in that order too
         self._caches = SequenceCaches(graph, space, self.batch.ctypes.data, store)
@@ -181,6 +182,14 @@ class Lowered:
                 self.deltas.append(len(self._records))
                 emit(kinds.RECUR, count=o.value_heads, **norm)
                 emit(kinds.REMEMBER, width=o.channels)  # only now, as heads share the keys there
+            case op.Scan():
+                emit = partial(emit, cache=self._caches.of_scan(o, *inputs), function=_load(scan.run_task))
+                self.deltas.append(len(self._records))
+                emit(kinds.RECUR, count=o.heads, size=o.state_dim)
+                emit(
+                    kinds.GROUP_NORM, size=width // o.groups, vector=space.vector(o.norm), constant=o.epsilon
+                )
+                emit(kinds.REMEMBER, width=o.channels, function=_load(delta.run_task))
             case op.Mix():
                 self._lower_mix(o, emit, width)
             case op.Spread():

@@ -87,7 +87,7 @@ class Batch:
 class Executor(Protocol):
     """Runs a graph on a back end. Each method has finished when it returns.
 
-    A Delta's state takes a prompt's rows in at once. Other rows wait for the sequence's next step, which
+    A recurrent state takes a prompt's rows in at once. Other rows wait for the sequence's next step, which
     takes in those before its own first position, so they can be taken back. Position 0 starts afresh.
     """
 

@@ -2,7 +2,7 @@
 // each link's result. The grid is (enough for QUADS, rows), and where there is a norm, one block has a whole row.
 // An input whose bit is set in SPREAD_INPUTS has one number for a whole row.
 
-enum Function { ADD, MULTIPLY, SCALE, CLAMP, CAP, SIGMOID, SILU, GELU, NORM };
+enum Function { ADD, MULTIPLY, SCALE, CLAMP, CAP, SIGMOID, SILU, GELU, RELU2, NORM };
 
 template <Function OWN, int FIRST, int SECOND, bool IS_STORED> struct Link {
     static constexpr Function FUNCTION = OWN;
@@ -23,6 +23,7 @@ template <Function FUNCTION> INLINE float apply(float x, float other, float cons
         case SIGMOID: return sigmoid(x);
         case SILU: return silu(x);
         case GELU: return gelu(x);
+        case RELU2: return x < 0 ? 0 : x * x;
         default: return x * constant * other;  // which is then the link's weight
     }
 }

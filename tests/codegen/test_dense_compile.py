@@ -10,7 +10,7 @@ from strata_compile.codegen.dense.lowering import compile_program
 from strata_compile.codegen.limits import Limits
 from strata_compile.codegen.nvrtc import compiler_version
 from strata_compile.formats.batch import MOST_ROWS
-from support.graphs import DELTA, RandomModel
+from support.graphs import DELTA, SCAN, RandomModel
 
 ARCHS = ["sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 QWEN3 = RandomModel(
@@ -39,6 +39,7 @@ OTHER_HEADS = [
         experts=256, top_k=8, plain_layers=1,
     ),
     RandomModel(hidden=2816, heads=16, kv_heads=2, head_dim=512, windows=(None,), sandwiched=True),
+    RandomModel(windows=(SCAN,), delta_heads=(8, 128, 64), state_dim=128),
     RandomModel(heads=20, head_dim=512, windows=(None,), latent=True, adjacent=True, types=("Q8_0",) * 6),
 ]  # fmt: skip
 

@@ -26,6 +26,7 @@ from support.artifacts import machine_for  # noqa: E402
 from support.feeding import ROUNDED  # noqa: E402
 from support.graphs import apart  # noqa: E402
 from support.llama_cpp import convert, prepared  # noqa: E402
+from support.stand_in.machines import devices_like_the_card_at_hand  # noqa: E402
 from support.tiny_models import HIDDEN, VOCABULARY, plain, randomise, save_tiny, tiny_config  # noqa: E402
 
 pytestmark = pytest.mark.torch
@@ -45,6 +46,10 @@ M_ROPE = {
     "mrope_interleaved": True,
 }
 LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+NEMOTRON = {
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention"],
+}
 STEP = {
     "hidden_size": HIDDEN,
     "intermediate_size": 96,
@@ -180,8 +185,11 @@ CASES = {
     ),
     "deepseek2-flash": ("glm4_moe_lite", LATENT | {"n_group": 1, "first_k_dense_replace": 1}, ("--no-mtp",)),
     "deepseek2-halves": ("deepseek_v3", LATENT | {"rope_interleave": False}, None),
+    "nemotron": ("nemotron_h", NEMOTRON, ()),
+    "nemotron-latent": ("nemotron_h", NEMOTRON | {"moe_latent_size": 64}, ()),
     "step35": ("step3p5", STEP, ()),
 }
+OF_EACH_FAMILY = ["glm4moe", "minimax-m2", "laguna", "step35", "gemma4", "deepseek2", "nemotron"]
 
 
 def as_published(checkpoint):
@@ -203,7 +211,7 @@ def as_published(checkpoint):
 
 def round_to_q8_0(tensors):
     """So that the converter's rounding leaves them as they are."""
-    for tensor in (each for each in tensors if each.ndim > 1):
+    for tensor in (each for each in tensors if each.ndim > 1 and each.shape[-1] % 32 == 0):
         blocks = gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType.Q8_0)
         tensor.copy_(torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)))
 
@@ -238,7 +246,7 @@ def saved(case, folder, rounded=False, **more):
     family, settings, _ = CASES[case]
     if family == "step3p5":
         return saved_step(folder, settings | more, rounded)
-    checkpoint = save_tiny(family, folder, num_hidden_layers=2, **settings | more)
+    checkpoint = save_tiny(family, folder, **{"num_hidden_layers": 2} | settings | more)
     if family in ("qwen3_next", "qwen3_5_moe_text"):
         as_published(checkpoint)
     if rounded:
@@ -251,10 +259,10 @@ def saved(case, folder, rounded=False, **more):
         return checkpoint, plain(checkpoint)(torch.tensor([TOKENS])).logits[0].numpy()
 
 
-def logits_of(source, backend):
+def logits_of(source, backend, *slot_limits):
     """A prompt, and then one token at a time."""
     graph, weights = read_graph(str(source)), open_weights(str(source))
-    manifest = plan(weights.model, machine_for(), options=PlanOptions(context=128))
+    manifest = plan(weights.model, machine_for(*slot_limits), options=PlanOptions(context=128, cpu_share=0))
     artifact = runnable(Artifact(manifest, ()), backend, graph)
     with start_model(backend, artifact, graph, weights, dense_weights(str(source))) as model:
         sequence = model.new_sequence()
@@ -323,13 +331,21 @@ def test_a_converted_gguf_gives_transformers_logits(converted, backend, case):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("case", ["glm4moe", "minimax-m2", "laguna", "step35", "gemma4", "deepseek2"])
+@pytest.mark.parametrize("case", OF_EACH_FAMILY)
 def test_a_gguf_in_q8_0_stays_within_the_error_of_int8(converted, backend, case):
     """Every token takes all experts, since int8 activations would tip the routers' choices."""
     file, expected = converted(
-        case, "q8_0", num_experts_per_tok=8, moe_top_k=8, top_k_experts=8, topk_group=2
+        case, "q8_0", num_experts_per_tok=8, moe_top_k=8, top_k_experts=8, n_group=2, topk_group=2
     )
     assert apart(logits_of(file, backend), expected).max() < ROUNDED
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("case", OF_EACH_FAMILY)
+def test_a_gguf_gives_transformers_logits_in_the_emulator_with_misses(converted, stand_in, case):
+    stand_in(devices_like_the_card_at_hand(1))
+    file, expected = converted(case)
+    require_close(logits_of(file, "cuda", 6), expected)
 
 
 # As config.json has them, most in the form from before version 5 of transformers.

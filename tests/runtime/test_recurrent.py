@@ -1,4 +1,4 @@
-"""Graphs with Gated DeltaNet and gates on each back end, against float64, and their state."""
+"""Graphs with Gated DeltaNet, Mamba2 and gates on each back end, against float64, and their state."""
 
 from dataclasses import replace
 
@@ -10,10 +10,13 @@ from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.model.steps import Feed
 from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
-from support.graphs import DELTA, RandomModel
+from support.graphs import DELTA, SCAN, RandomModel
 
 HYBRID = RandomModel(windows=(DELTA, None), gated=True, shared_expert=True, turning=0.25)
+MAMBA = RandomModel(windows=(SCAN, None))
 SHAPES = {
+    "mamba": MAMBA,
+    "wide mamba": RandomModel(windows=(SCAN,), delta_heads=(2, 6, 64), state_dim=128, taps=3),
     "hybrid": HYBRID,
     "in runs": RandomModel(windows=(DELTA,), delta_heads=(2, 6, 64), tiled=False, taps=2),
     "full size": replace(
@@ -21,12 +24,14 @@ SHAPES = {
         types=("Q4_K", "Q4_K", "Q6_K", "Q8_0", "Q4_K", "Q6_K"),
     ),
 }  # fmt: skip
+both_kinds = pytest.mark.parametrize("shape", [HYBRID, MAMBA], ids=["delta", "mamba"])
 
 
 @pytest.mark.parametrize(
-    ("name", "length"), [("hybrid", 17), ("hybrid", 150), ("in runs", 60), ("full size", 40)]
+    ("name", "length"),
+    [("hybrid", 17), ("hybrid", 150), ("in runs", 60), ("full size", 40), ("mamba", 17), ("wide mamba", 150)],
 )
-@pytest.mark.stand_in_sweep(name=["hybrid", "in runs"])
+@pytest.mark.stand_in_sweep(name=["hybrid", "in runs", "mamba"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
@@ -35,10 +40,11 @@ def test_every_regime_gives_the_graphs_logits(backend, name, length):
         require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], bound)
 
 
-def test_a_prompt_keeps_its_bits_if_cut_between_tiles_and_its_accuracy_if_cut_anywhere(backend):
+@both_kinds
+def test_a_prompt_keeps_its_bits_if_cut_between_tiles_and_its_accuracy_if_cut_anywhere(backend, shape):
     """Nor does it matter what the sequence held before. The CPU has no tiles."""
-    tokens, results = HYBRID.tokens(80), []
-    with HYBRID.load(backend) as model:
+    tokens, results = shape.tokens(80), []
+    with shape.load(backend) as model:
         sequence = model.new_sequence()
         for sizes in ([72], [DELTA_TILE_TOKENS, 40], [1, 2, 33, 1, 35]):
             assert model.commit(sequence, 0) == 0
@@ -48,12 +54,13 @@ def test_a_prompt_keeps_its_bits_if_cut_between_tiles_and_its_accuracy_if_cut_an
             read(model, sequence, tokens[:3], [3], Mode.VERIFY)
     for same in results[1 : None if backend == "cpu" else 2]:
         np.testing.assert_array_equal(same, results[0])
-    require_close(results[2], HYBRID.logits(tokens)[-8:], EXACT)
+    require_close(results[2], shape.logits(tokens)[-8:], EXACT)
 
 
-def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(backend):
-    tokens, other = HYBRID.tokens(45), HYBRID.tokens(32, seed=1)
-    with HYBRID.load(backend, sequences=4) as model:
+@both_kinds
+def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(backend, shape):
+    tokens, other = shape.tokens(45), shape.tokens(32, seed=1)
+    with shape.load(backend, sequences=4) as model:
         alone, stranger = model.new_sequence(), model.new_sequence()
         model.logits([Feed(stranger, other[:12], 0), Feed(alone, tokens[:20], 0)], Mode.PROMPT)
         read(model, alone, tokens[20:22], [2], Mode.VERIFY)
@@ -65,14 +72,15 @@ def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(ba
             both = model.logits(feeds, Mode.VERIFY)
             np.testing.assert_array_equal(both[1:], expected[n : n + 3])
     require_close(
-        np.vstack([expected, both[:1]]), [*HYBRID.logits(tokens)[22:], HYBRID.logits(other)[23]], EXACT
+        np.vstack([expected, both[:1]]), [*shape.logits(tokens)[22:], shape.logits(other)[23]], EXACT
     )
 
 
 @pytest.mark.parametrize("then", [Mode.VERIFY, Mode.PROMPT])
-def test_rejected_rows_leave_no_trace(backend, then):
-    tokens, drafts = HYBRID.tokens(60), HYBRID.tokens(8, seed=1)
-    with HYBRID.load(backend) as model:
+@both_kinds
+def test_rejected_rows_leave_no_trace(backend, shape, then):
+    tokens, drafts = shape.tokens(60), shape.tokens(8, seed=1)
+    with shape.load(backend) as model:
         sequence, length, logits = model.new_sequence(), 0, []
         for accepted in (3, 0, 8, 8, 1, 0, 0, 7, 5):
             window = tokens[length:][:accepted] + drafts[accepted:]
@@ -80,7 +88,7 @@ def test_rejected_rows_leave_no_trace(backend, then):
             length += accepted
             assert model.commit(sequence, length) == length
         logits += [*read(model, sequence, tokens[length:][:6], [6], then)]
-    require_close(np.array(logits), HYBRID.logits(tokens[: length + 6]), EXACT)
+    require_close(np.array(logits), shape.logits(tokens[: length + 6]), EXACT)
 
 
 def test_what_the_state_has_taken_in_cannot_be_taken_back():

@@ -28,7 +28,7 @@ from strata_compile.runtime.model.starting import start_model
 from strata_compile.runtime.reference import reference
 from support.artifacts import machine_for
 
-DELTA = "delta"
+DELTA, SCAN = "delta", "scan"
 BOUNDARY = 7  # the token at which n-grams start anew
 _MOST_DRAWN_BLOCKS = 100_003  # a larger matrix repeats these
 
@@ -40,7 +40,7 @@ class RandomModel:
     kv_heads: int = 2
     head_dim: int = 64
     vocabulary: int = 203
-    windows: tuple = (None, None)  # one for each layer, or DELTA
+    windows: tuple = (None, None)  # one for each layer, or DELTA or SCAN
     experts: int = 6
     top_k: int = 2
     ffn: int = 32
@@ -55,6 +55,7 @@ class RandomModel:
     normalise: bool = True
     gated: bool = False  # attention and the shared expert, as in the Qwen hybrids
     delta_heads: tuple = (2, 4, 32)  # of keys and of values, and their size
+    state_dim: int = 64  # of a Scan, whose groups and heads those are
     tiled: bool = True
     taps: int = 4
     gating: str = "silu"
@@ -242,6 +243,8 @@ class RandomModel:
                 return attended * _FUNCTIONS[o.gating](inputs[3]).repeat(attended.size // inputs[3].size, 1)
             case op.Delta():
                 return _recurred(o, *inputs, *map(self._floats, op.weights_of(o)))
+            case op.Scan():
+                return _scanned(o, *inputs, *map(self._floats, op.weights_of(o)))
             case op.Map(function="clamp"):
                 return inputs[0].clip(-o.constant, o.constant)
             case op.Map(function="cap"):
@@ -277,6 +280,7 @@ _FUNCTIONS = {
     "scale": np.positive,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "softplus": lambda x: np.logaddexp(0, x),
     "silu": lambda x: x / (1 + np.exp(-x)),
 }
@@ -401,6 +405,24 @@ def _recurred(delta, mixed, gate, alpha, beta, taps, rate, alpha_bias, norm):
     return (_unit(y, delta.epsilon) * norm).reshape(rows, -1) * _FUNCTIONS[delta.gating](gate)
 
 
+def _scanned(scan, mixed, gate, step, taps, tap_bias, rate, step_bias, skip, norm):
+    rows, silu = len(mixed), _FUNCTIONS["silu"]
+    seen = sliding_window_view(np.pad(mixed, ((scan.tap_count - 1, 0), (0, 0))), scan.tap_count, axis=0)
+    v, both = np.split(silu((seen * taps.reshape(scan.channels, -1)).sum(-1) + tap_bias), [gate.shape[1]], 1)
+    k, q = both.reshape(rows, 2, scan.groups, -1).repeat(scan.heads // scan.groups, 2).swapaxes(0, 1)
+    v, steps = v.reshape(rows, scan.heads, -1), np.logaddexp(0, step + step_bias)[..., None, None]
+    state, y = np.zeros(scan.state_shape), v * skip[:, None]
+    for t in range(rows):
+        state = state * np.exp(rate[:, None, None] * steps[t]) + steps[t] * v[t, :, :, None] * k[t, :, None]
+        y[t] += np.einsum("hvk,hk->hv", state, q[t])
+    return (
+        _unit((y.reshape(rows, -1) * silu(gate)).reshape(rows, scan.groups, -1), scan.epsilon).reshape(
+            rows, -1
+        )
+        * norm
+    )
+
+
 class _Builder:
     def __init__(self, shape):
         self._shape, self._widths, self._operators, self._layer = shape, [], [], 0
@@ -419,7 +441,7 @@ class _Builder:
         pairs = int((op.TURNED_DIM if shape.latent else shape.head_dim) * shape.turning) // 2
         frequencies = tuple(float(np.float32(1e4 ** (-n / pairs))) for n in range(pairs))
         rotation = op.Rotation(frequencies, shape.adjacent, 1.1 if shape.scaled else 1)
-        rotations = (rotation,) * (set(shape.windows) != {DELTA})
+        rotations = (rotation,) * (bool(set(shape.windows) - {DELTA, SCAN}))
         return op.Graph(tuple(self._widths), rotations, tuple(self._operators))
 
     def _draft(self, table, head):
@@ -536,6 +558,8 @@ class _Builder:
     def _attention(self, x, window):
         if window == DELTA:
             return self._delta(x)
+        if window == SCAN:
+            return self._scan(x)
         if self._shape.latent:
             return self._latent(x)
         shape, size = self._shape, self._shape.head_dim
@@ -566,6 +590,22 @@ class _Builder:
             value_epsilon=1e-5 if shape.sandwiched else None,
         )
         return self._linear(attended, "output", shape.hidden, shape.types[3])
+
+    def _scan(self, x):
+        shape, (groups, heads, size) = self._shape, self._shape.delta_heads
+        counts = {
+            "mixed": heads * size + 2 * groups * shape.state_dim,
+            "scan gate": heads * size,
+            "step": heads,
+        }
+        inputs = [self._linear(x, name, count, shape.types[0]) for name, count in counts.items()]
+        sizes = {"taps": counts["mixed"] * shape.taps, "tap bias": counts["mixed"]}
+        sizes |= dict.fromkeys(("rate", "step bias", "skip"), heads) | {"scan.norm": heads * size}
+        vectors = (self._vector(*each) for each in sizes.items())
+        scanned = self._add(
+            op.Scan, heads * size, *inputs, *vectors, 1e-5, *shape.delta_heads, shape.state_dim
+        )
+        return self._linear(self._map("relu2", scanned), "output", shape.hidden, shape.types[3])
 
     def _latent(self, x):
         shape, heads, size = self._shape, self._shape.heads, self._shape.head_dim

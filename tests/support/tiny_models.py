@@ -83,6 +83,18 @@ FAMILIES = {
         "head_dim": 32,
         "sliding_window": 8,
     },
+    "nemotron_h": {
+        "n_routed_experts": EXPERTS,
+        "moe_intermediate_size": FFN,
+        "moe_shared_expert_intermediate_size": 64,
+        "routed_scaling_factor": 2.5,
+        "head_dim": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 64,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
     "minimax_m2": {"num_local_experts": EXPERTS, "head_dim": 32, "rotary_dim": 16},
     "laguna": {
         "num_experts": EXPERTS,
