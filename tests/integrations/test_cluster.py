@@ -265,9 +265,9 @@ def assert_parts_equal_the_whole(source, folder, *flags, **slot_limits):
     return parts
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "nemotron_h"])
 def test_three_parts_give_the_logits_of_the_whole_and_hold_only_their_own(family, tmp_path):
-    first = 8 if "first_k_dense_replace" in FAMILIES[family] else 16
+    first = 8 if family == "laguna" or "first_k_dense_replace" in FAMILIES[family] else 16
     parts = assert_parts_equal_the_whole(save_tiny(family, tmp_path / "model"), tmp_path, a=first, b=8, c=8)
 
     def held(lm):
@@ -277,6 +277,12 @@ def test_three_parts_give_the_logits_of_the_whole_and_hold_only_their_own(family
 
     assert list(map(held, parts)) == [({0, 1}, True, False), ({2}, False, False), ({3}, False, True)]
     assert [len(lm.routed_experts.layers) for lm in parts] == [first // 8, 1, 1]
+
+
+def test_parts_of_a_model_whose_layers_each_do_one_thing(tmp_path):
+    kinds = ["mamba", "moe", "attention", "moe", "mamba", "moe"]
+    source = save_tiny("nemotron_h", tmp_path / "model", layers_block_type=kinds, num_hidden_layers=6)
+    assert_parts_equal_the_whole(source, tmp_path, a=8, b=8, c=8)
 
 
 def test_parts_scale_positions_by_the_whole_prompt(tmp_path):

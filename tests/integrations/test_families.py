@@ -48,10 +48,8 @@ def test_wrong_experts_would_show(family, tmp_path):
     reference, ids = plain(save_tiny(family, tmp_path)), random_ids(1, 24)
     with torch.no_grad():
         right = reference(ids).logits
-        down = (
-            reference.model.layers[-1]
-            .get_submodule("block_sparse_moe.experts" if family == "granitemoe" else "mlp.experts")
-            .down_proj
+        *_, down = (
+            each for name, each in reference.named_parameters() if name.endswith(".experts.down_proj")
         )
         down.copy_(down.roll(1, 0))
         assert errors(reference(ids).logits, right).max() > 2 * BOUNDS["cuda"]
