@@ -36,9 +36,11 @@ def base(wheel, tmp_path_factory):
     return Install(tmp_path_factory.mktemp("base"), wheel)
 
 
-def build_in(folder, base, model, **variables):
+def build_in(folder, base, model, *flags, **variables):
     folder.mkdir()
-    base.run("strata-compile", "build", model, "--gpu", "RTX 3090", "-o", "out", cwd=folder, **variables)
+    base.run(
+        "strata-compile", "build", model, "--gpu", "RTX 3090", "-o", "out", *flags, cwd=folder, **variables
+    )
     return folder / "out"
 
 
@@ -59,7 +61,7 @@ def test_the_base_install_generates_without_torch(base, talker, tmp_path):
     flags = "--backend", "cpu", "--max-tokens", 8, "--prompt", QUESTION
     assert base.run("strata-compile", "generate", artifact, *flags).stdout == wanted
     assert base.run("python", "-c", PROGRAM, artifact, QUESTION).stdout == wanted
-    other = build_in(tmp_path / "other", base, write_model(tmp_path, "olmoe"))
+    other = build_in(tmp_path / "other", base, write_model(tmp_path, "olmoe"), "--incomplete")
     assert 'pip install "torch>=' in base.run("strata-compile", "generate", other, *flags, status=1).stderr
 
 
