@@ -334,8 +334,9 @@ def test_a_converted_gguf_gives_transformers_logits(converted, backend, case):
 @pytest.mark.parametrize("case", OF_EACH_FAMILY)
 def test_a_gguf_in_q8_0_stays_within_the_error_of_int8(converted, backend, case):
     """Every token takes all experts, since int8 activations would tip the routers' choices."""
+    groups = {"n_group": 2} if case == "nemotron" else {}
     file, expected = converted(
-        case, "q8_0", num_experts_per_tok=8, moe_top_k=8, top_k_experts=8, n_group=2, topk_group=2
+        case, "q8_0", num_experts_per_tok=8, moe_top_k=8, top_k_experts=8, topk_group=2, **groups
     )
     assert apart(logits_of(file, backend), expected).max() < ROUNDED
 
