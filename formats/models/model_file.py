@@ -113,7 +113,7 @@ class ModelFile:
             raise StrataError(f"{self.path}: cannot map the file into memory: {error.strerror}.") from error
 
     def _cut_short(self) -> InputError:
-        return InputError(f"{self.path} has been cut short.\nDownload or copy it again.")
+        return InputError(f"{self.path} was cut short.\nDownload or copy it again.")
 
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"{self.path}: cannot read the file: {error.strerror}.")
