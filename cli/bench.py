@@ -159,11 +159,11 @@ def _without_names(private: list[str]) -> Iterator[None]:
             raise StrataError(hidden(error)) from error
 
 
-# Takes what names a person or a machine out of a message that will be shown to others.
-
-
 def anonymous(message: str, private: Iterable[str]) -> str:
-    """`private` are the paths and names that are known to occur. Only those may have spaces."""
+    """Takes what names a person or a machine out of a message that will be shown to others.
+
+    `private` are the paths and names that are known to occur. Only those may have spaces.
+    """
     names = {*private, platform.node()}
     with suppress(OSError, KeyError):  # a user without a name
         names.add(getpass.getuser())

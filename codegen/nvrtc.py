@@ -123,15 +123,14 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
     return result[1:]
 
 
-# Mends a fault in the assembler's timing of instructions.
-#
-# From sm_70 the hardware does not wait for a register: each instruction says how many cycles the next must
-# stall. `CS2R` clears a pair of registers, and is slower than arithmetic. Where a conditional write to that
-# pair follows it, NVRTC 13.0 may time a reader by that write alone. If the condition is false, the reader
-# then gets what the pair held before. A longer stall changes nothing else, so every likely case gets one.
-
-
 def with_safe_stalls(cubin: bytes, arch: str) -> bytes:
+    """Mends a fault in the assembler's timing of instructions.
+
+    From sm_70 the hardware does not wait for a register: each instruction says how many cycles the next must
+    stall. `CS2R` clears a pair of registers, and is slower than arithmetic. Where a conditional write to that
+    pair follows it, NVRTC 13.0 may time a reader by that write alone. If the condition is false, the reader
+    then gets what the pair held before. A longer stall changes nothing else, so every likely case gets one.
+    """
     if int(arch.removeprefix("sm_")) < 70:
         return cubin
     mended = bytearray(cubin)

@@ -10,7 +10,7 @@ from strata_compile.formats.artifact import Artifact, read_artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.caches import with_kv_type
 from strata_compile.formats.graph.checks import graph_misfit
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.weights import Weights
@@ -66,7 +66,7 @@ def warn_of_long_context(plan: Manifest, context: int | None) -> None:
 def start_checked(
     backend: str,
     artifact: Artifact,
-    graph: Graph,
+    graph: ModelGraph,
     weights: Weights,
     source: str,
     *,
@@ -134,13 +134,13 @@ def require_all_layers(artifact: Artifact) -> None:
         )
 
 
-def fitting_graph(source: str, geometry: Model) -> Graph:
+def fitting_graph(source: str, geometry: Model) -> ModelGraph:
     """Of a source that may be another checkpoint than the experts'."""
     require_fit(source, graph := read_graph(source, geometry.draft), geometry)
     return graph
 
 
-def require_fit(source: str, graph: Graph, geometry: Model) -> None:
+def require_fit(source: str, graph: ModelGraph, geometry: Model) -> None:
     if misfit := graph_misfit(graph, geometry):
         raise InputError(
             f"{source} does not fit the experts of {geometry.name}, since {misfit}.\n"

@@ -70,7 +70,7 @@ def _growing_by_at_most(memory_bytes: int) -> Iterator[None]:
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> Template:
     """A template comes with a downloaded file, so it runs in the sandbox."""
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     sandbox.filters |= {"tojson": _to_json, "from_json": json.loads}
     sandbox.globals |= {
         "raise_exception": _raise_exception,
@@ -93,7 +93,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return queueing or super().is_safe_attribute(obj, attr, value)
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012

@@ -197,7 +197,9 @@ class Builder:
     def last_attention(self, *, sliding: bool) -> op.Attend | None:
         """Of those with a cache of their own."""
         attends = (each for each in reversed(self._operators) if isinstance(each, op.Attend))
-        return next((each for each in attends if bool(each.window) == sliding and each.lender is None), None)
+        return next(
+            (each for each in attends if bool(each.sliding_window) == sliding and each.lender is None), None
+        )
 
     def add(self, operator: Callable[[int, op.Value], op.Operator], width: int) -> Node:
         """`operator` is given its layer and its result."""
@@ -218,8 +220,8 @@ class Builder:
         self._widths.append(width)
         return Node(self, len(self._widths) - 1, width)
 
-    def graph(self) -> op.Graph:
-        return op.Graph(tuple(self._widths), tuple(self._rotations), tuple(self._operators))
+    def graph(self) -> op.ModelGraph:
+        return op.ModelGraph(tuple(self._widths), tuple(self._rotations), tuple(self._operators))
 
 
 @dataclass(frozen=True)
@@ -364,7 +366,7 @@ class Layer:
         gate: Node | None = None,
         *,
         scale: float,
-        window: int | None,
+        sliding_window: int | None,
         sinks: bool,
         chosen: Chosen | None,
         gating: AttentionGating,
@@ -380,7 +382,7 @@ class Layer:
             kv_heads=keys.kv_heads,
             head_dim=keys.head_dim,
             scale=scale,
-            window=window,
+            sliding_window=sliding_window,
             sinks=tensors.take(self.named("attn_sinks.weight"), keys.heads) if sinks else None,
             gate=gate.value if gate else None,
             blocks=chosen.blocks.value if chosen else None,
@@ -482,7 +484,7 @@ class Layer:
         return Routing(ids, self.builder.add(route, ids.width))
 
     def experts(self, x: Node, routing: Routing) -> Node:
-        experts = partial(op.Experts, x=x.value, ids=routing.ids.value, weights=routing.weights.value)
+        experts = partial(op.RoutedExperts, x=x.value, ids=routing.ids.value, weights=routing.weights.value)
         return self.builder.add(experts, x.width)
 
     def named(self, name: str) -> str:

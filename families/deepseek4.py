@@ -1,4 +1,4 @@
-"""DeepSeek V4: one KV head, which sees a window and the summaries of earlier blocks, between Sinkhorn
+"""DeepSeek V4: one KV head, which sees a sliding window and the summaries of earlier blocks, between Sinkhorn
 hyper-connections. The first layers look their experts up by the token."""
 
 from collections.abc import Mapping
@@ -71,7 +71,7 @@ def _attention(layer: Layer, x: Node) -> Node:
         kv_heads=1,
         head_dim=size,
         scale=size**-0.5,
-        window=keys.count("attention.sliding_window"),
+        sliding_window=keys.count("attention.sliding_window"),
         sinks=layer.vector("attn_sinks.weight", keys.heads),
         blocks=blocks,
         block_tokens=tokens or 1,

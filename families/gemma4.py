@@ -24,11 +24,11 @@ def build(g: Builder, keys: Keys) -> Node:
     keys.require_usual("embedding_length_per_layer_input", 0)
     x, (full, sliding) = g.embed() * keys.hidden**0.5, read_rotations(g, keys)
     for layer in g.layers():
-        h, window = layer.norm(x, "attn_norm"), keys.window(layer.index)
-        rotation = sliding if window else full
+        h, sliding_window = layer.norm(x, "attn_norm"), keys.sliding_window(layer.index)
+        rotation = sliding if sliding_window else full
         h = attention(
-            layer, h, rotation, scale=1, window=window,
-            head_norms=True, normed_values=True, keys_as_values=not window,
+            layer, h, rotation, scale=1, sliding_window=sliding_window,
+            head_norms=True, normed_values=True, keys_as_values=not sliding_window,
         )  # fmt: skip
         x += layer.norm(h, "post_attention_norm")
 
@@ -55,7 +55,7 @@ def _assistant(own: Layer, embedded: Node, previous: Node) -> tuple[Node, Node]:
     x = g.linear(g.add(partial(Join, parts=parts), 2 * embedded.width), "nextn.pre_projection", keys.hidden)
     full, sliding = read_rotations(g, keys)
     for layer in (Layer(g, index) for index in range(keys.count("block_count"))):
-        slides = keys.window(layer.index) is not None
+        slides = keys.sliding_window(layer.index) is not None
         h = _borrowed_attention(layer, layer.norm(x, "attn_norm"), sliding if slides else full, slides=slides)
         x += layer.norm(h, "post_attention_norm")
         h = mlp(layer, layer.norm(x, "ffn_norm"), keys.count("feed_forward_length"), function="gelu")

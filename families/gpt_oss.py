@@ -12,8 +12,8 @@ def build(g: Builder, keys: Keys) -> Node:
     biased = g.tensors.in_some_layer("attn_q.bias", "attn_qkv.bias", "attn_output.bias")
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
-        window = keys.window(layer.index, period=2)
-        x += attention(layer, h, rotation, window=window, sinks=True, biased=biased)
+        sliding_window = keys.sliding_window(layer.index, period=2)
+        x += attention(layer, h, rotation, sliding_window=sliding_window, sinks=True, biased=biased)
         h = layer.norm(x, "post_attention_norm")
         x += layer.experts(h, layer.route(h, normalise=True, bias=True))
     return g.head(g.norm(x, "output_norm"))

@@ -31,7 +31,7 @@ class Keys:
     def of_layer(self, layer: int) -> "Keys":
         """With the layer's own counts and size of heads, where those differ."""
         listed = [key for key in _BY_LAYER if isinstance(self.values.get(key), list)]
-        keys = self.sliding if self.sliding is not self and self.window(layer) else self
+        keys = self.sliding if self.sliding is not self and self.sliding_window(layer) else self
         return keys.but({key: self.entry(key, layer) for key in listed}) if listed else keys
 
     @cached_property
@@ -168,7 +168,7 @@ class Keys:
             return bool(self.entry(key, layer))
         return (layer + 1) % self.count("full_attention_interval", 4) != 0
 
-    def window(self, layer: int, period: int = 1, *, full_first: bool = False) -> int | None:
+    def sliding_window(self, layer: int, period: int = 1, *, full_first: bool = False) -> int | None:
         """The last layer of each period sees everything, unless the file lists the layers that slide."""
         key = "attention.sliding_window_pattern"
         listed = isinstance(self.values.get(key), list)

@@ -1,4 +1,4 @@
-"""Laguna: as Step 3.5, with a softplus as attention's gate. Some of its models have no window."""
+"""Laguna: as Step 3.5, with a softplus as attention's gate. Some of its models have no sliding window."""
 
 from collections.abc import Mapping
 
@@ -15,9 +15,17 @@ def build(g: Builder, keys: Keys) -> Node:
     x, (full, sliding) = g.embed(), read_rotations(g, _as_run(keys).of_layer(0))
     period = 4 if keys.count("attention.sliding_window", 0) else 1
     for layer in g.layers():
-        h, window = layer.norm(x, "attn_norm"), keys.window(layer.index, period, full_first=True)
+        h, sliding_window = (
+            layer.norm(x, "attn_norm"),
+            keys.sliding_window(layer.index, period, full_first=True),
+        )
         x += attention(
-            layer, h, sliding if window else full, window=window, head_norms=True, gating="softplus"
+            layer,
+            h,
+            sliding if sliding_window else full,
+            sliding_window=sliding_window,
+            head_norms=True,
+            gating="softplus",
         )
         h = layer.norm(x, "ffn_norm")
         x = mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))

@@ -12,7 +12,7 @@ def build(g: Builder, keys: Keys) -> Node:
     x, rotation = g.embed(), read_rotation(g, keys, adjacent=keys.from_gguf, base=1e4)
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
-        x += attention(layer, h, rotation, window=keys.window(layer.index))
+        x += attention(layer, h, rotation, sliding_window=keys.sliding_window(layer.index))
         h = layer.norm(x, "ffn_norm")
         x += layer.experts(h, layer.route(h, normalise=True))
     return g.head(g.norm(x, "output_norm"))

@@ -18,7 +18,7 @@ def build(g: Builder, keys: Keys) -> Node:
     x, rotation = g.embed(), read_rotation(g, keys)
     for layer in g.layers():
         h = layer.norm(x, "attn_norm")
-        x += attention(layer, h, rotation, window=keys.window(layer.index), head_norms=True)
+        x += attention(layer, h, rotation, sliding_window=keys.sliding_window(layer.index), head_norms=True)
         h = layer.norm(x, "ffn_norm")
         x += layer.experts(h, layer.route(h, normalise=keys.flag("expert_weights_norm", True)))
     return g.head(g.norm(x, "output_norm"))

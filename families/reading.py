@@ -27,7 +27,7 @@ from strata_compile.families.tensors import Tensors
 from strata_compile.families.weights import MappedWeights
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.checks import graph_fault
-from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.models.files.contents import entry_file, is_safetensors, only_model
 from strata_compile.formats.models.generated.builtin import find_builtin
 from strata_compile.formats.models.pack import pack_layout
@@ -53,7 +53,7 @@ FAMILIES = (
 )
 
 
-def read_graph(source: str, draft: str | None = None, *, vocabulary: bool = False) -> Graph:
+def read_graph(source: str, draft: str | None = None, *, vocabulary: bool = False) -> ModelGraph:
     """From the headers. A sound model that cannot be compiled whole raises `NoFamilyError`.
 
     `draft` is the GGUF with its MTP layer. With `vocabulary`, a GGUF's is held against the embedding, for
@@ -104,7 +104,7 @@ def _headers(source: str, *, vocabulary: bool = False) -> Headers:
     return gguf_headers(folder, name, FAMILIES, vocabulary=vocabulary)
 
 
-def _graph(headers: Headers, draft: Headers | None) -> Graph:
+def _graph(headers: Headers, draft: Headers | None) -> ModelGraph:
     builder = Builder(headers.keys, headers.tensors, (draft.keys, draft.tensors) if draft else None)
     headers.family.build(builder, headers.keys)
     for each in filter(None, (headers, draft)):

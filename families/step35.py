@@ -17,9 +17,14 @@ def build(g: Builder, keys: Keys) -> Node:
     keys.require("attention.sliding_window_pattern")
 
     def block(layer: Layer, x: Node) -> Node:
-        h, window = layer.norm(x, "attn_norm"), layer.keys.window(layer.index)
+        h, sliding_window = layer.norm(x, "attn_norm"), layer.keys.sliding_window(layer.index)
         x += attention(
-            layer, h, sliding if window else full, window=window, head_norms=True, gating="sigmoid"
+            layer,
+            h,
+            sliding if sliding_window else full,
+            sliding_window=sliding_window,
+            head_norms=True,
+            gating="sigmoid",
         )
         h = layer.norm(x, "ffn_norm")
         return mixture(layer, x, h, shared_ffn=keys.count("expert_shared_feed_forward_length"))

@@ -15,7 +15,7 @@ from strata_compile.formats.disk.files import destination, read_file
 from strata_compile.formats.disk.folders import standing
 from strata_compile.formats.disk.overwrite import FolderKind, check_folder, write_folder
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.kernels.abi import kernel_abi
 from strata_compile.formats.kernels.launch import LaunchTable
 from strata_compile.formats.kernels.program import Program
@@ -207,7 +207,7 @@ class _Files:
         program = self._program(model, model.graph, arch) if model.graph else None
         return Target(launches, *self._code(arch), program)
 
-    def _program(self, model: Model, graph: Graph, arch: str) -> Program:
+    def _program(self, model: Model, graph: ModelGraph, arch: str) -> Program:
         name = f"{arch}.program.json"
         data = self.read(name, MOST_PROGRAM_BYTES)
         if data.count(b",") > MOST_PROGRAM_VALUES:

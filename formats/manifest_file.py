@@ -12,7 +12,7 @@ from strata_compile.formats.disk.folders import standing
 from strata_compile.formats.disk.text_file import encoding_of
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.checks import check_graph
-from strata_compile.formats.graph.operators import Graph, Operator
+from strata_compile.formats.graph.operators import ModelGraph, Operator
 from strata_compile.formats.kernels.form import Form
 from strata_compile.formats.limits import (
     MOST_GRAPH_RECORDS,
@@ -151,7 +151,7 @@ def _model_document(model: Model) -> dict[str, object]:
     return document
 
 
-def _graph_document(graph: Graph) -> dict[str, object]:
+def _graph_document(graph: ModelGraph) -> dict[str, object]:
     return {
         "widths": _Line(json.dumps(graph.widths)),
         "rotations": [_Line(json.dumps(asdict(rotation))) for rotation in graph.rotations],

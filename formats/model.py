@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from strata_compile.formats.graph.draft import without_draft
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.kernels.form import Form
 
 SLOT_ALIGNMENT = 256
@@ -91,7 +91,7 @@ class Model:
     trained_context: int | None = None  # in tokens
     packed_types: tuple[str, ...] = ()  # of the dense matrices that stay quantised on a card
     samples: tuple[Sample, ...] = ()
-    graph: Graph | None = None  # of the whole model; without one, only its experts are compiled
+    graph: ModelGraph | None = None  # of the whole model; without one, only its experts are compiled
     no_graph_reason: str | None = None  # a clause; None also where nobody has looked for a graph
     draft: str | None = None  # the source of the last layer, if that is one that drafts. It may be `source`
 

@@ -133,11 +133,11 @@ def _device(experts: LoadedExperts, layer: int) -> torch.device:
     return torch.device("cpu") if index is None else torch.device("cuda", index)
 
 
-# Keeps gpt-oss's residual in float32 where the rest is float16, whose range it outgrows.
-
-
 def widen_residual(lm: PreTrainedModel) -> None:
-    """Only norms read the residual, and they narrow it again. The experts' results make it large."""
+    """Keeps gpt-oss's residual in float32 where the rest is float16, whose range it outgrows.
+
+    Only norms read the residual, and they narrow it again. The experts' results make it large.
+    """
     layers = decoder_layers(lm)[1]
     for module in (layers[0], *experts_modules(lm).values()):
         module.register_forward_pre_hook(_widened)

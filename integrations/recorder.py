@@ -52,7 +52,7 @@ class Recorder:
         """A trace for each sequence. `advance` is told whenever some tokens have been through a layer."""
         require_vocabulary(sequences, self._lm.config.get_text_config().vocab_size)
         for together in passes_of(sequences, pass_tokens, _MOST_SEQUENCES):
-            calls = [_Call(self._lm, ids) for ids in together]
+            calls = [_Forward(self._lm, ids) for ids in together]
             try:
                 with RopeScaling(self._lm).for_length(1):  # each by its own length, not by a longer one's
                     for layer in self._experts.layers:
@@ -78,7 +78,7 @@ class _AbandonedError(Exception):
     """Unwinds a call whose remaining work, such as the logits, nobody wants."""
 
 
-class _Call(threading.Thread):
+class _Forward(threading.Thread):
     """The model on one sequence. It runs only while `run_through` waits for it."""
 
     def __init__(self, lm: torch.nn.Module, ids: Sequence[int]) -> None:
@@ -124,7 +124,7 @@ class _Call(threading.Thread):
 class _WatchedExperts(LoadedExperts):
     def forward(self, layer: int, x: Any, ids: Any, weights: Any, **where: Any) -> Any:
         call = threading.current_thread()
-        assert isinstance(call, _Call)
+        assert isinstance(call, _Forward)
         call.trace[layer] = np.asarray(ids).astype(np.int32)
         # No routing depends on what the last layer's experts give, and no call resumes after it.
         y = None if layer == self.layers[-1] else super().forward(layer, x, ids, weights, **where)

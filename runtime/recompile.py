@@ -15,12 +15,12 @@ from strata_compile.formats.artifact import Artifact, Target, architectures, rea
 from strata_compile.formats.disk.files import cache_folder
 from strata_compile.formats.disk.folders import replace_folder
 from strata_compile.formats.errors import StrataError
-from strata_compile.formats.graph.operators import Attend, Graph
+from strata_compile.formats.graph.operators import Attend, ModelGraph
 from strata_compile.formats.kernels.abi import kernel_abi
 from strata_compile.formats.manifest import Manifest
 
 
-def runnable(artifact: Artifact, backend: str, graph: Graph | None = None) -> Artifact:
+def runnable(artifact: Artifact, backend: str, graph: ModelGraph | None = None) -> Artifact:
     """With cubins of this release's ABI and, given a graph, with its program. The CPU needs neither.
 
     It keeps the artifact's date, under which the digests of its weights are filed.

@@ -18,10 +18,9 @@ from strata_compile.runtime.tensors.view import View
 _PATIENCE_S = 0.05  # between looks at Ctrl-C, while another thread has its turn
 
 
-# Lets one thread at a time through to a back end, and none once it is closed.
-
-
 class Gate:
+    """Lets one thread at a time through to a back end, and none once it is closed."""
+
     def __init__(self, backend: Backend) -> None:
         """The back end is closed once, when the gate is closed and nobody is inside."""
         self._backend = backend

@@ -28,8 +28,8 @@ from strata_compile.formats.graph.fusion import (
 from strata_compile.formats.graph.operators import (
     Compress,
     Delta,
-    Graph,
     Index,
+    ModelGraph,
     Ngrams,
     Recall,
     Spread,
@@ -157,7 +157,7 @@ def _kinds(steps: Sequence[Step]) -> Iterator[str]:
             yield "shared expert" if place in shared else _KINDS.get(type(step), "elementwise")
 
 
-def _places(graph: Graph, pools: memory.Pools, program: Program) -> Iterator[tuple[Launch, int]]:
+def _places(graph: ModelGraph, pools: memory.Pools, program: Program) -> Iterator[tuple[Launch, int]]:
     """Each launch of the body, with its step's place. Both are in running order, so a launch is of the latest
     step or of the next: the one that has more of its arguments."""
     steps, pool = pools.body_steps, pools.body
@@ -200,7 +200,7 @@ def _weights(step: Step) -> list[Weight]:
     return [*weights_of(step)]
 
 
-def _read_bytes(model: Model, graph: Graph, step: Step, position: int) -> int:
+def _read_bytes(model: Model, graph: ModelGraph, step: Step, position: int) -> int:
     """The least that it could, for a token at that position. What steps hand to each other is left out."""
     tokens = position + 1
     match step:
@@ -211,7 +211,7 @@ def _read_bytes(model: Model, graph: Graph, step: Step, position: int) -> int:
         case Mixture():
             return model.top_k * next(each.blob_bytes for each in model.layers if each.index == step.layer)
         case AttentionStep(attend=attend):
-            seen = min(tokens, attend.window or tokens)
+            seen = min(tokens, attend.sliding_window or tokens)
             if attend.summaries is not None:
                 most = tokens if attend.blocks is None else graph.widths[attend.blocks]
                 seen += min(tokens // attend.block_tokens, most)

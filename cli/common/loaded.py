@@ -13,7 +13,7 @@ from strata_compile.formats.errors import InputError
 
 if TYPE_CHECKING:
     from strata_compile.formats.artifact import Artifact
-    from strata_compile.formats.graph.operators import Graph
+    from strata_compile.formats.graph.operators import ModelGraph
     from strata_compile.formats.models.weights import Weights
     from strata_compile.runtime.experts import LoadedExperts
     from strata_compile.runtime.model.language_model import LanguageModel
@@ -49,7 +49,7 @@ ModelOption = Annotated[
 @dataclass(frozen=True)
 class Whole:
     lm: "LanguageModel"
-    graph: "Graph"
+    graph: "ModelGraph"
     experts_source: str
     dense_source: str
     draft_source: str | None

@@ -30,7 +30,7 @@ from strata_compile.planner.options import PlanOptions
 
 if TYPE_CHECKING:
     from strata_compile.engine.recording import Sequences
-    from strata_compile.formats.graph.operators import Graph
+    from strata_compile.formats.graph.operators import ModelGraph
     from strata_compile.formats.models.weights import Weights
     from strata_compile.formats.profiles.trace import Trace
 
@@ -99,7 +99,7 @@ def record(
         print(f"Wrote {output}: {tokens:,} tokens in {len(geometry.layers)} layers, top-{geometry.top_k}")
 
 
-def _graph(source: str, geometry: Model) -> "Graph | None":
+def _graph(source: str, geometry: Model) -> "ModelGraph | None":
     from strata_compile.engine.opening import fitting_graph
     from strata_compile.families import NoFamilyError
 
@@ -111,7 +111,7 @@ def _graph(source: str, geometry: Model) -> "Graph | None":
 
 
 def _record(
-    graph: "Graph",
+    graph: "ModelGraph",
     weights: "Weights",
     source: str,
     sequences: "Sequences",

@@ -22,11 +22,10 @@ from strata_compile.planner.placement import placement_of
 HEAT_STEPS = (0.5, 1, 2, 4)  # between shades, in multiples of an even share of the layer's uses
 
 
-# The layer × expert map as SVG paths, in which a cell is one unit and a row is an MoE layer.
-
-
 @dataclass(frozen=True)
 class Owner:
+    """Its part of the layer × expert map, as SVG paths. A cell is one unit, and a row is an MoE layer."""
+
     gpu: int | None  # None for the host
     experts: int
     use_share: float

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from strata_compile.families.reading import FAMILIES
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.operators import Attend, Graph
+from strata_compile.formats.graph.operators import Attend, ModelGraph
 from strata_compile.formats.model import Model
 from strata_compile.formats.models.files.contents import is_safetensors, only_model
 from strata_compile.formats.models.gguf.keys import TRANSFORMERS_ARCHITECTURES
@@ -50,7 +50,7 @@ def whole_model_notes(model: Model, *, at_hand: bool, incomplete: bool) -> Itera
         )
 
 
-def _sees_every_token(graph: Graph) -> bool:
+def _sees_every_token(graph: ModelGraph) -> bool:
     return any(isinstance(each, Attend) and each.blocks is None for each in graph.operators)
 
 

@@ -241,7 +241,7 @@ def _cache_constants(attend: Attend, at: Places) -> tuple[tuple[str, Constant], 
         KV_BITS=KV_BITS[attend.kv_type],
         GATES=0 if attend.gate is None else at.graph.widths[attend.gate],
         SOFTPLUS_GATE=attend.gating == "softplus",
-        SLIDING_WINDOW=attend.window or 0,
+        SLIDING_WINDOW=attend.sliding_window or 0,
         CHOSEN=0 if attend.blocks is None else at.graph.widths[attend.blocks],
         BLOCK_TOKENS=attend.block_tokens,
     )
@@ -295,7 +295,7 @@ def head_constants(
 def _cache_arguments(step: AttentionStep, at: Places) -> Arguments:
     return {
         "const Batch* batch": BATCH,
-        "const long long* pages": ("pages", step.attend.window or 0),
+        "const long long* pages": ("pages", step.attend.sliding_window or 0),
         "size_t page_offset": (
             "cache",
             step.attend.out if step.attend.lender is None else step.attend.lender,
@@ -329,5 +329,5 @@ def _output_arguments(step: AttentionStep, at: Places) -> Arguments:
 
 
 def _described(attend: Attend) -> str:
-    window = f" and a window of {attend.window}" if attend.window else ""
-    return f"{attend.heads} and {attend.kv_heads} heads of {attend.head_dim} in {attend.kv_type}{window}"
+    sliding = f" and a sliding window of {attend.sliding_window}" if attend.sliding_window else ""
+    return f"{attend.heads} and {attend.kv_heads} heads of {attend.head_dim} in {attend.kv_type}{sliding}"

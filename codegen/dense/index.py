@@ -80,10 +80,8 @@ def lower_index(step: Index, at: Places, regime: Regime) -> list[Bound]:
     return [append, select]
 
 
-# The kernel that makes the summaries of blocks.
-
-
 def lower_compress(step: Compress, at: Places) -> Bound:
+    """The kernel that makes the summaries of blocks."""
     width = at.graph.widths[step.out]
     frequencies = () if step.rotation is None else at.graph.rotations[step.rotation].frequencies
     return KernelSpec(
@@ -108,7 +106,7 @@ def lower_compress(step: Compress, at: Places) -> Bound:
     ).bind(
         {
             "const Batch* batch": BATCH,
-            "const long long* pages": ("pages", step.window),
+            "const long long* pages": ("pages", step.sliding_window),
             "size_t page_offset": ("cache", step.out),
             "const float4* x": at.value(step.x),
             "const float4* gates": at.value(step.gates),

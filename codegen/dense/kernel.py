@@ -11,7 +11,7 @@ import numpy as np
 from strata_compile.codegen.limits import Limits
 from strata_compile.codegen.render import environment, render_decoders
 from strata_compile.formats.codings import CODINGS
-from strata_compile.formats.graph.operators import Graph, Value, Weight
+from strata_compile.formats.graph.operators import ModelGraph, Value, Weight
 from strata_compile.formats.graph.weights import WARP_ROWS
 from strata_compile.formats.kernels.batch import STRUCTS
 from strata_compile.formats.kernels.program import Argument, Extent, Space
@@ -66,7 +66,7 @@ class Bound:
 class Places:
     """Where a step's operands lie."""
 
-    graph: Graph
+    graph: ModelGraph
     weights: Mapping[Weight, int]
     space: Space
     values: Mapping[Value, int]

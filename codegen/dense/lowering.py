@@ -44,9 +44,9 @@ from strata_compile.formats.graph.operators import (
     Compress,
     Delta,
     Draft,
-    Graph,
     Index,
     Join,
+    ModelGraph,
     Ngrams,
     Pair,
     Recall,
@@ -74,7 +74,7 @@ _FEW_ROWS: tuple[Regime, ...] = "one", "window"
 
 def compile_program(
     model: Model,
-    graph: Graph,
+    graph: ModelGraph,
     arch: str,
     limits: Limits | None = None,
     pool: Executor | None = None,
@@ -150,7 +150,7 @@ def _kernels_of(
 
 
 class _Lowering:
-    def __init__(self, model: Model, graph: Graph, limits: Limits) -> None:
+    def __init__(self, model: Model, graph: ModelGraph, limits: Limits) -> None:
         self._graph, self.limits = graph, limits
         self._pools = pools(graph, workspace_row_bytes(model))
         self._weights = {weight: n for n, weight in enumerate(all_weights(graph.operators))}

@@ -29,7 +29,7 @@ _SCANS = 8  # while a budget's worth is written without a pause, to see what oth
 
 
 @dataclass(eq=False, slots=True)
-class _File:
+class _Saved:
     size_bytes: int
     used_ns: int
     run: bytes | None = None  # until it is first wanted
@@ -46,7 +46,7 @@ class ConversationFolder:
         self._lock = (
             threading.RLock()
         )  # over the index and the counts, and never held while the disk is at work
-        self._files: dict[Name, _File] = {}
+        self._files: dict[Name, _Saved] = {}
         self._after: dict[tuple[Kind, bytes], set[Name]] = {}
         self._oldest: list[tuple[int, Name]] = []  # a heap, with entries that are out of date
         self.size_bytes = self.page_count = 0  # of what is written
@@ -85,7 +85,7 @@ class ConversationFolder:
 
     def put(self, name: Name, run: bytes, contents: NDArray[np.uint8], used_ns: int) -> None:
         """Returns at once, and `read` finds it from then on. The caller must not change the contents."""
-        file = _File(files.file_bytes(run, contents.nbytes), used_ns, run, contents)
+        file = _Saved(files.file_bytes(run, contents.nbytes), used_ns, run, contents)
         with self._lock:
             self._forget(name)
             self._note(name, file)
@@ -119,7 +119,7 @@ class ConversationFolder:
         self._writer.submit(self._tidy)
         self._writer.shutdown()
 
-    def _write(self, name: Name, file: _File) -> None:
+    def _write(self, name: Name, file: _Saved) -> None:
         is_written = False
         try:
             is_written = self._place(name, file)
@@ -137,7 +137,7 @@ class ConversationFolder:
         if self._unscanned_bytes > (self._budget_bytes / _SCANS if self._waiting_writes else 0):
             self._tidy()
 
-    def _place(self, name: Name, file: _File) -> bool:
+    def _place(self, name: Name, file: _Saved) -> bool:
         """False if a longer page has its tokens, or if only what was used later could make room."""
         assert file.run is not None and file.unwritten is not None
         if not self._path.is_dir():
@@ -155,7 +155,7 @@ class ConversationFolder:
         self._unscanned_bytes += file.size_bytes
         return True
 
-    def _date(self, name: Name, file: _File) -> None:
+    def _date(self, name: Name, file: _Saved) -> None:
         try:
             os.utime(self._path / str(name), ns=(file.used_ns, file.used_ns))
         except OSError:  # someone has deleted it
@@ -203,12 +203,12 @@ class ConversationFolder:
                 if file := self._files.get(name):
                     file.used_ns = max(file.used_ns, status.st_mtime_ns)
                 else:
-                    self._note(name, _File(status.st_size, status.st_mtime_ns))
+                    self._note(name, _Saved(status.st_size, status.st_mtime_ns))
             self._oldest = [(file.used_ns, name) for name, file in self._files.items()]
             heapify(self._oldest)
         self._unscanned_bytes = 0
 
-    def _note(self, name: Name, file: _File) -> None:
+    def _note(self, name: Name, file: _Saved) -> None:
         self._files[name] = file
         self._after.setdefault((name.kind, name.parent), set()).add(name)
         if file.unwritten is None:

@@ -36,11 +36,10 @@ _DEPTH_NS = 1000  # each page is dated so much before its parent, so that the fo
 Page = PageNode | Name
 
 
-# The longest start of a prompt that can be resumed, from memory and the folder together.
-
-
 @dataclass(frozen=True)
 class Match:
+    """The longest start of a prompt that can be resumed, from memory and the folder together."""
+
     length: int
     pages: Sequence[Page]  # those in memory come first
     snapshot: Snapshot | Name | None = None

@@ -71,7 +71,7 @@ _PARTS = by_type(
 )
 
 
-class _Message(Object):
+class _AnthropicMessage(Object):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Annotated[Object, _PARTS]], OR_STRING]
 
@@ -91,7 +91,7 @@ class _Message(Object):
             yield turn
 
 
-class _Tool(Object):
+class _AnthropicTool(Object):
     ignored = ("cache_control", "defer_loading", "eager_input_streaming")
     neutral: ClassVar = {"allowed_callers": (["direct"],), "input_examples": ([],)}
 
@@ -102,13 +102,13 @@ class _Tool(Object):
     strict: bool = False
 
 
-class _ToolChoice(Object):
+class _AnthropicToolChoice(Object):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Object):
+class _AnthropicThinking(Object):
     ignored = ("budget_tokens", "display")
 
     type: Literal["enabled", "adaptive", "disabled"]
@@ -123,13 +123,13 @@ class MessagesBody(Body):
     ignored = (*Body.ignored, "context_management", "inference_geo", "speed", "diagnostics", "betas")
     neutral: ClassVar = Body.neutral | {"mcp_servers": ([],)}
 
-    messages: Annotated[list[_Message], Field(min_length=1), NOT_TOO_MANY]
+    messages: Annotated[list[_AnthropicMessage], Field(min_length=1), NOT_TOO_MANY]
     system: TextParts = []
     max_tokens: Count | None = None
     stop_sequences: Stops = []
-    tools: list[_Tool] = []
-    tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking | None = None
+    tools: list[_AnthropicTool] = []
+    tool_choice: _AnthropicToolChoice = _AnthropicToolChoice(type="auto")
+    thinking: _AnthropicThinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: Format | None = None
     chat_template_kwargs: Document = {}

@@ -43,7 +43,7 @@ class _Called(Object):
         return given or "{}"
 
 
-class _Call(Object):
+class _ChatCall(Object):
     ignored = ("index", "cache_control", "extra_content", "provider_specific_fields")
 
     id: str = ""
@@ -51,7 +51,7 @@ class _Call(Object):
     function: _Called
 
 
-class _Message(Object):
+class _ChatMessage(Object):
     # What clients and gateways add to an answer, and send back with it.
     ignored = (
         *("annotations", "parsed", "id", "index", "cache_control", "provider_specific_fields"),
@@ -65,7 +65,7 @@ class _Message(Object):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ChatCall] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -92,17 +92,17 @@ class _Function(Object):
     strict: bool = False
 
 
-class _Tool(Object):
+class _ChatTool(Object):
     type: Literal["function"]
     function: _Function
 
 
 class _Allowed(Object):
     mode: Literal["none", "auto", "required"]
-    tools: list[_Tool] | None = None
+    tools: list[_ChatTool] | None = None
 
 
-class _ToolChoice(Object):
+class _ChatToolChoice(Object):
     type: Literal["function", "allowed_tools"]
     function: _Function | None = None
     allowed_tools: _Allowed = _Allowed(mode="required")
@@ -189,9 +189,9 @@ class _Completion(Body):
 
 
 class ChatBody(_Completion):
-    messages: Annotated[list[_Message], Field(min_length=1), NOT_TOO_MANY]
-    tools: list[_Tool] = []
-    tool_choice: _ToolChoice = _ToolChoice.model_validate("auto")
+    messages: Annotated[list[_ChatMessage], Field(min_length=1), NOT_TOO_MANY]
+    tools: list[_ChatTool] = []
+    tool_choice: _ChatToolChoice = _ChatToolChoice.model_validate("auto")
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Document = {}

@@ -36,7 +36,7 @@ class _Item(Object):
     type: str = "message"
 
 
-class _Message(_Item):
+class _ResponsesMessage(_Item):
     role: Literal["system", "developer", "user", "assistant"]
     content: TextParts
 
@@ -46,7 +46,7 @@ class _Reasoning(_Item):
     content: TextParts = []
 
 
-class _Call(_Item):
+class _ResponsesCall(_Item):
     call_id: str
     name: Name
     namespace: str = ""
@@ -69,18 +69,18 @@ class _Output(_Item):
 
 _ITEMS = by_type(
     {
-        None: _Message,
-        "message": _Message,
+        None: _ResponsesMessage,
+        "message": _ResponsesMessage,
         "reasoning": _Reasoning,
-        "function_call": _Call,
-        "custom_tool_call": _Call,
+        "function_call": _ResponsesCall,
+        "custom_tool_call": _ResponsesCall,
         "function_call_output": _Output,
         "custom_tool_call_output": _Output,
     }
 )
 
 
-class _Tool(Object):
+class _ResponsesTool(Object):
     """A custom one takes free text, so the model sees a function of one string."""
 
     ignored = ("defer_loading", "output_schema", "cache_control")
@@ -104,7 +104,7 @@ class _Namespace(Object):
     type: Literal["namespace"]
     name: Name
     description: str = ""
-    tools: list[_Tool]
+    tools: list[_ResponsesTool]
 
 
 class _Hosted(Object):
@@ -117,8 +117,8 @@ class _Hosted(Object):
 
 _TOOLS = by_type(
     {
-        "function": _Tool,
-        "custom": _Tool,
+        "function": _ResponsesTool,
+        "custom": _ResponsesTool,
         "namespace": _Namespace,
         "web_search": _Hosted,
         "image_generation": _Hosted,
@@ -127,11 +127,11 @@ _TOOLS = by_type(
 )
 
 
-class _ToolChoice(Object):
+class _ResponsesToolChoice(Object):
     type: Literal["function", "custom", "allowed_tools"]
     name: str = ""
     mode: Literal["none", "auto", "required"] = "required"
-    tools: list[_Tool] | None = None
+    tools: list[_ResponsesTool] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -147,7 +147,7 @@ class _ToolChoice(Object):
         return self.mode if self.names() is None else self.model_dump(exclude_unset=True)
 
 
-class _Thinking(Object):
+class _ResponsesThinking(Object):
     ignored = ("summary", "generate_summary", "context")
 
     effort: Effort | None = None
@@ -167,9 +167,9 @@ class ResponsesBody(Body):
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: list[Annotated[Object, _TOOLS]] = []
-    tool_choice: _ToolChoice = _ToolChoice.model_validate("auto")
+    tool_choice: _ResponsesToolChoice = _ResponsesToolChoice.model_validate("auto")
     parallel_tool_calls: bool = True
-    reasoning: _Thinking = _Thinking()
+    reasoning: _ResponsesThinking = _ResponsesThinking()
     text: _Text = _Text()
     include: list[str] = []
     top_logprobs: Likeliest = 0
@@ -201,12 +201,12 @@ class ResponsesBody(Body):
     def reply(self, run: Run) -> Reply:
         return _ResponsesReply(run, self)
 
-    def callable(self) -> Iterator[tuple[str, _Tool]]:
+    def callable(self) -> Iterator[tuple[str, _ResponsesTool]]:
         """Each with its namespace."""
         for tool in self.tools:
             if isinstance(tool, _Namespace):
                 yield from ((tool.name, each) for each in tool.tools)
-            elif isinstance(tool, _Tool):
+            elif isinstance(tool, _ResponsesTool):
                 yield "", tool
 
 
@@ -221,18 +221,18 @@ def _turns(items: Sequence[_Item]) -> list[Document]:
         if isinstance(item, _Output):
             turns.append({"role": "tool", "tool_call_id": item.call_id, "content": joined(item.output)})
             continue
-        if isinstance(item, _Message) and item.role != "assistant":
+        if isinstance(item, _ResponsesMessage) and item.role != "assistant":
             turns.append(
                 {"role": "user" if item.role == "user" else "system", "content": joined(item.content)}
             )
             continue
         if not turns or turns[-1]["role"] != "assistant":
             turns.append({"role": "assistant", "content": ""})
-        if isinstance(item, _Call):
+        if isinstance(item, _ResponsesCall):
             turns[-1].setdefault("tool_calls", []).append(item.call())
         elif isinstance(item, _Reasoning):
             _append(turns[-1], "reasoning_content", joined(item.content or item.summary))
-        elif isinstance(item, _Message):
+        elif isinstance(item, _ResponsesMessage):
             _append(turns[-1], "content", joined(item.content))
     return turns
 

@@ -14,9 +14,9 @@ from strata_compile.formats.graph.operators import (
     Compress,
     Delta,
     Draft,
-    Graph,
     Index,
     Keep,
+    ModelGraph,
     Paged,
     Recall,
     Recurrent,
@@ -35,7 +35,7 @@ _MOST_PART_DIM = 256  # for more, a warp has too few registers
 FULL, STATE = 0, -1  # kinds of block
 
 
-def paged_of(graph: Graph, layers: range) -> list[Paged]:
+def paged_of(graph: ModelGraph, layers: range) -> list[Paged]:
     return [each for each in operators_of(graph, layers) if isinstance(each, Paged) and not borrows(each)]
 
 
@@ -48,7 +48,7 @@ def head_parts(paged: Attend | Index) -> int:
     return -(-paged.head_dim // _MOST_PART_DIM)
 
 
-def with_kv_type(graph: Graph, name: str) -> Graph:
+def with_kv_type(graph: ModelGraph, name: str) -> ModelGraph:
     """For all of its attention. An Index's own keys stay float16."""
     kv_type = kv_type_named(name)
     operators = (
@@ -87,13 +87,13 @@ def scores_bytes(paged: Paged) -> int:
     return runs * SCORED_ROWS * SCORE_RUN * 4
 
 
-def kept_tokens(window: int) -> int:
+def kept_tokens(sliding_window: int) -> int:
     """So that a window of drafts can be taken back."""
-    return window + WINDOW_TOKENS
+    return sliding_window + WINDOW_TOKENS
 
 
 def kind_of(operator: Paged | Recurrent) -> int:
-    return STATE if isinstance(operator, Recurrent) else operator.window or FULL
+    return STATE if isinstance(operator, Recurrent) else operator.sliding_window or FULL
 
 
 def table_places(kind: int, context: int) -> int:
@@ -116,7 +116,7 @@ def sequence_blocks(kind: int, context: int) -> int:
     return places if kind in (FULL, STATE) else min(places, 2 * (-(-kept_tokens(kind) // PAGE_TOKENS) + 1))
 
 
-def recurrent_of(graph: Graph, layers: range) -> list[Recurrent]:
+def recurrent_of(graph: ModelGraph, layers: range) -> list[Recurrent]:
     return [each for each in operators_of(graph, layers) if isinstance(each, Recurrent)]
 
 
@@ -136,7 +136,7 @@ def recent_row_floats(operator: Delta | Scan) -> int:
     return align(operator.channels + alphas + heads, WARP_ROWS)
 
 
-def state_bytes(graph: Graph, recurrent: Recurrent) -> int:
+def state_bytes(graph: ModelGraph, recurrent: Recurrent) -> int:
     """Of one sequence: the recent rows. A Delta or a Scan has each head's state before them, and after them
     how many tokens each head has taken in."""
     if not isinstance(recurrent, Delta | Scan):
@@ -145,7 +145,7 @@ def state_bytes(graph: Graph, recurrent: Recurrent) -> int:
     return align(4 * (states + recent_rows(recurrent) * recent_row_floats(recurrent)))
 
 
-def part_bytes(graph: Graph, layers: range) -> dict[Paged | Recurrent, int]:
+def part_bytes(graph: ModelGraph, layers: range) -> dict[Paged | Recurrent, int]:
     pages: dict[Paged | Recurrent, int] = {each: page_bytes(each) for each in paged_of(graph, layers)}
     return pages | {each: state_bytes(graph, each) for each in recurrent_of(graph, layers)}
 
@@ -159,7 +159,7 @@ class BlockLayout:
     sizes: Mapping[int, int]  # likewise, with the room for scores
 
     @classmethod
-    def of(cls, graph: Graph, layers: range) -> "BlockLayout":
+    def of(cls, graph: ModelGraph, layers: range) -> "BlockLayout":
         offsets, kept = dict[Value, int](), dict[int, int]()
         for operator, size in part_bytes(graph, layers).items():
             offsets[operator.out] = kept.get(kind_of(operator), 0)
@@ -171,13 +171,13 @@ class BlockLayout:
         return sum(sequence_blocks(kind, context) * size for kind, size in self.sizes.items())
 
 
-def sequence_bytes(graph: Graph, layers: range, context: int) -> int:
+def sequence_bytes(graph: ModelGraph, layers: range, context: int) -> int:
     """What the layers keep of one sequence."""
     parts = part_bytes(graph, layers)
     return sum(sequence_blocks(kind_of(each), context) * size for each, size in parts.items())
 
 
-def context_bytes(graph: Graph, layers: range, context: int) -> dict[tuple[str, int], int]:
+def context_bytes(graph: ModelGraph, layers: range, context: int) -> dict[tuple[str, int], int]:
     """What a stage's layers share, as a program names it."""
     tables = {
         table_name(kind): table_bytes(kind, context) for kind in map(kind_of, part_bytes(graph, layers))
@@ -186,6 +186,6 @@ def context_bytes(graph: Graph, layers: range, context: int) -> dict[tuple[str, 
     return tables | {("scores", 0): sequence_blocks(FULL, context) * scores}
 
 
-def cache_bytes(graph: Graph, layers: range, context: int) -> int:
+def cache_bytes(graph: ModelGraph, layers: range, context: int) -> int:
     """The reserve, which holds one sequence, and the tables."""
     return sequence_bytes(graph, layers, context) + sum(context_bytes(graph, layers, context).values())

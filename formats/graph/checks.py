@@ -13,13 +13,12 @@ from strata_compile.formats.graph.operators import (
     Attend,
     Blend,
     Embed,
-    Experts,
-    Graph,
     Index,
     Keep,
     Linear,
     Map,
     Mix,
+    ModelGraph,
     Ngrams,
     Norm,
     Operator,
@@ -27,6 +26,7 @@ from strata_compile.formats.graph.operators import (
     Receive,
     Recurrent,
     Route,
+    RoutedExperts,
     Send,
     Spread,
     Value,
@@ -47,24 +47,24 @@ _MOST_PRODUCTS = 16  # of one step, whose kernel takes them all as arguments
 _MOST_VOCABULARY = 500_000  # the sampler takes 12 bytes of shared memory for each 128 tokens
 
 
-def check_graph(graph: Graph, source: str, model: Model | None = None) -> None:
+def check_graph(graph: ModelGraph, source: str, model: Model | None = None) -> None:
     """Given a model, the graph must also go with its experts."""
     if fault := graph_fault(graph) or (model and graph_misfit(graph, model)):
         raise InputError(f"{source}: the graph cannot be run, since {fault}.\nPlan or build it again.")
 
 
-def graph_fault(graph: Graph) -> str | None:
+def graph_fault(graph: ModelGraph) -> str | None:
     """The first, as a clause. Each check relies on those before it."""
     checks = _sizes, _values, _layers, _weights, _rotations, _operators, _routings, _blocks, _summaries
     return next((fault for check in (*checks, _draft, _lenders, _steps) for fault in check(graph)), None)
 
 
-def graph_misfit(graph: Graph, model: Model) -> str | None:
+def graph_misfit(graph: ModelGraph, model: Model) -> str | None:
     """The first way in which a sound graph does not go with a model's experts, as a clause."""
     return next(_against(graph, model), None)
 
 
-def _sizes(graph: Graph) -> Faults:
+def _sizes(graph: ModelGraph) -> Faults:
     counts = {"operators": graph.operators, "values": graph.widths, "rotations": graph.rotations}
     for what, entries in counts.items():
         if len(entries) > _MOST_OPERATORS:
@@ -73,7 +73,7 @@ def _sizes(graph: Graph) -> Faults:
         yield "it does not start with an embedding"
 
 
-def _values(graph: Graph) -> Faults:
+def _values(graph: ModelGraph) -> Faults:
     written: dict[Value, int] = {}
     last_read: dict[Value, int] = {}
     for time, operator in enumerate(graph.operators):
@@ -104,7 +104,7 @@ def _values(graph: Graph) -> Faults:
         yield f"it keeps {live:,} values at once, and the limit is {_MOST_LIVE_VALUES}"
 
 
-def _layers(graph: Graph) -> Faults:
+def _layers(graph: ModelGraph) -> Faults:
     if not 0 < graph.layer_count <= MOST_LAYERS:
         yield f"it has {graph.layer_count:,} layers, and must have from 1 to {MOST_LAYERS:,}"
     previous, draft = -1, draft_of(graph)
@@ -122,7 +122,7 @@ def _layers(graph: Graph) -> Faults:
         yield "it has a second n-gram table"
 
 
-def _weights(graph: Graph) -> Faults:
+def _weights(graph: ModelGraph) -> Faults:
     by_name: dict[str, Weight] = {}
     tables = {each.table for each in graph.operators if isinstance(each, Ngrams)}  # whose rows are joined
     for weight in (weight for operator in graph.operators for weight in weights_of(operator)):
@@ -144,7 +144,7 @@ def _weights(graph: Graph) -> Faults:
             yield f"{name} has rows of {weight.shape[1]:,}, and kernels take {type_name} in runs of {block}"
 
 
-def _rotations(graph: Graph) -> Faults:
+def _rotations(graph: ModelGraph) -> Faults:
     for number, rotation in enumerate(graph.rotations):
         if not rotation.frequencies or not are_finite([*rotation.frequencies, rotation.scale]):
             yield f"rotation {number} has no frequencies, or a number that is not finite"
@@ -153,18 +153,18 @@ def _rotations(graph: Graph) -> Faults:
         yield f"there is no rotation {number}" if number in used else f"nothing uses rotation {number}"
 
 
-def _operators(graph: Graph) -> Faults:
+def _operators(graph: ModelGraph) -> Faults:
     for operator in graph.operators:
         yield from (f"{_named(operator)} {fault}" for fault in operator_faults(graph, operator))
 
 
-def _routings(graph: Graph) -> Faults:
+def _routings(graph: ModelGraph) -> Faults:
     """Ids are integers, and the runtime has one set of them, with its weights, for a layer."""
     routes = {each.ids: each for each in graph.operators if isinstance(each, Route)}
     layers = set()
     for operator in graph.operators:
         floats = inputs_of(operator)
-        if isinstance(operator, Experts):
+        if isinstance(operator, RoutedExperts):
             floats = operator.x, operator.weights
             if operator.ids not in routes or routes[operator.ids].layer != operator.layer:
                 yield f"{_named(operator)} takes its ids from no router of that layer"
@@ -175,7 +175,7 @@ def _routings(graph: Graph) -> Faults:
             yield f"{_named(operator)} reads a router's ids as numbers"
 
 
-def _blocks(graph: Graph) -> Faults:
+def _blocks(graph: ModelGraph) -> Faults:
     """An Index's result is integers too. It may serve later layers, on any host."""
     received = {each.out for each in graph.operators if isinstance(each, Receive)}
     indexes = {each.out: each for each in graph.operators if isinstance(each, Index)}
@@ -185,13 +185,13 @@ def _blocks(graph: Graph) -> Faults:
             floats, index = floats[:-1], indexes.get(operator.blocks)
             if operator.blocks not in received and (not index or index.block_tokens != operator.block_tokens):
                 yield f"{_named(operator)} takes its blocks from no index of that size"
-            if operator.window is not None and operator.summaries is None:
-                yield f"{_named(operator)} has both chosen blocks and a window"
+            if operator.sliding_window is not None and operator.summaries is None:
+                yield f"{_named(operator)} has both chosen blocks and a sliding window"
         if not indexes.keys().isdisjoint(floats):
             yield f"{_named(operator)} reads an index's blocks as numbers"
 
 
-def _summaries(graph: Graph) -> Faults:
+def _summaries(graph: ModelGraph) -> Faults:
     """A Keep's result stands for its cache, which one Attend reads."""
     keeps = {each.out: each for each in graph.operators if isinstance(each, Keep)}
     readers = Counter(value for each in graph.operators for value in inputs_of(each))
@@ -208,7 +208,7 @@ def _summaries(graph: Graph) -> Faults:
     yield from (f"{_named(keep)} serves no attention" for keep in keeps.values())
 
 
-def _draft(graph: Graph) -> Faults:
+def _draft(graph: ModelGraph) -> Faults:
     """Drafting starts just after the Draft, so from there on nothing may need the other layers' values."""
     if not (draft := draft_of(graph)):
         return
@@ -235,7 +235,7 @@ def _draft(graph: Graph) -> Faults:
     yield from _values(trunk)
 
 
-def _lenders(graph: Graph) -> Faults:
+def _lenders(graph: ModelGraph) -> Faults:
     """A borrower is its lender with other queries. Drafts stay in place, so none may be cached beside it."""
     attends = {each.out: each for each in graph.operators if isinstance(each, Attend)}
     draft = draft_of(graph)
@@ -245,14 +245,14 @@ def _lenders(graph: Graph) -> Faults:
         own = [other for other in graph.operators if other.layer == each.layer and isinstance(other, Paged)]
         if not draft or each.layer != draft.layer or not all(map(borrows, own)):
             yield f"{_named(each)} borrows a cache, and is not in a draft layer that only borrows"
-        lender, alike = attends.get(each.lender), ("kv_heads", "head_dim", "window", "kv_type")
+        lender, alike = attends.get(each.lender), ("kv_heads", "head_dim", "sliding_window", "kv_type")
         if not lender or borrows(lender) or any(getattr(lender, n) != getattr(each, n) for n in alike):
             yield f"{_named(each)} borrows from no cache of its own form"
         elif any(n.value is None or n.blocks is not None for n in (each, lender)) or each.gate is not None:
             yield f"{_named(each)} borrows a cache, and is latent, sparse or gated"
 
 
-def _steps(graph: Graph) -> Faults:
+def _steps(graph: ModelGraph) -> Faults:
     try:
         steps = fuse(graph)
     except InputError as error:
@@ -281,12 +281,12 @@ def _scales(step: Step) -> list[float]:
     return [step.scale] if isinstance(step, Lookup) else []
 
 
-def _against(graph: Graph, model: Model) -> Faults:
+def _against(graph: ModelGraph, model: Model) -> Faults:
     if graph.layer_count != model.layer_count:
         yield f"it has {graph.layer_count} layers, and the model {model.layer_count}"
     if (draft_of(graph) is None) != (model.draft is None):
         yield "only one of it and the model has a draft layer"
-    experts = [each for each in graph.operators if isinstance(each, Experts)]
+    experts = [each for each in graph.operators if isinstance(each, RoutedExperts)]
     for layer in sorted({each.layer for each in experts} ^ {layer.index for layer in model.layers}):
         yield f"only one of it and the model has experts in layer {layer}"
     logits = {each.ids: each.logits for each in graph.operators if isinstance(each, Route)}

@@ -24,15 +24,14 @@ from strata_compile.formats.graph.operators import (
     Delta,
     Draft,
     Embed,
-    Experts,
     Function,
-    Graph,
     Index,
     Join,
     Keep,
     Linear,
     Map,
     Mix,
+    ModelGraph,
     Ngrams,
     Norm,
     Operator,
@@ -42,6 +41,7 @@ from strata_compile.formats.graph.operators import (
     Rope,
     Rotation,
     Route,
+    RoutedExperts,
     Scan,
     Send,
     Spread,
@@ -227,7 +227,7 @@ def beside_experts(steps: Sequence[Step]) -> dict[int, range]:
 
 
 @lru_cache(maxsize=4)
-def fuse(graph: Graph) -> tuple[Step, ...]:
+def fuse(graph: ModelGraph) -> tuple[Step, ...]:
     return _Fusion(graph).steps()
 
 
@@ -236,7 +236,7 @@ def _takes_whole_rows(operator: Operator) -> TypeGuard[Linear]:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: ModelGraph) -> None:
         self._graph = graph
         self._writer = {value: each for each in graph.operators for value in outputs_of(each)}
         self._readers: dict[Value, list[Operator]] = defaultdict(list)
@@ -278,7 +278,7 @@ class _Fusion:
                 return replace(self._projection(operator.layer, operator.x, None), x=x, gating=gating)
             case Linear():
                 return self._projection(operator.layer, operator.x, None)
-            case Experts():
+            case RoutedExperts():
                 return self._mixture(operator)
             case Mix():
                 return Connection(operator.layer, operator, self._spread_into(operator))
@@ -401,7 +401,7 @@ class _Fusion:
         normed = x if norm and len(self._readers[x]) > len(linears) else None
         return Projection(layer, norm.x if norm else x, norm, normed, tuple(products), choice)
 
-    def _mixture(self, experts: Experts) -> Mixture:
+    def _mixture(self, experts: RoutedExperts) -> Mixture:
         out = experts.out
         for place, step in enumerate(self._steps):
             if not isinstance(step, Projection) or not (choice := step.choice):

@@ -28,8 +28,8 @@ from strata_compile.formats.graph.operators import (
     Attend,
     Delta,
     Draft,
-    Graph,
     Index,
+    ModelGraph,
     Recall,
     Value,
     borrows,
@@ -90,7 +90,7 @@ def sampling_bytes(vocabulary: int) -> int:
     return align(WINDOW_TOKENS * -(-vocabulary // 128) * 8)
 
 
-def value_row_bytes(graph: Graph, value: Value) -> int:
+def value_row_bytes(graph: ModelGraph, value: Value) -> int:
     return align(graph.widths[value], WARP_ROWS) * 4
 
 
@@ -120,7 +120,7 @@ class Pools:
 
 
 @lru_cache(maxsize=4)
-def pools(graph: Graph, experts_row_bytes: int) -> Pools:
+def pools(graph: ModelGraph, experts_row_bytes: int) -> Pools:
     """The same on every card, so a value keeps its offset from stage to stage."""
     body = tuple(step for step in fuse(graph) if step.layer < graph.layer_count)
     head = tuple(step for step in fuse(graph) if step.layer == graph.layer_count)
@@ -134,7 +134,7 @@ def pools(graph: Graph, experts_row_bytes: int) -> Pools:
     return Pools(body, head, body_pool, _pool(graph, head, {graph.logits: len(head)}, experts_row_bytes))
 
 
-def steps_without_drafting(graph: Graph, body: Sequence[Step]) -> int:
+def steps_without_drafting(graph: ModelGraph, body: Sequence[Step]) -> int:
     """How many of the body's steps always run. A draft layer then goes only as far as its cache."""
     if not draft_of(graph):
         return len(body)
@@ -145,13 +145,13 @@ def steps_without_drafting(graph: Graph, body: Sequence[Step]) -> int:
     return max(n + 1 for n, does in enumerate(keeps) if does)
 
 
-def crossing(graph: Graph, layer: int) -> list[Value]:
+def crossing(graph: ModelGraph, layer: int) -> list[Value]:
     """The values that earlier layers hand to this one and to those after it."""
     made = {value for step in fuse(graph) if step.layer < layer for value in writes(step)}
     return sorted({value for step in fuse(graph) if step.layer >= layer for value in reads(step)} & made)
 
 
-def fixed_bytes(graph: Graph, layers: range, experts_row_bytes: int) -> dict[str, int]:
+def fixed_bytes(graph: ModelGraph, layers: range, experts_row_bytes: int) -> dict[str, int]:
     """A stage's buffers whose sizes depend neither on the rows of a step nor on the context."""
     attends = (each for each in operators_of(graph, layers) if isinstance(each, Attend))
     sizes = {
@@ -166,7 +166,7 @@ def fixed_bytes(graph: Graph, layers: range, experts_row_bytes: int) -> dict[str
 
 
 def stage_reserves(
-    model: Model, graph: Graph, layers: range, chunk_tokens: int, context: int
+    model: Model, graph: ModelGraph, layers: range, chunk_tokens: int, context: int
 ) -> dict[str, int]:
     """All that a card takes for the dense part. The body's pool is the experts' scratch, made larger."""
     if not layers:
@@ -182,12 +182,12 @@ def stage_reserves(
     }
 
 
-def _temporaries(graph: Graph, step: Step, experts_row_bytes: int) -> list[int]:
+def _temporaries(graph: ModelGraph, step: Step, experts_row_bytes: int) -> list[int]:
     match step:
         case Projection():  # the norm's factor, and the input in each type's form
             return [4, *(input_bytes([name], graph.widths[step.x]) for name in input_types(step))]
-        case AttentionStep():  # the queries, and the pages of a prompt that are out of the window by its end
-            passing = page_bytes(step.attend) // PAGE_TOKENS if step.attend.window else 0
+        case AttentionStep():  # the queries, and a prompt's pages that slide out of sight by its end
+            passing = page_bytes(step.attend) // PAGE_TOKENS if step.attend.sliding_window else 0
             return [step.attend.heads * cached_head_dim(step.attend) * 2, passing]
         case Delta():  # and what outlasts a tile, of each channel
             return [prepared_row_bytes(step), 4 * graph.widths[step.out] * step.by_channel]
@@ -205,7 +205,7 @@ def _temporaries(graph: Graph, step: Step, experts_row_bytes: int) -> list[int]:
             return []
 
 
-def _connection_temporaries(graph: Graph, step: Connection) -> list[int]:
+def _connection_temporaries(graph: ModelGraph, step: Connection) -> list[int]:
     """What each stream adds to the sums; then, for a prompt, the results of `down`, the input of `up`, and
     room that serves first for the input of `down` and then for the results of `up`."""
     mix, wide = step.mix, graph.widths[step.mix.x]
@@ -215,7 +215,7 @@ def _connection_temporaries(graph: Graph, step: Connection) -> list[int]:
 
 
 def _pool(
-    graph: Graph,
+    graph: ModelGraph,
     steps: Sequence[Step],
     ends: Mapping[Value, int],
     experts_row_bytes: int,

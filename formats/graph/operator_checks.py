@@ -15,15 +15,14 @@ from strata_compile.formats.graph.operators import (
     Delta,
     Draft,
     Embed,
-    Experts,
     Function,
-    Graph,
     Index,
     Join,
     Keep,
     Linear,
     Map,
     Mix,
+    ModelGraph,
     Ngrams,
     Norm,
     Operator,
@@ -31,6 +30,7 @@ from strata_compile.formats.graph.operators import (
     Recall,
     Rope,
     Route,
+    RoutedExperts,
     Scan,
     Spread,
     Weight,
@@ -57,7 +57,7 @@ _INPUTS = dict.fromkeys(get_args(Function), 1) | {"add": 2, "multiply": 2}
 Faults = Iterator[str]
 
 
-def operator_faults(graph: Graph, operator: Operator) -> Faults:
+def operator_faults(graph: ModelGraph, operator: Operator) -> Faults:
     """As clauses without a subject. Each relies on there being none before it."""
     out, widths = graph.widths[operator.out], [graph.widths[value] for value in inputs_of(operator)]
     match operator:
@@ -127,7 +127,7 @@ def operator_faults(graph: Graph, operator: Operator) -> Faults:
             yield from _wide([graph.widths[operator.ids]], out)
             yield from _route(operator, out, *widths)
             yield from _shaped(operator.table, graph.vocabulary * out)
-        case Experts():
+        case RoutedExperts():
             yield from _wide(widths[:1], out)
             yield from _wide(widths[1:2], widths[2])
 
@@ -195,8 +195,8 @@ def _attend(attend: Attend, out: int, widths: Sequence[int]) -> Faults:
         yield f"has a scale of {attend.scale}"
     if attend.kv_type not in KV_TYPES:
         yield f"has the KV type {attend.kv_type!r:.20}, and kernels take {', '.join(KV_TYPES)}"
-    if attend.window is not None and not 0 < attend.window <= _MOST_SLIDING_WINDOW:
-        yield f"has a window of {attend.window:,}, and kernels take from 1 to {_MOST_SLIDING_WINDOW:,}"
+    if (length := attend.sliding_window) is not None and not 0 < length <= _MOST_SLIDING_WINDOW:
+        yield f"has a sliding window of {length:,}, and kernels take from 1 to {_MOST_SLIDING_WINDOW:,}"
 
 
 def _of_whole_heads(attend: Attend) -> tuple[object, ...]:
@@ -213,8 +213,8 @@ def _latent(attend: Attend, *turned: int) -> Faults:
         yield "is latent, and has a gate or a norm of its values"
     if turned and any(each is not None for each in _of_whole_heads(attend)):
         yield "has turned heads, and summaries, a norm of its queries or a rotation to undo"
-    if attend.summaries is not None and attend.window is None:
-        yield "has summaries, and no window"
+    if attend.summaries is not None and attend.sliding_window is None:
+        yield "has summaries, and no sliding window"
 
 
 def _compress(compress: Compress, out: int, *inputs: int) -> Faults:
@@ -271,7 +271,7 @@ def _ngrams(ngrams: Ngrams, out: int, vocabulary: int) -> Faults:
         yield f"makes rows of {out:,}, and kernels take multiples of {block} up to {_MOST_NGRAM_WIDTH:,}"
 
 
-def _mix(graph: Graph, mix: Mix, out: int, wide: int) -> Faults:
+def _mix(graph: ModelGraph, mix: Mix, out: int, wide: int) -> Faults:
     yield from _streams(wide, out)
     yield from _shaped(mix.norm, wide)
     yield from _shaped(mix.down, mix.rank, wide)
@@ -287,7 +287,7 @@ def _mix(graph: Graph, mix: Mix, out: int, wide: int) -> Faults:
     yield from _epsilon(mix.epsilon)
 
 
-def _blend(graph: Graph, blend: Blend, out: int, wide: int) -> Faults:
+def _blend(graph: ModelGraph, blend: Blend, out: int, wide: int) -> Faults:
     yield from _streams(wide, out)
     if (streams := wide // out) > _MOST_BLENDED_STREAMS:
         yield f"has {streams} streams, and kernels take up to {_MOST_BLENDED_STREAMS}"
@@ -384,7 +384,7 @@ def _head_dim(head_dim: int, most: int) -> Faults:
         yield f"has heads of {head_dim:,}, and kernels take multiples of {_HEAD_STEP} up to {most}"
 
 
-def _turning(graph: Graph, number: int | None, head_dim: int, *, in_place: bool = False) -> Faults:
+def _turning(graph: ModelGraph, number: int | None, head_dim: int, *, in_place: bool = False) -> Faults:
     """`in_place` is for kernels in which a thread has only neighbouring numbers."""
     if number is None:
         return

@@ -117,7 +117,7 @@ class Linear(_Operator):
 class Rope(_Operator):
     x: Value
     head_dim: int
-    rotation: int  # its place in `Graph.rotations`
+    rotation: int  # its place in `ModelGraph.rotations`
     kind: Literal["rope"] = "rope"
 
 
@@ -145,7 +145,7 @@ class Compress(_Operator):
     kind: Literal["compress"] = "compress"
 
     @property
-    def window(self) -> int:
+    def sliding_window(self) -> int:
         """It keeps its inputs as sliding attention keeps its keys."""
         return self.block_tokens * (1 + self.overlaps)
 
@@ -165,7 +165,7 @@ class Keep(_Operator):
     kind: Literal["keep"] = "keep"
 
     @property
-    def window(self) -> None:
+    def sliding_window(self) -> None:
         return None
 
 
@@ -195,7 +195,7 @@ class Index(_Operator):
     kind: Literal["index"] = "index"
 
     @property
-    def window(self) -> None:
+    def sliding_window(self) -> None:
         """It has the pages of full attention."""
         return None
 
@@ -213,7 +213,7 @@ class Attend(_Operator):
     *Latent* attention has no `value`: its one head's keys serve as values. Its `turned` queries and keys have
     heads of TURNED_DIM, which are cached and scored as a further part of the others.
 
-    With `summaries`, a row sees its window and also the summary of each whole block, or of the chosen ones.
+    With `summaries`, a row also sees the summary of each whole block, or of the chosen ones.
 
     With a `lender`, which is for drafts, it *borrows* that Attend's cache and appends nothing: `key` and
     `value` are not read. It sees what the lender's row did, with a query that is turned one position further.
@@ -226,7 +226,7 @@ class Attend(_Operator):
     kv_heads: int  # each serves a run of heads // kv_heads query heads
     head_dim: int
     scale: float  # of the scores
-    window: int | None = None  # a row sees so many positions, its own included
+    sliding_window: int | None = None  # a row sees so many positions, its own included
     sinks: Weight | None = None  # for each head, one more score, which has no value and is not scaled
     gate: Value | None = None  # its `gating` multiplies the result, number by number or head by head
     blocks: Value | None = None  # of an Index: a row sees just those, and what follows the last whole block
@@ -474,7 +474,7 @@ class Route(_Operator):
 
 
 @dataclass(frozen=True)
-class Experts(_Operator):
+class RoutedExperts(_Operator):
     """The layer's routed experts, summed by their weights. The manifest says what and where they are."""
 
     x: Value
@@ -560,7 +560,7 @@ Operator = (
     | Recall
     | Map
     | Route
-    | Experts
+    | RoutedExperts
     | Draft
     | Pair
     | Centre
@@ -573,7 +573,7 @@ Recurrent = Delta | Scan | Recall | Draft  # and these a state of one size
 
 
 @dataclass(frozen=True)
-class Graph:
+class ModelGraph:
     widths: tuple[int, ...]  # by value
     rotations: tuple[Rotation, ...]
     operators: tuple[Operator, ...]  # the last one writes the logits
@@ -622,7 +622,7 @@ def inputs_of(operator: Operator) -> tuple[Value, ...]:
             return operator.inputs
         case Route():
             return (operator.logits,)
-        case Experts():
+        case RoutedExperts():
             return operator.x, operator.ids, operator.weights
         case Pair():
             return operator.embedded, operator.hidden

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from strata_compile.formats.dtypes.quant import TYPES_BY_NAME
 from strata_compile.formats.graph.operators import (
     Embed,
-    Graph,
+    ModelGraph,
     Ngrams,
     Operator,
     Receive,
@@ -23,7 +23,7 @@ from strata_compile.formats.model import align
 WARP_ROWS = 32  # a matrix's rows and a value's width are padded to whole warps
 
 
-def operators_of(graph: Graph, layers: range) -> list[Operator]:
+def operators_of(graph: ModelGraph, layers: range) -> list[Operator]:
     end = layers.stop + (layers.stop == graph.layer_count)
     return [each for each in graph.operators if layers.start <= each.layer < end] if layers else []
 
@@ -32,7 +32,7 @@ def all_weights(operators: Iterable[Operator]) -> list[Weight]:
     return list(dict.fromkeys(weight for each in operators for weight in weights_of(each)))
 
 
-def stage_weights(graph: Graph, layers: range) -> tuple[list[Weight], list[Weight]]:
+def stage_weights(graph: ModelGraph, layers: range) -> tuple[list[Weight], list[Weight]]:
     """Those on the card, and those in pinned host memory: a table of which a token reads just one row.
 
     An n-gram table is in neither.
@@ -49,7 +49,7 @@ def weight_bytes(weight: Weight) -> int:
     return align(align(rows, WARP_ROWS) * row_bytes)
 
 
-def ngrams_of(graph: Graph, layers: range | None = None) -> Ngrams | None:
+def ngrams_of(graph: ModelGraph, layers: range | None = None) -> Ngrams | None:
     operators = graph.operators if layers is None else operators_of(graph, layers)
     return next((each for each in operators if isinstance(each, Ngrams)), None)
 
@@ -65,12 +65,12 @@ def relayed(operators: Sequence[Operator]) -> tuple[list[Value], list[Value]]:
     return [each.out for each in operators if isinstance(each, Receive)], sent
 
 
-def relayed_row_bytes(graph: Graph, values: Iterable[Value]) -> int:
+def relayed_row_bytes(graph: ModelGraph, values: Iterable[Value]) -> int:
     """Between hosts, all rows of one value come before those of the next, each padded as on a card."""
     return sum(4 * align(graph.widths[value], WARP_ROWS) for value in values)
 
 
-def host_bytes(graph: Graph, layers: range) -> int:
+def host_bytes(graph: ModelGraph, layers: range) -> int:
     """The embedding, unless the same card needs it as the head, a step's n-gram rows, and its values on their
     way from and to other hosts."""
     ngrams = ngrams_of(graph, layers)

@@ -14,7 +14,7 @@ Regime = Literal["one", "window", "prompt"]
 #   weight         a place among `all_weights` of the graph
 #   cache          an operator's output: it stands for the offset of that operator's part in a block
 #   scores         nothing: it is the offset of the room for an Index's scores in a page
-#   pages          a window's length, or 0 for full attention: its table of addresses
+#   pages          a sliding window's length, or 0 for full attention: its table of addresses
 #   states         nothing: it is the table of the states' addresses
 #   rows           nothing: it is the count of rows, or in the head of outputs
 # and for the rest an offset in that buffer. The last five lie in host memory: each row's n-gram rows; and for

@@ -6,7 +6,15 @@ from typing import get_args
 
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.draft import draft_of
-from strata_compile.formats.graph.operators import Attend, Graph, Index, Ngrams, Paged, Recurrent, weights_of
+from strata_compile.formats.graph.operators import (
+    Attend,
+    Index,
+    ModelGraph,
+    Ngrams,
+    Paged,
+    Recurrent,
+    weights_of,
+)
 from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.kernels.launch import Kernel
 from strata_compile.formats.kernels.program import Argument, DenseKernel, ExpertsCall, Launch, Program, Regime
@@ -14,12 +22,12 @@ from strata_compile.formats.kernels.scratch import workspace_row_bytes
 from strata_compile.formats.model import Model
 
 
-def program_misfit(program: Program, model: Model, graph: Graph) -> str | None:
+def program_misfit(program: Program, model: Model, graph: ModelGraph) -> str | None:
     """Why the runtime could not go by this program, as a clause."""
     return next(_faults(program, model, graph), None)
 
 
-def _faults(program: Program, model: Model, graph: Graph) -> Iterator[str]:
+def _faults(program: Program, model: Model, graph: ModelGraph) -> Iterator[str]:
     names = {kernel.name for kernel in program.kernels}
     yield from (f"{each.name[:80]!r} cannot be launched" for each in program.kernels if not _launchable(each))
     if len(names) < len(program.kernels):
@@ -92,7 +100,7 @@ def _body_faults(
 class _Bounds:
     """What any card that runs a layer has allocated."""
 
-    def __init__(self, model: Model, graph: Graph) -> None:
+    def __init__(self, model: Model, graph: ModelGraph) -> None:
         row_bytes, self._head = workspace_row_bytes(model), graph.layer_count
         pools = memory.pools(graph, row_bytes)
         self._starts = {
@@ -113,7 +121,7 @@ class _Bounds:
             if isinstance(operator, Attend) and operator.lender is not None:
                 own.add(("cache", operator.lender))
             if isinstance(operator, Paged):
-                own.add(("pages", operator.window or 0))
+                own.add(("pages", operator.sliding_window or 0))
             if isinstance(operator, Recurrent):
                 own.add(("states", 0))
             if isinstance(operator, Index):

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 from strata_compile.formats.graph.operators import (
     Attend,
     Compress,
-    Graph,
     Index,
+    ModelGraph,
     Operator,
     Receive,
     Rope,
@@ -90,7 +90,7 @@ def model_part(model: Model, layers: range) -> Model:
     )
 
 
-def graph_part(graph: Graph, layers: range) -> Graph:
+def graph_part(graph: ModelGraph, layers: range) -> ModelGraph:
     """Values keep their numbers, so that neighbours agree on their order. Other hosts' have a width of 0."""
     end = layers.stop + (layers.stop == graph.layer_count)  # the last has the head
     own = [each for each in graph.operators if layers.start <= each.layer < end]
@@ -106,10 +106,10 @@ def graph_part(graph: Graph, layers: range) -> Graph:
         operators.append(Send(len(layers), graph.logits, passed_on(graph, layers.stop)))
     made = {value for each in operators for value in outputs_of(each)}
     widths = tuple(width * (value in made) for value, width in enumerate(graph.widths))
-    return Graph(widths, tuple(graph.rotations[n] for n in rotations), tuple(operators))
+    return ModelGraph(widths, tuple(graph.rotations[n] for n in rotations), tuple(operators))
 
 
-def passed_on(graph: Graph, layer: int) -> tuple[Value, ...]:
+def passed_on(graph: ModelGraph, layer: int) -> tuple[Value, ...]:
     """What a host that starts at this layer receives."""
     made = {value for each in graph.operators if each.layer < layer for value in outputs_of(each)}
     read = {value for each in graph.operators if each.layer >= layer for value in inputs_of(each)}

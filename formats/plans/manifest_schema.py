@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, FailFast, Field, NonNegativeInt, ValidationError
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.graph.operators import Graph, Operator, Rotation
+from strata_compile.formats.graph.operators import ModelGraph, Operator, Rotation
 from strata_compile.formats.limits import (
     MOST_GRAPH_RECORDS,
     MOST_GRAPH_VALUES,
@@ -81,7 +81,7 @@ def validate_manifest(body: dict[str, object]) -> Manifest:
         document = _Manifest.model_validate_json(json.dumps(body))
     except ValidationError as error:
         raise InputError(_describe(error)) from error
-    model = replace(document.model, graph=Graph(**dict(document.graph)) if document.graph else None)
+    model = replace(document.model, graph=ModelGraph(**dict(document.graph)) if document.graph else None)
     check_model(model)  # first, since it bounds what the ranges may expand to
     cards = tuple(_cards(document))
     manifest = Manifest(

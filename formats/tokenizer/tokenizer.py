@@ -153,9 +153,7 @@ class PipelineCodec:
         return str(self.pipeline.to_str())
 
 
-# Which added tokens give a conversation its structure, and so must not come from a message's text.
-
-
+# A marker is an added token that gives a conversation its structure, and so must not come from a message.
 def is_marker(token: str, templates: Iterable[str]) -> bool:
     """Of a token that its file does not call special. `<tool_call>` is one, and a run of spaces is not."""
     if len(token) > 2 and re.search(r"[^\w\s]", token) and any(token in source for source in templates):

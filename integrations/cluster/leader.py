@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.caches import BlockLayout
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.graph.weights import ngrams_of
 from strata_compile.formats.units import MIB
 from strata_compile.integrations.cluster.messages import Order, batch_fields, draw_fields, unpack_tokens
@@ -38,7 +38,7 @@ class _Host:
 
 
 class ClusterExecutor:
-    def __init__(self, own: HostExecutor, graph: Graph, orders: Orders) -> None:
+    def __init__(self, own: HostExecutor, graph: ModelGraph, orders: Orders) -> None:
         """`own` runs the first part of the graph."""
         self._own, self._orders, self._vocabulary = own, orders, graph.vocabulary
         self.stages_at_once, self.name = len(orders.ranks.part.hosts), own.name
@@ -111,7 +111,7 @@ class ClusterExecutor:
 class _RemoteStore:
     """A `Store` of another host, whose addresses mean something only there."""
 
-    def __init__(self, orders: Orders, host: _Host, stage: int, graph: Graph, *described: int) -> None:
+    def __init__(self, orders: Orders, host: _Host, stage: int, graph: ModelGraph, *described: int) -> None:
         self._orders, self._host, self._stage = orders, host, stage
         first, end, self.reserve, reserved, longest = described
         self.layers, self.bounds = range(first, end), Bounds(reserved, longest, {})

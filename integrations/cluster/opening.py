@@ -11,7 +11,7 @@ from strata_compile.families import dense_weights, read_graph
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.graph.caches import with_kv_type
-from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.plans.cluster import graph_part
 from strata_compile.integrations.cluster.follower import Follower
 from strata_compile.integrations.cluster.leader import ClusterExecutor
@@ -77,7 +77,7 @@ def follow(host: RankOpener, terms: Terms) -> None:
 
 @contextmanager
 def _started(
-    host: RankOpener, whole: Graph, context: int | None
+    host: RankOpener, whole: ModelGraph, context: int | None
 ) -> Iterator[tuple[LoadedExperts, HostExecutor, WeightSource]]:
     """This host's part, once all hosts have theirs."""
     plan, part, backend = host.artifact.manifest, host.ranks.part, choose_backend(host.backend)

@@ -11,7 +11,7 @@ class SequenceCache(DynamicCache):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """A window is a view that would keep a whole chunk alive, for which the plan has no room."""
+        """A sliding window is a view that keeps a whole chunk alive, for which the plan has no room."""
         seen = super().update(key_states, value_states, layer_idx, *args, **kwargs)
         layer: Any = self.layers[layer_idx]
         if isinstance(self.layers[layer_idx], DynamicSlidingWindowLayer) and key_states.shape[-2] > 1:

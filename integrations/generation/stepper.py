@@ -41,7 +41,7 @@ class Stepper:
 
     @property
     def compilable(self) -> bool:
-        """Whether one compilation serves every length. A window or an index would need more, mid-answer."""
+        """Whether one compilation serves every length. A sliding window or an index would need more."""
         plain = {type(layer) for layer in self._cache.layers} <= {DynamicLayer, LinearAttentionLayer}
         return plain and self._lm._can_compile_fullgraph and not self.rope.varies
 

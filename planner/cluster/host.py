@@ -140,12 +140,12 @@ def _profile_part(profile: Profile, model: Model, layers: range) -> Profile:
     )
 
 
-# A quick guess at a host's time for every range of layers, with its cards taken as one.
-
-
 def estimate_us(problem: Problem, relaxation: Relaxation) -> Floats:
-    """[first layer, end layer], for the whole model on one host. Infinite for a range that has no experts, or
-    only a draft layer's."""
+    """A quick guess at a host's time for every range of layers, with its cards taken as one.
+
+    [first layer, end layer], for the whole model on one host. Infinite for a range that has no experts, or
+    only a draft layer's.
+    """
     problem = with_first_share(problem, problem.gpus if "peer" in problem.layouts else problem.gpus[:1])
     model, costs, gpu = problem.model, problem.costs, problem.gpus[0]
     first, end = np.triu_indices(model.layer_count + 1, 1)

@@ -103,18 +103,18 @@ def _check_options(model: Model, options: PlanOptions) -> None:
 
 def _with_largest_chunks(
     model: Model, cluster: Cluster, profiles: Sequence[Profile], options: PlanOptions
-) -> tuple["_Search", _Split]:
+) -> tuple["_HostSearch", _Split]:
     """As on one machine, a chunk is cut only where nothing fits otherwise."""
     workload = workload_of(model, profiles)
     buffers = (_NCCL_BUFFERS,) if cluster.network.transport == "nccl" else ()
 
     @cache
-    def settled(most_cuts: int) -> tuple[_Search, _Split | None]:
+    def settled(most_cuts: int) -> tuple[_HostSearch, _Split | None]:
         hosts = {
             name: HostPlans(Problem.of(model, machine, options, workload), profiles, most_cuts, buffers)
             for name, machine in cluster.hosts.items()
         }
-        search = _Search(model, cluster.network, hosts)
+        search = _HostSearch(model, cluster.network, hosts)
         return search, search.settle()
 
     for most_cuts in range(MOST_CHUNK_CUTS + 1):
@@ -126,7 +126,7 @@ def _with_largest_chunks(
     raise settled(MOST_CHUNK_CUTS)[0].why_nothing_fits()
 
 
-class _Search:
+class _HostSearch:
     def __init__(self, model: Model, network: Network, hosts: dict[str, HostPlans]) -> None:
         self.hosts = hosts
         self._model, self._network_us = model, _network_us(model, network)
@@ -213,9 +213,6 @@ def _network_us(model: Model, network: Network) -> Floats:
     table[1:] += network.latency_us + np.array(received)[:, None] * byte_us
     table[1:, -1] += network.latency_us + returned * _VALUE_BYTES * byte_us
     return table
-
-
-# A cluster's speeds, from those of its hosts.
 
 
 def cluster_speed(manifests: Sequence[Manifest], token_us: float, row_us: float) -> Speed | None:

@@ -41,7 +41,7 @@ class StrataPlan:
 
 
 @dataclass(frozen=True, eq=False)
-class _Fill:
+class _Filled:
     """A ranking, and what the engine makes of it."""
 
     keys: Ints
@@ -79,7 +79,7 @@ def _kv_notes(manifest: Manifest) -> list[str]:
     return [] if kv_type == "f16" else [f"--kv-type {kv_type} is not exported: the budget is for 16 bits."]
 
 
-def _fill_peers(manifest: Manifest, keys: Ints, spots: Ints) -> _Fill:
+def _fill_peers(manifest: Manifest, keys: Ints, spots: Ints) -> _Filled:
     """The primary's experts, then the peer's, then the rest. One peer takes over from any others."""
     model, (primary, *peers) = manifest.model, manifest.cards
     on_primary = _fitting(manifest, primary, range(model.layer_count), keys[spots[keys] == 0])
@@ -100,10 +100,10 @@ def _fill_peers(manifest: Manifest, keys: Ints, spots: Ints) -> _Fill:
     if peer is not None and len(on_peer := _without(on_peer, loaded)):
         held.append((peer, on_peer))
         args += ["--peer-device", "1", "--peer-slots", str(len(on_peer))]
-    return _Fill(order, held, (), tuple(args))
+    return _Filled(order, held, (), tuple(args))
 
 
-def _fill_stages(manifest: Manifest, keys: Ints, spots: Ints) -> _Fill:
+def _fill_stages(manifest: Manifest, keys: Ints, spots: Ints) -> _Filled:
     """The residents, then the rest. Each stage takes a prefix of those in its own layers."""
     model = manifest.model
     order = keys[np.argsort(spots[keys] % 2, kind="stable")]
@@ -113,7 +113,7 @@ def _fill_stages(manifest: Manifest, keys: Ints, spots: Ints) -> _Fill:
     for card, first, end in zip(manifest.cards, (0, *starts), (*starts, model.layer_count), strict=False):
         own = np.isin(order // model.experts, moe_rows(model, range(first, end)))
         held.append((card, _fitting(manifest, card, range(first, end), order[own])))
-    return _Fill(order, held, starts, ("--expert-cache", "auto"))
+    return _Filled(order, held, starts, ("--expert-cache", "auto"))
 
 
 def _fitting(manifest: Manifest, card: Card, layers: range, keys: Ints) -> Ints:
@@ -157,7 +157,7 @@ def _settings(manifest: Manifest, cards: list[Card]) -> list[str]:
     return args
 
 
-def _layout_notes(manifest: Manifest, fill: _Fill) -> list[str]:
+def _layout_notes(manifest: Manifest, fill: _Filled) -> list[str]:
     notes, (first, *others) = [], fill.cards
     if manifest.model.architecture != _ARCHITECTURE:
         notes.append(f"The stock engine runs Qwen3.8-Flash-Next, which {manifest.model.name} is not.")
@@ -181,7 +181,7 @@ def _layout_notes(manifest: Manifest, fill: _Fill) -> list[str]:
     return notes
 
 
-def _placement_notes(manifest: Manifest, fill: _Fill, spots: Ints) -> list[str]:
+def _placement_notes(manifest: Manifest, fill: _Filled, spots: Ints) -> list[str]:
     if not manifest.heat:
         return [_NO_PROFILE]
     notes = []

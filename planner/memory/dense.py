@@ -11,7 +11,7 @@ import numpy as np
 
 from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.caches import context_bytes, paged_of, sequence_bytes
-from strata_compile.formats.graph.operators import Attend, Embed, Graph, Ngrams, Receive, Send
+from strata_compile.formats.graph.operators import Attend, Embed, ModelGraph, Ngrams, Receive, Send
 from strata_compile.formats.graph.weights import host_bytes, stage_weights, weight_bytes
 from strata_compile.formats.model import Model
 from strata_compile.formats.plans.dense_estimates import (
@@ -75,14 +75,14 @@ _host_bytes = lru_cache(maxsize=1 << 11)(host_bytes)
 
 
 @lru_cache(maxsize=8)
-def _pinning_layers(graph: Graph) -> set[int]:
+def _pinning_layers(graph: ModelGraph) -> set[int]:
     """The search asks about many ranges, and most of them need no look at their weights."""
     pinning = (each for each in graph.operators if isinstance(each, Embed | Ngrams | Receive | Send))
     return {min(each.layer, graph.layer_count - 1) for each in pinning}
 
 
 @lru_cache(maxsize=1 << 11)
-def _card_bytes(graph: Graph, layers: range) -> int:
+def _card_bytes(graph: ModelGraph, layers: range) -> int:
     return sum(map(weight_bytes, stage_weights(graph, layers)[0]))
 
 

@@ -180,9 +180,6 @@ def _employ_idle_peers(slots: Ints, slot_bytes: Ints, room: FreeSpace) -> None:
             slots[rows[smallest], peer] = 1
 
 
-# Which experts of a layer go to which card, once it is known how many.
-
-
 def deal(heat: Floats, start: Ints, counts: Ints, shares: Floats) -> Ints:
     """Deals `counts` [layers, cards] experts, so that each card's heat comes near its share [cards].
 

@@ -51,14 +51,14 @@ _DRAWN_USES = 128  # with fewer of each expert, it would fit the noise of the dr
 _POWER = 6
 
 
-# What a split would take once it has its own CPU share, guessed without placing an expert.
-#
-# The bound in stages.py gives each card the share that suits it, and takes a miss as divisible. A finished
-# plan has one share for all its stages, and the CPU takes whole experts, which can favour quite another
-# split.
-
-
 class SplitEstimates:
+    """What a split would take once it has its own CPU share, guessed without placing an expert.
+
+    The bound in stages.py gives each card the share that suits it, and takes a miss as divisible. A finished
+    plan has one share for all its stages, and the CPU takes whole experts, which can favour quite another
+    split.
+    """
+
     def __init__(self, problem: Problem, relaxation: Relaxation) -> None:
         self._problem = problem
         kinds = {problem.kind(gpu): gpu for gpu in problem.gpus}
@@ -416,14 +416,14 @@ def _shifted(assignments: Assignments) -> Iterator[Assignments]:
                 )
 
 
-# Splits whose stages take about as long for a prompt, so that its chunks keep all of them busy.
-#
-# A prompt waits for the slowest stage, and dynamic programming can only add stages up. So a stage is charged
-# a high power of its time, whose sum is least where the stages are level.
-
-
 def level_splits(problem: Problem, relaxation: Relaxation) -> list[Assignments]:
-    """The best for each number of stages."""
+    """Splits whose stages take about as long for a prompt, so that its chunks keep all of them busy.
+
+    A prompt waits for the slowest stage, and dynamic programming can only add stages up. So a stage is
+    charged a high power of its time, whose sum is least where the stages are level.
+
+    The best for each number of stages.
+    """
     if problem.model.graph is None or "split" not in problem.layouts:
         return []
     tokens, decode_us = prompt_tokens_of(problem), stage_tables(problem, relaxation)[0]

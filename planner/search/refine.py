@@ -30,13 +30,13 @@ def refine(problem: Problem, placement: Placement, tokens: Ints, work: int) -> t
 
     Work is counted in array elements and never in seconds, so that the result depends on the inputs alone.
     """
-    search = _Search(problem, placement, tokens, work)
+    search = _Refinement(problem, placement, tokens, work)
     while search.swap_within_layers() | search.trade_between_layers():
         pass
     return Placement(placement.cards, search.spots), search.work
 
 
-class _Search:
+class _Refinement:
     def __init__(self, problem: Problem, placement: Placement, tokens: Ints, work: int) -> None:
         cards = placement.cards
         times = LayerTimes(problem.costs, placement.assignments)

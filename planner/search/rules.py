@@ -71,12 +71,6 @@ def _owners(problem: Problem, policy: str, cards: tuple[Card, ...]) -> NDArray[n
     )
 
 
-# Policy `legacy`, the stock Strata engine's: a prefix of the ranks on the primary, the next on the peer.
-#
-# To give the peer some hot experts, it first moves a fraction of the top ranks down to where it expects the
-# primary to be full. A primary with more room than that swallows them, and the peer gets only cold ones.
-
-
 def legacy(
     ranking: Ranking,
     blob_bytes: Sequence[int],
@@ -87,7 +81,9 @@ def legacy(
 ) -> NDArray[np.int8]:
     """Each expert's owner [layers, experts]: PRIMARY, PEER or HOST. `blob_bytes` is by layer.
 
-    Without a peer, no ranks move.
+    This is the stock Strata engine's rule: a prefix of the ranks on the primary, the next on the peer. To
+    give a peer some hot experts, it first moves a fraction of the top ranks down to where it expects the
+    primary to be full. A primary with more room than that swallows them, and the peer gets only cold ones.
     """
     pairs = ranking.pairs
     if peer is not None:

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.graph.weights import ngrams_of
 from strata_compile.formats.machine import Gpu
 from strata_compile.formats.manifest import Limit
@@ -31,21 +31,21 @@ def multiplying_us(work: Work | ExpertWork, rates: Rates, rows: int = 1) -> Floa
 
 
 @lru_cache(maxsize=256)
-def dense_parts_us(graph: Graph, gpu: Gpu, context: int, rows: int = 1) -> Floats:
+def dense_parts_us(graph: ModelGraph, gpu: Gpu, context: int, rows: int = 1) -> Floats:
     """[PARTS, all layers]. The head counts as the last layer's, and an MTP layer only keeps its cache."""
     work = work_of(graph)
     steps_us = _steps_us(work, rates_of(gpu), context, rows) * ~work.drafting
     return np.stack([np.bincount(work.layer, part_us, graph.layer_count) for part_us in steps_us])
 
 
-def draft_parts_us(graph: Graph, gpu: Gpu, context: int) -> Floats:
+def draft_parts_us(graph: ModelGraph, gpu: Gpu, context: int) -> Floats:
     """[PARTS]: the MTP layer and its head, for one draft."""
     work = work_of(graph)
     return np.asarray(_steps_us(work, rates_of(gpu), context, 1) @ work.in_draft)
 
 
 @lru_cache(maxsize=16)
-def between_steps_us(graph: Graph) -> float:
+def between_steps_us(graph: ModelGraph) -> float:
     return _BETWEEN_STEPS_US + _NGRAM_ROWS_US * (ngrams_of(graph) is not None)
 
 

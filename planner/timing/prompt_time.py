@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from strata_compile.formats.graph.memory import pools
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.kernels.batch import MOST_ROWS
 from strata_compile.formats.kernels.scratch import workspace_row_bytes
 from strata_compile.formats.machine import Gpu
@@ -147,7 +147,7 @@ def matrix_ops_per_s(model: Model, gpu: Gpu, tokens: int, layer_us: float) -> fl
 class _Prompt:
     """Its mean chunk. Arrays are [MoE layers, spots]."""
 
-    def __init__(self, problem: Problem, graph: Graph, placement: Placement, tokens: int) -> None:
+    def __init__(self, problem: Problem, graph: ModelGraph, placement: Placement, tokens: int) -> None:
         model = problem.model
         self._problem, self._graph, self._assignments, self._tokens = (
             problem,
@@ -221,7 +221,7 @@ class _Prompt:
 
 
 @lru_cache(maxsize=256)
-def _dense_us(graph: Graph, gpu: Gpu, rows: float, tokens: int) -> Floats:
+def _dense_us(graph: ModelGraph, gpu: Gpu, rows: float, tokens: int) -> Floats:
     """[products, attention and launches; all layers]: for a mean chunk of a prompt of so many tokens."""
     work, rates = work_of(graph), rates_of(gpu)
     each = np.where(work.in_head, 1, rows)

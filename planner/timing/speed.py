@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 from strata_compile.formats.machine import Machine
 from strata_compile.formats.manifest import Cause, Limit, Manifest, Rate, Speed, Times
@@ -148,7 +148,7 @@ class _Passes:
     """A pass checks its drafts in one window, and then the MTP layer makes as many new ones."""
 
     problem: Problem
-    graph: Graph
+    graph: ModelGraph
     placement: Placement
     replay: simulate.Simulation
 

@@ -30,8 +30,8 @@ from strata_compile.formats.graph.fusion import (
 from strata_compile.formats.graph.memory import attention_slices, gathers
 from strata_compile.formats.graph.operators import (
     Attend,
-    Graph,
     Index,
+    ModelGraph,
     Ngrams,
     Norm,
     Paged,
@@ -118,7 +118,7 @@ def expert_work(model: Model) -> ExpertWork:
 
 
 @lru_cache(maxsize=4)
-def work_of(graph: Graph) -> Work:
+def work_of(graph: ModelGraph) -> Work:
     steps = [(step, list(_parts(step))) for step in fuse(graph) if not isinstance(step, Mixture)]
     layer = np.array([step.layer for step, _ in steps])
     passes = [(place, *look) for place, (_, parts) in enumerate(steps) for look in _looks(graph, parts)]
@@ -140,7 +140,7 @@ def work_of(graph: Graph) -> Work:
     )  # fmt: skip
 
 
-def _figures(graph: Graph, step: Step, parts: list[object]) -> tuple[float, ...]:
+def _figures(graph: ModelGraph, step: Step, parts: list[object]) -> tuple[float, ...]:
     """The fields of `Work`, from `launches` to `walked`."""
     # Of a table, a row reads only its own.
     weights = (
@@ -183,11 +183,11 @@ def _launches(step: Step, parts: list[object]) -> float:
     return 2 if any(isinstance(each, Connection | RouterStep | Paged | Recurrent) for each in parts) else 1
 
 
-def _looks(graph: Graph, parts: list[object]) -> Iterator[tuple[float, ...]]:
+def _looks(graph: ModelGraph, parts: list[object]) -> Iterator[tuple[float, ...]]:
     """The fields of `Looks` from `reach` on, for each of a step's caches. Its attention reads all of them."""
     attend = next((each for each in parts if isinstance(each, Attend)), None)
     for paged in (each for each in parts if isinstance(each, Paged)):
-        reach, cached_bytes, ops = paged.window or math.inf, page_bytes(paged) / PAGE_TOKENS, 0.0
+        reach, cached_bytes, ops = paged.sliding_window or math.inf, page_bytes(paged) / PAGE_TOKENS, 0.0
         kept = 1 if paged is attend else 1 / paged.block_tokens  # for each token
         effort, round_tokens, selects_above = 1, math.inf, math.inf
         if isinstance(paged, Index):
@@ -201,7 +201,7 @@ def _looks(graph: Graph, parts: list[object]) -> Iterator[tuple[float, ...]]:
             effort = head_parts(attend)  # the warps that share a wide head each work out all of its scores
             if gathers(attend):
                 round_tokens = attention_slices(attend) * _GATHERED_TOKENS / kept
-            if attend.blocks is not None and paged.window is None:
+            if attend.blocks is not None and paged.sliding_window is None:
                 reach, effort = graph.widths[attend.blocks] * paged.block_tokens, _GATHERING_EFFORT
         yield reach, cached_bytes, ops, ops * effort, round_tokens, selects_above
 

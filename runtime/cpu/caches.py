@@ -25,11 +25,11 @@ from strata_compile.runtime.cpu.workspace import Workspace
 class SequenceCaches:
     """`batch` is the address of a step's rows. Each public method gives that of a record."""
 
-    def __init__(self, graph: op.Graph, space: Workspace, batch: int, store: HostStore) -> None:
+    def __init__(self, graph: op.ModelGraph, space: Workspace, batch: int, store: HostStore) -> None:
         self._graph, self._space, self._batch, self._store = graph, space, batch, store
 
         # A prompt's passing pages are dead once their layer has attended, so all layers share them.
-        sliding = [each for each in graph.operators if isinstance(each, op.Attend) and each.window]
+        sliding = [each for each in graph.operators if isinstance(each, op.Attend) and each.sliding_window]
         passing = space.rows // PAGE_TOKENS + MOST_SEQUENCES, max(map(page_bytes, sliding), default=0)
         self._passing = space.array(passing, np.uint8).ctypes.data
 
@@ -47,7 +47,11 @@ class SequenceCaches:
             attend.head_dim if kv_type == "f16" else padded_dim,
         )
         heads = attend.kv_heads, attend.heads // attend.kv_heads
-        sight = attend.window or self._store.bounds.longest, is_sparse, attend.block_tokens.bit_length() - 1
+        sight = (
+            attend.sliding_window or self._store.bounds.longest,
+            is_sparse,
+            attend.block_tokens.bit_length() - 1,
+        )
         tile = choose_tile(attend, threads)
         keep = next((each for each in self._graph.operators if each.out == attend.summaries), None)
         summaries = (*self._part(keep), page_blocks(keep)) if isinstance(keep, op.Keep) else (0, 0, 0)

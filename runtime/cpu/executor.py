@@ -13,10 +13,10 @@ from strata_compile.formats.graph.operators import (
     Attend,
     Blend,
     Delta,
-    Graph,
     Index,
     Linear,
     Mix,
+    ModelGraph,
     Operator,
     Scan,
     Value,
@@ -53,7 +53,7 @@ class CpuExecutor:
     streams_misses, stages_at_once = False, 1
 
     def __init__(
-        self, backend: CpuBackend, graph: Graph, dense: WeightSource, bounds: Bounds, *, by_layer: bool
+        self, backend: CpuBackend, graph: ModelGraph, dense: WeightSource, bounds: Bounds, *, by_layer: bool
     ) -> None:
         settings, threads = backend.manifest.settings, backend.pool.threads
         self._backend, self._vocabulary, self._by_layer = backend, graph.vocabulary, by_layer
@@ -223,12 +223,16 @@ def _row_products(operator: Operator) -> int:
             return 0
 
 
-def _paged_products(graph: Graph, paged: Attend | Index, length: int) -> int:
+def _paged_products(graph: ModelGraph, paged: Attend | Index, length: int) -> int:
     """Of the last row of a sequence so long."""
     if isinstance(paged, Index):
         return paged.heads * paged.head_dim * (length // paged.block_tokens)
-    most = paged.window if paged.blocks is None else (graph.widths[paged.blocks] + 1) * paged.block_tokens
+    most = (
+        paged.sliding_window
+        if paged.blocks is None
+        else (graph.widths[paged.blocks] + 1) * paged.block_tokens
+    )
     if paged.summaries is not None:
         blocks = length if paged.blocks is None else graph.widths[paged.blocks]
-        most = (paged.window or 0) + min(length // paged.block_tokens, blocks)
+        most = (paged.sliding_window or 0) + min(length // paged.block_tokens, blocks)
     return 2 * paged.heads * paged.head_dim * min(length, most or length)

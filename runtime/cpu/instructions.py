@@ -77,7 +77,7 @@ CACHE = np.dtype(
     + _integers(
         *("passing", "kv_heads"),
         "group",  # query heads for each KV head
-        "window",
+        "sliding_window",
         "is_sparse",  # its keys are rows, since it is latent or an Index chooses its blocks,
         "block_shift",  # whose tokens are this power of two
         "is_latent",

@@ -79,7 +79,7 @@ class Lowered:
     """
 
     def __init__(
-        self, graph: op.Graph, dense: op.WeightSource, rows: int, store: HostStore, threads: int
+        self, graph: op.ModelGraph, dense: op.WeightSource, rows: int, store: HostStore, threads: int
     ) -> None:
         self._graph, self._threads = graph, threads
         self._space = space = Workspace(dense, rows)
@@ -266,7 +266,7 @@ class Lowered:
                     weights=space.vector(o.factors),
                     **choice,
                 )
-            case op.Experts():
+            case op.RoutedExperts():
                 rows = space.take(4 * widths[o.ids] * width)
                 self.experts.append((len(self._records), o.layer))
                 emit(kinds.EXPERTS, out=rows, count=o.layer)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.caches import BlockLayout, table_places
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.kernels.batch import MOST_SEQUENCES
 from strata_compile.formats.units import format_size
 from strata_compile.runtime.cpu.memory import HostBuffer
@@ -19,7 +19,7 @@ from strata_compile.runtime.residency import NoRoomError
 
 
 class HostStore:
-    def __init__(self, graph: Graph, bounds: Bounds) -> None:
+    def __init__(self, graph: ModelGraph, bounds: Bounds) -> None:
         self.layers, self.bounds = range(graph.layer_count), bounds
         self.layout = BlockLayout.of(graph, self.layers)
         self._memories: dict[int, HostBuffer] = {}  # by address

@@ -12,7 +12,7 @@ from strata_compile.formats.graph import memory
 from strata_compile.formats.graph.caches import BlockLayout
 from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.memory import value_row_bytes
-from strata_compile.formats.graph.operators import Graph, Value, WeightSource
+from strata_compile.formats.graph.operators import ModelGraph, Value, WeightSource
 from strata_compile.formats.graph.weights import ngram_row_bytes, ngrams_of, relayed
 from strata_compile.formats.kernels.batch import MOST_ROWS, Mode, record_bytes
 from strata_compile.formats.kernels.program import Program, Regime
@@ -35,14 +35,14 @@ _Ending = Literal["body", "logits", "greedy", "sampled"]
 _PRODUCTS_A_BYTE = 16  # of a prompt, in the time that a card reads a byte. From Qwen3-30B on an H200
 
 
-# On a host of a cluster: a step's values between a card and the pinned memory that the network uses.
-
-
 class Relay:
-    """For one direction. Its copies are on the stage's stream, and those of a few rows can be captured."""
+    """On a host of a cluster: a step's values between a card and the pinned memory that the network uses.
+
+    For one direction. Its copies are on the stage's stream, and those of a few rows can be captured.
+    """
 
     def __init__(
-        self, stage: StageProgram, graph: Graph, values: Sequence[Value], offsets: Mapping[Value, int]
+        self, stage: StageProgram, graph: ModelGraph, values: Sequence[Value], offsets: Mapping[Value, int]
     ) -> None:
         self._stage = stage
         self._values = [(offsets[each], value_row_bytes(graph, each)) for each in values]
@@ -76,7 +76,7 @@ class CudaExecutor:
     def __init__(
         self,
         backend: CudaBackend,
-        graph: Graph,
+        graph: ModelGraph,
         programs: Mapping[str, Program],
         source: WeightSource,
         bounds: Bounds,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.graph import memory
-from strata_compile.formats.graph.operators import Graph, Value, Weight, WeightSource
+from strata_compile.formats.graph.operators import ModelGraph, Value, Weight, WeightSource
 from strata_compile.formats.graph.weights import WARP_ROWS, all_weights, stage_weights, weight_bytes
 from strata_compile.formats.kernels.launch import Kernel
 from strata_compile.formats.kernels.program import Argument, ExpertsCall, Launch, Program, Regime
@@ -45,7 +45,7 @@ class StepRows:
 
 class StageProgram:
     def __init__(
-        self, runner: CardRunner, model: Model, graph: Graph, program: Program, layers: range,
+        self, runner: CardRunner, model: Model, graph: ModelGraph, program: Program, layers: range,
         given: Mapping[tuple[str, int], int],
     ) -> None:  # fmt: skip
         """`given` has the arguments that lead to blocks and to host memory. It allocates all the rest."""

@@ -18,7 +18,7 @@ _NOBODY = -1  # in place of a sequence
 
 
 class Cache:
-    """A snapshot has its header, the state, and then room for the most pages that each window sees."""
+    """A snapshot has its header, the state, and then room for the most pages of each sliding window."""
 
     def __init__(self, blocks: Blocks, context: int) -> None:
         self.lengths: dict[int, int] = {}

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from strata_compile.formats.graph.operators import Attend, Experts, Graph, Linear
+from strata_compile.formats.graph.operators import Attend, Linear, ModelGraph, RoutedExperts
 from strata_compile.formats.kernels.slot import slot_matrices
 from strata_compile.formats.model import Model
 from strata_compile.formats.plans.flow import CHUNKS_A_HANDOFF
@@ -24,15 +24,15 @@ class RowCost:
     by_position: float
 
     @classmethod
-    def of(cls, model: Model, graph: Graph, layers: range) -> "RowCost":
+    def of(cls, model: Model, graph: ModelGraph, layers: range) -> "RowCost":
         expert = sum(each.rows * each.columns for each in slot_matrices(model, model.layers[0]))
         fixed, attention = 1, 0
         for each in (each for each in graph.operators if each.layer in layers):
             if isinstance(each, Linear):
                 fixed += math.prod(each.weight.shape)
-            elif isinstance(each, Experts):
+            elif isinstance(each, RoutedExperts):
                 fixed += model.top_k * expert
-            elif isinstance(each, Attend) and each.window is None and each.blocks is None:
+            elif isinstance(each, Attend) and each.sliding_window is None and each.blocks is None:
                 attention += 2 * each.heads * each.head_dim
         return cls(fixed, _ATTENTION_COST * attention)
 

@@ -13,7 +13,7 @@ from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.caches import FULL
 from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
-from strata_compile.formats.graph.operators import Graph, Recurrent
+from strata_compile.formats.graph.operators import ModelGraph, Recurrent
 from strata_compile.formats.kernels.abi import kernel_abi
 from strata_compile.formats.kernels.batch import MOST_ROWS, PAGE_TOKENS, Mode
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
@@ -51,7 +51,7 @@ class LanguageModel:
     def __init__(
         self,
         experts: LoadedExperts,
-        graph: Graph,
+        graph: ModelGraph,
         executor: Executor,
         heaps: Sequence[Heap],
         limit: Limit,
@@ -322,7 +322,7 @@ class LanguageModel:
                 result = run(self._with_ngram_rows(batch))
                 self._session.watch.check()
                 backend.raise_faults()
-                allow_interrupt()  # now, while no window has slid and the step can be taken back
+                allow_interrupt()  # now, while no page has slid away and the step can be taken back
             except BaseException:
                 self._take_back(spans)
                 raise

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from strata_compile.formats.dtypes.kv_types import KV_TYPES, KvType
 from strata_compile.formats.graph.caches import BlockLayout, with_kv_type
-from strata_compile.formats.graph.operators import Attend, Graph
+from strata_compile.formats.graph.operators import Attend, ModelGraph
 from strata_compile.formats.manifest import Manifest
 from strata_compile.runtime.model.heap import Heap, Room
 from strata_compile.runtime.residency import NoRoomError
@@ -26,7 +26,7 @@ def longest_context(plan: Manifest, given: int | None) -> int:
     return max(min(wanted or 0, _MOST_CONTEXT), plan.settings.context)
 
 
-def settle_limit(plan: Manifest, graph: Graph, heaps: Sequence[Heap], given: int | None) -> Limit:
+def settle_limit(plan: Manifest, graph: ModelGraph, heaps: Sequence[Heap], given: int | None) -> Limit:
     """A given context is made sure of, or refused with NoRoomError."""
     longest = longest_context(plan, given)
     most = _most_tokens([heap.room for heap in heaps], longest)
@@ -53,11 +53,11 @@ def settle_limit(plan: Manifest, graph: Graph, heaps: Sequence[Heap], given: int
     return Limit(given, "as given")
 
 
-def kv_type_of(graph: Graph) -> KvType:
+def kv_type_of(graph: ModelGraph) -> KvType:
     return next((each.kv_type for each in graph.operators if isinstance(each, Attend)), KV_TYPES[0])
 
 
-def smaller_kv_types(graph: Graph) -> Sequence[KvType]:
+def smaller_kv_types(graph: ModelGraph) -> Sequence[KvType]:
     """The largest first."""
     has_attention = any(isinstance(each, Attend) for each in graph.operators)
     return KV_TYPES[KV_TYPES.index(kv_type_of(graph)) + 1 :] if has_attention else ()
@@ -70,7 +70,7 @@ def _most_tokens(rooms: Sequence[Room], longest: int) -> int:
     return bisect_left(range(1, longest + 1), True, key=overflows)
 
 
-def _with_type(heap: Heap, graph: Graph, kv_type: KvType) -> Room:
+def _with_type(heap: Heap, graph: ModelGraph, kv_type: KvType) -> Room:
     """What the reserve would then not need is unused."""
     room, layout = heap.room, BlockLayout.of(with_kv_type(graph, kv_type), heap.store.layers)
     saved_bytes = room.layout.reserve_bytes(room.reserved) - layout.reserve_bytes(room.reserved)

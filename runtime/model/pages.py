@@ -16,7 +16,7 @@ _NONE = -1
 
 class Pages:
     """`table[position // PAGE_TOKENS, sequence]` is a block's number, and a state has place 0. During a
-    prompt's step it may be ~n, for the n-th *passing* page: one that is out of the window by the step's end,
+    prompt's step it may be ~n, for the n-th *passing* page: one that slides out of sight by the step's end,
     and lies among the values."""
 
     def __init__(self, kind: int, blocks: Blocks, context: int) -> None:
@@ -61,7 +61,7 @@ class Pages:
             self.put(sequence, first, gone + self._blocks.take(self.kind, stop - kept))
 
     def slide(self, sequence: int, start: int, end: int) -> None:
-        """Lets go of what has left the window while the sequence grew from start to end."""
+        """Lets go of what has left the sliding window while the sequence grew from start to end."""
         if places := range(self._first_kept(start), self._first_kept(end)):
             self._release(sequence, places)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.graph.memory import pools, stage_reserves
-from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.graph.weights import ngrams_of
 from strata_compile.formats.kernels.batch import MOST_SEQUENCES
 from strata_compile.formats.kernels.scratch import scratch_for, workspace_row_bytes
@@ -28,7 +28,7 @@ from strata_compile.runtime.tensors.checks import is_integer
 def start_model(
     backend: str,
     artifact: Artifact,
-    graph: Graph,
+    graph: ModelGraph,
     weights: Weights,
     dense: WeightSource,
     *,
@@ -57,7 +57,7 @@ def start_model(
 def start_executor(
     backend: str,
     artifact: Artifact,
-    graph: Graph,
+    graph: ModelGraph,
     weights: Weights,
     dense: WeightSource,
     *,
@@ -89,7 +89,7 @@ def start_executor(
 def model_on(
     experts: LoadedExperts,
     executor: Executor,
-    graph: Graph,
+    graph: ModelGraph,
     dense: WeightSource,
     sequences: int,
     context: int | None,
@@ -104,7 +104,12 @@ def model_on(
 
 
 def _executor(
-    running: Backend, artifact: Artifact, graph: Graph, dense: WeightSource, bounds: Bounds, by_layer: bool
+    running: Backend,
+    artifact: Artifact,
+    graph: ModelGraph,
+    dense: WeightSource,
+    bounds: Bounds,
+    by_layer: bool,
 ) -> HostExecutor:
     """Each is imported only when wanted, as its back end is."""
     if running.name == "cpu":
@@ -129,7 +134,7 @@ def _for_context(plan: Manifest, context: int | None) -> Manifest:
     return replace(plan, settings=replace(plan.settings, context=reserved, grows=context > reserved))
 
 
-def _with_reserves(plan: Manifest, card: Card, graph: Graph) -> Card:
+def _with_reserves(plan: Manifest, card: Card, graph: ModelGraph) -> Card:
     """The plan may be for other dense weights, or another KV type."""
     settings, layers = plan.settings, range(card.first_layer, card.end_layer)
     sizes = stage_reserves(plan.model, graph, layers, settings.chunk_tokens, settings.context)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Artifact
-from strata_compile.formats.graph.operators import Graph, WeightSource
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.kernels.batch import Mode
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 from strata_compile.formats.models.weights import Weights
@@ -47,7 +47,7 @@ class ModelReport:
 
 
 def verify_model(
-    lm: LanguageModel, graph: Graph, weights: Weights, dense: WeightSource
+    lm: LanguageModel, graph: ModelGraph, weights: Weights, dense: WeightSource
 ) -> ModelReport | None:
     """None where the context has no room for a token of each regime. The CPU lets go of its weights' pages
     layer by layer, so `weights` should be opened for this alone."""

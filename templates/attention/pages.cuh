@@ -23,7 +23,7 @@ INLINE uint4* summary_of(const Arguments& a, int sequence, int block) {
 // From a head's codes to its scales, in float16, where it is the n-th of runs of so many.
 INLINE int to_scales_of(int n, int heads = PAGE_TOKENS) { return (heads - n % heads) * STORED_CHUNKS * 8 + n % heads * HEAD_SCALES; }
 
-// With SUMMARIES, a row counts from 0 through its window and then its summaries, so nothing that it counts is too old.
+// With SUMMARIES, a row counts from 0 through its sliding window and then its summaries, so none is too old.
 constexpr int MOST_AGE = SUMMARIES ? 0 : SLIDING_WINDOW;
 
 INLINE int oldest_seen_from(int position) { return MOST_AGE ? max(position + 1 - MOST_AGE, 0) : 0; }

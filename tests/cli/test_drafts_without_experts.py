@@ -86,7 +86,9 @@ def test_an_assistant_that_does_not_fit_is_refused(tmp_path, changes, cause):
     assert cause in run("plan", written(tmp_path, "gemma4", **changes), *CARD, "--draft", "mtp").stderr
 
 
-@pytest.mark.parametrize("changes", [{"lender": 0}, {"window": 5}, {"kv_type": "q8_0"}, {"kv_heads": 1}])
+@pytest.mark.parametrize(
+    "changes", [{"lender": 0}, {"sliding_window": 5}, {"kv_type": "q8_0"}, {"kv_heads": 1}]
+)
 def test_a_graph_that_borrows_another_form_of_cache_is_refused(tmp_path, changes):
     model = written(tmp_path, "gemma4")
     graph = read_graph(str(model), str(next(model.parent.glob("*assistant*"))))

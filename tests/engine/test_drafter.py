@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from strata_compile.engine.drafts.drafter import Drafter
-from strata_compile.engine.drafts.guesses import PromptLookup
+from strata_compile.engine.drafts.lookup import PromptLookup
 
 
 def drafts_after(prompt, answer=()):

@@ -46,7 +46,7 @@ def refusal(graph_of, *arguments, **options):
 
 
 def windows(graph):
-    return [each.window for each in graph.operators if isinstance(each, Attend)]
+    return [each.sliding_window for each in graph.operators if isinstance(each, Attend)]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

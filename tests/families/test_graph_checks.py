@@ -64,7 +64,7 @@ FAULTS = {
     "in a place that no kernel serves": changed(op.Rope, head_dim=128),
     "4 heads on 3 KV heads": changed(op.Attend, kv_heads=3),
     "heads of 12, and kernels take multiples of 8": changed(op.Attend, head_dim=12),
-    "a window of 0": changed(op.Attend, window=0),
+    "a sliding window of 0": changed(op.Attend, sliding_window=0),
     "delta operator of layer 0 has 4 value heads on 0 key heads": changed(op.Delta, key_heads=0),
     "delta .* heads of 48, and kernels take 32, 64, 128": changed(op.Delta, head_dim=48),
     "delta .* a value of width 256, and needs 192": changed(op.Delta, key_heads=1),
@@ -73,7 +73,7 @@ FAULTS = {
     "delta .* an epsilon of -1": changed(op.Delta, epsilon=-1.0),
     "1 inputs for 'add'": changed(op.Map, function="add"),
     "a constant of 1.5": changed(op.Map, function="silu"),
-    "its ids from no router": changed(op.Experts, ids=first(op.Route).out, weights=first(op.Route).ids),
+    "its ids from no router": changed(op.RoutedExperts, ids=first(op.Route).out, weights=first(op.Route).ids),
 }
 
 
@@ -97,10 +97,12 @@ def test_a_linear_that_fusion_would_lose_is_refused():
         op.Linear(0, 1, 0, square),
         op.Linear(0, 2, 0, router),
         op.Route(0, 3, 4, 2, True),
-        op.Experts(0, 5, 1, 4, 3),
+        op.RoutedExperts(0, 5, 1, 4, 3),
         op.Linear(1, 6, 5, square),
     )
-    assert "an order that no kernels serve" in graph_fault(op.Graph((64, 64, 6, 2, 2, 64, 64), (), operators))
+    assert "an order that no kernels serve" in graph_fault(
+        op.ModelGraph((64, 64, 6, 2, 2, 64, 64), (), operators)
+    )
 
 
 def _others(value):

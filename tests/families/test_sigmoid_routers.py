@@ -36,7 +36,7 @@ def test_gates_scales_and_sums_take_no_step(graph_of, architecture):
 )
 def test_lagunas_first_layer_of_four_sees_everything(graph_of, window, wanted):
     graph = graph_of("laguna", layers=5, keys={".attention.sliding_window": window})
-    assert [each.window for each in graph.operators if isinstance(each, Attend)] == wanted
+    assert [each.sliding_window for each in graph.operators if isinstance(each, Attend)] == wanted
 
 
 def test_a_published_lagunas_yarn_has_llama_cpps_scale_though_it_states_1(graph_of):

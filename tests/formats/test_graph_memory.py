@@ -14,7 +14,7 @@ from strata_compile.formats.graph.fusion import (
     reads,
     writes,
 )
-from strata_compile.formats.graph.operators import Embed, Graph, Rope, Rotation, Weight
+from strata_compile.formats.graph.operators import Embed, ModelGraph, Rope, Rotation, Weight
 from strata_compile.formats.graph.weights import stage_weights
 from strata_compile.formats.kernels.scratch import scratch_for, workspace_row_bytes
 from support.graphs import RandomModel
@@ -31,7 +31,7 @@ def test_scales_biases_norms_and_residuals_leave_five_steps_a_layer():
 def test_an_operator_that_no_kernel_serves_is_named():
     operators = Embed(0, 0, Weight("table", "F32", (8, 32))), Rope(1, 1, 0, 32, 0)
     with pytest.raises(InputError, match="Layer 1 has a rope"):
-        fuse(Graph((32, 32), (Rotation((1.0,), adjacent=True),), operators))
+        fuse(ModelGraph((32, 32), (Rotation((1.0,), adjacent=True),), operators))
 
 
 @pytest.mark.parametrize(

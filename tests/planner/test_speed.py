@@ -125,7 +125,7 @@ def test_a_long_context_adds_the_time_to_read_its_cache(kv_type, bits):
 
 def test_a_sliding_window_stops_attention_from_growing():
     shape = replace(SHAPE, windows=(128,) * 12)
-    assert all(each.window for each in shape.graph.operators if isinstance(each, Attend))
+    assert all(each.sliding_window for each in shape.graph.operators if isinstance(each, Attend))
     short, long = (speed(CARD, model=replace(MODEL, graph=shape.graph), context=n) for n in (4096, 65_536))
     assert long.decode == short.decode
     assert long.prompt.tokens_per_s == pytest.approx(short.prompt.tokens_per_s, rel=0.01)

@@ -318,7 +318,7 @@ class RandomModel:
                 chosen = np.take_along_axis(terms, ids, axis=1)
                 factors = self._floats(o.factors)[ids] if o.factors else 1
                 return factors * chosen / (chosen if o.normalise else terms).sum(axis=1, keepdims=True)
-            case op.Experts():
+            case op.RoutedExperts():
                 (layer,) = (each for each in self.model.layers if each.index == o.layer)
                 return reference(self.weights, layer, *inputs).exact
 
@@ -440,7 +440,7 @@ def _attended_whole(attend, q, k, summaries, sinks, seen):
     """By row and head. A summary counts as a second token at the position that ends its block."""
     rows, q = len(q), q.reshape(len(q), attend.heads, -1)
     ages = np.subtract.outer(*[np.arange(rows)] * 2)
-    chosen, recent = seen & (ages >= 0), (ages >= 0) & (ages < (attend.window or np.inf))
+    chosen, recent = seen & (ages >= 0), (ages >= 0) & (ages < (attend.sliding_window or np.inf))
     if summaries is None:
         seen = chosen & recent
     else:
@@ -485,7 +485,9 @@ def _attended(attend, q, k, v, sinks, seen):
         k, v = _cached(k, bits, not attend.turned), _cached(v, bits, False)
     k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
     ages = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
-    scores = np.where(seen & (ages >= 0) & (ages < (attend.window or np.inf)), q @ k.swapaxes(1, 2), -np.inf)
+    scores = np.where(
+        seen & (ages >= 0) & (ages < (attend.sliding_window or np.inf)), q @ k.swapaxes(1, 2), -np.inf
+    )
     peaks = attend.scale * scores.max(axis=2, keepdims=True)
     terms = np.exp(attend.scale * scores - peaks)
     totals = terms.sum(axis=2, keepdims=True) + np.exp(np.reshape(sinks, (-1, 1, 1)) - peaks)
@@ -554,7 +556,7 @@ class _Builder:
         rotations = (rotation,) * (bool(set(shape.windows) - {DELTA, SCAN}))
         if shape.blocks:
             rotations = tuple(self._rotations)
-        return op.Graph(tuple(self._widths), rotations, tuple(self._operators))
+        return op.ModelGraph(tuple(self._widths), rotations, tuple(self._operators))
 
     def _draft(self, table, head):
         shape, layer = self._shape, self._layer
@@ -610,7 +612,7 @@ class _Builder:
         plain = self._linear(
             self._map("multiply", self._map("gelu", gate), up), "down", shape.hidden, shape.types[0]
         )
-        routed = self._add(op.Experts, shape.hidden, own, ids, weights)
+        routed = self._add(op.RoutedExperts, shape.hidden, own, ids, weights)
         both = self._map("add", self._norm(plain, "plain"), self._norm(routed, "routed"))
         x = self._map("add", x, self._norm(both, "both"))
         return self._add(op.Map, shape.hidden, "scale", (x,), factor=self._vector("norm of all", 1))
@@ -849,7 +851,7 @@ class _Builder:
             )
             grouping = True, None if table else bias, 1, 1, None, True, table
         weights = self._add(op.Route, shape.top_k, ids, logits, shape.normalise, *grouping)
-        routed = self._add(op.Experts, shape.hidden, x, ids, weights)
+        routed = self._add(op.RoutedExperts, shape.hidden, x, ids, weights)
         if not shape.shared_expert:
             return routed
         gate, up = (self._linear(x, name, shape.ffn, shape.types[0]) for name in ("gate", "up"))

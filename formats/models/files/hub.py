@@ -194,11 +194,11 @@ def _explained(source: str) -> Iterator[None]:
         ) from error
 
 
-# Which GGUF of a repository a quantisation's name, such as Q4_K_M, stands for.
-
-
 def quantised_file(repository: Folder, quant: str, source: str) -> str:
-    """The first, if it is split. Case does not matter, and Q4_K_XL also finds UD-Q4_K_XL."""
+    """Which GGUF of a repository a quantisation's name, such as Q4_K_M, stands for.
+
+    The first, if it is split. Case does not matter, and Q4_K_XL also finds UD-Q4_K_XL.
+    """
     quants, wanted = {name: _quant_of(name) for name in sorted(gguf_models(repository))}, quant.upper()
     if not quants:
         raise InputError(f"{source}: the repository has no GGUF.\nLeave out :{quant}, or name another.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from strata_compile.formats.dtypes.quant import TYPES_BY_NAME
-from strata_compile.formats.graph.operators import Graph, Operator, Weight
+from strata_compile.formats.graph.operators import ModelGraph, Operator, Weight
 from strata_compile.formats.graph.weights import all_weights
 from strata_compile.formats.model import Model, MoeLayer
 
@@ -68,7 +68,7 @@ def mixed_layers(model: Model, mix: QuantMix) -> tuple[MoeLayer, ...]:
     return tuple(map(mixed, model.layers))
 
 
-def mixed_graph(graph: Graph, mix: QuantMix, experts: int) -> Graph:
+def mixed_graph(graph: ModelGraph, mix: QuantMix, experts: int) -> ModelGraph:
     """Vectors, routers and n-gram tables keep their types."""
     is_tied = not any(weight.name == "output.weight" for weight in all_weights(graph.operators))
 

@@ -62,7 +62,7 @@ def geometry(
 
 
 class RandomWeights(Weights):
-    """Any model's experts without a file. They are windows into one pool, so all take the memory of a few.
+    """Any model's experts without a file. They are views of one pool, so all take the memory of a few.
 
     With `apart`, a layer's experts do not overlap, so that the CPU's cache cannot hold them all.
     """
@@ -108,7 +108,7 @@ def write_random_gguf(
     model = geometry(hidden, ffn, top_k, layers, experts, dense_layers, form)
     writer = _writer(path, model, keys or {})
     tensors = [tensor for layer in model.layers for tensor in _tensors(model, layer, fused)]
-    tensors += [_Tensor(name, "F32", values.shape, values) for name, values in (dense or {}).items()]
+    tensors += [_Generated(name, "F32", values.shape, values) for name, values in (dense or {}).items()]
     for tensor in tensors:
         quant = TYPES_BY_NAME[tensor.type]
         writer.add_tensor_info(
@@ -126,7 +126,7 @@ def write_random_gguf(
     writer.close()
 
 
-class _Tensor(NamedTuple):
+class _Generated(NamedTuple):
     name: str
     type: str
     shape: tuple[int, ...]
@@ -167,7 +167,7 @@ def _stating(model: Model) -> tuple[str, Mapping[str, object]]:
     raise InputError("No architecture of GGUF has these forms. Use RandomWeights.")
 
 
-def _tensors(model: Model, layer: MoeLayer, fused: bool) -> list[_Tensor]:
+def _tensors(model: Model, layer: MoeLayer, fused: bool) -> list[_Generated]:
     if fused and layer.gate != layer.up:
         raise InputError(f"A fused tensor cannot hold a gate of {layer.gate} and an up of {layer.up}.")
     inner = [("gate", layer.gate, layer.ffn), ("up", layer.up, layer.ffn)]
@@ -177,15 +177,15 @@ def _tensors(model: Model, layer: MoeLayer, fused: bool) -> list[_Tensor]:
         if type_name:
             stem = f"blk.{layer.index}.ffn_{role}_exps"
             columns = layer.ffn if role == "down" else model.hidden
-            tensors.append(_Tensor(f"{stem}.weight", type_name, (model.experts, rows, columns)))
+            tensors.append(_Generated(f"{stem}.weight", type_name, (model.experts, rows, columns)))
             if layer.form.biased:
                 own, biases = np.hsplit(biases, [rows])
-                tensors.append(_Tensor(f"{stem}.bias", "F32", own.shape, own.copy()))
+                tensors.append(_Generated(f"{stem}.bias", "F32", own.shape, own.copy()))
     return tensors
 
 
-def _tensor_data(tensors: Sequence[_Tensor]) -> Iterator[NDArray[Any]]:
-    """Tensors of one type and shape are windows into one pool, so gigabytes are as quick as the disk."""
+def _tensor_data(tensors: Sequence[_Generated]) -> Iterator[NDArray[Any]]:
+    """Tensors of one type and shape are views of one pool, so gigabytes are as quick as the disk."""
     rng = np.random.default_rng(0)
     pools: dict[tuple[str, tuple[int, ...]], NDArray[np.uint8]] = {}
     for start, (_, type_name, shape, values) in enumerate(tensors):

@@ -23,7 +23,7 @@ Fetch = Callable[[str], Path]
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _DraftLayer:
     source: str
     tensors: Sequence[Tensor]
     experts: tuple[ExpertLayer, ...] = ()
@@ -74,14 +74,14 @@ def with_draft_layer(
     return Checkpoint(joined, trunk.layers + layers, [*trunk.tensors, *tensors]), fetch_any
 
 
-def _with_experts(model: Model, folder: Folder, name: str) -> _Layer:
+def _with_experts(model: Model, folder: Folder, name: str) -> _DraftLayer:
     draft = read_gguf(folder, name, draft=True)
     own = draft.model
     _require_alike(model, own.source, own.hidden, own.layer_count - 1, own.experts, own.top_k)
-    return _Layer(own.source, draft.tensors, draft.layers, own.layers)
+    return _DraftLayer(own.source, draft.tensors, draft.layers, own.layers)
 
 
-def _without_experts(model: Model, folder: Folder, name: str) -> _Layer | None:
+def _without_experts(model: Model, folder: Folder, name: str) -> _DraftLayer | None:
     shards = shards_of(name)
     source, header = folder.source(shards[0]), join_shards(folder, shards)
     settings = ModelSettings(source, header.metadata)
@@ -89,7 +89,7 @@ def _without_experts(model: Model, folder: Folder, name: str) -> _Layer | None:
     if architecture.endswith(ASSISTANT):
         _require_alike(model, source, settings.count(f"{architecture}.embedding_length_out"))
         prefix = f"blk.{model.layer_count}.assistant."
-        return _Layer(source, [each._replace(name=prefix + each.name) for each in header.tensors])
+        return _DraftLayer(source, [each._replace(name=prefix + each.name) for each in header.tensors])
     blocks, drafts = (
         settings.optional_count(f"{architecture}.{key}") for key in ("block_count", "nextn_predict_layers")
     )
@@ -98,7 +98,7 @@ def _without_experts(model: Model, folder: Folder, name: str) -> _Layer | None:
     if not any(each.name == f"{prefix}ffn_down.weight" for each in tensors):
         return None
     _require_alike(model, source, settings.count(f"{architecture}.embedding_length"), blocks - drafts)
-    return _Layer(source, tensors)
+    return _DraftLayer(source, tensors)
 
 
 def _require_alike(model: Model, source: str, *stated: int) -> None:

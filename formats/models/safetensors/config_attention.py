@@ -32,8 +32,8 @@ def _layer(config: ModelSettings, layer: int) -> Attention:
         return Attention(state_values=_state_values(config))
     if kind in _ONLY_FFN:
         return Attention()
-    windows = {_SLIDING: config.hint("sliding_window"), _CHUNKED: config.hint("attention_chunk_size")}
-    return Attention(_token_values(config, sliding=kind == _SLIDING), windows.get(kind) or None)
+    lengths = {_SLIDING: config.hint("sliding_window"), _CHUNKED: config.hint("attention_chunk_size")}
+    return Attention(_token_values(config, sliding=kind == _SLIDING), lengths.get(kind) or None)
 
 
 def _implied_kind(config: ModelSettings, layer: int) -> str:

@@ -123,11 +123,11 @@ def _stated_name(config: ModelSettings) -> str:
     return printable(path.rstrip("/.").rpartition("/")[2])
 
 
-# The headers of a checkpoint's safetensors files: their tables of tensors.
-
-
 def read_safetensors_headers(folder: Folder, shards: Sequence[str]) -> list[Tensor]:
-    """All are measured before any is parsed, so that a checkpoint past a limit is refused at once."""
+    """The headers of a checkpoint's safetensors files: their tables of tensors.
+
+    All are measured before any is parsed, so that a checkpoint past a limit is refused at once.
+    """
     headers = read_shards(folder, shards, partial(_read, folder, Tally()))
     return [tensor for head, text in headers for tensor in _tensors(head, text)]
 

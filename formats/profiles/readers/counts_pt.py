@@ -37,12 +37,8 @@ _STAT_MODE = "which SGLang's recorder writes in its stat mode"
 _LITERALS = (pickletools.pyint, pickletools.pyinteger_or_bool, pickletools.pyunicode)
 
 
-# What a pickle describes, as plain data.
-#
-# `pickle` itself will not do, even with every class replaced: a few bytes can make it allocate gigabytes for
-# its memo, or hash a key for ever. Here nothing is imported or called, and only text is hashed.
-
-
+# A pickle is read as plain data. `pickle` itself will not do, even with every class replaced: a few bytes can
+# make it allocate gigabytes for its memo, or hash a key for ever. Here nothing is imported or called.
 @dataclass(frozen=True, eq=False, repr=False)
 class PickledCall:
     function: object  # such as "collections.OrderedDict"

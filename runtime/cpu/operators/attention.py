@@ -133,20 +133,25 @@ def attend(o: Any, task: int, own: int) -> None:
 @native
 def _attend_rows(o: Any, cache: Any, first: int, rows: int, head: int, own: int) -> None:
     """Of one sequence. They share a call of the kernel for the pages that all of them see whole."""
-    heads, size, padded, window = cache["tile_heads"], cache["head_dim"], cache["padded_dim"], cache["window"]
+    heads, size, padded, reach = (
+        cache["tile_heads"],
+        cache["head_dim"],
+        cache["padded_dim"],
+        cache["sliding_window"],
+    )
     record_bytes, place = SUMS_AT + 8 * padded, row_at(cache["batch"] + first * ROW_BYTES)
     for n in range(rows * heads):
         offset = 4 * ((first + n // heads) * o["width"] + (head + n % heads) * size)
         begin_query(o, cache, o["x"] + offset, head + n % heads, own + n * record_bytes)
     position, last, key_dim = place["position"], place["position"] + rows - 1, cache["key_dim"]
-    for index in range(max(position + 1 - window, 0) // PAGE_TOKENS, last // PAGE_TOKENS + 1):
+    for index in range(max(position + 1 - reach, 0) // PAGE_TOKENS, last // PAGE_TOKENS + 1):
         page, start = head_page(cache, place["sequence"], index, head // cache["group"]), index * PAGE_TOKENS
-        if last - window < start and start + PAGE_TOKENS <= position + 1:
+        if last - reach < start and start + PAGE_TOKENS <= position + 1:
             call(cache["kernel"], (own, rows * heads, page, key_dim, padded, 0, PAGE_TOKENS))
             continue
         for row in range(rows):
             end = position + row + 1 - start
-            begin, end = max(end - window, 0), min(end, PAGE_TOKENS)
+            begin, end = max(end - reach, 0), min(end, PAGE_TOKENS)
             if begin < end:
                 call(
                     cache["kernel"],
@@ -194,9 +199,6 @@ def head_page(cache: Any, sequence: int, index: int, head: int) -> int:
     return int(page + head * 2 * PAGE_TOKENS * cache["row_bytes"])
 
 
-# Quantises a head as formats/dtypes/kv_types.py says, into the row that cached_heads.py reads.
-
-
 @native
 def hadamard(head: int, padded_dim: int) -> None:
     """In place."""
@@ -213,6 +215,7 @@ def hadamard(head: int, padded_dim: int) -> None:
 
 @native
 def quantise(head: int, padded_dim: int, bits: int, row: int) -> None:
+    """As formats/dtypes/kv_types.py says, into the row that cached_heads.py reads."""
     zero = 1 << bits - 1
     for block in range(padded_dim // KV_BLOCK):
         start, scale_at = head + 4 * KV_BLOCK * block, row + padded_dim * bits // 8 + 2 * block

@@ -50,7 +50,7 @@ def _attend(o: Any, cache: Any, row: int, head: int, heads: int, own: int) -> No
     chosen = min(whole, o["count"]) if o["count"] else whole
     end, summaries = place["position"] + 1, chosen if cache["summaries"] else 0
     is_gapped = o["count"] and not cache["summaries"]
-    tokens = end - (whole - chosen << shift) if is_gapped else min(end, cache["window"])
+    tokens = end - (whole - chosen << shift) if is_gapped else min(end, cache["sliding_window"])
     seen = tokens + summaries
     for start in range(-PAGE_TOKENS, seen, PAGE_TOKENS):  # the list runs ahead, for the prefetches
         for n in range(PAGE_TOKENS):

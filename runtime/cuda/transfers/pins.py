@@ -269,11 +269,11 @@ def batches(keys: Sequence[Key], slot_bytes: Mapping[int, int], most_bytes: int)
         yield keys[start:]
 
 
-# Whether a mapped file lies on tmpfs. Its pages are then in RAM for good, so pinning them costs nothing.
-
-
 def on_tmpfs(addresses: Iterable[int]) -> bool:
-    """Whether all of them do. It goes by the mappings, since a model's path may hold links to anywhere."""
+    """Whether a mapped file lies on tmpfs. Its pages are then in RAM for good, so pinning them costs nothing.
+
+    Whether all of them do. It goes by the mappings, since a model's path may hold links to anywhere.
+    """
     try:
         mounts, mappings = (path.read_bytes().splitlines() for path in (_MOUNTS, _MAPPINGS))
     except OSError:  # not Linux

@@ -74,7 +74,7 @@ class LoanTerms:
         uses_nearly_all = rows * self.model.top_k >= LEAST_STAGING_PAIRS * self.model.experts
         if not is_large and not (uses_nearly_all and self.stock.streamed_bytes):
             return None
-        own, lent, slot_bytes = _Space(self.own), _Space(self.stock.run), self.model.largest_slot_bytes
+        own, lent, slot_bytes = _TopDown(self.own), _TopDown(self.stock.run), self.model.largest_slot_bytes
         pool = (lent if is_large else own).take(self.pool_bytes(rows)).start
         spares = lent.take(self._spare_bytes * is_large, slot_bytes)
 
@@ -125,7 +125,7 @@ def loan_bytes(manifest: Manifest, stages: Sequence[LoanTerms]) -> list[int]:
     return [max((len(layout.lent) for layout in pair if layout), default=0) for pair in layouts]
 
 
-class _Space:
+class _TopDown:
     """Hands out addresses from the top down, so a smaller loan lies within a larger one."""
 
     def __init__(self, addresses: range) -> None:

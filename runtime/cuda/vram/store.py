@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from strata_compile.formats.graph.caches import FULL, BlockLayout, table_bytes, table_name
-from strata_compile.formats.graph.operators import Graph
+from strata_compile.formats.graph.operators import ModelGraph
 from strata_compile.formats.plans import reserves
 from strata_compile.runtime.backend import stage_cards
 from strata_compile.runtime.cuda.backend import CudaBackend
@@ -21,7 +21,7 @@ from strata_compile.runtime.model.store import Bounds
 
 class CardStore:
     def __init__(
-        self, backend: CudaBackend, stage: int, graph: Graph, bounds: Bounds, ring: Ring, flow: Flow
+        self, backend: CudaBackend, stage: int, graph: ModelGraph, bounds: Bounds, ring: Ring, flow: Flow
     ) -> None:
         """All that it allocates belongs to the card's context."""
         card = stage_cards(backend.manifest)[stage]
