@@ -12,32 +12,7 @@ from strata_compile.runtime.tensors.view import View
 NO_ORDERING = -1  # as a stream: the consumer orders the work itself
 
 _CPU, _CUDA, _CUDA_HOST = 1, 2, 3
-_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _BFLOAT = 4
-
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("type_code", ctypes.c_uint8),
-        ("type_bits", ctypes.c_uint8),
-        ("type_lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _tensor_in(capsule: object) -> _Tensor:
-    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 def import_view(name: str, source: Any, stream: int) -> View:
@@ -48,27 +23,40 @@ def import_view(name: str, source: Any, stream: int) -> View:
         return View.of_array(source)
     if not (hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__")):
         raise InputError(f"{name} must be a NumPy array or a DLPack tensor, not {type(source).__name__}.")
+    from cuda.core.utils import StridedMemoryView  # late, as it takes 0.1 s and no command needs it
+
     try:
         device_type, device_id = source.__dlpack_device__()
         if device_type not in (_CPU, _CUDA, _CUDA_HOST):
             raise BufferError(f"its device type is {int(device_type)}, which is neither CUDA nor host.")
-        capsule = source.__dlpack__(stream=stream) if device_type == _CUDA else source.__dlpack__()
-        tensor = _tensor_in(capsule)
+        if getattr(source, "requires_grad", False):  # cuda.core goes round torch's own refusal
+            raise BufferError("it needs gradients, which are not computed. Pass its detach().")
+        device = device_id if device_type == _CUDA else None
+        shared = StridedMemoryView.from_dlpack(source, NO_ORDERING if device is None else stream)
+        dtype = shared.dtype
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be shared through DLPack: {error}") from error
+    if shared.strides is None:
+        return View.packed(shared.ptr, shared.shape, dtype.name, device, shared)
+    strides = tuple(step * dtype.itemsize for step in shared.strides)
+    return View(shared.ptr, shared.shape, strides, dtype.name, device, shared)
 
-    # The capsule is not consumed, so it releases the tensor when the view that owns it goes.
-    dtype = f"{_TYPE_CODES.get(tensor.type_code, 'an unknown type of ')}{tensor.type_bits}"
-    if tensor.type_lanes != 1:
-        dtype = f"vectors of {tensor.type_lanes} {dtype}"
-    shape = tuple(tensor.shape[: tensor.ndim])
-    if tensor.strides:
-        steps = tensor.strides[: tensor.ndim]
-    else:
-        steps = [int(np.prod(shape[axis + 1 :])) for axis in range(tensor.ndim)]
-    strides = tuple(step * tensor.type_bits // 8 for step in steps)
-    device = device_id if device_type == _CUDA else None
-    return View(tensor.data + tensor.byte_offset, shape, strides, dtype, device, capsule)
+
+class _Labels(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def device_of(view: View) -> tuple[int, int]:
@@ -78,7 +66,7 @@ def device_of(view: View) -> tuple[int, int]:
 def export_capsule(view: View) -> object:
     """NumPy builds the capsule and sees to its lifetime, never touching the data; then it is relabelled."""
     capsule = np.asarray(view).__dlpack__()
-    tensor = _tensor_in(capsule)
+    tensor = _Labels.from_address(_capsule_pointer(capsule, b"dltensor"))
     tensor.device_type, tensor.device_id = device_of(view)
     if view.dtype == "bfloat16":
         tensor.type_code = _BFLOAT
