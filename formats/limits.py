@@ -21,7 +21,6 @@ MOST_CODE_BYTES = 128 << 20  # of an artifact's sources and cubins together
 # Gzip, and the text of prompts and recordings
 MOST_ZIPPED_BYTES = 256 << 20
 MOST_GZIP_RATIO = 200  # past the first 16 MiB; real traces shrink about fourfold
-MOST_GZIP_MEMBERS = 1 << 17
 MOST_JOINED_GZIP_BYTES = 256 << 20  # once unzipped, since only unzipping tells their size
 MOST_TEXT_BYTES = 64 << 20
 

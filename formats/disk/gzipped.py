@@ -1,23 +1,19 @@
 """Undoes gzip a piece at a time, so that a small file cannot ask for all the memory."""
 
+import gzip
+import io
 import mmap
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from strata_compile.formats.errors import InputError
-from strata_compile.formats.limits import (
-    MOST_GZIP_MEMBERS,
-    MOST_GZIP_RATIO,
-    MOST_JOINED_GZIP_BYTES,
-    MOST_ZIPPED_BYTES,
-)
+from strata_compile.formats.limits import MOST_GZIP_RATIO, MOST_JOINED_GZIP_BYTES, MOST_ZIPPED_BYTES
 
 Data = bytes | mmap.mmap  # a file's contents
 
 _MAGIC = b"\x1f\x8b"
-_GZIP_BITS = 16 + zlib.MAX_WBITS
-_PIECE_BYTES = 4 << 10  # which deflate expands to 4 MiB at most
+_PIECE_BYTES = 256 << 10
 _ANY_RATIO_BYTES = 16 << 20
 
 
@@ -38,40 +34,24 @@ def unzipped_pieces(data: Data, origin: Path | str, most_bytes: int) -> Iterator
     stated_bytes = min(int.from_bytes(data[-4:], "little"), len(data) * MOST_GZIP_RATIO)
     if stated_bytes > max(most_bytes, _ANY_RATIO_BYTES):
         raise InputError(f"{too_large}, or else it is cut short.")
-    total_bytes = 0
-    for read_bytes, piece in _inflated(data, origin):
-        total_bytes += len(piece)
-        if total_bytes > most_bytes:
-            raise InputError(f"{too_large}.")
-        if total_bytes > max(stated_bytes, MOST_JOINED_GZIP_BYTES):
-            raise InputError(
-                f"{origin} unzips to more than {MOST_JOINED_GZIP_BYTES >> 20} MiB, which is the limit for "
-                "gzip files that are joined or padded. Unzip it first."
-            )
-        if total_bytes > max(_ANY_RATIO_BYTES, MOST_GZIP_RATIO * read_bytes):
-            raise InputError(
-                f"{origin} unzips to more than {MOST_GZIP_RATIO} times its size, which is the limit. "
-                "If that is right, unzip it first."
-            )
-        yield piece
-
-
-def _inflated(data: Data, origin: Path | str) -> Iterator[tuple[int, bytes]]:
-    """Each piece, and how far into the data it ends. `gzip` would read names and padding byte by byte."""
-    member, members = zlib.decompressobj(_GZIP_BITS), 1
-    for start in range(0, len(data), _PIECE_BYTES):
-        rest = data[start : start + _PIECE_BYTES]
-        while rest := rest.lstrip(b"\0") if member.eof else rest:
-            if member.eof:
-                member, members = zlib.decompressobj(_GZIP_BITS), members + 1
-            if members > MOST_GZIP_MEMBERS:
-                raise InputError(
-                    f"{origin} joins more than {MOST_GZIP_MEMBERS:,} gzip files, the limit. Unzip it."
-                )
-            try:
-                yield start + _PIECE_BYTES, member.decompress(rest)
-            except zlib.error as error:
-                raise InputError(f"{origin} cannot be unzipped ({error}). Copy it again.") from error
-            rest = member.unused_data
-    if not member.eof:
-        raise InputError(f"{origin}: its gzip stream is cut short. Copy it again.")
+    zipped = io.BytesIO(data) if isinstance(data, bytes) else data
+    try:
+        with gzip.GzipFile(fileobj=zipped) as file:
+            while piece := file.read(_PIECE_BYTES):
+                if file.tell() > most_bytes:
+                    raise InputError(f"{too_large}.")
+                if file.tell() > max(stated_bytes, MOST_JOINED_GZIP_BYTES):
+                    raise InputError(
+                        f"{origin} unzips to more than {MOST_JOINED_GZIP_BYTES >> 20} MiB, which is the "
+                        "limit for gzip files that are joined or padded. Unzip it first."
+                    )
+                if file.tell() > max(_ANY_RATIO_BYTES, MOST_GZIP_RATIO * zipped.tell()):
+                    raise InputError(
+                        f"{origin} unzips to more than {MOST_GZIP_RATIO} times its size, which is the limit. "
+                        "If that is right, unzip it first."
+                    )
+                yield piece
+    except EOFError as error:
+        raise InputError(f"{origin}: its gzip stream is cut short. Copy it again.") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{origin} cannot be unzipped ({error}). Copy it again.") from error

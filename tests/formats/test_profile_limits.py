@@ -125,12 +125,8 @@ def test_only_gzip_that_states_its_size_may_pass_the_limit_for_joined_files(monk
         gzipped.unzipped(gzip.compress(half, 0) * 3, "joined", GIB)
 
 
-def test_gzip_may_be_padded_and_joined_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(gzipped, "MOST_GZIP_MEMBERS", 3)
-    member = gzip.compress(b"a") + bytes(5000)
-    assert gzipped.unzipped(member * 3, "joined", MIB) == b"aaa"
-    with pytest.raises(InputError, match="joins more than 3 gzip files"):
-        gzipped.unzipped(member * 4, "joined", MIB)
+def test_gzip_may_be_padded_and_joined():
+    assert gzipped.unzipped((gzip.compress(b"a") + bytes(5000)) * 3, "joined", MIB) == b"aaa"
 
 
 def test_two_profiles_cannot_merge_into_one_past_the_limit():
