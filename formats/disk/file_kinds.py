@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from strata_compile.formats.disk.text_file import loose_text
-from strata_compile.formats.machines.toml_keys import GPU_KEYS, HOST_KEYS
+from strata_compile.formats.machines.toml_tables import GpuTable, HostTable
 from strata_compile.formats.manifest_file import MANIFEST_FORMAT
 
 Kind = Literal[
@@ -65,7 +65,7 @@ def _is_machine(text: str) -> bool:
         bool(tables)
         and lines[0] == tables[0]
         and set(tables) <= {"[host]", "[gpu]", "[[gpu]]"}
-        and keys <= {*HOST_KEYS, *GPU_KEYS}
+        and keys <= {*HostTable.known_keys(), *GpuTable.known_keys()}
     )
 
 

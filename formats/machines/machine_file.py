@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from strata_compile.formats.disk.files import read_file
 from strata_compile.formats.disk.gzipped import unzipped
 from strata_compile.formats.errors import InputError
@@ -12,16 +14,15 @@ from strata_compile.formats.machine import Gpu, Host, Machine
 from strata_compile.formats.machines.catalogue import describe_unknown, look_up, nominal_driver_bytes
 from strata_compile.formats.machines.nvidia_smi import parse_output
 from strata_compile.formats.machines.smi_machine import machine_of
-from strata_compile.formats.machines.toml_keys import (
-    GPU_KEYS,
-    HOST_KEYS,
-    dump_table,
-    read_fields,
-    refuse_unknown_keys,
-)
+from strata_compile.formats.machines.toml_tables import Cards, GpuTable, HostTable, Table
 from strata_compile.formats.machines.toml_text import TomlError, parse_toml
 
 _CATALOGUE_KEYS = ("arch", "memory", "bandwidth", "link")
+
+
+class _MachineFile(Table):
+    host: object = Field(default_factory=dict)
+    gpu: Cards = Field(default_factory=list)
 
 
 def read_machine(path: Path) -> Machine:
@@ -46,29 +47,30 @@ def parse_machine(data: bytes, origin: Path) -> Machine:
 
 def dump_machine(machine: Machine) -> bytes:
     """A file that `parse_machine` reads back to an equal machine."""
-    tables = [dump_table("[host]", machine.host, HOST_KEYS)]
-    tables += [dump_table("[[gpu]]", gpu, GPU_KEYS) for gpu in machine.gpus]
+    tables = [HostTable.write("[host]", machine.host)]
+    tables += [GpuTable.write("[[gpu]]", gpu) for gpu in machine.gpus]
     return "\n".join(tables).encode()
 
 
 def _either_kind(data: bytes) -> Machine:
     try:
-        return machine_of_tables(parse_toml(data))
+        return _described(parse_toml(data))
     except TomlError:
         if (output := parse_output(data)) is None:
             raise
     return machine_of(output)
 
 
-def machine_of_tables(document: dict[str, Any]) -> Machine:
+def _described(document: dict[str, Any]) -> Machine:
     if "network" in document:
         raise InputError("it has a [network], so it is a cluster file. Give it as --cluster.")
-    refuse_unknown_keys(document, ("host", "gpu"), "the top level")
-    tables = document.get("gpu", [])
-    if not isinstance(tables, list):
-        tables = [tables]  # [gpu] for [[gpu]], which is unambiguous with one card
-    if not tables:
+    file = _MachineFile.read(document, "the top level")
+    if not file.gpu:
         raise InputError('there is no card. Add a [[gpu]] table with a line such as name = "RTX 3090".')
+    return Machine(Host(**HostTable.read(file.host, "[host]").given()), gpus_of(file.gpu))
+
+
+def gpus_of(tables: Cards) -> tuple[Gpu, ...]:
     if len(tables) > MOST_CARDS:
         raise InputError(f"there are {len(tables):,} cards, and the limit is {MOST_CARDS}.")
     gpus = tuple(_gpu(table, f"gpu{position}") for position, table in enumerate(tables))
@@ -78,11 +80,11 @@ def machine_of_tables(document: dict[str, Any]) -> Machine:
     for position, gpu in enumerate(gpus):
         if not set(gpu.peer_access) <= set(range(len(gpus))) - {position}:
             raise InputError(f"peer_access of gpu{position} must list other cards of this file, from 0.")
-    return Machine(Host(**read_fields(document.get("host", {}), HOST_KEYS, "[host]")), gpus)
+    return gpus
 
 
 def _gpu(table: Any, where: str) -> Gpu:
-    fields = read_fields(table, GPU_KEYS, where)
+    fields = GpuTable.read(table, where).given()
     missing = ", ".join(key for key in _CATALOGUE_KEYS if key not in table)
     name = fields.pop("name", None)
     if not missing:

@@ -31,7 +31,7 @@ def test_a_host_is_inline_or_a_machine_file(tmp_path):
         (HOST, [], "[network] needs"),
         (NETWORK, [], "no hosts"),
         (NETWORK.replace("GB/s", "Gb/s") + HOST, [], "counts bits"),
-        (NETWORK + 'transport = "mpi"\n' + HOST, [], "give 'gloo' or 'nccl'"),
+        (NETWORK + 'transport = "mpi"\n' + HOST, [], "be 'gloo' or 'nccl'"),
         (NETWORK + HOST + HOST, [], "two hosts are named a"),
         (NETWORK + HOST.replace('"a"', '"../a"'), [], "needs a name"),
         (NETWORK + HOST + 'machine = "m.toml"', [], "either machine"),
