@@ -5,7 +5,6 @@ MOST_EXPERTS = 1 << 16  # of a layer; a profile names an expert in 16 bits
 MOST_PAIRS = 1 << 20  # of a layer and an expert
 MOST_TOP_K = 256
 MOST_CARDS = 64  # that a machine lists
-MOST_NESTING = 64  # of TOML; pydantic's parser takes JSON of 200
 MOST_FILE_BYTES = 256 << 20  # of one that is read whole, unless its kind has a limit of its own
 MOST_MANIFEST_BYTES = 16 << 20
 MOST_MANIFEST_RECORDS = 1 << 15  # objects and lists, besides its graph
@@ -40,6 +39,7 @@ MOST_COUNT = 1 << 53  # of an expert's uses; float64 is exact up to here
 # Machines and clusters
 MOST_MACHINE_BYTES = 4 << 20  # nvidia-smi's XML takes up to 62 kB a card
 MOST_TOML_BYTES = 256 << 10
+MOST_TOML_DOTS = 128  # in a line, since a dotted key takes `tomllib` quadratic memory
 MOST_SMI_LINES, MOST_SMI_CHARACTERS = 1 << 12, 1 << 19  # outside XML
 MOST_SMI_TAGS = 1 << 18  # of XML, with their attributes
 MOST_SMI_LOGS = 32  # runs of nvidia-smi whose XML is joined in one file
