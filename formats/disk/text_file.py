@@ -1,11 +1,15 @@
 """Text, from files as editors and shells save them."""
 
+import csv
 import json
+from functools import lru_cache
 from pathlib import Path
 
 from strata_compile.formats.disk.gzipped import Data, unzipped
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_TEXT_BYTES
+
+_SNIFFED_CHARACTERS = 1 << 10  # since sniffing takes quadratic time
 
 
 def encoding_of(data: Data) -> str:
@@ -43,3 +47,22 @@ def decode_text(data: bytes, origin: str) -> str:
 def plain_line_ends(text: str) -> str:
     """CR CR LF is what Windows makes of a CRLF that is written in text mode."""
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+@lru_cache(maxsize=4)  # joined files repeat their header
+def csv_delimiter(header: str) -> str:
+    """Where semicolons or tabs part the cells, a name may hold a comma without quotes."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", ",", "|"]
+    try:
+        return sniffer.sniff(header[:_SNIFFED_CHARACTERS], "".join(sniffer.preferred)).delimiter
+    except csv.Error:  # it has one column
+        return ","
+
+
+def csv_cells(line: str, delimiter: str) -> list[str]:
+    """Empty if a cell is longer than `csv` allows, as in a file of another kind."""
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error:
+        return []

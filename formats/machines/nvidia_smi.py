@@ -1,11 +1,11 @@
 """What saved nvidia-smi output says: the table, CSV, XML and topology, alone or joined in one file."""
 
-import csv
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
+from strata_compile.formats.disk.text_file import csv_cells, csv_delimiter
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import (
     MOST_CARDS,
@@ -128,20 +128,13 @@ def _csv_reports(text: str) -> list[tuple[Fields, ...]]:
     for line in text.splitlines():
         if _NOT_CSV.match(line):
             continue
-        own = max(",;\t|", key=line.count)
-        if {"name", "memory.total"} & set(map(_field, _cells(line, own))):
-            header, delimiter = _cells(line, own), own
+        own = csv_delimiter(line)
+        if {"name", "memory.total"} & set(map(_field, csv_cells(line, own))):
+            header, delimiter = csv_cells(line, own), own
             reports.append([])
-        elif header and _is_row(cells := _cells(line, delimiter), header):
+        elif header and _is_row(cells := csv_cells(line, delimiter), header):
             reports[-1].append(_csv_card(header, cells))
     return [tuple(report) for report in reports]
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error:  # a line longer than any of nvidia-smi's
-        return []
 
 
 def _field(heading: str) -> str | None:

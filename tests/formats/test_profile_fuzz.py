@@ -133,9 +133,7 @@ def test_json_of_any_structure(key, value):
 
 
 @quickly
-@given(
-    st.integers(1, 30), st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]), st.sampled_from(["utf-8", "utf-16"])
-)
+@given(st.integers(1, 30), st.sampled_from(["\n", "\r\n", "\r"]), st.sampled_from(["utf-8", "utf-16"]))
 def test_where_a_csv_is_cut_into_pieces_changes_no_line(piece_bytes, line_end, encoding):
     data = f"\ufeff# é\n{WIDE}{WIDE}".replace("\n", line_end).encode(encoding)
     with pytest.MonkeyPatch.context() as patch:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import re
 from collections.abc import Iterator, Set
 from contextlib import suppress
@@ -9,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata_compile.formats.disk.gzipped import Data
-from strata_compile.formats.disk.text_file import encoding_of, plain_line_ends
+from strata_compile.formats.disk.text_file import csv_cells, csv_delimiter, encoding_of
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_CSV_COLUMNS, MOST_CSV_LINE, MOST_JOINED_FILES
 from strata_compile.formats.profiles.model_names import NAME_KEYS, tidy_names
 from strata_compile.formats.profiles.narrow import release_pages
 
-_DELIMITERS = ",;\t|"
 _INDEX_SUFFIX = re.compile(r"(?<=[a-z])[ _-](id|idx|index)$")
+# Not within a sentence or a tensor's name, which every row may have, since sniffing is slow.
+_LAYER = re.compile(r"layer(?<![a-z._]layer)(?<![a-z] layer)(?:[ _-](?:id|idx|index))?(?![\w.]| [a-z])")
 _GLUED_ROW = re.compile(r'[-\d,;\t|." ]*\d"?(?="?[a-z])')
 # As in `# model=a.gguf arch=qwen3moe` or `Model: Qwen3 30B`, which a spreadsheet may quote or cut in cells.
 _MODEL_NOTE = re.compile(
@@ -79,7 +81,7 @@ class ModelNotes:
 
 def first_header(data: Data, origin: Path, keys: Set[str]) -> Header | None:
     """The first that names any of `keys`. Only the opening is searched, as the file may be anything."""
-    text = plain_line_ends(next(_decoded(data), ""))
+    text = next(_decoded(data), "")
     for start, _, delimiter, names in _headers(text, keys):
         return Header(origin, 0, text.count("\n", 0, start) + 1, delimiter, names)
     return None
@@ -104,43 +106,43 @@ def lines_under(data: Data, origin: Path, key: str, notes: ModelNotes) -> Iterat
 
 
 def _decoded(data: Data) -> Iterator[str]:
-    """In lower case. Joining files leaves byte order marks in the middle."""
-    pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
-    for text in codecs.iterdecode(pieces, encoding_of(data), "replace"):
+    """In lower case, with plain line ends. Joining files leaves byte order marks in the middle."""
+    characters = codecs.getincrementaldecoder(encoding_of(data))("replace")
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    for start in range(0, len(data), _PIECE_BYTES):
+        text = decoder.decode(data[start : start + _PIECE_BYTES], start + _PIECE_BYTES >= len(data))
         release_pages(data)
         yield text.replace("\ufeff", "").replace("\x1a", "").lower()
 
 
 def _whole_lines(data: Data, origin: Path) -> Iterator[tuple[int, str]]:
-    """Pieces with plain line ends, each with the number of lines before it."""
+    """Pieces, each with the number of lines before it."""
     before, rest = 0, ""
     for piece in _decoded(data):
         text = rest + piece
-        if len(text) > MOST_CSV_LINE and not any(text.find(end, 0, MOST_CSV_LINE + 1) + 1 for end in "\r\n"):
+        if len(text) > MOST_CSV_LINE and text.find("\n", 0, MOST_CSV_LINE + 1) < 0:
             raise _fault(origin, before + 1, f"it has more than {MOST_CSV_LINE:,} characters, the limit")
-        cut = max(text.rfind("\n"), text.rfind("\r", 0, -2)) + 1  # a CR at the end may have its LF to come
-        lines, rest = plain_line_ends(text[:cut]), text[cut:]
-        yield before, lines
-        before += lines.count("\n")
-    yield before, plain_line_ends(rest)
+        lines, end, rest = text.rpartition("\n")
+        yield before, lines + end
+        before += text.count("\n")
+    yield before, rest
 
 
 def _headers(text: str, keys: Set[str]) -> Iterator[tuple[int, int, str, list[str]]]:
     """Each one's start and end within the text, its delimiter and its names."""
     end = 0
-    while (found := text.find("layer", end)) >= 0:
-        start, end = text.rfind("\n", 0, found) + 1, text.find("\n", found)
+    while found := _LAYER.search(text, end):
+        start, end = text.rfind("\n", 0, found.start()) + 1, text.find("\n", found.end())
         end = len(text) if end < 0 else end
         if not any(key in text[start:end] for key in keys):
             continue
         # A file that lacks its last line end leaves a row glued to the next file's header.
         if glued := _GLUED_ROW.match(text, start, end):
             start = glued.end()
-        line = text[start:end]
-        delimiter = max(_DELIMITERS, key=line.count)
-        if line.count(delimiter) < MOST_CSV_COLUMNS:
+        delimiter = csv_delimiter(line := text[start:end])
+        if len(cells := csv_cells(line, delimiter)) <= MOST_CSV_COLUMNS:
             # NumPy writes "# seq".
-            names = [_INDEX_SUFFIX.sub("", name.strip('#" \t\u00a0')) for name in line.split(delimiter)]
+            names = [_INDEX_SUFFIX.sub("", name.strip('#" \t\u00a0')) for name in cells]
             if "layer" in names and not keys.isdisjoint(names):
                 yield start, end, delimiter, names
 
