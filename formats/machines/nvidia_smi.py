@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from strata_compile.formats.disk.text_file import csv_cells, csv_delimiter
+from strata_compile.formats.disk.text_file import csv_cells, csv_delimiter, loose_text
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import (
     MOST_CARDS,
@@ -58,7 +58,7 @@ class Output:
 
 def parse_output(data: bytes) -> Output | None:
     """None if nothing in `data` looks like nvidia-smi's work."""
-    text = _decode(data)
+    text = _plain_text(data)
     if text.count("<nvidia_smi_log>") > MOST_SMI_LOGS:
         raise InputError(f"it joins more than {MOST_SMI_LOGS} runs of nvidia-smi, the limit. Keep one.")
     logs, rest = _XML.findall(text), _plain_lines(_XML.sub("", text))
@@ -74,12 +74,13 @@ def parse_output(data: bytes) -> Output | None:
     return Output(reports, nvlinks) if looks_like else None
 
 
-def _decode(data: bytes) -> str:
-    """nvidia-smi writes ASCII, so dropping marks and zeros reads any encoding, and a joined mix of them."""
-    for mark in (b"\0", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"):
-        data = data.replace(mark, b"")
-    data = re.sub(rb"\x1b\[[0-9;]*m", b"", data.replace(b"\xc2\xa0", b" ").replace(b"\xa0", b" "))
-    return data.decode(errors="replace")
+def _plain_text(data: bytes) -> str:
+    """Without a terminal's colours, no-break spaces, and the byte order marks that joining files leaves."""
+    if b"\0" in data and re.search(rb"[ -~]{16}", data):  # or the cards of one part would go unnoticed
+        raise InputError("it is not text, or it joins UTF-16 with UTF-8.\nSave all of it as UTF-8.")
+    return (
+        re.sub(r"\x1b\[[0-9;]*m|\ufeff", "", loose_text(data)).replace("\u00a0", " ").replace("\ufffd", " ")
+    )
 
 
 def _plain_lines(text: str) -> str:
