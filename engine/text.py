@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tokenizers.decoders import DecodeStream
+
 from strata_compile.engine.reasoning import Channels, Phase, Tagged, reasoning_tags, start_of_any
 from strata_compile.engine.tools.calls import Calling, CallPart
 from strata_compile.engine.tools.parser import CallParser
@@ -95,26 +97,28 @@ class _Calls:
 
 
 class _Characters:
-    """Decoding depends on the token before, so the ids start with some whose text is already out."""
+    """A `DecodeStream` that can end, and that outlives a byte which is part of no character."""
 
     def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
-        self._decode = tokenizer.decode
+        """Decoding depends on the text `before`, of which one whole character is enough."""
+        self._pipeline, self._decode = tokenizer.pipeline, tokenizer.decode
         ends = (before[-count:] for count in range(1, len(before) + 1))
-        self._ids = next((end for end in ends if "\ufffd" not in self._decode(end)), [])
-        self._decoded = len(self._ids)
+        self._stream = DecodeStream(next((end for end in ends if "\ufffd" not in self._decode(end)), []))
+        self._held: list[int] = []
 
     def add(self, token: int | None, last: bool) -> str:
         """The whole characters that are new."""
+        new: str | None = None
         if token is not None:
-            self._ids.append(token)
-        elif not last:
+            self._held.append(token)
+            try:
+                new = self._stream.step(self._pipeline, token)
+            except Exception:  # of no narrower type: in SentencePiece, a stray byte spoils those before it
+                self._stream, new = DecodeStream([token]), self._decode(self._held)
+        if new is None and not last:
             return ""
-        new = self._decode(self._ids)[len(self._decode(self._ids[: self._decoded])) :]
-        if not new or (new.endswith("\ufffd") and not last):
-            return ""
-        del self._ids[: self._decoded]
-        self._decoded = len(self._ids)
-        return new
+        held, self._held = self._held, []
+        return new or self._decode(held)
 
 
 def _control_tokens_outside(tokenizer: Tokenizer, stops: Sequence[str]) -> frozenset[int]:

@@ -80,6 +80,18 @@ class Tokenizer:
         """Control tokens are spelled out. An id that only pads the vocabulary has no text."""
         return self.codec.decode(ids)
 
+    @cached_property
+    def pipeline(self) -> tokenizers.Tokenizer:
+        """What a `DecodeStream` steps with."""
+        if isinstance(self.codec, PipelineCodec):
+            return self.codec.pipeline
+        if (definition := self.codec.as_json()) is None:
+            raise InputError(
+                "This model's tokenizer is written in Python, and cannot decode a token at a time.\n"
+                "Add a tokenizer.json to its folder."
+            )
+        return tokenizers.Tokenizer.from_str(definition)
+
     @property
     def chat_template(self) -> str | None:
         return self.chat_templates.get(DEFAULT_TEMPLATE)
