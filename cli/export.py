@@ -196,7 +196,8 @@ def _is_model(source: str) -> bool:
 
     path = Path(source)
     with suppress(OSError, InputError):  # reading it will tell
-        if source.startswith("hf:") or find_builtin(source) or (path / "config.json").is_file():
+        is_named_as_one = source.startswith("hf:") or path.suffix == ".gguf" or find_builtin(source)
+        if is_named_as_one or (path / "config.json").is_file():
             return True
         return any(path.glob("*.gguf")) if path.is_dir() else is_gguf(LocalFolder(path.parent), path.name)
     return False

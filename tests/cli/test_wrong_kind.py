@@ -59,6 +59,30 @@ def test_a_name_for_a_plan():
     assert "Make one with `strata-compile plan`" in refusal("explain", PLAN[1])
 
 
+def test_llama_cpps_flags_are_all_answered_at_once():
+    said = refusal("serve", "-m", "a.gguf", "-ngl", 99, "--ctx-size=8192", "-np", 2, "--port", 0)
+    assert said.removeprefix("error: ") == " ".join(
+        [
+            "-m is llama.cpp's flag. Name the model with no flag before it.",
+            "-ngl is llama.cpp's flag. Leave it out, since that is chosen for you.",
+            "--ctx-size is llama.cpp's flag. Here it is --context.",
+            "-np is llama.cpp's flag. Here it is --parallel.",
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("generate", "absent.gguf", "--raw", "--prompt", "-ngl"),
+        ("generate", "--prompt", "a", "--", "-m"),
+        ("export", "absent.gguf", "--to", "llama.cpp", "-np", 2),
+    ],
+)
+def test_a_value_or_a_flag_of_ours_is_not_taken_for_llama_cpps(arguments):
+    assert "there is no such file" in refusal(*arguments)
+
+
 def test_a_stray_word_gets_no_advice_about_another_commands_flags(tmp_path):
     said = refusal("generate", tmp_path, "hello", "--prompt", "well")
     assert "'hello' follows no flag" in said
