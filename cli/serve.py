@@ -166,9 +166,13 @@ def serve(
             allowed=allowed,
             on_loopback=on_loopback,
             sampling=sampling,
+            log=note if stderr.is_terminal else None,  # a pipe that nobody reads would stall the server
         )
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        ready = f"Serving {name} on the {backend} back end at {url}. Ctrl-C stops it."
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        ready = (
+            f"Serving {name} on the {backend} back end at {url}/v1, with a page to chat on at {url}. "
+            "Ctrl-C stops it."
+        )
         server = Server(app, worker, lambda: note(ready))
         loss.add_done_callback(lambda _: setattr(server, "should_exit", True))
         server.run([listener])

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from strata_compile.engine.serving.errors import ApiError
@@ -17,6 +17,7 @@ from strata_compile.engine.serving.fields import (
     Effort,
     Name,
     Object,
+    ResultParts,
     Stops,
     TextPart,
     TextParts,
@@ -52,7 +53,7 @@ class _ToolUse(Object):
 class _ToolResult(Object):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: TextParts = []
+    content: ResultParts = []
     is_error: bool = False
 
     def turn(self) -> Document:
@@ -71,9 +72,19 @@ _PARTS = by_type(
 )
 
 
+class _TurnConfig(Object):
+    effort: Effort | None = None
+
+
 class _AnthropicMessage(Object):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Annotated[Object, _PARTS]], OR_STRING]
+    output_config: _TurnConfig = _TurnConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _system_needs_no_content(cls, given: Any) -> Any:
+        return {"content": []} | given if isinstance(given, dict) and given.get("role") == "system" else given
 
     def turns(self) -> Iterator[Document]:
         results = [part.turn() for part in self.content if isinstance(part, _ToolResult)]
@@ -87,7 +98,7 @@ class _AnthropicMessage(Object):
                 tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses
             ]
         yield from results
-        if texts or uses or not results:
+        if texts or uses or not (results or self.role == "system"):  # the last may only set the effort
             yield turn
 
 
@@ -114,8 +125,7 @@ class _AnthropicThinking(Object):
     type: Literal["enabled", "adaptive", "disabled"]
 
 
-class _OutputConfig(Object):
-    effort: Effort | None = None
+class _OutputConfig(_TurnConfig):
     format: Format | None = None
 
 
@@ -142,12 +152,13 @@ class MessagesBody(Body):
         ]
         only = [choice.name] if choice.type == "tool" else None
         form = self.output_config.format or self.output_format
+        efforts = (each.output_config.effort for each in reversed(self.messages))
         return Task(
             "messages",
             messages + [turn for message in self.messages for turn in message.turns()],
             tools=tools_for(offered, _MODES[choice.type], only, not choice.disable_parallel_tool_use),
             schema=form.enforced() if form else None,
-            effort=self.output_config.effort,
+            effort=next(filter(None, efforts), self.output_config.effort),
             thinking=self.thinking.type != "disabled" if self.thinking else None,
             template_kwargs=self.chat_template_kwargs,
             max_tokens=self.max_tokens,

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -18,12 +18,13 @@ from strata_compile.engine.serving.errors import ApiError, as_api_error
 from strata_compile.engine.serving.openai_chat import ChatBody, TextBody
 from strata_compile.engine.serving.openai_responses import ResponsesBody
 from strata_compile.engine.serving.page.routes import page_routes
+from strata_compile.engine.serving.request_log import RequestLog
 from strata_compile.engine.serving.tokens import DetokenizeBody, TokenizeBody
 from strata_compile.engine.serving.worker import Worker
 
 _ROUTES = (
     "This server answers GET /v1/models, and POST /v1/chat/completions, /v1/completions, /v1/messages, "
-    "/v1/responses, /tokenize and /detokenize."
+    "/v1/responses, /tokenize and /detokenize. Its page to chat on is at /."
 )
 
 
@@ -36,10 +37,12 @@ def make_app(
     allowed: Allowed,
     on_loopback: bool,
     sampling: Mapping[str, float] | None = None,
+    log: Callable[[str], None] | None = None,
 ) -> FastAPI:
     """`queue` is how many requests may wait. Each key has conversations of its own.
 
-    `sampling` has the fields of `Sampling` for a request that leaves them out.
+    `sampling` has the fields of `Sampling` for a request that leaves them out. `log` gets a line for each
+    request that is answered or refused.
     """
     completions = Completions(worker, name, queue, sampling or {})
     model = {
@@ -129,6 +132,8 @@ def make_app(
         )
     if on_loopback and not api_keys:
         app.add_middleware(LocalOnly, allowed=allowed)
+    if log:
+        app.add_middleware(RequestLog, write=log)
     return app
 
 

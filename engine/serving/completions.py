@@ -18,6 +18,7 @@ from strata_compile.engine.serving.fields import Document, Object
 from strata_compile.engine.serving.inbox import Inbox
 from strata_compile.engine.serving.metrics import Outcome
 from strata_compile.engine.serving.reply import Body, Reply, Run
+from strata_compile.engine.serving.request_log import remark
 from strata_compile.engine.serving.task import Task
 from strata_compile.engine.serving.tokens import Tokens
 from strata_compile.engine.serving.worker import Job, Worker
@@ -111,10 +112,13 @@ class Completions:
                 jobs.append(Job(request, task.stops, prompt, inbox, choice))
                 worker.submit(jobs[-1])
             reply = body.reply(Run(self._model, self.tokens, task, jobs))
-            if body.stream:
-                return await _stream(reply, inbox, send)
-            async for _ in _followed(reply, inbox):
-                pass
+            try:
+                if body.stream:
+                    return await _stream(reply, inbox, send)
+                async for _ in _followed(reply, inbox):
+                    pass
+            finally:
+                remark(scope, reply.summary())
             await JSONResponse(reply.whole())(scope, receive, send)
             return "finished"
         finally:

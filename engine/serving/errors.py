@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fastapi.responses import JSONResponse
 from starlette.types import Scope
 
+from strata_compile.engine.serving.request_log import remark
 from strata_compile.formats.errors import InputError, StrataError
 
 _ANTHROPIC_TYPES = {
@@ -44,6 +45,7 @@ class ApiError(Exception):
 
     def response(self, scope: Scope) -> JSONResponse:
         """In the form of the API that was asked."""
+        remark(scope, f"{self.status}, {self}")
         is_anthropic = "/v1/messages" in scope["path"]
         document = self.anthropic_document() if is_anthropic else self.document()
         return JSONResponse(document, self.status, self.headers)

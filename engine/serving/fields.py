@@ -1,7 +1,7 @@
 """What the bodies of all APIs share. An option that would change the answer is either followed or refused."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -107,7 +107,35 @@ class TextPart(Object):
 TextParts = Annotated[list[TextPart], OR_STRING]
 
 
-def joined(parts: list[TextPart]) -> str:
+class _Unseen(Object):
+    """An image or a file that a tool gave. An agent sends it with every later turn, so a refusal would end
+    the conversation for good."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["image", "input_image", "document", "input_file"]
+
+    @property
+    def text(self) -> str:
+        return f"[{'An image' if 'image' in self.type else 'A file'} is left out, since you read only text.]"
+
+
+class _ToolReference(Object):
+    """What a search for tools has found. The model has seen the tool, since it is shown deferred ones too."""
+
+    type: Literal["tool_reference"]
+    tool_name: Name
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can now be called."
+
+
+_ResultPart = TextPart | _Unseen | _ToolReference
+ResultParts = Annotated[list[Annotated[_ResultPart, Field(discriminator="type")]], OR_STRING]
+
+
+def joined(parts: Sequence[_ResultPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 

@@ -16,6 +16,7 @@ from strata_compile.engine.serving.fields import (
     Likeliest,
     Name,
     Object,
+    ResultParts,
     TextParts,
     by_type,
     joined,
@@ -64,7 +65,7 @@ class _Output(_Item):
     ignored = (*_Item.ignored, "name", "namespace")
 
     call_id: str
-    output: TextParts
+    output: ResultParts
 
 
 _ITEMS = by_type(

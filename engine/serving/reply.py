@@ -67,6 +67,8 @@ class Reply(ABC):
         self.run, self.key, self.created = run, secrets.token_hex(16), int(time.time())
         self.choices = [PartialAnswer(index) for index in range(len(run.jobs))]
         self._unfinished, self._events = len(run.jobs), list[str]()
+        self._asked_at = self._begun_at = self._latest_at = time.perf_counter()
+        self._first_tokens = 0  # those that had come by `_begun_at`
 
     @property
     def is_finished(self) -> bool:
@@ -91,7 +93,21 @@ class Reply(ABC):
         accepted = sum(job.request.accepted_tokens for job in self.run.jobs)
         return {"drafted_tokens": drafted, "accepted_tokens": accepted} if drafted else {}
 
+    def summary(self) -> str:
+        """For the log, with times as the client sees them."""
+        prompt = f"prompt {self.prompt_tokens:,} tokens"
+        if not self.answer_tokens:
+            return f"{prompt}; ended after {time.perf_counter() - self._asked_at:,.1f} s with no answer"
+        line = f"{prompt} ({self.reused_tokens:,} reused) in {self._begun_at - self._asked_at:,.1f} s"
+        line += f"; answer {self.answer_tokens:,} tokens"
+        if later := self.answer_tokens - self._first_tokens:
+            line += f" at {later / (self._latest_at - self._begun_at):,.1f} tokens/s"
+        return line if self.is_finished else f"{line}; broken off"
+
     def add(self, index: int, pieces: Sequence[Piece]) -> None:
+        self._latest_at = time.perf_counter()
+        if not self._first_tokens:
+            self._begun_at, self._first_tokens = self._latest_at, len(pieces)
         choice, new = self.choices[index], list[str]()
         for piece in pieces:
             choice.pieces.append(piece)

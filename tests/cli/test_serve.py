@@ -154,7 +154,9 @@ def test_it_answers_as_generate_does_until_ctrl_c(request, name):
             at_once = "one at a time" if falls_back else "4 at once"
             assert re.search(f"{at_once}, and may reach 4,096 tokens", server.stderr.readline())
             line = server.stderr.readline()
-            found = re.fullmatch(r"Serving .* at (http://127\.0\.0\.1:\d+/v1)\. Ctrl-C stops it\.\n", line)
+            found = re.fullmatch(
+                r"Serving .* at ((http://127\.0\.0\.1:\d+)/v1), .* \2\. Ctrl-C stops it\.\n", line
+            )
             assert found, line
             direct = openai.DefaultHttpxClient(trust_env=False)
             with openai.OpenAI(base_url=found[1], api_key="k", max_retries=0, http_client=direct) as client:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -278,6 +279,56 @@ def test_what_claude_code_sends_gives_the_same_prompt_each_time(model, claude):
         )
         prompts.add(model.prompt)
     assert prompts == {"low True \nsystem:Be brief.\nuser:Rain?"}
+
+
+def test_claude_code_sets_the_effort_in_a_message_and_searches_for_tools(model, claude):
+    def prompt(*messages):
+        options = {"model": "claude", "max_tokens": 9, "output_config": {"effort": "xhigh"}}
+        claude.beta.messages.create(messages=messages, **options)
+        return model.prompt
+
+    model.script = ""
+    low, high = ({"role": "system", "output_config": {"effort": each}} for each in ("low", "xhigh"))
+    assert prompt(*ASK, high, *ASK, low) == "low True \nuser:Rain?\nuser:Rain?"
+    assert prompt(*ASK, low | {"content": "Be brief."}) == "low True \nuser:Rain?\nsystem:Be brief."
+    search = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "weather"}, {"type": "text", "text": "No more."}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+    said = prompt(*ASK, {"role": "assistant", "content": [search]}, {"role": "user", "content": [result]})
+    assert said.endswith("tool:The tool weather can now be called.\nNo more.")
+
+
+def test_the_model_is_told_of_an_image_or_a_file_that_a_tool_gave(model, served):
+    model.script, left_out = "", " is left out, since you read only text.]"
+    parts = [{"type": kind, "source": {"type": "base64", "data": "AAAA"}} for kind in ("image", "document")]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": parts}]}
+    assert served.http.post("/v1/messages", json={"messages": [*ASK, result]}).status_code == 200
+    assert model.prompt.endswith(f"tool:[An image{left_out}\n[A file{left_out}")
+    parts = [{"type": "input_text", "text": "Here."}, {"type": "input_image", "image_url": "data:,"}]
+    served.client.responses.create(
+        input=[*ASK, {"type": "function_call_output", "call_id": "a", "output": parts}]
+    )
+    assert model.prompt.endswith(f"tool:Here.\n[An image{left_out}")
+
+
+def test_the_log_has_a_line_for_each_answer_and_refusal_and_none_of_their_text(model):
+    model.script, lines = "123", []
+    with serving(model, log=lines.append) as served:
+        usage = served.chat(ASK).usage
+        served.http.get("/health")
+        served.http.post("/v1/messages", json={"messages": ASK, "odd\x1b[2J": 1})
+        served.http.get("/v1/models", headers={"Authorization": "Bearer secret"})
+        served.http.get("/v1")
+    answered, refused, unauthorised, unknown = lines
+    counts = f"prompt {usage.prompt_tokens} tokens ({usage.prompt_tokens_details.cached_tokens} reused)"
+    counts += f" in T s; answer {usage.completion_tokens} tokens"
+    assert (
+        re.sub(r"[\d,]+\.\d", "T", answered).removesuffix(" at T tokens/s")
+        == f"POST /v1/chat/completions: {counts}"
+    )
+    assert refused.startswith("POST /v1/messages: 400, `odd [2J` is not supported")
+    assert unauthorised.startswith("GET /v1/models: 401") and "secret" not in unauthorised
+    assert unknown.endswith("Its page to chat on is at /.")
 
 
 def test_what_codex_sends_has_custom_hosted_and_grouped_tools(model, served):
