@@ -9,11 +9,9 @@ from strata_compile.engine.sampling import Logprobs
 from strata_compile.engine.tools.calls import CallPart, whole_calls
 from strata_compile.runtime.experts import LoadedExperts
 
-# Counts the routed experts of a stretch of decoding.
-
 
 class HitCounter:
-    """Counts from the moment that it is made. Making one and reading one both wait for the cards."""
+    """Counts routed experts from the moment that it is made. Making and reading one wait for the cards."""
 
     def __init__(self, experts: LoadedExperts) -> None:
         self._experts = experts

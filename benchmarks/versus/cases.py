@@ -108,10 +108,11 @@ CASES = {
     "qwen3-12gib": _smaller_card("qwen3", 12, Work(), 0.0, 0.5, routing=True),
     "held-out": Case(
         "qwen3",
-        "at contexts, in a VRAM and on a share to which the planner's model was not fitted",
+        "at other contexts, in less VRAM and on a share",
         Work((1024, 12_288)),
         (
             Ours(),
+            Ours("strata-compile in 16 GiB", {"reserves": ["unused=8GiB"]}),
             Ours("strata-compile in 8 GiB", {"reserves": ["unused=16GiB"]}),
             Ours("strata-compile on 44 SMs", environment={"STRATA_SHARE_CARD": "44,88"}),
         ),

@@ -3,13 +3,11 @@ the rates of the link and the CPU together. All of these are measured in one run
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import astuple, dataclass, replace
 
 import numpy as np
-from cuda.bindings import driver as cu
 
 from benchmarks.misses import link_ceiling
 from benchmarks.resident import TableError
@@ -24,12 +22,10 @@ from strata_compile.formats.models.source import open_weights
 from strata_compile.runtime.cpu.experts.pool import CpuPool
 from strata_compile.runtime.cpu.host import default_threads, threads_beside_caller
 from strata_compile.runtime.cuda.device.cards import visible_cards
-from strata_compile.runtime.cuda.device.context import Context
-from strata_compile.runtime.cuda.device.stream import Stream
+from strata_compile.runtime.cuda.transfers.link_timing import beside_copies
 
 _CASES = ("qwen3-12gib", "flash-next-12gib")
 _DESKTOP_THREADS, _ROUNDS, _CPU_PASSES = 6, 3, 3
-_COPY_BYTES = 512 << 20  # more than a processor's caches hold
 _HEADER = (
     "| model | CPU threads | hit rate | missed MB | link GB/s | CPU GB/s | both at once | all resident, ms "
     "| floor, ms | ms | over the floor | tokens a second |\n|---|" + "--:|" * 11
@@ -95,30 +91,16 @@ class MissingSide(OurSide):
             cpu = max(cpu_pass() for _ in range(1 + _CPU_PASSES))  # the first maps the pages
             if self._experts.backend != "cuda":
                 return Rates(0, cpu, cpu)
-            return Rates(
-                link_ceiling(),
-                cpu,
-                _beside_copies(lambda: statistics.harmonic_mean([cpu_pass() for _ in range(_CPU_PASSES)])),
+            at_once = beside_copies(
+                visible_cards()[0], lambda: statistics.harmonic_mean([cpu_pass() for _ in range(_CPU_PASSES)])
             )
+            return Rates(link_ceiling(), cpu, sum(at_once))
 
     def _feed(self, tokens: Sequence[int]) -> float:
         began = time.perf_counter()
         for token in tokens:
             self.choice_after(token)
         return time.perf_counter() - began
-
-
-def _beside_copies(cpu_pass: Callable[[], float]) -> float:
-    """Its rate plus that of copies from pinned memory which go on meanwhile."""
-    with closing(Context(visible_cards()[0])) as context, ThreadPoolExecutor(1) as thread:
-        stream, copies = Stream(context, context.stream(), None, {}), 0
-        target, source = context.allocate(_COPY_BYTES), context.allocate_host(_COPY_BYTES)
-        began, computing = time.perf_counter(), thread.submit(cpu_pass)
-        while not computing.done():
-            stream.do(cu.cuMemcpyHtoDAsync, target, source, _COPY_BYTES)
-            stream.wait()
-            copies += 1
-        return computing.result() + copies * _COPY_BYTES / (time.perf_counter() - began)
 
 
 def report(options: Options) -> Iterator[str]:

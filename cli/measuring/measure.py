@@ -29,7 +29,7 @@ from strata_compile.runtime.cuda.device.cards import visible_cards
 from strata_compile.runtime.cuda.device.context import Context
 from strata_compile.runtime.cuda.device.driver import call
 from strata_compile.runtime.cuda.device.stream import Stream
-from strata_compile.runtime.cuda.transfers.link_timing import WINDOW, time_pair
+from strata_compile.runtime.cuda.transfers.link_timing import WINDOW, beside_copies, time_pair
 from strata_compile.runtime.diagnostics.timing import LayerGraph
 from strata_compile.runtime.experts import LoadedExperts
 from strata_compile.runtime.loading import start
@@ -42,6 +42,7 @@ _FEW = replace(_SMALL, experts=_TOP_K)
 _PROMPTED, _PROMPT_TOKENS = geometry(2048, 768, _TOP_K, _TYPES, 128), 2048  # a layer of Qwen3-30B
 _BEYOND_L3 = replace(_LARGE, experts=128)
 _RUNS, _PROMPT_CALLS = 7, 4
+_LEAST_CPU_PART = 0.25  # of its rate, where the link alone nearly fills the memory's
 _SENSELESS = "Its timings make no sense, so something else may be using it."
 
 
@@ -70,7 +71,10 @@ def measure(machine: Machine) -> Machine:
                 hop_us = _layer_us(experts) - _predicted_us(_SMALL, [replace(primary, hop_us=0), peer])
             reaches = tuple(receiver for sender, receiver in direct if sender == position)
             gpus[position] = replace(gpu, hop_us=_tenths(hop_us), peer_access=reaches)
-    host = replace(machine.host, bandwidth_bytes_per_s=_cpu_rate()) if measured else machine.host
+    host = machine.host
+    if measured:
+        fastest = max(measured.values(), key=lambda gpu: gpu.link_bytes_per_s)
+        host = replace(host, bandwidth_bytes_per_s=_cpu_rate(fastest))
     return Machine(host, tuple(gpus.values()))
 
 
@@ -114,17 +118,24 @@ def _matrix_rate(gpu: Gpu) -> int:
     return max(int(float(f"{ops_per_s:.3g}")), LEAST_OPS_PER_S)
 
 
-def _cpu_rate() -> int:
-    """Two experts at a time, as misses come, on the threads that the cuda back end gives the pool."""
-    model, seconds = _BEYOND_L3, []
+def _cpu_rate(gpu: Gpu) -> int:
+    """What the CPU adds to that card's link. Both read the host's memory, so each slows the other."""
+    model, card = _BEYOND_L3, next(card for card in visible_cards() if card.uuid == gpu.uuid)
     x = np.random.default_rng(0).standard_normal((1, model.hidden), np.float32)
-    with closing(CpuPool(RandomWeights(model, apart=True), threads_beside_caller())) as pool:
+
+    def bytes_per_s() -> float:
+        """Two experts at a time, as misses come, on the threads that the cuda back end gives the pool."""
+        seconds = []
         for first in list(range(0, model.experts, 2)) * 3:
             ids = np.array([[first, first + 1] + [-1] * (_TOP_K - 2)], np.int32)
             begun = time.perf_counter()
             pool.compute(0, x, ids)
             seconds.append(time.perf_counter() - begun)
-    return _rate(2 * model.layers[0].blob_bytes, float(np.median(seconds)) * 1e6)
+        return 2 * model.layers[0].blob_bytes / float(np.median(seconds))
+
+    with closing(CpuPool(RandomWeights(model, apart=True), threads_beside_caller())) as pool:
+        cpu, link = beside_copies(card, bytes_per_s)
+    return _rate(int(max(cpu - max(gpu.link_bytes_per_s - link, 0), _LEAST_CPU_PART * cpu)), 1e6)
 
 
 def _direct_pairs(gpus: dict[int, Gpu]) -> list[tuple[int, int]]:

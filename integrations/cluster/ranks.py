@@ -1,5 +1,6 @@
 """The processes of a cluster, on torch.distributed. Every wait for another has a deadline."""
 
+import ctypes
 import json
 import math
 import os
@@ -29,6 +30,8 @@ _TORCHRUN_SECONDS = 60  # to meet. It starts no rank before it has heard from al
 _FIELD_BYTES = 64
 _SIZE_BYTES, _HEAD_BYTES = 8, 1016  # a message's first piece, the *frame*, has its size and its start
 _NCCL_PIECE_BYTES = 16 << 20
+_POLLING_S = 0.01  # after a longer wait, waking up adds little
+_UNWRITTEN = 0xFFFFFFFF  # neither a frame's size nor a number
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Ranks:
             raise InputError(f"{_TRANSPORT} is {self._transport!r}. Set it to gloo or nccl, or unset it.")
         if self._transport == "nccl" and not dist.is_nccl_available():
             raise InputError(f"torch {torch.__version__} has no NCCL. Set {_TRANSPORT} to gloo.")
-        self._wire = torch.device("cpu")
+        self._wire, self._polls = torch.device("cpu"), False
         self._group: Any = None  # for values
         self._messages: Any = None
         self._frame = bytearray(_SIZE_BYTES + _HEAD_BYTES)
@@ -91,6 +94,7 @@ class Ranks:
             os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # else a deadline aborts the process
             torch.cuda.set_device(device)
             self._wire = device
+        self._polls = device.type == "cuda"  # on the CPU that would take a core from a rank beside this one
         least = torch.tensor(chunk_tokens)
         with self._waiting_for(None, _START):
             dist.all_reduce(least, dist.ReduceOp.MIN)
@@ -109,7 +113,7 @@ class Ranks:
             self._transfer(self._messages.send, rest, rank)
 
     def listen(self, rank: int) -> bytearray:
-        self._transfer(self._messages.recv, self._frame_tensor, rank)
+        self._transfer(self._messages.recv, self._frame_tensor, rank, polls=self._polls)
         size_bytes = int.from_bytes(self._frame[:_SIZE_BYTES], "little")
         message = self._frame[_SIZE_BYTES : _SIZE_BYTES + size_bytes]
         if size_bytes > _HEAD_BYTES:
@@ -129,7 +133,7 @@ class Ranks:
     def receive_values(self, values: NDArray[np.uint8]) -> None:
         """From the rank before."""
         if self._transport == "gloo":
-            self._transfer(self._group.recv, torch.from_numpy(values), self.part.rank - 1)
+            self._transfer(self._group.recv, torch.from_numpy(values), self.part.rank - 1, polls=self._polls)
             return
         for piece in torch.from_numpy(values).split(_NCCL_PIECE_BYTES):  # type: ignore[no-untyped-call]
             piece.copy_(self.receive(piece.shape, torch.uint8))
@@ -161,11 +165,21 @@ class Ranks:
             dist.all_gather(gathered, fields)
         return [[bytes(row).decode().strip() for row in each.tolist()] for each in gathered]
 
-    def _transfer(self, begin: Callable[..., Any], tensor: torch.Tensor, rank: int) -> None:
-        """As `_waiting_for`, which takes too long for what every token does."""
-        start = time.monotonic()
+    def _transfer(
+        self, begin: Callable[..., Any], tensor: torch.Tensor, rank: int, *, polls: bool = False
+    ) -> None:
+        """As `_waiting_for`, which takes too long for what every token does.
+
+        A receiver that `polls` stays awake until the first bytes are there, since waking can take 100 µs.
+        """
+        start, word, first = time.monotonic(), ctypes.c_uint32(_UNWRITTEN), tensor.data_ptr()
+        if polls:
+            ctypes.memmove(first, ctypes.byref(word), ctypes.sizeof(word))
         try:
-            begin([tensor], rank, 0).wait()
+            transfer = begin([tensor], rank, 0)
+            while polls and word.value == _UNWRITTEN and time.monotonic() < start + _POLLING_S:
+                ctypes.memmove(ctypes.byref(word), first, ctypes.sizeof(word))  # which lets other threads run
+            transfer.wait()
         except RuntimeError as error:
             raise self._loss(error, start, rank, _STEP) from error
 

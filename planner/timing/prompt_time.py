@@ -36,7 +36,7 @@ _TILE_WASTE_PAIRS = 20  # an expert's last tile is part empty, and its weights a
 _LAUNCH_US = 40  # for each of a step's kernels in decode: here they are several, and each has a ragged end
 _EXPERT_LAUNCHES = 2.5  # a layer's experts, counted likewise
 _DENSE_GAIN = 1.15  # over the experts' rate, which `probe` measures: no rows are gathered or scattered
-_UNHIDDEN = 0.55  # of the shorter of streaming and computing, since the fill takes multiprocessors too
+_UNHIDDEN = 0.25  # of the shorter of streaming and computing, since the fill takes multiprocessors too
 _CPU_OPS_PER_S = 2 * 10**12  # nominal: eight cores
 _US = 1e6
 

@@ -63,6 +63,7 @@ def transport_us(monkeypatch):
     monkeypatch.setattr(measuring._layer_us, "__defaults__", (8, 2))
     monkeypatch.setattr(measuring, "WINDOW", 4000)
     monkeypatch.setattr(link_timing, "_RUNS", 1)
+    monkeypatch.setattr(link_timing, "_HOST_BYTES", 4096)
     replay, time_transport, times = LayerGraph.run, link_timing._time, {"peer store": 5.0}
 
     def modelled_replay(graph, ids):
@@ -89,6 +90,13 @@ def test_probe_writes_the_constants_that_explain_the_times(stand_in, monkeypatch
     first, second = read_machine(tmp_path / "machine.toml").gpus
     assert first == replace(first, **TRUE, hop_us=HOP_US, peer_access=())
     assert second == replace(second, **TRUE, hop_us=HOP_US, peer_access=(0,))
+
+
+@pytest.mark.parametrize(("link", "added"), [(6e8, 8e8), (4e8, 7e8), (0, 3e8)])
+def test_the_cpu_is_charged_with_what_the_link_loses_beside_it(stand_in, monkeypatch, link, added):
+    stand_in(devices_for(GPUS[0]))
+    monkeypatch.setattr(measuring, "beside_copies", lambda _card, _work: (8e8, link))
+    assert measure(machine_of(GPUS[0])).host.bandwidth_bytes_per_s == added
 
 
 def test_peer_access_is_vouched_for_only_where_both_its_transports_are_right(stand_in):

@@ -7,18 +7,22 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+import numpy as np
 import pytest
+import torch.distributed as dist
 
 from strata_compile.cli.build import compile_into
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.manifest_file import read_manifest
+from strata_compile.formats.plans.cluster import Part
 from strata_compile.integrations import load_model
-from strata_compile.integrations.cluster.ranks import check_agreement
+from strata_compile.integrations.cluster.ranks import Ranks, check_agreement
 from support.answers import Talker
 from support.artifacts import build_for
 from support.clusters import build_cluster
@@ -327,6 +331,28 @@ def test_a_refused_rank_leaves_no_thread_that_could_abort_its_exit(pair, start):
 def test_ranks_that_disagree_are_named(pair, second, message):
     with pytest.raises(InputError, match=message):
         check_agreement(read_manifest(pair / "a").part, [["model", "1", "gloo", "a"], second])
+
+
+def test_ranks_that_poll_get_all_bytes_even_those_that_look_unwritten(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, sent = dist.HashStore(), [np.full(4096, byte, np.uint8) for byte in (0xFF, 0, 7)]
+
+    def run_rank(rank):
+        ranks, got = Ranks(Part("build", ("a", "b"), rank, rank, rank + 1)), []
+        ranks._group = ranks._messages = dist.ProcessGroupGloo(store, rank, 2)
+        ranks._polls = True
+        for values in sent:
+            if rank:
+                ranks.receive_values(received := np.ones_like(values))
+                ranks.tell(0, received.tobytes())
+            else:
+                ranks.send_values(values)
+                got.append(ranks.listen(1))
+        return got, ranks
+
+    with ThreadPoolExecutor(2) as threads:
+        (echoed, _), _ = threads.map(run_rank, range(2))
+    assert echoed == [values.tobytes() for values in sent]
 
 
 def test_a_part_is_no_whole_model(pair):

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from ctypes import c_uint64
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,8 @@ from cuda.bindings import driver as cu
 
 from strata_compile.formats.errors import StrataError
 from strata_compile.formats.kernels.launch import LaunchTable
+from strata_compile.runtime.cuda.device.cards import VisibleCard
+from strata_compile.runtime.cuda.device.context import Context
 from strata_compile.runtime.cuda.device.stream import Stream
 from strata_compile.runtime.cuda.record import pinned_array
 from strata_compile.runtime.cuda.transfers.connect import (
@@ -27,6 +30,7 @@ CHUNK = 2048 * 40_960  # and for 2,048 of a prompt
 BASELINE = "host, memcpy down and up"
 _RUNS = 7
 _HOST_BYTES = 32 << 20
+_BEYOND_L3 = 8  # times as many
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,19 @@ def time_host_link(stream: Stream, launches: LaunchTable) -> HostLinkTiming:
         down_s = np.median([_seconds(down, stream) for _ in range(_RUNS)])
         wrong = int(np.count_nonzero(pinned != sent))
     return HostLinkTiming(int(_HOST_BYTES / up_s), int(_HOST_BYTES / down_s), wrong)
+
+
+def beside_copies(card: VisibleCard, work: Callable[[], float]) -> tuple[float, float]:
+    """The work's result, and the bytes a second of copies to the card that go on meanwhile."""
+    with closing(Context(card)) as context, ThreadPoolExecutor(1) as thread:
+        stream, copies = Stream(context, context.stream(), None, {}), 0
+        target, source = context.allocate(_HOST_BYTES), context.allocate_host(_BEYOND_L3 * _HOST_BYTES)
+        begun, working = time.perf_counter(), thread.submit(work)
+        while not (copies and working.done()):
+            stream.do(cu.cuMemcpyHtoDAsync, target, source + copies % _BEYOND_L3 * _HOST_BYTES, _HOST_BYTES)
+            stream.wait()
+            copies += 1
+        return working.result(), copies * _HOST_BYTES / (time.perf_counter() - begun)
 
 
 def time_pair(
