@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, takewhile
 from types import MappingProxyType
 
 from strata_compile.engine.escaping import Escaper, new_tag
@@ -150,11 +151,23 @@ def _arrangements(turns: list[_Turn]) -> Iterator[list[_Turn]]:
     yield turns
     if any(turn.get("role") == "developer" for turn in turns):
         yield [turn | {"role": "system"} if turn.get("role") in _INSTRUCTING else turn for turn in turns]
-    merged = "\n\n".join(_words(turn) for turn in turns if turn.get("role") in _INSTRUCTING)
-    others = [turn for turn in turns if turn.get("role") not in _INSTRUCTING]
-    yield [{"role": "system", "content": merged}, *others]
-    if others and others[0].get("role") == "user":
-        yield [others[0] | {"content": f"{merged}\n\n{_words(others[0])}"}, *others[1:]]
+    for each in (_late_ones_as_the_users(turns), turns):
+        merged = "\n\n".join(instructions := [_words(t) for t in each if t.get("role") in _INSTRUCTING])
+        others = [turn for turn in each if turn.get("role") not in _INSTRUCTING]
+        yield [{"role": "system", "content": merged}, *others] if instructions else others
+        if instructions and others and others[0].get("role") == "user":
+            yield [others[0] | {"content": f"{merged}\n\n{_words(others[0])}"}, *others[1:]]
+
+
+def _late_ones_as_the_users(turns: list[_Turn]) -> list[_Turn]:
+    """An instruction that moved to the start would have the whole conversation read again."""
+    kept = list(takewhile(lambda turn: turn.get("role") in _INSTRUCTING, turns))
+    for is_users, group in groupby(turns[len(kept) :], lambda t: t.get("role") in ("user", *_INSTRUCTING)):
+        run = list(group)
+        if is_users and any(turn.get("role") in _INSTRUCTING for turn in run):
+            run = [{"role": "user", "content": "\n\n".join(map(_words, run))}]
+        kept += run
+    return kept
 
 
 def _reasoning_field(source: str) -> str:

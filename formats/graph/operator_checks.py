@@ -143,6 +143,8 @@ def _linear(linear: Linear, out: int, x: int) -> Faults:
 
 
 def _map(map_: Map, out: int, *widths: int) -> Faults:
+    if map_.function not in _INPUTS:
+        yield f"has the function {map_.function!r:.20}, and kernels have {', '.join(_INPUTS)}"
     if len(widths) != _INPUTS.get(map_.function):
         yield f"has {len(widths)} inputs for {map_.function!r:.20}"
     yield from _wide(widths[:1] if map_.function == "multiply" and widths[1] == 1 else widths, out)

@@ -96,14 +96,30 @@ def test_the_assistants_last_message_is_continued(tokenizer, end, last, text, ph
     [
         ("false", "", "[system]A;[developer]B;[user]u;[system]C;"),
         ("m.role == 'developer'", "", "[system]A;[system]B;[user]u;[system]C;"),
-        ("m.role != 'user' and not loop.first", "", "[system]A\n\nB\n\nC;[user]u;"),
-        ("m.role != 'user' and not loop.first", "{{ raise_exception('') }}", "[system]A\n\nB\n\nC;[user]u;"),
-        ("m.role != 'user'", "{{ raise_exception('') }}", "[user]A\n\nB\n\nC\n\nu;"),
+        ("m.role != 'user' and not loop.first", "", "[system]A\n\nB;[user]u\n\nC;"),
+        ("m.role != 'user' and not loop.first", "{{ raise_exception('') }}", "[system]A\n\nB;[user]u\n\nC;"),
+        ("m.role != 'user'", "{{ raise_exception('') }}", "[user]A\n\nB\n\nu\n\nC;"),
     ],
 )
 def test_no_instruction_is_refused_or_lost(tokenizer, unwanted, then, text):
     picky = with_template(tokenizer, f"{{% if {unwanted} %}}{then}{{% else %}}{PLAIN}{{% endif %}}")
     assert encoded(picky, chat("system:A", "developer:B", "user:u", "system:C"))[0] == f"{text}[assistant]"
+
+
+@pytest.mark.parametrize("start", [(), ("system:A",)])
+def test_a_late_instruction_leaves_the_conversation_before_it_as_it_was(tokenizer, start):
+    picky = with_template(tokenizer, f"{{% if m.role != 'system' or loop.first %}}{PLAIN}{{% endif %}}")
+    before = encoded(picky, chat(*start, "user:u"))[0]
+    after = encoded(picky, chat(*start, "user:u", "assistant:a", "system:B", "user:v"))[0]
+    assert after == f"{before}a;[user]B\n\nv;[assistant]"
+
+
+def test_a_late_instruction_goes_to_the_start_where_no_user_may_speak(tokenizer):
+    picky = with_template(
+        tokenizer, f"{{% if m.role == 'assistant' or loop.index < 3 %}}{PLAIN}{{% endif %}}"
+    )
+    text = encoded(picky, chat("system:A", "user:u", "assistant:a", "system:B"))[0]
+    assert text == "[system]A\n\nB;[user]u;[assistant]a"
 
 
 @pytest.mark.parametrize("raw", [False, True])

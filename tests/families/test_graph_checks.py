@@ -71,6 +71,7 @@ FAULTS = {
     "delta .* a convolution of 0 taps": changed(op.Delta, taps=op.Weight("taps", "F32", (255,))),
     r"delta .* rate of shape \[5\]": changed(op.Delta, rate=op.Weight("rate", "F32", (5,))),
     "delta .* an epsilon of -1": changed(op.Delta, epsilon=-1.0),
+    "function 'soft_cap', and kernels have": changed(op.Map, function="soft_cap"),
     "1 inputs for 'add'": changed(op.Map, function="add"),
     "a constant of 1.5": changed(op.Map, function="silu"),
     "its ids from no router": changed(op.RoutedExperts, ids=first(op.Route).out, weights=first(op.Route).ids),
