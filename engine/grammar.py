@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 _MOST_CAUSE_CHARACTERS = 400
 _REMEMBERED_TEXTS = 1024
+# Sets of tokens that a mask may take whole. With llguidance's own, a JSON string within ten characters of
+# its `maxLength` walks the whole vocabulary. With Qwen's, these save a third of such a schema's masks' time.
+_SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 7, 10, 16, 30, ""))]
 # llguidance recurses along a schema's references, by up to 16 KiB a key. A full stack would end the process.
 MOST_SCHEMA_KEYS, _STACK_BYTES = 10_000, 255 * 2**20
 _stack_size_lock = threading.Lock()
@@ -115,15 +118,14 @@ def _view_of(tokenizer: Tokenizer, vocabulary: int) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
 
     stops = sorted(token for token in tokenizer.stop_tokens if token < vocabulary)
-    definition = tokenizer.codec.as_json()
-    if not (stops and definition):
-        lacking = "a tokenizer.json" if stops else "a stop token"
-        raise GrammarError(f"A schema or grammar cannot be enforced, since the model lacks {lacking}.")
+    if not stops:
+        raise GrammarError("A schema or grammar cannot be enforced, since the model lacks a stop token.")
+    definition = tokenizer.codec.pipeline.to_str()
     try:
         spelling = _Spelling(tokenizer, LLTokenizer(definition, eos_token=stops[0], slices=[]), vocabulary)
     except ValueError as error:
         raise GrammarError(f"A schema or grammar cannot be enforced with this tokenizer: {error}") from error
-    return LLTokenizer(TokenizerWrapper(spelling), eos_token=stops)
+    return LLTokenizer(TokenizerWrapper(spelling), eos_token=stops, slices=_SLICES)
 
 
 class _Spelling:

@@ -101,7 +101,7 @@ class _Characters:
 
     def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
         """Decoding depends on the text `before`, of which one whole character is enough."""
-        self._pipeline, self._decode = tokenizer.pipeline, tokenizer.decode
+        self._pipeline, self._decode = tokenizer.codec.pipeline, tokenizer.decode
         ends = (before[-count:] for count in range(1, len(before) + 1))
         self._stream = DecodeStream(next((end for end in ends if "\ufffd" not in self._decode(end)), []))
         self._held: list[int] = []

@@ -50,6 +50,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", sweep)
     if getattr(config.option, "numprocesses", None):  # the workers inherit these, and leave each other cores
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ.setdefault("STRATA_CPU_THREADS", "2")
 
 

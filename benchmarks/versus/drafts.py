@@ -102,10 +102,15 @@ def _simulated(vocabulary: int, pairs: Mapping[str, Sequence[Worker]], count: in
         ]
         if free[0].hit_rate == 1:  # the CPU's share has other bits
             _require_same(*free)
-        without = [plain.call("forced", "off", each, _PROMPT_TOKENS, 0) for each in (warm_up, *texts)][1:]
-        drafting.call("forced", "mtp", warm_up, _PROMPT_TOKENS, _ACCEPTANCES[0])
+        sides = (plain, "off"), (drafting, "mtp")
+        for worker, source in sides:
+            worker.call("forced", source, warm_up, _PROMPT_TOKENS, _ACCEPTANCES[0])
         for acceptance in _ACCEPTANCES:
-            runs = [drafting.call("forced", "mtp", each, _PROMPT_TOKENS, acceptance) for each in texts]
+            turns = (
+                [worker.call("forced", source, each, _PROMPT_TOKENS, acceptance) for worker, source in sides]
+                for each in texts
+            )
+            without, runs = zip(*turns, strict=True)
             _require_same(without[0], runs[0])
             yield f"| {name} | {acceptance} | {_figures(without, runs)}"
 

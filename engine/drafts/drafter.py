@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from strata_compile.engine.drafts.guesses import Guesses
+from strata_compile.engine.drafts.guesses import Acceptance, Guesses
 from strata_compile.engine.drafts.pace import Pace
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
@@ -22,9 +22,10 @@ class Drafter:
         )
         self.is_on = self._looks_up or self._uses_layer
         self.paces = {count: Pace(count) for count in range(1, WINDOW_TOKENS + 1)}  # by sequences
+        self._of_layer = Acceptance()
 
     def guesses(self, tokens: list[int]) -> Guesses | None:
-        return Guesses(tokens, looks_up=self._looks_up) if self.is_on else None
+        return Guesses(tokens, self._of_layer, looks_up=self._looks_up) if self.is_on else None
 
     def choose(self, answers: Sequence[Guesses], wanted: Sequence[int]) -> tuple[list[list[int]], int]:
         """Each answer's drafts, and how many more the draft layer is to make for each. `wanted` is how

@@ -15,7 +15,7 @@ _LAYER_CHANCE = 0.7
 _GUESSED_TRIES, _REMEMBERED_TRIES = 4, 32
 
 
-class _Record:
+class Acceptance:
     """How often some kind of draft has lately been right."""
 
     def __init__(self) -> None:
@@ -32,12 +32,14 @@ class _Record:
 class Guesses:
     """Both sources learn from every token, also from one that no pass has tried their draft for."""
 
-    def __init__(self, tokens: list[int], *, looks_up: bool) -> None:
-        """`tokens` is the prompt, and grows with the answer."""
+    def __init__(self, tokens: list[int], of_layer: Acceptance, *, looks_up: bool) -> None:
+        """`tokens` is the prompt, and grows with the answer. `of_layer` is shared by all answers, so that
+        each starts from how good the draft layer has been."""
+        self._of_layer, self._layer_guess = of_layer, of_layer.chance(_LAYER_CHANCE)
         self._tokens, self._lookup = tokens, PromptLookup(tokens) if looks_up else None
-        self._by_match = [_Record() for _ in _LOOKUP_CHANCES]
+        self._by_match = [Acceptance() for _ in _LOOKUP_CHANCES]
         self._match_chances = list(_LOOKUP_CHANCES)
-        self._by_depth = [_Record() for _ in range(MOST_DRAFTS)]
+        self._by_depth = [Acceptance() for _ in range(MOST_DRAFTS)]
         self._layer_drafts, self._depth = list[int](), 0
 
     @property
@@ -50,6 +52,8 @@ class Guesses:
         if self._layer_drafts:
             is_right = self._layer_drafts.pop(0) == token
             self._by_depth[self._depth].note(is_right)
+            if not self._depth:
+                self._of_layer.note(is_right)
             self._depth += 1
             if not is_right:
                 self._layer_drafts.clear()
@@ -76,7 +80,9 @@ class Guesses:
 
     def layer_chances(self) -> list[float]:
         """Each depth starts from the chance of the one before."""
-        each = accumulate(self._by_depth, lambda guess, record: record.chance(guess), initial=_LAYER_CHANCE)
+        each = accumulate(
+            self._by_depth, lambda guess, record: record.chance(guess), initial=self._layer_guess
+        )
         next(each)
         return list(accumulate(each, mul))
 

@@ -81,11 +81,10 @@ class Tokens:
         from llguidance import LLTokenizer
 
         decode, added = self._tokenizer.decode, set(self._tokenizer.added_tokens.values())
-        definition = self._tokenizer.codec.as_json()
-        table = LLTokenizer(definition, eos_token=0, slices=[]) if definition else None
+        table = LLTokenizer(self._tokenizer.codec.pipeline.to_str(), eos_token=0, slices=[])
 
         def bytes_of(token: int) -> bytes:
-            if table and token < table.vocab_size and token not in added:
+            if token < table.vocab_size and token not in added:
                 return table.decode_bytes([token])
             return decode([token]).encode()
 

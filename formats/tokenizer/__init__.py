@@ -2,10 +2,9 @@
 
 from strata_compile.formats.tokenizer.opening import open_tokenizer
 from strata_compile.formats.tokenizer.tokenizer import (
-    Codec,
     NoTokenizerJsonError,
     Tokenizer,
     UnknownTokenizerError,
 )
 
-__all__ = ["Codec", "NoTokenizerJsonError", "Tokenizer", "UnknownTokenizerError", "open_tokenizer"]
+__all__ = ["NoTokenizerJsonError", "Tokenizer", "UnknownTokenizerError", "open_tokenizer"]

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import Protocol
 
 import tokenizers
 
@@ -33,23 +32,9 @@ class UnknownTokenizerError(InputError):
     """A GGUF names a kind of tokenizer, or a pre-tokenizer, whose rules are not known."""
 
 
-class Codec(Protocol):
-    """Between text and ids. Several threads may call it at once."""
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    def encode_plain(self, text: str, markers: frozenset[str]) -> list[int]:
-        """As text that follows an added token, and without looking for `markers` in it."""
-
-    def decode(self, ids: Sequence[int]) -> str: ...
-
-    def as_json(self) -> str | None:
-        """As a tokenizer.json, if it can be one."""
-
-
 @dataclass(frozen=True)
 class Tokenizer:
-    codec: Codec
+    codec: "Codec"
     added_tokens: Mapping[str, int]  # those at which text is cut before anything is merged
     control_tokens: frozenset[int]  # the added tokens that a reader is not shown
     named_tokens: Mapping[str, str]  # by the names that chat templates use, such as bos_token
@@ -80,18 +65,6 @@ class Tokenizer:
         """Control tokens are spelled out. An id that only pads the vocabulary has no text."""
         return self.codec.decode(ids)
 
-    @cached_property
-    def pipeline(self) -> tokenizers.Tokenizer:
-        """What a `DecodeStream` steps with."""
-        if isinstance(self.codec, PipelineCodec):
-            return self.codec.pipeline
-        if (definition := self.codec.as_json()) is None:
-            raise InputError(
-                "This model's tokenizer is written in Python, and cannot decode a token at a time.\n"
-                "Add a tokenizer.json to its folder."
-            )
-        return tokenizers.Tokenizer.from_str(definition)
-
     @property
     def chat_template(self) -> str | None:
         return self.chat_templates.get(DEFAULT_TEMPLATE)
@@ -120,7 +93,7 @@ def from_pipeline(
     added = pipeline.get_added_tokens_decoder()
     named = set(named_tokens.values())
     return Tokenizer(
-        PipelineCodec(pipeline),
+        Codec(pipeline),
         {entry.content: token for token, entry in added.items()},
         frozenset(token for token, entry in added.items() if entry.special or entry.content in named),
         named_tokens,
@@ -131,7 +104,9 @@ def from_pipeline(
 
 
 @dataclass(frozen=True)
-class PipelineCodec:
+class Codec:
+    """Between text and ids. Several threads may call it at once."""
+
     pipeline: tokenizers.Tokenizer
     _plain: dict[frozenset[str], tuple[tokenizers.Tokenizer, _Ids]] = field(default_factory=dict)
 
@@ -141,6 +116,7 @@ class PipelineCodec:
         return list(encoding.ids)
 
     def encode_plain(self, text: str, markers: frozenset[str]) -> list[int]:
+        """As text that follows an added token, and without looking for `markers` in it."""
         if markers not in self._plain:
             self._plain[markers] = self._without(markers)
         plain, ours = self._plain[markers]
@@ -161,11 +137,7 @@ class PipelineCodec:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.pipeline.decode(list(ids), skip_special_tokens=False))
 
-    def as_json(self) -> str:
-        return str(self.pipeline.to_str())
 
-
-# A marker is an added token that gives a conversation its structure, and so must not come from a message.
 def is_marker(token: str, templates: Iterable[str]) -> bool:
     """Of a token that its file does not call special. `<tool_call>` is one, and a run of spaces is not."""
     if len(token) > 2 and re.search(r"[^\w\s]", token) and any(token in source for source in templates):

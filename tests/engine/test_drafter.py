@@ -66,3 +66,14 @@ def speed_up(acceptance, row_cost, tokens=3000):
 def test_the_window_finds_the_length_that_pays_down_to_none(acceptance, row_cost):
     found, best = speed_up(acceptance, row_cost)
     assert found > 0.9 * best
+
+
+@pytest.mark.parametrize(("draft", "least", "most"), [(0, 0.9, 1), (1, 0, 0.1)])
+def test_an_answer_starts_from_how_good_the_draft_layer_was_before(draft, least, most):
+    drafter = Drafter("mtp", has_layer=True)
+    earlier = drafter.guesses(text := [0])
+    for _ in range(100):
+        earlier.take_from_layer([draft])
+        text.append(0)
+        earlier.advance()
+    assert least < drafter.guesses([0]).layer_chances()[0] < most

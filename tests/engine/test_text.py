@@ -1,11 +1,9 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from gguf import TokenType
 
 from strata_compile.engine.text import TextStream
-from strata_compile.formats.errors import InputError
 from support.vocabularies import byte_level_keys, sentencepiece_keys, tokenizer_of
 
 
@@ -57,12 +55,9 @@ def test_a_continuation_keeps_its_first_space(prompt):
 )
 def test_bytes_that_make_no_character_are_marked_and_lose_no_text(tokens, shown):
     tokenizer = tokenizer_of(sentencepiece_keys())
-    assert parts(TextStream(tokenizer, [], False), map(tokenizer.pipeline.token_to_id, tokens))[1] == shown
-
-
-def test_a_tokenizer_without_a_pipeline_is_refused(tokenizer):
-    with pytest.raises(InputError, match=r"Add a tokenizer\.json"):
-        TextStream(replace(tokenizer, codec=SimpleNamespace(as_json=lambda: None)), [], False)
+    assert (
+        parts(TextStream(tokenizer, [], False), map(tokenizer.codec.pipeline.token_to_id, tokens))[1] == shown
+    )
 
 
 def test_only_the_final_channel_is_the_answer(tokenizer):

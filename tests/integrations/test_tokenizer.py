@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 from strata_compile.engine.chat import encode_chat, render_chat
 from strata_compile.engine.text import TextStream
@@ -55,6 +55,11 @@ def test_a_checkpoint_without_tokenizer_json_reads_through_transformers(checkpoi
     tokenizer = open_any_tokenizer(str(older))
     assert_same(tokenizer, AutoTokenizer.from_pretrained(checkpoint))
     assert tokenizer.stop_tokens == {2, 7}
+
+
+def test_a_tokenizer_that_is_only_python_code_is_refused():
+    with pytest.raises(InputError, match=r"Add a tokenizer\.json"):
+        adapted(ByT5Tokenizer())
 
 
 @pytest.mark.real_model

@@ -60,12 +60,13 @@ def speed(*gpus, model=MODEL, host=None, **options):
 @pytest.mark.parametrize(
     ("name", "gib", "decodes", "prompts"),
     [
-        ("qwen3", 140, {296: 806.4, 4140: 730.4, 32_812: 486.8}, {4096: 26_182, 32_768: 14_314}),
-        ("qwen3", 12, {296: 284}, {4096: 15_103}),
+        ("qwen3", 140, {296: 840.3, 4140: 715.0, 32_812: 479.2}, {4096: 25_747, 32_768: 14_054}),
+        ("qwen3", 12, {296: 330.6, 4140: 304.1}, {4096: 20_650}),
         ("qwen36", 140, {296: 684.7}, {4096: 27_894}),
         ("gpt_oss", 140, {296: 762.8, 4140: 730.5}, {4096: 32_007}),
         ("flash_next_mixed", 140, {296: 337.4, 32_812: 296.6}, {4096: 11_511, 32_768: 11_401}),
-        ("flash_next_mixed", 12, {296: 151}, {16_384: 8109}),
+        ("flash_next_mixed", 12, {296: 161.9, 16_428: 162.0}, {16_384: 10_906}),
+        ("flash_next_mixed", 24, {296: 234.7, 16_428: 226.8}, {16_384: 11_910}),
         ("gemma4", 140, {296: 566.1, 4140: 528.5}, {4096: 24_685}),
         ("glm_flash", 140, {296: 496.7, 4140: 407.6}, {4096: 14_672}),
         ("glm5", 140, {296: 1533, 4140: 1378}, {4096: 57_698}),
@@ -79,7 +80,7 @@ def speed(*gpus, model=MODEL, host=None, **options):
 def test_an_h200_is_within_a_fifth_once_probed_and_within_the_range_before(
     generated, name, gib, decodes, prompts
 ):
-    for gpu, host in ((PROBED, Host(bandwidth_bytes_per_s=60 * 10**9)), (NOMINAL, Host())):
+    for gpu, host in ((PROBED, Host(bandwidth_bytes_per_s=69 * 10**9)), (NOMINAL, Host())):
         machine = Machine(host, (replace(gpu, memory_bytes=gib * GIB),))
         manifest = plan(generated(name), machine, options=PlanOptions(context=max(prompts) + 256))
         pairs = [(predict_speed(manifest, context=n).decode, each) for n, each in decodes.items()]
