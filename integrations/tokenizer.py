@@ -27,7 +27,7 @@ def adapted(
     """An answer ends at `ends`, and at the tokenizer's EOS."""
     if (pipeline := getattr(theirs, "backend_tokenizer", None)) is None:
         raise InputError(
-            f"The tokenizer of {theirs.name_or_path} is only Python code.\nAdd a tokenizer.json to its folder."
+            f"{theirs.name_or_path}: the tokenizer is only Python code.\nAdd a tokenizer.json to its folder."
         )
     pipeline.no_truncation()
     pipeline.no_padding()

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 
 from strata_compile.codegen.build import build_artifact
+from strata_compile.engine.conversations import files
 from strata_compile.families.whole_model import read_whole_model
 from strata_compile.formats.artifact import read_artifact
+from strata_compile.formats.machines.machine_file import dump_machine, read_machine
 from strata_compile.formats.manifest_file import dump_manifest, read_manifest
 from strata_compile.formats.profiles.profile import read_profile
 from strata_compile.planner.plan import plan
@@ -20,7 +23,7 @@ from strata_compile.runtime import load
 from support.artifacts import machine_for
 from support.command import run
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+V1, V2 = (Path(__file__).parent / "fixtures" / name for name in ("v1", "v2"))  # of 0.1.0 and 0.2.0
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kernels of another release")
 
@@ -30,6 +33,15 @@ def stored(tmp_path_factory):
     """A tiny Qwen3-MoE in Q4_0 as model.gguf, and its artifact for an H200 that holds half of the experts."""
     folder = tmp_path_factory.mktemp("v1")
     shutil.unpack_archive(V1 / "artifact.zip", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    """That model's artifact in version 2, and manifests of every family and layout."""
+    folder = tmp_path_factory.mktemp("v2")
+    for name in ("artifact.zip", "manifests.zip"):
+        shutil.unpack_archive(V2 / name, folder)
     return folder
 
 
@@ -68,6 +80,34 @@ def test_a_manifest(kind):
     assert "RTX 3090" in run("explain", path).stdout
 
 
+def test_manifests_of_version_2(second):
+    paths = sorted(second.glob("*.json"))
+    assert len(paths) == 21
+    for path in paths:
+        assert_whole(read_manifest(path), path)
+    for name in ("qwen4exp", "peer", "split", "host-b"):
+        assert "RTX 3090" in run("explain", second / f"{name}.json").stdout
+
+
+def test_an_artifact_of_version_2(second):
+    assert_whole(read_artifact(second / "artifact").manifest, second / "artifact" / "manifest.json")
+
+
+def test_a_measured_machine():
+    path = V2 / "machine.toml"
+    before, after = (
+        tomllib.loads(data.decode()) for data in (path.read_bytes(), dump_machine(read_machine(path)))
+    )
+    assert leaves(before) <= leaves(after)
+
+
+def test_a_saved_conversations_page(tmp_path):
+    (path,) = shutil.copytree(V2 / "conversation", tmp_path / "own").iterdir()
+    name = files.parse_name(path.name)
+    assert files.read_run(path.parent, name) == np.array([5, 6, 7], "<i4").tobytes()
+    assert files.read_contents(path.parent, name, 64).tolist() == list(range(64))
+
+
 def test_an_artifact(stored):
     folder = stored / "artifact"
     artifact = read_artifact(folder)
@@ -94,9 +134,9 @@ def test_an_artifact_loads_and_its_folder_stays_as_it_is(stored, loading, backen
 
     np.testing.assert_array_equal(answer(stored / "artifact"), answer(new))
     with zipfile.ZipFile(V1 / "artifact.zip") as archive:
-        files = [name for name in archive.namelist() if not name.endswith("/")]
+        names = [name for name in archive.namelist() if not name.endswith("/")]
         assert {path: path.read_bytes() for path in stored.rglob("*.*")} == {
-            stored / name: archive.read(name) for name in files
+            stored / name: archive.read(name) for name in names
         }
 
 
@@ -110,12 +150,12 @@ def test_without_the_compiler_a_card_asks_for_a_build(stored, loading, backend, 
     )
 
 
-def test_an_artifact_answers_as_a_new_one_does(stored, loading, new):
-    then, now = (
+def test_an_artifact_answers_as_a_new_one_does(stored, second, loading, new):
+    first, later, now = (
         json.loads(run("generate", each, "--prompt", "Why?", "--max-tokens", "6", *loading).stdout)["tokens"]
-        for each in (stored / "artifact", new)
+        for each in (stored / "artifact", second / "artifact", new)
     )
-    assert then == now and len(then) == 6
+    assert first == later == now and len(now) == 6
 
 
 @pytest.mark.torch
