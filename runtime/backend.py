@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
+from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.model import Model, MoeLayer
@@ -18,6 +20,8 @@ from strata_compile.runtime.usage import UsageCounts
 if TYPE_CHECKING:
     from strata_compile.runtime.cuda.packed import PackedLauncher
     from strata_compile.runtime.cuda.transfers.link_timing import HostLinkTiming, PairTiming
+    from strata_compile.runtime.model.steps import HostExecutor
+    from strata_compile.runtime.model.store import Bounds
 
 Key = tuple[int, int]  # a layer and an expert
 
@@ -132,6 +136,11 @@ class Backend(Protocol):
 
     def packed_launcher(self, stage: int, stream: int, type_name: str) -> "PackedLauncher":
         """For dense matrices of that type, on the stage's card."""
+
+    def executor(
+        self, artifact: Artifact, graph: ModelGraph, dense: WeightSource, bounds: "Bounds", *, by_layer: bool
+    ) -> "HostExecutor":
+        """Loads the dense weights, to run the whole graph. This back end owns all that it takes."""
 
     def time_host_links(self) -> dict[int, "HostLinkTiming"]:
         """By gpu."""

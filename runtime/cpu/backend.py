@@ -9,7 +9,9 @@ from typing import Any, Never
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.errors import StrataError
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 from strata_compile.formats.manifest import Manifest
 from strata_compile.formats.model import MoeLayer
@@ -20,6 +22,8 @@ from strata_compile.runtime.cpu.experts.pool import CpuPool
 from strata_compile.runtime.cpu.experts.read_ahead import beyond_ram
 from strata_compile.runtime.cpu.memory import HostBuffer
 from strata_compile.runtime.host.interrupts import allow_interrupt
+from strata_compile.runtime.model.steps import HostExecutor
+from strata_compile.runtime.model.store import Bounds
 from strata_compile.runtime.tensors.view import to_float32, to_stored
 from strata_compile.runtime.usage import UsageCounts
 
@@ -102,6 +106,13 @@ class CpuBackend:
     def at_close(self, release: Callable[[], None]) -> None:
         """`release` is called once the pool's threads have ended."""
         self._at_close.append(release)
+
+    def executor(
+        self, artifact: Artifact, graph: ModelGraph, dense: WeightSource, bounds: Bounds, *, by_layer: bool
+    ) -> HostExecutor:
+        from strata_compile.runtime.cpu.executor import CpuExecutor  # late, as it needs this class
+
+        return CpuExecutor(self, graph, dense, bounds, by_layer=by_layer)
 
     def close(self) -> None:
         self.pool.close()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.artifact import Artifact
 from strata_compile.formats.errors import InputError, StrataError
+from strata_compile.formats.graph.operators import ModelGraph, WeightSource
 from strata_compile.formats.manifest import Card
 from strata_compile.formats.model import MoeLayer
 from strata_compile.formats.models.weights import Weights
@@ -55,6 +56,8 @@ from strata_compile.runtime.cuda.vram.ceding import Ceding
 from strata_compile.runtime.cuda.vram.loans import Loans
 from strata_compile.runtime.cuda.vram.slots import Arena
 from strata_compile.runtime.host.interrupts import allow_interrupt, uninterrupted
+from strata_compile.runtime.model.steps import HostExecutor
+from strata_compile.runtime.model.store import Bounds
 from strata_compile.runtime.residency import require_as_planned
 from strata_compile.runtime.usage import UsageCounts
 
@@ -386,6 +389,14 @@ class CudaBackend:
         self._come_to_rest()
         runner = self.runners[gpu]
         return read_tables(runner.stream, runner.layers[layer].table, 1, self.manifest.model.experts).ravel()
+
+    def executor(
+        self, artifact: Artifact, graph: ModelGraph, dense: WeightSource, bounds: Bounds, *, by_layer: bool
+    ) -> HostExecutor:
+        from strata_compile.runtime.cuda.executor import CudaExecutor  # late, as it needs this class
+
+        programs = {target.launches.arch: target.program for target in artifact.targets if target.program}
+        return CudaExecutor(self, graph, programs, dense, bounds)
 
     def close(self) -> None:
         self.clear_the_way = lambda: None

@@ -13,7 +13,6 @@ from strata_compile.formats.kernels.scratch import scratch_for, workspace_row_by
 from strata_compile.formats.manifest import Card, Manifest
 from strata_compile.formats.models.weights import Weights
 from strata_compile.formats.plans import reserves
-from strata_compile.runtime.backend import Backend
 from strata_compile.runtime.experts import LoadedExperts
 from strata_compile.runtime.loading import start
 from strata_compile.runtime.model.heap import Heap
@@ -81,7 +80,7 @@ def start_executor(
     with ExitStack() as stack:
         experts = stack.enter_context(start(backend, artifact, weights, strict=strict, pool_bytes=pool_bytes))
         with experts.session.open() as running:
-            executor = _executor(running, artifact, graph, dense, bounds, by_layer)
+            executor = running.executor(artifact, graph, dense, bounds, by_layer=by_layer)
         stack.pop_all()
     return experts, executor
 
@@ -101,29 +100,6 @@ def model_on(
     ngrams = ngrams_of(graph)
     reader = NgramReader(ngrams, dense.table(ngrams.table)) if ngrams else None
     return LanguageModel(experts, graph, executor, heaps, limit, sequences, reader)
-
-
-def _executor(
-    running: Backend,
-    artifact: Artifact,
-    graph: ModelGraph,
-    dense: WeightSource,
-    bounds: Bounds,
-    by_layer: bool,
-) -> HostExecutor:
-    """Each is imported only when wanted, as its back end is."""
-    if running.name == "cpu":
-        from strata_compile.runtime.cpu.backend import CpuBackend
-        from strata_compile.runtime.cpu.executor import CpuExecutor
-
-        assert isinstance(running, CpuBackend)
-        return CpuExecutor(running, graph, dense, bounds, by_layer=by_layer)
-    from strata_compile.runtime.cuda.backend import CudaBackend
-    from strata_compile.runtime.cuda.executor import CudaExecutor
-
-    assert isinstance(running, CudaBackend)
-    programs = {target.launches.arch: target.program for target in artifact.targets if target.program}
-    return CudaExecutor(running, graph, programs, dense, bounds)
 
 
 def _for_context(plan: Manifest, context: int | None) -> Manifest:

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,9 @@ def import_view(name: str, source: Any, stream: int) -> View:
         dtype = shared.dtype
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be shared through DLPack: {error}") from error
-    if shared.strides is None:
-        return View.packed(shared.ptr, shared.shape, dtype.name, device, shared)
-    strides = tuple(step * dtype.itemsize for step in shared.strides)
-    return View(shared.ptr, shared.shape, strides, dtype.name, device, shared)
+    view = View.packed(shared.ptr, shared.shape, dtype.name, device, shared)
+    strides = tuple(step * dtype.itemsize for step in shared.strides) if shared.strides else view.strides
+    return replace(view, strides=strides, writable=not shared.readonly)
 
 
 class _Labels(ctypes.Structure):

@@ -4,6 +4,7 @@ import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,10 @@ class Foreign:
         self.__dlpack_device__, self.__dlpack__ = lambda: device, lambda: None
 
 
+def only_dlpack(array):
+    return SimpleNamespace(__dlpack_device__=array.__dlpack_device__, __dlpack__=array.__dlpack__)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -128,6 +133,7 @@ class Foreign:
         ({"weights": np.zeros((2, 4), np.float32)}, r"weights must have the shape \[2, 3\]"),
         ({"out": np.zeros((1, 512), np.float32)}, r"out must have the shape \[2, 512\]"),
         ({"out": np.broadcast_to(np.float32(0), (2, 512))}, "out is read-only"),
+        ({"out": only_dlpack(np.frombuffer(bytes(4096), np.float32).reshape(2, 512))}, "out is read-only"),
         ({"out": as_strided(np.zeros(600, np.float32), (2, 512), (16, 4))}, "its elements share memory"),
         ({"x": Foreign((7, 0))}, "x cannot be shared through DLPack: its device type is 7"),
         ({"ids": Foreign((1, 0))}, "ids cannot be shared through DLPack"),
