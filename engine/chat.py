@@ -151,7 +151,7 @@ def _arrangements(turns: list[_Turn]) -> Iterator[list[_Turn]]:
     yield turns
     if any(turn.get("role") == "developer" for turn in turns):
         yield [turn | {"role": "system"} if turn.get("role") in _INSTRUCTING else turn for turn in turns]
-    for each in (_late_ones_as_the_users(turns), turns):
+    for each in (_late_ones_in_place(turns), turns):
         merged = "\n\n".join(instructions := [_words(t) for t in each if t.get("role") in _INSTRUCTING])
         others = [turn for turn in each if turn.get("role") not in _INSTRUCTING]
         yield [{"role": "system", "content": merged}, *others] if instructions else others
@@ -159,14 +159,20 @@ def _arrangements(turns: list[_Turn]) -> Iterator[list[_Turn]]:
             yield [others[0] | {"content": f"{merged}\n\n{_words(others[0])}"}, *others[1:]]
 
 
-def _late_ones_as_the_users(turns: list[_Turn]) -> list[_Turn]:
-    """An instruction that moved to the start would have the whole conversation read again."""
+def _late_ones_in_place(turns: list[_Turn]) -> list[_Turn]:
+    """As the user's words, since an instruction that moved to the start would have all read again.
+
+    After a tool's result it joins that, because templates drop the reasoning before a user's turn.
+    """
     kept = list(takewhile(lambda turn: turn.get("role") in _INSTRUCTING, turns))
-    for is_users, group in groupby(turns[len(kept) :], lambda t: t.get("role") in ("user", *_INSTRUCTING)):
+    for _, group in groupby(turns[len(kept) :], lambda turn: turn.get("role") in ("user", *_INSTRUCTING)):
         run = list(group)
-        if is_users and any(turn.get("role") in _INSTRUCTING for turn in run):
-            run = [{"role": "user", "content": "\n\n".join(map(_words, run))}]
-        kept += run
+        if (roles := {turn.get("role") for turn in run}).isdisjoint(_INSTRUCTING):
+            kept += run
+        elif "user" not in roles and kept[-1].get("role") == "tool":
+            kept[-1] = kept[-1] | {"content": "\n\n".join(map(_words, [kept[-1], *run]))}
+        else:
+            kept.append({"role": "user", "content": "\n\n".join(map(_words, run))})
     return kept
 
 

@@ -98,7 +98,9 @@ class _AnthropicMessage(Object):
                 tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses
             ]
         yield from results
-        if texts or uses or not (results or self.role == "system"):  # the last may only set the effort
+        if self.role == "system" and not turn["content"]:  # it only sets the effort
+            return
+        if texts or uses or not results:
             yield turn
 
 
@@ -153,9 +155,12 @@ class MessagesBody(Body):
         only = [choice.name] if choice.type == "tool" else None
         form = self.output_config.format or self.output_format
         efforts = (each.output_config.effort for each in reversed(self.messages))
+        messages += [turn for message in self.messages for turn in message.turns()]
+        if not messages:
+            raise ApiError(400, "invalid_value", "`messages` has none with any content.", param="messages")
         return Task(
             "messages",
-            messages + [turn for message in self.messages for turn in message.turns()],
+            messages,
             tools=tools_for(offered, _MODES[choice.type], only, not choice.disable_parallel_tool_use),
             schema=form.enforced() if form else None,
             effort=next(filter(None, efforts), self.output_config.effort),

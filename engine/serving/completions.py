@@ -114,7 +114,7 @@ class Completions:
             reply = body.reply(Run(self._model, self.tokens, task, jobs))
             try:
                 if body.stream:
-                    return await _stream(reply, inbox, send)
+                    return await _stream(reply, inbox, scope, send)
                 async for _ in _followed(reply, inbox):
                     pass
             finally:
@@ -165,7 +165,7 @@ async def _followed(reply: Reply, inbox: Inbox) -> AsyncIterator[str]:
         taken = await inbox.take()
 
 
-async def _stream(reply: Reply, inbox: Inbox, send: Send) -> Outcome:
+async def _stream(reply: Reply, inbox: Inbox, scope: Scope, send: Send) -> Outcome:
     outcome: Outcome = "finished"
     writes = _followed(reply, inbox)
     first = await anext(writes)  # before the headers, so that a failure in the prompt has a status
@@ -179,6 +179,7 @@ async def _stream(reply: Reply, inbox: Inbox, send: Send) -> Outcome:
                     yield write
         except Exception as error:  # too late for a status
             outcome = _outcome_of(refusal := as_api_error(error))
+            remark(scope, str(refusal))
             reply.on_error(refusal)
             yield reply.take_events()
 

@@ -113,11 +113,51 @@ class _Unseen(Object):
 
     model_config = ConfigDict(extra="ignore")
 
-    type: Literal["image", "input_image", "document", "input_file"]
+    type: Literal["image", "input_image", "input_file"]
 
     @property
     def text(self) -> str:
-        return f"[{'An image' if 'image' in self.type else 'A file'} is left out, since you read only text.]"
+        return _left_out("An image" if "image" in self.type else "A file")
+
+
+class _Source(Object):
+    """Of a document. The kinds "text" and "content" can be read."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: str
+    data: str = ""
+    content: Annotated[list[Annotated[TextPart | _Unseen, Field(discriminator="type")]], OR_STRING] = []
+
+
+class _GivenDocument(Object):
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["document"]
+    source: _Source
+
+    @property
+    def text(self) -> str:
+        if self.source.type == "content":
+            return "\n".join(part.text for part in self.source.content)
+        return self.source.data if self.source.type == "text" else _left_out("A file")
+
+
+class _SearchResult(Object):
+    ignored = ("cache_control", "citations")
+
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: TextParts
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, *(part.text for part in self.content)])
+
+
+def _left_out(what: str) -> str:
+    return f"[{what} is left out, since you read only text.]"
 
 
 class _ToolReference(Object):
@@ -131,7 +171,7 @@ class _ToolReference(Object):
         return f"The tool {self.tool_name} can now be called."
 
 
-_ResultPart = TextPart | _Unseen | _ToolReference
+_ResultPart = TextPart | _Unseen | _GivenDocument | _SearchResult | _ToolReference
 ResultParts = Annotated[list[Annotated[_ResultPart, Field(discriminator="type")]], OR_STRING]
 
 

@@ -311,6 +311,27 @@ def test_the_model_is_told_of_an_image_or_a_file_that_a_tool_gave(model, served)
     assert model.prompt.endswith(f"tool:Here.\n[An image{left_out}")
 
 
+def test_the_model_reads_the_text_of_a_tools_documents_and_search_results(model, served):
+    model.script, words = "", [{"type": "text", "text": "Wet."}]
+    parts = [
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Dry."}},
+        {"type": "document", "source": {"type": "content", "content": words}},
+        {"type": "search_result", "title": "Rain", "source": "almanac", "content": words},
+    ]
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": parts}]}
+    assert served.http.post("/v1/messages", json={"messages": [*ASK, result]}).status_code == 200
+    assert model.prompt.endswith("tool:Dry.\nWet.\nRain\nalmanac\nWet.")
+
+
+@pytest.mark.parametrize("empty", [{}, {"content": ""}])
+def test_a_system_message_without_words_is_no_turn(model, served, empty):
+    model.script, message = "", {"role": "system", **empty}
+    assert served.http.post("/v1/messages", json={"messages": [*ASK, message]}).status_code == 200
+    assert "system" not in model.prompt
+    refusal = served.http.post("/v1/messages", json={"messages": [message]})
+    assert (refusal.status_code, "none with any content" in refusal.text) == (400, True)
+
+
 def test_the_log_has_a_line_for_each_answer_and_refusal_and_none_of_their_text(model):
     model.script, lines = "123", []
     with serving(model, log=lines.append) as served:

@@ -114,6 +114,12 @@ def test_a_late_instruction_leaves_the_conversation_before_it_as_it_was(tokenize
     assert after == f"{before}a;[user]B\n\nv;[assistant]"
 
 
+def test_an_instruction_after_a_tools_result_makes_no_turn_of_the_user(tokenizer):
+    picky = with_template(tokenizer, f"{{% if m.role != 'system' %}}{PLAIN}{{% endif %}}")
+    text = encoded(picky, chat("user:u", "assistant:a", "tool:t", "system:B"))[0]
+    assert text == "[user]u;[assistant]a;[tool]t\n\nB;[assistant]"
+
+
 def test_a_late_instruction_goes_to_the_start_where_no_user_may_speak(tokenizer):
     picky = with_template(
         tokenizer, f"{{% if m.role == 'assistant' or loop.index < 3 %}}{PLAIN}{{% endif %}}"
