@@ -6,6 +6,7 @@ import mmap
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, cast
 
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_GZIP_RATIO, MOST_JOINED_GZIP_BYTES, MOST_ZIPPED_BYTES
@@ -15,6 +16,22 @@ Data = bytes | mmap.mmap  # a file's contents
 _MAGIC = b"\x1f\x8b"
 _PIECE_BYTES = 256 << 10
 _ANY_RATIO_BYTES = 16 << 20
+_MOST_READS = 2 << 20
+
+
+class _FewReads:
+    """`gzip` reads padding a byte at a time, and empty parts give no bytes for another limit to count."""
+
+    def __init__(self, file: io.BytesIO | mmap.mmap, origin: Path | str) -> None:
+        self._file, self._origin, self._left = file, origin, _MOST_READS
+
+    def read(self, size: int) -> bytes:
+        self._left -= 1
+        if not self._left:
+            raise InputError(
+                f"{self._origin} has megabytes of padding or of tiny gzip parts. Unzip it first."
+            )
+        return self._file.read(size)
 
 
 def is_gzip(data: Data) -> bool:
@@ -36,7 +53,7 @@ def unzipped_pieces(data: Data, origin: Path | str, most_bytes: int) -> Iterator
         raise InputError(f"{too_large}, or else it is cut short.")
     zipped = io.BytesIO(data) if isinstance(data, bytes) else data
     try:
-        with gzip.GzipFile(fileobj=zipped) as file:
+        with gzip.GzipFile(fileobj=cast(IO[bytes], _FewReads(zipped, origin))) as file:
             while piece := file.read(_PIECE_BYTES):
                 if file.tell() > most_bytes:
                     raise InputError(f"{too_large}.")

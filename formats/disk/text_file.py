@@ -2,14 +2,11 @@
 
 import csv
 import json
-from functools import lru_cache
 from pathlib import Path
 
 from strata_compile.formats.disk.gzipped import Data, unzipped
 from strata_compile.formats.errors import InputError
 from strata_compile.formats.limits import MOST_TEXT_BYTES
-
-_SNIFFED_CHARACTERS = 1 << 10  # since sniffing takes quadratic time
 
 
 def encoding_of(data: Data) -> str:
@@ -49,15 +46,9 @@ def plain_line_ends(text: str) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-@lru_cache(maxsize=4)  # joined files repeat their header
 def csv_delimiter(header: str) -> str:
-    """Where semicolons or tabs part the cells, a name may hold a comma without quotes."""
-    sniffer = csv.Sniffer()
-    sniffer.preferred = ["\t", ";", ",", "|"]
-    try:
-        return sniffer.sniff(header[:_SNIFFED_CHARACTERS], "".join(sniffer.preferred)).delimiter
-    except csv.Error:  # it has one column
-        return ","
+    """`csv.Sniffer` takes ten times as long as reading a trace, and is misled by one tab among commas."""
+    return max(",;\t|", key=header.count)
 
 
 def csv_cells(line: str, delimiter: str) -> list[str]:

@@ -129,6 +129,13 @@ def test_gzip_may_be_padded_and_joined():
     assert gzipped.unzipped((gzip.compress(b"a") + bytes(5000)) * 3, "joined", MIB) == b"aaa"
 
 
+@pytest.mark.parametrize("filler", [bytes(20), gzip.compress(b"")], ids=["padding", "empty parts"])
+def test_gzip_that_gives_no_bytes_for_long_is_refused(monkeypatch, filler):
+    monkeypatch.setattr(gzipped, "_MOST_READS", 1000)
+    with pytest.raises(InputError, match="padding or of tiny gzip parts"):
+        gzipped.unzipped(gzip.compress(b"a") + filler * 1000, "odd", MIB)
+
+
 def test_two_profiles_cannot_merge_into_one_past_the_limit():
     deep, wide = (parse_profile(b'{"%s": 1}' % pair, Path("small")) for pair in (b"1000,0", b"0,60000"))
     with refused("1,001 layers × 60,001 experts", most_mib=1):
