@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _ExportedFile:
     path: Path
     kind: Kind
     data: bytes
@@ -35,7 +35,7 @@ class _Output:
 class _Export:
     text: str  # for stdout
     details: dict[str, object] = field(default_factory=dict)  # what --json prints in its place
-    files: Sequence[_Output] = ()
+    files: Sequence[_ExportedFile] = ()
     notes: Sequence[str] = ()
 
 
@@ -43,7 +43,7 @@ def _csv(manifest: Manifest, output: Path | None) -> _Export:
     data = dump_placement_csv(manifest)
     if output is None:
         return _Export(data.decode(), {"csv": data.decode()})
-    return _Export("", files=[_Output(output, "placement CSV", data)])
+    return _Export("", files=[_ExportedFile(output, "placement CSV", data)])
 
 
 def _strata(manifest: Manifest, output: Path | None) -> _Export:
@@ -57,10 +57,12 @@ def _strata(manifest: Manifest, output: Path | None) -> _Export:
     files, args = [], plan.args
     if plan.pairs is not None:
         path = folder / "planned-profile.bin"
-        files.append(_Output(path, "Strata profile", dump_strp(plan.pairs, len(model.layers), model.experts)))
+        files.append(
+            _ExportedFile(path, "Strata profile", dump_strp(plan.pairs, len(model.layers), model.experts))
+        )
         args = ("--expert-profile", str(destination(path).absolute()), *args)
     config = dump_strata_config(plan.gpus, plan.layer_split, args, plan.env)
-    files.append(_Output(folder / "planned-config.json", "planned Strata config", config))
+    files.append(_ExportedFile(folder / "planned-config.json", "planned Strata config", config))
     usage = "Merge these keys into the engine's config. In args, replace the same flags and keep the others."
     return _Export(config.decode(), {"config": json.loads(config)}, files, (usage, *plan.notes))
 
@@ -74,7 +76,7 @@ def _llama_cpp(premises: "Premises", output: Path | None) -> _Export:
         notes.append(
             f"For a build without --moe-cache-mib: {join_arguments(plan.flags_without_cache, system)}"
         )
-    files = [] if output is None else [_Output(output, "line of llama.cpp flags", line.encode())]
+    files = [] if output is None else [_ExportedFile(output, "line of llama.cpp flags", line.encode())]
     return _Export(line, {"flags": plan.flags, "flags_without_cache": plan.flags_without_cache}, files, notes)
 
 
@@ -88,7 +90,7 @@ def _ktransformers(premises: "Premises", output: Path | None) -> _Export:
     plan = plan_for_ktransformers(premises)
     flags = plan.flags(str(destination(path).absolute()))
     line = f"{join_arguments(flags, premises.machine.host.system)}\n"
-    file = _Output(path, "planned KTransformers file", dump_logical_count(plan.counts))
+    file = _ExportedFile(path, "planned KTransformers file", dump_logical_count(plan.counts))
     return _Export(line, {"flags": flags, "gpu": plan.gpu}, [file], plan.notes)
 
 

@@ -6,7 +6,6 @@ _OURS = {
     "--context": ("-c", "--ctx-size"),
     "--kv-type": ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"),
     "--parallel": ("-np",),
-    "--layer-split": ("-ts", "--tensor-split"),
     "--layout": ("-sm", "--split-mode"),
     "--draft-model": ("-md", "--model-draft"),
     "--alias": ("-a",),
@@ -23,6 +22,7 @@ _OTHER_ADVICE = {
     "Name the model with no flag before it.": ("-m",),
     "Name the model as hf:ORG/NAME:QUANT, with no flag before it.": ("-hf", "--hf-repo"),
     "Set STRATA_CPU_THREADS, or leave it out.": ("-t", "--threads"),
+    "Leave it out, or give --layer-split the layers at which later cards start.": ("-ts", "--tensor-split"),
     "Leave it out, since that is chosen for you.": (
         *("-ngl", "--n-gpu-layers", "--gpu-layers", "-ot", "--override-tensor"),
         *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe"),

@@ -86,4 +86,4 @@ def quantisation_rows(found: Sequence["Quantisation"]) -> TextRows:
     note = "Speeds are tokens a second on these cards. Smaller files answer less well."
     if not all(each.fits_the_host for each in found):
         note += " A ! marks more than the host can hold or pin."
-    return TextRows(["quantisation", "weights", "RAM", "hit rate", "decode", "prompt"], rows, note)
+    return TextRows(["quantisation", "file", "RAM", "hit rate", "decode", "prompt"], rows, note)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strata_compile.formats.graph.operators import Ngrams
 from strata_compile.formats.graph.weights import all_weights, weight_bytes
 from strata_compile.formats.manifest import Manifest, Speed
 from strata_compile.formats.model import Model
@@ -24,7 +23,7 @@ from strata_compile.planner.timing.speed import outcome_of
 @dataclass(frozen=True)
 class Quantisation:
     name: str  # as in the names of files
-    weights_bytes: int  # without an n-gram table, which stays in the file
+    weights_bytes: int  # with an n-gram table, so about the file's size
     miss_rate: float
     ram_bytes: int
     fits_the_host: bool
@@ -68,7 +67,7 @@ def _variants(model: Model) -> Iterator[tuple[str, Model]]:
 def _best(manifest: Manifest, name: str, problem: Problem) -> Quantisation | None:
     model, prediction = problem.model, manifest.prediction
     assert model.graph
-    weights = all_weights(each for each in model.graph.operators if not isinstance(each, Ngrams))
+    weights = all_weights(model.graph.operators)
     weights_bytes = sum(map(weight_bytes, weights)) + model.experts * sum(n.blob_bytes for n in model.layers)
     if model == manifest.model and prediction.speed:
         held = Holdings.of(problem_of(manifest), placement_of(manifest))

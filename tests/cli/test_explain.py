@@ -62,6 +62,13 @@ def test_a_quantisation_that_it_names_does_fit(tmp_path):
     assert json.loads(run("plan", name, *cards, "--layout", layout, "--json").stdout)["miss_rate"] == 0
 
 
+def test_a_quantisations_size_counts_the_n_gram_table_since_that_is_downloaded_too(tmp_path):
+    run("plan", "qwen3.8-flash-next-q2_0", "--gpu", "RTX 3090", "-o", tmp_path / "m.json")
+    listed = json.loads(run("explain", tmp_path / "m.json", "--json").stdout)["quantisations"]
+    experts_bytes, table_bytes = 48 * 512 * 1_382_400, 320_000_000 * 90
+    assert 0 < listed[-1]["weights_bytes"] - experts_bytes - table_bytes < 5e9
+
+
 def test_each_usual_quantisation_gets_the_speed_that_its_own_plan_has(tmp_path):
     inputs = "--gpu", "RTX 3060", "--ram", "24GiB"
     run("plan", "qwen3-30b-a3b-q5_k_m", *inputs, "-o", tmp_path / "m.json")
