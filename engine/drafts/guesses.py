@@ -10,7 +10,7 @@ from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 MOST_DRAFTS = WINDOW_TOKENS - 1
 # By the tokens that match: a class, whose chance starts from a guess.
 _CLASSES = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 3, 3, 4)
-_LOOKUP_CHANCES = (0.25, 0.3, 0.4, 0.5, 0.85)  # in Granite's prose, under half of those below 12 are right
+_LOOKUP_CHANCES = (0.3, 0.45, 0.55, 0.65, 0.9)  # between those of Granite's prose and of its code
 _LAYER_CHANCE = 0.7
 _GUESSED_TRIES, _REMEMBERED_TRIES = 4, 32
 
