@@ -190,8 +190,8 @@ def test_flash_nexts_mtp_layer_is_planned_where_it_gained_on_an_h200(tmp_path_fa
         path.unlink()
     host = Host(bandwidth_bytes_per_s=60 * 10**9)
     roomy, tight = (Machine(host, (replace(PROBED, memory_bytes=gib * GIB),)) for gib in (140, 12))
-    # It decoded 393 and 462 tokens a second with an acceptance of 0.62 and 0.78.
-    assert 393 < predict_speed(with_or_without(model, roomy), context=296).decode.tokens_per_s < 462
+    # It decoded 399 and 479 tokens a second with an acceptance of 0.62 and 0.78.
+    assert 399 < predict_speed(with_or_without(model, roomy), context=296).decode.tokens_per_s < 479
     assert plan(model, tight).prediction.speed.drafts == 0
     assert with_or_without(model, tight).model.draft is None
 
