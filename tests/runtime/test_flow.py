@@ -16,7 +16,7 @@ from strata_compile.runtime.model.chunks import RowCost, flowing_chunks
 from strata_compile.runtime.model.steps import Draw, Feed
 from support.graphs import DELTA, RandomModel
 from support.scheduling import answer, logged_steps, scheduler_of
-from support.stand_in.machines import devices_like_the_card_at_hand
+from support.stand_in.machines import devices_like_the_card_at_hand, use_several_cards
 
 SHAPE = RandomModel(windows=(None,) * 3)
 SLIDING = replace(SHAPE, windows=(None, 8, 8))
@@ -38,12 +38,7 @@ TWO, THREE = ((6, 3), (2,)), ((3, 6, 3), (1, 2))
     ]
 )
 def _cards(request, stand_in, monkeypatch):
-    shares, peer_access = request.param
-    if shares:
-        monkeypatch.setenv("STRATA_SHARE_CARD", shares)
-    else:
-        stand_in(devices_like_the_card_at_hand(3), peer_access=peer_access == "1")
-    monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
+    use_several_cards(*request.param, stand_in, monkeypatch)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from strata_compile.formats.kernels.batch import Mode
 from strata_compile.runtime.model.steps import Draw, Feed
 from support.feeding import EXACT, skip
 from support.graphs import DELTA, RandomModel, apart
-from support.stand_in.machines import devices_like_the_card_at_hand
+from support.stand_in.machines import use_several_cards
 
 SHAPE = RandomModel(windows=(None,) * 3)
 HYBRID = RandomModel(windows=(DELTA, None, DELTA), gated=True, shared_expert=True, turning=0.25)
@@ -38,12 +38,7 @@ LAYOUTS = {
     ]
 )
 def _cards(request, stand_in, monkeypatch):
-    shares, peer_access = request.param
-    if shares:
-        monkeypatch.setenv("STRATA_SHARE_CARD", shares)
-    else:
-        stand_in(devices_like_the_card_at_hand(3), peer_access=peer_access == "1")
-    monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
+    use_several_cards(*request.param, stand_in, monkeypatch)
 
 
 def _answers(model):

@@ -51,3 +51,12 @@ class TinyModel(GeneratedModel):
             expected = self.reference(experts.layers[layer], *arguments).rounded
             assert relative_errors(results[layer], expected).max() < 0.01, f"layer {layer} is wrong"
         return np.array(results)
+
+
+def use_several_cards(shares, peer_access, stand_in, monkeypatch):
+    """Those shares of the real card, or else three cards of the stand-in."""
+    if shares:
+        monkeypatch.setenv("STRATA_SHARE_CARD", shares)
+    else:
+        stand_in(devices_like_the_card_at_hand(3), peer_access=peer_access == "1")
+    monkeypatch.setenv("STRATA_SPLIT_P2P", peer_access)
