@@ -89,7 +89,9 @@ inline void check_global(uintptr_t address, size_t bytes, Kind kind) {
     if (address < region->start || address >= region->end) region = search(address);
     if (region == &NOWHERE || address + bytes > region->end) {
         if (kind == READ && address >= uintptr_t(launch->kernel->image) && address + bytes <= static_start) return;
-        if (address - uintptr_t(dynamic) < sizeof dynamic || address - static_start < static_bytes + GAP_BYTES / 16)
+        // The next page may hold another card's memory, and then the fault is that it is out of reach.
+        const uintptr_t static_page_end = (static_start + static_bytes + 4095) / 4096 * 4096;
+        if (address - uintptr_t(dynamic) < sizeof dynamic || (address >= static_start && address < static_page_end))
             stop_at(Fault::OTHER, address, bytes, kind, "an access of %zu bytes overruns its shared memory");
         stop_at(Fault::OUT_OF_REACH, address, bytes, kind);
     }
