@@ -25,7 +25,7 @@ PATHS = host_paths()
 ON_EVERY_PATH = ("F16", "BF16", "F8_BLOCK", "Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "IQ3_XXS")
 CASES = [(coding, PATHS[0]) for coding in CODINGS.values()]
 CASES += [
-    pytest.param(CODINGS[name], path, marks=[pytest.mark.exhaustive] * name.startswith("IQ"))
+    pytest.param(CODINGS[name], path, marks=[pytest.mark.exhaustive] * (name not in ("F16", "Q4_K")))
     for name in ON_EVERY_PATH
     for path in PATHS[1:]
 ]
@@ -104,7 +104,9 @@ def test_the_largest_products_do_not_saturate(name, path):
 
 
 @every_path
-@pytest.mark.parametrize("name", ["Q5_0", "IQ4_NL", "MXFP4", "IQ3_XXS"])
+@pytest.mark.parametrize(
+    "name", ["MXFP4", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("Q5_0", "IQ4_NL", "IQ3_XXS"))]
+)
 def test_tables_and_books_do_not_saturate(name, path):
     coding, x = CODINGS[name], np.repeat(np.float32([[1], [-1]]), COLUMNS, axis=1)
     for byte in (0x00, 0x77, 0xFF):

@@ -103,7 +103,7 @@ def test_a_row_has_the_same_bits_alone_in_a_window_and_after_rejected_rows(backe
 
 
 @pytest.mark.parametrize("name", ["odd", "quantised"])
-@pytest.mark.stand_in_sweep(name=["quantised"])
+@pytest.mark.stand_in_sweep(name=[])
 def test_a_window_of_any_length_has_its_rows_bits(backend, monkeypatch, name):
     monkeypatch.setattr("strata_compile.codegen.dense.linear._MOST_REREAD_WEIGHTS", 0)
     shape = SHAPES[name]

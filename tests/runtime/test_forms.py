@@ -79,7 +79,7 @@ def test_each_form_that_a_gguf_can_state(backend, tmp_path, name, slots):
 
 
 @pytest.mark.parametrize("gate", ["Q8_0", None])
-@pytest.mark.stand_in_sweep(gate=[None])
+@pytest.mark.stand_in_sweep(gate=[])
 def test_forms_that_no_file_states(backend, small, tmp_path, gate):
     gated = [
         Form("silu", 1.3, 1.2, 0.6, 1.1, -0.5, biased=True),

@@ -63,7 +63,7 @@ def on_one_card():
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "one card"])
-@pytest.mark.stand_in_sweep(layout=["three peers with misses", "three stages"])
+@pytest.mark.stand_in_sweep(layout=["three stages"])
 def test_every_layout_gives_one_cards_bits(generated, cards, layout, on_one_card, request):
     shares, _ = request.node.callspec.params["cards"]
     with (

@@ -54,7 +54,7 @@ def window_kernels_as_for(size, monkeypatch):
 
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("length", [17, 300])
-@pytest.mark.stand_in_sweep(name=["plain", "sliding", "grouped", "widest", "latent"])
+@pytest.mark.stand_in_sweep(name=["plain", "sliding", "widest", "latent"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)
