@@ -46,8 +46,8 @@ def pytest_configure(config):
     )  # a shell's background job starts with it ignored
     config.addinivalue_line("markers", "compiles: runs NVRTC even where there is no GPU")
     config.addinivalue_line("markers", "alone: needs the GPU to itself, and is skipped under xdist")
-    sweep = "stand_in_sweep(**values): on the stand-in, any other values of these parameters are `exhaustive`"
-    config.addinivalue_line("markers", sweep)
+    config.addinivalue_line("markers", "sweep(**values): other values of these parameters are `exhaustive`")
+    config.addinivalue_line("markers", "stand_in_sweep(**values): as `sweep`, but on the stand-in alone")
     if getattr(config.option, "numprocesses", None):  # the workers inherit these, and leave each other cores
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -65,6 +65,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all the modules and tests
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -93,9 +94,9 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (sweep := item.get_closest_marker("stand_in_sweep")) and "stand-in" in item.callspec.id:
-            kept = all(item.callspec.params[name] in values for name, values in sweep.kwargs.items())
-            if not kept:
+        on_the_stand_in = item.iter_markers("stand_in_sweep") if "stand-in" in item.name else ()
+        for sweep in (*item.iter_markers("sweep"), *on_the_stand_in):
+            if any(item.callspec.params[name] not in values for name, values in sweep.kwargs.items()):
                 item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("gpu") and not _HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))

@@ -17,6 +17,7 @@ def contents(folder):
 
 
 @pytest.mark.compiles
+@pytest.mark.exhaustive
 def test_build_makes_a_cubin_for_each_architecture(tiny, tmp_path):
     cards = "--gpu", "RTX 4090", "--gpu", "rtx3090", "--layout", "peer"
     done = run("build", tiny.path, *cards, "-o", tmp_path / "a", "--json")
@@ -27,6 +28,7 @@ def test_build_makes_a_cubin_for_each_architecture(tiny, tmp_path):
 
 
 @pytest.mark.compiles
+@pytest.mark.exhaustive
 def test_a_cold_build_from_a_manifest_gives_the_same_bytes(tiny, tmp_path, monkeypatch):
     assert run("build", tiny.path, "--gpu", "RTX 3090", "-o", tmp_path / "direct").status == 0
     assert run("plan", tiny.path, "--gpu", "RTX 3090", "-o", tmp_path / "plan.json").status == 0

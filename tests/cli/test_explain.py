@@ -69,6 +69,7 @@ def test_a_quantisations_size_counts_the_n_gram_table_since_that_is_downloaded_t
     assert 0 < listed[-1]["weights_bytes"] - experts_bytes - table_bytes < 5e9
 
 
+@pytest.mark.exhaustive
 def test_each_usual_quantisation_gets_the_speed_that_its_own_plan_has(tmp_path):
     inputs = "--gpu", "RTX 3060", "--ram", "24GiB"
     run("plan", "qwen3-30b-a3b-q5_k_m", *inputs, "-o", tmp_path / "m.json")

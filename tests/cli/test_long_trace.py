@@ -50,6 +50,7 @@ def growth(use, folder: Path, write, repeats):
     ("form", "repeats"),
     [("npy", 16), ("dump", 3), ("MCT1", 3), ("wide CSV", 6), ("long CSV without slots", 3)],
 )
+@pytest.mark.sweep(form=["npy", "dump"])
 def test_reading(tmp_path, form, repeats):
     def read(path):
         profile = read_profile(path)

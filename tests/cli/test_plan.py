@@ -32,6 +32,7 @@ def test_json_agrees_with_the_manifest(tmp_path):
     assert summary["miss_rate"] == pytest.approx(owners.count(None) / len(owners), abs=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_file_and_names_give_the_same_bytes(tmp_path):
     (tmp_path / "machine.toml").write_text('[[gpu]]\nname = "5080"\n[[gpu]]\nname = "RTX 3060"\n')
     run("plan", MODEL, *CARDS, "-o", tmp_path / "a.json")
@@ -69,6 +70,7 @@ def test_the_flags_of_a_split_reach_the_plan(tmp_path):
 
 
 @pytest.mark.parametrize(("most", "held"), [("100", [100, 100]), ("0.5%", [122, 122]), ("10%", [2457, 1000])])
+@pytest.mark.sweep(most=["10%"])
 def test_max_experts_limits_each_card_and_a_lower_limit_holds(tmp_path, most, held):
     (tmp_path / "machine.toml").write_text(
         '[[gpu]]\nname = "3090"\n[[gpu]]\nname = "3090"\nmax_experts = 1000\n'

@@ -43,6 +43,7 @@ def test_so_it_does_with_int8_tipped_routers_and_a_share_on_the_cpu(tmp_path, ca
 @pytest.mark.parametrize(
     ("mode", "regime"), [(Mode.PROMPT, "a prompt"), (Mode.VERIFY, "a window"), (Mode.DECODE, "single tokens")]
 )
+@pytest.mark.stand_in_sweep(mode=[Mode.VERIFY])
 def test_one_wrong_row_of_any_regime_fails_and_is_not_timed(short, card, monkeypatch, mode, regime):
     logits = CudaExecutor.logits
 

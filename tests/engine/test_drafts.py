@@ -76,7 +76,7 @@ def answered(lm, source, count=30, prompt=PROMPT, **options):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3moe", "gpt-oss", *WITH_LAYER])
-@pytest.mark.stand_in_sweep(architecture=["qwen3moe", FLASH_NEXT])
+@pytest.mark.stand_in_sweep(architecture=["qwen3moe"])
 def test_every_source_gives_the_same_greedy_tokens(artifacts, backend, architecture):
     with open_model(artifacts(architecture), backend=backend) as lm:
         plain, expected = answered(lm, "off")
@@ -98,6 +98,7 @@ def test_every_source_gives_the_same_greedy_tokens(artifacts, backend, architect
         Sampling(presence_penalty=0.2, frequency_penalty=0.05, logit_bias={A: 0.1}),
     ],
 )
+@pytest.mark.stand_in_sweep(sampling=[])
 def test_a_seed_penalties_and_log_probabilities_are_those_without_drafts(artifacts, backend, sampling):
     results = []
     with open_model(artifacts(FLASH_NEXT), backend=backend) as lm:
@@ -206,7 +207,8 @@ def _misfit(lm, source):
     return statistic
 
 
-@pytest.mark.parametrize("source", ["lookup", pytest.param("mtp", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("source", ["lookup", "mtp"])
 def test_sampled_answers_keep_their_distribution_and_a_biased_rule_would_not(lm, source, monkeypatch):
     bound = 54.05  # with 26 degrees of freedom, exceeded once in a thousand
     assert _misfit(lm, source) < bound

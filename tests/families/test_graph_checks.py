@@ -135,6 +135,7 @@ def _mutants(graph):
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES[:3], "qwen35moe", "minimax-m2", "gemma4"])
+@pytest.mark.sweep(architecture=["qwen35moe"])
 def test_any_one_edit_is_refused_or_can_be_planned_and_lowered(tmp_path, monkeypatch, architecture):
     path = str(write_model(tmp_path, architecture, layers=1, shared_expert=architecture == "granitemoe"))
     graph, model, passed = read_graph(path), read_model(path), 0

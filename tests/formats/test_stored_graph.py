@@ -74,6 +74,7 @@ def test_any_edit_of_the_graph_gives_one_that_has_a_memory_plan_or_a_clear_error
     assert 3 < accepted < 100
 
 
+@pytest.mark.exhaustive
 def test_a_model_of_the_most_layers_is_within_the_limits():
     shape = replace(SHAPE, windows=(21, None) * 512)
     manifest = plan(shape.model, machine_for())

@@ -42,6 +42,7 @@ def solved(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sweep(seed=range(8))
 def test_the_prediction_is_true_and_the_best_plan_lies_between_it_and_the_bound(seed):
     manifest, planned_us, best_us = solved(seed)
     assert manifest.prediction.fixed_us == pytest.approx(planned_us, abs=0.002)
@@ -50,6 +51,7 @@ def test_the_prediction_is_true_and_the_best_plan_lies_between_it_and_the_bound(
     assert manifest.prediction.bound_us - 0.002 <= best_us <= planned_us + 1e-9
 
 
+@pytest.mark.exhaustive
 def test_the_search_is_at_or_near_the_best():
     excess = np.array([planned_us / best_us - 1 for _, planned_us, best_us in map(solved, SEEDS)])
     assert np.median(excess) < 1e-9

@@ -39,6 +39,7 @@ def brute_force_us(cluster):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep(seed=[0])
 def test_the_split_is_brute_forces(seed):
     rng = np.random.default_rng(seed)
     hosts = {

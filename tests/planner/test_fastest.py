@@ -38,6 +38,7 @@ def test_four_cards_are_all_filled_each_to_its_own_budget():
         assert 0 <= free_bytes(card) < model.largest_slot_bytes
 
 
+@pytest.mark.exhaustive
 def test_a_split_point_is_chosen_in_bytes_together_with_the_residents():
     model = toy_model([160 * MIB] * 8 + [40 * MIB] * 16, experts=48, top_k=4, dense_bytes=2 * GIB)
     machine = machine_of(*[find_gpu("RTX 3090")] * 2)
@@ -80,6 +81,7 @@ def test_a_narrow_link_fetches_no_misses_but_its_card_holds_experts():
 
 
 @pytest.mark.parametrize("layout", ["auto", "split"])
+@pytest.mark.exhaustive
 def test_the_order_of_the_cards_only_renumbers_the_plan(layout):
     model = sized(40, layers=6, experts=16)
     profiles, plans = [trace_of(model, skewed_tokens(model, 200))], []
@@ -133,6 +135,7 @@ def test_where_hops_cost_more_than_experts_few_layers_pay_for_them():
     assert (manifest.prediction.miss_rate, len(manifest.cards[1].layers)) == (0, 2)
 
 
+@pytest.mark.exhaustive
 def test_eight_unequal_cards_beat_every_alternative():
     names = ["P40", "T4", "RTX 3060", "RTX 3070", "RTX 3090", "RTX 4060", "RTX 5080", "V100"]
     manifest = plan(sized(200, layers=8, experts=64), machine_of(*map(find_gpu, names)))

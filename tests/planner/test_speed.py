@@ -77,6 +77,7 @@ def speed(*gpus, model=MODEL, host=None, **options):
         ("nemotron", 140, {296: 645.8, 4140: 631.2}, {4096: 20_905}),
     ],
 )
+@pytest.mark.sweep(name=["qwen3", "gpt_oss"])
 def test_an_h200_is_within_a_fifth_once_probed_and_within_the_range_before(
     generated, name, gib, decodes, prompts
 ):
@@ -182,6 +183,7 @@ def with_or_without(model, machine, **options):
     return plan_for_the_faster(model, model.trunk, lambda _: machine, [], PlanOptions(**options))
 
 
+@pytest.mark.exhaustive
 def test_flash_nexts_mtp_layer_is_planned_where_it_gained_on_an_h200(tmp_path_factory):
     recipes = models.flash_next_mixed(), models.flash_next_draft()
     files = [RandomFile(recipe, tmp_path_factory.mktemp("flash")) for recipe in recipes]
@@ -221,6 +223,7 @@ def test_an_mtp_layer_that_is_given_a_stage_is_planned():
     assert with_or_without(drafting(), machine_of(CARD, CARD), layer_split=(12,)).model.draft
 
 
+@pytest.mark.exhaustive
 def test_an_mtp_layer_that_has_no_room_is_left_out():
     model = drafting()
     card = plan(model.trunk, machine_of(replace(CARD, max_experts=0))).cards[0]

@@ -117,6 +117,7 @@ def test_other_engines_are_planned_for_as_without_a_graph(tmp_path):
 
 
 @pytest.mark.parametrize(("transport", "network_mib"), [("gloo", 0), ("nccl", 512)])
+@pytest.mark.sweep(transport=["gloo"])
 def test_a_clusters_hosts_reserve_what_stages_would_and_their_buffers(transport, network_mib, tmp_path):
     hosts = "".join(f'[[host]]\nname = "{name}"\n[[host.gpu]]\nname = "RTX 3060"\n' for name in "ab")
     (path := tmp_path / "cluster.toml").write_text(

@@ -49,6 +49,7 @@ def test_every_type_in_every_matrix_on_the_cpu():
         (2880, 2880, 4, [("Q4_0", "Q2_0", "Q8_0")]),
     ],
 )
+@pytest.mark.sweep(hidden=[32, 256, 352])
 def test_odd_shapes(backend, tmp_path, hidden, ffn, top_k, layers):
     generated = GeneratedModel(
         tmp_path, hidden=hidden, ffn=ffn, experts=top_k + 1, top_k=top_k, layers=layers

@@ -128,6 +128,7 @@ def test_an_expert_that_the_cpu_keeps_computing_becomes_resident(generated, card
 
 
 @pytest.mark.parametrize(("rows", "path"), [(1, None), (2, None), (8, None), (1, "sm_86"), (8, "sm_86")])
+@pytest.mark.stand_in_sweep(path=[None])
 def test_residents_are_the_policys_however_the_misses_are_divided(generated, card, rows, path):
     """A layer that comes twice in the graph has to wait for what its first call admitted."""
     rng, layers = np.random.default_rng(rows), (0, 1, 0)

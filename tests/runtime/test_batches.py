@@ -41,7 +41,7 @@ def experts(model, backend, held, request):
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 8, 9, 15, 17, 63, 65, 129, CHUNK + 1, 2 * CHUNK + 5])
-@pytest.mark.stand_in_sweep(count=[2, 7, 9, 17, 65, CHUNK + 1])
+@pytest.mark.stand_in_sweep(count=[2, 9, 17, CHUNK + 1])
 def test_any_number_of_tokens_is_within_the_bound(model, experts, count):
     arrays = model.tokens(count * -(-8 // count), seed=count)  # a median needs several
     for layer in experts.layers:
@@ -58,7 +58,7 @@ def test_a_window_gives_each_token_the_bits_that_it_gets_alone(model, experts, c
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.stand_in_sweep(place=["half"])
+@pytest.mark.stand_in_sweep(place=[])
 def test_a_prompt_has_the_same_bits_hit_or_miss_and_in_a_graph(model, backend, held, place):
     slots, options = PLACES[place]
     with model.load(backend, slots, **options) as experts:

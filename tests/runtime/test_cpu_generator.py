@@ -23,7 +23,10 @@ COLUMNS = 512
 PATHS = host_paths()
 # Paths differ in their width, dot product and primitives, and these types use all of them.
 ON_EVERY_PATH = ("F16", "BF16", "F8_BLOCK", "Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "IQ3_XXS")
-CASES = [(coding, PATHS[0]) for coding in CODINGS.values()]
+CASES = [
+    pytest.param(coding, PATHS[0], marks=[pytest.mark.exhaustive] * (name not in ON_EVERY_PATH))
+    for name, coding in CODINGS.items()
+]
 CASES += [
     pytest.param(CODINGS[name], path, marks=[pytest.mark.exhaustive] * (name not in ("F16", "Q4_K")))
     for name in ON_EVERY_PATH
@@ -94,6 +97,7 @@ def test_an_unpacked_strip_gives_the_same_bits_and_the_weights_themselves(coding
 
 @every_path
 @pytest.mark.parametrize("name", ["Q2_0", "Q4_0", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.sweep(name=["Q8_0", "Q4_K"])
 def test_the_largest_products_do_not_saturate(name, path):
     coding, x = CODINGS[name], np.repeat(np.float32([[1], [-1]]), COLUMNS, axis=1)
     factors = {"Q4_K": slice(0, 4), "Q6_K": slice(208, 210)}.get(name, slice(0, 2))

@@ -40,6 +40,7 @@ def require_drafts(shape, tokens, drafts, logits):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.stand_in_sweep(name=["summed"])
 def test_the_draft_layer_follows_whatever_was_accepted(backend, name):
     """Its rows cross a page's end, and each pass leaves rejected rows and drafts behind in the cache."""
     shape = SHAPES[name]

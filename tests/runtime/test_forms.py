@@ -63,7 +63,7 @@ def assert_right(experts, weights):
 
 @pytest.mark.parametrize("slots", [None, 0])
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.stand_in_sweep(name=["gpt-oss-fused"])
+@pytest.mark.stand_in_sweep(name=[])
 def test_each_form_that_a_gguf_can_state(backend, tmp_path, name, slots):
     generated = generate(tmp_path, name)
     asked = FORMS[name].get("form", Form())

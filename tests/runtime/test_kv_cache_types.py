@@ -74,6 +74,7 @@ def test_a_rows_bits_depend_on_neither_its_window_nor_the_prompts_chunks(backend
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.stand_in_sweep(kv_type=["q8_0"])
 def test_a_windows_rows_see_each_other_across_slices(backend, kv_type):
     """With heads this wide a slice starts every 64 tokens, and a warp makes several rows' keys."""
     shape = replace(SHAPES["wide"], kv_type=kv_type)

@@ -63,7 +63,7 @@ def on_one_card():
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "one card"])
-@pytest.mark.stand_in_sweep(layout=["three stages"])
+@pytest.mark.stand_in_sweep(layout=[])
 def test_every_layout_gives_one_cards_bits(generated, cards, layout, on_one_card, request):
     shares, _ = request.node.callspec.params["cards"]
     with (
@@ -78,7 +78,7 @@ def test_every_layout_gives_one_cards_bits(generated, cards, layout, on_one_card
 
 
 @pytest.mark.parametrize("layout", ["pair with misses", "three peers with misses", "three stages"])
-@pytest.mark.stand_in_sweep(layout=["pair with misses"])
+@pytest.mark.stand_in_sweep(layout=[])
 def test_a_prompt_of_several_chunks_has_one_cards_bits_and_the_policys_counts(cards, layout):
     layers = [*SMALL["layers"], SMALL["layers"][0]]
     model = ModelInMemory(**SMALL | {"layers": layers, "dense_layers": 0}, chunk_tokens=32)

@@ -93,7 +93,7 @@ def _totals(model):
     [(HALF, {}), (HALF, {"static": True}), (22, {}), (HALF, {"chunk_tokens": CONTEXT})],
     ids=["swapping", "static", "nearly all lent", "staged alone"],
 )
-@pytest.mark.stand_in_sweep(options=[{}])
+@pytest.mark.stand_in_sweep(slots=[22])
 def test_a_borrowing_prompt_has_the_bits_of_one_that_fits(card, slots, options):
     expected = _expected()
     with _load(slots, **options) as model:
@@ -112,6 +112,7 @@ def test_a_step_too_short_to_stage_still_borrows_its_pool(card, monkeypatch):
     ("shares", "peer_access"),
     [(None, "0"), (None, "1"), pytest.param("8,4", "1", marks=pytest.mark.gpu)],
 )
+@pytest.mark.sweep(peer_access=["1"])
 def test_a_stage_that_holds_all_its_experts_lends_too(stand_in, monkeypatch, shares, peer_access):
     """It has no spare slots, pins nothing for decoding, and its kernels take an expert's id for its slot."""
     if shares:
@@ -125,6 +126,7 @@ def test_a_stage_that_holds_all_its_experts_lends_too(stand_in, monkeypatch, sha
         np.testing.assert_array_equal(_answers(model, [[40, 17, 1]]), expected)
 
 
+@pytest.mark.stand_in_sweep(card=[])
 def test_what_decoding_has_cached_survives(card):
     """The twin reads the same prompt in steps that borrow nothing, and must then swap just the same."""
     results = []

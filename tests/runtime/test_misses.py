@@ -49,7 +49,7 @@ def wide(tmp_path_factory):
         (120, {"cpu_share": 1}),
     ],
 )
-@pytest.mark.stand_in_sweep(options=[{"cpu_share": 0}, {"cpu_share": 0.4}])
+@pytest.mark.stand_in_sweep(slots=[120], options=[{"cpu_share": 0}, {"cpu_share": 0.4}])
 def test_misses_are_the_policys_and_answers_stay_right(wide, backend, slots, options):
     steps, with_prompts = [1] * 40 + [3, 8], [70, 1, 1, 9]
     with (

@@ -60,6 +60,7 @@ def test_each_card_of_a_mixed_split_runs_its_own_architectures_program(stand_in,
     [(gpu("RTX 3060"), "windows"), (gpu("RTX 2080 Ti", slots=6), "linux")],
     ids=["sm_86", "sm_75"],
 )
+@pytest.mark.sweep(system=["windows"])
 def test_a_prompt_that_fills_the_context_takes_just_what_the_plan_reserves(stand_in, stored, one, system):
     driver = stand_in(devices_for(one))
     artifact, (device,), taken = stored((one,), system, context=4 * CHUNK_TOKENS), driver.devices, []

@@ -31,7 +31,7 @@ both_kinds = pytest.mark.parametrize("shape", [HYBRID, MAMBA], ids=["delta", "ma
     ("name", "length"),
     [("hybrid", 17), ("hybrid", 150), ("in runs", 60), ("full size", 40), ("mamba", 17), ("wide mamba", 150)],
 )
-@pytest.mark.stand_in_sweep(name=["hybrid", "in runs", "mamba"])
+@pytest.mark.stand_in_sweep(name=["hybrid", "mamba"])
 def test_every_regime_gives_the_graphs_logits(backend, name, length):
     shape = SHAPES[name]
     tokens = shape.tokens(length)

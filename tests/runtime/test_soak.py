@@ -198,6 +198,7 @@ def role(kernel):
     return re.split(r"_\d", kernel.name)[0]
 
 
+@pytest.mark.exhaustive
 def test_the_sanitizers_script_reaches_every_kernel_of_a_layer(tmp_path, stand_in, capsys):
     shape = {"hidden": 64, "ffn": 32, "experts": 12, "top_k": 3, "layers": [("Q8_0",) * 3] * 3}
     artifacts = for_the_script(GeneratedModel(tmp_path, **shape))

@@ -62,6 +62,7 @@ def workload(tiny, experts):
 
 @pytest.mark.parametrize("cpu_share", [0, 0.4])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sweep(cpu_share=[0.4])
 def test_every_card_follows_the_policy_and_fetches_only_its_own(tiny, driver, layout, cpu_share):
     artifact = tiny.artifact_for(*GPUS, cpu_share=cpu_share, **LAYOUTS[layout])
     with load(artifact, backend="cuda") as experts, load(artifact, backend="cpu") as policy:

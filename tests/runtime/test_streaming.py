@@ -34,6 +34,7 @@ def test_a_prompt_changes_no_slot_and_no_score(card):
 
 @pytest.mark.filterwarnings("ignore:Only .* could be pinned")
 @pytest.mark.parametrize(("pinned", "cpu_share"), [(5, 0), (24, 1), (24, 0.5)])
+@pytest.mark.stand_in_sweep(pinned=[5])
 def test_in_a_prompt_the_cpu_takes_only_what_is_not_pinned(card, monkeypatch, pinned, cpu_share):
     monkeypatch.setenv("STRATA_CPU_THREADS", "2")
     model = ModelInMemory(**SMALL, chunk_tokens=512)
@@ -50,6 +51,7 @@ def test_in_a_prompt_the_cpu_takes_only_what_is_not_pinned(card, monkeypatch, pi
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.sweep(top_k=[2])
 def test_the_stand_in_notices_the_loss_of_any_wait_between_fills_and_products(stand_in, monkeypatch, top_k):
     driver, await_event = stand_in(devices_like_the_card_at_hand(1)), Stream.await_event
     model = ModelInMemory(hidden=64, ffn=32, experts=4, top_k=top_k, layers=[("Q8_0",) * 3])
@@ -77,6 +79,7 @@ def test_the_stand_in_notices_the_loss_of_any_wait_between_fills_and_products(st
 
 
 @pytest.mark.parametrize("layout", ["one card", "pair with misses", "three stages"])
+@pytest.mark.exhaustive
 def test_a_card_takes_the_memory_that_the_plan_counts_and_its_biases_serve(stand_in, layout):
     driver, (slot_limits, options) = stand_in(devices_like_the_card_at_hand(3)), LAYOUTS[layout]
     layers = [("Q4_0", "F16", "Q8_0"), (None, "Q8_0", "F16"), ("Q8_0",) * 3]

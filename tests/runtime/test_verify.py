@@ -11,6 +11,7 @@ def faults(experts, weights):
 
 
 @pytest.mark.parametrize("byte", [0, 100_000, -1])
+@pytest.mark.stand_in_sweep(byte=[-1])
 def test_one_wrong_bit_in_a_slot_fails(small, backend, byte):
     if backend == "cpu":
         pytest.skip("it holds no copies")

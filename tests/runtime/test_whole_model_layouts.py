@@ -63,7 +63,7 @@ def _answers(model):
         pytest.param(SUMMARIES, "three stages with misses", id="summaries and hashed routers"),
     ],
 )
-@pytest.mark.stand_in_sweep(shape=[SHAPE, HYBRID])
+@pytest.mark.stand_in_sweep(layout=["peers with misses", "three stages with misses"], shape=[SHAPE, HYBRID])
 def test_every_layout_gives_one_cards_bits(shape, layout):
     slot_limits, options = LAYOUTS[layout]
     with shape.load("cuda") as one:
@@ -92,6 +92,7 @@ def test_several_cards_draft_as_one_does(layout):
 
 @pytest.mark.usefixtures("_cards")
 @pytest.mark.parametrize("layout", ["peers with misses", "three stages with misses"])
+@pytest.mark.stand_in_sweep(layout=["peers with misses"])
 def test_cards_that_balance_their_misses_give_one_cards_logits(layout):
     slot_limits, options = LAYOUTS[layout]
     with HYBRID.load("cuda") as one:
