@@ -93,7 +93,6 @@ def planned_without(position, model, machine, profiles, options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sweep(seed=range(2))
 def test_taking_out_a_card_that_is_left_out_gives_the_same_plan(seed):
     model, machine, profiles, options = random_problem(seed)
     memory_gib, link_gb_per_s = (1, 2, 3, 48)[seed // 4 % 4], (0.05, 0.5, 3)[seed % 3]

@@ -124,7 +124,6 @@ def overflows(manifest):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("drawn", [random_problem, with_little_ram, with_a_graph])
-@pytest.mark.sweep(seed=[1])
 def test_if_any_split_fits_the_planner_finds_a_plan_that_is_no_slower(drawn, seed):
     """A split loses whatever its time only if its chunk is smaller, or if it alone overflows the host. The
     plan alone may overflow it only if that makes it a quarter faster."""

@@ -12,7 +12,7 @@ from strata_compile.planner.options import PlanOptions, Reserve
 from support.graphs import RandomModel
 from support.plans import skewed_tokens, toy_gpu, toy_model, trace_of
 
-_QUICK = {*range(6), 35, 48}  # in the last two, the host's budget rules out the fastest split
+_QUICK = {0, 1, 35, 48}  # in the last two, the host's budget rules out the fastest split
 SEEDS = [seed if seed in _QUICK else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(160)]
 
 
