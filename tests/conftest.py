@@ -65,7 +65,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all the modules and tests
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000)  # and fewer collections walk through the fixtures
 
 
 @pytest.hookimpl(wrapper=True)
