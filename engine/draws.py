@@ -48,6 +48,12 @@ class Draws:
         self._row = 0
         if drafts and self._grammar:
             drafts = self._grammar.permitted(drafts)
+        if (
+            not (self._random or self._amounts or self._grammar)
+            and self._seen is None
+            and self._logits is None
+        ):
+            return drafts, [self.draw] * (1 + len(drafts))
         return drafts, [self.draw, *(self._after(drafts[: n + 1]) for n in range(len(drafts)))]
 
     def take(self, token: int) -> None:

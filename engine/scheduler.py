@@ -66,16 +66,16 @@ class _Stretch(NamedTuple):
 class _Task:
     """A request, and how far it has come."""
 
-    def __init__(self, request: Request, number: int, context: int, vocabulary: int) -> None:
+    def __init__(
+        self, request: Request, number: int, context: int, vocabulary: int, guesses: Guesses
+    ) -> None:
         self.request, self.number, self.tokens = request, number, list(request.prompt)
         self.most_tokens = len(self.tokens) + most_tokens(request, context)
-        self.draws = Draws(request, vocabulary)
+        self.draws, self.guesses = Draws(request, vocabulary), guesses
         self.sequence, self.unread, self.was_opened = -1, deque[_Stretch](), False
         self.snapshot_at = 0  # the latest length that has one
         self.turn_s = 0.0  # its place in line for reading
-        self.guesses: Guesses | None = None
         self.decided = deque[int]()  # tokens that are still to be given. All but the last were drafts
-        self.layer_drafts = list[int]()  # for what follows those
 
     @property
     def has_answered(self) -> bool:
@@ -122,7 +122,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         check_request(request, self)
-        task = _Task(request, next(self._numbers), self.context, self.vocabulary)
+        task = _Task(request, next(self._numbers), self.context, self.vocabulary, self._drafter.guesses())
         self._tasks[request], self._may_admit = task, True
         self._waiting.append(task)
 
@@ -210,10 +210,11 @@ class Scheduler:
         self._with_room(lm.reserve, task.sequence, len(tokens))
         self._conversations.settle()
         lm.expect(task.sequence, tokens[reused:])
+        if self._drafter.looks_up:
+            lm.write_history(task.sequence, tokens)
         if not task.was_opened:
             request.reused_tokens, task.was_opened = reused, True
         task.unread, task.snapshot_at, task.turn_s = self._stretches(tokens, reused), reused, self._now_s
-        task.guesses = task.guesses or self._drafter.guesses(tokens)
         self._waiting.remove(task)
         (self._reading if task.unread else self._decoding).append(task)
 
@@ -266,62 +267,62 @@ class Scheduler:
         return self._attempt(tasks, self._pass, tasks) or self._give()
 
     def _pass(self, tasks: list[_Task]) -> None:
-        lm = self._lm
+        lm, drafter = self._lm, self._drafter
         self._decoded_steps += 1
         if not self._decoded_steps % _SETTLING_STEPS and lm.displaces_experts:
             self._conversations.settle()  # since answers have grown, or long ones have ended
         for task in tasks if self._snapshots else ():
             if len(task.tokens) > task.snapshot_at + _ANSWER_SPACING:
                 self._keep(task, snapshot=True)
-        if self._drafter.is_on:
-            guesses = [task.guesses for task in tasks if task.guesses]
-            offers, ahead = self._drafter.choose(guesses, [t.most_tokens - len(t.tokens) for t in tasks])
+        if not drafter.is_on:
+            return self._sample(tasks)
+        if drafter.may_draft(guesses := [task.guesses for task in tasks]):
+            offers, ahead = drafter.choose(guesses, [t.most_tokens - len(t.tokens) for t in tasks])
             if ahead or any(offers):
                 with suppress(CacheFullError):  # nobody is to wait or fail for the sake of a guess
                     return self._verify(tasks, offers, ahead)
-        return self._sample(tasks)
+        return self._verify(tasks, None, 0)
 
     def _sample(self, tasks: list[_Task]) -> None:
-        """The card stands idle between two passes, so one without drafts does as little as it can."""
-        feeds, draws, start = list[Feed](), list[Draw](), time.perf_counter()
-        for task in tasks:
-            feeds.append(Feed(task.sequence, task.tokens[-1:]))
-            draws.append(task.draws.single())
+        feeds = [Feed(task.sequence, task.tokens[-1:]) for task in tasks]
+        draws = [task.draws.single() for task in tasks]
         for n, token in enumerate(self._with_room(self._lm.sample, feeds, Mode.DECODE, draws)):
             tasks[n].decided.append(token)
-        if self._drafter.is_on:
-            self._drafter.paces[len(tasks)].note(0, 0, time.perf_counter() - start)
         self._giving = tasks
 
-    def _verify(self, tasks: list[_Task], offers: Sequence[list[int]], ahead: int) -> None:
-        feeds, draws = list[Feed](), list[Draw]()
-        for task, offered in zip(tasks, offers, strict=True):
-            drafts, own = task.draws.window(offered)
-            feeds.append(Feed(task.sequence, [task.tokens[-1], *drafts], len(own)))
-            draws += own
-            ahead = min(ahead, self.context - len(task.tokens) - len(drafts))
-        start = time.perf_counter()
-        verdicts = self._with_room(self._lm.verify, feeds, draws, ahead)
-        self._drafter.paces[len(tasks)].note(len(draws) - len(tasks), ahead, time.perf_counter() - start)
-        for task, feed, verdict in zip(tasks, feeds, verdicts, strict=True):
-            task.request.drafted_tokens += feed.outputs - 1
-            task.decided += verdict.tokens
-            task.layer_drafts = verdict.drafts
+    def _verify(self, tasks: list[_Task], offers: Sequence[list[int]] | None, ahead: int) -> None:
+        """The card stands idle between two passes, so an answer without drafts does as little as it can."""
+        feeds: list[Feed] = []
+        draws: list[Draw] = []
+        for n, task in enumerate(tasks):
+            tokens = task.tokens[-1:]
+            if offers and offers[n]:
+                drafts, own = task.draws.window(offers[n])
+                tokens += drafts
+                draws += own
+            else:
+                draws.append(task.draws.single())
+            feeds.append(Feed(task.sequence, tokens, len(tokens)))
+            if ahead:
+                ahead = min(ahead, self.context + 1 - len(task.tokens) - len(tokens))
+        drafter, start = self._drafter, time.perf_counter()
+        verdicts = self._with_room(self._lm.verify, feeds, draws, ahead, drafter.looks_up)
+        drafter.paces[len(tasks)].note(len(draws) - len(tasks), ahead, time.perf_counter() - start)
+        for n, task in enumerate(tasks):
+            task.request.drafted_tokens += feeds[n].outputs - 1
+            task.decided += verdicts[n].tokens
+            task.guesses.take(verdicts[n])
         self._giving = tasks
 
     def _give(self) -> list[Result]:
-        results, tasks, self._giving = list[Result](), self._giving, []
+        results: list[Result] = []
+        tasks, self._giving = self._giving, []
         for task in tasks:
             if (token := task.decided.popleft()) == NO_TOKEN:
                 results += self._fail([task], NotNumbersError())
                 continue
             task.tokens.append(token)
             task.request.accepted_tokens += bool(task.decided)
-            if task.guesses:
-                task.guesses.advance()
-                if not task.decided:
-                    task.guesses.take_from_layer(task.layer_drafts)
-                    task.layer_drafts = []
             try:
                 task.draws.take(token)
             except GrammarError as error:

@@ -31,6 +31,7 @@ ALSO_ON_THE_STAND_IN = {
     "test_summaries.py",
     "test_draft_layer.py",
     "test_drafts.py",
+    "test_matches.py",
     "test_kv_cache_types.py",
     "test_released.py",
     "test_card_sampling.py",

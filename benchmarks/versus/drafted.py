@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,8 +42,10 @@ class Drafting(OurSide):
     def capture(self, text: Sequence[int]) -> None:
         """The first pass of each shape captures a graph, which a process does once."""
         lm, sequence = self._lm, self._lm.new_sequence()
-        for rows in range(1, WINDOW_TOKENS + 1):
-            lm.verify([Feed(sequence, text[:rows], rows)], [Draw()] * rows, (rows - 1) * lm.has_draft_layer)
+        for rows, looks_up in product(range(1, WINDOW_TOKENS + 1), (False, True)):
+            feeds, ahead = [Feed(sequence, text[:rows], rows)], (rows - 1) * lm.has_draft_layer
+            lm.verify(feeds, [Draw()] * rows, ahead, looks_up)
+            lm.commit(sequence, 0)
         lm.free(sequence)
 
     def answer(

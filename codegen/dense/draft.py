@@ -1,4 +1,4 @@
-"""The kernels that only a draft layer has."""
+"""The kernels that make drafts: look-up's search, and those that only a draft layer has."""
 
 from strata_compile.codegen.dense.kernel import (
     BATCH,
@@ -16,10 +16,42 @@ from strata_compile.formats.graph.caches import recent_rows
 from strata_compile.formats.graph.draft import drafts_in_place
 from strata_compile.formats.graph.operators import Centre, Draft, Join, Pair, Value
 from strata_compile.formats.kernels.batch import MOST_SEQUENCES
+from strata_compile.formats.kernels.matches import (
+    LEAST_MATCHED,
+    MATCH_WORDS,
+    MOST_MATCHED,
+    SEARCH_BLOCKS,
+    TILE_TOKENS,
+)
 from strata_compile.formats.kernels.program import Extent
 from strata_compile.formats.model import align
 
-_THREADS, _ACCEPT_THREADS = 128, 512
+_THREADS, _ACCEPT_THREADS, _MATCH_THREADS = 128, 512, 512
+
+
+def lower_match() -> Bound:
+    return KernelSpec(
+        "match",
+        "What followed a text's ending where it stood before.",
+        ("draft/accepted", "draft/match"),
+        "match",
+        (Extent(SEARCH_BLOCKS), ROWS, ONE),
+        _MATCH_THREADS,
+        constants(
+            LEAST_MATCHED=LEAST_MATCHED,
+            MOST_MATCHED=MOST_MATCHED,
+            MATCH_WORDS=MATCH_WORDS,
+            TILE_TOKENS=TILE_TOKENS,
+            SEARCH_BLOCKS=SEARCH_BLOCKS,
+        ),
+    ).bind(
+        {
+            "const Batch* batch": BATCH,
+            "const int* histories": ("histories", 0),
+            "size_t history_tokens": ("history_tokens", 0),
+            "int* matches": ("matches", 0),
+        }
+    )
 
 
 def lower_previous(draft: Draft, at: Places) -> Bound:
@@ -48,7 +80,7 @@ def lower_accept(draft: Draft, x: Value, at: Places) -> Bound:
     return KernelSpec(
         "accept",
         f"From chosen tokens to a draft's rows of {4 * quads}.",
-        ("draft/accept", "draft/in_place") if in_place else ("draft/accept",),
+        ("draft/accepted", "draft/accept", *(["draft/in_place"] if in_place else [])),
         "accept_in_place" if in_place else "accept",
         (ONE, ONE, ONE),
         _ACCEPT_THREADS,
@@ -57,7 +89,6 @@ def lower_accept(draft: Draft, x: Value, at: Places) -> Bound:
         {
             "Batch* batch": BATCH,
             "size_t rows": ROW_COUNT,
-            "const int* chosen": ("chosen", 0),
             "const float4* x": at.value(x),
             "float4* y": at.value(draft.out),
         }

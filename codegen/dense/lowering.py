@@ -13,6 +13,7 @@ from strata_compile.codegen.dense.draft import (
     lower_accept,
     lower_centre,
     lower_join,
+    lower_match,
     lower_pair,
     lower_previous,
 )
@@ -171,6 +172,7 @@ class _Lowering:
             heads=self._heads(head),
             greedy=self._launches(graph.layer_count, lower_greedy(graph.vocabulary, logits)),
             sampled=self._launches(graph.layer_count, lower_sampled(graph.vocabulary, logits)),
+            match=self._launches(graph.layer_count, [lower_match()])[0],
             lay_out=self._name(lay_out()),
             drafting=drafting,
         )

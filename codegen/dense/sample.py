@@ -20,6 +20,7 @@ def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:
         constants(VOCABULARY=vocabulary, THREAD_QUADS=_THREAD_QUADS, NO_TOKEN=NO_TOKEN),
     )
     arguments: Arguments = {
+        "Batch* batch": BATCH,
         "const float* logits": logits,
         "uint2* candidates": ("sampling", 0),
         "unsigned* tickets": ("tickets", 0),
@@ -36,7 +37,7 @@ def lower_sampled(vocabulary: int, logits: Argument) -> list[Bound]:
     )
     title = f"One of {vocabulary} tokens, by chance."
     draw = KernelSpec("draw", title, ("sample/draw",), "draw", (ROWS, ONE, ONE), _DRAW_THREADS, settings)
-    shared: dict[str, Argument] = {"const Batch* batch": BATCH, "unsigned* run_keys": ("sampling", 0)}
+    shared: dict[str, Argument] = {"Batch* batch": BATCH, "unsigned* run_keys": ("sampling", 0)}
     on_host: dict[str, Argument] = {
         "const unsigned* seen": ("seen", 0),
         "const unsigned* allowed": ("allowed", 0),

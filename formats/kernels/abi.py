@@ -13,7 +13,8 @@ _ROOT = Path(__file__).parents[2]
 _PATTERNS = (
     *("templates/**/*.cuh", "templates/**/*.j2", "codegen/**/*.py", "formats/codings/*.py"),
     *(f"formats/graph/{name}.py" for name in ("operators", "fusion", "weights", "caches", "memory", "draft")),
-    *(f"formats/kernels/{name}.py" for name in ("batch", "form", "launch", "program", "scratch", "slot")),
+    *(f"formats/kernels/{name}.py" for name in ("batch", "form", "launch", "matches")),
+    *(f"formats/kernels/{name}.py" for name in ("program", "scratch", "slot")),
     *(f"formats/{name}.py" for name in ("dtypes/kv_types", "dtypes/quant", "model", "plans/eviction")),
 )
 

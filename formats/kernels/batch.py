@@ -35,6 +35,7 @@ BATCH = np.dtype(
     [
         ("outputs", np.int32, (WINDOW_TOKENS,)),  # the rows that go on to the head
         ("draws", DRAW, (WINDOW_TOKENS,)),  # by output
+        ("chosen", np.int32, (WINDOW_TOKENS,)),  # the card's copy, which saves its kernels a trip to the host
         ("segments", SEGMENT, (MOST_SEQUENCES,)),
         ("rows", ROW, (MOST_ROWS,)),
     ]

@@ -17,12 +17,15 @@ Regime = Literal["one", "window", "prompt"]
 #   pages          a sliding window's length, or 0 for full attention: its table of addresses
 #   states         nothing: it is the table of the states' addresses
 #   rows           nothing: it is the count of rows, or in the head of outputs
-# and for the rest an offset in that buffer. The last five lie in host memory: each row's n-gram rows; and for
+#   history_tokens nothing: it is the distance from one sequence's history to the next
+# and for the rest an offset in that buffer. The last seven lie in host memory: each row's n-gram rows; for
 # each output, over a vocabulary padded to 32 tokens, a bit for those that its repetition penalty applies to,
-# a bit for those that may be drawn, a float32 to add to each score, and then the int32 that is sampled.
+# a bit for those that may be drawn, a float32 to add to each score, and then the int32 that is sampled; and
+# the histories, with a match for each row and searching block (formats/kernels/matches.py).
 Space = Literal[
-    "null", "rows", "values", "head", "weight", "cache", "scores", "pages", "states",
+    "null", "rows", "values", "head", "weight", "cache", "scores", "pages", "states", "history_tokens",
     "batch", "tickets", "partials", "sampling", "ngrams", "seen", "allowed", "bias", "chosen",
+    "histories", "matches",
 ]  # fmt: skip
 Argument = tuple[Space, int]
 
@@ -93,5 +96,6 @@ class Program:
     heads: dict[Regime, tuple[Launch, ...]]  # from the body's output rows to logits; never as a prompt
     greedy: tuple[Launch, ...]  # from logits to tokens, where each output's is that of its largest logit
     sampled: tuple[Launch, ...]
+    match: Launch  # after either, where every row is an output: each sequence's drafts by look-up
     lay_out: str  # the kernel that turns a matrix as the file has it into panels
     drafting: Drafting | None = None  # with it, a body goes only as far as the draft layer's cache

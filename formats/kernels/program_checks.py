@@ -21,6 +21,18 @@ from strata_compile.formats.kernels.program import Argument, DenseKernel, Expert
 from strata_compile.formats.kernels.scratch import workspace_row_bytes
 from strata_compile.formats.model import Model
 
+_OF_THE_HEAD = (
+    "head",
+    "sampling",
+    "seen",
+    "allowed",
+    "bias",
+    "chosen",
+    "histories",
+    "history_tokens",
+    "matches",
+)
+
 
 def program_misfit(program: Program, model: Model, graph: ModelGraph) -> str | None:
     """Why the runtime could not go by this program, as a clause."""
@@ -33,7 +45,7 @@ def _faults(program: Program, model: Model, graph: ModelGraph) -> Iterator[str]:
     if len(names) < len(program.kernels):
         yield "it lists a kernel twice"
     regimes = set(get_args(Regime))
-    endings = [*program.heads.values(), program.greedy, program.sampled]
+    endings = [*program.heads.values(), program.greedy, program.sampled, (program.match,)]
     few_rows, drafts = [set(program.heads)], list[Sequence[Launch | ExpertsCall]]()
     if drafting := program.drafting:
         endings += [*drafting.heads.values(), drafting.greedy, (drafting.first_accept, drafting.later_accept)]
@@ -129,7 +141,7 @@ class _Bounds:
 
     def allows(self, layer: int, argument: Argument) -> bool:
         space, number = argument
-        if space in ("head", "sampling", "seen", "allowed", "bias", "chosen") and layer != self._head:
+        if space in _OF_THE_HEAD and layer != self._head:
             return False
         if space in ("weight", "cache", "pages", "states", "scores", "ngrams"):
             return argument in self._own[layer]

@@ -60,6 +60,8 @@ class Follower:
                 self._check()
                 if not batch.goes_on:
                     self._answer(logits)
+            case "write_history", sequence, tokens:
+                executor.write_history(sequence, tokens)
             case "take_back", rows:
                 executor.take_back(rows)
             case "draft_logits", feeds:

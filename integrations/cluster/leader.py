@@ -82,6 +82,9 @@ class ClusterExecutor:
             self._start(batch, "sample", lambda: list(map(draw_fields, draws)))
             return unpack_tokens(self._orders.ranks.listen(self._last), draws)
 
+    def write_history(self, sequence: int, tokens: NDArray[np.int32]) -> None:
+        self._orders.add(self._last, "write_history", sequence, tokens)
+
     def finish(self) -> None:
         self._orders.ask(self._last, "finish")
 

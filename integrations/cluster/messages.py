@@ -63,14 +63,13 @@ def unpack_tokens(data: bytearray, draws: Sequence[Draw]) -> list[int]:
 def batch_fields(batch: Batch, *, with_ngrams: bool) -> list[object]:
     feeds = [(feed.sequence, list(feed.tokens), feed.outputs) for feed in batch.feeds]
     ngram_rows = batch.ngram_rows if with_ngrams else None
-    return [int(batch.mode), feeds, batch.positions, batch.rows, ngram_rows, batch.ahead, batch.goes_on]
+    options = batch.ahead, batch.goes_on, batch.looks_up
+    return [int(batch.mode), feeds, batch.positions, batch.rows, ngram_rows, *options]
 
 
 def batch_of(fields: list[Any], receive: Callable[[NDArray[np.uint8]], None]) -> Batch:
-    mode, feeds, positions, rows, ngram_rows, ahead, goes_on = fields
-    return Batch(
-        Mode(mode), [Feed(*feed) for feed in feeds], positions, rows, ngram_rows, ahead, goes_on, receive
-    )
+    mode, feeds, *rest = fields
+    return Batch(Mode(mode), [Feed(*feed) for feed in feeds], *rest)._replace(receive=receive)
 
 
 def draw_fields(draw: Draw) -> dict[str, object]:

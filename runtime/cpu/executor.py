@@ -33,6 +33,7 @@ from strata_compile.runtime.cpu.host import chosen_path
 from strata_compile.runtime.cpu.instructions import INSTRUCTION_BYTES
 from strata_compile.runtime.cpu.interpreter import interpret, run_task
 from strata_compile.runtime.cpu.lowering import Lowered
+from strata_compile.runtime.cpu.operators.match import find_match
 from strata_compile.runtime.cpu.operators.sampling import sample
 from strata_compile.runtime.cpu.store import HostStore
 from strata_compile.runtime.cpu.threads.entries import address_of, first_call
@@ -73,6 +74,7 @@ class CpuExecutor:
         backend.at_close(partial(delattr, self, "_lowered"))
 
         self._draft_logits = np.empty((0, graph.vocabulary), np.float32)
+        self._histories = np.zeros((bounds.sequences, bounds.longest), np.int32)
         first = self._lowered.instructions.ctypes.data
         first_call(run_task, first, NO_TASK, 0, 0)
         self._run_task = address_of(run_task)
@@ -88,12 +90,15 @@ class CpuExecutor:
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         tokens = [sample(*each) for each in zip(self.logits(batch), draws, strict=True)]
-        chosen = tokens
+        chosen, matches = tokens, self._matches(batch, tokens) if batch.looks_up else []
         for n in range(batch.ahead):
             batch = self._draft_after(batch, chosen, is_first=not n)
             chosen = [sample(each, Draw()) for each in self._draft_logits]
             tokens = tokens + chosen
-        return tokens
+        return tokens + matches
+
+    def write_history(self, sequence: int, tokens: NDArray[np.int32]) -> None:
+        self._histories[sequence, : len(tokens)] = tokens
 
     def pass_on(self, batch: Batch, meanwhile: Callable[[], None]) -> NDArray[np.uint8]:
         self._run_step(batch, self._lowered.body, ())
@@ -111,6 +116,15 @@ class CpuExecutor:
 
     def take_back(self, rows: int) -> None:
         self._backend.take_back(rows, self._backend.manifest.model.trunk.layer_count)
+
+    def _matches(self, batch: Batch, chosen: Sequence[int]) -> list[int]:
+        words, first = list[int](), 0
+        for feed, position in zip(batch.feeds, batch.positions, strict=True):
+            history, count = self._histories[feed.sequence], accepted(feed.tokens, chosen[first:])
+            history[position : position + len(feed.tokens)] = feed.tokens
+            words += find_match(history[: position + count], chosen[first + count - 1])
+            first += len(feed.tokens)
+        return words
 
     def _draft_after(self, batch: Batch, chosen: Sequence[int], *, is_first: bool) -> Batch:
         """Runs the draft layer on the token after each feed's accepted rows, and gives that batch."""

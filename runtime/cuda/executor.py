@@ -21,6 +21,7 @@ from strata_compile.formats.plans.flow import LEAST_STAGING_PAIRS
 from strata_compile.runtime.backend import Call, Transfer, stage_cards
 from strata_compile.runtime.cuda.backend import CudaBackend
 from strata_compile.runtime.cuda.flow import Chunk, Flow
+from strata_compile.runtime.cuda.histories import Histories
 from strata_compile.runtime.cuda.record import Record, pinned_array
 from strata_compile.runtime.cuda.stage_program import StageProgram, StepRows
 from strata_compile.runtime.cuda.transfers.link import WINDOW_BYTES
@@ -93,9 +94,10 @@ class CudaExecutor:
         self._bias = on_host((WINDOW_TOKENS, padded), np.dtype(np.float32))
         self._bias[:] = 0
         self._biased = [np.empty(0, np.intp)] * WINDOW_TOKENS  # where each output's row may not be 0
-        self._chosen = on_host((WINDOW_TOKENS, WINDOW_TOKENS), np.dtype(np.int32))  # then each draft's
-        shared = {"seen": self._seen, "allowed": self._allowed, "bias": self._bias, "chosen": self._chosen}
-        spaces = {(name, 0): array.ctypes.data for name, array in shared.items()}
+        chosen = on_host((WINDOW_TOKENS**2,), np.dtype(np.int32))  # a window for the step, and for each draft
+        self._chosen, self._histories = chosen.data, Histories(context, bounds)
+        shared = {"seen": self._seen, "allowed": self._allowed, "bias": self._bias, "chosen": chosen}
+        spaces = {(name, 0): array.ctypes.data for name, array in shared.items()} | self._histories.arguments
         self._ngram_rows: NDArray[np.uint8] | None = None
         if ngrams := ngrams_of(graph):
             self._ngram_rows = on_host((MOST_ROWS, ngram_row_bytes(ngrams)), np.dtype(np.uint8))
@@ -126,7 +128,7 @@ class CudaExecutor:
         self._inward = Relay(self._stages[0], graph, received, offsets) if received else None
         self._outward = Relay(self._stages[-1], graph, sent, offsets) if sent else None
         self._row_products = [RowCost.of(plan.model, graph, stage.layers).fixed for stage in self._stages]
-        self._replays: dict[tuple[int, int, _Ending], Callable[[int | None], None]] = {}
+        self._replays: dict[tuple[int, int, _Ending, bool], Callable[[int | None], None]] = {}
         self._drafts: dict[tuple[int, int], Callable[[int | None], None]] = {}  # by sequences and count
         self._trunk_layers = plan.model.trunk.layer_count
         for stage in self._stages:
@@ -173,24 +175,32 @@ class CudaExecutor:
         return logits
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
-        greedy = all(draw.is_greedy for draw in draws)
+        greedy, is_apart = True, False
+        for draw in draws:
+            greedy = greedy and draw.is_greedy
+            is_apart = is_apart or draw.logits_out is not None or draw.allowed is not None
         for n, draw in enumerate(() if greedy else draws):
             self._write_draw(n, draw)
+        if batch.looks_up:
+            self._histories.append(batch)
         try:
-            for draw in draws:
-                if draw.logits_out is not None or draw.allowed:
-                    self._sample_apart(batch, draws, greedy)
-                    break
+            if is_apart:
+                self._sample_apart(batch, draws, greedy)
             else:
                 self._start(batch, batch.outputs, "greedy" if greedy else "sampled")
             if batch.ahead:
                 self._start_drafts(len(batch.feeds), batch.ahead)
         finally:
             self._wait()
-        chosen: list[int] = self._chosen[0, : len(draws)].tolist()
-        if batch.ahead:
-            chosen += self._chosen[1 : 1 + batch.ahead, : len(batch.feeds)].ravel().tolist()
+        chosen: list[int] = self._chosen[: len(draws)].tolist()
+        for n in range(1, 1 + batch.ahead):
+            chosen += self._chosen[n * WINDOW_TOKENS :][: len(batch.feeds)].tolist()
+        if batch.looks_up:
+            chosen += self._histories.matches(batch)
         return chosen
+
+    def write_history(self, sequence: int, tokens: NDArray[np.int32]) -> None:
+        self._histories.write(sequence, tokens)
 
     def pass_on(self, batch: Batch, meanwhile: Callable[[], None]) -> NDArray[np.uint8]:
         assert self._outward
@@ -247,7 +257,7 @@ class CudaExecutor:
         for n, draw in enumerate(draws):
             if draw.logits_out is not None:
                 draw.logits_out[:] = last.read_logits(self._graph.logits, 1, n)[0]
-        last.choose(rows[-1], len(draws), greedy=greedy)
+        last.choose(rows[-1], len(draws), greedy=greedy, looks_up=batch.looks_up)
 
     def _tell_and_launch(self, at_router: AtRouter, call: Call) -> None:
         stream = next(stage.stream for stage in self._stages if call.layer.index in stage.layers)
@@ -281,17 +291,19 @@ class CudaExecutor:
             chunk = self._flow.add(batch, outputs)
             if not batch.goes_on:
                 self._flow.finish()
-                self._end(chunk.rows[-1], len(outputs), ending)
+                self._end(chunk.rows[-1], len(outputs), ending, looks_up=False)
             return chunk.rows
         self._flow.finish()
-        key = batch.rows, len(outputs), ending
+        key = batch.rows, len(outputs), ending, batch.looks_up
         self._record.write(batch, outputs)
         self._write_ngram_rows(batch)
         if batch.receive and self._inward:
             batch.receive(self._inward.message(batch.rows))
         if batch.mode == Mode.PROMPT or run_experts:
             regime, rows = self._shape_of(batch)
-            self._launch(regime, rows, len(outputs), ending, run_experts or self._backend.launch)
+            self._launch(
+                regime, rows, len(outputs), ending, batch.looks_up, run_experts or self._backend.launch
+            )
             return rows
         if key not in self._replays:
             launch = partial(self._launch, *self._shape_of(batch), *key[1:], self._backend.launch)
@@ -314,6 +326,7 @@ class CudaExecutor:
         rows: Sequence[StepRows],
         outputs: int,
         ending: _Ending,
+        looks_up: bool,
         run_experts: Callable[[Call], None],
     ) -> None:
         if self._inward:
@@ -321,7 +334,7 @@ class CudaExecutor:
         for n, stage in enumerate(self._stages):
             self._enter(n, self._record, rows)
             stage.run_body(regime, rows[n], run_experts, early=n == 0)
-        self._end(rows[-1], outputs, ending)
+        self._end(rows[-1], outputs, ending, looks_up=looks_up)
 
     def _enter(self, stage: int, record: Record, rows: Sequence[StepRows]) -> None:
         """The stage gets its record, and the values that the one before it has left."""
@@ -333,14 +346,13 @@ class CudaExecutor:
             )
             self._backend.hand_off(Transfer(stage, source, target))
 
-    def _end(self, rows: StepRows, outputs: int, ending: _Ending) -> None:
+    def _end(self, rows: StepRows, outputs: int, ending: _Ending, *, looks_up: bool) -> None:
         last = self._stages[-1]
         if self._outward:
             self._outward.copy(rows, to_card=False)
         elif ending != "body":
-            last.run_head(
-                rows, outputs, () if ending == "logits" else last.choosers(greedy=ending == "greedy")
-            )
+            choosers = last.choosers(greedy=ending == "greedy", looks_up=looks_up)
+            last.run_head(rows, outputs, () if ending == "logits" else choosers)
 
     def _take_in(self, chunk: Chunk) -> list[Callable[[], None]]:
         n, batch = len(chunk.rows), chunk.batch

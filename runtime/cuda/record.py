@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.kernels.batch import BATCH
+from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 from strata_compile.runtime.cuda.device.context import Context
 from strata_compile.runtime.model.steps import Batch
 from strata_compile.runtime.tensors.view import View
@@ -40,11 +41,12 @@ class Record:
         """All but the draws."""
         record, first = self._bytes, 0
         self.write_outputs(outputs)
-        for n, (feed, position) in enumerate(zip(batch.feeds, batch.positions, strict=True)):
-            count = len(feed.tokens)
+        for n, feed in enumerate(batch.feeds):
+            count, position = len(feed.tokens), batch.positions[n]
             _put_segment(record, n, first, count, feed.sequence, position)
-            if count == 1:
-                _put_row(record, first, feed.tokens[0], position, feed.sequence, 0)
+            if count <= WINDOW_TOKENS:
+                for own, token in enumerate(feed.tokens):
+                    _put_row(record, first + own, token, position + own, feed.sequence, 0)
             else:
                 rows = self._record["rows"][0, first : first + count]
                 rows["token"], rows["sequence"] = feed.tokens, feed.sequence

@@ -169,12 +169,13 @@ class StageProgram:
         for launch in (*self._program.heads["one" if outputs == 1 else "window"], *then):
             self._launch(launch, rows, outputs, early=True)
 
-    def choosers(self, *, greedy: bool) -> Sequence[Launch]:
-        return self._program.greedy if greedy else self._program.sampled
+    def choosers(self, *, greedy: bool, looks_up: bool) -> Sequence[Launch]:
+        launches = self._program.greedy if greedy else self._program.sampled
+        return (*launches, self._program.match) if looks_up else launches
 
-    def choose(self, rows: StepRows, outputs: int, *, greedy: bool) -> None:
+    def choose(self, rows: StepRows, outputs: int, *, greedy: bool, looks_up: bool) -> None:
         """From the logits of a head that has finished, or is ahead in the stream."""
-        for n, launch in enumerate(self.choosers(greedy=greedy)):
+        for n, launch in enumerate(self.choosers(greedy=greedy, looks_up=looks_up)):
             self._launch(launch, rows, outputs, early=n > 0)
 
     def read_logits(self, logits: Value, outputs: int, first: int = 0) -> NDArray[np.float32]:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Self, TypeVar
 
@@ -16,6 +15,7 @@ from strata_compile.formats.graph.memory import DELTA_TILE_TOKENS
 from strata_compile.formats.graph.operators import ModelGraph, Recurrent
 from strata_compile.formats.kernels.abi import kernel_abi
 from strata_compile.formats.kernels.batch import MOST_ROWS, PAGE_TOKENS, Mode
+from strata_compile.formats.kernels.matches import MATCH_WORDS
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 from strata_compile.formats.plans.flow import CHUNKS_A_HANDOFF
 from strata_compile.runtime.experts import LoadedExperts
@@ -32,7 +32,7 @@ from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, 
 
 _SAVED_LAYOUT = 1  # of snapshots and of the CPU's blocks. The kernels' stamp covers the rest
 
-_T = TypeVar("_T")
+_A, _T = TypeVar("_A"), TypeVar("_T")
 
 
 class LanguageModel:
@@ -130,10 +130,7 @@ class LanguageModel:
         far on. It gives the new length. The rows of the latest window can always be taken back."""
         if not 0 <= tokens <= self.length(sequence):
             raise InputError(f"Cannot keep {tokens:,} of {self.length(sequence):,} tokens.")
-        kept = tokens if self._cache.reaches(sequence, tokens) and tokens >= self._taken_in[sequence] else 0
-        self._cache.cut(sequence, kept)
-        self._taken_in[sequence] = min(kept, self._taken_in[sequence])
-        return kept
+        return self._cut(sequence, tokens)
 
     @uninterrupted()
     def free(self, sequence: int) -> None:
@@ -227,42 +224,47 @@ class LanguageModel:
             self._session.require_open()
             self._ngrams.read_ahead(sequence, self.length(sequence), tokens)
 
+    def write_history(self, sequence: int, tokens: Sequence[int]) -> None:
+        """Gives look-up the sequence's tokens, from the first up to those that a step which looks up will
+        feed. Such steps add their own. No other step does, nor does a fork inherit them."""
+        with self._session.open():
+            self.length(sequence)
+            self._require_in_context(len(tokens))
+            self._executor.write_history(sequence, np.array(tokens, np.int32))
+
     def logits(
         self, feeds: Sequence[Feed], mode: Mode, at_router: AtRouter | None = None, *, goes_on: bool = False
     ) -> NDArray[np.float32]:
         """[outputs, vocabulary]. `goes_on` has an effect only on a prompt's step without outputs."""
         goes_on &= mode == Mode.PROMPT and not at_router and not any(feed.outputs for feed in feeds)
-        return self._step(feeds, mode, lambda batch: self._executor.logits(batch, at_router), goes_on=goes_on)
+        with self._session.open():
+            return self._step(feeds, mode, self._executor.logits, at_router, goes_on=goes_on)
 
     def sample(self, feeds: Sequence[Feed], mode: Mode, draws: Sequence[Draw]) -> list[int]:
         """A token for each output, or NO_TOKEN where its logits are not numbers."""
-        self._require_draws(feeds, draws)
-        return self._step(feeds, mode, lambda batch: self._executor.sample(batch, draws))
+        self._require_draws(sum([feed.outputs for feed in feeds]), draws)
+        with self._session.open():
+            return self._step(feeds, mode, self._executor.sample, draws)
 
-    def verify(self, feeds: Sequence[Feed], draws: Sequence[Draw], ahead: int = 0) -> list[Verdict]:
+    def verify(
+        self, feeds: Sequence[Feed], draws: Sequence[Draw], ahead: int = 0, looks_up: bool = False
+    ) -> list[Verdict]:
         """Each feed is a token and drafts of those after it, and each row has a draw. A draft is accepted
         if it is what the row before it draws, so the tokens are those that single steps would give. The
-        other rows are taken back. The draft layer then makes `ahead` more, which the context must hold."""
-        if any(feed.outputs != len(feed.tokens) for feed in feeds):
-            raise InputError("Verifying needs every row as an output.")
-        self._require_draws(feeds, draws)
-        if not 0 <= ahead < WINDOW_TOKENS or (ahead and not self.has_draft_layer):
+        other rows are taken back. The draft layer then makes `ahead` more, which the context must hold.
+        If it `looks_up`, each sequence's history is searched too."""
+        rows = 0
+        for feed in feeds:
+            if feed.outputs != len(feed.tokens):
+                raise InputError("Verifying needs every row as an output.")
+            rows += feed.outputs
+        self._require_draws(rows, draws)
+        if ahead and not (0 < ahead < WINDOW_TOKENS and self.has_draft_layer):
             raise InputError(f"This model cannot draft {ahead} tokens.")
-        mode = Mode.DECODE if len(draws) == len(feeds) else Mode.VERIFY
-        chosen = self._step(feeds, mode, lambda batch: self._executor.sample(batch, draws), ahead)
-        verdicts, first, rejected = list[Verdict](), 0, 0
-        for n, feed in enumerate(feeds):
-            rows = len(feed.tokens)
-            count = accepted(feed.tokens, chosen[first : first + rows])
-            drafts = chosen[len(draws) + n :: len(feeds)]
-            verdicts.append(Verdict(chosen[first : first + count], [max(each, 0) for each in drafts]))
-            if count < rows or ahead:
-                self.commit(feed.sequence, self.length(feed.sequence) - rows + count)
-                rejected |= (1 << rows) - (1 << count) << first
-            first += rows
-        if rejected:
-            self._executor.take_back(rejected)
-        return verdicts
+        mode = Mode.DECODE if rows == len(feeds) else Mode.VERIFY
+        with self._session.open():
+            chosen = self._step(feeds, mode, self._executor.sample, draws, ahead, looks_up)
+            return self._verdicts(feeds, chosen, rows, ahead, looks_up)
 
     def draft_logits(self, feeds: int) -> NDArray[np.float32]:
         """Just after a `verify` of so many feeds, those that their last drafts were chosen from."""
@@ -303,36 +305,67 @@ class LanguageModel:
         self,
         feeds: Sequence[Feed],
         mode: Mode,
-        run: Callable[[Batch], _T],
+        run: Callable[[Batch, _A], _T],
+        argument: _A,
         ahead: int = 0,
+        looks_up: bool = False,
         goes_on: bool = False,
     ) -> _T:
-        with self._session.open() as backend:
-            cache, (batch, spans) = self._cache, self._checked(feeds, mode, ahead, goes_on)
-            reach = [(sequence, start, end + ahead) for sequence, start, end in spans] if ahead else spans
-            if lacks_pages := not cache.owns(reach):
-                cache.make_room(reach)
-                self._require_rows(batch)
-            try:
-                for sequence, start, end in spans if self._is_recurrent else ():
-                    self._taken_in[sequence] = end if mode == Mode.PROMPT else start
-                if lacks_pages:
-                    cache.extend(reach)
-                cache.publish()
-                result = run(self._with_ngram_rows(batch))
-                self._session.watch.check()
-                backend.raise_faults()
-                allow_interrupt()  # now, while no page has slid away and the step can be taken back
-            except BaseException:
-                self._take_back(spans)
-                raise
-            cache.advance(spans)
-            if goes_on:
-                self._prompt_start = self._prompt_start if self._under_way else spans[0][1]
-                self._under_way.append(spans)
-            else:
-                self._under_way.clear()
-            return result
+        """The caller has opened the session."""
+        cache, (batch, spans) = self._cache, self._checked(feeds, mode, ahead, looks_up, goes_on)
+        reach = [(sequence, start, end + ahead) for sequence, start, end in spans] if ahead else spans
+        if lacks_pages := not cache.owns(reach):
+            cache.make_room(reach)
+            self._require_rows(batch)
+        try:
+            for sequence, start, end in spans if self._is_recurrent else ():
+                self._taken_in[sequence] = end if mode == Mode.PROMPT else start
+            if lacks_pages:
+                cache.extend(reach)
+            cache.publish()
+            result = run(self._with_ngram_rows(batch), argument)
+            self._session.watch.check()
+            self._session.backend.raise_faults()
+            allow_interrupt()  # now, while no page has slid away and the step can be taken back
+        except BaseException:
+            self._take_back(spans)
+            raise
+        cache.advance(spans)
+        if goes_on:
+            self._prompt_start = self._prompt_start if self._under_way else spans[0][1]
+            self._under_way.append(spans)
+        else:
+            self._under_way.clear()
+        return result
+
+    def _verdicts(
+        self, feeds: Sequence[Feed], chosen: list[int], rows: int, ahead: int, looks_up: bool
+    ) -> list[Verdict]:
+        """From all that the executor has sampled. It takes the rejected rows back."""
+        verdicts: list[Verdict] = []
+        first = rejected = 0
+        match = drafts_end = rows + ahead * len(feeds)
+        for n, feed in enumerate(feeds):
+            end = first + feed.outputs
+            tokens, matched = chosen[first:end], chosen[match] if looks_up else 0
+            if feed.outputs > 1:
+                del tokens[accepted(feed.tokens, tokens) :]
+            drafts = [max(each, 0) for each in chosen[rows + n : drafts_end : len(feeds)]] if ahead else []
+            following = chosen[match + 1 : match + MATCH_WORDS] if matched else []
+            verdicts.append(Verdict(tokens, drafts, matched, following))
+            if (lost := feed.outputs - len(tokens)) or ahead:
+                self._cut(feed.sequence, self._cache.lengths[feed.sequence] - lost)
+                rejected |= (1 << end) - (1 << end - lost)
+            first, match = end, match + MATCH_WORDS
+        if rejected:
+            self._executor.take_back(rejected)
+        return verdicts
+
+    def _cut(self, sequence: int, tokens: int) -> int:
+        kept = tokens if self._cache.reaches(sequence, tokens) and tokens >= self._taken_in[sequence] else 0
+        self._cache.cut(sequence, kept)
+        self._taken_in[sequence] = min(kept, self._taken_in[sequence])
+        return kept
 
     def _finish(self) -> None:
         """The steps that are under way, before anything keeps what they write."""
@@ -358,12 +391,14 @@ class LanguageModel:
             return batch
         starts = zip(batch.feeds, batch.positions, strict=True)
         rows = [ngrams.append(feed.sequence, position, feed.tokens) for feed, position in starts]
-        return replace(batch, ngram_rows=np.concatenate(rows))
+        return batch._replace(ngram_rows=np.concatenate(rows))
 
     def _checked(
-        self, feeds: Sequence[Feed], mode: Mode, ahead: int, goes_on: bool
+        self, feeds: Sequence[Feed], mode: Mode, ahead: int, looks_up: bool, goes_on: bool
     ) -> tuple[Batch, list[Span]]:
-        positions, spans, rows = list[int](), list[Span](), 0
+        positions: list[int] = []
+        spans: list[Span] = []
+        rows = 0
         for feed in feeds:
             start, count = self.length(feed.sequence), len(feed.tokens)
             if not count or not 0 <= feed.outputs <= count:
@@ -376,12 +411,12 @@ class LanguageModel:
             rows += count
         if not feeds or (len(feeds) > 1 and len({feed.sequence for feed in feeds}) < len(feeds)):
             raise InputError("A step needs at least one feed, and at most one for each sequence.")
-        batch = Batch(mode, feeds, positions, rows, None, ahead, goes_on)
+        batch = Batch(mode, feeds, positions, rows, None, ahead, goes_on, looks_up)
         self._require_rows(batch)
         return batch, spans
 
-    def _require_draws(self, feeds: Sequence[Feed], draws: Sequence[Draw]) -> None:
-        if not 0 < len(draws) == sum(feed.outputs for feed in feeds) <= WINDOW_TOKENS:
+    def _require_draws(self, outputs: int, draws: Sequence[Draw]) -> None:
+        if not 0 < len(draws) == outputs <= WINDOW_TOKENS:
             raise InputError(f"Sampling needs from 1 to {WINDOW_TOKENS} outputs, and a draw for each.")
 
     def _require_rows(self, batch: Batch) -> None:

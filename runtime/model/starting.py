@@ -45,7 +45,15 @@ def start_model(
         raise InputError(f"A model holds from 1 to {MOST_SEQUENCES} sequences, not {sequences}.")
     with ExitStack() as stack:
         experts, executor = start_executor(
-            backend, artifact, graph, weights, dense, strict=strict, context=context, by_layer=by_layer
+            backend,
+            artifact,
+            graph,
+            weights,
+            dense,
+            strict=strict,
+            sequences=sequences,
+            context=context,
+            by_layer=by_layer,
         )
         stack.enter_context(experts)
         model = model_on(experts, executor, graph, dense, sequences, context)
@@ -61,6 +69,7 @@ def start_executor(
     dense: WeightSource,
     *,
     strict: bool = False,
+    sequences: int = MOST_SEQUENCES,
     context: int | None = None,
     by_layer: bool = False,
 ) -> tuple[LoadedExperts, HostExecutor]:
@@ -73,6 +82,7 @@ def start_executor(
         plan.settings.context,
         longest_context(plan, context),
         {card.gpu: plan.machine.gpus[card.gpu].memory_bytes - sum(card.reserves.values()) for card in cards},
+        sequences,
     )
     pool_bytes = pools(graph, workspace_row_bytes(plan.model)).body.size_bytes(plan.settings.chunk_tokens)
     cards = tuple(_leaving_room(plan, card, pool_bytes) for card in cards)

@@ -62,10 +62,11 @@ class Verdict(NamedTuple):
 
     tokens: list[int]  # the drafts that were right, and the token that was drawn after them
     drafts: list[int]  # the draft layer's for what follows those
+    matched: int  # the length of the match for the text that they end, or 0
+    following: list[int]  # what followed that match
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Feeds that have been checked, and given their pages. Their rows follow one another."""
 
     mode: Mode
@@ -75,12 +76,14 @@ class Batch:
     ngram_rows: NDArray[np.uint8] | None = None  # [rows, bytes], for a graph with an n-gram table
     ahead: int = 0  # the draft layer goes on for so many tokens, and the feeds have pages for those too
     goes_on: bool = False  # a prompt's step without outputs, which more follow. It need not finish on return
+    looks_up: bool = False  # the feeds join their histories, and each gets a match
     # On a later host of a cluster: waits for the values that the host before it sends, and writes them there.
     receive: Callable[[NDArray[np.uint8]], None] | None = None
 
     @property
     def outputs(self) -> list[int]:
-        rows, end = list[int](), 0
+        rows: list[int] = []
+        end = 0
         for feed in self.feeds:
             end += len(feed.tokens)
             rows += range(end - feed.outputs, end)
@@ -121,8 +124,12 @@ class Executor(Protocol):
         """[outputs, vocabulary], for any number of outputs."""
 
     def sample(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
-        """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs. With `batch.ahead`, all rows are
-        outputs, and the drafts follow in the list: each feed's first, then each one's second, and so on."""
+        """A token or NO_TOKEN for each of up to WINDOW_TOKENS outputs. For drafts, all rows are outputs.
+        Those of `batch.ahead` follow in the list: each feed's first, then each one's second, and so on. Last
+        comes each feed's match, if the batch `looks_up`."""
+
+    def write_history(self, sequence: int, tokens: NDArray[np.int32]) -> None:
+        """From its start. formats/kernels/matches.py says what a history and a match are."""
 
     def finish(self) -> None:
         """After an error here or in a step, the steps that were under way are lost."""

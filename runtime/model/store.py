@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_compile.formats.graph.caches import BlockLayout
+from strata_compile.formats.kernels.batch import MOST_SEQUENCES
 from strata_compile.runtime.model.copying import Move
 
 
@@ -16,6 +17,7 @@ class Bounds:
     reserved: int  # the reserve holds one sequence of so many tokens,
     longest: int  # and the tables have places for so many
     arena_room_bytes: Mapping[int, int]  # by gpu: what the planned card has beyond all its reserves
+    sequences: int = MOST_SEQUENCES
 
 
 class Store(Protocol):

@@ -3,24 +3,23 @@
 // draft there is one row already, so the same kernel leads on to the next. One block, which is told the segments as rows.
 
 INLINE void accept(const Arguments& a) {
-    __shared__ int chosen[MOST_SEQUENCES], last_rows[MOST_SEQUENCES];
+    static_assert(THREADS >= MOST_SEQUENCES * WARP);
+    __shared__ int last_rows[MOST_SEQUENCES];
+    __shared__ Row next[MOST_SEQUENCES];
     const int t = threadIdx.x, sequences = a.rows;
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (t < MOST_SEQUENCES) chosen[t] = __ldcv(a.chosen + t);
-    __syncthreads();
 
-    Row next = {};
-    if (t < sequences) {
-        const Segment* segment = a.batch->segments + t;
-        const int first = __ldcg(&segment->first_row), end = first + __ldcg(&segment->rows);
-        int last = first;
-        while (last + 1 < end && chosen[last] == __ldcg(&a.batch->rows[last + 1].token)) last++;
-        next = {max(chosen[last], 0), __ldcg(&segment->position) + last - first + 1, __ldcg(&segment->sequence)};
-        last_rows[t] = last;
+    if (const int n = t / WARP; n < sequences) {
+        const Segment* from = a.batch->segments + n;
+        const Segment segment = {__ldcg(&from->first_row), __ldcg(&from->rows), __ldcg(&from->sequence), __ldcg(&from->position)};
+        if (const Accepted accepted = accepted_of(a.batch, segment); t % WARP == 0) {
+            next[n] = {max(accepted.token, 0), segment.position + accepted.rows, segment.sequence};
+            last_rows[n] = segment.first_row + accepted.rows - 1;
+        }
     }
     __syncthreads();
-    if (t < sequences) a.batch->rows[t] = next, a.batch->segments[t] = {t, 1, next.sequence, next.position}, a.batch->outputs[t] = t;
+    if (t < sequences) a.batch->rows[t] = next[t], a.batch->segments[t] = {t, 1, next[t].sequence, next[t].position}, a.batch->outputs[t] = t;
 #pragma unroll 4
     for (int at = t; at < sequences * QUADS; at += THREADS) a.y[at] = __ldcg(a.x + last_rows[at / QUADS] * QUADS + at % QUADS);
 }

@@ -140,7 +140,7 @@ INLINE void draw(const Arguments& a) {
     __syncthreads();
     const float peak = float_of(lanes_max<WARP>(unsigned(shared.of_warps[t % WARPS])));
     if (!(fabsf(peak) <= LARGEST)) {
-        if (t == 0) a.chosen[blockIdx.x] = NO_TOKEN;
+        if (t == 0) a.chosen[blockIdx.x] = a.batch->chosen[blockIdx.x] = NO_TOKEN;
         return;
     }
     const Sampler sampler = {shared, (const float4*)a.scores + blockIdx.x * QUADS, peak, fminf(LOG2_E / draw.temperature, LARGEST)};
@@ -174,7 +174,7 @@ INLINE void draw(const Arguments& a) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const Sum after = before + (gaps[i] <= limit ? sampler.weight_of(gaps[i]) : 0);
-        if (before <= shared.rest && shared.rest < after) a.chosen[blockIdx.x] = 4 * (run * WARP + t) + i;
+        if (before <= shared.rest && shared.rest < after) a.chosen[blockIdx.x] = a.batch->chosen[blockIdx.x] = 4 * (run * WARP + t) + i;
         before = after;
     }
 }

@@ -40,5 +40,5 @@ INLINE void greedy(const Arguments& a) {
     __syncwarp();
     for (int block = t; block < gridDim.x; block += WARP) best = better(best, __ldcg(candidates + block));
     best = best_of_warp(best);
-    if (t == 0) a.chosen[blockIdx.y] = fabsf(float_of(best.x)) <= LARGEST ? int(best.y) : NO_TOKEN;
+    if (t == 0) a.chosen[blockIdx.y] = a.batch->chosen[blockIdx.y] = fabsf(float_of(best.x)) <= LARGEST ? int(best.y) : NO_TOKEN;
 }

@@ -19,6 +19,7 @@ from strata_compile.engine.grammar import GrammarError, Grammars
 from strata_compile.engine.opening import open_model
 from strata_compile.formats.kernels.batch import Mode
 from strata_compile.formats.tokenizer import open_tokenizer
+from strata_compile.runtime.cpu.operators.match import find_match
 from strata_compile.runtime.model.language_model import CacheFullError
 from strata_compile.runtime.model.steps import Feed
 from support.artifacts import machine_file_for
@@ -172,15 +173,46 @@ def test_answers_that_run_together_share_the_window(lm):
         assert request.accepted_tokens
 
 
+def test_look_up_sees_the_whole_text_of_an_answer_that_was_reused_and_parked(lm, monkeypatch):
+    verify, found = lm.verify, []
+
+    def once_without_room(feeds, draws, *rest):
+        if len(found) == 3 and len(feeds) == 2 and not parked:
+            if len(draws) == 2:
+                parked.append(feeds[1].sequence)
+                lm.write_history(feeds[1].sequence, [0] * lm.context)
+            raise CacheFullError("no page")
+        found.append(verdicts := verify(feeds, draws, *rest))
+        for task, verdict in zip(scheduler._decoding, verdicts, strict=True):
+            *history, token = task.tokens + verdict.tokens
+            assert verdict.matched == find_match(np.int32(history), token)[0]
+        return verdicts
+
+    with closing(scheduler_of(lm, draft="lookup")) as scheduler:
+        answer(scheduler, PROMPT, 1)
+        lm.write_history(sequence := lm.new_sequence(), [0] * lm.context)
+        lm.free(sequence)
+        monkeypatch.setattr(lm, "verify", once_without_room)
+        monkeypatch.setattr(scheduler._conversations, "make_room", lambda: False)
+        requests, parked = [Request([*PROMPT, each], 20) for each in (A, B)], []
+        for request in requests:
+            scheduler.add(request)
+        while scheduler.is_busy:
+            assert all(isinstance(token, int) for _, token in scheduler.step())
+    assert parked and requests[0].reused_tokens and requests[1].accepted_tokens
+
+
 def test_drafts_end_with_the_context(lm):
     prompt = (PROMPT * 3)[: lm.context - 9]
     assert answered(lm, "auto", 9, prompt)[1] == answered(lm, "off", 9, prompt)[1]
 
 
 def test_no_request_fails_for_the_memory_of_its_drafts(lm, monkeypatch):
-    expected, refused = answered(lm, "off")[1], []
+    expected, verify, refused = answered(lm, "off")[1], lm.verify, []
 
-    def without_room(feeds, *_):
+    def without_room(feeds, draws, ahead, looks_up):
+        if len(draws) == len(feeds) and not ahead:
+            return verify(feeds, draws, ahead, looks_up)
         refused.append(feeds)
         raise CacheFullError("no page")
 

@@ -357,6 +357,7 @@ def test_the_metrics_count_tokens_and_the_hits_of_decoding(served):
 def test_each_apis_usage_and_the_metrics_count_drafts(model, monkeypatch):
     monkeypatch.setattr(model, "draft", "lookup")
     right = model.tokenizer.encode(model.expected(CHAT_TEXT))
+    monkeypatch.setattr(Drafter, "may_draft", lambda *_: True)
     monkeypatch.setattr(
         Drafter, "choose", lambda _, answers, left: ([[*right[-left[0] :][:1], 0][: left[0] - 1]], 0)
     )

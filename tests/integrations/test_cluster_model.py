@@ -212,7 +212,11 @@ def test_drafts_and_parked_conversations_are_those_of_one_host(back_end, tmp_pat
         assert scheduler.kept_tokens()["ram"] and not scheduler.kept_tokens()["card"]
         request, more = answer(scheduler, [*TOKENS[:70], *tokens, 1, 2, 3], 4)
         assert request.reused_tokens >= 70
-        (verdict,) = lm.verify([Feed(sequence := lm.new_sequence(), [4, 5], 2)], [Draw()] * 2, 2)
+        lm.write_history(sequence := lm.new_sequence(), [7, 4, 7])
+        lm.logits([Feed(sequence, [7, 4, 7], 0)], Mode.PROMPT)
+        seven = Draw(bias=Bias(np.array([7]), np.float32([99])))
+        (verdict,) = lm.verify([Feed(sequence, [4, 5], 2)], [seven] * 2, 2, looks_up=True)
+        assert (verdict.matched, verdict.following[:2]) == (3, [4, 7])
         pages = lm.save_pages(lm.hold(sequence, 0, 1))
         return [tokens, more, *verdict, lm.draft_logits(1), lm.page_bytes, len(pages[0])]
 
