@@ -161,7 +161,8 @@ class Scheduler:
                 self._with_room(lambda: lm.logits([Feed(sequence, [0], outputs=0)], Mode.PROMPT))
             for sampling in (GREEDY, Sampling(temperature=1))[: self.context - 1]:
                 draws = [Draws(Request([0], 1, sampling), self.vocabulary).draw]
-                if self._with_room(lm.sample, [Feed(sequence, [0])], Mode.DECODE, draws) == [NO_TOKEN]:
+                verdicts = self._with_room(lm.verify, [Feed(sequence, [0])], draws, 0, self._drafter.looks_up)
+                if verdicts[0].tokens == [NO_TOKEN]:
                     raise NotNumbersError
         finally:
             lm.free(sequence)

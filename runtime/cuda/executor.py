@@ -291,7 +291,7 @@ class CudaExecutor:
             chunk = self._flow.add(batch, outputs)
             if not batch.goes_on:
                 self._flow.finish()
-                self._end(chunk.rows[-1], len(outputs), ending, looks_up=False)
+                self._end(chunk.rows[-1], len(outputs), ending, looks_up=batch.looks_up)
             return chunk.rows
         self._flow.finish()
         key = batch.rows, len(outputs), ending, batch.looks_up
