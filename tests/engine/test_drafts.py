@@ -223,7 +223,7 @@ def test_no_request_fails_for_the_memory_of_its_drafts(lm, monkeypatch):
 
 def _misfit(lm, source):
     """Pearson's statistic for the answers of three tokens, against the model's own probabilities."""
-    letters = {"lookup": "abcabaacbbccab", "mtp": "aababbababaabc"}[source]  # after which it is often right
+    letters = {"lookup": "aacccbccabccbb", "mtp": "aababbababaabc"}[source]  # after which it is often right
     prompt, answers = [LIKELY["abc".index(letter)] for letter in letters], 1500
     sampling = Sampling(temperature=1.5, logit_bias=dict.fromkeys(LIKELY, 100))
     with closing(scheduler_of(lm, draft=source, snapshots=False)) as scheduler:
