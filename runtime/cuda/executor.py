@@ -306,7 +306,8 @@ class CudaExecutor:
             )
             return rows
         if key not in self._replays:
-            launch = partial(self._launch, *self._shape_of(batch), *key[1:], self._backend.launch)
+            regime, rows = self._shape_of(batch)
+            launch = partial(self._launch, regime, rows, *key[1:], self._backend.launch)
             self._replays[key] = self._backend.capture_launches(launch)
         self._replays[key](None)
         return []

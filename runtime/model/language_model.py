@@ -32,7 +32,8 @@ from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, 
 
 _SAVED_LAYOUT = 1  # of snapshots and of the CPU's blocks. The kernels' stamp covers the rest
 
-_A, _T = TypeVar("_A"), TypeVar("_T")
+_A = TypeVar("_A")
+_T = TypeVar("_T")
 
 
 class LanguageModel:

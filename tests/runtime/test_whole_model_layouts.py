@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from strata_compile.formats.kernels.batch import Mode
-from strata_compile.runtime.model.steps import Draw, Feed
+from strata_compile.runtime.model.steps import Bias, Draw, Feed
 from support.feeding import EXACT, skip
 from support.graphs import DELTA, RandomModel, apart
 from support.stand_in.machines import use_several_cards
@@ -81,9 +81,14 @@ def test_every_layout_gives_one_cards_bits(shape, layout):
 def test_several_cards_draft_as_one_does(layout):
     """In a split, the draft layer has a card to itself."""
     shape, (slot_limits, options) = replace(HYBRID, windows=(DELTA, None), draft=True), LAYOUTS[layout]
-    tokens = shape.tokens(20)
+    tokens = [*shape.tokens(15), 8, 8, 5, 6, 8]
+    eight = Draw(bias=Bias(np.array([8]), np.float32([99])))
     with shape.load("cuda", *slot_limits, **options) as model:
         skip(model, sequence := model.new_sequence(), tokens[:-1])
+        model.write_history(sequence, tokens)
+        (verdict,) = model.verify([Feed(sequence, tokens[-1:])], [eight], looks_up=True)
+        assert (verdict.matched, verdict.following[:2]) == (2, [5, 6])
+        tokens += verdict.tokens
         for draw in (Draw(), Draw(allowed=lambda: np.full(shape.vocabulary // 8, 1, np.uint8))):
             (verdict,) = model.verify([Feed(sequence, [tokens[-1], 1], 2)], [draw] * 2, 2)
             tokens += verdict.tokens
