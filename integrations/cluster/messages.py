@@ -62,14 +62,15 @@ def unpack_tokens(data: bytearray, draws: Sequence[Draw]) -> list[int]:
 
 def batch_fields(batch: Batch, *, with_ngrams: bool) -> list[object]:
     feeds = [(feed.sequence, list(feed.tokens), feed.outputs) for feed in batch.feeds]
-    ngram_rows = batch.ngram_rows if with_ngrams else None
+    ngram_rows = batch.read_ngrams() if with_ngrams and batch.read_ngrams else None
     options = batch.ahead, batch.goes_on, batch.looks_up
     return [int(batch.mode), feeds, batch.positions, batch.rows, ngram_rows, *options]
 
 
 def batch_of(fields: list[Any], receive: Callable[[NDArray[np.uint8]], None]) -> Batch:
-    mode, feeds, *rest = fields
-    return Batch(Mode(mode), [Feed(*feed) for feed in feeds], *rest)._replace(receive=receive)
+    mode, feeds, positions, rows, ngram_rows, ahead, goes_on, looks_up = fields
+    feeds, read_ngrams = [Feed(*feed) for feed in feeds], None if ngram_rows is None else lambda: ngram_rows
+    return Batch(Mode(mode), feeds, positions, rows, read_ngrams, ahead, goes_on, looks_up, receive)
 
 
 def draw_fields(draw: Draw) -> dict[str, object]:

@@ -188,8 +188,8 @@ class CpuExecutor:
             rows["token"], rows["sequence"] = feed.tokens, feed.sequence
             rows["position"] = np.arange(position, position + len(rows))
             first += len(rows)
-        if self._lowered.ngram_rows is not None and batch.ngram_rows is not None:
-            self._lowered.ngram_rows[: batch.rows] = batch.ngram_rows
+        if self._lowered.ngram_rows is not None and batch.read_ngrams:
+            self._lowered.ngram_rows[: batch.rows] = batch.read_ngrams()
         return len(outputs)
 
     def _run_layers(self, done: int, ranks: range, rows: int, at_router: AtRouter | None) -> int:

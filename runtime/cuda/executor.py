@@ -20,7 +20,7 @@ from strata_compile.formats.kernels.scratch import WINDOW_TOKENS, workspace_row_
 from strata_compile.formats.plans.flow import LEAST_STAGING_PAIRS
 from strata_compile.runtime.backend import Call, Transfer, stage_cards
 from strata_compile.runtime.cuda.backend import CudaBackend
-from strata_compile.runtime.cuda.flow import Chunk, Flow
+from strata_compile.runtime.cuda.flow import Chunk, Flow, Work
 from strata_compile.runtime.cuda.histories import Histories
 from strata_compile.runtime.cuda.record import Record, pinned_array
 from strata_compile.runtime.cuda.stage_program import StageProgram, StepRows
@@ -64,6 +64,11 @@ class Relay:
                     cu.cuMemcpyHtoDAsync if to_card else cu.cuMemcpyDtoHAsync, *ends, size_bytes
                 )
             on_host += size_bytes
+
+
+def _run_all(launches: Sequence[Work]) -> None:
+    for launch in launches:
+        launch()
 
 
 def _put_bits(row: NDArray[np.uint8], bits: NDArray[np.uint8]) -> None:
@@ -128,7 +133,7 @@ class CudaExecutor:
         self._inward = Relay(self._stages[0], graph, received, offsets) if received else None
         self._outward = Relay(self._stages[-1], graph, sent, offsets) if sent else None
         self._row_products = [RowCost.of(plan.model, graph, stage.layers).fixed for stage in self._stages]
-        self._replays: dict[tuple[int, int, _Ending, bool], Callable[[int | None], None]] = {}
+        self._replays: dict[tuple[int, int, _Ending, bool], list[Callable[[int | None], None]]] = {}
         self._drafts: dict[tuple[int, int], Callable[[int | None], None]] = {}  # by sequences and count
         self._trunk_layers = plan.model.trunk.layer_count
         for stage in self._stages:
@@ -296,20 +301,22 @@ class CudaExecutor:
         self._flow.finish()
         key = batch.rows, len(outputs), ending, batch.looks_up
         self._record.write(batch, outputs)
-        self._write_ngram_rows(batch)
         if batch.receive and self._inward:
             batch.receive(self._inward.message(batch.rows))
         if batch.mode == Mode.PROMPT or run_experts:
             regime, rows = self._shape_of(batch)
-            self._launch(
-                regime, rows, len(outputs), ending, batch.looks_up, run_experts or self._backend.launch
-            )
+            self._write_ngram_rows(batch)
+            for part in self._parts(regime, rows, *key[1:], run_experts or self._backend.launch):
+                _run_all(part)
             return rows
         if key not in self._replays:
-            regime, rows = self._shape_of(batch)
-            launch = partial(self._launch, regime, rows, *key[1:], self._backend.launch)
-            self._replays[key] = self._backend.capture_launches(launch)
-        self._replays[key](None)
+            parts = self._parts(*self._shape_of(batch), *key[1:], self._backend.launch)
+            self._replays[key] = [self._backend.capture_launches(partial(_run_all, each)) for each in parts]
+        replays = self._replays[key]
+        replays[0](None)
+        if len(replays) > 1:
+            self._write_ngram_rows(batch)
+            replays[1](None)
         return []
 
     def _shape_of(self, batch: Batch) -> tuple[Regime, list[StepRows]]:
@@ -321,7 +328,7 @@ class CudaExecutor:
         pool = self._backend.loans.pool(stage, batch.rows if batch.mode == Mode.PROMPT else 0)
         return StepRows(batch.rows, len(batch.feeds), max(len(feed.tokens) for feed in batch.feeds), pool)
 
-    def _launch(
+    def _parts(
         self,
         regime: Regime,
         rows: Sequence[StepRows],
@@ -329,13 +336,19 @@ class CudaExecutor:
         ending: _Ending,
         looks_up: bool,
         run_experts: Callable[[Call], None],
-    ) -> None:
+    ) -> list[list[Work]]:
+        """A step's launches. A second part begins where n-gram rows are needed, so that the host can read
+        those while the card runs the first."""
+        parts: list[list[Work]] = [[]]
         if self._inward:
-            self._inward.copy(rows[0], to_card=True)
+            parts[0].append(partial(self._inward.copy, rows[0], to_card=True))
         for n, stage in enumerate(self._stages):
-            self._enter(n, self._record, rows)
-            stage.run_body(regime, rows[n], run_experts, early=n == 0)
-        self._end(rows[-1], outputs, ending, looks_up=looks_up)
+            body, late = stage.body(regime, rows[n], run_experts, early=n == 0), stage.needs_ngrams_at(regime)
+            parts[-1] += [partial(self._enter, n, self._record, rows), *body[:late]]
+            if late is not None:
+                parts.append(body[late:])
+        parts[-1].append(partial(self._end, rows[-1], outputs, ending, looks_up=looks_up))
+        return parts
 
     def _enter(self, stage: int, record: Record, rows: Sequence[StepRows]) -> None:
         """The stage gets its record, and the values that the one before it has left."""
@@ -355,7 +368,7 @@ class CudaExecutor:
             choosers = last.choosers(greedy=ending == "greedy", looks_up=looks_up)
             last.run_head(rows, outputs, () if ending == "logits" else choosers)
 
-    def _take_in(self, chunk: Chunk) -> list[Callable[[], None]]:
+    def _take_in(self, chunk: Chunk) -> list[Work]:
         n, batch = len(chunk.rows), chunk.batch
         stage, record = self._stages[n], self._stage_records[n]
         chunk.rows.append(self._rows_on(n, batch))
@@ -363,11 +376,12 @@ class CudaExecutor:
         if ngrams_of(self._graph, stage.layers):
             self._write_ngram_rows(batch)
         self._enter(n, record, chunk.rows)
-        return stage.prompt_steps(chunk.rows[n], self._backend.launch, early=n == 0)
+        return stage.body("prompt", chunk.rows[n], self._backend.launch, early=n == 0)
 
     def _write_ngram_rows(self, batch: Batch) -> None:
-        if batch.ngram_rows is not None and self._ngram_rows is not None:
-            self._ngram_rows[: batch.rows, : batch.ngram_rows.shape[1]] = batch.ngram_rows
+        if batch.read_ngrams and self._ngram_rows is not None:
+            rows = batch.read_ngrams()
+            self._ngram_rows[: batch.rows, : rows.shape[1]] = rows
 
     def _wait(self) -> None:
         for stage in self._stages:

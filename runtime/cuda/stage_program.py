@@ -114,20 +114,22 @@ class StageProgram:
             replace(kernel, blocks=blocks), *map(ctypes.c_uint64, (target, source, size_bytes))
         )
 
-    def run_body(
+    def body(
         self, regime: Regime, rows: StepRows, run_experts: Callable[[Call], None], *, early: bool
-    ) -> None:
-        """`early` says that a kernel comes just before it."""
-        self._run_steps(self._bodies[regime], regime, rows, run_experts, early=early)
-
-    def prompt_steps(
-        self, rows: StepRows, run_experts: Callable[[Call], None], *, early: bool
     ) -> list[Callable[[], None]]:
-        """`run_body` for a prompt, in pieces that are to be called in order."""
+        """Its pieces, which are to be called in order. `early` says that a kernel comes just before it."""
+        late = self.needs_ngrams_at(regime)
         return [
-            partial(self._run_steps, [step], "prompt", rows, run_experts, early=early or n > 0)
-            for n, step in enumerate(self._bodies["prompt"])
+            partial(self._run_steps, [step], regime, rows, run_experts, early=(early or n > 0) and n != late)
+            for n, step in enumerate(self._bodies[regime])
         ]
+
+    def needs_ngrams_at(self, regime: Regime) -> int | None:
+        """The piece of the body that reads the n-gram rows, and may thus begin a graph."""
+        steps = enumerate(self._bodies[regime])
+        return next(
+            (n for n, (s, _) in steps if isinstance(s, Launch) and ("ngrams", 0) in s.arguments), None
+        )
 
     def run_drafts(self, rows: StepRows, count: int, run_experts: Callable[[Call], None]) -> None:
         """After a step whose rows were all outputs, so many for each of its sequences, which are `rows`.

@@ -324,7 +324,7 @@ class LanguageModel:
             if lacks_pages:
                 cache.extend(reach)
             cache.publish()
-            result = run(self._with_ngram_rows(batch), argument)
+            result = run(self._ngrams.with_rows(batch) if self._ngrams else batch, argument)
             self._session.watch.check()
             self._session.backend.raise_faults()
             allow_interrupt()  # now, while no page has slid away and the step can be taken back
@@ -386,13 +386,6 @@ class LanguageModel:
         for sequence, start, _ in chain(spans, *self._under_way):
             self.commit(sequence, min(start, self.length(sequence)))
         self._under_way.clear()
-
-    def _with_ngram_rows(self, batch: Batch) -> Batch:
-        if not (ngrams := self._ngrams):
-            return batch
-        starts = zip(batch.feeds, batch.positions, strict=True)
-        rows = [ngrams.append(feed.sequence, position, feed.tokens) for feed, position in starts]
-        return batch._replace(ngram_rows=np.concatenate(rows))
 
     def _checked(
         self, feeds: Sequence[Feed], mode: Mode, ahead: int, looks_up: bool, goes_on: bool

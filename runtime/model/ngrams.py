@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.graph.operators import MappedTable, Ngrams
 from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
+from strata_compile.runtime.model.steps import Batch
 
 _THREADS = 16  # each waits for one page at a time, and an SSD serves many at once
 _TASK_TOKENS = 256
@@ -21,16 +22,22 @@ class NgramReader:
             np.array(each, np.uint64) for each in (ngrams.multipliers, ngrams.sizes, ngrams.offsets)
         )
         self._reach = len(ngrams.multipliers) - 1
+        self._backwards = np.arange(self._reach, -1, -1)
+        self._head_reaches = np.arange(1, self._reach + 1).repeat(len(self._sizes) // self._reach)
         # By sequence, after `_reach` boundaries. What lies beyond a sequence's length is left over.
         self._tokens = defaultdict[int, list[int]](lambda: [ngrams.boundary] * self._reach)
         self._threads = ThreadPoolExecutor(_THREADS, "strata-ngrams")
         self._ahead: dict[int, list[Future[None]]] = {}  # by sequence
 
-    def append(self, sequence: int, position: int, tokens: Sequence[int]) -> NDArray[np.uint8]:
-        """The rows of tokens that follow the sequence's first `position`, as [tokens, bytes]."""
-        self._tokens[sequence][self._reach + position :] = tokens
-        numbers = self._numbers(self._tokens[sequence][position:])
-        return self._table.read(numbers) if len(tokens) <= WINDOW_TOKENS else self._table.gather(numbers)
+    def with_rows(self, batch: Batch) -> Batch:
+        """Its feeds join their sequences now. Their rows are read only once the executor asks for them."""
+        runs = []
+        for feed, position in zip(batch.feeds, batch.positions, strict=True):
+            tokens = self._tokens[feed.sequence]
+            tokens[self._reach + position :] = feed.tokens
+            runs.append(tokens[position:])
+        read = self._table.read if batch.rows <= WINDOW_TOKENS else self._table.gather
+        return batch._replace(read_ngrams=lambda: read(np.concatenate([self._numbers(run) for run in runs])))
 
     def read_ahead(self, sequence: int, position: int, tokens: Sequence[int]) -> None:
         """Brings those rows' pages into memory in the background, in place of its earlier ones."""
@@ -59,12 +66,10 @@ class NgramReader:
 
     def _numbers(self, tokens: Sequence[int]) -> NDArray[np.int64]:
         """[tokens, heads], for all but the first `_reach` of them."""
-        ids, reach, runs = np.array(tokens, np.uint64), self._reach, []
-        mixed, cut = ids[reach:] * self._multipliers[0], np.zeros(len(ids) - reach, np.bool_)
-        for back in range(1, reach + 1):
-            earlier = ids[reach - back : -back]
-            cut |= earlier == self._boundary
-            mixed = mixed ^ np.where(cut, self._boundary, earlier) * self._multipliers[back]
-            runs.append(mixed)
-        by_head = np.array(runs).T.repeat(len(self._sizes) // reach, axis=1)
-        return np.asarray(by_head % self._sizes + self._offsets, np.int64)
+        ids = np.array(tokens, np.uint64)
+        latest = ids[np.arange(len(ids) - self._reach)[:, None] + self._backwards]
+        earlier = latest[:, 1:]
+        earlier[np.logical_or.accumulate(earlier == self._boundary, axis=1)] = self._boundary
+        mixed = np.bitwise_xor.accumulate(latest * self._multipliers, axis=1)
+        numbers: NDArray[np.uint64] = mixed.take(self._head_reaches, axis=1) % self._sizes + self._offsets
+        return numbers.view(np.int64)

@@ -73,7 +73,7 @@ class Batch(NamedTuple):
     feeds: Sequence[Feed]
     positions: Sequence[int]  # of each feed's first token
     rows: int
-    ngram_rows: NDArray[np.uint8] | None = None  # [rows, bytes], for a graph with an n-gram table
+    read_ngrams: Callable[[], NDArray[np.uint8]] | None = None  # gives [rows, bytes] of an n-gram table
     ahead: int = 0  # the draft layer goes on for so many tokens, and the feeds have pages for those too
     goes_on: bool = False  # a prompt's step without outputs, which more follow. It need not finish on return
     looks_up: bool = False  # the feeds join their histories, and each gets a match

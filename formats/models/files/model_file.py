@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,9 +79,11 @@ class ModelFile:
 
     def read(self, start: int, end: int) -> bytes:
         if sys.platform != "win32":
-            with suppress(OSError):  # the longer way names it
+            try:
                 if len(data := os.pread(self._file.fileno(), end - start, start)) == end - start:
                     return data
+            except OSError as error:
+                raise self._unreadable(error) from error
         target = np.empty(end - start, np.uint8)
         self.read_into(target, start)
         return target.tobytes()

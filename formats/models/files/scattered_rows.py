@@ -53,10 +53,8 @@ class ScatteredRows:
             places.append((file, origin + row * self._row_bytes))
         for file, start in places:
             file.ask_for(start, self._row_bytes)
-        return self._joined(
-            np.frombuffer(b"".join(file.read(at, at + self._row_bytes) for file, at in places), np.uint8),
-            rows,
-        )
+        found = b"".join([file.read(start, start + self._row_bytes) for file, start in places])
+        return self._joined(np.frombuffer(found, np.uint8), rows)
 
     def gather(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
         # Without its sign, any number that is no row lies past the last shard, which is an IndexError.
