@@ -16,6 +16,8 @@ _MOST_SHARED = 0.1
 _LARGE_L2_ARCH = 89
 _LARGE_EXPERT_BYTES, _MOST_LARGE_TOKENS = 8 << 20, 4  # with more tokens, such experts are faster in a window
 _DOWN_WAVES = 2  # some of its blocks start late; on an H200 a second wave makes up for that, by up to 5%
+# Of blocks that are too large to take turns. On an H200, four rows of Flash-Next then take 20 µs and not 22.
+_MOST_SUMMING_WAVES = 1.25
 
 
 @cache
@@ -51,8 +53,9 @@ class FewRows:
     def summing_down(self, kernels: LayerKernels, tokens: int) -> Kernel | None:
         """One that does `combine`'s work too, if every pair has a slot. Its grid is (blocks, 1, tokens)."""
         few, down = kernels.few_down, self._apart(kernels.down, kernels.few_down, 1, tokens)
-        takes_turns = few and down and down.blocks < few.blocks
-        return None if down and takes_turns and down.threads > MOST_TURN_THREADS else down
+        if not (few and down and down.blocks < few.blocks and down.threads > MOST_TURN_THREADS):
+            return down
+        return few if few.blocks * tokens <= _MOST_SUMMING_WAVES * self._capacity[few.name] else None
 
     def _apart(self, one: Kernel | None, few: Kernel | None, copies: int, tokens: int) -> Kernel | None:
         """The grid has `copies` of its blocks for each token."""
