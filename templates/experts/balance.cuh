@@ -14,9 +14,11 @@ struct Division {
     INLINE float cpu_load(float down_part, int misses) const { return misses - whole - split * down_part; }
 };
 
-// `most` is how many can have a slot.
-INLINE Division fastest_division(Costs costs, float down_part, int misses, int least_whole, int most) {
+// `most` is how many can have a slot. The first `admitted` become resident, so the link will carry all of each in the end.
+// If it `may_defer` that, it does so only beyond its share, since the later copies would slow the next layer's.
+INLINE Division fastest_division(Costs costs, float down_part, int misses, int admitted, bool may_defer, int most) {
     const float even_load = __fdividef(misses * costs.cpu_ns, costs.link_ns + costs.cpu_ns), splits_in_one = __fdividef(1, down_part);
+    const int least_whole = may_defer ? min(admitted, int(even_load + 0.5f)) : admitted;
     Division best = {};
     float best_ns = 0;
 #pragma unroll 1

@@ -103,8 +103,8 @@ INLINE Deal deal_out(const Call& call, Routing& all, Own (&own)[THREAD_EXPERTS],
         credit = min(credit + (WHOLE_SHARE - call.cpu.share) * misses, MOST_ADMITTED * WHOLE_SHARE);
         deal.swaps = evict(call, all, own, min(misses, credit / WHOLE_SHARE));
         credit -= deal.swaps * WHOLE_SHARE;
-        const int least_whole = call.copies_later ? 0 : deal.swaps, most = min(misses, deal.swaps + call.spares);
-        deal.link = fastest_division(costs, call.cpu.down_part, misses + all.unpinned_misses, least_whole, most);
+        const int most = min(misses, deal.swaps + call.spares);
+        deal.link = fastest_division(costs, call.cpu.down_part, misses + all.unpinned_misses, deal.swaps, call.copies_later, most);
     } else {
         credit += call.cpu.share * misses;
         deal.link = {misses - credit / WHOLE_SHARE, 0};

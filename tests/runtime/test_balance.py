@@ -103,6 +103,17 @@ def test_misses_are_divided_so_that_the_layer_ends_soonest(
     assert use.fetched_bytes * 3 == (3 * whole + split) * generated.model.layers[0].blob_bytes
 
 
+def test_experts_that_become_resident_are_the_links_share_so_none_is_copied_later(generated, card):
+    """The link's third could as well be every miss's down, which would leave gate and up to be copied."""
+    with load(generated, card) as experts:
+        set_costs(experts, 60, 30)
+        Steps(generated, experts, 2).run(absent(experts)[:TOP_K] * 2)
+        use, (runner,) = experts.usage()[0], experts.session.backend.runners.values()
+        cache = read_cache(runner.stream, runner.layers[0])
+    assert (use.cpu_misses, use.fetched_bytes) == (4, generated.model.layers[0].blob_bytes)
+    assert not cache["later"][0]
+
+
 def test_a_side_that_is_slower_than_was_thought_loses_work_to_the_other(generated, card):
     """Nothing is fetched in a nanosecond."""
     with load(generated, card, static=True) as experts:
