@@ -29,9 +29,12 @@ class Queue:
     depth: Ints  # how many of its own layer come before it
 
     @classmethod
-    def by(cls, worth: Floats) -> "Queue":
-        """`worth` [layers, experts] falls along each row. Ties go round the layers, which keeps them even."""
-        depth, layer = np.divmod(np.argsort(-worth.T, axis=None, kind="stable"), len(worth))
+    def by(cls, worth: Floats, strides: Ints) -> "Queue":
+        """`worth` [layers, experts] falls along each row. Ties go round the layers, which keeps them even.
+        With a stride of 2, a layer's n-th expert queues where its 2n-th would, so it gets half the slots."""
+        places = np.arange(worth.shape[1]) * strides[:, None]
+        worth = np.take_along_axis(worth, places.clip(max=worth.shape[1] - 1), axis=1)
+        depth, layer = np.divmod(np.lexsort((places.T.ravel(), -worth.T.ravel())), len(worth))
         return cls(layer, depth)
 
     def of(self, rows: Ints) -> "Queue":

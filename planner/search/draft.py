@@ -8,12 +8,12 @@ from strata_compile.formats.manifest import Card
 from strata_compile.planner.arrays import Floats, Ints
 from strata_compile.planner.memory.budgets import empty_card, room_of
 from strata_compile.planner.memory.slots import FreeSpace, Queue, count_slots
-from strata_compile.planner.placement import Assignments, Placement, layout_of, moe_rows
+from strata_compile.planner.placement import Assignments, Placement, layout_of, moe_rows, trunk_rows
 from strata_compile.planner.problem import Problem
 from strata_compile.planner.search.cpu_share import assigned
 
 _OVERFLOW_SHARE = 1e-9  # a card that should do no work still takes what the others cannot hold
-
+_MTP_STRIDE = 2  # where experts miss, a pass has one draft or none, and the other layers run two rows
 _RUN_GROWTH = 8  # cold experts differ little, so they are dealt in runs, of an eighth of those before
 
 
@@ -46,10 +46,11 @@ class FirstPlacer:
         heat = problem.workload.heat
         self._by_heat = np.argsort(-heat, axis=1, kind="stable")
         self._heat = np.take_along_axis(heat, self._by_heat, axis=1)
+        strides = np.where(np.arange(len(heat)) < trunk_rows(problem.model), 1, _MTP_STRIDE)
         # A miss costs in proportion to its bytes. So heat is worth per byte, and heat × bytes per slot.
-        self._queue_for_bytes = self._queue_for_slots = Queue.by(self._heat)
+        self._queue_for_bytes = self._queue_for_slots = Queue.by(self._heat, strides)
         if problem.workload.basis != "uniform":
-            self._queue_for_slots = Queue.by(self._heat * problem.slot_bytes[:, None])
+            self._queue_for_slots = Queue.by(self._heat * problem.slot_bytes[:, None], strides)
 
     def aim(self, assignments: Assignments) -> Aim:
         """Shares with which the cards would finish a typical layer together."""

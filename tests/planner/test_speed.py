@@ -174,6 +174,11 @@ def test_an_mtp_layer_costs_a_plain_token_little_and_its_drafts_pay():
     assert 1 < with_it.decode.tokens_per_s / without.decode.tokens_per_s < 1 / (1 - 0.7)
 
 
+def test_an_mtp_layer_starts_with_half_of_another_layers_slots():
+    (card,) = plan(drafting(), machine_of(replace(CARD, max_experts=250))).cards
+    assert [len(layer.residents) for layer in card.layers] == [20] * 12 + [10]
+
+
 def test_no_drafts_are_counted_on_where_misses_take_all_the_time():
     slow = speed(replace(CARD, max_experts=0, link_bytes_per_s=10**9), model=drafting())
     assert (slow.drafts, slow.decode.tokens_per_s) == (0, slow.undrafted_tokens_per_s)
