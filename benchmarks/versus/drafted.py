@@ -68,10 +68,10 @@ class Drafting(OurSide):
 
     def forced(self, source: DraftSource, text: list[int], prompt_tokens: int, acceptance: float) -> Drafted:
         """The card does all that it would. Its choices are then replaced by the text's tokens, and each of
-        its drafts by one that is right with that chance, if the one before was."""
+        its drafts by one that is right at that share of the places, if the one before was."""
         executor, rng = self._lm._executor, np.random.default_rng(text[0])
-        sample, last = executor.sample, len(text) - 1
-        is_right = (rng.random(len(text)) < acceptance).tolist()
+        sample, last, count = executor.sample, len(text) - 1, len(text) - prompt_tokens
+        is_right = [False] * prompt_tokens + (rng.permutation(count) < acceptance * count).tolist()
         wrong = [of_the_same_topic(self._lm.vocabulary, token, rng) for token in text]
 
         def scripted(batch: Batch, draws: Sequence[Draw]) -> list[int]:
@@ -85,4 +85,4 @@ class Drafting(OurSide):
             return chosen
 
         with patch.object(executor, "sample", scripted):
-            return self.answer(source, text[:prompt_tokens], len(text) - prompt_tokens)
+            return self.answer(source, text[:prompt_tokens], count)
