@@ -159,6 +159,7 @@ class Scheduler:
         try:
             if self.context > 1:
                 self._with_room(lambda: lm.logits([Feed(sequence, [0], outputs=0)], Mode.PROMPT))
+            lm.write_history(sequence, [0])
             for sampling in (GREEDY, Sampling(temperature=1))[: self.context - 1]:
                 draws = [Draws(Request([0], 1, sampling), self.vocabulary).draw]
                 verdicts = self._with_room(lm.verify, [Feed(sequence, [0])], draws, 0, self._drafter.looks_up)

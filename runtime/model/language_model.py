@@ -69,6 +69,7 @@ class LanguageModel:
         self.cache_format = f"{executor.name}-{kv_type_of(graph)}-{_SAVED_LAYOUT}-{kernel_abi()}"
         self._is_recurrent = any(isinstance(each, Recurrent) for each in graph.operators)
         self._taken_in = [0] * sequences  # the tokens that a recurrent state may hold for good
+        self._history_lengths = [0] * sequences  # beyond them may lie an earlier sequence's tokens
         self._ngrams, self.has_draft_layer = ngrams, draft_of(graph) is not None
         self._row_cost = RowCost.of(self._session.model, graph, range(graph.layer_count))
         self._under_way = deque[Sequence[Span]](maxlen=executor.stages_at_once - 1)  # of the latest steps
@@ -137,6 +138,7 @@ class LanguageModel:
     def free(self, sequence: int) -> None:
         self.commit(sequence, 0)
         self._cache.close(sequence)
+        self._history_lengths[sequence] = 0
         for n, spans in enumerate(list(self._under_way)):
             self._under_way[n] = [span for span in spans if span[0] != sequence]
         if self._ngrams:
@@ -232,6 +234,7 @@ class LanguageModel:
             self.length(sequence)
             self._require_in_context(len(tokens))
             self._executor.write_history(sequence, np.array(tokens, np.int32))
+            self._history_lengths[sequence] = len(tokens)
 
     def logits(
         self, feeds: Sequence[Feed], mode: Mode, at_router: AtRouter | None = None, *, goes_on: bool = False
@@ -258,6 +261,8 @@ class LanguageModel:
         for feed in feeds:
             if feed.outputs != len(feed.tokens):
                 raise InputError("Verifying needs every row as an output.")
+            if looks_up and self.length(feed.sequence) > self._history_lengths[feed.sequence]:
+                raise InputError(f"Look-up lacks tokens of sequence {feed.sequence}. Write its history.")
             rows += feed.outputs
         self._require_draws(rows, draws)
         if ahead and not (0 < ahead < WINDOW_TOKENS and self.has_draft_layer):
@@ -357,6 +362,8 @@ class LanguageModel:
             if (lost := feed.outputs - len(tokens)) or ahead:
                 self._cut(feed.sequence, self._cache.lengths[feed.sequence] - lost)
                 rejected |= (1 << end) - (1 << end - lost)
+            if looks_up:
+                self._history_lengths[feed.sequence] = self._cache.lengths[feed.sequence]
             first, match = end, match + MATCH_WORDS
         if rejected:
             self._executor.take_back(rejected)

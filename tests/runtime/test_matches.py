@@ -162,6 +162,17 @@ def test_each_way_of_choosing_a_token_leads_on_to_the_search(backend, ahead):
                 assert len(verdict.drafts) == ahead
 
 
+def test_a_sequence_cannot_search_what_an_earlier_one_of_its_number_wrote():
+    with RandomModel().load("cpu") as model:
+        model.write_history(earlier := model.new_sequence(), [5, 6, *range(11, 19)])
+        model.free(earlier)
+        skip(model, sequence := model.new_sequence(), [1] * 10)
+        model.write_history(sequence, [1] * 9)
+        with pytest.raises(InputError, match="Write its history"):
+            model.verify([Feed(sequence, [5])], [Draw()], looks_up=True)
+        assert (sequence, model.length(sequence)) == (earlier, 10)
+
+
 def test_a_history_longer_than_the_context_is_refused():
     with RandomModel().load("cpu", context=4) as model, pytest.raises(InputError, match="the context is 4"):
         model.write_history(model.new_sequence(), [1] * 5)
