@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Literal
 from unittest.mock import patch
 
 import numpy as np
@@ -66,7 +67,9 @@ class Drafting(OurSide):
         self._experts.check()
         return Drafted(tokens, speed, request.drafted_tokens, request.accepted_tokens, hits / (hits + misses))
 
-    def forced(self, source: DraftSource, text: list[int], prompt_tokens: int, acceptance: float) -> Drafted:
+    def forced(
+        self, source: Literal["off", "mtp"], text: list[int], prompt_tokens: int, acceptance: float
+    ) -> Drafted:
         """The card does all that it would. Its choices are then replaced by the text's tokens, and each of
         its drafts by one that is right at that share of the places, if the one before was."""
         executor, rng = self._lm._executor, np.random.default_rng(text[0])

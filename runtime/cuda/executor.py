@@ -1,4 +1,4 @@
-"""Runs a whole model's steps on its cards. A step of a few rows is one replay of a CUDA graph."""
+"""Runs a whole model's steps on its cards. A step of a few rows is replayed from CUDA graphs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -310,13 +310,13 @@ class CudaExecutor:
                 _run_all(part)
             return rows
         if key not in self._replays:
-            parts = self._parts(*self._shape_of(batch), *key[1:], self._backend.launch)
+            regime, rows = self._shape_of(batch)
+            parts = self._parts(regime, rows, *key[1:], self._backend.launch)
             self._replays[key] = [self._backend.capture_launches(partial(_run_all, each)) for each in parts]
-        replays = self._replays[key]
-        replays[0](None)
-        if len(replays) > 1:
-            self._write_ngram_rows(batch)
-            replays[1](None)
+        for n, replay in enumerate(self._replays[key]):
+            if n:
+                self._write_ngram_rows(batch)
+            replay(None)
         return []
 
     def _shape_of(self, batch: Batch) -> tuple[Regime, list[StepRows]]:

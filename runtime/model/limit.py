@@ -11,7 +11,7 @@ from strata_compile.formats.manifest import Manifest
 from strata_compile.runtime.model.heap import Heap, Room
 from strata_compile.runtime.residency import NoRoomError
 
-_MOST_CONTEXT = 1 << 24  # beyond a plan's own. A table takes a byte for each token
+_MOST_CONTEXT = 1 << 24  # beyond a plan's own. Tables and histories take a few bytes for each token
 
 
 @dataclass(frozen=True)

@@ -116,17 +116,18 @@ def test_a_window_of_any_length_has_its_rows_bits(backend, monkeypatch, name):
 
 
 def test_a_step_whose_ngram_rows_cannot_be_read_can_be_repeated(backend, monkeypatch):
-    """A card has by then run the layers before the table's."""
-    tokens = tokens_of(ALL, 24)
-    with ALL.load(backend) as model:
+    """A card has by then run the layer before the table's, which has a state."""
+    shape = replace(ALL, windows=(DELTA, None))
+    tokens = tokens_of(shape, 24)
+    with shape.load(backend) as model:
         sequence, table = model.new_sequence(), model._ngrams._table
         skip(model, sequence, tokens[:18])
         read(model, sequence, tokens[18:20], [2], Mode.VERIFY)
         with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk"):
             patch.setattr(table, "read", Mock(side_effect=OSError("the disk")))
-            read(model, sequence, ALL.tokens(3, seed=1), [3], Mode.VERIFY)
+            read(model, sequence, shape.tokens(3, seed=1), [3], Mode.VERIFY)
         logits = read(model, sequence, tokens[20:], [1, 3], Mode.VERIFY)
-    require_close(logits, ALL.logits(tokens)[20:], EXACT)
+    require_close(logits, shape.logits(tokens)[20:], EXACT)
 
 
 def test_rows_are_read_ahead_for_each_sequence_until_it_is_freed(monkeypatch):
