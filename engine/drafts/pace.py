@@ -9,7 +9,8 @@ from strata_compile.formats.kernels.scratch import WINDOW_TOKENS
 _ROW_COST, _DRAFT_COST = 0.1, 0.05
 _LEAST_DRAFT_COST = 0.005
 _PLAIN_PASSES, _REMEMBERED_PASSES = 4, 8
-_TRIAL_PASSES = 16  # one in so many is not the one that seems best
+# One in so many is not the one that seems best. One more draft is tried seldom if it seems far slower.
+_TRIAL_PASSES, _RARE_TRIAL_PASSES, _NEAR = 16, 64, 0.92
 
 
 class Pace:
@@ -36,7 +37,10 @@ class Pace:
             each / (self._costs[n * count] + self._draft_cost * n)
             for n, each in zip(range(most + 1), tokens, strict=False)
         ]
-        return min(speeds.index(max(speeds)) + (self._passes % _TRIAL_PASSES == 0), most)
+        best = speeds.index(max(speeds))
+        if self._passes % _TRIAL_PASSES or best == most:
+            return best
+        return best + (speeds[best + 1] > _NEAR * speeds[best] or not self._passes % _RARE_TRIAL_PASSES)
 
     def window(self, chances: Sequence[float], ahead: int) -> int:
         """How many of the drafts with these falling chances are to be verified."""
@@ -54,6 +58,11 @@ class Pace:
 
     def note(self, drafts: int, ahead: int, seconds: float) -> None:
         """The first pass of each shape is left out, since it captures a graph."""
+        if not (drafts or ahead) and self._latest == (0, 0) and self._passes >= _PLAIN_PASSES:
+            usual = self._seconds  # as below, but most passes are of this kind, and the card is waiting
+            self._seconds += ((seconds if seconds < 2 * usual else 2 * usual) - usual) / _REMEMBERED_PASSES
+            self._passes += 1
+            return
         if (drafts, ahead) not in self._met:
             self._met.add((drafts, ahead))
             return

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from strata_compile.engine.drafts.drafter import Drafter
+from strata_compile.engine.drafts.pace import Pace
 from strata_compile.runtime.model.steps import Verdict, accepted
 
 FOLLOWING = list(range(7))
@@ -58,6 +59,16 @@ def speed_up(acceptance, row_cost, tokens=3000):
 def test_the_window_finds_the_length_that_pays_down_to_none(acceptance, row_cost):
     found, best = speed_up(acceptance, row_cost)
     assert found > 0.9 * best
+
+
+@pytest.mark.parametrize(("chance", "trials"), [(0.2, 4), (0.55, 16)])
+def test_a_draft_that_is_far_from_paying_is_tried_seldom(chance, trials):
+    pace, tried = Pace(1), 0
+    pace._costs, pace._draft_cost = [1 + 0.5 * n for n in range(8)], 0.1
+    for n in range(5 + 256):
+        tried += pace.ahead([[chance**depth for depth in range(1, 8)]]) * (n >= 5)
+        pace.note(0, 0, 1.0)
+    assert tried == trials
 
 
 @pytest.mark.parametrize(("draft", "least", "most"), [(0, 0.9, 1), (1, 0, 0.1)])
