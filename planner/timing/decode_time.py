@@ -14,7 +14,7 @@ from strata_compile.planner.timing.work import ExpertWork, Work, work_of
 
 PARTS: tuple[Limit, ...] = ("weights", "attention", "launches")
 _BETWEEN_STEPS_US = 120  # the host writes the step's record, launches the graph and reads the token
-_NGRAM_ROWS_US = 280  # and gathers a token's rows of an n-gram table
+_NGRAM_ROWS_US = 30  # and launches a second graph, while the first hides its reading of an n-gram table
 _ROUND_US = 2.3  # a block asks for scattered tokens, waits for them and sums them
 _WINDOW_LAUNCHES = 1.25  # a window's large projections take a kernel that prepares their input
 _WINDOW_GROWTH = 0.8
