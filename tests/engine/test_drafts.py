@@ -45,6 +45,7 @@ def artifacts(tmp_path_factory):
         own = draft_layer(architecture) if architecture in WITH_LAYER else {"tensors": {}}
         own["tensors"] |= {"token_embd.weight": np.float16(embedding), "output.weight": np.float16(head)}
         inputs = "--machine", machine_file_for(folder), "--context", 128, "--cpu-share", 0, "--max-experts", 9
+        inputs += "--draft", "mtp" if architecture in WITH_LAYER else "auto"
         outcome = run("build", write_model(folder, architecture, **own), *inputs, "-o", folder / "artifact")
         assert outcome.status == 0, outcome.stderr
         return folder / "artifact"
