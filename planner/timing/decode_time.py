@@ -21,13 +21,13 @@ _WINDOW_GROWTH = 0.8
 
 
 def window_growth(rows: int) -> float:
-    """Neighbouring tokens share experts and cached keys, so a window takes only so many times one token's."""
+    """Neighbours share experts, cached keys and decoded weights, so a window takes so many times a token."""
     return float(rows**_WINDOW_GROWTH)
 
 
 def multiplying_us(work: Work | ExpertWork, rates: Rates, rows: int = 1) -> Floats:
     """Reading and arithmetic overlap, but not wholly where they take about as long."""
-    return np.hypot(work.weight_bytes / rates.bytes, rows * work.decoded / rates.weights)
+    return np.hypot(work.weight_bytes / rates.bytes, window_growth(rows) * work.decoded / rates.weights)
 
 
 @lru_cache(maxsize=256)

@@ -64,9 +64,9 @@ def speed(*gpus, model=MODEL, host=None, **options):
         ("qwen3", 12, {296: 330.6, 4140: 304.1}, {4096: 20_650}),
         ("qwen36", 140, {296: 684.7}, {4096: 27_894}),
         ("gpt_oss", 140, {296: 762.8, 4140: 730.5}, {4096: 32_007}),
-        ("flash_next_mixed", 140, {296: 337.4, 32_812: 296.6}, {4096: 11_511, 32_768: 11_401}),
-        ("flash_next_mixed", 12, {296: 161.9, 16_428: 162.0}, {16_384: 10_906}),
-        ("flash_next_mixed", 24, {296: 234.7, 16_428: 226.8}, {16_384: 11_910}),
+        ("flash_next_mixed", 140, {296: 373.5, 32_812: 347.5}, {4096: 11_899, 32_768: 11_687}),
+        ("flash_next_mixed", 12, {296: 161.6, 16_428: 165.1}, {16_384: 10_761}),
+        ("flash_next_mixed", 24, {296: 243.7, 16_428: 225.6}, {16_384: 11_755}),
         ("gemma4", 140, {296: 566.1, 4140: 528.5}, {4096: 24_685}),
         ("glm_flash", 140, {296: 496.7, 4140: 407.6}, {4096: 14_672}),
         ("glm5", 140, {296: 1533, 4140: 1378}, {4096: 57_698}),
@@ -197,8 +197,8 @@ def test_flash_nexts_mtp_layer_is_planned_where_it_gained_on_an_h200(tmp_path_fa
         path.unlink()
     host = Host(bandwidth_bytes_per_s=60 * 10**9)
     roomy, tight = (Machine(host, (replace(PROBED, memory_bytes=gib * GIB),)) for gib in (140, 12))
-    # It decoded 399 and 479 tokens a second with an acceptance of 0.62 and 0.78.
-    assert 399 < predict_speed(with_or_without(model, roomy), context=296).decode.tokens_per_s < 479
+    # It decoded 451 and 566 tokens a second with an acceptance of 0.62 and 0.78.
+    assert 451 < predict_speed(with_or_without(model, roomy), context=296).decode.tokens_per_s < 566
     assert plan(model, tight).prediction.speed.drafts == 0
     assert with_or_without(model, tight).model.draft is None
 
