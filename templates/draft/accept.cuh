@@ -11,8 +11,7 @@ INLINE void accept(const Arguments& a) {
     let_next_kernel_start();
 
     if (const int n = t / WARP; n < sequences) {
-        const Segment* from = a.batch->segments + n;
-        const Segment segment = {__ldcg(&from->first_row), __ldcg(&from->rows), __ldcg(&from->sequence), __ldcg(&from->position)};
+        const Segment segment = load_segment(a.batch->segments + n);
         if (const Accepted accepted = accepted_of(a.batch, segment); t % WARP == 0) {
             next[n] = {max(accepted.token, 0), segment.position + accepted.rows, segment.sequence};
             last_rows[n] = segment.first_row + accepted.rows - 1;
