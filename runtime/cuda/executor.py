@@ -343,7 +343,7 @@ class CudaExecutor:
         if self._inward:
             parts[0].append(partial(self._inward.copy, rows[0], to_card=True))
         for n, stage in enumerate(self._stages):
-            body, late = stage.body(regime, rows[n], run_experts, early=n == 0), stage.needs_ngrams_at(regime)
+            body, late = stage.body(regime, rows[n], run_experts, early=n == 0), stage.ngrams_at.get(regime)
             parts[-1] += [partial(self._enter, n, self._record, rows), *body[:late]]
             if late is not None:
                 parts.append(body[late:])

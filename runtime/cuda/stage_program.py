@@ -79,6 +79,12 @@ class StageProgram:
             regime: _grouped(each for each in body if each.layer in layers)
             for regime, body in program.bodies.items()
         }
+        self.ngrams_at = {  # the piece of a body that reads the n-gram rows, and may thus begin a graph
+            regime: n
+            for regime, steps in self._bodies.items()
+            for n, (step, _) in enumerate(steps)
+            if isinstance(step, Launch) and ("ngrams", 0) in step.arguments
+        }
 
     def load_weights(self, source: WeightSource) -> None:
         for weight in self._weights:
@@ -118,18 +124,11 @@ class StageProgram:
         self, regime: Regime, rows: StepRows, run_experts: Callable[[Call], None], *, early: bool
     ) -> list[Callable[[], None]]:
         """Its pieces, which are to be called in order. `early` says that a kernel comes just before it."""
-        late = self.needs_ngrams_at(regime)
+        late = self.ngrams_at.get(regime)
         return [
             partial(self._run_steps, [step], regime, rows, run_experts, early=(early or n > 0) and n != late)
             for n, step in enumerate(self._bodies[regime])
         ]
-
-    def needs_ngrams_at(self, regime: Regime) -> int | None:
-        """The piece of the body that reads the n-gram rows, and may thus begin a graph."""
-        steps = enumerate(self._bodies[regime])
-        return next(
-            (n for n, (s, _) in steps if isinstance(s, Launch) and ("ngrams", 0) in s.arguments), None
-        )
 
     def run_drafts(self, rows: StepRows, count: int, run_experts: Callable[[Call], None]) -> None:
         """After a step whose rows were all outputs, so many for each of its sequences, which are `rows`.

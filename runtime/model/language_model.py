@@ -32,7 +32,6 @@ from strata_compile.runtime.model.steps import AtRouter, Batch, Draw, Executor, 
 
 _SAVED_LAYOUT = 1  # of snapshots and of the CPU's blocks. The kernels' stamp covers the rest
 
-_A = TypeVar("_A")
 _T = TypeVar("_T")
 
 
@@ -242,13 +241,15 @@ class LanguageModel:
         """[outputs, vocabulary]. `goes_on` has an effect only on a prompt's step without outputs."""
         goes_on &= mode == Mode.PROMPT and not at_router and not any(feed.outputs for feed in feeds)
         with self._session.open():
-            return self._step(feeds, mode, self._executor.logits, at_router, goes_on=goes_on)
+            return self._step(
+                feeds, mode, lambda batch: self._executor.logits(batch, at_router), goes_on=goes_on
+            )
 
     def sample(self, feeds: Sequence[Feed], mode: Mode, draws: Sequence[Draw]) -> list[int]:
         """A token for each output, or NO_TOKEN where its logits are not numbers."""
         self._require_draws(sum([feed.outputs for feed in feeds]), draws)
         with self._session.open():
-            return self._step(feeds, mode, self._executor.sample, draws)
+            return self._step(feeds, mode, lambda batch: self._executor.sample(batch, draws))
 
     def verify(
         self, feeds: Sequence[Feed], draws: Sequence[Draw], ahead: int = 0, looks_up: bool = False
@@ -269,7 +270,9 @@ class LanguageModel:
             raise InputError(f"This model cannot draft {ahead} tokens.")
         mode = Mode.DECODE if rows == len(feeds) else Mode.VERIFY
         with self._session.open():
-            chosen = self._step(feeds, mode, self._executor.sample, draws, ahead, looks_up)
+            chosen = self._step(
+                feeds, mode, lambda batch: self._executor.sample(batch, draws), ahead, looks_up
+            )
             return self._verdicts(feeds, chosen, rows, ahead, looks_up)
 
     def draft_logits(self, feeds: int) -> NDArray[np.float32]:
@@ -311,8 +314,7 @@ class LanguageModel:
         self,
         feeds: Sequence[Feed],
         mode: Mode,
-        run: Callable[[Batch, _A], _T],
-        argument: _A,
+        run: Callable[[Batch], _T],
         ahead: int = 0,
         looks_up: bool = False,
         goes_on: bool = False,
@@ -329,7 +331,7 @@ class LanguageModel:
             if lacks_pages:
                 cache.extend(reach)
             cache.publish()
-            result = run(self._ngrams.with_rows(batch) if self._ngrams else batch, argument)
+            result = run(self._ngrams.with_rows(batch) if self._ngrams else batch)
             self._session.watch.check()
             self._session.backend.raise_faults()
             allow_interrupt()  # now, while no page has slid away and the step can be taken back
