@@ -60,7 +60,7 @@ class Pace:
         """The first pass of each shape is left out, since it captures a graph."""
         if not (drafts or ahead) and self._latest == (0, 0) and self._passes >= _PLAIN_PASSES:
             usual = self._seconds  # as below, but most passes are of this kind, and the card is waiting
-            self._seconds += ((seconds if seconds < 2 * usual else 2 * usual) - usual) / _REMEMBERED_PASSES
+            self._seconds += (min(max(seconds, usual / 2), 2 * usual) - usual) / _REMEMBERED_PASSES
             self._passes += 1
             return
         if (drafts, ahead) not in self._met:

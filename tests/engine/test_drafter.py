@@ -71,6 +71,14 @@ def test_a_draft_that_is_far_from_paying_is_tried_seldom(chance, trials):
     assert tried == trials
 
 
+@pytest.mark.parametrize(("seconds", "counted"), [(0.01, 0.5), (1.4, 1.4), (50, 2)])
+def test_one_plain_pass_moves_the_usual_time_only_so_far(seconds, counted):
+    pace = Pace(1)
+    for each in [*[1.0] * 8, seconds]:
+        pace.note(0, 0, each)
+    assert pace._seconds == pytest.approx(1 + (counted - 1) / 8)
+
+
 @pytest.mark.parametrize(("draft", "least", "most"), [(0, 0.9, 1), (1, 0, 0.1)])
 def test_an_answer_starts_from_how_good_the_draft_layer_was_before(draft, least, most):
     drafter = Drafter("mtp", has_layer=True)
