@@ -150,7 +150,7 @@ def _kinds(steps: Sequence[Step]) -> Iterator[str]:
     ngram_rows = {step.out for step in steps if isinstance(step, Ngrams)}
     for place, step in enumerate(steps):
         if isinstance(step, Projection) and step.choice:
-            yield "router"
+            yield "router" if len(step.products) == 1 else "router, with the shared gate and up"
         elif reads(step) & ngram_rows:
             yield _KINDS[Ngrams]
         else:

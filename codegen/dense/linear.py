@@ -63,7 +63,7 @@ def divide(matrices: list[Matrix]) -> Division:
     """
     rows = sum(matrix.rows for matrix in matrices)
     block_rows = 8 if rows <= _FEW_ROWS else 16 if rows < _MANY_ROWS else 32
-    batches = {matrix: -(-matrix.row_blocks // SplitK.of(matrix, 1).batch) for matrix in matrices}
+    batches = {matrix: _batches(matrix) for matrix in matrices}
     largest = max(matrices, key=lambda matrix: matrix.size_bytes)
     least = align(balanced(batches[largest], MOST_THREADS // block_rows), WARP // block_rows)
 
@@ -74,6 +74,22 @@ def divide(matrices: list[Matrix]) -> Division:
         return count
 
     return Division(block_rows * least, tuple(map(k_splits, matrices)))
+
+
+def _divide_with_router(router: Matrix, others: list[Matrix]) -> Division:
+    """The router is divided as if alone. A block takes as many rows of the others as get a batch a thread."""
+    own = divide([router])
+
+    def k_splits(matrix: Matrix) -> int:
+        counts = (own.threads // rows for rows in (WARP, 16, 8))
+        return next((count for count in counts if count >= _batches(matrix)), own.threads // 8)
+
+    return Division(own.threads, (*own.k_splits, *map(k_splits, others)))
+
+
+def _batches(matrix: Matrix) -> int:
+    """Of a row."""
+    return -(-matrix.row_blocks // SplitK.of(matrix, 1).batch)
 
 
 def shares_bytes(threads: int, block_rows: int) -> int:
@@ -244,7 +260,7 @@ def _book_bytes(step: Projection) -> int:
 def _divided(step: Projection) -> tuple[Division, str, int]:
     """Also the matrices as template arguments, and the number of blocks."""
     matrices = [matrix_of(product.weight) for product in step.products]
-    division = divide(matrices)
+    division = _divide_with_router(matrices[0], matrices[1:]) if step.choice else divide(matrices)
     pairs = list(zip(matrices, division.k_splits, strict=True))
     listed = ",\n    ".join(matrix_type(each, count, SplitK.of(each, count).batch) for each, count in pairs)
     return division, f"<{listed}>", sum(each.rows * count for each, count in pairs) // division.threads

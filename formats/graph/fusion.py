@@ -1,6 +1,7 @@
 """Joins a graph's operators into *steps*, each of which is one kernel for one token. The rules are fixed:
 
 - Linears that share an input are one step, with the norm before them and the router's choice after them.
+  Large ones stay apart from a router.
 - A scale, and then a sum with an earlier value, join the embedding, Linear or experts before them.
 - A gated SiLU or GELU, with its limits and a sigmoid that weighs its whole row, joins the Linears after them.
 - The norms and rotations of queries and keys join attention, as does the Keep of its summaries.
@@ -53,6 +54,7 @@ from strata_compile.formats.graph.operators import (
 
 _O = TypeVar("_O", bound=Operator)
 _MOST_LINKS = 8  # of a Chain, which keeps all their rows in registers
+_MOST_WEIGHTS_WITH_ROUTER = 5 << 20  # more would keep the misses waiting for longer than a launch takes
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Projection:
     norm: Norm | None
     normed: Value | None  # where others need the norm's result too
     products: tuple[Product, ...]
-    choice: RouterStep | None  # from the logits that the one product makes
+    choice: RouterStep | None  # from the logits that the first product makes
     gating: Gating | None = None  # never with a norm
     runs: int = 1  # as a Linear has them. With more, it has one product, and nothing before it
 
@@ -388,9 +390,11 @@ class _Fusion:
             if (route := self._only_reader([each, *scales][-1].out, Route))
         ]
         choice = None
-        if routers:  # alone, so that the experts wait for nothing else
+        if routers:
             router, route = routers[0]
-            linears, choice = [router], RouterStep(route)
+            is_small = sum(prod(each.weight.shape) for each in linears) <= _MOST_WEIGHTS_WITH_ROUTER
+            others = [each for each in linears if each is not router] if is_small else []
+            linears, choice = [router, *others], RouterStep(route)
             self._joined.add(route.out)
         products = []
         for linear in linears:

@@ -51,7 +51,7 @@ def test_the_latents_norm_and_both_rotations_take_no_step(tmp_path):
     steps = [each for each in fuse(read_graph(str(write_model(tmp_path, "deepseek2")))) if each.layer == 1]
     (attention,) = (each for each in steps if isinstance(each, AttentionStep))
     assert attention.keys.norm and attention.rotation.adjacent
-    assert len(steps) == 9
+    assert len(steps) == 8
 
 
 @pytest.mark.parametrize("biased", [False, True])

@@ -57,7 +57,7 @@ def test_a_layer_fuses_to_five_steps(graph_of, architecture):
 
 def test_a_shared_experts_activation_scale_and_sum_take_no_step(graph_of):
     steps = fuse(graph_of("granitemoe", shared_expert=True))
-    layer = [Projection, AttentionStep, *[Projection] * 4, Mixture]
+    layer = [Projection, AttentionStep, *[Projection] * 3, Mixture]
     assert [type(step) for step in steps] == [Lookup, *layer * LAYERS, Projection]
 
 

@@ -91,8 +91,8 @@ def test_a_graph_must_go_with_the_models_experts(change):
 
 
 def test_a_linear_that_fusion_would_lose_is_refused():
-    """It reads a value that has no norm, before the router does."""
-    square, router = op.Weight("square", "F16", (64, 64)), op.Weight("router", "F32", (6, 64))
+    """It is too large to join the router, and reads a value that has no norm before the router does."""
+    square, router = op.Weight("square", "F16", (4096, 4096)), op.Weight("router", "F32", (6, 4096))
     operators = (
         op.Embed(0, 0, square),
         op.Linear(0, 1, 0, square),
@@ -102,7 +102,7 @@ def test_a_linear_that_fusion_would_lose_is_refused():
         op.Linear(1, 6, 5, square),
     )
     assert "an order that no kernels serve" in graph_fault(
-        op.ModelGraph((64, 64, 6, 2, 2, 64, 64), (), operators)
+        op.ModelGraph((4096, 4096, 6, 2, 2, 4096, 4096), (), operators)
     )
 
 

@@ -97,9 +97,9 @@ def refusal(source):
 
 
 @pytest.mark.parametrize("architecture", HYBRIDS)
-def test_a_layer_fuses_to_seven_steps(tmp_path, architecture):
+def test_a_layer_fuses_to_six_steps(tmp_path, architecture):
     steps = fuse(read_whole_model(str(write_model(tmp_path, architecture, quantised=True))).graph)
-    rest = [*[Projection] * 4, Mixture]
+    rest = [*[Projection] * 3, Mixture]
     assert list(map(type, steps)) == [
         Lookup,
         Projection,
@@ -110,7 +110,7 @@ def test_a_layer_fuses_to_seven_steps(tmp_path, architecture):
         *rest,
         Projection,
     ]
-    assert [len(step.products) for step in steps if isinstance(step, Projection)] == [4, 1, 1, 3, 1] * 2 + [1]
+    assert [len(step.products) for step in steps if isinstance(step, Projection)] == [4, 1, 4, 1] * 2 + [1]
     assert steps[2].tiled == (architecture == "qwen35moe")
 
 

@@ -44,14 +44,14 @@ def refusal(folder, **changes):
 
 def test_every_spread_but_the_one_before_the_table_fuses_and_the_shared_expert_is_the_addend(tmp_path):
     steps = fuse(read_whole_model(written(tmp_path)).graph)
-    rest = [Projection, Connection, Projection, Projection, Projection, Mixture]
+    rest = [Projection, Connection, Projection, Projection, Mixture]
     assert list(map(type, steps)) == [
         *(Lookup, Spread, Ngrams, Projection, Recall, Connection, Projection, Delta, *rest),
         *(Connection, Projection, Index, AttentionStep, *rest),
         *(Connection, Projection),
     ]
     assert (steps[7].tiled, steps[7].gating) == (True, "sigmoid")
-    assert steps[10].choice and steps[13].addend == steps[12].products[0].out
+    assert steps[10].choice and steps[12].addend == steps[11].products[0].out
 
 
 def test_merged_quantised_matrices_and_norms_by_stream_give_the_same_graph_and_weights(tmp_path):

@@ -25,9 +25,9 @@ def graph_of(tmp_path):
 
 @pytest.mark.parametrize("architecture", ["glm4moe", "step35", "laguna"])
 def test_gates_scales_and_sums_take_no_step(graph_of, architecture):
-    plain, routed = ([Projection, AttentionStep, *[Projection] * count] for count in (3, 4))
+    layer = [Projection, AttentionStep, *[Projection] * 3]
     steps = fuse(graph_of(architecture))
-    assert [type(step) for step in steps] == [Lookup, *plain, *routed, Mixture, Projection]
+    assert [type(step) for step in steps] == [Lookup, *layer * 2, Mixture, Projection]
     assert [step.choice.scale for step in steps if getattr(step, "choice", None)] == [2.5]
 
 

@@ -55,7 +55,7 @@ def test_the_whole_model_is_planned_for_one_card_of_24_gib(write, tmp_path, make
     assert manifest.cards[0].arena_bytes > 8 << 30
 
 
-@pytest.mark.parametrize(("make", "steps"), [(glm5, [11, 14]), (deepseek4, [12, 11])])
+@pytest.mark.parametrize(("make", "steps"), [(glm5, [10, 13]), (deepseek4, [11, 10])])
 def test_spreads_limits_and_rotations_take_no_step(write, make, steps):
     found = fuse(read_graph(str(write(make).path)))
     assert not any(isinstance(each, Chain | op.Spread) for each in found if each.layer < SMALL.layers)
