@@ -39,6 +39,7 @@ class Call:
     addend: int = 0  # on a card: the address of float32 [tokens, hidden] to add to y,
     workspace: int = 0  # and of a workspace to use in place of the card's own
     # Launches the kernels that make the addend. It is given a stream, and whether they follow a kernel.
+    # The last of them must wait for earlier work before it lets the next kernel start.
     make_addend: Callable[[int, bool], None] | None = None
 
     @property

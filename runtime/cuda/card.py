@@ -135,19 +135,19 @@ class CardRunner:
         """A layer whose experts are all at home here."""
         layer, arguments = self.layers[call.layer.index], self.arguments(call)
         early = self.launches.dependent_launch
-        make_addend = partial(call.make_addend, stream.handle, True) if call.make_addend else None
         if layer.uses_cpu:
             self.patience.begin()
         if not call.is_prompt and layer.residents < self._model.experts:
-            self.misses.run(layer, arguments, stream, make_addend)
+            self.misses.run(layer, arguments, stream, call.make_addend)
             return
-        if make_addend:
-            make_addend()
+        if call.make_addend:
+            call.make_addend(stream.handle, True)
         if call.is_prompt:
             self.write_rows(arguments, stream, early=early)
             self.combine(arguments, stream, early=early)
             return
         arguments.slots = Slots(arguments.ids, layer.first_slot, layer.slot_step, layer.residents)
+        arguments.runs_beside = bool(call.make_addend)
         self._few_rows.gate_up(layer.kernels, arguments, stream, early=early)
         if down := self._few_rows.summing_down(layer.kernels, call.tokens):
             stream.launch(down, arguments, grid_yz=(1, call.tokens), early=early)
@@ -225,7 +225,4 @@ class CardRunner:
             request.x, request.ids = arguments.x.from_row(first), arguments.ids.from_row(first)
             request.rows = arguments.rows + first * self._model.top_k * self._model.hidden * 4
             stream.launch(self.launches.ask_cpu, request)
-            grid_yz = self._model.top_k, request.tokens
-            stream.launch(
-                layer.kernels.collect, request, grid_yz=grid_yz, early=self.launches.dependent_launch
-            )
+            self.misses.collect(layer, request, stream)

@@ -204,6 +204,7 @@ struct Call {
     Cpu cpu;
     Prompt prompt;
     const float* addend;  // [tokens, HIDDEN], which is added to y; or null
+    int runs_beside;      // gate_up needs nothing of the kernel before it, which has waited for all that it does need
 
     // Never true. Asked before a kernel's wait, it brings the fields up to `layer` into the constant cache.
     INLINE bool is_empty() const { return !ids.data || !slots.step || !tokens; }

@@ -1,4 +1,4 @@
-// Sums each token's rows, wherever they were made. A kernel of the same call has waited for ids, weights and the addend.
+// Sums each token's rows, wherever they were made. A kernel of the same call has waited for ids and weights.
 
 // The one place where experts are summed: in routing order, with each product and sum rounded.
 INLINE float add_expert(float total, float weight, float value) { return __fadd_rn(total, __fmul_rn(weight, value)); }
@@ -22,10 +22,10 @@ KERNEL(HELPER_THREADS) combine(Call call) {
 #pragma unroll
     for (int i = 0; i < FLAGS; i++) is_far[i * HELPER_THREADS + t] = far[i];
     if (t < TOP_K) weights[t] = call.weights.to_float(weight_bits);
-    const float addend = call.addend && t < WARP ? __ldcg(call.addend + token * HIDDEN + blockIdx.x * WARP + t) : 0;
     __syncthreads();
     wait_for_previous_kernel();
 
+    const float addend = call.addend && t < WARP ? __ldcg(call.addend + token * HIDDEN + blockIdx.x * WARP + t) : 0;
 #pragma unroll
     for (int i = 0; i < LOADS; i++) {
         const int k = (i * HELPER_THREADS + t) / QUADS;

@@ -33,15 +33,18 @@ struct Request {
         }
     }
 
-    // Once the block has written the ids.
-    INLINE void send(const Call& call) const {
-        const Cpu& cpu = call.cpu;
+    INLINE void write_x(const Call& call) const {
         if (!call.far_x) store(first_bits, call, 0);
 #pragma unroll 1
         for (int first = call.far_x ? 0 : LOADS * HELPER_THREADS; first < call.tokens * QUADS; first += LOADS * HELPER_THREADS) {
             uint4 bits[LOADS];
             load(bits, call, first), store(bits, call, first);
         }
+    }
+
+    // Once the block has written x and the ids.
+    INLINE void send(const Call& call) const {
+        const Cpu& cpu = call.cpu;
         if (threadIdx.x == 0) cpu.mailbox->layer = call.layer, cpu.mailbox->tokens = call.tokens, *cpu.requests = number;
         __syncthreads();
         if (threadIdx.x) return;
@@ -64,7 +67,9 @@ KERNEL(HELPER_THREADS) ask_cpu(Call call) {
 #pragma unroll 1
     for (int pair = threadIdx.x; pair < call.tokens * TOP_K; pair += HELPER_THREADS)
         call.cpu.ids[pair] = call.passes.down[pair] == CPU_SLOT ? call.expert(pair / TOP_K, pair % TOP_K) : -1;
-    Request(call, true).send(call);
+    const Request request(call, true);
+    request.write_x(call);
+    request.send(call);
 }
 
 // Waits until the CPU has served a request. Unless it may be patient, it gives up well before a 2 s watchdog
@@ -116,11 +121,11 @@ template <class Layer> INLINE void collect_pair(const Call& call, int pair) {
     if (times) call.cache->race.cpu_us = spent_us;
 }
 
-// The grid is (1, TOP_K, tokens). For a few rows it runs beside the hits' kernels, which have waited for `route`.
-// One block waits in turn, to end after them.
+// The grid has a block for each pair, and one that holds the next kernel back until the previous one has ended. For a few
+// rows the others run beside that previous kernel, which has waited for `route`.
 template <class Layer> INLINE void collect(const Call& call) {
-    if (call.prompt.tile_pairs) wait_for_previous_kernel();
+    const bool holds_back = blockIdx.x == call.tokens * TOP_K;
+    if (holds_back || call.prompt.tile_pairs) wait_for_previous_kernel();
     let_next_kernel_start();
-    collect_pair<Layer>(call, blockIdx.z * TOP_K + blockIdx.y);
-    if (blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
+    if (!holds_back) collect_pair<Layer>(call, blockIdx.x);
 }

@@ -16,7 +16,7 @@ template <class Layer, bool FEW> INLINE void down(const Call& call) {
     const int t = threadIdx.x, token = FEW ? blockIdx.z : 0, k_split = t / ROWS % K_SPLITS, k = t / (ROWS * K_SPLITS);
     const int first_row = blockIdx.x * TURN_ROWS, step = gridDim.x * TURN_ROWS;
 
-    // This kernel starts once gate_up has waited for all earlier work, so these loads can overlap gate_up.
+    // This kernel starts once the ids are there and the slots are filled, so these loads can overlap gate_up.
     const size_t number = k < TOP_K ? call.slots.number(k, token) : NO_SLOT;
     const unsigned weight_bits = t < TOP_K ? call.weights.load_bits(call.weights.at(token, t)) : 0;
     const bool has_slot = number < call.slots.count;
@@ -26,14 +26,14 @@ template <class Layer, bool FEW> INLINE void down(const Call& call) {
         for (int set = 0, row = start + t % ROWS; set < SETS; set++, row += ROWS)
             Down::load(w + set * Down::BATCH_WORDS, call.slots.address(number) + Down::start(row, block + k_split), row, block + k_split);
     };
-    float biases[SETS] = {}, next_addend = 0;
+    float biases[SETS] = {};
     const auto begin = [&](int start) {
         if (has_slot) load(start, 0);
 #pragma unroll
         for (int set = 0, row = start + t % ROWS; set < SETS; set++, row += ROWS)
             if (Layer::BIASED && has_slot && k_split == 0) biases[set] = Bias<Layer>(call, call.expert_in(number, token * TOP_K + k), DOWN, row).value;
-        if (call.addend && t < TURN_ROWS) next_addend = __ldcg(call.addend + token * HIDDEN + start + t);
     };
+    const auto addend_at = [&](int start) { return call.addend && t < TURN_ROWS ? __ldcg(call.addend + token * HIDDEN + start + t) : 0; };
     begin(first_row);
     let_next_kernel_start();
     Down::Type::load_books(t, THREADS);
@@ -42,6 +42,7 @@ template <class Layer, bool FEW> INLINE void down(const Call& call) {
     const Part* inner = (const Part*)call.inner + token * (TOP_K * Down::PARTS);
     wait_for_previous_kernel();
 
+    float next_addend = addend_at(first_row);
     if constexpr (Layer::STAGE_INNER) {
         constexpr int CHUNKS = sizeof(staged) / 16;
 #pragma unroll
@@ -68,7 +69,7 @@ template <class Layer, bool FEW> INLINE void down(const Call& call) {
             shares[k_split] = has_slot ? sums[set] : call.without_slot(number, token * TOP_K + k, start + set * ROWS + t % ROWS, k_split);
             if (Layer::BIASED && k_split == 0) shares[K_SPLITS] = biases[set];
         }
-        if (more) begin(start + step);
+        if (more) begin(start + step), next_addend = addend_at(start + step);
         __syncthreads();
 
         if (t < TURN_ROWS) {

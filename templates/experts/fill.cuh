@@ -82,7 +82,7 @@ template <class M> struct Piece {
 
 // Does the jobs from `first` on, and at most `most` of the whole ones. Any grid will do.
 // It notes when it ended, unless `end_ns` is null.
-template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most, unsigned* end_ns) {
+template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most, unsigned* end_ns, bool before_collect) {
     using Gate = Piece<typename Layer::Gate>;
     using Up = Piece<typename Layer::Up>;
     using Down = Piece<typename Layer::Down>;
@@ -90,6 +90,7 @@ template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most, u
     constexpr int THREAD_CHUNKS = larger(Gate::THREAD_CHUNKS, larger(Up::THREAD_CHUNKS, Down::THREAD_CHUNKS));
     __shared__ uint4 shared[THREAD_CHUNKS * HELPER_THREADS];
     wait_for_previous_kernel();
+    if (before_collect) let_next_kernel_start();
 
     // A job is read before the link's loads are sent, since a later load might wait behind them.
     const JobCounts counts = jobs->counts;
@@ -112,7 +113,7 @@ template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most, u
     for (int i = blockIdx.x; i < count; i += gridDim.x) {
         const int next = i + gridDim.x;
         const Job next_job = job_of(next);
-        if (next >= count) let_next_kernel_start();  // any sooner, its blocks would keep the hits' off the card
+        if (next >= count) let_next_kernel_start();  // any sooner, a gate_up would keep the hits off the card
 #pragma unroll
         for (int n = 0; n < THREAD_CHUNKS; n++) shared[n * HELPER_THREADS + threadIdx.x] = chunks[n];
         __syncthreads();

@@ -32,7 +32,7 @@ template <class Layer> struct WithBookCopies : Layer {
 
 // The grid is (FFN / 32, TOP_K, tokens). For a FEW tokens its first side may be shorter, and a pair's blocks take the parts
 // in turn. Pairs that share an expert then read it at about the same time, so L2 serves all but one.
-template <class Plain, bool FEW> INLINE void gate_up(const Call& call) {
+template <class Plain, bool FEW> INLINE void gate_up_of_pair(const Call& call) {
     using Layer = WithBookCopies<Plain>;
     using Gate = typename Layer::Gate;
     using Up = typename Layer::Up;
@@ -46,7 +46,7 @@ template <class Plain, bool FEW> INLINE void gate_up(const Call& call) {
     const int k = blockIdx.y, token = blockIdx.z, pair = token * TOP_K + k, k_split = own.k_split;
     load_gate_up_books<Layer>();
     if (call.is_empty()) return;
-    wait_for_previous_kernel();
+    if (!call.runs_beside) wait_for_previous_kernel();
     let_next_kernel_start();
 
     // The input is asked for before the weights, or it would queue behind them.
@@ -88,4 +88,10 @@ template <class Plain, bool FEW> INLINE void gate_up(const Call& call) {
         if (own.warp == 0) own.finish(call, pair, part, partial, biases);
         if (!more) return;
     }
+}
+
+// One block waits in any case, so that the kernel ends after the one before it.
+template <class Layer, bool FEW> INLINE void gate_up(const Call& call) {
+    gate_up_of_pair<Layer, FEW>(call);
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_previous_kernel();
 }

@@ -128,7 +128,7 @@ INLINE void note_deal(const Call& call, const Routing& all, const Deal& deal, Co
 }
 
 // Round 0. Each thread keeps some experts in `own`, and writes them back changed.
-INLINE void step(const Call& call, Routing& all, Own (&own)[THREAD_EXPERTS], int credit, Costs costs) {
+INLINE void step(const Call& call, Routing& all, Own (&own)[THREAD_EXPERTS], int credit, Costs costs, const Request& request) {
     bool any_missed = false;
     const char* slots_before[THREAD_EXPERTS];
 #pragma unroll
@@ -144,9 +144,10 @@ INLINE void step(const Call& call, Routing& all, Own (&own)[THREAD_EXPERTS], int
         expert.idle = pinned && expert.where.slot && !expert.used_rows;
         if (missed && pinned) expert.rank = 0, all.found[atomicAdd(&all.misses, 1)] = expert.key;
         else if (missed) atomicAdd(&all.unpinned_misses, 1);
-        any_missed |= missed && pinned;
+        any_missed |= missed;
     }
-    const Deal deal = __syncthreads_or(any_missed) ? deal_out(call, all, own, credit, costs) : Deal{};
+    if (__syncthreads_or(any_missed) && call.cpu.mailbox) request.write_x(call);  // it travels while the misses are dealt out
+    const Deal deal = all.misses ? deal_out(call, all, own, credit, costs) : Deal{};
     if (threadIdx.x == 0) note_deal(call, all, deal, costs);
 
 #pragma unroll
@@ -245,7 +246,7 @@ extern "C" __global__ void __launch_bounds__(HELPER_THREADS, 1) route(Call call)
         for (int i = 0, pair = t; i < THREAD_PAIRS; i++, pair += HELPER_THREADS)
             if (ids[i] >= 0) atomicAdd(&all.pairs[ids[i]], 1), atomicOr(&all.used_rows[ids[i]], 1 << pair / TOP_K);
         __syncthreads();
-        step(call, all, own, credit, learnt(costs, race));
+        step(call, all, own, credit, learnt(costs, race), request);
     }
     __syncthreads();
 

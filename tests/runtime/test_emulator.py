@@ -75,12 +75,12 @@ KERNEL(32) wanted(int* y) { *y = twice<0>(*y); }"""
 # The product's own kernels, with one thing spoilt
 
 BARRIER = "__syncthreads();\n        if (own.warp == 0) own.finish"
-WAIT = "wait_for_previous_kernel();\n\n    if constexpr (Layer::STAGE_INNER)"
+WAIT = "wait_for_previous_kernel();\n\n    float next_addend"
 SPOILT = {
     "a dropped barrier": (1, BARRIER, "if (own.warp == 0) own.finish", "no barrier parts"),
     "a dropped barrier of a warp": (20, "__syncwarp();", "", "no barrier parts"),
     "a copy that is not awaited": (20, "await_copies<T::STAGES - 2>();", "", "tokens: "),
-    "a dropped wait": (1, WAIT, "if constexpr (Layer::STAGE_INNER)", "this read against gate_up"),
+    "a dropped wait": (1, WAIT, "float next_addend", "this read against gate_up"),
     "a wrong index": (1, "weights[k], value)", "weights[0], value)", "tokens: "),
     "a wrong index of a fragment": (20, "threadIdx.x / 8 % 2", "threadIdx.x / 16", "tokens: "),
     "an index beyond a buffer": (

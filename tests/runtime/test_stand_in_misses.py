@@ -38,7 +38,7 @@ def note_fills(driver, gate_bytes):
 
     def note(launch):
         if launch.kernel.name.startswith("fill"):
-            jobs, first, most, _ = (int.from_bytes(each, "little") for each in launch.arguments)
+            jobs, first, most, *_ = (int.from_bytes(each, "little") for each in launch.arguments)
             (count,) = launch.access.read(jobs, 4).view(np.int32).tolist()
             gates = launch.access.read(jobs + 8, 32 * count).view(np.uint64)[::4][first : first + most]
             filled[launch.access.device] += [zlib.crc32(raw_bytes(at, gate_bytes)) for at in gates.tolist()]

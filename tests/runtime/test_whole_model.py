@@ -7,6 +7,7 @@ import pytest
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.errors import InputError
+from strata_compile.formats.graph.fusion import fuse
 from strata_compile.formats.kernels.batch import NO_TOKEN, Mode
 from strata_compile.runtime.model.steps import Draw, Feed
 from support.feeding import EXACT, ROUNDED, every_regime, read, require_close, skip
@@ -104,7 +105,15 @@ def test_a_prompts_bits_do_not_depend_on_its_chunks(backend, name):
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize("shape", [SHAPES["sliding"], QUANTISED], ids=["floats", "quantised"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SHAPES["sliding"],
+        QUANTISED,
+        replace(QUANTISED, shared_expert=True, types=("Q8_0", *QUANTISED.types[1:])),
+    ],
+    ids=["floats", "quantised", "shared"],
+)
 @pytest.mark.parametrize("size", ["small", "large"])
 @pytest.mark.stand_in_sweep(size=["large"])
 def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(
@@ -122,7 +131,7 @@ def test_a_row_has_the_same_bits_alone_in_a_window_and_beside_other_sequences(
             feeds = [Feed(stranger, [other[12 + n]]), Feed(in_company, [tokens[62 + n]])]
             both = model.logits(feeds, Mode.DECODE)
             np.testing.assert_array_equal(both[1], expected[n])
-    bound = ROUNDED if shape is QUANTISED else EXACT
+    bound = EXACT if shape is SHAPES["sliding"] else ROUNDED
     require_close(expected, shape.logits(tokens)[62:], bound)
     assert apart(both[:1], shape.logits(other[:15])[-1:]) < bound
 
@@ -197,6 +206,24 @@ def test_experts_on_the_host_change_no_bit(backend):
     with PLAIN.load(backend, 6) as model:
         np.testing.assert_array_equal(every_regime(model, tokens), expected)
         assert sum(use.misses for use in model.experts.usage())
+
+
+@pytest.mark.parametrize("path", [None, "sm_86"])
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.stand_in_sweep(path=[None])
+def test_a_shared_expert_runs_beside_the_hits_the_link_and_the_cpu(backend, monkeypatch, size, path):
+    """Only a small one joins the router. Steps are cached by the graph, so each size has its own."""
+    shape = RandomModel(windows=(None,), shared_expert=True, heads=2 if size == "small" else 6)
+    if size == "large":
+        monkeypatch.setattr("strata_compile.formats.graph.fusion._MOST_WEIGHTS_WITH_ROUTER", 0)
+    (router,) = (step for step in fuse(shape.graph) if getattr(step, "choice", None))
+    assert (len(router.products) > 1) == (size == "small")
+    tokens = shape.tokens(20)
+    for slots, share in (((), 0), ((4,), 0), ((4,), 0.5)):
+        with shape.load(backend, *slots, path=path, cpu_share=share, balances=bool(share)) as model:
+            require_close(every_regime(model, tokens), shape.logits(tokens)[-16:], EXACT)
+            (use,) = model.experts.usage()
+            assert backend == "cpu" or (bool(use.misses), bool(use.cpu_misses)) == (bool(slots), bool(share))
 
 
 @pytest.mark.parametrize("path", ["sm_61", "sm_75", "sm_86"])

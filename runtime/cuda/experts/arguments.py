@@ -70,6 +70,7 @@ class CallArguments(ctypes.Structure):
         ("cpu", Cpu),
         ("prompt", Prompt),
         ("addend", c_uint64),
+        ("runs_beside", c_int32),
     )
 
     @property
@@ -103,9 +104,9 @@ LINK_END_AT, LATER_AT = 28, 40  # within a `Cache`
 
 
 def fill_arguments(
-    jobs: int, first: int = 0, most: int = 2**31 - 1, *, end_ns: int = 0
-) -> tuple[c_uint64, c_int32, c_int32, c_uint64]:
-    return c_uint64(jobs), c_int32(first), c_int32(most), c_uint64(end_ns)
+    jobs: int, first: int = 0, most: int = 2**31 - 1, *, end_ns: int = 0, before_collect: bool = False
+) -> tuple[c_uint64, c_int32, c_int32, c_uint64, c_int32]:
+    return c_uint64(jobs), c_int32(first), c_int32(most), c_uint64(end_ns), c_int32(before_collect)
 
 
 def jobs_of(matrices: NDArray[np.uint64], slots: NDArray[np.uint64]) -> NDArray[np.uint64]:

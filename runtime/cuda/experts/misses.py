@@ -15,6 +15,7 @@ from strata_compile.runtime.cuda.experts.tables import CardLayer
 _FETCH_BLOCKS = 8  # that `route` adds to fetch x from host memory
 # The link divides itself by the loads under way, so a copy with few blocks yields to one that a layer awaits.
 _LATER_BLOCKS = 8
+_Beside = Callable[[int, bool], None] | None  # as `Call.make_addend`
 
 
 class Misses:
@@ -32,7 +33,7 @@ class Misses:
         self._fill_blocks = stream.multiprocessors()
         self._model, self._launches, self._early = model, launches, launches.dependent_launch
         self._few_rows = FewRows(model, launches, capacity)
-        self._filling, self._later = (
+        self._aside, self._later = (
             replace(stream, handle=stream.context.stream(urgent=True), event=stream.context.event())
             for _ in range(2)
         )
@@ -62,85 +63,91 @@ class Misses:
         most_queued = min(layer.on_host, most_used - layer.evictable)
         return -(-most_queued // spares) if most_queued > 0 and layer.fetchable and not layer.balances else 1
 
-    def run(
-        self, layer: CardLayer, arguments: CallArguments, stream: Stream, beside: Callable[[], None] | None
-    ) -> None:
-        """All of a call. `beside` launches on `stream` what is to be added to its result."""
+    def run(self, layer: CardLayer, arguments: CallArguments, stream: Stream, beside: _Beside) -> None:
+        """All of a call. `beside` launches what is to be added to its result."""
         down = self._few_rows.summing_down(layer.kernels, arguments.tokens)
         # It reads the hits' weights while it waits for the misses, but only where it may start early.
-        if down and self._early and self.rounds(layer, arguments.tokens, arguments.spares) == 1:
-            arguments.passes.down_sums = True
-            self._start(layer, arguments, stream, beside, early=True)
-            self._collect(layer, arguments, stream)
-            if layer.fetchable:
-                stream.follow(self._filling)
-            stream.launch(down, _on(arguments, "down"), grid_yz=(1, arguments.tokens), early=True)
-        else:
+        if not (down and self._early and self.rounds(layer, arguments.tokens, arguments.spares) == 1):
             self.write_rows(layer, arguments, stream, beside, early=self._early)
             stream.launch(self._launches.combine, arguments, grid_yz=(1, arguments.tokens), early=self._early)
+            return
+        arguments.passes.down_sums = True
+        self._route(layer, arguments, stream, early=True)
+        if layer.fetchable:
+            # In a graph a kernel starts early behind only one other, so the misses keep `stream`.
+            self._aside.follow(stream)
+            self._fetch(layer, arguments, stream, collects=layer.uses_cpu)
+            self._hits(layer, arguments, self._aside, beside, early=False)
+            stream.follow(self._aside)
+        else:
+            self._hits(layer, arguments, stream, beside, early=True)
+            self.collect(layer, arguments, stream)
+        stream.launch(down, _on(arguments, "down"), grid_yz=(1, arguments.tokens), early=True)
 
     def write_rows(
-        self,
-        layer: CardLayer,
-        arguments: CallArguments,
-        stream: Stream,
-        beside: Callable[[], None] | None,
-        *,
-        early: bool,
+        self, layer: CardLayer, arguments: CallArguments, stream: Stream, beside: _Beside, *, early: bool
     ) -> None:
         """A row for each pair whose expert is at home here. `early` is for the first kernel."""
-        self._start(layer, arguments, stream, beside, early=early)
+        self._route_and_fetch_aside(layer, arguments, stream, early=early)
+        self._hits(layer, arguments, stream, beside, early=self._early)
         self._few_rows.down_to_rows(layer.kernels, _on(arguments, "hits"), stream, early=self._early)
-        self._collect(layer, arguments, stream)
+        self.collect(layer, arguments, stream)
         for round_ in range(self.rounds(layer, arguments.tokens, arguments.spares) if layer.fetchable else 0):
             if round_:
                 arguments.round = round_
-                self._route(layer, arguments, stream, early=self._early)
-            stream.follow(self._filling)
+                self._route_and_fetch_aside(layer, arguments, stream, early=self._early)
+            stream.follow(self._aside)
             self._few_rows.down_to_rows(layer.kernels, _on(arguments, "down"), stream, early=self._early)
 
-    def _start(
-        self,
-        layer: CardLayer,
-        arguments: CallArguments,
-        stream: Stream,
-        beside: Callable[[], None] | None,
-        *,
-        early: bool,
-    ) -> None:
-        """Sets the link and the CPU to work, and then the card on gate and up of the hits."""
+    def collect(self, layer: CardLayer, arguments: CallArguments, stream: Stream) -> None:
+        """Takes in what the CPU makes."""
+        if layer.uses_cpu:
+            blocks = arguments.tokens * self._model.top_k + 1
+            stream.launch(replace(layer.kernels.collect, blocks=blocks), arguments, early=self._early)
+
+    def _route(self, layer: CardLayer, arguments: CallArguments, stream: Stream, *, early: bool) -> None:
+        """It also sets the CPU to work."""
         if arguments.layer in (self._arriving or ()) and self.await_copies(stream):
             early = False
         arguments.copies_later = self._arriving is not None and layer.balances and layer.evictable > 0
-        self._route(layer, arguments, stream, early=early)
-        if beside:
-            beside()
-        self._few_rows.gate_up(layer.kernels, _on(arguments, "hits"), stream, early=self._early)
-
-    def _route(self, layer: CardLayer, arguments: CallArguments, stream: Stream, *, early: bool) -> None:
-        """A stream of their own takes the fetched experts as far as gate and up."""
-        route, fill, filling = self._launches.route, layer.kernels.fill, self._filling
+        route = self._launches.route
         stream.launch(
             replace(route, blocks=1 + _FETCH_BLOCKS) if arguments.far_x else route, arguments, early=early
         )
         arguments.far_x = 0
-        if not layer.fetchable:
-            return
-        filling.follow(stream)
-        jobs = fill_arguments(arguments.jobs, end_ns=layer.cache + LINK_END_AT)
-        filling.launch(replace(fill, blocks=self._fill_blocks), *jobs, early=self._early)
+
+    def _route_and_fetch_aside(
+        self, layer: CardLayer, arguments: CallArguments, stream: Stream, *, early: bool
+    ) -> None:
+        self._route(layer, arguments, stream, early=early)
+        if layer.fetchable:
+            self._aside.follow(stream)
+            self._fetch(layer, arguments, self._aside, collects=False)
+
+    def _fetch(self, layer: CardLayer, arguments: CallArguments, stream: Stream, *, collects: bool) -> None:
+        """Takes the link's experts as far as gate and up. If it `collects`, that goes on beside both."""
+        fill = layer.kernels.fill
+        jobs = fill_arguments(arguments.jobs, end_ns=layer.cache + LINK_END_AT, before_collect=collects)
+        stream.launch(replace(fill, blocks=self._fill_blocks), *jobs, early=self._early)
         if self._arriving is not None and arguments.copies_later:
-            self._later.follow(filling)
+            self._later.follow(stream)
             self._later.launch(replace(fill, blocks=_LATER_BLOCKS), *fill_arguments(layer.cache + LATER_AT))
             self._arriving.add(arguments.layer)
+        if collects:
+            self.collect(layer, arguments, stream)
         fetched = _on(arguments, "gate_up")
-        fetched.inputs = self._fetched_inputs
-        self._few_rows.gate_up(layer.kernels, fetched, filling, early=self._early)
+        fetched.inputs, fetched.runs_beside = self._fetched_inputs, collects
+        self._few_rows.gate_up(layer.kernels, fetched, stream, early=self._early)
 
-    def _collect(self, layer: CardLayer, arguments: CallArguments, stream: Stream) -> None:
-        if layer.uses_cpu:
-            grid_yz = self._model.top_k, arguments.tokens
-            stream.launch(layer.kernels.collect, arguments, grid_yz=grid_yz, early=self._early)
+    def _hits(
+        self, layer: CardLayer, arguments: CallArguments, stream: Stream, beside: _Beside, *, early: bool
+    ) -> None:
+        """The addend, and the hits as far as gate and up. `early` is for the first kernel."""
+        hits = _on(arguments, "hits")
+        if beside:
+            beside(stream.handle, early)
+            hits.runs_beside, early = True, self._early
+        self._few_rows.gate_up(layer.kernels, hits, stream, early=early)
 
 
 def _on(arguments: CallArguments, name: str) -> CallArguments:
