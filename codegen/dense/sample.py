@@ -1,6 +1,7 @@
 """The kernels that choose a token from each output's logits."""
 
 from strata_compile.codegen.dense.kernel import BATCH, ONE, ROWS, Arguments, Bound, KernelSpec, constants
+from strata_compile.formats.graph.memory import SAMPLING_TICKETS_AT
 from strata_compile.formats.kernels.batch import NO_TOKEN
 from strata_compile.formats.kernels.program import Argument, Extent
 
@@ -23,7 +24,7 @@ def lower_greedy(vocabulary: int, logits: Argument) -> list[Bound]:
         "Batch* batch": BATCH,
         "const float* logits": logits,
         "uint2* candidates": ("sampling", 0),
-        "unsigned* tickets": ("tickets", 0),
+        "unsigned* tickets": ("tickets", SAMPLING_TICKETS_AT),
         "int* chosen": ("chosen", 0),
     }
     return [kernel.bind(arguments)]

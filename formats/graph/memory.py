@@ -54,6 +54,7 @@ BLOCK_HEADS, GATHERING_HEADS = 8, 16  # query heads that share one pass over the
 DELTA_TILE_TOKENS = 32  # of a prompt, which a recurrent state takes in together
 BLEND_COLUMNS = 128  # of each stream, whose share of a row's logits one block sums
 TICKET_BYTES = 256  # counters by which the last of some blocks knows that it is the last
+SAMPLING_TICKETS_AT = TICKET_BYTES // 2  # apart, since sampling may run beside a draft layer
 _ATTENTION_BLOCKS = 128
 _ROW_ALIGNMENT = 32  # a pool's rows are a multiple of 8, so every buffer starts on 256 bytes
 

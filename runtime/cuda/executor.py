@@ -347,7 +347,8 @@ class CudaExecutor:
             parts[-1] += [partial(self._enter, n, self._record, rows), *body[:late]]
             if late is not None:
                 parts.append(body[late:])
-        parts[-1].append(partial(self._end, rows[-1], outputs, ending, looks_up=looks_up))
+        end = partial(self._end, rows[-1], outputs, ending, looks_up=looks_up)
+        parts[-1].append(partial(self._stages[-1].end_body, regime, rows[-1], end))
         return parts
 
     def _enter(self, stage: int, record: Record, rows: Sequence[StepRows]) -> None:

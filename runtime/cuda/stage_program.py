@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from strata_compile.formats.codings import CODINGS
 from strata_compile.formats.graph import memory
+from strata_compile.formats.graph.draft import draft_of
 from strata_compile.formats.graph.operators import ModelGraph, Value, Weight, WeightSource
 from strata_compile.formats.graph.weights import WARP_ROWS, all_weights, stage_weights, weight_bytes
 from strata_compile.formats.kernels.launch import Kernel
@@ -79,11 +80,23 @@ class StageProgram:
             regime: _grouped(each for each in body if each.layer in layers)
             for regime, body in program.bodies.items()
         }
-        self.ngrams_at = {  # the piece of a body that reads the n-gram rows, and may thus begin a graph
+        self.ngrams_at = self._pieces_with(("ngrams", 0))  # it may thus begin a graph
+        self._upkeeps: dict[Regime, list[Launch]] = {}  # launches that only fill the draft layer's cache
+        draft, context = draft_of(graph), self.stream.context
+        for regime, first in (self._pieces_with(("cache", draft.out)) if draft else {}).items():
+            if regime != "prompt":
+                steps = self._bodies[regime]
+                self._upkeeps[regime] = [step for step, _ in steps[first:] if isinstance(step, Launch)]
+                del steps[first:]
+        self._aside = replace(self.stream, handle=context.stream(urgent=True), event=context.event())
+
+    def _pieces_with(self, argument: Argument) -> dict[Regime, int]:
+        """The place of the one in each body that takes it."""
+        return {
             regime: n
             for regime, steps in self._bodies.items()
             for n, (step, _) in enumerate(steps)
-            if isinstance(step, Launch) and ("ngrams", 0) in step.arguments
+            if isinstance(step, Launch) and argument in step.arguments
         }
 
     def load_weights(self, source: WeightSource) -> None:
@@ -129,6 +142,16 @@ class StageProgram:
             partial(self._run_steps, [step], regime, rows, run_experts, early=(early or n > 0) and n != late)
             for n, step in enumerate(self._bodies[regime])
         ]
+
+    def end_body(self, regime: Regime, rows: StepRows, ending: Callable[[], None]) -> None:
+        """After its pieces. A few rows fill a draft layer's cache beside `ending`, which runs the head."""
+        if regime not in self._upkeeps:
+            ending()
+            return
+        self._aside.follow(self.stream)
+        ending()
+        self._launch_on(self._upkeeps[regime], rows, self._aside.handle, False)
+        self.stream.follow(self._aside)
 
     def run_drafts(self, rows: StepRows, count: int, run_experts: Callable[[Call], None]) -> None:
         """After a step whose rows were all outputs, so many for each of its sequences, which are `rows`.
