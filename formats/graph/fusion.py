@@ -54,7 +54,8 @@ from strata_compile.formats.graph.operators import (
 
 _O = TypeVar("_O", bound=Operator)
 _MOST_LINKS = 8  # of a Chain, which keeps all their rows in registers
-_MOST_WEIGHTS_WITH_ROUTER = 5 << 20  # more would keep the misses waiting for longer than a launch takes
+# More would keep the misses waiting for longer than a launch takes, and a window would need three kernels.
+_MOST_WEIGHTS_WITH_ROUTER = 5 << 20
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,11 @@ struct Tensor {
         return dtype == FLOAT16 ? half_from_bits(bits) : float_from_bits(dtype == BFLOAT16 ? bits << 16 : bits);
     }
 
-    INLINE uint4 load_quad_bits(const char* from) const {
+    // Only a wait makes sure that L1 holds nothing stale.
+    INLINE uint4 load_quad_bits(const char* from, bool has_waited = true) const {
         uint4 bits = {};
-        if (dtype == FLOAT32) bits = *(const uint4*)from;
-        else (uint2&)bits = *(const uint2*)from;
+        if (dtype == FLOAT32) bits = has_waited ? *(const uint4*)from : __ldcg((const uint4*)from);
+        else (uint2&)bits = has_waited ? *(const uint2*)from : __ldcg((const uint2*)from);
         return bits;
     }
 

@@ -121,11 +121,12 @@ template <class Layer> INLINE void collect_pair(const Call& call, int pair) {
     if (times) call.cache->race.cpu_us = spent_us;
 }
 
-// The grid has a block for each pair, and one that holds the next kernel back until the previous one has ended. For a few
-// rows the others run beside that previous kernel, which has waited for `route`.
+// The grid has a block for each pair. For a few rows it runs beside the kernel before it, since an earlier one has waited
+// for `route`. One block waits in turn, to end after that kernel. A block beyond the pairs holds the next one back till then.
 template <class Layer> INLINE void collect(const Call& call) {
     const bool holds_back = blockIdx.x == call.tokens * TOP_K;
     if (holds_back || call.prompt.tile_pairs) wait_for_previous_kernel();
     let_next_kernel_start();
     if (!holds_back) collect_pair<Layer>(call, blockIdx.x);
+    if (blockIdx.x == 0) wait_for_previous_kernel();
 }

@@ -81,7 +81,7 @@ template <class M> struct Piece {
 };
 
 // Does the jobs from `first` on, and at most `most` of the whole ones. Any grid will do.
-// It notes when it ended, unless `end_ns` is null.
+// It notes when it ended, unless `end_ns` is null. `collect` may start at once, if that comes next.
 template <class Layer> INLINE void fill(const Jobs* jobs, int first, int most, unsigned* end_ns, bool before_collect) {
     using Gate = Piece<typename Layer::Gate>;
     using Up = Piece<typename Layer::Up>;

@@ -55,7 +55,7 @@ template <class Plain, bool FEW> INLINE void gate_up_of_pair(const Call& call) {
     uint4 x_bits[THREAD_QUADS];
 #pragma unroll
     for (int i = 0; i < THREAD_QUADS; i++)
-        x_bits[i] = call.x.load_quad_bits(call.x.at(token, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)));
+        x_bits[i] = call.x.load_quad_bits(call.x.at(token, 4 * min(i * THREADS + threadIdx.x, QUADS - 1)), !call.runs_beside);
     if (number >= call.slots.count) return;
 
     int row = blockIdx.x * WARP + own.lane;

@@ -19,7 +19,7 @@ template <class Layer> INLINE void prepare(const Call& call) {
     if (!call.prompt.tile_pairs) wait_for_previous_kernel();
     let_next_kernel_start();
     float values[4];
-    call.x.to_floats(call.x.load_quad_bits(call.x.at(token, min(first, HIDDEN - 4))), values);
+    call.x.to_floats(call.x.load_quad_bits(call.x.at(token, min(first, HIDDEN - 4)), !call.prompt.tile_pairs), values);
     const int terms = call.prompt.tile_pairs ? input_terms(call) : 0;
     write_quad<Up>(terms, input_of<Layer>(call, UP) + token * INPUT_ROW_BYTES<Up>, first, values, first < HIDDEN);
     if constexpr (!Layer::ONE_TYPE)

@@ -99,10 +99,12 @@ class Misses:
             stream.follow(self._aside)
             self._few_rows.down_to_rows(layer.kernels, _on(arguments, "down"), stream, early=self._early)
 
-    def collect(self, layer: CardLayer, arguments: CallArguments, stream: Stream) -> None:
-        """Takes in what the CPU makes."""
+    def collect(
+        self, layer: CardLayer, arguments: CallArguments, stream: Stream, *, holds_back: bool = False
+    ) -> None:
+        """Takes in what the CPU makes. If it `holds_back`, the next kernel awaits the previous one."""
         if layer.uses_cpu:
-            blocks = arguments.tokens * self._model.top_k + 1
+            blocks = arguments.tokens * self._model.top_k + holds_back
             stream.launch(replace(layer.kernels.collect, blocks=blocks), arguments, early=self._early)
 
     def _route(self, layer: CardLayer, arguments: CallArguments, stream: Stream, *, early: bool) -> None:
@@ -134,7 +136,7 @@ class Misses:
             self._later.launch(replace(fill, blocks=_LATER_BLOCKS), *fill_arguments(layer.cache + LATER_AT))
             self._arriving.add(arguments.layer)
         if collects:
-            self.collect(layer, arguments, stream)
+            self.collect(layer, arguments, stream, holds_back=True)
         fetched = _on(arguments, "gate_up")
         fetched.inputs, fetched.runs_beside = self._fetched_inputs, collects
         self._few_rows.gate_up(layer.kernels, fetched, stream, early=self._early)
