@@ -15,6 +15,7 @@ import pytest
 from strata_compile.codegen.build import build_artifact
 from strata_compile.formats.machine import Host, Machine
 from strata_compile.formats.models import weights
+from strata_compile.formats.models.files import model_file
 from strata_compile.formats.models.files.watch import Watch
 from strata_compile.formats.profiles.profile import Profile
 from strata_compile.planner.options import PlanOptions
@@ -201,7 +202,7 @@ def test_windows_copies_what_its_budget_allows_without_pread_or_madvise(ranked, 
     driver.devices[0].registers_files = False
     ram = psutil.virtual_memory()._replace(total=((4 << 30) + 10 * ranked.slot_bytes) * 16 // 7 + 1)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
-    for module in (system, weights):
+    for module in (system, weights, model_file):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
     for module, name in ((os, "pread"), (os, "preadv"), (mmap, "MADV_DONTNEED")):
         monkeypatch.delattr(module, name, raising=False)
